@@ -1,0 +1,1 @@
+"""Files and flags that users write, read into tasks."""

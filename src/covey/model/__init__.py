@@ -1,0 +1,1 @@
+"""Plain data: tasks, needs, nodes, id ranges, messages, records and errors."""

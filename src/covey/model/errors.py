@@ -1,0 +1,41 @@
+"""The errors that covey raises on purpose."""
+
+from collections.abc import Iterable
+from concurrent.futures import BrokenExecutor
+from typing import Any
+
+
+class InputError(ValueError):
+    """A file, option or value that cannot be used. The message names the thing, the cause and the way out."""
+
+
+class RunError(BrokenExecutor):
+    """A run cannot be started, reached or read, or has stopped with work unfinished."""
+
+
+class TaskFailed(Exception):
+    """A task failed by other means than raising an exception.
+
+    `cause` is one of `exit`, `crash`, `timeout`, `memory`, `stalled`, `lost`, `dependency`, `unfit` and
+    `output`. `stderr` is the end of the task's standard error, and `returncode` its exit status, if any.
+    """
+
+    def __init__(self, message: str, cause: str, id: int, returncode: int | None, stderr: str) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.id = id
+        self.returncode = returncode
+        self.stderr = stderr
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaskFailed, (str(self), self.cause, self.id, self.returncode, self.stderr)
+
+
+def unknown(kind: str, word: str, known: Iterable[str]) -> str:
+    """Say that `word` is no `kind`, and offer the nearest known word, or else all of them."""
+    from difflib import get_close_matches
+
+    known = list(known)
+    close = get_close_matches(word.lower(), known, n=1)
+    way_out = f'did you mean "{close[0]}"?' if close else f"known: {', '.join(known) or 'none'}"
+    return f'unknown {kind} "{word}"; {way_out}'

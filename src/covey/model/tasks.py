@@ -1,0 +1,154 @@
+"""What a task is. These structures are stored in journals: add fields at the end, with defaults.
+
+Whatever reaches the operating system (arguments, paths, the environment) is bytes.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+GPU = 1000
+"""GPUs are counted in thousandths, so that fractions add up exactly."""
+
+Span = tuple[int, int]
+"""Task ids from the first number up to, and without, the second."""
+
+Pattern = tuple[bytes | int, ...]
+"""Literal text, mixed with positions in a task's list of values."""
+
+State = Literal["done", "failed", "cancelled"]
+"""How a task can end."""
+
+Cause = Literal[
+    "exception",
+    "exit",
+    "crash",
+    "timeout",
+    "memory",
+    "stalled",
+    "lost",
+    "dependency",
+    "unfit",
+    "output",
+    "cancelled",
+    "halted",
+]
+
+
+class Data(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+    """Immutable, free of cycles, and encoded as an array."""
+
+
+class Needs(Data, cache_hash=True):
+    """A resource shape. Cores, GPUs and memory are per rank."""
+
+    cores: int = 1
+    gpus: int = 0
+    memory: int = 0
+    ranks: int = 0  # 0: not an MPI task
+    nodes: int = 0  # whole nodes; 0: share one
+    resources: tuple[tuple[str, int], ...] = ()  # counted over the whole run
+    avoid: tuple[str, ...] = ()  # nodes where an attempt has failed
+
+
+class Function(Data, tag="function"):
+    """A pickled callable. A task's argument is its pickled call, or else its index is the sole argument."""
+
+    code: bytes
+    name: str
+    path: tuple[bytes, ...] = ()  # what the submitter has added to sys.path since its context was taken
+
+
+class Command(Data, tag="command"):
+    """A program to run. A task's argument is a MessagePack list of values, or else its index is the one value.
+
+    With no `words`, the values are the program's arguments as they stand.
+    """
+
+    words: tuple[Pattern, ...] = ()
+    exports: tuple[tuple[bytes, Pattern], ...] = ()  # variables that differ from task to task
+    label: Pattern = ()  # what to call a task: its name or its command line, as the user wrote it
+    outputs: tuple[Pattern, ...] = ()  # files that must exist afterwards
+    cwd: Pattern = ()  # relative to the template's
+
+
+class Context(Data):
+    """Where a submitter stood. Sent once to each node, and named by `key` from then on."""
+
+    key: str
+    cwd: bytes
+    env: dict[bytes, bytes]
+    path: tuple[bytes, ...] = ()
+    initializer: bytes | None = None
+
+
+class Template(Data):
+    """All that the tasks of a block have in common."""
+
+    work: Function | Command = Command()
+    context: str = ""
+    needs: Needs = Needs()
+    collect: bool = False  # a client waits for each result
+    priority: float = 0
+    level: int = 0  # how many tasks deep it was submitted
+    retries: int = 0
+    timeout: float | None = None
+    stall: float | None = None
+    estimate: float | None = None
+    name: str | None = None
+    tags: tuple[str, ...] = ()
+    env: tuple[tuple[bytes, bytes | None], ...] = ()  # over the context's; None unsets
+    cwd: bytes | None = None  # relative to the context's
+    executor: Literal["process", "thread"] = "process"
+    cautious: bool = False  # a failure may halt its siblings, so launchers wait for the root's verdict
+
+
+class Block(Data):
+    """Tasks with consecutive ids and one template."""
+
+    template: Template
+    first: int
+    count: int
+    args: list[bytes] | None = None  # one per task
+    index: tuple[int, int] | None = None  # in place of args: the first task's index, and the step
+    epoch: int = 0  # grows each time that the root hands these tasks out anew
+    attempt: int = 1
+    inputs: list[bytes] | None = None  # results of the tasks that these depend on
+
+    @property
+    def end(self) -> int:
+        return self.first + self.count
+
+    def part(self, first: int, end: int) -> "Block":
+        if end - first == self.count:
+            return self
+        skip = first - self.first
+        args = self.args and self.args[skip : end - self.first]
+        index = self.index and (self.index[0] + skip * self.index[1], self.index[1])
+        return Block(self.template, first, end - first, args, index, self.epoch, self.attempt, self.inputs)
+
+
+class Tasks(Data):
+    """Tasks as they are submitted, before the root has given them ids.
+
+    A negative id counts the submitter's own tasks: -1 is the first that it ever submitted.
+    """
+
+    template: Template
+    count: int
+    args: list[bytes] | None = None
+    index: tuple[int, int] | None = None
+    after: tuple[tuple[int, int], ...] = ()  # (first id, count) of tasks that must succeed first
+    inputs: tuple[tuple[int, bytes | None], ...] = ()  # (id, its result if the submitter has it already)
+
+
+class Failure(Data):
+    """Why an attempt, or a task that never had one, did not succeed."""
+
+    cause: Cause
+    detail: str = ""
+    returncode: int | None = None
+    exception: bytes | None = None  # pickled
+    stderr: bytes = b""  # its last lines
+    node: str = ""
+    shared: bool = False  # other tasks ran in the same process, so the blame is not known

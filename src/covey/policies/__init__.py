@@ -1,0 +1,1 @@
+"""How work is routed among children and ordered in queues."""

@@ -1,0 +1,1 @@
+"""The processes of a live run. They perform the core's actions."""

@@ -1,0 +1,1 @@
+"""The real core on a virtual clock and network."""

@@ -1,0 +1,1 @@
+"""How nodes are got, and what is found on them."""

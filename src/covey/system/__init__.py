@@ -1,0 +1,1 @@
+"""Linux plumbing: the event loop, framed channels and process trees."""
