@@ -1,0 +1,61 @@
+"""The text of a user's file, and the place in it that an error names."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from covey.model.errors import InputError
+from covey.model.units import show_size
+
+_NOT_TEXT = "this is not UTF-8 text; save it as plain text in UTF-8 (in a spreadsheet, as CSV UTF-8)"
+
+
+def shown(path: str) -> str:
+    return "<stdin>" if path == "-" else path
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put a place in front of the errors of code that does not know where its input came from."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def read_text(path: str, limit: int) -> str:
+    """The text of a file, or of standard input for "-", with every line ending as a line feed."""
+    name = shown(path)
+    try:
+        if path == "-":
+            data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
+        else:
+            with open(path, "rb") as file:
+                data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{name}: cannot be read ({cause}); check the path") from None
+    check_size(name, len(data), limit)
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}:{line}: {_NOT_TEXT}") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise InputError(f"{name}:{line_at(text, text.index(chr(0)))}: {_NOT_TEXT}")
+    return text
+
+
+def check_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"{name}: larger than the limit of {show_size(limit)}; split it")
+
+
+def line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
+def encoded(text: str) -> bytes:
+    """Text as a program gets it. Bytes of a command line that were not UTF-8 come back as they were."""
+    return text.encode(errors="surrogateescape")
