@@ -1,0 +1,387 @@
+"""The downward half of every manager, the root included: it hands tasks to children and answers for them.
+
+- A task is in the queue, or placed with exactly one child, or a suspect: somewhere below, until an audit tells.
+- An outcome counts only if it comes from the child that the task is placed with, and in the task's epoch.
+  Anything else is stale, and is dropped.
+- A task that is taken back stays placed until the child has returned it.
+- A task that a child no longer knows of is passed up as lost. Only the root hands it out again, in a new epoch.
+- Every session with a child opens with an audit, so a restart and a dropped packet are mended in the same way.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from covey.core.child import Child
+from covey.core.events import Action, SendDown, Spawn
+from covey.core.queue import DEPTH, Queue
+from covey.core.routing import choose_donors, share_out
+from covey.core.uplink import QUIET_BEATS
+from covey.model import messages as m
+from covey.model.nodes import Node, Plan
+from covey.model.ranges import RangeMap
+from covey.model.records import Settings
+from covey.model.tasks import Block, Context, Failure, Needs, Span, Template
+
+RESTARTS = 5
+"""How often in a row a child is restarted without finishing a task or lasting a minute."""
+
+_CANCELLED = Failure("cancelled")
+_UNKNOWN = Template()
+
+
+class Placed(Struct, frozen=True, gc=False):
+    child: Child | None  # None: a suspect
+    block: Block
+    mark: int = 0
+
+
+class Above(Protocol):
+    """Where outcomes go. Each names the ids `first` to `end`, which lie within the block."""
+
+    def started(self, block: Block, first: int, end: int) -> None: ...
+    def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None: ...
+    def failed(
+        self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int
+    ) -> None: ...
+    def heard(self, message: m.Changed | m.Printed | m.Aborted) -> None: ...
+
+
+class Dispatcher:
+    def __init__(self, plan: Plan, settings: Settings, above: Above, now: float) -> None:
+        self.queue = Queue()
+        self.placed: RangeMap[Placed] = RangeMap()
+        self.children = {child.name: Child(child, plan.name, now) for child in plan.children}
+        self.contexts: dict[str, Context] = {}
+        self.auditing = False
+        self._settings, self._above = settings, above
+        self._push = len(self.children) == 1 or not any(c.is_launcher for c in self.children.values())
+        self._paused = False
+        self._audits = 0
+        self._suspects = 0
+        self._checked = now
+        self._changed = False  # since tasks were last routed
+        self._actions: list[Action] = []
+        self._handlers: dict[type, Callable[[Child, Any], None]] = {
+            m.Hello: lambda child, _: self._audit(child),
+            m.Holding: self._on_holding,
+            m.Changed: lambda child, message: self._update(child, message.nodes),
+            m.Started: self._on_started,
+            m.Done: self._on_done,
+            m.Failed: self._on_failed,
+            m.Returned: self._on_returned,
+            m.Appetite: self._on_appetite,
+            m.Printed: lambda _, message: above.heard(message),
+            m.Aborted: lambda _, message: above.heard(message),
+        }
+
+    @property
+    def alarm(self) -> float:
+        return self._checked + self._settings.beat
+
+    def nodes(self) -> list[Node]:
+        return [node for child in self.children.values() for node in child.visible_nodes()]
+
+    def check(self) -> None:
+        held: dict[tuple[Child | None, Needs], int] = {}
+        for first, end, placed in self.placed:
+            if placed.child and not placed.mark & m.LEND:
+                key = placed.child, placed.block.template.needs
+                held[key] = held.get(key, 0) + end - first
+        ledger = {(child, needs): n for child in self.children.values() for needs, n in child.held.items()}
+        assert held == ledger, "the children's loads are out of step with the tasks placed"
+        assert not any(self.placed.get(b.first, b.end) for b in self.queue), (
+            "a task is both queued and placed"
+        )
+
+    # From above.
+
+    def enqueue(self, block: Block) -> None:
+        self.queue.push(block)
+        self._changed = True
+
+    def mark(self, spans: list[Span], mark: int) -> None:
+        concerned: dict[Child, list[Span]] = {}
+        for span in spans:
+            if mark != m.LEND:
+                for block in self.queue.remove(*span):
+                    self._above.failed(block, block.first, block.end, _CANCELLED, mark, 0)
+            for first, end, placed in self.placed.take(*span):
+                self._count(placed, first - end)
+                self._place(first, end, Placed(placed.child, placed.block, placed.mark | mark))
+                if placed.child:
+                    concerned.setdefault(placed.child, []).append((first, end))
+        for child, parts in concerned.items():
+            child.send(m.Mark(parts, mark))
+        self._changed = True
+
+    def send_toward(self, message: m.Proceed | m.SetAside) -> None:
+        for child in self.children.values():
+            if message.node in child.nodes:
+                child.send(message)
+
+    def broadcast(self, message: m.Pause) -> None:
+        self._paused = message.paused
+        for child in self.children.values():
+            child.send(message)
+
+    def stop(self) -> None:
+        self.queue = Queue()
+        for child in self.children.values():
+            child.outbox.clear()
+            child.send(m.Stop())
+        self._changed = False
+
+    def start_over(self, suspects: list[Block] | list[m.Claim], paused: bool) -> None:
+        """Forget all tasks, and find out which of these are below. `auditing` is true until that is known."""
+        self.queue, self._paused = Queue(), paused
+        for first, end, placed in self.placed.take(0, sys.maxsize):
+            self._count(placed, first - end)
+        for item in suspects:
+            block = (
+                item
+                if isinstance(item, Block)
+                else Block(_UNKNOWN, item[0], item[1] - item[0], epoch=item[2])
+            )
+            self._place(block.first, block.end, Placed(None, block))
+        for child in self.children.values():
+            if child.linked:
+                self._audit(child)
+        self.auditing = True
+
+    def finish_audit(self) -> list[Block] | None:
+        """Once all that can be known is: the suspects that nobody has."""
+        if self._suspects and any(c.audit is not None and c.state != "lost" for c in self.children.values()):
+            return None
+        self.auditing = False
+        self._changed = True
+        missing = [(first, end, placed) for first, end, placed in self.placed if placed.child is None]
+        for first, end, placed in missing:
+            self._settle(None, first, end, placed.block.epoch)
+            if placed.mark & (m.KILL | m.WITHDRAW):
+                self._above.failed(placed.block, first, end, _CANCELLED, placed.mark, 0)
+        return [p.block.part(first, end) for first, end, p in missing if not p.mark & (m.KILL | m.WITHDRAW)]
+
+    def take_back(self, needs: Needs, count: int) -> bool:
+        """Ask children for unstarted tasks, which will land in the queue. Tell whether any answer is to come."""
+        children = [child for child in self.children.values() if child.ready]
+        coming = sum(child.asked[1] for child in children if child.asked and child.asked[0] == needs)
+        donors = [child for child in children if not child.asked and not child.dry]
+        for child, share in choose_donors(needs, count - coming, donors):
+            child.asked = needs, share
+            child.send(m.TakeBack(needs, share))
+            coming += share
+        return coming > 0
+
+    # From below.
+
+    def receive(self, packet: m.Packet, now: float) -> None:
+        child = self.children[packet.node]
+        messages = child.receive(packet, now)
+        if isinstance(messages, m.Packet):
+            self._actions.append(SendDown(messages))
+            return
+        if child.state != "up" and child.linked and child.heard == now:
+            child.joined = child.joined if child.state == "quiet" else now
+            self._set_state(child, "up")
+        for message in messages:
+            self._changed = True
+            self._handlers[type(message)](child, message)
+
+    def child_exited(self, name: str, now: float) -> None:
+        child = self.children[name]
+        if child.state != "lost":
+            self._replace(child, now)
+
+    def _on_started(self, child: Child, message: m.Started) -> None:
+        child.dry = False
+        for first, end, placed in self.placed.get(message.first, message.end):
+            if placed.block.epoch == message.epoch and placed.child in (child, None):
+                if placed.mark & m.WITHDRAW:
+                    self.placed.assign(first, end, replace(placed, mark=placed.mark & ~m.WITHDRAW))
+                self._above.started(placed.block, first, end)
+
+    def _on_done(self, child: Child, message: m.Done) -> None:
+        child.restarts, child.dry = 0, False
+        values, base = message.values, message.first
+        for first, end, placed in self._settle(child, base, message.end, message.epoch):
+            whole = values is None or end - first == len(values)
+            self._above.done(
+                placed.block, first, end, values if whole else (values or [])[first - base : end - base]
+            )
+
+    def _on_failed(self, child: Child, message: m.Failed) -> None:
+        child.dry = False
+        for first, end, placed in self._settle(child, message.first, message.end, message.epoch):
+            self._above.failed(placed.block, first, end, message.failure, placed.mark, message.streak)
+
+    def _on_returned(self, child: Child, message: m.Returned) -> None:
+        if child.audit is not None:
+            return  # The audit will find them missing.
+        child.asked, child.dry = None, not message.blocks
+        for block in message.blocks:
+            for first, end, placed in self._settle(child, block.first, block.end, block.epoch):
+                if placed.mark & (m.KILL | m.WITHDRAW):
+                    self._above.failed(block, first, end, _CANCELLED, placed.mark, 0)
+                else:
+                    self.queue.push(block.part(first, end))
+
+    def _on_appetite(self, child: Child, message: m.Appetite) -> None:
+        child.appetite = message.count
+
+    def _audit(self, child: Child) -> None:
+        self._audits += 1
+        child.audit, child.asked, child.dry = self._audits, None, False
+        claims = [(first, end, p.block.epoch) for first, end, p in self.placed if p.child in (child, None)]
+        # A restarted manager may be handed back tasks whose context it has never seen.
+        contexts = list(self.contexts.values()) if claims else []
+        child.send(m.Audit(self._audits, claims, contexts, self._paused))
+
+    def _on_holding(self, child: Child, message: m.Holding) -> None:
+        if message.number != child.audit:
+            return
+        child.audit = None
+        self._update(child, message.nodes)
+        kept = []
+        for block in message.blocks:
+            for first, end, placed in self._settle(child, block.first, block.end, block.epoch):
+                known = block if placed.block.template is _UNKNOWN else placed.block
+                kept.append((first, end, Placed(child, known, placed.mark)))
+        self._release(child)
+        for first, end, placed in kept:
+            self._place(first, end, placed)
+            for mark in (m.WITHDRAW, m.KILL, m.LEND):
+                if placed.mark & mark:
+                    child.send(m.Mark([(first, end)], mark))
+
+    # The ledger.
+
+    def _place(self, first: int, end: int, placed: Placed) -> None:
+        self.placed.put(first, end, placed)
+        self._count(placed, end - first)
+
+    def _count(self, placed: Placed, count: int) -> None:
+        if placed.child is None:
+            self._suspects += count
+        elif not placed.mark & m.LEND:
+            placed.child.hold(placed.block.template.needs, count)
+
+    def _settle(self, child: Child | None, first: int, end: int, epoch: int) -> list[tuple[int, int, Placed]]:
+        """Strike off those of these tasks that the child may answer for."""
+        settled = []
+        for span in self.placed.take(first, end):
+            placed = span[2]
+            if placed.block.epoch == epoch and (placed.child is child or placed.child is None):
+                self._count(placed, span[0] - span[1])
+                settled.append(span)
+            else:
+                self.placed.put(*span)
+        return settled
+
+    def _release(self, child: Child) -> None:
+        """Pass up as lost all that is placed with this child."""
+        lost = Failure("lost", f"node {child.name} was lost", node=child.name)
+        for first, end, placed in [span for span in self.placed if span[2].child is child]:
+            self._settle(child, first, end, placed.block.epoch)
+            self._above.failed(placed.block, first, end, lost, placed.mark, 0)
+
+    # The children's health.
+
+    def _update(self, child: Child, nodes: list[Node]) -> None:
+        child.update(nodes)
+        self._above.heard(m.Changed(nodes))
+
+    def _set_state(self, child: Child, state: Any) -> None:
+        child.state = state
+        self._changed = True
+        self._above.heard(m.Changed(child.visible_nodes()))
+
+    def _check_children(self, now: float) -> None:
+        beat = self._settings.beat
+        # Time in which this process itself did not run says nothing of its children.
+        stalled = max(0.0, now - self._checked - 2 * beat)
+        self._checked = now
+        for child in self.children.values():
+            child.heard = min(now, child.heard + stalled)
+            child.dry = False
+            silence = now - child.heard
+            if child.state == "up" and silence > QUIET_BEATS * beat:
+                self._set_state(child, "quiet")
+            # A new process may be slow to load, however quickly the loss of a running one is to be noticed.
+            patience = self._settings.lost_after + (30 if child.state == "starting" else 0)
+            if child.state != "lost" and silence > patience:
+                # What is behind a manager may well be alive, so its successor gets one chance to find it.
+                if child.is_launcher or child.state == "starting":
+                    self._release(child)
+                self._replace(child, now)
+
+    def _replace(self, child: Child, now: float) -> None:
+        if child.state != "starting" and now - child.joined > 60:
+            child.restarts = 0
+        child.fence()
+        child.heard = now
+        child.restarts += 1
+        if child.restarts > RESTARTS:
+            self._release(child)
+            self._set_state(child, "lost")
+        else:
+            self._actions.append(Spawn(child.name))
+            self._set_state(child, "starting")
+
+    # Deciding.
+
+    def watch(self, now: float) -> None:
+        if now >= self.alarm:
+            self._changed = True
+            if self._settings.depth:
+                self._check_children(now)
+            self._checked = now
+
+    def flush(self, actions: list[Action]) -> None:
+        if self._changed and not self.auditing:
+            self._changed = False
+            ready = [child for child in self.children.values() if child.ready]
+            while (
+                ready
+                and len(self.queue)
+                and sum([self._hand_out(needs, ready) for needs in self.queue.shapes()])
+            ):
+                pass
+            if len(self.children) > 1:
+                self._rebalance(ready)
+        actions += self._actions
+        self._actions.clear()
+        for child in self.children.values():
+            if child.outbox:
+                actions.append(SendDown(child.flush()))
+
+    def _hand_out(self, needs: Needs, ready: list[Child]) -> int:
+        able = [child for child in ready if child.slots(needs)]
+        if not able and needs.avoid:  # better a node where it failed than none
+            able = [child for child in ready if child.slots(replace(needs, avoid=()))]
+        if not able:
+            return 0
+        priority = self.queue.head(needs).template.priority
+        shares = share_out(needs, self.queue.count(needs), priority, able, self._push)
+        for child, count in shares:
+            for block in self.queue.pop_blocks(needs, count):
+                template = block.template
+                self._place(block.first, block.first + block.count, Placed(child, block))
+                child.floor[needs] = min(template.priority, child.floor.get(needs, template.priority))
+                context = None if template.context in child.contexts else self.contexts[template.context]
+                child.contexts.add(template.context)
+                child.send(m.Assign(block, context))
+        return len(shares)
+
+    def _rebalance(self, ready: list[Child]) -> None:
+        """Take back what waits in one child while another could start it."""
+        shapes: dict[Needs, None] = {}
+        for child in ready:
+            if len(shapes) < DEPTH:
+                shapes.update((needs, None) for needs, _ in zip(child.held, range(DEPTH), strict=False))
+        for needs in shapes:
+            if not self.queue.count(needs) and (idle := sum(child.spare(needs) for child in ready)):
+                self.take_back(needs, idle)

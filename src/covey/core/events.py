@@ -1,0 +1,162 @@
+"""What happens to a machine (events, in the past tense), and what it orders (actions).
+
+Whoever drives a machine gives it all events that have piled up, and then Drained. It performs the actions in the
+order given, with every Write on disk before any later packet or reply leaves. It sends Drained again at `alarm`.
+"""
+
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from covey.model.messages import Claim, Packet
+from covey.model.nodes import Node
+from covey.model.records import Finished, Record, Tally
+from covey.model.requests import Reply, Request
+from covey.model.tasks import Block, Context, Data, Failure
+
+
+class Event(Struct, gc=False, tag=True, array_like=True):
+    pass
+
+
+class Drained(Event):
+    """Nothing more is waiting: decide, and send."""
+
+
+class ParentSent(Event):
+    packet: Packet
+
+
+class ChildSent(Event):
+    packet: Packet
+
+
+class ChildExited(Event):
+    name: str
+
+
+class ClientSent(Event):
+    client: int
+    requests: list[Request]
+
+
+class ClientLeft(Event):
+    client: int
+
+
+class Interrupted(Event):
+    """A signal came, or the run's owner has gone."""
+
+    reason: str
+
+
+class Ran(Event):
+    """The next `len(ends)` tasks of a slot have ended, the last of them with `failure` if there is one.
+
+    `then` tells of the task after those: it is "running", it is "starting" in a worker that is not ready yet,
+    or the slot is "over". Any tasks beyond that one have not started and never will, in this slot.
+    """
+
+    slot: int
+    start: float
+    ends: list[float]
+    values: list[bytes] | None
+    failure: Failure | None
+    then: Literal["running", "starting", "over"]
+
+
+class Wrote(Event):
+    slot: int
+    id: int
+    stream: int
+    data: bytes
+
+
+class Sampled(Event):
+    slot: int
+    memory: int
+    progressed: bool
+
+
+class Recalled(Event):
+    audit: int
+    records: list[Finished]
+
+
+class Action(Struct, gc=False, tag=True, array_like=True):
+    pass
+
+
+class Write(Action):
+    record: Record
+
+
+class SendUp(Action):
+    packet: Packet
+
+
+class SendDown(Action):
+    packet: Packet
+
+
+class Tell(Action):
+    client: int
+    replies: list[Reply]
+
+
+class Spawn(Action):
+    """Start a new incarnation of this child."""
+
+    name: str
+
+
+class Seek(Action):
+    """The parent is silent. Look whether it has moved."""
+
+
+class Booking(Data):
+    """Cores and GPUs by their number on the node, rank after rank."""
+
+    cores: tuple[int, ...]
+    gpus: tuple[int, ...]
+    share: int  # thousandths of each GPU
+    memory: int
+
+
+class Start(Action):
+    """Run these tasks one after the other. Stop at the first failure, and early if one is slow."""
+
+    slot: int
+    blocks: list[Block]
+    booking: Booking
+    context: Context
+
+
+class Kill(Action):
+    """End the slot's one task. Answered by Ran, once all its processes have gone."""
+
+    slot: int
+
+
+class Recall(Action):
+    """Find these tasks in the journals of this node."""
+
+    audit: int
+    claims: list[Claim]
+
+
+class Publish(Action):
+    tally: Tally
+    nodes: list[Node] | None  # None: as before
+
+
+class Exit(Action):
+    reason: str = ""
+    alone: bool = False  # the run goes on without this process
+
+
+class Machine(Protocol):
+    @property
+    def alarm(self) -> float: ...
+
+    def handle(self, event: Event, now: float) -> list[Action]: ...

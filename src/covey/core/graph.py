@@ -1,0 +1,110 @@
+"""The task graph: which tasks have ended, and who waits for which.
+
+Dependencies are between ranges. 3,000 tasks that each wait for 3,000 others are one gate on one range.
+"""
+
+from collections import Counter
+
+from covey.model.ranges import RangeMap
+from covey.model.tasks import Block, Span, State
+
+
+class Gate:
+    """Holds a block back until its dependencies have succeeded."""
+
+    __slots__ = ("block", "inputs", "missing")
+
+    def __init__(self, block: Block, inputs: list[bytes]) -> None:
+        self.block, self.inputs = block, inputs
+        self.missing = 0
+
+
+class Waiter:
+    """A client's question about a set of tasks."""
+
+    __slots__ = ("client", "missing", "succeeded", "ticket")
+
+    def __init__(self, client: int, ticket: int) -> None:
+        self.client, self.ticket = client, ticket
+        self.missing = 0
+        self.succeeded = True
+
+
+Listener = int | Waiter | tuple[Gate, int | None]
+"""A client that collects outcomes, a waiter, or a gate with the input (if any) that the result fills."""
+
+_Chain = tuple[Listener, "_Chain | None"]
+"""Listeners, the newest first. When a span is cut, its parts share the chain and nothing is copied."""
+
+
+class Graph:
+    """A task's life. Only the root's journal moves it along.
+
+    blocked -> ready     its dependencies have succeeded
+    blocked -> ended     a dependency did not, or it was cancelled
+    ready   -> ready     an attempt failed or was lost, and it is requeued in a new epoch
+    ready   -> ended     an outcome was accepted
+    ended   -> blocked   `covey resume` retries a task that did not succeed
+    """
+
+    def __init__(self) -> None:
+        self.next_id = 1
+        self.ended: RangeMap[State] = RangeMap()
+        self.counts: Counter[State] = Counter()
+        self.blocked: RangeMap[Gate] = RangeMap()
+        self._listeners: RangeMap[_Chain] = RangeMap()
+
+    @property
+    def live(self) -> int:
+        return self.next_id - 1 - self.ended.size
+
+    def listen(self, first: int, end: int, listener: Listener) -> None:
+        """Have `end` name this listener when any of these tasks, all unended, ends."""
+        listeners = self._listeners
+        for low, high, chain in listeners.take(first, end):
+            if first < low:
+                listeners.put(first, low, (listener, None))
+            listeners.put(low, high, (listener, chain))
+            first = high
+        if first < end:
+            listeners.put(first, end, (listener, None))
+
+    def collectors(self, first: int, end: int) -> list[tuple[int, int, int]]:
+        """The clients that collect the outcomes of these tasks."""
+        found = self._listeners.get(first, end)
+        return [
+            (low, high, each)
+            for low, high, chain in found
+            for each in _unroll(chain)
+            if isinstance(each, int)
+        ]
+
+    def wait(self, spans: list[Span], listener: Listener) -> tuple[int, int | None]:
+        """Listen for those of these tasks that are unended. Give their number, and one that ended badly."""
+        missing, bad = 0, None
+        for first, end in spans:
+            for low, _, state in self.ended.get(first, end):
+                bad = low if state != "done" and bad is None else bad
+            for low, high in self.ended.gaps(first, end):
+                self.listen(low, high, listener)
+                missing += high - low
+        return missing, bad
+
+    def end(self, first: int, end: int, state: State) -> list[tuple[int, int, list[Listener]]]:
+        self.ended.put(first, end, state)
+        self.counts[state] += end - first
+        return [(low, high, _unroll(chain)) for low, high, chain in self._listeners.take(first, end)]
+
+    def unblock(self, gate: Gate) -> list[Block]:
+        """What is left of a gate's block, which is then no longer blocked."""
+        block = gate.block
+        return [block.part(first, end) for first, end, _ in self.blocked.take(block.first, block.end)]
+
+
+def _unroll(chain: _Chain | None) -> list[Listener]:
+    listeners = []
+    while chain:
+        listener, chain = chain
+        listeners.append(listener)
+    listeners.reverse()
+    return listeners

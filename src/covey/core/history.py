@@ -1,0 +1,91 @@
+"""What the journals of a run add up to. Replaying them gives the state that the live root had."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from covey.model.ranges import RangeMap
+from covey.model.records import (
+    Began,
+    Defined,
+    Ended,
+    Finished,
+    Record,
+    Requeued,
+    RunState,
+    Submitted,
+    Tally,
+    state_of,
+)
+from covey.model.tasks import Block, Context, Tasks
+
+
+class History:
+    """Give `add` the root's records in order, and then the launchers'."""
+
+    def __init__(self) -> None:
+        self.contexts: list[Context] = []
+        self.next_id = 1
+        self.submitted: RangeMap[tuple[Block, Tasks]] = RangeMap()
+        self.budgets: list[tuple[int, int, int]] = []  # ids, and their `max_failures`
+        self.requeued: RangeMap[Requeued] = RangeMap()
+        self.ended: RangeMap[Ended] = RangeMap()
+        self.adopted: list[Ended] = []  # successes that a launcher has journalled and the root has not
+        self.running: RangeMap[Began] = RangeMap()
+
+    def add(self, record: Record) -> None:
+        match record:
+            case Ended():
+                self.ended.assign(record.first, record.end, record)
+            case Finished():
+                self._add_finished(record)
+            case Began():
+                if self._current(record.id, record.id + 1, record.epoch):
+                    self.running.assign(record.id, record.id + 1, record)
+            case Submitted():
+                self.next_id = record.first
+                for tasks in record.tasks:
+                    block = Block(
+                        tasks.template, self.next_id, tasks.count, tasks.args, tasks.index, record.epoch
+                    )
+                    self.submitted.put(block.first, block.end, (block, tasks))
+                    self.next_id = block.end
+                if record.max_failures:
+                    self.budgets.append((record.first, self.next_id, record.max_failures))
+            case Requeued():
+                self.ended.take(record.first, record.end)
+                self.requeued.assign(record.first, record.end, record)
+            case Defined():
+                self.contexts.append(record.context)
+
+    def blocks(self, first: int, end: int) -> Iterator[tuple[Block, Tasks]]:
+        """These tasks as they were last handed out, each block with the submission that it is from."""
+        for low, high, (block, tasks) in self.submitted.get(first, end):
+            for span in self.requeued.gaps(low, high):
+                yield block.part(*span), tasks
+            for a, b, record in self.requeued.get(low, high):
+                template = replace(block.template, needs=record.needs)
+                yield (
+                    replace(block.part(a, b), template=template, epoch=record.epoch, attempt=record.attempt),
+                    tasks,
+                )
+
+    def tally(self, state: RunState) -> Tally:
+        counts: Counter[str] = Counter()
+        for first, end, record in self.ended:
+            counts[state_of(record.failure)] += end - first
+        waiting = self.next_id - 1 - self.ended.size
+        return Tally(state, waiting, 0, counts["done"], counts["failed"], counts["cancelled"])
+
+    def _add_finished(self, record: Finished) -> None:
+        for first, end in self._current(record.first, record.end, record.epoch):
+            self.running.take(first, end)
+            if record.failure is None:
+                self.adopted.append(Ended(first, end, record.epoch))
+                self.ended.put(first, end, self.adopted[-1])
+
+    def _current(self, first: int, end: int, epoch: int) -> list[tuple[int, int]]:
+        """Those of these tasks that are unended and in this epoch."""
+        unended = self.ended.gaps(first, end)
+        return [(b.first, b.end) for span in unended for b, _ in self.blocks(*span) if b.epoch == epoch]

@@ -1,0 +1,399 @@
+"""The launcher: orders one node's queue, books its cores, GPUs and memory, and journals every attempt.
+
+- A task is in the queue or in exactly one slot. A slot holds a booking and a batch of tasks, run one by one.
+- A booking is released only when the executor says that the slot is over, so that its processes have gone.
+- An outcome is written to the journal before it is reported.
+- A batch that turns out slow shrinks to its running task, and the slot then "lingers". Only such a task has
+  a clock, is reported as started, and can be killed. Marks on the tasks of a batch wait for that moment.
+- The launcher never retries. That is for the root to decide.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from heapq import heapify, heappop, heappush
+from itertools import pairwise
+from typing import Any
+
+from msgspec.structs import replace
+
+from covey.core.batching import Batcher
+from covey.core.events import (
+    Action,
+    Booking,
+    Drained,
+    Event,
+    Exit,
+    Interrupted,
+    Kill,
+    ParentSent,
+    Ran,
+    Recall,
+    Recalled,
+    Sampled,
+    Start,
+    Write,
+    Wrote,
+)
+from covey.core.placement import Pool, Reservation
+from covey.core.queue import Queue
+from covey.core.uplink import Uplink
+from covey.model import messages as m
+from covey.model.nodes import Node
+from covey.model.ranges import RangeMap
+from covey.model.records import Began, Finished, Output, Settings
+from covey.model.tasks import Block, Context, Failure, Function, Needs
+from covey.model.units import show_duration, show_size
+
+_CANCELLED = Failure("cancelled")
+_DISOWN = 8  # a mark of the launcher's own: the parent no longer expects this task from here
+_ECHO_BYTES = 8 << 20  # of functions' output, sent on to clients in one second
+
+
+class _Slot:
+    __slots__ = ("active", "blocks", "booking", "due", "lingers", "marks", "number", "since", "verdict")
+
+    def __init__(self, number: int, blocks: list[Block], booking: Booking, due: float) -> None:
+        self.number, self.blocks, self.booking, self.due = number, blocks, booking, due
+        self.marks: list[tuple[int, int, int]] = []
+        self.lingers = False
+        self.since = self.active = math.inf  # when the lingering task began, and last showed progress
+        self.verdict: Failure | None = None  # why it is being killed
+
+
+class Launcher:
+    def __init__(self, node: Node, epoch: int, settings: Settings, now: float) -> None:
+        assert node.capacity
+        self._node = node
+        self._uplink = Uplink(node.name, epoch, settings, 1, now)
+        self._pool = Pool(node.capacity)
+        self._queue = Queue()
+        self._batcher = Batcher()
+        self._slots: dict[int, _Slot] = {}
+        self._serial = 0
+        self._contexts: dict[str, Context] = {}
+        self._deadlines: list[tuple[float, int]] = []
+        self._paused = False
+        self._unjudged: set[int] = set()  # cautious tasks whose failure the root has yet to answer
+        self._audit = 0
+        self._low_water = 0
+        self._streak = 0
+        self._echo = (now, 0)
+        self._actions: list[Action] = []
+        self._handlers: dict[type, Callable[[Any, float], None]] = {
+            Drained: self._on_drained,
+            ParentSent: self._on_parent_sent,
+            Ran: self._on_ran,
+            Wrote: self._on_wrote,
+            Sampled: self._on_sampled,
+            Recalled: self._on_recalled,
+            Interrupted: lambda event, _: self._actions.append(Exit(event.reason, alone=True)),
+            m.Audit: self._on_audit,
+            m.Assign: self._on_assign,
+            m.TakeBack: self._on_take_back,
+            m.Mark: self._on_mark,
+            m.Proceed: lambda message, _: self._unjudged.discard(message.id),
+            m.SetAside: self._on_set_aside,
+            m.Pause: self._on_pause,
+            m.Stop: lambda *_: self._actions.append(Exit()),
+            m.Dismiss: lambda *_: self._actions.append(Exit("replaced by a newer incarnation", alone=True)),
+        }
+
+    @property
+    def alarm(self) -> float:
+        alarm = self._uplink.alarm
+        return min(alarm, self._deadlines[0][0]) if self._deadlines else alarm
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        self._handlers[type(event)](event, now)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def check(self) -> None:
+        bookings = [slot.booking for slot in self._slots.values()]
+        cores = [core for booking in bookings for core in booking.cores]
+        assert len(cores) == len(set(cores)), "a core is booked twice"
+        booked = len(cores), sum(len(b.gpus) * b.share for b in bookings), sum(b.memory for b in bookings)
+        for used, free, total in zip(booked, self._pool.free, self._pool.capacity.amounts, strict=True):
+            assert free >= 0 and used + free == total, "resources have leaked"
+
+    # From the parent.
+
+    def _on_parent_sent(self, event: ParentSent, now: float) -> None:
+        for message in self._uplink.receive(event.packet, now):
+            self._handlers[type(message)](message, now)
+
+    def _on_assign(self, message: m.Assign, now: float) -> None:
+        if message.context:
+            self._contexts[message.context.key] = message.context
+        self._queue.push(message.block)
+        self._low_water = len(self._queue) // 2
+
+    def _on_take_back(self, message: m.TakeBack, now: float) -> None:
+        self._uplink.send(m.Returned(self._queue.pop_blocks(message.needs, message.count)))
+
+    def _on_set_aside(self, message: m.SetAside, now: float) -> None:
+        self._node = replace(self._node, state="sick")
+        self._uplink.send(m.Changed([self._node]))
+
+    def _on_pause(self, message: m.Pause, now: float) -> None:
+        self._paused = message.paused
+
+    def _on_mark(self, message: m.Mark, now: float) -> None:
+        marked: RangeMap[None] = RangeMap()
+        for first, end in message.spans:
+            marked.assign(first, end, None)
+            if message.mark != m.LEND:
+                for block in self._queue.remove(first, end):
+                    self._uplink.send(m.Failed(block.first, block.end, block.epoch, _CANCELLED))
+        for slot in self._slots.values():
+            hit = [
+                (low, high, message.mark) for b in slot.blocks for low, high, _ in marked.get(b.first, b.end)
+            ]
+            slot.marks += hit
+            if hit and slot.lingers:
+                self._apply_marks(slot)
+
+    def _on_audit(self, message: m.Audit, now: float) -> None:
+        self._audit, self._paused = message.number, message.paused
+        self._unjudged.clear()
+        self._contexts.update((context.key, context) for context in message.contexts)
+        claims: RangeMap[int] = RangeMap()
+        for claim in message.claims:
+            claims.put(*claim)
+
+        def unclaimed(block: Block) -> list[tuple[int, int]]:
+            """Also strikes off the claims that this block answers."""
+            stale = claims.gaps(block.first, block.end)
+            for first, end, epoch in claims.get(block.first, block.end):
+                if epoch == block.epoch:
+                    claims.take(first, end)
+                else:
+                    stale.append((first, end))
+            return stale
+
+        for block in list(self._queue):
+            for span in unclaimed(block):
+                self._queue.remove(*span)
+        for slot in self._slots.values():
+            slot.marks += [(*span, m.KILL | _DISOWN) for block in slot.blocks for span in unclaimed(block)]
+            if slot.lingers:
+                self._apply_marks(slot)
+        if claims:
+            self._actions.append(Recall(message.number, list(claims)))
+        else:
+            self._on_recalled(Recalled(message.number, []), now)
+
+    def _on_recalled(self, event: Recalled, now: float) -> None:
+        if event.audit != self._audit:
+            return
+        for record in event.records:
+            if record.failure:
+                self._uplink.send(m.Failed(record.first, record.end, record.epoch, record.failure))
+            else:
+                self._uplink.send(m.Done(record.first, record.end, record.epoch, record.values))
+        held = list(self._queue)
+        for slot in self._slots.values():
+            held += [part for part, mark in _split(slot.blocks, slot.marks) if not mark & _DISOWN]
+            if slot.lingers:
+                self._uplink.note(m.Started, slot.blocks[0].first, slot.blocks[0].end, slot.blocks[0].epoch)
+        bare = [replace(block, args=None, inputs=None) for block in held]
+        self._uplink.send(m.Holding(event.audit, bare, [self._node]))
+
+    # From the executors.
+
+    def _on_ran(self, event: Ran, now: float) -> None:
+        slot = self._slots[event.slot]
+        if event.ends:
+            self._batcher.learn(slot.blocks, len(event.ends), event.ends[-1] - event.start, now)
+            self._finish(slot, event)
+        rest = slot.blocks
+        if event.then == "over":
+            del self._slots[slot.number]
+            self._pool.release(slot.booking)
+        else:
+            head = rest[0]
+            slot.blocks = [head.part(head.first, head.first + 1)]
+            rest = [head.part(head.first + 1, head.end), *rest[1:]] if head.count > 1 else rest[1:]
+            self._linger(slot, event, now)
+        for block, mark in _split(rest, slot.marks):
+            if mark & (m.KILL | m.WITHDRAW):
+                self._uplink.send(m.Failed(block.first, block.end, block.epoch, _CANCELLED))
+            else:
+                self._queue.push(block)
+        if rest and slot.lingers:
+            self._uplink.hurry(at_once=True)  # an idle sibling may want them
+
+    def _finish(self, slot: _Slot, event: Ran) -> None:
+        """Journal and report the tasks that have ended, and take them off the front of the slot."""
+        failure = event.failure
+        if slot.verdict:
+            failure = replace(slot.verdict, stderr=failure.stderr if failure else b"")
+        good = len(event.ends) - (failure is not None)
+        start, at, used = event.start, 0, 0
+        while at < len(event.ends):
+            block = slot.blocks[used]
+            count = min(block.count, good - at) if at < good else 1
+            ends = event.ends[at : at + count]
+            if failure and at == good:
+                self._fail(block, start, ends, replace(failure, node=self._node.name))
+            else:
+                self._succeed(block, start, ends, event.values and event.values[at : at + count])
+            start, at = ends[-1], at + count
+            if count < block.count:
+                slot.blocks[used] = block.part(block.first + count, block.end)
+            else:
+                used += 1
+        del slot.blocks[:used]
+
+    def _succeed(self, block: Block, start: float, ends: list[float], values: list[bytes] | None) -> None:
+        self._streak = 0
+        first, end = block.first, block.first + len(ends)
+        if block.template.collect:
+            self._uplink.send(m.Done(first, end, block.epoch, values))
+        else:
+            values = None
+            self._uplink.note(m.Done, first, end, block.epoch)
+        self._actions.append(Write(Finished(first, block.epoch, block.attempt, start, ends, values)))
+
+    def _fail(self, block: Block, start: float, ends: list[float], failure: Failure) -> None:
+        self._streak += failure.cause != "cancelled"
+        if block.template.cautious and self._uplink.attached:
+            self._unjudged.add(block.first)
+        self._actions.append(
+            Write(Finished(block.first, block.epoch, block.attempt, start, ends, None, failure))
+        )
+        self._uplink.send(m.Failed(block.first, block.first + 1, block.epoch, failure, self._streak))
+
+    def _linger(self, slot: _Slot, event: Ran, now: float) -> None:
+        block = slot.blocks[0]
+        if not slot.lingers:
+            slot.lingers = True
+            start = event.ends[-1] if event.ends else event.start
+            self._actions.append(Write(Began(block.first, block.epoch, block.attempt, start)))
+            if block.template.collect:
+                self._uplink.send(m.Started(block.first, block.end, block.epoch))
+            else:
+                self._uplink.note(m.Started, block.first, block.end, block.epoch)
+            self._apply_marks(slot)
+        if event.then == "running":
+            slot.since = slot.active = now
+            self._check_clock(slot, now)
+
+    def _apply_marks(self, slot: _Slot) -> None:
+        block, mark = _split(slot.blocks, slot.marks)[0]
+        if mark & m.KILL:
+            self._kill(slot, _CANCELLED)
+        elif mark & m.WITHDRAW:
+            self._uplink.send(m.Started(block.first, block.end, block.epoch))
+        if mark & m.LEND:
+            self._pool.release(Booking(slot.booking.cores, (), 0, 0))
+            slot.booking = replace(slot.booking, cores=())
+
+    def _on_wrote(self, event: Wrote, now: float) -> None:
+        slot = self._slots[event.slot]
+        slot.active = now
+        block = next(block for block in slot.blocks if block.first <= event.id < block.end)
+        self._actions.append(Write(Output(event.id, block.epoch, event.stream, event.data)))
+        if isinstance(block.template.work, Function):
+            since, spent = self._echo if now - self._echo[0] < 1 else (now, 0)
+            self._echo = since, spent + len(event.data)
+            if spent + len(event.data) <= _ECHO_BYTES:
+                self._uplink.send(m.Printed(event.id, event.stream, event.data))
+            elif spent <= _ECHO_BYTES:
+                notice = f"\ncovey: too much output to show here; `covey logs {event.id}` has it all\n"
+                self._uplink.send(m.Printed(event.id, 2, notice.encode()))
+
+    def _on_sampled(self, event: Sampled, now: float) -> None:
+        slot = self._slots[event.slot]
+        if event.progressed:
+            slot.active = now
+        needs = slot.blocks[0].template.needs
+        if needs.memory and event.memory > (limit := needs.memory * (needs.ranks or 1)):
+            self._kill(slot, Failure("memory", f"used {show_size(event.memory)} of {show_size(limit)}"))
+
+    def _check_clock(self, slot: _Slot, now: float) -> None:
+        template = slot.blocks[0].template
+        timeout, stall = template.timeout or math.inf, template.stall or math.inf
+        if now >= slot.since + timeout:
+            self._kill(slot, Failure("timeout", f"ran for more than {show_duration(timeout)}"))
+        elif now >= slot.active + stall:
+            self._kill(slot, Failure("stalled", f"showed no progress for {show_duration(stall)}"))
+        elif template.timeout or template.stall:
+            if len(self._deadlines) > 2 * len(self._slots) + 64:
+                self._deadlines = [entry for entry in self._deadlines if entry[1] in self._slots]
+                heapify(self._deadlines)
+            heappush(self._deadlines, (min(slot.since + timeout, slot.active + stall), slot.number))
+
+    def _kill(self, slot: _Slot, verdict: Failure) -> None:
+        if slot.verdict is None:
+            slot.verdict = verdict
+            self._actions.append(Kill(slot.number))
+
+    # Deciding.
+
+    def _on_drained(self, event: Drained, now: float) -> None:
+        while self._deadlines and self._deadlines[0][0] <= now:
+            if slot := self._slots.get(heappop(self._deadlines)[1]):
+                self._check_clock(slot, now)
+        if self._node.state == "sick":
+            for block in self._queue.remove(0, sys.maxsize):
+                self._uplink.send(m.Failed(block.first, block.end, block.epoch, _CANCELLED))
+        elif not self._paused and not self._unjudged:
+            self._fill(now)
+        if len(self._queue) <= self._low_water or self._pool.cores:
+            self._uplink.hurry(at_once=not self._slots)
+        if self._uplink.flush(now, self._batcher.appetite, self._actions):
+            self._low_water = len(self._queue) // 2
+
+    def _fill(self, now: float) -> None:
+        """Start tasks in order until one does not fit, and then those that cannot delay it."""
+        queue, pool = self._queue, self._pool
+        while pool.cores and len(queue):
+            needs = queue.front()
+            booking = pool.book(needs)
+            if booking is None:
+                self._backfill(needs, now)
+                return
+            self._start(needs, booking, now, batch=True)
+
+    def _backfill(self, blocked: Needs, now: float) -> None:
+        reservation = None
+        for needs in self._queue.shapes()[1:]:
+            while self._queue.count(needs) and not any(self._pool.lacks(needs)):
+                running = ((slot.due, slot.booking) for slot in self._slots.values())
+                reservation = reservation or Reservation(self._pool, blocked, running, now)
+                template = self._queue.head(needs).template
+                spare = reservation.spares(needs)
+                if not spare and not reservation.outlasts(template.estimate or template.timeout):
+                    break
+                booking = self._pool.book(needs)
+                assert booking
+                self._start(needs, booking, now, batch=spare)
+
+    def _start(self, needs: Needs, booking: Booking, now: float, batch: bool) -> None:
+        most = -(-self._queue.count(needs) // self._pool.capacity.slots(needs)) if batch else 1
+        blocks = self._batcher.draw(self._queue, needs, most)
+        template = blocks[0].template
+        self._serial += 1
+        self._slots[self._serial] = _Slot(
+            self._serial, blocks.copy(), booking, now + (template.estimate or 0)
+        )
+        self._actions.append(Start(self._serial, blocks, booking, self._contexts[template.context]))
+
+
+def _split(blocks: list[Block], marks: list[tuple[int, int, int]]) -> list[tuple[Block, int]]:
+    """Cut blocks into parts whose tasks all bear the same marks."""
+    if not marks:
+        return [(block, 0) for block in blocks]
+    parts = []
+    for block in blocks:
+        cuts = sorted(
+            {block.first, block.end, *(id for e in marks for id in e[:2] if block.first < id < block.end)}
+        )
+        for first, end in pairwise(cuts):
+            mark = 0
+            for low, high, bits in marks:
+                mark |= bits if low <= first < high else 0
+            parts.append((block.part(first, end), mark))
+    return parts

@@ -1,0 +1,126 @@
+"""Tasks that wait, grouped by resource shape. No step costs more than the logarithm of their number."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from heapq import heappop, heappush
+
+from covey.model.ranges import RangeMap
+from covey.model.tasks import Block, Needs
+
+DEPTH = 64
+"""How many shapes are looked at in one pass."""
+
+_Key = tuple[float, int, int, int]
+
+
+class _Entry:
+    """The ids `first` to `end` of a block. Removed from its heap only when it comes up, empty."""
+
+    __slots__ = ("block", "end", "first")
+
+    def __init__(self, block: Block, first: int, end: int) -> None:
+        self.block, self.first, self.end = block, first, end
+
+
+class _Group:
+    __slots__ = ("count", "heap", "key")
+
+    def __init__(self) -> None:
+        self.heap: list[tuple[_Key, _Entry]] = []
+        self.count = 0
+        self.key: _Key | None = None  # under which it stands in the queue's order
+
+
+class Queue:
+    """Higher priority goes first, then the more deeply nested task, then the lower id."""
+
+    def __init__(self) -> None:
+        self._groups: dict[Needs, _Group] = {}
+        self._order: list[tuple[_Key, Needs]] = []
+        self._index: RangeMap[_Entry] = RangeMap()
+        self._serial = 0
+
+    def __len__(self) -> int:
+        return self._index.size
+
+    def __iter__(self) -> Iterator[Block]:
+        return (entry.block.part(first, end) for first, end, entry in self._index)
+
+    def count(self, needs: Needs) -> int:
+        group = self._groups.get(needs)
+        return group.count if group else 0
+
+    def shapes(self) -> list[Needs]:
+        """The shapes whose tasks are next, in order."""
+        return [needs for _, needs in self._order[:DEPTH]]
+
+    def front(self) -> Needs:
+        return self._order[0][1]
+
+    def head(self, needs: Needs) -> Block:
+        """The block that the next task of this shape is from."""
+        return self._groups[needs].heap[0][1].block
+
+    def push(self, block: Block) -> None:
+        self._push(block, block.first, block.first + block.count)
+
+    def pop(self, needs: Needs, most: int) -> Block:
+        """Up to `most` of the next tasks of this shape, from one block."""
+        group = self._groups[needs]
+        entry = group.heap[0][1]
+        first, end = entry.first, min(entry.end, entry.first + most)
+        entry.first = end
+        group.count -= end - first
+        self._index.take(first, end)
+        if end == entry.end:
+            self._settle(needs, group)
+        return entry.block.part(first, end)
+
+    def pop_blocks(self, needs: Needs, most: int) -> list[Block]:
+        blocks = []
+        while most > 0 and needs in self._groups:
+            blocks.append(self.pop(needs, most))
+            most -= blocks[-1].count
+        return blocks
+
+    def remove(self, first: int, end: int) -> list[Block]:
+        removed = []
+        for low, high, entry in self._index.take(first, end):
+            block, rest = entry.block, entry.end
+            needs = block.template.needs
+            group = self._groups[needs]
+            group.count -= rest - low
+            entry.end = low
+            if high < rest:
+                self._index.take(high, rest)
+                self._push(block, high, rest)
+            self._settle(needs, group)
+            removed.append(block.part(low, high))
+        return removed
+
+    def _push(self, block: Block, first: int, end: int) -> None:
+        template = block.template
+        group = self._groups.get(template.needs)
+        if group is None:
+            group = self._groups[template.needs] = _Group()
+        self._serial += 1
+        key = (-template.priority, -template.level, first, self._serial)
+        entry = _Entry(block, first, end)
+        heappush(group.heap, (key, entry))
+        group.count += end - first
+        self._index.put(first, end, entry)
+        if group.key is None or key < group.key:
+            self._settle(template.needs, group)
+
+    def _settle(self, needs: Needs, group: _Group) -> None:
+        """Drop spent entries from the top of a group, and move it to its place among the others."""
+        heap = group.heap
+        while heap and heap[0][1].first >= heap[0][1].end:
+            heappop(heap)
+        if group.key is not None:
+            del self._order[bisect_left(self._order, (group.key,))]
+        if heap:
+            group.key = heap[0][0]
+            insort(self._order, (group.key, needs))
+        else:
+            del self._groups[needs]

@@ -1,0 +1,132 @@
+"""The function executors: warm pools of processes, of threads, and of MPI worlds."""
+
+import os
+from collections.abc import Callable
+from time import time
+
+from covey.core.events import Event, Kill, Ran, Start
+from covey.executors.environment import cpus_of, is_read_at_start, overlay, task_environment
+from covey.executors.lanes import Lane, Process
+from covey.executors.slate import Branch, Greeting
+from covey.model.nodes import Hardware
+from covey.model.tasks import Failure
+from covey.store.rundir import RunDir
+from covey.system.loop import Loop
+from covey.system.processes import python_command
+
+
+class Functions:
+    """A worker serves the tasks that agree on all that a process cannot change once its libraries are loaded."""
+
+    def __init__(
+        self, loop: Loop, run: RunDir, node: str, hardware: Hardware, post: Callable[[Event], None]
+    ) -> None:
+        self._loop, self._run, self._node, self._hardware, self._post = loop, run, node, hardware, post
+        self._idle: dict[object, list[Lane]] = {}
+        self._by_age: dict[Lane, None] = {}  # the idle ones again, the longest idle first
+        self._busy: dict[int, Lane] = {}
+        self._trunks: dict[object, Lane] = {}  # through which a worker of threads is given more lanes
+
+    def start(self, order: Start) -> None:
+        template, booking = order.blocks[0].template, order.booking
+        threads = template.executor == "thread" and not template.needs.ranks
+        env = (
+            template.env
+            if threads or not template.env
+            else tuple(e for e in template.env if is_read_at_start(e[0]))
+        )
+        key = (
+            template.context,
+            len(booking.cores),
+            booking.gpus,
+            template.needs.ranks,
+            env,
+            threads and (template.cwd,),
+        )
+        cpus = cpus_of(self._hardware, booking)
+        if idle := self._idle.get(key):
+            lane = next((lane for lane in idle if lane.cpus == cpus), idle[-1])
+            self._withdraw(lane)
+        else:
+            try:
+                lane = self._branch(order, key) if threads else self._spawn(order, key, env, None)
+            except OSError as error:
+                failure = Failure("crash", f"cannot start a worker: {error.filename or ''}: {error.strerror}")
+                self._post(Ran(order.slot, time(), [time()], None, failure, "over"))
+                return
+        self._busy[order.slot] = lane
+        lane.start(order, cpus)
+
+    def kill(self, order: Kill) -> None:
+        if lane := self._busy.get(order.slot):
+            lane.process.end()
+
+    def close(self) -> list[int]:
+        """Let the idle workers exit in their own time, and give their pids."""
+        busy = {lane.process for lane in self._busy.values()}
+        lanes = [lane for lane in (*self._by_age, *self._trunks.values()) if lane.process not in busy]
+        for lane in lanes:
+            lane.close()
+        return [lane.process.pid for lane in lanes]
+
+    def _branch(self, order: Start, key: object) -> Lane:
+        trunk = self._trunks.get(key)
+        if trunk is None:
+            template = order.blocks[0].template
+            trunk = self._trunks[key] = self._spawn(order, key, template.env, template.cwd or b".")
+        lane = Lane(trunk.process, key)
+        trunk.channel.send(Branch(lane.files))
+        return lane
+
+    def _spawn(
+        self, order: Start, key: object, own: tuple[tuple[bytes, bytes | None], ...], cwd: bytes | None
+    ) -> Lane:
+        """`cwd` is given for a worker of threads only."""
+        self._make_room()
+        template, context = order.blocks[0].template, order.context
+        ranks = template.needs.ranks
+        process = Process(self._loop, self._run, self._post, self._on_change)
+        lane = Lane(process, key)
+        kind = "mpi" if ranks else "thread" if cwd else "process"
+        arguments = [kind, *lane.files, *([*process.files, str(ranks)] if ranks else [])]
+        words = list(map(os.fsencode, python_command("covey.executors.worker", "-u") + arguments))
+        ours = {b"COVEY_DIR": os.fsencode(self._run.path)}
+        env = overlay(task_environment(context, template, order.booking, self._hardware, ours), own)
+        try:
+            if ranks:
+                from covey.executors.mpi import mpi_command
+
+                words, env = mpi_command(words, env, template, order.booking, self._hardware, pin=False)
+            process.spawn(words, env)
+        except OSError:
+            process.close()
+            raise
+        folder = os.path.join(context.cwd, cwd) if cwd else context.cwd
+        lane.channel.send(Greeting(self._run.path, self._node, folder, context.path, context.initializer))
+        return lane
+
+    def _make_room(self) -> None:
+        """Keep no more idle workers than would fill the node twice."""
+        processes = dict.fromkeys(lane.process for lane in self._by_age)
+        for process in list(processes)[: max(0, len(processes) - 2 * self._hardware.capacity.cores)]:
+            if not any(lane.order for lane in process.lanes):
+                process.end()
+
+    def _on_change(self, lane: Lane) -> None:
+        """A lane has finished its slot, or its process is ending."""
+        if lane.order is None:
+            self._busy.pop(lane.slot, None)
+        if not lane.process.ending:
+            self._idle.setdefault(lane.key, []).append(lane)
+            self._by_age[lane] = None
+        elif lane in self._by_age:
+            self._withdraw(lane)
+        elif self._trunks.get(lane.key) is lane:
+            del self._trunks[lane.key]
+
+    def _withdraw(self, lane: Lane) -> None:
+        del self._by_age[lane]
+        idle = self._idle[lane.key]
+        idle.remove(lane)
+        if not idle:
+            del self._idle[lane.key]

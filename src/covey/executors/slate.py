@@ -1,0 +1,111 @@
+"""What a launcher and a worker share: two pipes for messages, and a slate of shared memory for results.
+
+A worker writes each result to the slate as it comes. So when a task turns out slow, even one that never lets go of
+the interpreter, the launcher can collect the results before it and take back the tasks after it:
+
+- The worker sets FINISHED, and only then looks at HALT. If that is clear, it sets CURRENT and starts the next task.
+- The launcher sets HALT, and reads FINISHED a moment later. The task after those may be running; no later one will.
+- The launcher also sets HALT before it reads output, and the worker stops after a task that has left some unread.
+  So all output belongs to task CURRENT.
+
+The worker opens all of these through /proc, which works from behind mpiexec too.
+"""
+
+import mmap
+import os
+
+from covey.core.batching import BATCH_TASKS
+from covey.model import limits
+from covey.model.tasks import Block, Data, Failure
+
+LINGER = 0.025
+"""Seconds after which a batch is cut back to its running task."""
+
+SAMPLE = 0.2
+"""Seconds between looks at the memory and progress of a task that has a limit on either."""
+
+TAIL = 2000
+"""Bytes of standard error that go with a failure."""
+
+FINISHED, HALT, CURRENT, PROGRESS = range(4)
+_TIMES = 64
+_ENDS = _TIMES + 8 * (BATCH_TASKS + 1)
+DATA = _ENDS + 8 * (BATCH_TASKS + 1)
+FULL = DATA + (512 << 10)
+_SIZE = FULL + limits.INLINE_BYTES
+
+
+class Slate:
+    def __init__(self, fd: int) -> None:
+        os.ftruncate(fd, _SIZE)
+        self.memory = mmap.mmap(fd, _SIZE)
+        view = memoryview(self.memory)
+        self.control = view[:_TIMES].cast("q")
+        self.times = view[_TIMES:_ENDS].cast("d")  # when the batch began, and when each task ended
+        self.ends = view[_ENDS:DATA].cast("q")  # where the results begin, and where each ends
+
+    def clear(self) -> None:
+        self.control[FINISHED] = self.control[HALT] = self.control[CURRENT] = 0
+        self.times[0] = 0.0
+        self.ends[0] = DATA
+
+    def values(self, first: int, end: int) -> list[bytes]:
+        memory, ends = self.memory, self.ends[first : end + 1].tolist()
+        return [memory[low:high] for low, high in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
+
+
+def task_at(blocks: list[Block], position: int) -> tuple[Block, int]:
+    """The block and id of a batch's task."""
+    for block in blocks:
+        if position < block.count:
+            break
+        position -= block.count
+    return block, block.first + position
+
+
+class Word(Data, tag=True):
+    pass
+
+
+class Greeting(Word):
+    """The first message to a worker."""
+
+    dir: str
+    node: str
+    cwd: bytes
+    path: tuple[bytes, ...]
+    initializer: bytes | None
+
+
+class Batch(Word):
+    blocks: list[Block]
+    cpus: tuple[int, ...]
+
+
+class Branch(Word):
+    """To a worker of threads: serve these files too, from a new thread."""
+
+    files: list[str]
+
+
+class Ready(Word):
+    pass
+
+
+class Said(Word):
+    """What a thread printed. Threads share their descriptors, so it cannot go through those."""
+
+    id: int
+    stream: int
+    data: bytes
+
+
+class Stuck(Word):
+    """An MPI rank has failed, and the others cannot finish without it."""
+
+    failure: bytes  # a reference to it among the stored values
+
+
+class Stopped(Word):
+    count: int  # with the one that failed
+    failure: Failure | None = None

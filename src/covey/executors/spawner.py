@@ -1,0 +1,228 @@
+"""A process that runs commands for a launcher.
+
+Starting a program blocks its parent until the program is loaded. Spawners keep that wait, which is long on a busy
+file system, out of the launcher, and several of them start programs side by side. Each can run many slots at once.
+"""
+
+import errno
+import os
+import signal
+from time import time
+
+import msgspec
+
+from covey.core.events import Kill, Ran, Sampled, Start, Wrote
+from covey.executors.environment import Env, cpus_of, overlay, task_environment
+from covey.executors.slate import LINGER, SAMPLE, TAIL
+from covey.model.commands import SHELL, fill, values_of, words_of
+from covey.model.nodes import Hardware
+from covey.model.records import COMMAND, CommandValue
+from covey.model.tasks import Block, Command, Data, Failure
+from covey.system import processes
+from covey.system.channel import Channel, encode, read_available, send_blocking
+from covey.system.loop import Loop
+
+_INLINE = 16 << 10  # of output, that travels with a result
+
+
+class Station(Data, tag=True):
+    """The first message to a spawner."""
+
+    dir: bytes
+    node: str
+    hardware: Hardware
+
+
+class Spawner:
+    """Reads orders on descriptor 0, and reports on descriptor 1."""
+
+    def __init__(self) -> None:
+        self.loop = Loop()
+        self.null = os.open(os.devnull, os.O_RDONLY)
+        self.batches: dict[int, _Batch] = {}
+        self.station: Station
+        self._cpus: tuple[int, ...] = ()
+        self._decode = msgspec.msgpack.Decoder(Station | Start | Kill).decode
+        self.orders = Channel(self.loop, 0, 0, self._on_order, lambda: None)
+
+    def _on_order(self, data: bytes) -> None:
+        order = self._decode(data)
+        if isinstance(order, Start):
+            batch = self.batches[order.slot] = _Batch(self, order)
+            batch.advance()
+        elif isinstance(order, Station):
+            self.station = order
+        elif order.slot in self.batches:
+            self.batches[order.slot].kill()
+
+    def pin(self, cpus: tuple[int, ...]) -> None:
+        """A new process inherits its CPUs, and posix_spawn has no other way to set them."""
+        if cpus != self._cpus:
+            os.sched_setaffinity(0, cpus)
+            self._cpus = cpus
+
+
+class _Batch:
+    """The commands of one slot, run one after the other."""
+
+    def __init__(self, spawner: Spawner, order: Start) -> None:
+        self._spawner, self._order = spawner, order
+        station, template = spawner.station, order.blocks[0].template
+        own = {
+            b"COVEY_DIR": station.dir,
+            b"COVEY_NODE": station.node.encode(),
+            b"COVEY_SPAWNER": b"%d" % os.getpid(),
+        }
+        self._env = overlay(
+            task_environment(order.context, template, order.booking, station.hardware, own), template.env
+        )
+        self._cpus = cpus_of(station.hardware, order.booking)
+        self._tasks = ((block, offset) for block in order.blocks for offset in range(block.count))
+        self._programs: dict[tuple[bytes, bytes | None], bytes] = {}
+        self._start = time()
+        self._ends: list[float] = []
+        self._values: list[bytes] = []
+        self._pid = self._id = 0
+        self._killed = False
+        self._timer = spawner.loop.later(LINGER, self._linger)
+        self._pipes = [os.pipe(), os.pipe()]
+        for stream, (fd, _) in enumerate(self._pipes, 1):
+            os.set_blocking(fd, False)
+            spawner.loop.on_readable(fd, lambda stream=stream: self._read(stream))  # type: ignore[misc]
+
+    def advance(self) -> None:
+        task = next(self._tasks, None)
+        if task is None:
+            self._finish(None)
+            return
+        self._block, offset = task
+        self._id = self._block.first + offset
+        self._streams, self._printed = [b"", b""], 0
+        try:
+            self._pid = self._spawn(self._block, values_of(self._block, offset))
+        except OSError as error:
+            what = "enter" if error.filename == self._cwd else "run"
+            detail = f"cannot {what} {os.fsdecode(error.filename or '')!r}: {error.strerror}"
+            self._ends.append(time())
+            self._finish(Failure("exit", detail, 127 if error.errno == errno.ENOENT else 126))
+        else:
+            self._spawner.loop.children[self._pid] = self._on_exit
+
+    def _spawn(self, block: Block, values: list[bytes]) -> int:
+        spawner, template, command = self._spawner, block.template, block.template.work
+        assert isinstance(command, Command)
+        self._cwd = self._order.context.cwd
+        if template.cwd or command.cwd:
+            self._cwd = (
+                os.path.join(self._cwd, template.cwd or b"", fill(command.cwd, values)).rstrip(b"/") or b"/"
+            )
+        os.chdir(self._cwd)
+        self._outputs = [fill(pattern, values) for pattern in command.outputs]
+        words, env = words_of(command, values), self._env
+        if command.exports:
+            env = env | {name: fill(pattern, values) for name, pattern in command.exports}
+        env[b"PWD"], env[b"COVEY_LEVEL"] = self._cwd, b"%d" % template.level
+        env[b"COVEY_TASK_ID"], env[b"COVEY_ATTEMPT"] = b"%d" % self._id, b"%d" % block.attempt
+        program = self._find(words[0], env)
+        if template.needs.ranks:
+            from covey.executors.mpi import mpi_command
+
+            words, env = mpi_command(
+                words, env, template, self._order.booking, spawner.station.hardware, pin=True
+            )
+            program = self._find(words[0], env)
+        spawner.pin(self._cpus)
+        fds = {0: spawner.null, 1: self._pipes[0][1], 2: self._pipes[1][1]}
+        try:
+            return processes.spawn(program, words, env, fds)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            return processes.spawn(SHELL, [SHELL, program, *words[1:]], env, fds)  # a script with no #! line
+
+    def _find(self, name: bytes, env: Env) -> bytes:
+        """Search the task's PATH. posix_spawnp would search the spawner's."""
+        if b"/" in name:
+            return name
+        key = name, env.get(b"PATH")
+        if key not in self._programs:
+            paths = (os.path.join(folder, name) for folder in (key[1] or os.defpath.encode()).split(b":"))
+            found = next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
+            if found is None:
+                raise FileNotFoundError(errno.ENOENT, "not found on the PATH", name)
+            self._programs[key] = found
+        return self._programs[key]
+
+    def _read(self, stream: int, most: int = 1 << 16) -> None:
+        if data := read_available(self._pipes[stream - 1][0], most):
+            self._printed += len(data)
+            self._streams[stream - 1] = (self._streams[stream - 1] + data[-_INLINE:])[-_INLINE:]
+            send_blocking(1, Wrote(self._order.slot, self._id, stream, data))
+
+    def _on_exit(self, status: int) -> None:
+        if self._killed:
+            return
+        processes.send_signal(-self._pid, signal.SIGKILL)  # what it left running in the background
+        failure = self._conclude(status)
+        if failure:
+            self._finish(failure)
+            return
+        streams = (self._streams[0], self._streams[1]) if self._printed <= _INLINE else None
+        value = CommandValue(self._id, self._block.epoch, self._spawner.station.node, streams)
+        self._values.append(COMMAND + encode(value) if self._block.template.collect else b"")
+        self.advance()
+
+    def _conclude(self, status: int) -> Failure | None:
+        self._ends.append(time())
+        self._read(1, 1 << 20)
+        self._read(2, 1 << 20)
+        if status:
+            cause = "exit" if status > 0 else "crash"
+            return Failure(cause, processes.describe_exit(status), status, stderr=self._streams[1][-TAIL:])
+        for name in self._outputs:
+            if not os.path.exists(os.path.join(self._cwd, name)):
+                detail = f"did not write {os.fsdecode(name)!r}"
+                return Failure("output", detail, 0, stderr=self._streams[1][-TAIL:])
+        return None
+
+    def _linger(self) -> None:
+        self._tasks = (task for task in ())
+        send_blocking(1, Ran(self._order.slot, self._start, self._ends, self._values, None, "running"))
+        self._start = self._ends[-1] if self._ends else self._start
+        self._ends, self._values = [], []
+        if self._block.template.needs.memory:
+            self._sample()
+
+    def _sample(self) -> None:
+        needs = self._block.template.needs
+        memory = processes.memory_of(self._pid, needs.memory * (needs.ranks or 1))
+        send_blocking(1, Sampled(self._order.slot, memory, False))
+        self._timer = self._spawner.loop.later(SAMPLE, self._sample)
+
+    def kill(self) -> None:
+        self._killed = True
+        marker = b"COVEY_TASK_ID=%d" % self._id
+        processes.Termination(self._spawner.loop, self._pid, marker, self._on_killed)
+
+    def _on_killed(self) -> None:
+        self._finish(self._conclude(-signal.SIGKILL))
+
+    def _finish(self, failure: Failure | None) -> None:
+        send_blocking(1, Ran(self._order.slot, self._start, self._ends, self._values, failure, "over"))
+        self._timer.cancel()
+        del self._spawner.batches[self._order.slot]
+        for source, sink in self._pipes:
+            self._spawner.loop.forget(source)
+            os.close(source)
+            os.close(sink)
+
+
+def main() -> None:
+    processes.adopt_orphans()
+    spawner = Spawner()
+    try:
+        while not spawner.orders.closed:
+            spawner.loop.turn(3600)
+    except BrokenPipeError:
+        pass
+    os._exit(0)  # Whatever still runs passes to the launcher or its guardian, and they end it.

@@ -1,0 +1,268 @@
+"""A process that runs Python functions for a launcher: on its main thread, on many threads, or as an MPI rank."""
+
+import os
+import pickle
+import select
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import lru_cache
+from time import time
+from typing import Any
+
+import msgspec
+
+from covey.executors import calls
+from covey.executors.environment import overlay
+from covey.executors.slate import (
+    CURRENT,
+    DATA,
+    FINISHED,
+    FULL,
+    HALT,
+    PROGRESS,
+    TAIL,
+    Batch,
+    Branch,
+    Greeting,
+    Ready,
+    Slate,
+    Stopped,
+    task_at,
+)
+from covey.model import limits
+from covey.model.errors import RunError
+from covey.model.tasks import Block, Failure, Function, Template
+from covey.store.results import Loader
+from covey.store.rundir import RunDir
+from covey.store.values import ValueWriter
+from covey.system.channel import receive_blocking, send_blocking
+
+decode_order = msgspec.msgpack.Decoder(Greeting | Batch | Branch).decode
+_IMMUTABLE = (int, float, str, bytes, tuple, frozenset, type(None))
+
+
+class Worker:
+    """What all the tasks in a process share."""
+
+    def __init__(self, greeting: Greeting) -> None:
+        self.greeting = greeting
+        run = RunDir(greeting.dir)
+        self.loader, self.values = Loader(run), ValueWriter(run, greeting.node)
+        self.function = lru_cache(256)(self._function)
+        self._initialized: dict[str, Any] = {}
+        self._broken: BaseException | None = None
+        self._cpus: tuple[int, ...] = ()
+        sys.path[:] = dict.fromkeys([*map(os.fsdecode, greeting.path), *sys.path])
+        try:
+            os.chdir(greeting.cwd)
+            if greeting.initializer:
+                self._initialize(greeting.initializer)
+        except BaseException as error:
+            self._broken = error
+
+    def _initialize(self, data: bytes) -> None:
+        initializer, args = self.loader.load(data)
+        namespaces = [(namespace, namespace.copy()) for namespace in calls.here.namespaces]
+        calls.here.namespaces.clear()
+        initializer(*args)
+        # Each pickled function brings its own copy of __main__. They must all see what the initializer has set up.
+        for namespace, before in namespaces:
+            for name, value in namespace.items():
+                rebound = name not in before or before[name] is not value
+                if rebound or not (isinstance(value, _IMMUTABLE) or callable(value)):
+                    self._initialized[name] = value
+
+    def _function(self, work: Function) -> Callable[..., Any]:
+        if self._broken:
+            raise RunError(f"the worker's initializer failed: {self._broken!r}") from self._broken
+        sys.path[:0] = [path for path in map(os.fsdecode, work.path) if path not in sys.path]
+        function: Callable[..., Any] = self.load(work.code)
+        return function
+
+    def load(self, data: bytes) -> Any:
+        value = self.loader.load(data)
+        self.share_globals()
+        return value
+
+    def share_globals(self) -> None:
+        while calls.here.namespaces:
+            calls.here.namespaces.pop().update(self._initialized)
+
+    def dump(self, value: object) -> bytes:
+        try:
+            data = pickle.dumps(value, 5)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            import cloudpickle
+
+            data = cloudpickle.dumps(value, 5)
+        return self.values.shrink(data)
+
+    def describe(self, error: BaseException) -> Failure:
+        import traceback
+
+        from tblib import pickling_support
+
+        while error.__traceback__ and error.__traceback__.tb_next and _is_ours(error.__traceback__.tb_frame):
+            error.__traceback__ = error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(error)).encode(errors="replace")
+        detail = traceback.format_exception_only(error)[0].strip().encode(errors="replace")[:300]
+        try:
+            pickling_support.install(error)
+            data = self.dump(error)
+        except Exception as problem:
+            stand_in = pickle.PicklingError(f"the task raised {error!r}, which cannot be pickled: {problem}")
+            stand_in.add_note(text.decode())
+            data = self.dump(stand_in)
+        return Failure("exception", detail.decode(errors="ignore"), exception=data, stderr=text[-TAIL:])
+
+    def pin(self, cpus: tuple[int, ...]) -> None:
+        """Libraries' threads stay alive between tasks, so each has to be moved."""
+        if cpus != self._cpus:
+            self._cpus = cpus
+            for thread in os.listdir("/proc/self/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), cpus)
+
+    @contextmanager
+    def surroundings(self, template: Template) -> Iterator[None]:
+        """The task's own `env` and `cwd`, for as long as it runs."""
+        before = tuple((name, os.environb.get(name)) for name, _ in template.env)
+        try:
+            overlay(os.environb, template.env)
+            os.chdir(template.cwd or b".")
+            yield
+        finally:
+            overlay(os.environb, before)
+            os.chdir(self.greeting.cwd)
+
+
+def _is_ours(frame: Any) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("covey.executors.")
+
+
+class Lane:
+    """Runs the batches that come down one pipe, one task at a time."""
+
+    comm: Any = None
+
+    def __init__(self, files: list[str]) -> None:
+        self.orders = open(files[0], "rb")  # noqa: SIM115
+        self.reports = os.open(files[1], os.O_WRONLY)
+        self.slate = Slate(os.open(files[2], os.O_RDWR))
+        self.blocks: list[Block] = []
+        self.worker: Worker
+        self._unread = select.poll()
+
+    def receive(self) -> Any:
+        data = receive_blocking(self.orders)
+        return data and decode_order(data)
+
+    def watch_output(self) -> None:
+        for stream in (1, 2):
+            self._unread.register(
+                os.open(f"/proc/self/fd/{stream}", os.O_RDONLY | os.O_NONBLOCK), select.POLLIN
+            )
+
+    def serve(self) -> None:
+        send_blocking(self.reports, Ready())
+        while batch := self.receive():
+            self.slate.times[0] = time()
+            self.blocks = batch.blocks
+            stopped = self.run(batch)
+            self.blocks = []
+            send_blocking(self.reports, stopped)
+
+    def current(self) -> calls.CurrentTask | None:
+        if not self.blocks:
+            return None
+        block, id = task_at(self.blocks, self.slate.control[CURRENT])
+        greeting = self.worker.greeting
+        return calls.CurrentTask(
+            id, block.attempt, greeting.node, greeting.dir, self.comm, block.template, self._tick
+        )
+
+    def input(self, position: int) -> Any:
+        inputs = task_at(self.blocks, self.slate.control[CURRENT])[0].inputs
+        assert inputs
+        return self.worker.loader.load(inputs[position])
+
+    def _tick(self) -> None:
+        self.slate.control[PROGRESS] += 1
+
+    def enter(self, batch: Batch, template: Template) -> Any:
+        self.worker.pin(batch.cpus)
+        os.chdir(self.worker.greeting.cwd)  # The last task may have left it.
+        return self.worker.surroundings(template) if template.env or template.cwd else nullcontext()
+
+    def run(self, batch: Batch) -> Stopped:
+        control = self.slate.control
+        self.slate.memory.seek(DATA)
+        try:
+            for block in batch.blocks:
+                control[CURRENT] = control[FINISHED]
+                with self.enter(batch, block.template):
+                    if not self._run_block(block):
+                        break
+        except BaseException as error:
+            self.slate.times[control[FINISHED] + 1] = time()
+            return Stopped(control[FINISHED] + 1, self.worker.describe(error))
+        return Stopped(control[FINISHED])
+
+    def _run_block(self, block: Block) -> bool:
+        """The loop that every function call goes through. Tell whether the batch may go on."""
+        worker, slate = self.worker, self.slate
+        control, times, ends, write = slate.control, slate.times, slate.ends, slate.memory.write
+        loads, dumps, unread, namespaces = (
+            pickle.loads,
+            pickle.dumps,
+            self._unread.poll,
+            calls.here.namespaces,
+        )
+        inline = limits.INLINE_BYTES
+        function = worker.function(block.template.work)
+        count = control[FINISHED]
+        used = ends[count]
+        indexed = not block.args
+        start, step = block.index or (0, 1)
+        item: Any
+        for item in block.args or range(start, start + step * block.count, step):
+            control[CURRENT] = count
+            if indexed:
+                value = function(item)
+            else:
+                call = loads(item) if item[0] == 0x80 else worker.loader.load(item)
+                if namespaces:
+                    worker.share_globals()
+                value = function(*call) if type(call) is tuple else function(*call[0], **call[1])
+            try:
+                data = dumps(value, 5)
+            except (pickle.PicklingError, AttributeError, TypeError):
+                data = worker.dump(value)
+            used += write(data if len(data) <= inline else worker.values.shrink(data))
+            count += 1
+            ends[count] = used
+            times[count] = time()
+            control[FINISHED] = count
+            if unread(0) or control[HALT] or used > FULL:
+                return False
+        return True
+
+
+def main() -> None:
+    kind, *files = sys.argv[1:]
+    del sys.argv[1:]
+    if kind == "thread":
+        from covey.executors.threads import serve_threads
+
+        serve_threads(files)
+    elif kind == "mpi":
+        from covey.executors.ranks import serve_rank
+
+        serve_rank(files)
+    else:
+        lane = type(calls.here).caller = Lane(files)
+        if greeting := lane.receive():
+            lane.watch_output()
+            lane.worker = Worker(greeting)
+            lane.serve()

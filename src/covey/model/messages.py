@@ -1,0 +1,153 @@
+"""What a parent and its child say to each other."""
+
+from covey.model.nodes import Node
+from covey.model.tasks import Block, Context, Data, Failure, Needs, Span
+
+Claim = tuple[int, int, int]
+"""A span of ids, and the epoch in which they were handed out."""
+
+# Marks on a task that has been handed down.
+WITHDRAW = 1  # cancel it unless it has started
+KILL = 2  # cancel it even then
+LEND = 4  # it waits for tasks of its own, which may use its cores
+
+
+class Message(Data, tag=True):
+    pass
+
+
+# From parent to child.
+
+
+class Audit(Message):
+    """Opens every session: report on these tasks, and drop all others."""
+
+    number: int
+    claims: list[Claim]
+    contexts: list[Context]
+    paused: bool
+
+
+class Assign(Message):
+    block: Block
+    context: Context | None = None  # on its first use
+
+
+class TakeBack(Message):
+    """Return up to `count` unstarted tasks. Always answered, by one Returned."""
+
+    needs: Needs
+    count: int
+
+
+class Mark(Message):
+    spans: list[Span]
+    mark: int
+
+
+class Proceed(Message):
+    """The root has dealt with the failure of a cautious task."""
+
+    node: str
+    id: int
+
+
+class SetAside(Message):
+    """This node fails tasks that succeed elsewhere, and is to start no more."""
+
+    node: str
+
+
+class Pause(Message):
+    paused: bool
+
+
+class Stop(Message):
+    """The run is over, for the child and all below it."""
+
+
+class Reset(Message):
+    """This session is unknown or has lost a packet. Begin another."""
+
+
+class Dismiss(Message):
+    """This incarnation has been replaced. Its children have not."""
+
+
+# From child to parent.
+
+
+class Hello(Message):
+    pass
+
+
+class Holding(Message):
+    """Answers an audit, after the outcomes of the claimed tasks that have ended. The blocks carry no arguments."""
+
+    number: int
+    blocks: list[Block]
+    nodes: list[Node]
+
+
+class Changed(Message):
+    nodes: list[Node]
+
+
+class Started(Message):
+    first: int
+    end: int
+    epoch: int
+
+
+class Done(Message):
+    first: int
+    end: int
+    epoch: int
+    values: list[bytes] | None = None
+
+
+class Failed(Message):
+    first: int
+    end: int
+    epoch: int
+    failure: Failure
+    streak: int = 0  # failures in a row on that node
+
+
+class Returned(Message):
+    blocks: list[Block]
+
+
+class Appetite(Message):
+    """How many tasks the child would like to hold, beyond those that fill its cores twice."""
+
+    count: int
+
+
+class Printed(Message):
+    id: int
+    stream: int
+    data: bytes
+
+
+class Aborted(Message):
+    """Something is wrong that no retry mends, such as a full disk. The run stops, and can be resumed."""
+
+    reason: str
+
+
+Down = Audit | Assign | TakeBack | Mark | Proceed | SetAside | Pause | Stop | Reset | Dismiss
+Up = Hello | Holding | Changed | Started | Done | Failed | Returned | Appetite | Printed | Aborted
+
+
+class Packet(Data):
+    """One loop turn's messages on a link. In both directions, `node` and `epoch` name the child.
+
+    With no messages it is a heartbeat, and repeats the last sequence number. Number 0 stands outside the sequence.
+    """
+
+    node: str
+    epoch: int
+    session: int
+    sequence: int
+    messages: list[Down | Up]

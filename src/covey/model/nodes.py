@@ -1,0 +1,118 @@
+"""Nodes: what they have, and the tree that they form."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from covey.model.tasks import GPU, Data, Needs
+from covey.model.units import show_size
+
+Amounts = tuple[int, int, int]
+"""Cores, thousandths of a GPU, and bytes of memory."""
+
+NodeState = Literal["starting", "up", "quiet", "lost", "sick", "stopped"]
+Vendor = Literal["", "nvidia", "amd", "intel"]
+MASKS: dict[Vendor, str] = {
+    "nvidia": "CUDA_VISIBLE_DEVICES",
+    "amd": "ROCR_VISIBLE_DEVICES",
+    "intel": "ZE_AFFINITY_MASK",
+}
+ROOT = "root"
+FANOUT = 96
+"""By default a tree is deep enough that no manager has more children than this."""
+
+
+class Capacity(Data, cache_hash=True):
+    cores: int
+    gpus: int = 0
+    memory: int = 0
+    domains: tuple[int, ...] = ()  # how many of the cores, taken in order, lie in each NUMA domain
+
+    @property
+    def amounts(self) -> Amounts:
+        return self.cores, self.gpus * GPU, self.memory
+
+    def demand(self, needs: Needs) -> Amounts:
+        """What one task takes from this node."""
+        if needs.nodes:
+            return self.amounts
+        ranks = needs.ranks or 1
+        return needs.cores * ranks, needs.gpus * ranks, needs.memory * ranks
+
+    def slots(self, needs: Needs) -> int:
+        """How many such tasks this node can run at once."""
+        count = self.cores // needs.cores
+        if needs.gpus:
+            whole = needs.gpus >= GPU
+            count = min(count, self.gpus * GPU // needs.gpus if whole else self.gpus * (GPU // needs.gpus))
+        if needs.memory:
+            count = min(count, self.memory // needs.memory)
+        count //= needs.ranks or 1
+        return min(count, needs.nodes == 1) if needs.nodes else count
+
+
+class Hardware(Data):
+    """A node's capacity, and the devices behind it."""
+
+    capacity: Capacity
+    cpus: tuple[int, ...] = ()  # the CPU behind each core; empty if tasks are not pinned
+    gpus: tuple[str, ...] = ()  # each GPU as its vendor's mask names it
+    vendor: Vendor = ""
+
+
+class Plan(Data):
+    """A subtree to start: a launcher if it has hardware, and otherwise a manager."""
+
+    name: str
+    hardware: Hardware | None = None
+    children: tuple["Plan", ...] = ()
+
+    def walk(self) -> Iterator["Plan"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class Node(Data):
+    """What the root knows of one member of the tree."""
+
+    name: str
+    role: Literal["root", "manager", "launcher"]
+    host: str = ""
+    pid: int | None = None
+    parent: str | None = None
+    state: NodeState = "starting"
+    capacity: Capacity | None = None
+
+
+def default_depth(nodes: int) -> int:
+    return 1 if nodes <= FANOUT else 2 if nodes <= FANOUT**2 else 3
+
+
+def plan_tree(launchers: Sequence[Plan], depth: int, name: str = ROOT) -> Plan:
+    """Put `depth` levels of managers, the top one included, above the launchers."""
+    if depth <= 1:
+        return Plan(name, None, tuple(launchers))
+    count = len(launchers)
+    width = math.ceil(count ** (1 / depth) - 1e-9)
+    prefix = "m" if name == ROOT else f"{name}-"
+    shares = [launchers[count * n // width : count * (n + 1) // width] for n in range(width)]
+    return Plan(
+        name, None, tuple(plan_tree(part, depth - 1, f"{prefix}{n}") for n, part in enumerate(shares, 1))
+    )
+
+
+def why_unfit(needs: Needs, capacities: Sequence[Capacity]) -> str:
+    """Name the resource that keeps a task off every one of these nodes."""
+    if needs.nodes > 1:
+        return f"needs {needs.nodes} nodes, and a task runs within one node"
+    ranks = needs.ranks or 1
+    cores, gpus, memory = (max(column) for column in zip(*(c.amounts for c in capacities), strict=True))
+    across = f" for its {ranks} ranks" if ranks > 1 else ""
+    if needs.gpus * ranks > gpus:
+        return f"needs gpus={needs.gpus * ranks / GPU:g}{across}, and no node has more than {gpus // GPU}"
+    if needs.cores * ranks > cores:
+        return f"needs cores={needs.cores * ranks}{across}, and no node has more than {cores}"
+    if needs.memory * ranks > memory:
+        return f"needs memory={show_size(needs.memory * ranks)}{across}, and no node has more than {show_size(memory)}"
+    return "no one node has the cores, gpus and memory that it needs together"

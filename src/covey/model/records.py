@@ -1,0 +1,132 @@
+"""What journals hold, as docs/journal.md describes it. Add fields at the end, with defaults."""
+
+from typing import Literal
+
+from covey.model.nodes import Plan
+from covey.model.tasks import Context, Data, Failure, Needs, State, Tasks
+
+BY_ID = b"#"
+"""Followed by a task's id, stands for the result that the journals hold for it."""
+
+COMMAND = b"!"
+"""Followed by a CommandValue."""
+
+
+def by_id(id: int) -> bytes:
+    return BY_ID + b"%d" % id
+
+
+class CommandValue(Data):
+    id: int
+    epoch: int
+    node: str
+    streams: tuple[bytes, bytes] | None = None  # stdout and stderr, unless they are long
+
+
+class Settings(Data):
+    """How a root runs."""
+
+    plan: Plan
+    depth: int
+    resources: tuple[tuple[str, int], ...] = ()
+    lost_after: float = 30.0  # seconds of silence, after which a node is given up
+    grace: float = 600.0  # seconds for which a node works on without a parent
+
+    @property
+    def beat(self) -> float:
+        return min(1.0, self.lost_after / 10)
+
+
+RunState = Literal["running", "done", "failed", "stopped"]
+
+
+class Tally(Data):
+    state: RunState = "running"
+    waiting: int = 0
+    running: int = 0
+    done: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    reused: int = 0
+
+
+# In the root's journal.
+
+
+class Defined(Data, tag="defined"):
+    context: Context
+
+
+class Submitted(Data, tag="submitted"):
+    first: int
+    epoch: int
+    tasks: list[Tasks]  # every id in them is absolute
+    max_failures: int = 0
+
+
+class Requeued(Data, tag="requeued"):
+    """These tasks wait again, even if they had ended. Outcomes from their earlier epochs are stale."""
+
+    first: int
+    end: int
+    epoch: int
+    attempt: int
+    needs: Needs
+
+
+class Ended(Data, tag="ended"):
+    """The one accepted outcome. The result is in the Finished record that has the same id and epoch."""
+
+    first: int
+    end: int
+    epoch: int
+    failure: Failure | None = None
+
+
+# In a launcher's journal.
+
+
+class Began(Data, tag="began"):
+    """An attempt that has been running for a moment. Quicker ones appear only as Finished."""
+
+    id: int
+    epoch: int
+    attempt: int
+    start: float
+
+
+class Finished(Data, tag="finished"):
+    """Attempts at consecutive tasks, each starting as the one before it ended. A failure stands alone."""
+
+    first: int
+    epoch: int
+    attempt: int
+    start: float
+    ends: list[float]
+    values: list[bytes] | None = None
+    failure: Failure | None = None
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.ends)
+
+    def part(self, first: int, end: int) -> "Finished":
+        low, high = first - self.first, end - self.first
+        start, values = self.ends[low - 1] if low else self.start, self.values and self.values[low:high]
+        return Finished(first, self.epoch, self.attempt, start, self.ends[low:high], values, self.failure)
+
+
+class Output(Data, tag="output"):
+    id: int
+    epoch: int
+    stream: int  # 1 or 2
+    data: bytes
+
+
+Record = Defined | Submitted | Requeued | Ended | Began | Finished | Output
+
+
+def state_of(failure: Failure | None) -> State:
+    return (
+        "done" if failure is None else "cancelled" if failure.cause in ("cancelled", "halted") else "failed"
+    )

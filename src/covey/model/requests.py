@@ -1,0 +1,90 @@
+"""What a client and the root say to each other. Each sends lists of these."""
+
+from covey.model.messages import Mark, Message, Printed
+from covey.model.tasks import Context, Failure, Span, Tasks
+
+PROTOCOL = 1
+
+
+class Define(Message):
+    context: Context
+
+
+class Submit(Message):
+    """Answered by Accepted or Refused."""
+
+    tasks: list[Tasks]
+    max_failures: int = 0
+
+
+class Watch(Message):
+    """Report this task's outcome to me too. Answered by Answer or Refused."""
+
+    ticket: int
+    id: int
+
+
+class Wait(Message):
+    """Answered once these tasks have ended; with no spans, once all have."""
+
+    ticket: int
+    spans: list[Span] | None = None
+
+
+class Seen(Message):
+    """The client has taken in this many more Results and Printed messages, so the root may forget them."""
+
+    count: int
+
+
+class Close(Message):
+    when_done: bool
+
+
+class Accepted(Message):
+    """The oldest unanswered Submit is in the journal, and its ids begin here."""
+
+    first: int
+
+
+class Refused(Message):
+    reason: str
+    ticket: int = 0  # 0: the oldest unanswered Submit
+
+
+class Answer(Message):
+    ticket: int
+    succeeded: bool = False  # Wait: they all did
+    ended: bool = False  # Watch: it had ended before, so the journal has its outcome
+
+
+class Running(Message):
+    first: int
+    end: int
+
+
+class Results(Message):
+    first: int
+    end: int
+    values: list[bytes] | None  # None: in the journal only
+
+
+class Failures(Message):
+    first: int
+    end: int
+    failure: Failure
+
+
+class Closed(Message):
+    reason: str  # empty if the run ended as asked
+
+
+Request = Define | Submit | Mark | Watch | Wait | Seen | Close
+Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Closed
+
+
+def weight(reply: Results | Printed) -> int:
+    """About how much memory the root spends on a reply until the client has seen it."""
+    if isinstance(reply, Printed):
+        return 200 + len(reply.data)
+    return 200 + (sum(map(len, reply.values)) + 48 * len(reply.values) if reply.values else 0)

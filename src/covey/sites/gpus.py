@@ -1,0 +1,63 @@
+"""The GPUs that this process has been granted, named as the vendor's mask names them."""
+
+import os
+from collections.abc import Mapping
+from glob import glob
+
+from covey.model.nodes import MASKS, Vendor
+
+_PCI: dict[Vendor, str] = {"amd": "0x1002", "intel": "0x8086"}
+
+
+def find_gpus(env: Mapping[str, str], root: str = "") -> tuple[Vendor, tuple[str, ...]]:
+    """Slurm sets every vendor's mask at once, so the hardware decides whose counts. Failing that, the first set."""
+    counts = {vendor: _count_devices(vendor, root) for vendor in MASKS}
+    present = [vendor for vendor in MASKS if counts[vendor]]
+    named = [
+        vendor
+        for vendor in MASKS
+        if MASKS[vendor] in env or (vendor == "amd" and "HIP_VISIBLE_DEVICES" in env)
+    ]
+    if not present and not named:
+        return "", ()
+    vendor = next((vendor for vendor in present if vendor in named), (present or named)[0])
+    mask = env.get(MASKS[vendor])
+    if vendor == "intel" and mask in ("", "default"):
+        mask = None
+    devices = [str(n) for n in range(counts[vendor])] if mask is None else _split(mask)
+    second = env.get("HIP_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES"))
+    if vendor == "amd" and second is not None and second != mask:
+        # HIP's mask counts within ROCr's. One that repeats it, as Slurm's does, means the same devices.
+        picks = [int(pick) for pick in _split(second) if pick.isdecimal()]
+        devices = (
+            [devices[n] for n in picks if n < len(devices)] if devices or mask is not None else _split(second)
+        )
+    return vendor, tuple(dict.fromkeys(devices))
+
+
+def _split(mask: str) -> list[str]:
+    """A mask ends at its first invalid entry, such as -1 or Slurm's NoDevFiles."""
+    devices = []
+    for entry in map(str.strip, mask.split(",")):
+        if not entry.replace(".", "").isdecimal() and not entry.startswith(("GPU-", "MIG-")):
+            break
+        devices.append(entry)
+    return devices
+
+
+def _count_devices(vendor: Vendor, root: str) -> int:
+    """Those that can be opened: a control group hides the others from the vendor's numbering too."""
+    if vendor == "nvidia":
+        return sum(map(_opens, glob(f"{root}/dev/nvidia[0-9]*")))
+    count = 0
+    for node in glob(f"{root}/sys/class/drm/renderD*"):
+        for path in glob(f"{node}/device/vendor"):
+            with open(path) as file:
+                ours = file.read().strip() == _PCI[vendor]
+            count += ours and _opens(f"{root}/dev/dri/{os.path.basename(node)}")
+    return count
+
+
+def _opens(path: str) -> bool:
+    """Opening a GPU can take a second while it wakes. The kernel applies the same rules to this question."""
+    return os.access(path, os.R_OK | os.W_OK)

@@ -1,0 +1,136 @@
+"""A run as its journals tell it, with or without a live root."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from covey.core.history import History
+from covey.model.commands import name_of
+from covey.model.errors import RunError
+from covey.model.messages import Claim
+from covey.model.nodes import ROOT
+from covey.model.ranges import RangeMap
+from covey.model.records import Began, Finished, Tally, state_of
+from covey.model.tasks import Block
+from covey.store.journal import JournalReader
+from covey.store.rundir import RunDir
+
+
+class TaskRow(Struct):
+    """A line of `covey tasks --json`."""
+
+    id: int
+    name: str
+    state: str
+    cause: str | None
+    attempts: int
+    node: str | None
+    start: float | None
+    end: float | None
+
+
+class Attempts(Struct, gc=False):
+    """Consecutive tasks' attempts in one epoch, and where their record lies."""
+
+    node: str
+    first: int
+    attempt: int
+    start: float
+    ends: list[float]  # none while it runs
+    reader: JournalReader
+    offset: int
+
+
+class Archive:
+    def __init__(self, run: RunDir) -> None:
+        self.history = History()
+        self._run = run
+        self._readers: dict[str, JournalReader] = {}
+        self._attempts: dict[int, RangeMap[Attempts]] = {}  # by epoch
+        self.refresh()
+
+    def refresh(self) -> None:
+        """The root's journals are read first, so that every accepted outcome finds its attempt."""
+        for node, path in self._run.journals():
+            reader = self._readers[path] = self._readers.get(path) or JournalReader(path)
+            for offset, _ in reader.scan(output=False):
+                for record in reader.records(offset):
+                    self.history.add(record)
+                    if node != ROOT and isinstance(record, Began | Finished):
+                        first, ends = (
+                            (record.id, []) if isinstance(record, Began) else (record.first, record.ends)
+                        )
+                        found = Attempts(node, first, record.attempt, record.start, ends, reader, offset)
+                        spans = self._attempts.setdefault(record.epoch, RangeMap())
+                        spans.assign(first, first + (len(ends) or 1), found)
+
+    def last_attempt(self, id: int) -> tuple[int, Attempts] | None:
+        """The epoch and record of the attempt whose outcome was accepted, or else of the latest."""
+        ended = self.history.ended.at(id)
+        for epoch in sorted(self._attempts, reverse=True):
+            if (ended is None or epoch <= ended.epoch) and (found := self._attempts[epoch].at(id)):
+                return epoch, found
+        return None
+
+    def value(self, id: int) -> bytes | None:
+        """The result of a task that has succeeded. A command that no client collected has none."""
+        ended, last = self.history.ended.at(id), self.last_attempt(id)
+        if ended and last and last[0] == ended.epoch:
+            for record in last[1].reader.records(last[1].offset):
+                if (
+                    isinstance(record, Finished)
+                    and record.epoch == ended.epoch
+                    and record.first <= id < record.end
+                ):
+                    return record.values[id - record.first] if record.values else None
+        raise RunError(f"the journals in {self._run.path} do not hold the result of task {id}")
+
+    def rows(self, first: int, end: int, live: bool) -> Iterator[TaskRow]:
+        blocks = sorted(
+            (block for block, _ in self.history.blocks(first, end)), key=lambda block: block.first
+        )
+        for block in blocks:
+            for id in range(block.first, block.end):
+                yield self._row(block, id, live)
+
+    def _row(self, block: Block, id: int, live: bool) -> TaskRow:
+        row = TaskRow(id, name_of(block, id - block.first), "waiting", None, 0, None, None, None)
+        if last := self.last_attempt(id):
+            found = last[1]
+            at = id - found.first
+            row.attempts, row.node = found.attempt, found.node
+            row.start, row.end = (
+                found.ends[at - 1] if at else found.start,
+                found.ends[at] if found.ends else None,
+            )
+        if ended := self.history.ended.at(id):
+            row.state = state_of(ended.failure)
+            row.cause = ended.failure.cause if ended.failure and row.state == "failed" else None
+        elif live and self.history.running.at(id):
+            row.state = "running"
+        return row
+
+
+def read_tally(run: RunDir) -> Tally:
+    """The published counts if they can be trusted. A root that died may have missed its launchers' last results."""
+    incarnation, root = run.live_root()
+    tally = run.tally(incarnation)
+    if tally and (root or tally.state in ("done", "failed")):
+        return tally
+    return Archive(run).history.tally("running" if root else "stopped")
+
+
+def recall(run: RunDir, node: str, claims: list[Claim]) -> list[Finished]:
+    """What this node's journals hold of the claimed tasks."""
+    wanted: RangeMap[int] = RangeMap()
+    for claim in claims:
+        wanted.put(*claim)
+    found = []
+    for _, path in run.journals(node):
+        reader = JournalReader(path)
+        for offset, _ in reader.scan(output=False):
+            for record in reader.records(offset):
+                if isinstance(record, Finished):
+                    spans = wanted.get(record.first, record.end)
+                    found += [record.part(first, end) for first, end, epoch in spans if epoch == record.epoch]
+    return found
