@@ -23,9 +23,7 @@ def test_long_lists_come_in_batches(read):
     assert read.words(tasks[1:]) == [["/bin/true", "a"]]
 
 
-@pytest.mark.parametrize(
-    "line", ['[ "$a" = b ] || c', '{ "a"; b; }', "<in sort >out", "[[ a ]]", "echo a: b", ": a"]
-)
+@pytest.mark.parametrize("line", ['[ "$a" = b ] || c', '{ "a"; b; }', "<in sort >out", "[[ a ]]", "echo a: b", ": a"])
 def test_shell_lines_that_look_like_other_formats(read, line):
     assert read.names(read.file(line)) == [line]
 

@@ -81,13 +81,10 @@ def test_values_arrive_as_text(read, line, shell):
     assert not os.path.exists("ran")
 
 
-@settings(
-    max_examples=5, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
+@settings(max_examples=5, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     st.text(
-        st.sampled_from("$`'\"\\(){}[]*?~#;&|<> \t\n!")
-        | st.characters(codec="utf-8", exclude_characters="\0\r"),
+        st.sampled_from("$`'\"\\(){}[]*?~#;&|<> \t\n!") | st.characters(codec="utf-8", exclude_characters="\0\r"),
         min_size=4,
     )
 )
@@ -98,14 +95,10 @@ def test_any_value_arrives_as_text_in_every_context(read, value):
             assert printed(read, tasks, shell) == [f"<{value}>"], line
 
 
-@settings(
-    max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
+@settings(max_examples=300, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     st.lists(
-        st.sampled_from(
-            ["{i}", "$(", "${", "$((", "<<", "sh -c ", "eval ", "case ", "[[ ", "E", *"$`'\"\\(){}[]:# \n"]
-        )
+        st.sampled_from(["{i}", "$(", "${", "$((", "<<", "sh -c ", "eval ", "case ", "[[ ", "E", *"$`'\"\\(){}[]:# \n"])
     )
 )
 def test_any_line_is_read_or_refused(read, pieces):

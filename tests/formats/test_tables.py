@@ -72,9 +72,7 @@ def test_bad_tables(read, table, message):
     assert str(error.value).startswith(f"t.csv:{message}")
 
 
-@pytest.mark.parametrize(
-    ("limit", "message"), [("LISTED_TASKS", "more than 2 tasks"), ("FILE_BYTES", "larger")]
-)
+@pytest.mark.parametrize(("limit", "message"), [("LISTED_TASKS", "more than 2 tasks"), ("FILE_BYTES", "larger")])
 def test_limits(read, monkeypatch, limit, message):
     monkeypatch.setattr(limits, limit, 2)
     with pytest.raises(InputError, match=message):

@@ -41,9 +41,7 @@ def test_values_arrive_as_typed(read, values, expected):
 
 def test_sweep_zip_and_table_combine_in_the_order_given(read):
     read.write("sub/t.csv", "unused,c\n0,p\n0,q\n")
-    text = (
-        "tasks:\n s:\n  run: [p, '{c}{a}{b}']\n  table: t.csv\n  zip: {a: [1, 2], b: 3-4}\n  sweep: {d: [z]}"
-    )
+    text = "tasks:\n s:\n  run: [p, '{c}{a}{b}']\n  table: t.csv\n  zip: {a: [1, 2], b: 3-4}\n  sweep: {d: [z]}"
     tasks = read.file(text, "sub/flow.yml")
     assert [words[1] for words in read.words(tasks)] == ["p13", "p24", "q13", "q24"]
     assert read.names(tasks)[0] == "s[a=1,b=3,d=z,c=p]"

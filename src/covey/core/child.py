@@ -133,9 +133,7 @@ class Child:
         slots, demand = self._shape(needs)
         held = self.held.get(needs, 0)
         over = (
-            math.ceil((load - total) / n)
-            for n, load, total in zip(demand, self._load, self._total, strict=True)
-            if n
+            math.ceil((load - total) / n) for n, load, total in zip(demand, self._load, self._total, strict=True) if n
         )
         return max(0, min(held, max(held - slots, max(over, default=0))))
 
@@ -150,9 +148,7 @@ class Child:
             capacities = self._capacities
             if needs.avoid:
                 avoided = [self.nodes[name] for name in needs.avoid if name in self.nodes]
-                capacities = capacities - Counter(
-                    n.capacity for n in avoided if n.capacity and n.state == "up"
-                )
+                capacities = capacities - Counter(n.capacity for n in avoided if n.capacity and n.state == "up")
             slots = sum(capacity.slots(needs) * count for capacity, count in capacities.items())
             typical = max(self._capacities, key=self._capacities.__getitem__, default=Capacity(1))
             if len(self._shapes) > 4096:

@@ -44,9 +44,7 @@ class Above(Protocol):
 
     def started(self, block: Block, first: int, end: int) -> None: ...
     def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None: ...
-    def failed(
-        self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int
-    ) -> None: ...
+    def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None: ...
     def heard(self, message: m.Changed | m.Printed | m.Aborted) -> None: ...
 
 
@@ -93,9 +91,7 @@ class Dispatcher:
                 held[key] = held.get(key, 0) + end - first
         ledger = {(child, needs): n for child in self.children.values() for needs, n in child.held.items()}
         assert held == ledger, "the children's loads are out of step with the tasks placed"
-        assert not any(self.placed.get(b.first, b.end) for b in self.queue), (
-            "a task is both queued and placed"
-        )
+        assert not any(self.placed.get(b.first, b.end) for b in self.queue), "a task is both queued and placed"
 
     # From above.
 
@@ -141,11 +137,7 @@ class Dispatcher:
         for first, end, placed in self.placed.take(0, sys.maxsize):
             self._count(placed, first - end)
         for item in suspects:
-            block = (
-                item
-                if isinstance(item, Block)
-                else Block(_UNKNOWN, item[0], item[1] - item[0], epoch=item[2])
-            )
+            block = item if isinstance(item, Block) else Block(_UNKNOWN, item[0], item[1] - item[0], epoch=item[2])
             self._place(block.first, block.end, Placed(None, block))
         for child in self.children.values():
             if child.linked:
@@ -209,9 +201,7 @@ class Dispatcher:
         values, base = message.values, message.first
         for first, end, placed in self._settle(child, base, message.end, message.epoch):
             whole = values is None or end - first == len(values)
-            self._above.done(
-                placed.block, first, end, values if whole else (values or [])[first - base : end - base]
-            )
+            self._above.done(placed.block, first, end, values if whole else (values or [])[first - base : end - base])
 
     def _on_failed(self, child: Child, message: m.Failed) -> None:
         child.dry = False
@@ -344,11 +334,7 @@ class Dispatcher:
         if self._changed and not self.auditing:
             self._changed = False
             ready = [child for child in self.children.values() if child.ready]
-            while (
-                ready
-                and len(self.queue)
-                and sum([self._hand_out(needs, ready) for needs in self.queue.shapes()])
-            ):
+            while ready and len(self.queue) and sum([self._hand_out(needs, ready) for needs in self.queue.shapes()]):
                 pass
             if len(self.children) > 1:
                 self._rebalance(ready)

@@ -72,12 +72,7 @@ class Graph:
     def collectors(self, first: int, end: int) -> list[tuple[int, int, int]]:
         """The clients that collect the outcomes of these tasks."""
         found = self._listeners.get(first, end)
-        return [
-            (low, high, each)
-            for low, high, chain in found
-            for each in _unroll(chain)
-            if isinstance(each, int)
-        ]
+        return [(low, high, each) for low, high, chain in found for each in _unroll(chain) if isinstance(each, int)]
 
     def wait(self, spans: list[Span], listener: Listener) -> tuple[int, int | None]:
         """Listen for those of these tasks that are unended. Give their number, and one that ended badly."""

@@ -46,9 +46,7 @@ class History:
             case Submitted():
                 self.next_id = record.first
                 for tasks in record.tasks:
-                    block = Block(
-                        tasks.template, self.next_id, tasks.count, tasks.args, tasks.index, record.epoch
-                    )
+                    block = Block(tasks.template, self.next_id, tasks.count, tasks.args, tasks.index, record.epoch)
                     self.submitted.put(block.first, block.end, (block, tasks))
                     self.next_id = block.end
                 if record.max_failures:

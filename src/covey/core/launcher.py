@@ -147,9 +147,7 @@ class Launcher:
                 for block in self._queue.remove(first, end):
                     self._uplink.send(m.Failed(block.first, block.end, block.epoch, _CANCELLED))
         for slot in self._slots.values():
-            hit = [
-                (low, high, message.mark) for b in slot.blocks for low, high, _ in marked.get(b.first, b.end)
-            ]
+            hit = [(low, high, message.mark) for b in slot.blocks for low, high, _ in marked.get(b.first, b.end)]
             slot.marks += hit
             if hit and slot.lingers:
                 self._apply_marks(slot)
@@ -260,9 +258,7 @@ class Launcher:
         self._streak += failure.cause != "cancelled"
         if block.template.cautious and self._uplink.attached:
             self._unjudged.add(block.first)
-        self._actions.append(
-            Write(Finished(block.first, block.epoch, block.attempt, start, ends, None, failure))
-        )
+        self._actions.append(Write(Finished(block.first, block.epoch, block.attempt, start, ends, None, failure)))
         self._uplink.send(m.Failed(block.first, block.first + 1, block.epoch, failure, self._streak))
 
     def _linger(self, slot: _Slot, event: Ran, now: float) -> None:
@@ -376,9 +372,7 @@ class Launcher:
         blocks = self._batcher.draw(self._queue, needs, most)
         template = blocks[0].template
         self._serial += 1
-        self._slots[self._serial] = _Slot(
-            self._serial, blocks.copy(), booking, now + (template.estimate or 0)
-        )
+        self._slots[self._serial] = _Slot(self._serial, blocks.copy(), booking, now + (template.estimate or 0))
         self._actions.append(Start(self._serial, blocks, booking, self._contexts[template.context]))
 
 
@@ -388,9 +382,7 @@ def _split(blocks: list[Block], marks: list[tuple[int, int, int]]) -> list[tuple
         return [(block, 0) for block in blocks]
     parts = []
     for block in blocks:
-        cuts = sorted(
-            {block.first, block.end, *(id for e in marks for id in e[:2] if block.first < id < block.end)}
-        )
+        cuts = sorted({block.first, block.end, *(id for e in marks for id in e[:2] if block.first < id < block.end)})
         for first, end in pairwise(cuts):
             mark = 0
             for low, high, bits in marks:

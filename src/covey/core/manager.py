@@ -113,9 +113,7 @@ class Manager:
             self._uplink.send(m.Changed(list(self._changes.values())))
             self._changes = {}
         if below.auditing and below.finish_audit() is not None:
-            held = [
-                replace(p.block.part(first, end), args=None, inputs=None) for first, end, p in below.placed
-            ]
+            held = [replace(p.block.part(first, end), args=None, inputs=None) for first, end, p in below.placed]
             self._uplink.send(m.Holding(self._audit, held, [self._node, *below.nodes()]))
         if self._owed:
             blocks = below.queue.pop_blocks(self._owed.needs, self._owed.count)

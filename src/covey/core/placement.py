@@ -84,9 +84,7 @@ class Reservation:
     first will not need, in whatever order the running tasks end.
     """
 
-    def __init__(
-        self, pool: Pool, needs: Needs, running: Iterable[tuple[float, Booking]], now: float
-    ) -> None:
+    def __init__(self, pool: Pool, needs: Needs, running: Iterable[tuple[float, Booking]], now: float) -> None:
         """`running` gives each booking with the time when it is expected back; unknown counts as now."""
         self._capacity = pool.capacity
         demand, lacks, free = pool.capacity.demand(needs), pool.lacks(needs), list(pool.free)

@@ -42,9 +42,7 @@ class Rations:
                 if short or any(name in reserved for name, _ in needs.resources):
                     reserved |= short
                     break
-                blocks.append(
-                    self.queue.pop(needs, min(self._left(name) // n for name, n in needs.resources))
-                )
+                blocks.append(self.queue.pop(needs, min(self._left(name) // n for name, n in needs.resources)))
                 self.take(needs, blocks[-1].count)
         return blocks
 

@@ -38,9 +38,7 @@ class Retries:
         needs = template.needs
         launchers = [node for node in self._nodes.values() if node.capacity]
         if failure.cause == "memory":
-            most = max(
-                node.capacity.memory for node in launchers if node.capacity and node.capacity.slots(needs)
-            )
+            most = max(node.capacity.memory for node in launchers if node.capacity and node.capacity.slots(needs))
             return replace(needs, memory=min(2 * needs.memory, most // (needs.ranks or 1)))
         return replace(needs, avoid=(failure.node,)) if len(launchers) > 1 else needs
 
@@ -49,20 +47,13 @@ class Retries:
         if not self._charges and not self._losses:
             return []
         few = end - first < len(self._charges) + len(self._losses)
-        ids = (
-            range(first, end) if few else [id for id in (*self._charges, *self._losses) if first <= id < end]
-        )
+        ids = range(first, end) if few else [id for id in (*self._charges, *self._losses) if first <= id < end]
         found = []
         for id in ids:
             self._losses.pop(id, None)
             charges = self._charges.pop(id, None)
             # The last attempt avoided the node of the one before it, so success there speaks against that node.
-            if (
-                succeeded
-                and charges
-                and charges[-1][1] >= STRIKES
-                and (name := charges[-1][0]) not in self.sick
-            ):
+            if succeeded and charges and charges[-1][1] >= STRIKES and (name := charges[-1][0]) not in self.sick:
                 self._strikes[name] += 1
                 if self._strikes[name] >= STRIKES and self._dispensable(name):
                     self.sick.add(name)
@@ -72,9 +63,7 @@ class Retries:
     def _dispensable(self, name: str) -> bool:
         """Whether a healthy node can run all that this one could."""
         own = self._nodes[name].capacity
-        others = (
-            n for n in self._nodes.values() if n.state == "up" and n.name != name and n.name not in self.sick
-        )
+        others = (n for n in self._nodes.values() if n.state == "up" and n.name != name and n.name not in self.sick)
         return own is not None and any(
             node.capacity and all(a >= b for a, b in zip(node.capacity.amounts, own.amounts, strict=True))
             for node in others

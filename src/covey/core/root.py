@@ -62,9 +62,7 @@ class _Budget:
 
 
 class Root:
-    def __init__(
-        self, node: Node, incarnation: int, settings: Settings, history: History, now: float
-    ) -> None:
+    def __init__(self, node: Node, incarnation: int, settings: Settings, history: History, now: float) -> None:
         self._below = Dispatcher(settings.plan, settings, self, now)
         self._graph = Graph()
         self._rations = Rations(dict(settings.resources))
@@ -113,12 +111,7 @@ class Root:
 
     def check(self) -> None:
         self._below.check()
-        held = (
-            self._graph.blocked.size
-            + len(self._rations.queue)
-            + len(self._below.queue)
-            + self._below.placed.size
-        )
+        held = self._graph.blocked.size + len(self._rations.queue) + len(self._below.queue) + self._below.placed.size
         assert held == self._graph.live, "a task is nowhere, or in two places"
 
     def _resume(self, history: History) -> None:
@@ -132,10 +125,8 @@ class Root:
                 graph.end(first, end, state_of(record.failure))
         for first, end, most in history.budgets:
             self._budgets.put(first, end, _Budget(first, end, most))
-        suspects = []
-        for block, tasks in [
-            item for span in graph.ended.gaps(1, graph.next_id) for item in history.blocks(*span)
-        ]:
+        suspects: list[Block] = []
+        for block, tasks in [item for span in graph.ended.gaps(1, graph.next_id) for item in history.blocks(*span)]:
             for first, end, record in history.ended.get(block.first, block.end):
                 ran = record.failure is not None and bool(record.failure.node)
                 self._admit(self._requeue(block.part(first, end), ran), tasks)
@@ -187,9 +178,7 @@ class Root:
         if resolved[0].template.collect:
             graph.listen(first, graph.next_id, number)
         for tasks in resolved:
-            self._admit(
-                Block(tasks.template, first, tasks.count, tasks.args, tasks.index, self._epoch), tasks
-            )
+            self._admit(Block(tasks.template, first, tasks.count, tasks.args, tasks.index, self._epoch), tasks)
             first += tasks.count
 
     def _on_watch(self, request: r.Watch, number: int) -> None:
@@ -225,9 +214,7 @@ class Root:
     def _mark(self, spans: list[Span], mark: int) -> None:
         if mark != m.LEND:
             for span in spans:
-                blocked = [
-                    gate.block.part(first, end) for first, end, gate in self._graph.blocked.take(*span)
-                ]
+                blocked = [gate.block.part(first, end) for first, end, gate in self._graph.blocked.take(*span)]
                 for block in blocked + self._rations.queue.remove(*span):
                     self._cancelled(block, block.first, block.end)
         self._below.mark(spans, mark)
@@ -322,9 +309,7 @@ class Root:
     def _cancelled(self, block: Block, first: int, end: int) -> None:
         budget = self._budgets.at(first)
         halted = budget is not None and budget.left <= 0
-        self._end(
-            block, first, end, Failure("halted", "too many tasks failed") if halted else Failure("cancelled")
-        )
+        self._end(block, first, end, Failure("halted", "too many tasks failed") if halted else Failure("cancelled"))
 
     # From the dispatcher.
 
@@ -363,9 +348,7 @@ class Root:
                 if self._retries.after_loss(id):
                     self._retry(block.part(id, id + 1), ran=True)
                 else:
-                    self._end(
-                        block, id, id + 1, Failure("lost", f"was lost {LOSSES} times", node=failure.node)
-                    )
+                    self._end(block, id, id + 1, Failure("lost", f"was lost {LOSSES} times", node=failure.node))
 
     def _attempt_failed(self, block: Block, failure: Failure, streak: int) -> None:
         if failure.shared:  # Try it alone, at no charge, to learn whether it was to blame.
@@ -422,7 +405,7 @@ class Root:
         if len(self._rations.queue):
             for block in self._rations.release():
                 below.enqueue(block)
-        if self._paused != any([client.backlog > limits.BACKLOG_BYTES for client in self._clients.values()]):
+        if self._paused != any(client.backlog > limits.BACKLOG_BYTES for client in self._clients.values()):
             self._paused = not self._paused
             below.broadcast(m.Pause(self._paused))
         while self._idle_waiters and not graph.live:
@@ -445,9 +428,7 @@ class Root:
     def _flush(self, state: RunState) -> None:
         self._below.flush(self._actions)
         counts, running = self._graph.counts, self._running.size if state == "running" else 0
-        tally = Tally(
-            state, self._graph.live - running, running, counts["done"], counts["failed"], counts["cancelled"]
-        )
+        tally = Tally(state, self._graph.live - running, running, counts["done"], counts["failed"], counts["cancelled"])
         if tally != self._tally or self._nodes_changed:
             self._actions.append(Publish(tally, list(self._nodes.values()) if self._nodes_changed else None))
             self._tally, self._nodes_changed = tally, False
@@ -467,9 +448,7 @@ class Root:
         for name, node in self._nodes.items():
             self._nodes[name] = node if node.state in ("lost", "sick") else replace(node, state="stopped")
         self._nodes_changed = True
-        self._flush(
-            "stopped" if graph.live else "done" if graph.counts["done"] == graph.ended.size else "failed"
-        )
+        self._flush("stopped" if graph.live else "done" if graph.counts["done"] == graph.ended.size else "failed")
         self._actions.append(Exit(reason))
 
 
@@ -481,12 +460,8 @@ def _resolve(tasks: Tasks, client: Client, graph: Graph, first: int, max_failure
     """Make a submission stand on its own: with absolute ids, and the results that the client has yet to see."""
     template = tasks.template
     if max_failures or template.needs.resources:
-        own = tuple(
-            (f"{name}@{first}" if throttle_size(name) else name, n) for name, n in template.needs.resources
-        )
-        template = replace(
-            template, needs=replace(template.needs, resources=own), cautious=bool(max_failures)
-        )
+        own = tuple((f"{name}@{first}" if throttle_size(name) else name, n) for name, n in template.needs.resources)
+        template = replace(template, needs=replace(template.needs, resources=own), cautious=bool(max_failures))
     elif not tasks.after and not tasks.inputs:
         return tasks
     after = tuple(span for id, count in tasks.after for span in client.resolve(id, count))

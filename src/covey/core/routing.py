@@ -4,9 +4,7 @@ from covey.core.child import Child
 from covey.model.tasks import Needs
 
 
-def share_out(
-    needs: Needs, count: int, priority: float, children: list[Child], push: bool
-) -> list[tuple[Child, int]]:
+def share_out(needs: Needs, count: int, priority: float, children: list[Child], push: bool) -> list[tuple[Child, int]]:
     """Fill idle cores first, the least loaded child's before the others'. Then stock the children up.
 
     A manager is pushed its whole share at once. A launcher pulls: it holds enough to fill its cores twice, and

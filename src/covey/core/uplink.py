@@ -47,9 +47,7 @@ class Uplink:
         if packet.session != self._session:
             return []
         self._heard = now
-        if packet.sequence != self._received + bool(messages) or (
-            messages and isinstance(messages[0], Reset)
-        ):
+        if packet.sequence != self._received + bool(messages) or (messages and isinstance(messages[0], Reset)):
             self._begin_session()
             return []
         self._received = packet.sequence
@@ -81,11 +79,7 @@ class Uplink:
         if self._started or self._done:
             # Before the rest, so that an answer finds the parent's ledger up to date.
             messages = [
-                *(
-                    Started(*span, epoch)
-                    for epoch, spans in self._started.items()
-                    for span in merge_spans(spans)
-                ),
+                *(Started(*span, epoch) for epoch, spans in self._started.items() for span in merge_spans(spans)),
                 *(Done(*span, epoch) for epoch, spans in self._done.items() for span in merge_spans(spans)),
                 *messages,
             ]

@@ -47,9 +47,7 @@ class Commands:
 
 
 class _Spawner:
-    def __init__(
-        self, loop: Loop, post: Callable[[Event], None], on_end: Callable[["_Spawner"], None]
-    ) -> None:
+    def __init__(self, loop: Loop, post: Callable[[Event], None], on_end: Callable[["_Spawner"], None]) -> None:
         self._loop, self._post, self._on_end = loop, post, on_end
         self.slots: set[int] = set()
         self.core = -1

@@ -10,9 +10,7 @@ from covey.model.tasks import Context, Template
 Env = dict[bytes, bytes]
 E = TypeVar("E", bound=MutableMapping[bytes, bytes])
 ALL_MASKS = (*(name.encode() for name in MASKS.values()), b"HIP_VISIBLE_DEVICES", b"GPU_DEVICE_ORDINAL")
-_NO_INTEL_GPU = (
-    b"9999"  # Level Zero reads an empty mask as all devices, and skips an index that does not exist.
-)
+_NO_INTEL_GPU = b"9999"  # Level Zero reads an empty mask as all devices, and skips an index that does not exist.
 _READ_AT_START = (
     b"OMP_",
     b"KMP_",
@@ -39,9 +37,7 @@ def gpu_mask(hardware: Hardware, gpus: tuple[int, ...]) -> Env:
     return {MASKS[hardware.vendor].encode(): mask or (_NO_INTEL_GPU if hardware.vendor == "intel" else b"")}
 
 
-def task_environment(
-    context: Context, template: Template, booking: Booking, hardware: Hardware, own: Env
-) -> Env:
+def task_environment(context: Context, template: Template, booking: Booking, hardware: Hardware, own: Env) -> Env:
     """The submitter's, then what the booking implies, then covey's `own`. The task's `env` goes over it."""
     env = context.env.copy()
     if hardware.vendor:

@@ -18,9 +18,7 @@ from covey.system.processes import python_command
 class Functions:
     """A worker serves the tasks that agree on all that a process cannot change once its libraries are loaded."""
 
-    def __init__(
-        self, loop: Loop, run: RunDir, node: str, hardware: Hardware, post: Callable[[Event], None]
-    ) -> None:
+    def __init__(self, loop: Loop, run: RunDir, node: str, hardware: Hardware, post: Callable[[Event], None]) -> None:
         self._loop, self._run, self._node, self._hardware, self._post = loop, run, node, hardware, post
         self._idle: dict[object, list[Lane]] = {}
         self._by_age: dict[Lane, None] = {}  # the idle ones again, the longest idle first
@@ -30,11 +28,7 @@ class Functions:
     def start(self, order: Start) -> None:
         template, booking = order.blocks[0].template, order.booking
         threads = template.executor == "thread" and not template.needs.ranks
-        env = (
-            template.env
-            if threads or not template.env
-            else tuple(e for e in template.env if is_read_at_start(e[0]))
-        )
+        env = template.env if threads or not template.env else tuple(e for e in template.env if is_read_at_start(e[0]))
         key = (
             template.context,
             len(booking.cores),
@@ -78,9 +72,7 @@ class Functions:
         trunk.channel.send(Branch(lane.files))
         return lane
 
-    def _spawn(
-        self, order: Start, key: object, own: tuple[tuple[bytes, bytes | None], ...], cwd: bytes | None
-    ) -> Lane:
+    def _spawn(self, order: Start, key: object, own: tuple[tuple[bytes, bytes | None], ...], cwd: bytes | None) -> Lane:
         """`cwd` is given for a worker of threads only."""
         self._make_room()
         template, context = order.blocks[0].template, order.context

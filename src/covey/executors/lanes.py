@@ -130,9 +130,7 @@ class Lane:
         self.slot = 0
         self._ready = self._proven = self._lingers = False
         self._timer: Timer | None = None
-        self._collected = self._kept = self._progress = (
-            0  # of the batch: tasks reported, and tasks not given back
-        )
+        self._collected = self._kept = self._progress = 0  # of the batch: tasks reported, and tasks not given back
         self._verdict: Failure | None = None
 
     def start(self, order: Start, cpus: tuple[int, ...]) -> None:
@@ -184,9 +182,7 @@ class Lane:
             if order and self._lingers:
                 self._report(0, None, "running")
         elif isinstance(report, Stuck):
-            self._verdict = msgspec.msgpack.decode(
-                read_stored(self.process.run, report.failure), type=Failure
-            )
+            self._verdict = msgspec.msgpack.decode(read_stored(self.process.run, report.failure), type=Failure)
             self.process.end()
         elif order:
             self.process.post(Wrote(order.slot, report.id, report.stream, report.data))
@@ -201,9 +197,7 @@ class Lane:
         else:
             self._report(finished, None, "over")
 
-    def _report(
-        self, count: int, failure: Failure | None, then: Literal["running", "starting", "over"]
-    ) -> None:
+    def _report(self, count: int, failure: Failure | None, then: Literal["running", "starting", "over"]) -> None:
         assert self.order
         slate, first, slot = self.slate, self._collected, self.order.slot
         ends = slate.times[first + 1 : count + 1].tolist()

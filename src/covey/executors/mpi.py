@@ -38,9 +38,7 @@ def mpi_command(
     for rank in range(ranks):
         mask = gpu_mask(hardware, share_of(booking.gpus, rank, ranks))
         own = {name: value for name, value in mask.items() if name not in dict(template.env)}
-        exports = "".join(
-            f"export {name.decode()}={shlex.quote(value.decode())}; " for name, value in own.items()
-        )
+        exports = "".join(f"export {name.decode()}={shlex.quote(value.decode())}; " for name, value in own.items())
         cpus = share_of(cpus_of(hardware, booking), rank, ranks) if pin else ()
         taskset = f"taskset -c {','.join(map(str, cpus))} " if cpus else ""
         cases.append(f'{rank}) {exports}exec {taskset}"$@";;')

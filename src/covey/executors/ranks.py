@@ -54,9 +54,7 @@ class _Rank(Lane):
             if not self._rank:
                 self.slate.times[0] = time.time()
             outcome = self._call(batch, batch.blocks[0])
-            if not _await(
-                self._own.Ibarrier().Test, _PATIENCE if isinstance(outcome, Failure) else float("inf")
-            ):
+            if not _await(self._own.Ibarrier().Test, _PATIENCE if isinstance(outcome, Failure) else float("inf")):
                 self._abort(outcome)
             outcomes = self._own.gather(outcome)
             self.comm.Free()
@@ -71,10 +69,8 @@ class _Rank(Lane):
         try:
             with self.enter(Batch([], share_of(batch.cpus, self._rank, self._size)), block.template):
                 function = self.worker.function(block.template.work)
-                call = self.worker.load(block.args[0]) if block.args else (block.index or (0,))[:1]
-                return self.worker.dump(
-                    function(*call) if type(call) is tuple else function(*call[0], **call[1])
-                )
+                call: Any = self.worker.load(block.args[0]) if block.args else (block.index or (0,))[:1]
+                return self.worker.dump(function(*call) if type(call) is tuple else function(*call[0], **call[1]))
         except BaseException as error:
             error.add_note(f"(on rank {self._rank} of {self._size})")
             return self.worker.describe(error)

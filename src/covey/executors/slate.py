@@ -13,6 +13,7 @@ The worker opens all of these through /proc, which works from behind mpiexec too
 
 import mmap
 import os
+from typing import Any
 
 from covey.core.batching import BATCH_TASKS
 from covey.model import limits
@@ -41,7 +42,7 @@ class Slate:
         self.memory = mmap.mmap(fd, _SIZE)
         view = memoryview(self.memory)
         self.control = view[:_TIMES].cast("q")
-        self.times = view[_TIMES:_ENDS].cast("d")  # when the batch began, and when each task ended
+        self.times: Any = view[_TIMES:_ENDS].cast("d")  # when the batch began, and when each task ended
         self.ends = view[_ENDS:DATA].cast("q")  # where the results begin, and where each ends
 
     def clear(self) -> None:

@@ -17,7 +17,7 @@ from covey.executors.slate import LINGER, SAMPLE, TAIL
 from covey.model.commands import SHELL, fill, values_of, words_of
 from covey.model.nodes import Hardware
 from covey.model.records import COMMAND, CommandValue
-from covey.model.tasks import Block, Command, Data, Failure
+from covey.model.tasks import Block, Cause, Command, Data, Failure
 from covey.system import processes
 from covey.system.channel import Channel, encode, read_available, send_blocking
 from covey.system.loop import Loop
@@ -113,9 +113,7 @@ class _Batch:
         assert isinstance(command, Command)
         self._cwd = self._order.context.cwd
         if template.cwd or command.cwd:
-            self._cwd = (
-                os.path.join(self._cwd, template.cwd or b"", fill(command.cwd, values)).rstrip(b"/") or b"/"
-            )
+            self._cwd = os.path.join(self._cwd, template.cwd or b"", fill(command.cwd, values)).rstrip(b"/") or b"/"
         os.chdir(self._cwd)
         self._outputs = [fill(pattern, values) for pattern in command.outputs]
         words, env = words_of(command, values), self._env
@@ -127,9 +125,7 @@ class _Batch:
         if template.needs.ranks:
             from covey.executors.mpi import mpi_command
 
-            words, env = mpi_command(
-                words, env, template, self._order.booking, spawner.station.hardware, pin=True
-            )
+            words, env = mpi_command(words, env, template, self._order.booking, spawner.station.hardware, pin=True)
             program = self._find(words[0], env)
         spawner.pin(self._cpus)
         fds = {0: spawner.null, 1: self._pipes[0][1], 2: self._pipes[1][1]}
@@ -177,7 +173,7 @@ class _Batch:
         self._read(1, 1 << 20)
         self._read(2, 1 << 20)
         if status:
-            cause = "exit" if status > 0 else "crash"
+            cause: Cause = "exit" if status > 0 else "crash"
             return Failure(cause, processes.describe_exit(status), status, stderr=self._streams[1][-TAIL:])
         for name in self._outputs:
             if not os.path.exists(os.path.join(self._cwd, name)):
@@ -186,7 +182,7 @@ class _Batch:
         return None
 
     def _linger(self) -> None:
-        self._tasks = (task for task in ())
+        self._tasks.close()
         send_blocking(1, Ran(self._order.slot, self._start, self._ends, self._values, None, "running"))
         self._start = self._ends[-1] if self._ends else self._start
         self._ends, self._values = [], []

@@ -160,9 +160,7 @@ class Lane:
 
     def watch_output(self) -> None:
         for stream in (1, 2):
-            self._unread.register(
-                os.open(f"/proc/self/fd/{stream}", os.O_RDONLY | os.O_NONBLOCK), select.POLLIN
-            )
+            self._unread.register(os.open(f"/proc/self/fd/{stream}", os.O_RDONLY | os.O_NONBLOCK), select.POLLIN)
 
     def serve(self) -> None:
         send_blocking(self.reports, Ready())
@@ -178,9 +176,7 @@ class Lane:
             return None
         block, id = task_at(self.blocks, self.slate.control[CURRENT])
         greeting = self.worker.greeting
-        return calls.CurrentTask(
-            id, block.attempt, greeting.node, greeting.dir, self.comm, block.template, self._tick
-        )
+        return calls.CurrentTask(id, block.attempt, greeting.node, greeting.dir, self.comm, block.template, self._tick)
 
     def input(self, position: int) -> Any:
         inputs = task_at(self.blocks, self.slate.control[CURRENT])[0].inputs

@@ -17,9 +17,7 @@ def parse_array(spec: str) -> tuple[list[range], int]:
     """Ranges that share no index, and how many tasks may run at once (0: any number, as in Slurm)."""
     indices, percent, throttle = spec.strip().removeprefix("[").removesuffix("]").partition("%")
     if percent and not re.fullmatch(r"\s*[0-9]{1,9}\s*", throttle):
-        raise InputError(
-            f'"%{throttle}" is not a number of tasks to run at once; write it last, as in 1-100%4'
-        )
+        raise InputError(f'"%{throttle}" is not a number of tasks to run at once; write it last, as in 1-100%4')
     ranges = _disjoint([parse_range(part) for part in indices.removesuffix("]").split(",")])
     if sum(map(len, ranges)) > limits.ARRAY_TASKS:
         raise InputError(f"more than {limits.ARRAY_TASKS:,} tasks; split the array")
@@ -29,9 +27,7 @@ def parse_array(spec: str) -> tuple[list[range], int]:
 def parse_range(text: str) -> range:
     match = _RANGE.fullmatch(text)
     if not match:
-        raise InputError(
-            f'"{text}" is not an index or a range; write whole numbers, as in 7, 1-100 or 0-15:4'
-        )
+        raise InputError(f'"{text}" is not an index or a range; write whole numbers, as in 7, 1-100 or 0-15:4')
     first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
     if last < first:
         raise InputError(f'"{text}" runs backwards; write {last}-{first}')

@@ -48,6 +48,4 @@ def _commands(text: str, name: str) -> Iterator[tuple[int, str]]:
         else:
             yield number, line if "\\" in line else line.rstrip(" \t")
     if begun:
-        raise InputError(
-            f"{name}:{number}: the last line ends in a backslash; finish the command, or remove it"
-        )
+        raise InputError(f"{name}:{number}: the last line ends in a backslash; finish the command, or remove it")

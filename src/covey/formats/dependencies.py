@@ -74,8 +74,7 @@ def _refuse_cycles(groups: list[_Group]) -> None:
         start = min(range(len(path)), key=lambda at: path[at].first)
         path = path[start:] + path[: start + 1]
         names = (
-            group.step.name if group.count == len(group.step.rows) else group.step.label(group.first)
-            for group in path
+            group.step.name if group.count == len(group.step.rows) else group.step.label(group.first) for group in path
         )
         raise InputError(
             f"{path[0].step.where}: a cycle, in which each waits for the next: {' -> '.join(names)}; "

@@ -80,9 +80,7 @@ def compose(text: str, file: str) -> Node:
     except yaml.reader.ReaderError as error:
         code = error.character
         line = line_at(text, max(0, text.find(chr(code))))
-        raise InputError(
-            f"{file}:{line}: YAML does not allow the character U+{code:04X}; remove it"
-        ) from None
+        raise InputError(f"{file}:{line}: YAML does not allow the character U+{code:04X}; remove it") from None
 
 
 class _Composer:

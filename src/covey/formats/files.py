@@ -24,9 +24,7 @@ def read_file(path: str, base: Template) -> list[Tasks]:
     if suffix not in (".yaml", ".yml"):
         where = f"{name}:{line_at(text, start)}"
         if suffix in (".csv", ".tsv"):
-            raise InputError(
-                f"{where}: a table holds values, not commands; use --table {name} -- PROGRAM {{column}}"
-            )
+            raise InputError(f"{where}: a table holds values, not commands; use --table {name} -- PROGRAM {{column}}")
         for kind, opening in (("XML", _XML), ("JSON", _JSON)):
             if opening.match(text, start):
                 raise InputError(f"{where}: {kind} cannot be run; give a list of commands or covey YAML")

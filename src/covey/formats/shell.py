@@ -150,9 +150,7 @@ class _Scanner:
             self.count_on(word.meaning)
         elif not before and (element := re.match(r"\w+\[(.*?)\]\+?=", word.meaning)):
             self.count_on(element[1])
-        elif len(word.meaning) > 1 and (
-            before[:1] == ["eval"] or before == ["trap"] or awaits_script(before)
-        ):
+        elif len(word.meaning) > 1 and (before[:1] == ["eval"] or before == ["trap"] or awaits_script(before)):
             script = self.inner(word.meaning).commands().replace("'", "'\\''")
             expansions = iter(word.expansions)
             return "'" + re.sub(self.hole, lambda _: f"'{next(expansions)}'", script) + "'"
@@ -256,9 +254,7 @@ class _Scanner:
     def document(self, delimiter: _Word, indented: bool) -> tuple[str, str]:
         """A here-document's delimiter, and its body with the closing line."""
         expansions = (text.strip('"') for text in delimiter.expansions)
-        last = ("\t*" if indented else "") + re.escape(
-            re.sub(self.hole, lambda _: next(expansions), delimiter.meaning)
-        )
+        last = ("\t*" if indented else "") + re.escape(re.sub(self.hole, lambda _: next(expansions), delimiter.meaning))
         body = self.take(rf"(?:(?!{last}(?:\n|\Z))[^\n]*\n?)*+")
         end = self.take(r"[^\n]*\n?")
         if not _MARK.search(body):

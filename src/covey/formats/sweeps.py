@@ -112,9 +112,7 @@ class Sweep:
 
 
 def _values(name: str, node: Node) -> list[bytes]:
-    if isinstance(node.value, str) and (
-        _RANGE_LIKE.fullmatch(node.value) or (node.plain and "," in node.value)
-    ):
+    if isinstance(node.value, str) and (_RANGE_LIKE.fullmatch(node.value) or (node.plain and "," in node.value)):
         try:
             numbers = parse_range(node.value)
         except InputError as error:

@@ -32,9 +32,7 @@ class Table:
         self._text = _unpadded(text, self._delimiter)
         self.line, header = next(self._records(), (1, []))
         if not header:
-            raise InputError(
-                f"{self.name}:1: the table is empty; write a header row, then a row for each task"
-            )
+            raise InputError(f"{self.name}:1: the table is empty; write a header row, then a row for each task")
         self.columns = [cell.strip() for cell in header[: _width(header)]]
 
     def rows(self, columns: list[int]) -> Iterator[tuple[int, list[bytes]]]:
@@ -64,9 +62,7 @@ class Table:
                 line = reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
-                cause = (
-                    f"a cell is longer than {limits.WORD_BYTES:,} bytes; look for a quote that is not closed"
-                )
+                cause = f"a cell is longer than {limits.WORD_BYTES:,} bytes; look for a quote that is not closed"
             else:
                 cause = 'the quotes of a cell do not pair up; close them, and write "" for one inside'
             raise InputError(f"{self.name}:{line}: {cause}") from None
@@ -88,15 +84,9 @@ class Table:
         heads = {each: rows for each in _DELIMITERS if (rows := _first_rows(sample, each))}
         splitting = [each for each, rows in heads.items() if len(rows[0]) > 1]
         fitting = [
-            each
-            for each in splitting
-            if all(_width(row) <= _width(heads[each][0]) <= len(row) for row in heads[each])
+            each for each in splitting if all(_width(row) <= _width(heads[each][0]) <= len(row) for row in heads[each])
         ]
-        if (
-            "\t" in fitting
-            and len(fitting) > 1
-            and re.search(r"[,;|]\t|\t[,;|]", sample.strip().split("\n")[0])
-        ):
+        if "\t" in fitting and len(fitting) > 1 and re.search(r"[,;|]\t|\t[,;|]", sample.strip().split("\n")[0]):
             fitting.remove("\t")  # it is padding
         if len(fitting) > 1:
             first, second = (_DELIMITERS[each] for each in fitting[:2])

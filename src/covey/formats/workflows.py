@@ -39,9 +39,7 @@ def _step_nodes(root: Node) -> dict[str, Node]:
             raise node.error(unknown("key", key, ["tasks"]))
     tasks = top.get("tasks", root)
     if tasks is root or tasks.null or not tasks.value:
-        raise tasks.error(
-            'there is nothing to run; write "tasks:", and under it a name and a "run" for each step'
-        )
+        raise tasks.error('there is nothing to run; write "tasks:", and under it a name and a "run" for each step')
     return tasks.mapping('"tasks"', "simulate: {run: ./sim}")
 
 
@@ -55,9 +53,7 @@ def _step(name: str, nodes: dict[str, Node], base: Template, folder: str, first:
         raise node.error(f'step "{name}" has no command; add "run:" with a shell line or a list of words')
 
     run = keys["run"]
-    command = (
-        [word.text("a word") for word in run.value] if isinstance(run.value, list) else run.text('"run"')
-    )
+    command = [word.text("a word") for word in run.value] if isinstance(run.value, list) else run.text('"run"')
     sweep = sweeps.Sweep(keys, folder, mentioned(command))
     placeholders = Placeholders(sweep.names, sweep.origin)
     for column in sweep.listed:
@@ -95,10 +91,7 @@ def _option(key: str, node: Node, placeholders: Placeholders) -> object:
     match key:
         case "env":
             entries = node.mapping('"env"', "NAME: value").items()
-            return {
-                name.encode(): None if entry.null else checked(entry, name).encode()
-                for name, entry in entries
-            }
+            return {name.encode(): None if entry.null else checked(entry, name).encode() for name, entry in entries}
         case "cwd":
             return checked(node, key).encode()
         case "name":

@@ -97,9 +97,7 @@ def plan_tree(launchers: Sequence[Plan], depth: int, name: str = ROOT) -> Plan:
     width = math.ceil(count ** (1 / depth) - 1e-9)
     prefix = "m" if name == ROOT else f"{name}-"
     shares = [launchers[count * n // width : count * (n + 1) // width] for n in range(width)]
-    return Plan(
-        name, None, tuple(plan_tree(part, depth - 1, f"{prefix}{n}") for n, part in enumerate(shares, 1))
-    )
+    return Plan(name, None, tuple(plan_tree(part, depth - 1, f"{prefix}{n}") for n, part in enumerate(shares, 1)))
 
 
 def why_unfit(needs: Needs, capacities: Sequence[Capacity]) -> str:

@@ -17,15 +17,11 @@ def to_bytes(value: object) -> bytes:
     text = value.__fspath__() if hasattr(value, "__fspath__") else value
     if not isinstance(text, str | bytes) and not hasattr(text, "__float__"):
         raise InputError(f"expected text, a path or a number, got {value!r}")
-    data = (
-        text if isinstance(text, bytes) else str(text).encode(sys.getfilesystemencoding(), "surrogateescape")
-    )
+    data = text if isinstance(text, bytes) else str(text).encode(sys.getfilesystemencoding(), "surrogateescape")
     if b"\0" in data:
         raise InputError(f"a NUL byte cannot be passed to a program: {data[:40]!r}")
     if len(data) > limits.WORD_BYTES:
-        raise InputError(
-            f"{len(data):,} bytes are too long for one argument; the limit is {limits.WORD_BYTES:,}"
-        )
+        raise InputError(f"{len(data):,} bytes are too long for one argument; the limit is {limits.WORD_BYTES:,}")
     return data
 
 

@@ -127,6 +127,4 @@ Record = Defined | Submitted | Requeued | Ended | Began | Finished | Output
 
 
 def state_of(failure: Failure | None) -> State:
-    return (
-        "done" if failure is None else "cancelled" if failure.cause in ("cancelled", "halted") else "failed"
-    )
+    return "done" if failure is None else "cancelled" if failure.cause in ("cancelled", "halted") else "failed"

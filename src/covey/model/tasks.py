@@ -3,7 +3,7 @@
 Whatever reaches the operating system (arguments, paths, the environment) is bytes.
 """
 
-from typing import Literal
+from typing import Literal, dataclass_transform
 
 from msgspec import Struct
 
@@ -35,6 +35,7 @@ Cause = Literal[
 ]
 
 
+@dataclass_transform(frozen_default=True)  # Type checkers do not know that msgspec passes `frozen` on.
 class Data(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
     """Immutable, free of cycles, and encoded as an array."""
 

@@ -32,9 +32,7 @@ def _cgroups(controller: str, root: str) -> Iterator[str]:
 
 def granted_memory(root: str = "") -> int:
     limits = [
-        _read(f"{g}/{name}")
-        for g in _cgroups("memory", root)
-        for name in ("memory.max", "memory.limit_in_bytes")
+        _read(f"{g}/{name}") for g in _cgroups("memory", root) for name in ("memory.max", "memory.limit_in_bytes")
     ]
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([total, *(int(limit) for limit in limits if limit.isdecimal())])
@@ -44,8 +42,7 @@ def granted_cores(root: str = "") -> int:
     cores = len(os.sched_getaffinity(0))
     for group in _cgroups("cpu", root):
         text = (
-            _read(f"{group}/cpu.max")
-            or f"{_read(f'{group}/cpu.cfs_quota_us')} {_read(f'{group}/cpu.cfs_period_us')}"
+            _read(f"{group}/cpu.max") or f"{_read(f'{group}/cpu.cfs_quota_us')} {_read(f'{group}/cpu.cfs_period_us')}"
         )
         quota, _, period = text.partition(" ")
         if quota.isdecimal() and period.isdecimal():
@@ -55,10 +52,7 @@ def granted_cores(root: str = "") -> int:
 
 def by_domain(cpus: Sequence[int], root: str = "") -> list[list[int]]:
     """These CPUs by NUMA domain. In each, the second threads of cores come after all the first."""
-    domains = [
-        set(_parse_list(_read(path)))
-        for path in sorted(glob(f"{root}/sys/devices/system/node/node*/cpulist"))
-    ]
+    domains = [set(_parse_list(_read(path))) for path in sorted(glob(f"{root}/sys/devices/system/node/node*/cpulist"))]
     groups: dict[int, list[int]] = {}
     for cpu in sorted(cpus, key=lambda cpu: thread_rank(cpu, root)):
         groups.setdefault(next((n for n, members in enumerate(domains) if cpu in members), 0), []).append(cpu)

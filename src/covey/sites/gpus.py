@@ -13,11 +13,7 @@ def find_gpus(env: Mapping[str, str], root: str = "") -> tuple[Vendor, tuple[str
     """Slurm sets every vendor's mask at once, so the hardware decides whose counts. Failing that, the first set."""
     counts = {vendor: _count_devices(vendor, root) for vendor in MASKS}
     present = [vendor for vendor in MASKS if counts[vendor]]
-    named = [
-        vendor
-        for vendor in MASKS
-        if MASKS[vendor] in env or (vendor == "amd" and "HIP_VISIBLE_DEVICES" in env)
-    ]
+    named = [vendor for vendor in MASKS if MASKS[vendor] in env or (vendor == "amd" and "HIP_VISIBLE_DEVICES" in env)]
     if not present and not named:
         return "", ()
     vendor = next((vendor for vendor in present if vendor in named), (present or named)[0])
@@ -29,9 +25,7 @@ def find_gpus(env: Mapping[str, str], root: str = "") -> tuple[Vendor, tuple[str
     if vendor == "amd" and second is not None and second != mask:
         # HIP's mask counts within ROCr's. One that repeats it, as Slurm's does, means the same devices.
         picks = [int(pick) for pick in _split(second) if pick.isdecimal()]
-        devices = (
-            [devices[n] for n in picks if n < len(devices)] if devices or mask is not None else _split(second)
-        )
+        devices = [devices[n] for n in picks if n < len(devices)] if devices or mask is not None else _split(second)
     return vendor, tuple(dict.fromkeys(devices))
 
 

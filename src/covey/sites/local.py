@@ -38,13 +38,9 @@ def plan_launchers(max_workers: int | None, pilots: Sequence[str]) -> list[Plan]
     for number, (wish, count, gpu_count) in enumerate(zip(wishes, counts, gpu_counts, strict=True), 1):
         domains, cpus = by_domain(cpus[:count]), cpus[count:]
         devices, gpus = gpus[:gpu_count] if real else tuple(map(str, range(gpu_count))), gpus[gpu_count:]
-        capacity = Capacity(
-            count, gpu_count, wish.get("memory", memory // len(wishes)), tuple(map(len, domains))
-        )
+        capacity = Capacity(count, gpu_count, wish.get("memory", memory // len(wishes)), tuple(map(len, domains)))
         order = tuple(cpu for domain in domains for cpu in domain)
-        plans.append(
-            Plan(f"n{number}", Hardware(capacity, order, devices, vendor or ("" if real else "nvidia")))
-        )
+        plans.append(Plan(f"n{number}", Hardware(capacity, order, devices, vendor or ("" if real else "nvidia"))))
     return plans
 
 

@@ -33,9 +33,7 @@ class Pilot:
                 raise InputError(f"pilot {kind}: {key}: {error}") from None
 
     def __str__(self) -> str:
-        return f"{self._kind}:{','.join(f'{key}={value}' for key, value in self._options.items())}".rstrip(
-            ":"
-        )
+        return f"{self._kind}:{','.join(f'{key}={value}' for key, value in self._options.items())}".rstrip(":")
 
     def __repr__(self) -> str:
         return f"<Pilot {self}>"

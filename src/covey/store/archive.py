@@ -57,9 +57,7 @@ class Archive:
                 for record in reader.records(offset):
                     self.history.add(record)
                     if node != ROOT and isinstance(record, Began | Finished):
-                        first, ends = (
-                            (record.id, []) if isinstance(record, Began) else (record.first, record.ends)
-                        )
+                        first, ends = (record.id, []) if isinstance(record, Began) else (record.first, record.ends)
                         found = Attempts(node, first, record.attempt, record.start, ends, reader, offset)
                         spans = self._attempts.setdefault(record.epoch, RangeMap())
                         spans.assign(first, first + (len(ends) or 1), found)
@@ -77,18 +75,12 @@ class Archive:
         ended, last = self.history.ended.at(id), self.last_attempt(id)
         if ended and last and last[0] == ended.epoch:
             for record in last[1].reader.records(last[1].offset):
-                if (
-                    isinstance(record, Finished)
-                    and record.epoch == ended.epoch
-                    and record.first <= id < record.end
-                ):
+                if isinstance(record, Finished) and record.epoch == ended.epoch and record.first <= id < record.end:
                     return record.values[id - record.first] if record.values else None
         raise RunError(f"the journals in {self._run.path} do not hold the result of task {id}")
 
     def rows(self, first: int, end: int, live: bool) -> Iterator[TaskRow]:
-        blocks = sorted(
-            (block for block, _ in self.history.blocks(first, end)), key=lambda block: block.first
-        )
+        blocks = sorted((block for block, _ in self.history.blocks(first, end)), key=lambda block: block.first)
         for block in blocks:
             for id in range(block.first, block.end):
                 yield self._row(block, id, live)

@@ -13,9 +13,7 @@ from covey.model.records import Output, Record
 
 VERSION = 1
 _MAGIC = b"covey-j\n"
-_FIELDS = struct.Struct(
-    "<IQI"
-)  # the payload's length, the task whose output it is or 0, the payload's checksum
+_FIELDS = struct.Struct("<IQI")  # the payload's length, the task whose output it is or 0, the payload's checksum
 _CHECK = struct.Struct("<I")
 _HEAD = _FIELDS.size + _CHECK.size
 _FRAME_RECORDS = 4096
@@ -134,15 +132,9 @@ class JournalReader:
         header = os.pread(self._file.fileno(), len(_HEADER), 0)
         if header == _HEADER:
             self._at = len(_HEADER)
-        elif (
-            header.startswith(_MAGIC)
-            and header == _checked(header[: -_CHECK.size])
-            and len(header) == len(_HEADER)
-        ):
+        elif header.startswith(_MAGIC) and header == _checked(header[: -_CHECK.size]) and len(header) == len(_HEADER):
             (version,) = _CHECK.unpack_from(header, len(_MAGIC))
-            raise RunError(
-                f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey"
-            )
+            raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
         else:
             self._require_tail(0, len(_HEADER))
         return bool(self._at)

@@ -42,9 +42,7 @@ class CommandResult:
         if value.streams:
             return value.streams[number - 1]
         assert self._outputs
-        return b"".join(
-            part.data for part in self._outputs.read(value.id, value.epoch) if part.stream == number
-        )
+        return b"".join(part.data for part in self._outputs.read(value.id, value.epoch) if part.stream == number)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CommandResult, (

@@ -61,9 +61,7 @@ class RunDir:
             run = cls(_new_folder(HOME) if path is None else path)
             os.makedirs(run.path, mode=0o700, exist_ok=True)
             if os.path.exists(run / "run.json"):
-                raise InputError(
-                    f"{run.path} holds a run already; go on with `covey resume`, or name another"
-                )
+                raise InputError(f"{run.path} holds a run already; go on with `covey resume`, or name another")
             if os.listdir(run.path):
                 raise InputError(f"{run.path} is not empty; name a new directory for the run")
             os.chmod(run.path, 0o700)
@@ -73,9 +71,7 @@ class RunDir:
                 file.write(os.urandom(32))
             run.save_setup(setup)
         except OSError as error:
-            raise InputError(
-                f"cannot make the run directory {error.filename or path}: {error.strerror}"
-            ) from None
+            raise InputError(f"cannot make the run directory {error.filename or path}: {error.strerror}") from None
         return run
 
     @classmethod
@@ -101,9 +97,7 @@ class RunDir:
     def setup(self) -> Setup:
         version = (self._load("run.json", dict[str, object]) or {}).get("format")
         if version != VERSION:
-            raise RunError(
-                f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey"
-            )
+            raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
         return self._load("run.json", Setup) or Setup()
 
     def save_setup(self, setup: Setup) -> None:
@@ -128,9 +122,7 @@ class RunDir:
     def journals(self, node: str | None = None) -> list[tuple[str, str]]:
         """Each journal's node and path: the root's first, and each node's in the order written."""
         parts = [name.rpartition(".") for name in os.listdir(self / "journal")]
-        order = sorted(
-            (name != ROOT, name, int(n)) for name, _, n in parts if n.isdecimal() and node in (None, name)
-        )
+        order = sorted((name != ROOT, name, int(n)) for name, _, n in parts if n.isdecimal() and node in (None, name))
         return [(name, self / f"journal/{name}.{number}") for _, name, number in order]
 
     # Who is running it. There are no locks: an incarnation exists once it has made a file that did not.
@@ -174,9 +166,7 @@ class RunDir:
             self._save("tree.json", nodes)
         if self._tally_fd is None:
             self._tally_fd = os.open(self / "tally", os.O_WRONLY | os.O_CREAT, 0o600)
-        os.pwrite(
-            self._tally_fd, pack_frame(msgspec.msgpack.encode(_Status(incarnation, time.time(), tally))), 0
-        )
+        os.pwrite(self._tally_fd, pack_frame(msgspec.msgpack.encode(_Status(incarnation, time.time(), tally))), 0)
 
     def tally(self, incarnation: int) -> Tally | None:
         status = self._status(incarnation)
@@ -213,9 +203,7 @@ class RunDir:
 
 def _numbers(home: str) -> list[int]:
     try:
-        return sorted(
-            int(name[4:]) for name in os.listdir(home) if name.startswith("run-") and name[4:].isdecimal()
-        )
+        return sorted(int(name[4:]) for name in os.listdir(home) if name.startswith("run-") and name[4:].isdecimal())
     except (FileNotFoundError, NotADirectoryError):
         return []
 

@@ -19,9 +19,7 @@ class ValueWriter:
         self._run = run
         self._name = f"{folder}/{os.urandom(8).hex()}"
         self._lock = threading.Lock()
-        self._written: dict[
-            bytes, bytes
-        ] = {}  # by digest, so that one array passed to many tasks is stored once
+        self._written: dict[bytes, bytes] = {}  # by digest, so that one array passed to many tasks is stored once
 
     def shrink(self, data: bytes) -> bytes:
         """The data if it is small, and otherwise a reference to it."""
@@ -38,9 +36,7 @@ class ValueWriter:
                 with open(path, "ab") as file:
                     offset = file.tell()
                     file.write(data)
-                self._written[digest] = STORED + msgspec.msgpack.encode(
-                    (self._name, offset, len(data), digest)
-                )
+                self._written[digest] = STORED + msgspec.msgpack.encode((self._name, offset, len(data), digest))
             return self._written[digest]
 
 

@@ -42,9 +42,7 @@ def identify(pid: int) -> Identity:
 
 @cache
 def _space() -> str:
-    return (
-        f"{_read('/proc/sys/kernel/random/boot_id').decode().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
-    )
+    return f"{_read('/proc/sys/kernel/random/boot_id').decode().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
 def _read(path: str) -> bytes:
@@ -79,9 +77,7 @@ def spawn(
 ) -> int:
     """Start a program in a process group of its own, with `fds[n]` as its descriptor n."""
     actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in fds.items()]
-    return os.posix_spawn(
-        program, list(words), env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_HERE
-    )
+    return os.posix_spawn(program, list(words), env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_HERE)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -100,9 +96,7 @@ def children_of(pid: int) -> list[int]:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
-    return [
-        int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()
-    ]
+    return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
 def with_descendants(pids: Iterable[int]) -> list[int]:
@@ -183,9 +177,7 @@ class Termination:
 
     def _step(self) -> None:
         known = [pid for pid, born in self._victims.items() if born and _born(pid) == born]
-        orphans = [
-            pid for pid in children_of(os.getpid()) if pid not in self._loop.children and self._owns(pid)
-        ]
+        orphans = [pid for pid in children_of(os.getpid()) if pid not in self._loop.children and self._owns(pid)]
         self._victims = {pid: born for pid in with_descendants({*known, *orphans}) if (born := _born(pid))}
         for pid in self._victims:
             if time.monotonic() > self._deadline:
