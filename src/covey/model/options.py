@@ -17,7 +17,10 @@ def to_bytes(value: object) -> bytes:
     text = value.__fspath__() if hasattr(value, "__fspath__") else value
     if not isinstance(text, str | bytes) and not hasattr(text, "__float__"):
         raise InputError(f"expected text, a path or a number, got {value!r}")
-    data = text if isinstance(text, bytes) else str(text).encode(sys.getfilesystemencoding(), "surrogateescape")
+    try:
+        data = text if isinstance(text, bytes) else str(text).encode(sys.getfilesystemencoding(), "surrogateescape")
+    except UnicodeEncodeError as error:
+        raise InputError(f"{error.object[error.start]!a} cannot be passed to a program in {error.encoding}") from None
     if b"\0" in data:
         raise InputError(f"a NUL byte cannot be passed to a program: {data[:40]!r}")
     if len(data) > limits.WORD_BYTES:
@@ -45,7 +48,11 @@ def _gpus(value: object) -> int:
 
 
 def parse_resources(value: object) -> tuple[tuple[str, int], ...]:
-    return tuple(sorted((_text(name), parse_count(amount, 1)) for name, amount in _pairs(value)))
+    resources = tuple(sorted((_text(name), parse_count(amount, 1)) for name, amount in _pairs(value)))
+    for name, _ in resources:
+        if not name.strip() or name.startswith("%"):  # An array's `%4` is a resource of that name.
+            raise InputError(f'"{name}" cannot be the name of a resource')
+    return resources
 
 
 def _env(value: object) -> tuple[tuple[bytes, bytes | None], ...]:

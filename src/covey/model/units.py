@@ -6,7 +6,7 @@ import re
 from covey.model.errors import InputError
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_NUMBER = r"(\d+\.?\d*|\.\d+)"
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 
 
 def parse_number(value: object) -> float:

@@ -1,6 +1,7 @@
 """A run as its journals tell it, with or without a live root."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
@@ -8,9 +9,8 @@ from covey.core.history import History
 from covey.model.commands import name_of
 from covey.model.errors import RunError
 from covey.model.messages import Claim
-from covey.model.nodes import ROOT
 from covey.model.ranges import RangeMap
-from covey.model.records import Began, Finished, Tally, state_of
+from covey.model.records import Began, Ended, Finished, Record, Requeued, Submitted, Tally, state_of
 from covey.model.tasks import Block
 from covey.store.journal import JournalReader
 from covey.store.rundir import RunDir
@@ -36,7 +36,7 @@ class Attempts(Struct, gc=False):
     first: int
     attempt: int
     start: float
-    ends: list[float]  # none while it runs
+    ends: Sequence[float]  # none while it runs
     reader: JournalReader
     offset: int
 
@@ -55,25 +55,43 @@ class Archive:
             reader = self._readers[path] = self._readers.get(path) or JournalReader(path)
             for offset, _ in reader.scan(output=False):
                 for record in reader.records(offset):
+                    if isinstance(record, (Began, Finished)):
+                        self._index(record, node, reader, offset)
+                    elif self._skips_tasks(record):
+                        raise RunError(
+                            f"{path}: the frame at offset {offset} follows tasks that the journals have lost"
+                        )
                     self.history.add(record)
-                    if node != ROOT and isinstance(record, Began | Finished):
-                        first, ends = (record.id, []) if isinstance(record, Began) else (record.first, record.ends)
-                        found = Attempts(node, first, record.attempt, record.start, ends, reader, offset)
-                        spans = self._attempts.setdefault(record.epoch, RangeMap())
-                        spans.assign(first, first + (len(ends) or 1), found)
+
+    def _index(self, record: Began | Finished, node: str, reader: JournalReader, offset: int) -> None:
+        first, ends = (record.id, ()) if isinstance(record, Began) else (record.first, array("d", record.ends))
+        if record.epoch not in self._attempts:
+            self._attempts[record.epoch] = RangeMap()
+        found = Attempts(node, first, record.attempt, record.start, ends, reader, offset)
+        self._attempts[record.epoch].assign(first, first + (len(ends) or 1), found)
+
+    def _skips_tasks(self, record: Record) -> bool:
+        """What looked like the torn tail of an earlier journal may have been read, and built on, when it was whole."""
+        if isinstance(record, (Ended, Requeued)):
+            return record.end > self.history.next_id
+        return isinstance(record, Submitted) and record.first != self.history.next_id
 
     def last_attempt(self, id: int) -> tuple[int, Attempts] | None:
         """The epoch and record of the attempt whose outcome was accepted, or else of the latest."""
-        ended = self.history.ended.at(id)
         for epoch in sorted(self._attempts, reverse=True):
-            if (ended is None or epoch <= ended.epoch) and (found := self._attempts[epoch].at(id)):
+            if (found := self._attempts[epoch].at(id)) and self._may_count(id, epoch):
                 return epoch, found
         return None
+
+    def _may_count(self, id: int, epoch: int) -> bool:
+        """Not an attempt that came after the accepted one, nor one of a lost submission that had the same id."""
+        submitted, ended = self.history.submitted.at(id), self.history.ended.at(id)
+        return submitted is not None and submitted[0].epoch <= epoch and (ended is None or epoch <= ended.epoch)
 
     def value(self, id: int) -> bytes | None:
         """The result of a task that has succeeded. A command that no client collected has none."""
         ended, last = self.history.ended.at(id), self.last_attempt(id)
-        if ended and last and last[0] == ended.epoch:
+        if ended and not ended.failure and last and last[0] == ended.epoch:
             for record in last[1].reader.records(last[1].offset):
                 if isinstance(record, Finished) and record.epoch == ended.epoch and record.first <= id < record.end:
                     return record.values[id - record.first] if record.values else None
@@ -91,10 +109,8 @@ class Archive:
             found = last[1]
             at = id - found.first
             row.attempts, row.node = found.attempt, found.node
-            row.start, row.end = (
-                found.ends[at - 1] if at else found.start,
-                found.ends[at] if found.ends else None,
-            )
+            row.start = found.ends[at - 1] if at else found.start
+            row.end = found.ends[at] if found.ends else None
         if ended := self.history.ended.at(id):
             row.state = state_of(ended.failure)
             row.cause = ended.failure.cause if ended.failure and row.state == "failed" else None

@@ -89,7 +89,10 @@ class JournalReader:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._file: BinaryIO = open(path, "rb")  # noqa: SIM115
+        try:
+            self._file: BinaryIO = open(path, "rb")  # noqa: SIM115
+        except OSError as error:
+            raise RunError(f"{path} cannot be read: {error.strerror}") from None
         self._at = 0
 
     def __del__(self) -> None:
@@ -99,7 +102,7 @@ class JournalReader:
     def scan(self, *, output: bool) -> Iterator[tuple[int, int]]:
         """The offset and task of each frame that is new since the last scan: of output, or of the other records."""
         size = os.fstat(self._file.fileno()).st_size
-        if not self._at and not self._read_header():
+        if size < len(_HEADER) or not (self._at or self._read_header()):
             return
         while self._at + _HEAD <= size:
             offset = self._at
@@ -132,7 +135,7 @@ class JournalReader:
         header = os.pread(self._file.fileno(), len(_HEADER), 0)
         if header == _HEADER:
             self._at = len(_HEADER)
-        elif header.startswith(_MAGIC) and header == _checked(header[: -_CHECK.size]) and len(header) == len(_HEADER):
+        elif header.startswith(_MAGIC) and header == _checked(header[: -_CHECK.size]):
             (version,) = _CHECK.unpack_from(header, len(_MAGIC))
             raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
         else:

@@ -1,0 +1,64 @@
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from covey.model.commands import SHELL, name_of, pack_values, shell_words, values_of, words_of
+from covey.model.tasks import Block, Command, Function, Template
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"a | b",
+        b"A=1 b",
+        b"a *",
+        b"a ~",
+        b"a 'b'",
+        b"a $B",
+        b"a\nb",
+        b"a #b",
+        b"cd a",
+        b"exit 3",
+        b". a",
+        b"echo -e",
+        b"",
+    ],
+)
+def test_a_line_that_needs_a_shell_gets_one(line):
+    assert shell_words(line) == [SHELL, b"-c", line]
+
+
+def test_a_plain_line_is_only_split():
+    assert shell_words(b" ./sim\t--t=1,5  a@b:c% ") == [b"./sim", b"--t=1,5", b"a@b:c%"]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.text("a1 \t./+,:@%=-_~#*!^{é", max_size=6))
+def test_splitting_agrees_with_the_shell(rest):
+    words = shell_words(b"prog " + rest.encode())
+    if words[0] != SHELL:
+        printed = subprocess.check_output([SHELL, "-c", rf"printf '%s\0' prog {rest}"])
+        assert printed.split(b"\0")[:-1] == words
+
+
+def test_a_part_of_an_array_keeps_its_indices():
+    command = Command(((b"sim",), (b"--seed=", 0)))
+    block = Block(Template(command), 1, 100, index=(10, 5)).part(3, 50)
+    assert words_of(command, values_of(block, 1)) == [b"sim", b"--seed=25"]
+
+
+@pytest.mark.parametrize(
+    ("template", "values", "name"),
+    [
+        (Template(Function(b"", "solve")), [], "solve"),
+        (Template(Function(b"", "solve"), name="mine"), [], "mine"),
+        (Template(), [b"ls", b"a b", b"\xff"], "ls 'a b' '\ufffd'"),
+        (Template(), [SHELL, b"-c", b"a | b"], "a | b"),
+        (Template(name="mine"), [b"ls"], "mine"),
+        (Template(Command(label=(b"step[x=", 0, b"]")), name="mine"), [b"7"], "step[x=7]"),
+    ],
+)
+def test_names(template, values, name):
+    assert name_of(Block(template, 1, 1, [pack_values(values)]), 0) == name
