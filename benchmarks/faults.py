@@ -1,0 +1,45 @@
+"""Run seeded fault schedules against the real core. See docs/simulation.md."""
+
+import argparse
+import sys
+import time
+import traceback
+from collections import Counter
+
+from covey.sim.trial import Trial
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int, nargs="?", default=0, help="the first seed (default: 0)")
+    parser.add_argument("end", type=int, nargs="?", default=10_000, help="the seed to stop before (default: 10000)")
+    parser.add_argument("--story", action="store_true", help="print all that happens under the first seed")
+    args = parser.parse_args()
+    if args.story:
+        Trial(args.first, story=print).run()
+        return 0
+
+    began, failed = time.process_time(), 0
+    totals, faults = Counter(), Counter()
+    for seed in range(args.first, args.end):
+        trial = Trial(seed)
+        try:
+            trial.run()
+        except Exception as error:
+            failed += 1
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            print(f"seed {seed}: {error!r} in {place.name}, line {place.lineno}", flush=True)
+        faults += trial.faults.struck
+        totals[f"depth {trial.world.settings.depth}"] += 1
+        totals["tasks"] += len(trial.checks.ended)
+        totals["executions"] += len(trial.checks.executions)
+        totals["resumes"] += trial.world.root.epoch - 1
+    for counts in (totals, faults):
+        print(", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))
+    seconds = time.process_time() - began
+    print(f"{args.end - args.first} schedules, {faults.total()} faults, {failed} failed, {seconds:.0f} s of CPU")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
