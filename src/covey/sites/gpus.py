@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from glob import glob
+from itertools import takewhile
 
 from covey.model.nodes import MASKS, Vendor
 
@@ -21,6 +22,9 @@ def find_gpus(env: Mapping[str, str], root: str = "") -> tuple[Vendor, tuple[str
     if vendor == "intel" and mask in ("", "default"):
         mask = None
     devices = [str(n) for n in range(counts[vendor])] if mask is None else _split(mask)
+    if vendor == "nvidia" and counts[vendor]:
+        # CUDA stops at the first index that the machine lacks, so a mask meant for a larger one does no harm.
+        devices = list(takewhile(lambda name: not name.isdecimal() or int(name) < counts[vendor], devices))
     second = env.get("HIP_VISIBLE_DEVICES", env.get("CUDA_VISIBLE_DEVICES"))
     if vendor == "amd" and second is not None and second != mask:
         # HIP's mask counts within ROCr's. One that repeats it, as Slurm's does, means the same devices.
