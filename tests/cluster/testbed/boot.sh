@@ -1,0 +1,50 @@
+#!/bin/bash
+# Process 1 of the host named $1, started in fresh namespaces and in the test bed's directory.
+# It says when its cable may be plugged in and when it is up. It powers off when its input ends.
+set -eux
+exec 3<&0 4>&1 </dev/null >&2
+name=$1
+
+echo "$name" >/proc/sys/kernel/hostname
+mount -t sysfs none /sys
+mount -t tmpfs none /dev/shm
+mount -t tmpfs -o mode=0755 none /run
+mkdir /run/{testbed,munge,mysqld,slurmctld,slurmd,sshd}
+install -d -m 1777 /run/scratch
+mount --bind . /run/testbed
+for entry in etc/*; do mount --bind "$entry" "/$entry"; done
+# Slurm wants a distinct character device for each GPU. These are /dev/zero and /dev/full.
+mknod /run/fake-gpu0 c 1 5
+mknod /run/fake-gpu1 c 1 7
+
+echo unplugged >&4
+read -r address <&3
+ip address add "$address/24" dev eth0
+ip link set lo up
+ip link set eth0 up
+
+retry() { for _ in {1..600}; do "$@" && return; sleep 0.1; done; false; }
+
+start_daemons() {
+    local log=/run/testbed/log/$name
+    munged --force --key-file /run/testbed/munge.key --seed-file /run/munge/seed --log-file "$log-munged.log"
+    /usr/sbin/sshd -E "$log-sshd.log"
+    if [[ $name == head ]]; then
+        local database=(--no-defaults --user=root --datadir=/run/mysqld/data --innodb-log-file-size=4M)
+        mariadb-install-db "${database[@]}"
+        mariadbd "${database[@]}" --skip-networking &
+        retry mariadb-admin --no-defaults status
+        slurmdbd
+        retry sacctmgr list cluster
+        slurmctld
+        retry sinfo
+    else
+        slurmd
+        retry scontrol show slurmd
+    fi
+}
+start_daemons 3<&- 4>&-
+
+echo up >&4
+# Bash reaps the host's orphans meanwhile.
+read -r <&3
