@@ -1,0 +1,92 @@
+"""The table: what is measured, what it is compared with, and what covey must reach."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str  # a function in trials.py
+    contestant: str
+    count: int
+    repeats: int = 3
+
+
+@dataclass(frozen=True)
+class Figure:
+    trial: Trial
+    unit: str
+    key: str = ""  # among the trial's figures, if not the unit's name
+    label: str = ""  # if not the contestant's name
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    covey: Figure
+    base: Figure | float  # what covey's figure is divided by: another figure, or a fixed limit
+    target: float
+    peers: tuple[Figure, ...] = ()
+
+    @property
+    def figures(self):
+        return [figure for figure in (self.covey, self.base, *self.peers) if isinstance(figure, Figure)]
+
+
+LABELS = {
+    "covey": "covey",
+    "pool": "ProcessPoolExecutor",
+    "ray": "Ray",
+    "parsl": "Parsl",
+    "dask": "Dask",
+    "xargs": "xargs",
+    "parallel": "GNU parallel",
+    "mpiexec": "a fresh mpiexec",
+}
+_TASKS = 30_000
+
+
+def _race(name, title, trial, unit, target, counts, repeats=3):
+    """`counts` has covey, then the peer that the target names. The others are only for orientation, and run once."""
+    covey, base, *peers = (
+        Figure(Trial(trial, contestant, count, repeats if place < 2 else 1), unit)
+        for place, (contestant, count) in enumerate(counts.items())
+    )
+    return Row(name, title, covey, base, target, tuple(peers))
+
+
+def _tenfold(title, figure):
+    more = replace(figure, trial=replace(figure.trial, count=10 * figure.trial.count, repeats=3))
+    return Row("scale", title, more, replace(figure, label=f"at {figure.trial.count:,} tasks"), 1.3)
+
+
+_submits = {"covey": _TASKS, "pool": _TASKS, "ray": 3000, "parsl": 2000, "dask": 1000}
+_trips = {"covey": 500, "ray": 500, "pool": 500, "parsl": 300, "dask": 100}
+_chains = dict.fromkeys(("covey", "ray", "parsl", "dask"), 1000)
+_commands = {"covey": 5000, "xargs": 5000, "parallel": 1000}
+_scripts = dict.fromkeys(("covey", "dask", "pool", "ray", "parsl"), 1)
+
+_submit = _race("submit", "no-op functions, one `submit` each", "submit_each", "rate", 3, _submits, 5)
+_map = Figure(Trial("map_all", "covey", 10**6), "rate")
+_waiting = Figure(Trial("waiting", "covey", _TASKS), "bytes")
+_waiting_peers = tuple(Figure(Trial("waiting", name, 2000, 1), "bytes") for name in ("ray", "parsl", "dask"))
+_huge = Figure(Trial("array", "covey", 10**8, 5), "seconds")
+_tiny = Figure(Trial("array", "covey", 10, 5), "seconds", label="an array of 10")
+_resume = Figure(Trial("resume", "covey", 10**6, 1), "seconds")
+
+ROWS = [
+    _submit,
+    Row("map", "`map` over a million no-ops", _map, replace(_submit.base, label="ProcessPoolExecutor's `submit`"), 15),
+    _race("trip", "round trip of one function", "round_trip", "seconds", 1 / 2, _trips),
+    _race("chain", "chain of 1,000 functions, an edge", "chain", "seconds", 1 / 2, _chains),
+    _race("commands", "5,000 x `/bin/true`", "commands", "rate", 1, _commands),
+    _race("script", "whole script: start, one task, exit", "script", "seconds", 1 / 3, _scripts, 5),
+    Row("memory", "memory per waiting future", _waiting, 2500, 1, _waiting_peers),
+    Row("array", "array of 100 million: first task starts", _huge, _tiny, 1.1),
+    Row("array", "array of 100 million: largest process", replace(_huge, unit="bytes"), 150e6, 1),
+    _race("mpi", "warm 2-rank MPI function", "mpi", "seconds", 1 / 30, {"covey": 200, "mpiexec": 3}),
+    _tenfold("ten times the tasks: time per task", replace(_submit.covey, unit="seconds")),
+    _tenfold("ten times the tasks: memory per task", _waiting),
+    Row("idle", "an idle run, share of a core", Figure(Trial("idle", "covey", 10, 1), "share"), 0.01, 1),
+    Row("resume", "resuming a million-task run", _resume, replace(_resume, key="first", label="its `submit` run"), 0.2),
+]

@@ -1,0 +1,34 @@
+"""The functions that every contestant runs. They import next to nothing, so no worker pays to load them."""
+
+import os
+import time
+
+
+def noop():
+    pass
+
+
+def noop_of(item):
+    pass
+
+
+def increment(number):
+    return number + 1
+
+
+def nap():
+    time.sleep(0.02)
+    return os.getpid()
+
+
+def hold(gate):
+    """Keep a worker until the file `gate` exists."""
+    os.mkdir(f"{gate}.{os.getpid()}")
+    while not os.path.exists(gate):
+        time.sleep(0.02)
+
+
+def count_ranks():
+    import covey
+
+    return covey.current().comm.allreduce(1)
