@@ -1,0 +1,16 @@
+"""Fail if these JUnit reports show a skipped MPI, LAMMPS or cluster test. CI has all three, so a skip hides a fault."""
+
+import re
+import sys
+from xml.etree import ElementTree
+
+REQUIRED = re.compile(r"(?<![a-z])(mpi|openmpi|lammps|lmp|cluster(?![a-z])|slurm)", re.IGNORECASE)
+
+skips = [
+    f"{case.get('classname')}.{case.get('name')}: {skip.text or skip.get('message')}"
+    for report in sys.argv[1:]
+    for case in ElementTree.parse(report).iter("testcase")
+    for skip in case.iter("skipped")
+]
+if forbidden := [skip for skip in skips if REQUIRED.search(skip)]:
+    sys.exit("\n".join(["These tests may not be skipped in CI:", *forbidden]))

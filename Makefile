@@ -1,0 +1,40 @@
+# Every target sets up what it needs in .venv. Only test-cluster needs root. ARGS goes to the program that is run.
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-cluster lint bench clean
+.NOTPARALLEL:
+.PRECIOUS: .venv/has-%
+
+# Two workers hold a 2-rank simulation even on one core.
+demo: .venv/has-demo
+	$(BIN)/python examples/demo/helium.py --workers 2 $(ARGS)
+
+test: .venv/has-test
+	$(BIN)/python -m pytest --ignore tests/cluster $(ARGS)
+
+test-cluster: .venv/has-test
+	$(BIN)/python tests/cluster/testbed once $(BIN)/python -m pytest tests/cluster $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-bench
+	@$(BIN)/python benchmarks/engine.py $(ARGS)
+
+clean:
+	rm -rf .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+# A failed attempt may have left a Python of the wrong kind at the front of PATH.
+$(BIN)/pip:
+	@rm -rf .venv
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "covey needs Python 3.11; name one in PYTHON=")'
+	$(PYTHON) -m venv .venv
