@@ -10,12 +10,14 @@ from covey.model.messages import Dismiss, Down, Hello, Packet, Reset, Up
 from covey.model.nodes import Amounts, Capacity, Node, Plan
 from covey.model.tasks import Needs
 
+ChildState = Literal["starting", "up", "quiet", "lost"]
+
 
 class Child:
     def __init__(self, plan: Plan, parent: str, now: float) -> None:
         self.name = plan.name
         self.is_launcher = plan.hardware is not None
-        self.state: Literal["starting", "up", "quiet", "lost"] = "starting"
+        self.state: ChildState = "starting"
         self.nodes = {node.name: node for node in _planned(plan, parent)}
         self.heard = now
         self.restarts = 0  # since it last did any good
@@ -30,7 +32,7 @@ class Child:
         self.contexts: set[str] = set()
 
         self.held: dict[Needs, int] = {}
-        self.floor: dict[Needs, float] = {}  # the lowest priority that it may hold
+        self.priorities: dict[Needs, tuple[float, float]] = {}  # the lowest and the highest that it may hold
         self.appetite = 0
         self.asked: tuple[Needs, int] | None = None  # the take-back that it has yet to answer
         self.dry = False  # it had nothing to return, and has not been heard from since
@@ -108,7 +110,7 @@ class Child:
         held = self.held[needs] = self.held.get(needs, 0) + count
         if not held:
             del self.held[needs]
-            self.floor.pop(needs, None)
+            self.priorities.pop(needs, None)
         cores, gpus, memory = self._shape(needs)[1]
         load = self._load
         load[0] += cores * count

@@ -1,10 +1,16 @@
-"""The root's account of one client."""
+"""The root's account of its clients: who waits for what, and what each is still to be told."""
 
 from bisect import bisect_right
 from collections import deque
 
+from covey.core.events import Action, Tell
+from covey.core.graph import Graph, Waiter
+from covey.model import limits
+from covey.model import requests as r
 from covey.model.messages import Printed
+from covey.model.ranges import merge_spans
 from covey.model.requests import Reply, Results, weight
+from covey.model.tasks import Failure
 
 
 class Client:
@@ -53,3 +59,87 @@ class Client:
             if isinstance(results, Results) and results.first <= id < results.end and results.values:
                 return results.values[id - results.first]
         return None
+
+
+class Clients:
+    def __init__(self, graph: Graph) -> None:
+        self.present: dict[int, Client] = {}
+        self._graph = graph
+        self._idle_waiters: list[Waiter] = []
+
+    @property
+    def overfull(self) -> bool:
+        return any(client.backlog > limits.BACKLOG_BYTES for client in self.present.values())
+
+    # What they ask.
+
+    def watch(self, request: r.Watch, number: int, running: bool) -> None:
+        outbox, id = self.present[number].outbox, request.id
+        if not 0 < id < self._graph.next_id:
+            outbox.append(r.Refused(f"there is no task {id}", request.ticket))
+            return
+        ended = self._graph.ended.at(id) is not None
+        outbox.append(r.Answer(request.ticket, ended=ended))
+        if not ended:
+            self._graph.listen(id, id + 1, number)
+        if running:
+            outbox.append(r.Running(id, id + 1))
+
+    def wait(self, request: r.Wait, number: int) -> None:
+        waiter = Waiter(number, request.ticket)
+        if request.spans is None:
+            self._idle_waiters.append(waiter)
+            return
+        spans = merge_spans(request.spans)
+        if spans and not (spans[0][0] > 0 and spans[-1][1] <= self._graph.next_id):
+            unknown = spans[-1][1] - 1 if spans[0][0] > 0 else spans[0][0]
+            self.present[number].outbox.append(r.Refused(f"there is no task {unknown}", request.ticket))
+            return
+        waiter.missing, bad = self._graph.wait(spans, waiter)
+        self._progress(waiter, 0, bad is None)
+
+    # What they are told.
+
+    def started(self, first: int, end: int) -> None:
+        for low, high, client in self._collectors(first, end):
+            client.outbox.append(r.Running(low, high))
+
+    def printed(self, message: Printed) -> None:
+        for _, _, client in self._collectors(message.id, message.id + 1):
+            if client.backlog < limits.BACKLOG_BYTES // 2:
+                client.send_bulk(message)
+
+    def ended(
+        self, listener: int | Waiter, first: int, end: int, failure: Failure | None, values: list[bytes] | None
+    ) -> None:
+        if isinstance(listener, Waiter):
+            self._progress(listener, end - first, failure is None)
+        elif client := self.present.get(listener):
+            if failure:
+                client.outbox.append(r.Failures(first, end, failure))
+            else:
+                client.send_bulk(Results(first, end, values))
+
+    def closed(self, reason: str) -> None:
+        for client in self.present.values():
+            client.outbox.append(r.Closed(reason))
+
+    def answer_if_idle(self) -> None:
+        while self._idle_waiters and not self._graph.live:
+            self._progress(self._idle_waiters.pop(), 0, self._graph.all_done)
+
+    def flush(self, actions: list[Action]) -> None:
+        for number, client in self.present.items():
+            if client.outbox:
+                actions.append(Tell(number, client.outbox))
+                client.outbox = []
+
+    def _progress(self, waiter: Waiter, count: int, succeeded: bool) -> None:
+        waiter.missing -= count
+        waiter.succeeded &= succeeded
+        if not waiter.missing and (client := self.present.get(waiter.client)):
+            client.outbox.append(r.Answer(waiter.ticket, waiter.succeeded))
+
+    def _collectors(self, first: int, end: int) -> list[tuple[int, int, Client]]:
+        found = self._graph.collectors(first, end)
+        return [(low, high, self.present[number]) for low, high, number in found if number in self.present]

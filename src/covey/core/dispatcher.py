@@ -8,6 +8,7 @@
 - Every session with a child opens with an audit, so a restart and a dropped packet are mended in the same way.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -15,7 +16,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.core.child import Child
+from covey.core.child import Child, ChildState
 from covey.core.events import Action, SendDown, Spawn
 from covey.core.queue import DEPTH, Queue
 from covey.core.routing import choose_donors, share_out
@@ -31,6 +32,7 @@ RESTARTS = 5
 
 _CANCELLED = Failure("cancelled")
 _UNKNOWN = Template()
+_NO_PRIORITIES = math.inf, -math.inf
 
 
 class Placed(Struct, frozen=True, gc=False):
@@ -45,17 +47,20 @@ class Above(Protocol):
     def started(self, block: Block, first: int, end: int) -> None: ...
     def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None: ...
     def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None: ...
-    def heard(self, message: m.Changed | m.Printed | m.Aborted) -> None: ...
+
+
+News = m.Changed | m.Printed | m.Aborted
+"""What comes from below, and is no task's outcome."""
 
 
 class Dispatcher:
-    def __init__(self, plan: Plan, settings: Settings, above: Above, now: float) -> None:
+    def __init__(self, plan: Plan, settings: Settings, above: Above, heard: Callable[[News], None], now: float) -> None:
         self.queue = Queue()
         self.placed: RangeMap[Placed] = RangeMap()
         self.children = {child.name: Child(child, plan.name, now) for child in plan.children}
         self.contexts: dict[str, Context] = {}
         self.auditing = False
-        self._settings, self._above = settings, above
+        self._settings, self._above, self._heard = settings, above, heard
         self._push = len(self.children) == 1 or not any(c.is_launcher for c in self.children.values())
         self._paused = False
         self._audits = 0
@@ -72,8 +77,8 @@ class Dispatcher:
             m.Failed: self._on_failed,
             m.Returned: self._on_returned,
             m.Appetite: self._on_appetite,
-            m.Printed: lambda _, message: above.heard(message),
-            m.Aborted: lambda _, message: above.heard(message),
+            m.Printed: lambda _, message: heard(message),
+            m.Aborted: lambda _, message: heard(message),
         }
 
     @property
@@ -126,6 +131,7 @@ class Dispatcher:
 
     def stop(self) -> None:
         self.queue = Queue()
+        self._actions = [action for action in self._actions if not isinstance(action, Spawn)]
         for child in self.children.values():
             child.outbox.clear()
             child.send(m.Stop())
@@ -205,8 +211,11 @@ class Dispatcher:
 
     def _on_failed(self, child: Child, message: m.Failed) -> None:
         child.dry = False
-        for first, end, placed in self._settle(child, message.first, message.end, message.epoch):
+        settled = self._settle(child, message.first, message.end, message.epoch)
+        for first, end, placed in settled:
             self._above.failed(placed.block, first, end, message.failure, placed.mark, message.streak)
+        if not settled and message.failure.node:  # Its launcher may be waiting for a verdict, and nobody else knows.
+            child.send(m.Proceed(message.failure.node, message.first))
 
     def _on_returned(self, child: Child, message: m.Returned) -> None:
         if child.audit is not None:
@@ -282,12 +291,12 @@ class Dispatcher:
 
     def _update(self, child: Child, nodes: list[Node]) -> None:
         child.update(nodes)
-        self._above.heard(m.Changed(nodes))
+        self._heard(m.Changed(nodes))
 
-    def _set_state(self, child: Child, state: Any) -> None:
+    def _set_state(self, child: Child, state: ChildState) -> None:
         child.state = state
         self._changed = True
-        self._above.heard(m.Changed(child.visible_nodes()))
+        self._heard(m.Changed(child.visible_nodes()))
 
     def _check_children(self, now: float) -> None:
         beat = self._settings.beat
@@ -356,7 +365,9 @@ class Dispatcher:
             for block in self.queue.pop_blocks(needs, count):
                 template = block.template
                 self._place(block.first, block.first + block.count, Placed(child, block))
-                child.floor[needs] = min(template.priority, child.floor.get(needs, template.priority))
+                low, high = child.priorities.get(needs, _NO_PRIORITIES)
+                if not low <= template.priority <= high:
+                    child.priorities[needs] = min(low, template.priority), max(high, template.priority)
                 context = None if template.context in child.contexts else self.contexts[template.context]
                 child.contexts.add(template.context)
                 child.send(m.Assign(block, context))

@@ -58,6 +58,10 @@ class Graph:
     def live(self) -> int:
         return self.next_id - 1 - self.ended.size
 
+    @property
+    def all_done(self) -> bool:
+        return self.counts["done"] == self.next_id - 1
+
     def listen(self, first: int, end: int, listener: Listener) -> None:
         """Have `end` name this listener when any of these tasks, all unended, ends."""
         listeners = self._listeners

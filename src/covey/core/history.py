@@ -32,12 +32,15 @@ class History:
         self.requeued: RangeMap[Requeued] = RangeMap()
         self.ended: RangeMap[Ended] = RangeMap()
         self.adopted: list[Ended] = []  # successes that a launcher has journalled and the root has not
+        self.unproven: RangeMap[int] = RangeMap()  # successes, by epoch, whose result a power cut has taken
         self.running: RangeMap[Began] = RangeMap()
 
     def add(self, record: Record) -> None:
         match record:
             case Ended():
                 self.ended.assign(record.first, record.end, record)
+                if record.failure is None:
+                    self.unproven.assign(record.first, record.end, record.epoch)
             case Finished():
                 self._add_finished(record)
             case Began():
@@ -53,6 +56,7 @@ class History:
                     self.budgets.append((record.first, self.next_id, record.max_failures))
             case Requeued():
                 self.ended.take(record.first, record.end)
+                self.unproven.take(record.first, record.end)
                 self.requeued.assign(record.first, record.end, record)
             case Defined():
                 self.contexts.append(record.context)
@@ -77,6 +81,9 @@ class History:
         return Tally(state, waiting, 0, counts["done"], counts["failed"], counts["cancelled"])
 
     def _add_finished(self, record: Finished) -> None:
+        for first, end, epoch in self.unproven.take(record.first, record.end):
+            if epoch != record.epoch:
+                self.unproven.put(first, end, epoch)
         for first, end in self._current(record.first, record.end, record.epoch):
             self.running.take(first, end)
             if record.failure is None:

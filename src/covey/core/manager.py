@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from covey.core.dispatcher import Dispatcher
+from covey.core.dispatcher import Dispatcher, News
 from covey.core.events import Action, ChildExited, ChildSent, Drained, Event, Exit, Interrupted, ParentSent
 from covey.core.uplink import Uplink
 from covey.model import messages as m
@@ -23,7 +23,7 @@ class Manager:
     def __init__(self, node: Node, epoch: int, plan: Plan, settings: Settings, now: float) -> None:
         self._node = node
         self._uplink = Uplink(node.name, epoch, settings, sum(bool(p.hardware) for p in plan.walk()), now)
-        self._below = Dispatcher(plan, settings, self, now)
+        self._below = Dispatcher(plan, settings, self, self._heard, now)
         self._audit = 0
         self._owed: m.TakeBack | None = None
         self._changes: dict[str, Node] = {}
@@ -98,7 +98,7 @@ class Manager:
     def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None:
         self._uplink.send(m.Failed(first, end, block.epoch, failure, streak))
 
-    def heard(self, message: m.Changed | m.Printed | m.Aborted) -> None:
+    def _heard(self, message: News) -> None:
         if isinstance(message, m.Changed):
             self._changes.update((node.name, node) for node in message.nodes)
         else:

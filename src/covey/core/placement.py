@@ -96,6 +96,8 @@ class Reservation:
             0 if lacks[n] else free[n] - demand[n] + min((amounts[n] for amounts in holders), default=0)
             for n in range(3)
         ]
+        if demand[1]:  # Thousandths that add up need not lie on the right devices, so none are spare.
+            self._spare[1] = 0
         self._time_left = 0.0
         for due, amounts in held:
             if all(have >= need for have, need in zip(free, demand, strict=True)):

@@ -24,9 +24,11 @@ def share_out(needs: Needs, count: int, priority: float, children: list[Child], 
 
 def _room(child: Child, needs: Needs, priority: float, given: int) -> int:
     slots = child.slots(needs) or 1
-    room = 2 * slots + child.appetite - child.held.get(needs, 0) - given
-    # What outranks the child's stock must not wait for that stock to be used up.
-    return max(room, slots if priority > child.floor.get(needs, priority) else 0)
+    stock = 2 * slots + child.appetite
+    low, high = child.priorities.get(needs, (priority, priority))
+    # What outranks the child's stock must not wait for that stock to be used up, so it gets a stock of its own.
+    room = (2 * stock if priority > low else stock) - child.held.get(needs, 0) - given
+    return max(room, slots if priority > high else 0)
 
 
 def _divide(count: int, weights: list[int], capped: bool) -> list[int]:

@@ -5,8 +5,12 @@ from collections.abc import Callable
 from random import Random
 
 from covey.core.events import Interrupted
+from covey.model import messages as m
+from covey.model.messages import Packet
 from covey.model.nodes import ROOT
 from covey.sim.world import Process, World
+
+_DELICATE = m.Hello, m.Audit, m.Holding, m.Assign, m.TakeBack, m.Returned, m.Mark, m.Started, m.Done, m.Failed
 
 
 class Faults:
@@ -24,6 +28,9 @@ class Faults:
             self._kinds += [self._crash, self._vanish, self._crash_loop, self._kill_root, self._lose_packets]
             self._kinds += [self._partition, self._partition, self._delay, self._reconnect, self._pause]
         self._kinds.append(self._pause)
+        if rng.random() < 0.5:  # A few kinds, often, reach states that a mix of all seldom does.
+            self._kinds = rng.sample(self._kinds, 2)
+        self._ambushes: list[type] = []
 
     def transit(self, sender: Process, receiver: Process) -> float | None:
         now, random = self._world.clock.now, self._rng.random
@@ -33,10 +40,23 @@ class Faults:
             return None
         return random() * (15.0 if self._slow.get(sender.name, 0.0) > now else self._latency)
 
-    def strike(self) -> None:
+    def lie_in_wait(self) -> None:
+        """Strike at one end of a link just as a message of some kind is on it."""
+        self._ambushes.append(self._rng.choice(_DELICATE))
+
+    def sent(self, sender: Process, packet: Packet) -> None:
+        for kind in self._ambushes:
+            if any(isinstance(message, kind) for message in packet.messages):
+                self._ambushes.remove(kind)
+                peer = sender.parent if packet.node == sender.name else self._world.incarnations[packet.node][-1]
+                delay = self._rng.choice([0.0, 2 * self._latency * self._rng.random()])
+                self._world.clock.after(delay, self.strike, self._rng.choice([sender, peer]))
+                return
+
+    def strike(self, victim: Process | None = None) -> None:
         """Something goes wrong, now."""
         if alive := [process for process in self._world.processes() if process.alive]:
-            kind, victim = self._rng.choice(self._kinds), self._rng.choice(alive)
+            kind, victim = self._rng.choice(self._kinds), victim if victim in alive else self._rng.choice(alive)
             name = kind.__name__[1:].replace("_", " ")
             self.struck[name] += 1
             self._narrate(f"FAULT: {name} ({victim})")
@@ -102,7 +122,8 @@ class Faults:
     def _reconnect(self, victim: Process) -> None:
         """A connection breaks, and is made again in a moment."""
         child, parent = self._link(victim)
-        self._cuts.update(dict.fromkeys([(child, parent), (parent, child)], self._world.clock.now + 0.2))
+        for way in (child, parent), (parent, child):
+            self._cuts[way] = max(self._cuts.get(way, 0.0), self._world.clock.now + 0.2)
 
     def _delay(self, victim: Process) -> None:
         self._slow[victim.name] = self._world.clock.now + self._rng.uniform(0, 3)

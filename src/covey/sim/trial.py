@@ -5,6 +5,7 @@ from random import Random
 
 from covey.core import events as e
 from covey.model import requests as r
+from covey.model.records import Tally
 from covey.model.tasks import Block
 from covey.sim.checks import Checks
 from covey.sim.clock import Clock
@@ -41,10 +42,10 @@ class Trial:
         for moment in moments:
             self._clock.at(moment, self._act, rng.randrange(len(self._users)))
         self._pending = len(moments)
-        for _ in range(rng.choice([1, 2, 3, 5, 8]) if faulty else 0):
+        for _ in range(rng.choice([1, 2, 4, 7, 12]) if faulty else 0):
             # Most harm is done soon after a submission, or while an earlier fault is being mended.
             moments.append(rng.choice(moments) + rng.choice([0.03, 0.5, 3.0, 12.0]) * rng.random())
-            self._clock.at(moments[-1], self.faults.strike)
+            self._clock.at(moments[-1], rng.choice([self.faults.strike, self.faults.lie_in_wait]))
         self._calm = max(moments)
 
     def run(self) -> None:
@@ -57,7 +58,7 @@ class Trial:
             if not world.root.alive:
                 clock.run(clock.now + self._rng.choice([0.0, 0.5, 0.5, 4.0, 20.0]))
                 self._narrate("RESUME")
-                self.checks.tally = type(self.checks.tally)()
+                self.checks.tally = Tally()
                 self.checks.check_replay()
                 world.start()
             if not self._pending and clock.now >= self._calm and self._closed is not world.root:
@@ -116,3 +117,6 @@ class Trial:
             for action in actions:
                 self._narrate(f"{process} -> {action}")
         self.checks.turned(process, events, actions)
+        for action in actions:
+            if isinstance(action, e.SendUp | e.SendDown):
+                self.faults.sent(process, action.packet)

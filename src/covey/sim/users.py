@@ -63,7 +63,7 @@ class Connection:
     def _submit(self, known: list[Job]) -> None:
         rng = self._rng
         collect = rng.random() < 0.6
-        max_failures = rng.choice([0, 0, 0, 0, 1, 2])
+        max_failures = rng.choice([1, 2, 9]) if rng.random() < self._workload.caution else 0
         jobs = [self._workload.draw_job(self._context, collect) for _ in range(rng.randint(1, 3))]
         tasks = []
         for job in jobs:

@@ -50,13 +50,15 @@ class Workload:
         self.mended = False  # the user has mended what was broken, for a rescue run
         names = [plan.name for plan in settings.plan.walk() if plan.hardware]
         self._sick = rng.choice(names) if rng.random() < 0.15 else None
-        self._trouble = rng.choice([0.0, 0.15, 0.4])
+        self._trouble = rng.choice([0.0, 0.15, 0.5])
+        self.caution = rng.choice([0.0, 0.2, 0.8])  # how many submissions have `max_failures`
 
     def draw_job(self, context: str, collect: bool) -> Job:
         rng = self._rng
         fate = rng.choice(_FATES) if rng.random() < self._trouble else "good"
-        seconds = rng.choice([0.0005, 0.0005, 0.01, 0.3, 1.0, 3.0])
+        seconds = rng.choice([0.0005, 0.0005, 0.0005, 0.01, 0.01, 0.3, 0.3, 1.0, 1.0, 3.0, 30.0])
         count = rng.choice([1, 1, 2, 5, 12] if seconds > 0.1 or fate != "good" else [1, 3, 12, 40])
+        count = min(count, 2) if seconds > 10 else count
         limited = fate == "hangs" or rng.random() < 0.1
         template = Template(
             Function(b"", f"f{seconds}") if collect else Command(((b"c%g" % seconds,),)),

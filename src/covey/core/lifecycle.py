@@ -1,0 +1,267 @@
+"""The root's tasks, from their submission to their end.
+
+- Every task ends exactly once, in `_end`. The record of it is written before anybody is told.
+- An unended task is blocked in the graph, or waits for a run-wide resource, or is with the dispatcher.
+- Only the root hands a task out again, always in a new epoch, which is written first. Each incarnation of the
+  root has epochs of its own, so a record that a power cut has lost cannot lead to one epoch being used twice.
+- A task is cancelled only if a client asked, or its submission ran out of `max_failures`.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from covey.core.clients import Clients
+from covey.core.dispatcher import Dispatcher, News
+from covey.core.events import Action, Write
+from covey.core.graph import Gate, Graph
+from covey.core.history import History
+from covey.core.rations import Rations
+from covey.core.retries import LOSSES, Retries
+from covey.model import messages as m
+from covey.model.nodes import Node, why_unfit
+from covey.model.ranges import RangeMap
+from covey.model.records import Ended, Requeued, Settings, Submitted, by_id, state_of
+from covey.model.tasks import Block, Failure, Needs, Span, Tasks
+
+_EPOCHS = 1 << 24  # for each incarnation of the root
+
+
+class _Budget:
+    """How many more failures a submission may have."""
+
+    def __init__(self, first: int, end: int, left: int) -> None:
+        self.span, self.left = (first, end), left
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        node: Node,
+        incarnation: int,
+        settings: Settings,
+        heard: Callable[[News], None],
+        actions: list[Action],
+        now: float,
+    ) -> None:
+        self.graph = Graph()
+        self.clients = Clients(self.graph)
+        self.below = Dispatcher(settings.plan, settings, self, heard, now)
+        self.nodes = {each.name: each for each in (node, *self.below.nodes())}
+        self.retries = Retries(self.nodes)
+        self.running: RangeMap[None] = RangeMap()
+        self._rations = Rations(dict(settings.resources))
+        self._capacities = list({each.capacity: None for each in self.nodes.values() if each.capacity})
+        self._epoch = (incarnation - 1) * _EPOCHS
+        self._budgets: RangeMap[_Budget] = RangeMap()
+        self._doomed: deque[tuple[Gate, int]] = deque()  # gates, each with a dependency that did not succeed
+        self._actions = actions
+
+    def check(self) -> None:
+        below = self.below
+        below.check()
+        held = self.graph.blocked.size + len(self._rations.queue) + len(below.queue) + below.placed.size
+        assert held == self.graph.live, "a task is nowhere, or in two places"
+        assert not any(below.placed.gaps(*span[:2]) for span in self.running), "a task runs, and is not handed down"
+
+    # From the root.
+
+    def resume(self, history: History) -> None:
+        """Keep what succeeded or was cancelled by a user. What was handed out may still be running: audit it."""
+        graph = self.graph
+        graph.next_id = history.next_id
+        self.below.contexts.update((context.key, context) for context in history.contexts)
+        self._actions += map(Write, history.adopted)
+        for first, end, record in history.ended:
+            if record.failure is None or record.failure.cause == "cancelled":
+                for span in history.unproven.gaps(first, end) if history.unproven else [(first, end)]:
+                    graph.end(*span, state_of(record.failure))
+        for first, end, most in history.budgets:
+            self._budgets.put(first, end, _Budget(first, end, most))
+        suspects: list[Block] = []
+        for block, tasks in [item for span in graph.ended.gaps(1, graph.next_id) for item in history.blocks(*span)]:
+            for first, end, record in history.ended.get(block.first, block.end):
+                ran = record.failure is None or bool(record.failure.node)
+                self._admit(self._requeue(block.part(first, end), ran), tasks)
+            for span in history.ended.gaps(block.first, block.end):
+                if any(graph.ended.gaps(first, first + count) for first, count in _dependencies(tasks)):
+                    self._admit(self._requeue(block.part(*span), ran=False), tasks)
+                else:
+                    self._admit(block.part(*span), tasks, suspects.append)
+        for block in suspects:
+            self._rations.take(block.template.needs, block.count)
+            for first, end, _ in history.running.get(block.first, block.end):
+                self.running.put(first, end, None)
+        waiting = list(self.below.queue)
+        self.below.start_over(suspects, paused=False)
+        for block in waiting:
+            self.below.enqueue(block)
+
+    def submit(self, first: int, submitted: list[Tasks], max_failures: int) -> None:
+        """The graph has these ids already, and every id within the tasks is absolute."""
+        self._actions.append(Write(Submitted(first, self._epoch, submitted, max_failures)))
+        if max_failures:
+            self._budgets.put(first, self.graph.next_id, _Budget(first, self.graph.next_id, max_failures))
+        for tasks in submitted:
+            self._admit(Block(tasks.template, first, tasks.count, tasks.args, tasks.index, self._epoch), tasks)
+            first += tasks.count
+
+    def mark(self, spans: list[Span], mark: int) -> None:
+        if mark != m.LEND:
+            for span in spans:
+                blocked = [gate.block.part(first, end) for first, end, gate in self.graph.blocked.take(*span)]
+                for block in blocked + self._rations.queue.remove(*span):
+                    self._cancelled(block, block.first, block.end, mark)
+        self.below.mark(spans, mark)
+
+    def advance(self) -> None:
+        """Do what this turn's events have made possible."""
+        below, graph = self.below, self.graph
+        if below.auditing and (missing := below.finish_audit()) is not None:
+            for block in missing:
+                self.failed(block, block.first, block.end, Failure("lost"), 0, 0)
+        while self._doomed:
+            gate, id = self._doomed.popleft()
+            for block in graph.unblock(gate):
+                verb = "failed" if graph.ended.at(id) == "failed" else "was cancelled"
+                self._end(block, block.first, block.end, Failure("dependency", f"task {id} {verb}"))
+        if len(self._rations.queue):
+            for block in self._rations.release():
+                below.enqueue(block)
+
+    # Through the graph.
+
+    def _admit(self, block: Block, tasks: Tasks, ready: Callable[[Block], None] | None = None) -> None:
+        """Put new tasks behind a gate, or in the queue."""
+        needs = block.template.needs
+        if reason := self._why_unfit(needs):
+            self._end(block, block.first, block.end, Failure("unfit", reason))
+            return
+        if tasks.after or tasks.inputs:
+            graph = self.graph
+            gate = Gate(block, [value or by_id(id) for id, value in tasks.inputs])
+            gate.missing, bad = graph.wait([(id, id + count) for id, count in tasks.after], (gate, None))
+            for position, (id, value) in enumerate(tasks.inputs):
+                if value is None:
+                    missing, failed = graph.wait([(id, id + 1)], (gate, position))
+                    gate.missing, bad = gate.missing + missing, bad or failed
+            if gate.missing or bad:
+                graph.blocked.put(block.first, block.end, gate)
+                if bad:
+                    gate.missing += 1  # so that it never opens
+                    self._doomed.append((gate, bad))
+                return
+            block = replace(block, inputs=gate.inputs or None)
+        (ready or self._enqueue)(block)
+
+    def _why_unfit(self, needs: Needs) -> str | None:
+        for capacity in self._capacities:
+            if capacity.slots(needs):
+                return self._rations.why_unfit(needs) if needs.resources else None
+        return why_unfit(needs, self._capacities)
+
+    def _enqueue(self, block: Block) -> None:
+        if block.template.needs.resources:
+            self._rations.queue.push(block)
+        else:
+            self.below.enqueue(block)
+
+    def _requeue(self, block: Block, ran: bool, needs: Needs | None = None) -> Block:
+        template = replace(block.template, needs=needs) if needs else block.template
+        epoch, attempt = max(block.epoch + 1, self._epoch), block.attempt + ran
+        self._actions.append(Write(Requeued(block.first, block.end, epoch, attempt, template.needs)))
+        return replace(block, template=template, epoch=epoch, attempt=attempt)
+
+    def _end(
+        self, block: Block, first: int, end: int, failure: Failure | None, values: list[bytes] | None = None
+    ) -> None:
+        self._actions.append(Write(Ended(first, end, block.epoch, failure)))
+        for name in self.retries.forget(first, end, failure is None):
+            self.below.send_toward(m.SetAside(name))
+        for low, high, listeners in self.graph.end(first, end, state_of(failure)):
+            part = values[low - first : high - first] if values and high - low < len(values) else values
+            for listener in listeners:
+                if isinstance(listener, tuple):
+                    self._satisfy(*listener, low, high, failure, part)
+                else:
+                    self.clients.ended(listener, low, high, failure, part)
+
+    def _satisfy(
+        self, gate: Gate, input: int | None, first: int, end: int, failure: Failure | None, values: list[bytes] | None
+    ) -> None:
+        if failure:
+            self._doomed.append((gate, first))
+            return
+        if values and input is not None:
+            gate.inputs[input] = values[0]
+        gate.missing -= end - first
+        if not gate.missing:
+            for block in self.graph.unblock(gate):
+                self._enqueue(replace(block, inputs=gate.inputs) if gate.inputs else block)
+
+    def _cancelled(self, block: Block, first: int, end: int, mark: int) -> None:
+        """A resumed run takes up what was halted, but not what a user has cancelled."""
+        halted = not mark & m.KILL and self._is_halted(first)
+        self._end(block, first, end, Failure("halted", "too many tasks failed") if halted else Failure("cancelled"))
+
+    def _is_halted(self, id: int) -> bool:
+        budget = self._budgets.at(id)
+        return budget is not None and budget.left <= 0
+
+    # From the dispatcher.
+
+    def started(self, block: Block, first: int, end: int) -> None:
+        self.running.assign(first, end, None)
+        self.clients.started(first, end)
+
+    def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
+        self.running.take(first, end)
+        self._rations.take(block.template.needs, first - end)
+        self._end(block, first, end, None, values)
+
+    def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None:
+        self._rations.take(block.template.needs, first - end)
+        unrun = failure.cause in ("lost", "cancelled")  # A launcher also cancels what it has been told to drop.
+        if mark & m.KILL or (mark & m.WITHDRAW and unrun):
+            self.running.take(first, end)
+            self._cancelled(block, first, end, mark)
+        elif unrun:
+            self._lost(block.part(first, end), failure)
+        else:
+            self.running.take(first, end)
+            self._attempt_failed(block.part(first, end), failure, streak)
+        if block.template.cautious and failure.node:
+            self.below.send_toward(m.Proceed(failure.node, first))
+
+    def _lost(self, block: Block, failure: Failure) -> None:
+        for span in self.running.gaps(block.first, block.end):
+            self._retry(block.part(*span), ran=False)
+        for first, end, _ in self.running.take(block.first, block.end):
+            for id in range(first, end):
+                if self.retries.after_loss(id):
+                    self._retry(block.part(id, id + 1), ran=True)
+                else:
+                    self._end(block, id, id + 1, Failure("lost", f"was lost {LOSSES} times", node=failure.node))
+
+    def _attempt_failed(self, block: Block, failure: Failure, streak: int) -> None:
+        if failure.shared:  # Try it alone, at no charge, to learn whether it was to blame.
+            self._retry(replace(block, template=replace(block.template, executor="process")), ran=True)
+        elif needs := self.retries.after_failure(block.first, block.template, failure, streak):
+            self._retry(block, ran=True, needs=needs)
+        else:
+            self._end(block, block.first, block.end, failure)
+            if budget := self._budgets.at(block.first):
+                budget.left -= 1
+                if budget.left == 0:
+                    self.mark([budget.span], m.WITHDRAW)
+
+    def _retry(self, block: Block, ran: bool, needs: Needs | None = None) -> None:
+        if self._is_halted(block.first):
+            self._cancelled(block, block.first, block.end, m.WITHDRAW)
+        else:
+            self._enqueue(self._requeue(block, ran, needs))
+
+
+def _dependencies(tasks: Tasks) -> list[tuple[int, int]]:
+    return [*tasks.after, *((id, 1) for id, value in tasks.inputs if value is None)]
