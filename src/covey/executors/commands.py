@@ -7,8 +7,10 @@ from time import time
 import msgspec
 
 from covey.core.events import Event, Kill, Ran, Sampled, Start, Wrote
-from covey.executors.spawner import Station
+from covey.executors.spawner import Whereabouts
+from covey.model.nodes import Hardware
 from covey.model.tasks import Failure
+from covey.store.rundir import RunDir
 from covey.system import processes
 from covey.system.channel import Channel
 from covey.system.loop import Loop
@@ -19,8 +21,8 @@ _decode = msgspec.msgpack.Decoder(Ran | Wrote | Sampled).decode
 
 
 class Commands:
-    def __init__(self, loop: Loop, station: Station, post: Callable[[Event], None]) -> None:
-        self._loop, self._station, self._post = loop, station, post
+    def __init__(self, loop: Loop, run: RunDir, node: str, hardware: Hardware, post: Callable[[Event], None]) -> None:
+        self._loop, self._where, self._post = loop, Whereabouts(os.fsencode(run.path), node, hardware), post
         self._most = min(_SPAWNERS, len(os.sched_getaffinity(0)))
         self._spawners: list[_Spawner] = []
 
@@ -30,7 +32,7 @@ class Commands:
         spawner = min(self._spawners, key=lambda each: (len(each.slots), each.core != core), default=None)
         if spawner is None or len(spawner.slots) >= (1 if len(self._spawners) < self._most else _SLOTS):
             spawner = _Spawner(self._loop, self._post, self._spawners.remove)
-            spawner.channel.send(self._station)
+            spawner.channel.send(self._where)
             self._spawners.append(spawner)
         spawner.core = core
         spawner.slots.add(order.slot)
@@ -41,9 +43,10 @@ class Commands:
             if order.slot in spawner.slots:
                 spawner.channel.send(order)
 
-    def close(self) -> None:
+    def close(self) -> list[int]:
         for spawner in self._spawners:
             spawner.channel.close()
+        return []
 
 
 class _Spawner:

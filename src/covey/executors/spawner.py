@@ -25,7 +25,7 @@ from covey.system.loop import Loop
 _INLINE = 16 << 10  # of output, that travels with a result
 
 
-class Station(Data, tag=True):
+class Whereabouts(Data, tag=True):
     """The first message to a spawner."""
 
     dir: bytes
@@ -40,9 +40,9 @@ class Spawner:
         self.loop = Loop()
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.batches: dict[int, _Batch] = {}
-        self.station: Station
+        self.where: Whereabouts
         self._cpus: tuple[int, ...] = ()
-        self._decode = msgspec.msgpack.Decoder(Station | Start | Kill).decode
+        self._decode = msgspec.msgpack.Decoder(Whereabouts | Start | Kill).decode
         self.orders = Channel(self.loop, 0, 0, self._on_order, lambda: None)
 
     def _on_order(self, data: bytes) -> None:
@@ -50,8 +50,8 @@ class Spawner:
         if isinstance(order, Start):
             batch = self.batches[order.slot] = _Batch(self, order)
             batch.advance()
-        elif isinstance(order, Station):
-            self.station = order
+        elif isinstance(order, Whereabouts):
+            self.where = order
         elif order.slot in self.batches:
             self.batches[order.slot].kill()
 
@@ -67,16 +67,14 @@ class _Batch:
 
     def __init__(self, spawner: Spawner, order: Start) -> None:
         self._spawner, self._order = spawner, order
-        station, template = spawner.station, order.blocks[0].template
+        where, template = spawner.where, order.blocks[0].template
         own = {
-            b"COVEY_DIR": station.dir,
-            b"COVEY_NODE": station.node.encode(),
+            b"COVEY_DIR": where.dir,
+            b"COVEY_NODE": where.node.encode(),
             b"COVEY_SPAWNER": b"%d" % os.getpid(),
         }
-        self._env = overlay(
-            task_environment(order.context, template, order.booking, station.hardware, own), template.env
-        )
-        self._cpus = cpus_of(station.hardware, order.booking)
+        self._env = overlay(task_environment(order.context, template, order.booking, where.hardware, own), template.env)
+        self._cpus = cpus_of(where.hardware, order.booking)
         self._tasks = ((block, offset) for block in order.blocks for offset in range(block.count))
         self._programs: dict[tuple[bytes, bytes | None], bytes] = {}
         self._start = time()
@@ -125,7 +123,7 @@ class _Batch:
         if template.needs.ranks:
             from covey.executors.mpi import mpi_command
 
-            words, env = mpi_command(words, env, template, self._order.booking, spawner.station.hardware, pin=True)
+            words, env = mpi_command(words, env, template, self._order.booking, spawner.where.hardware, pin=True)
             program = self._find(words[0], env)
         spawner.pin(self._cpus)
         fds = {0: spawner.null, 1: self._pipes[0][1], 2: self._pipes[1][1]}
@@ -164,7 +162,7 @@ class _Batch:
             self._finish(failure)
             return
         streams = (self._streams[0], self._streams[1]) if self._printed <= _INLINE else None
-        value = CommandValue(self._id, self._block.epoch, self._spawner.station.node, streams)
+        value = CommandValue(self._id, self._block.epoch, self._spawner.where.node, streams)
         self._values.append(COMMAND + encode(value) if self._block.template.collect else b"")
         self.advance()
 

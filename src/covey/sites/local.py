@@ -7,25 +7,14 @@ from collections.abc import Sequence
 from covey.model.nodes import Capacity, Hardware, Plan
 from covey.sites.cpus import by_domain, granted_cores, granted_memory, thread_rank
 from covey.sites.gpus import find_gpus
-from covey.sites.pilots import options_of
+from covey.sites.pilots import local_nodes
 
 _claims: list[socket.socket] = []
 
 
-def count_launchers(max_workers: int | None, pilots: Sequence[str]) -> int:
-    return len(_wishes(max_workers, pilots))
-
-
-def _wishes(max_workers: int | None, pilots: Sequence[str]) -> list[dict[str, int]]:
-    wishes = [] if pilots and not max_workers else [{"cores": max_workers} if max_workers else {}]
-    for options in map(options_of, pilots):
-        wishes += [options] * options.get("nodes", 1)
-    return wishes
-
-
 def plan_launchers(max_workers: int | None, pilots: Sequence[str]) -> list[Plan]:
     """Share the machine out. What a pilot asks beyond it is pretended, and then nothing is pinned."""
-    wishes = _wishes(max_workers, pilots)
+    wishes = local_nodes(max_workers, pilots)
     cores, memory = granted_cores(), granted_memory()
     vendor, gpus = find_gpus(os.environ)
     counts = [wish.get("cores", max(1, cores // len(wishes))) for wish in wishes]

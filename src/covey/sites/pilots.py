@@ -1,6 +1,6 @@
 """Pilots as users write them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from covey.model import limits
 from covey.model.errors import InputError, unknown
@@ -50,5 +50,9 @@ def parse_pilot(text: str) -> Pilot:
     return Pilot(kind.strip(), **options)
 
 
-def options_of(text: str) -> dict[str, int]:
-    return parse_pilot(text)._options
+def local_nodes(max_workers: int | None, pilots: Sequence[str]) -> list[dict[str, int]]:
+    """What is asked of each launcher on this machine. With pilots, the run has one of its own only on request."""
+    wishes = [] if pilots and not max_workers else [{"cores": max_workers} if max_workers else {}]
+    for pilot in map(parse_pilot, pilots):
+        wishes += [pilot._options] * pilot._options.get("nodes", 1)
+    return wishes

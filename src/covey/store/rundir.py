@@ -1,7 +1,9 @@
 """The run directory: where its files lie, and the small ones that say who is running it."""
 
 import os
+import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TypeVar
 
@@ -10,6 +12,7 @@ import msgspec
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import ROOT, Node
 from covey.model.records import Tally
+from covey.model.requests import PROTOCOL
 from covey.model.tasks import Data
 from covey.store.journal import VERSION, pack_frame, unpack_frame
 from covey.system.processes import Identity
@@ -17,6 +20,9 @@ from covey.system.processes import Identity
 HOME = ".covey"
 PULSE = 10.0
 """A live root rewrites its tally this often, so that other hosts can tell that it lives."""
+
+VERSIONS = f"protocol {PROTOCOL} on Python {sys.version_info.major}.{sys.version_info.minor}"
+"""What two processes must share to work together. Pickled code runs only on the Python that made it."""
 
 T = TypeVar("T")
 
@@ -32,12 +38,13 @@ class Setup(msgspec.Struct, frozen=True):
     standing: bool = False  # made by `covey start`: it goes on when it has nothing to do
 
 
-class Presence(Data):
+class Presence(msgspec.Struct, frozen=True):
     """One incarnation of a node."""
 
     process: Identity
     address: str = ""  # where its children connect
     door: str = ""  # where clients on its host connect
+    versions: str = VERSIONS
 
 
 class _Status(Data):
@@ -136,6 +143,20 @@ class RunDir:
             return number, self._load(f"nodes/{node}.{number}", Presence)
         except RunError:
             return number, None
+
+    def presences(self) -> Iterator[tuple[str, Presence]]:
+        """Every incarnation of every node, in the order of their names."""
+        with suppress(FileNotFoundError):
+            for file in sorted(os.listdir(self / "nodes")):
+                with suppress(RunError):  # still being written
+                    if presence := self._load(f"nodes/{file}", Presence):
+                        yield file.rpartition(".")[0], presence
+
+    def has_ended(self) -> bool:
+        """Whether the newest root has closed the run, as opposed to dying or still running it."""
+        number = self.latest(ROOT)[0]
+        tally = self.tally(number)
+        return not number or (tally is not None and tally.state != "running")
 
     def claim(self, node: str, number: int, presence: Presence) -> bool:
         try:

@@ -38,6 +38,19 @@ def receive_blocking(file: IO[bytes]) -> bytes | None:
     return data if len(data) == length else None
 
 
+def split_frames(buffer: bytearray) -> list[bytes]:
+    """Take the whole messages off the front of a buffer."""
+    messages, at = [], 0
+    while len(buffer) - at >= _LENGTH.size:
+        end = at + _LENGTH.size + _LENGTH.unpack_from(buffer, at)[0]
+        if end > len(buffer):
+            break
+        messages.append(bytes(buffer[at + _LENGTH.size : end]))
+        at = end
+    del buffer[:at]
+    return messages
+
+
 def read_available(fd: int, most: int = _CHUNK) -> bytes | None:
     """What a non-blocking descriptor has: None if nothing yet, and empty at its end."""
     try:
@@ -84,17 +97,13 @@ class Channel:
         data = None if self.closed else read_available(self._source)
         if data is None:
             return False
-        buffer, at = self._incoming, 0
+        buffer = self._incoming
         buffer += data
-        while len(buffer) - at >= _LENGTH.size and not self.closed:
-            end = at + _LENGTH.size + _LENGTH.unpack_from(buffer, at)[0]
-            if end - at > limits.MESSAGE_BYTES:
-                data = b""
-            if end > len(buffer):
-                break
-            message, at = bytes(buffer[at + _LENGTH.size : end]), end
-            self._on_message(message)
-        del buffer[:at]
+        for message in split_frames(buffer):
+            if not self.closed:
+                self._on_message(message)
+        if len(buffer) >= _LENGTH.size and _LENGTH.unpack_from(buffer)[0] > limits.MESSAGE_BYTES:
+            data = b""
         if not data and not self.closed:
             self.close()
             self._on_end()

@@ -65,6 +65,16 @@ def _born(pid: int) -> int | None:
     return int(fields[19]) if fields else None
 
 
+def is_running(pid: int) -> bool:
+    return bool(_stat(pid))
+
+
+def wait_until(condition: Callable[[], object], timeout: float) -> None:
+    start = time.monotonic()
+    while not condition() and (waited := time.monotonic() - start) < timeout:
+        time.sleep(0.001 + waited / 20)
+
+
 def python_command(module: str, *flags: str) -> list[str]:
     """Run `main` of one of covey's modules. No file in the working directory can shadow an import."""
     home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))

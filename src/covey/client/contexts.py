@@ -1,0 +1,72 @@
+"""Where a submitter stands: its directory, its environment, and how many tasks deep it is."""
+
+import os
+import sys
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from covey.executors.environment import ALL_MASKS
+from covey.model.errors import InputError
+from covey.model.tasks import Context, Template
+from covey.system.channel import encode
+
+# The dictionary behind os.environ, which is compared in a fiftieth of the time that the mapping takes.
+_ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+# A task that submits tasks passes on neither its identity nor its place in an MPI world.
+_OF_ONE_TASK = (
+    *(b"COVEY_" + name for name in (b"TASK_ID", b"ATTEMPT", b"NODE", b"LEVEL", b"SPAWNER", b"WORKER", b"DIR")),
+    *(b"PMI_", b"PMIX_RANK", b"PMIX_NAMESPACE", b"PMIX_SERVER_", b"OMPI_COMM_WORLD_", b"MPI_LOCAL"),
+)
+
+
+def take_context(path: tuple[bytes, ...] = (), initializer: bytes | None = None) -> Context:
+    cwd, env = working_directory(), environment()
+    key = sha256(encode((cwd, sorted(env.items()), path, initializer))).hexdigest()[:16]
+    return Context(key, cwd, env, path, initializer)
+
+
+class Surroundings:
+    """How a Python program's directory and environment have changed since its first task.
+
+    Changes travel with each task. A new context would do as well, but would need new workers.
+    """
+
+    def __init__(self, base: Template, path: tuple[bytes, ...]) -> None:
+        self.path = path
+        self.template = self._base = base
+        self._start = self._cwd = working_directory()
+        self._env = environment()
+        self._raw = _ENVIRON.copy()
+
+    def refresh(self) -> Template:
+        """The same object for as long as nothing changes."""
+        if (cwd := working_directory()) != self._cwd or self._raw != _ENVIRON:
+            self._cwd, self._raw = cwd, _ENVIRON.copy()
+            env = environment()
+            names = sorted((env.keys() | self._env.keys()) - {b"OMP_NUM_THREADS", *ALL_MASKS})
+            changes = {name: env.get(name) for name in names if env.get(name) != self._env.get(name)}
+            own = tuple((dict(self._base.env) | changes).items())
+            self.template = replace(self._base, env=own, cwd=self._base.cwd if cwd == self._start else cwd)
+        return self.template
+
+
+def search_path() -> tuple[bytes, ...]:
+    return tuple(os.fsencode(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str))
+
+
+def working_directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except FileNotFoundError:
+        raise InputError("the working directory has been removed; change to one that exists") from None
+
+
+def environment() -> dict[bytes, bytes]:
+    return {name: value for name, value in os.environb.items() if not name.startswith(_OF_ONE_TASK)}
+
+
+def nesting_level() -> int:
+    """That of the tasks which a command submits."""
+    level = os.environ.get("COVEY_LEVEL", "")
+    return int(level) + 1 if level.isdecimal() else 0

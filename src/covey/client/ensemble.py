@@ -1,0 +1,157 @@
+"""The Ensemble: an executor that owns a run, or is connected to one."""
+
+import atexit
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any
+
+from covey.client.connection import Connection
+from covey.client.futures import TaskFuture
+from covey.client.session import Session
+from covey.client.setups import make_setup
+from covey.client.views import View
+from covey.model.errors import InputError
+from covey.model.messages import KILL, Mark
+from covey.model.ranges import merge_spans
+from covey.model.requests import Wait
+from covey.model.tasks import Template
+from covey.model.units import parse_count
+from covey.sites.pilots import Pilot
+from covey.store.rundir import RunDir, Setup
+
+_sessions: set[Session] = set()
+
+
+class Ensemble(View):
+    """A `concurrent.futures.Executor` over this machine, or over `pilots`.
+
+    `max_workers` is the number of cores to use here. `dir` keeps the run; without it, one that succeeds leaves no
+    files. `resources` are the run's totals of named things, such as licences. `initializer(*initargs)` runs once
+    in each worker.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        dir: str | os.PathLike[str] | None = None,
+        pilots: Iterable[Pilot | str] = (),
+        depth: int | None = None,
+        resources: Mapping[str, int] | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+    ) -> None:
+        setup = make_setup(max_workers, pilots, depth, resources)
+        pickled = None
+        if initializer is not None:
+            from covey.client.pickling import pickle_initializer
+
+            if not callable(initializer):
+                raise TypeError("initializer must be a callable")
+            pickled = pickle_initializer(initializer, tuple(initargs))
+        run = _create(dir, setup)
+        connection = Connection.start(run, attached=True, temporary=dir is None)
+        self._join(connection, pickled, owner=True, temporary=dir is None)
+
+    def _join(self, connection: Connection, initializer: bytes | None, owner: bool, temporary: bool) -> None:
+        from covey.client.submitter import Submitter  # It loads cloudpickle, while the root starts.
+
+        run = connection.run
+
+        def on_end() -> None:
+            tally = run.tally(1) if temporary else None
+            if tally and not tally.failed and not tally.waiting and tally.state != "running":
+                run.remove()
+            _sessions.discard(session)
+
+        session = Session(connection, owner, on_end)
+        _sessions.add(session)
+        super().__init__(Submitter(session, initializer), Template(), (), None)
+        weakref.finalize(self, session.close).atexit = False
+
+    @property
+    def dir(self) -> str:
+        """The run directory."""
+        return self._submitter.session.run.path
+
+    def future(self, id: int) -> TaskFuture[Any]:
+        """A future of any task of the run, whoever submitted it."""
+        return self._submitter.session.watch(parse_count(id, 1, 1 << 53))
+
+    def cancel(self, *futures: TaskFuture[Any]) -> None:
+        """Cancel tasks, running ones too, and wait until they have gone. Those that have ended stay as they are."""
+        unended = [future for future in self._futures(futures) if not future.done()]
+        if spans := merge_spans((future.id, future.id + 1) for future in unended):
+            session = self._submitter.session
+            session.send(Mark(spans, KILL))
+            for future in unended:
+                if future._group.session is session:
+                    session.wait(future.done)
+                else:
+                    session.ask(lambda ticket: Wait(ticket, spans))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more tasks. An ensemble that owns its run ends it once all its tasks have ended."""
+        session = self._submitter.session
+        if cancel_futures:
+            session.cancel_waiting()
+        session.close()
+        if wait:
+            _finish(session)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._submitter.session.stop()
+        self.shutdown()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A task that is given the ensemble gets a connection to its run."""
+        return connect, (self.dir,)
+
+    def __repr__(self) -> str:
+        return f"<Ensemble in {self.dir}>"
+
+
+def connect(dir: str | os.PathLike[str] | None = None) -> Ensemble:
+    """An Ensemble on a live run: by default the one that this is a task of, or else the newest under `.covey`.
+
+    Shutting it down waits for its own tasks, and leaves the run going.
+    """
+    ensemble = Ensemble.__new__(Ensemble)
+    ensemble._join(Connection.open(RunDir.find(dir)), None, owner=False, temporary=False)
+    return ensemble
+
+
+def _create(dir: str | os.PathLike[str] | None, setup: Setup) -> RunDir:
+    try:
+        return RunDir.create(dir, setup)
+    except InputError:
+        if dir is not None:
+            raise
+        import tempfile  # A process pool works in a directory that cannot be written, and so must this.
+
+        return RunDir.create(tempfile.mkdtemp(prefix="covey-"), setup)
+
+
+def _finish(session: Session) -> None:
+    try:
+        session.join()
+    except KeyboardInterrupt:
+        session.stop()
+        session.join()
+        raise
+
+
+@atexit.register
+def _finish_all() -> None:
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+    for session in list(_sessions):
+        if interrupted:
+            session.stop()
+        session.close()
+        _finish(session)

@@ -1,0 +1,68 @@
+"""From what the root reports of a task to what its future holds, and to what its client shows."""
+
+import pickle
+import sys
+from contextlib import suppress
+from typing import Any
+
+from covey.client.groups import Failed
+from covey.model.errors import TaskFailed
+from covey.model.messages import Printed
+from covey.model.tasks import Failure
+from covey.store.results import Loader
+
+
+def load_all(loader: Loader, values: list[bytes]) -> list[Any]:
+    try:
+        return list(map(pickle.loads, values))
+    except Exception:  # One is stored elsewhere, is a command's, or is at fault.
+        return [_load(loader, value) for value in values]
+
+
+def _load(loader: Loader, value: bytes) -> Any:
+    try:
+        return loader.load(value)
+    except Exception as error:
+        error.add_note("This happened while the task's result was being unpickled.")
+        return Failed(error)
+
+
+def outcome_of(loader: Loader, id: int, failure: Failure) -> Failed:
+    if failure.cause in ("cancelled", "halted"):
+        return Failed(None)
+    stderr = failure.stderr.decode(errors="replace")
+    if failure.exception is None:
+        message = f"task {id} failed ({failure.cause}): {failure.detail}\n{stderr}".rstrip()
+        return Failed(TaskFailed(message, failure.cause, id, failure.returncode, stderr))
+    try:
+        return Failed(loader.load(failure.exception))
+    except Exception as problem:
+        error = pickle.UnpicklingError(f"task {id} raised {failure.detail}, which cannot be unpickled: {problem!r}")
+        error.add_note(stderr)
+        return Failed(error)
+
+
+class Echo:
+    """Shows what functions print, a line at a time, so that the lines of different tasks do not mix."""
+
+    def __init__(self) -> None:
+        self.unfinished: dict[tuple[int, int], bytes] = {}  # by task and stream
+
+    def show(self, printed: Printed) -> None:
+        key = printed.id, printed.stream
+        data = self.unfinished.pop(key, b"") + printed.data
+        cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 or (len(data) if len(data) > 1 << 16 else 0)
+        if cut < len(data):
+            self.unfinished[key] = data[cut:]
+        _write(printed.stream, data[:cut])
+
+    def finish(self, first: int, end: int) -> None:
+        for key in [key for key in self.unfinished if first <= key[0] < end]:
+            _write(key[1], self.unfinished.pop(key))
+
+
+def _write(number: int, data: bytes) -> None:
+    stream = sys.stdout if number == 1 else sys.stderr
+    with suppress(OSError, ValueError, AttributeError):  # Closed or missing. The journal has it.
+        stream.write(data.decode(errors="replace"))
+        stream.flush()

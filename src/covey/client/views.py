@@ -1,0 +1,152 @@
+"""The executor interface: `submit`, `map`, `command` and `options`."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from itertools import chain, islice, repeat
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec.structs import replace
+
+from covey.client.futures import TaskFuture
+from covey.client.streams import Stream
+from covey.model import limits
+from covey.model.commands import pack_values, shell_words
+from covey.model.errors import InputError, unknown
+from covey.model.options import OPTIONS, to_bytes, with_option
+from covey.model.tasks import Command, Function, Template
+from covey.store.results import CommandResult
+
+if TYPE_CHECKING:
+    from covey.client.submitter import Submitter
+
+T = TypeVar("T")
+_COMMAND = Command()
+_SLICE = 2048  # items of a sequence that are pickled in one go
+_NUMBERS = frozenset({int, float, bool})
+
+
+class View(Executor):
+    """Submits to a run with a set of options."""
+
+    def __init__(
+        self, submitter: "Submitter", options: Template, after: tuple[TaskFuture[Any], ...], parent: "View | None"
+    ) -> None:
+        self._submitter, self._options, self._after = submitter, options, after
+        self._parent = parent  # An ensemble that nobody holds is shut down.
+        self._base: Template | None = None
+        self._templates: dict[int, Template] = {}
+
+    def options(self, **options: Any) -> "View":
+        """A view whose tasks have these options too. None restores a default; `env` and `after` add up."""
+        template, after = self._options, self._after
+        for key, value in options.items():
+            if key != "after" and key not in OPTIONS:
+                raise InputError(unknown("option", key, [*OPTIONS, "after"]))
+            try:
+                if key == "after":
+                    after = () if value is None else after + self._futures(value)
+                else:
+                    template = with_option(template, key, value)
+            except InputError as error:
+                raise InputError(f"{key}: {error}") from None
+        return View(self._submitter, template, after, self)
+
+    def _futures(self, value: object) -> tuple[TaskFuture[Any], ...]:
+        futures = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+        for future in futures:
+            if not isinstance(future, TaskFuture) or future._group.session.run.path != self._submitter.session.run.path:
+                raise InputError(f"expected futures of this run, got {future!r}")
+        return futures
+
+    def _template(self, base: Template, work: Function | Command) -> Template:
+        if base is not self._base or len(self._templates) > 256:
+            self._base, self._templates = base, {}
+        template = self._templates.get(id(work))
+        if template is None:
+            own = self._options
+            env = tuple(dict(base.env + own.env).items())
+            cwd = os.path.join(base.cwd, own.cwd) if base.cwd and own.cwd else own.cwd or base.cwd
+            template = replace(own, work=work, context=base.context, collect=True, level=base.level, env=env, cwd=cwd)
+            self._templates[id(work)] = template
+        return template
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> TaskFuture[T]:
+        """Run `fn(*args, **kwargs)`. Futures among the arguments are waited for, and replaced by their results."""
+        submitter = self._submitter
+        template = self._template(submitter.base(), submitter.work(fn))
+        data, inputs = submitter.pack(args, kwargs)
+        return submitter.submit(template, data, inputs, self._after)
+
+    def command(self, command: str | Sequence[object]) -> TaskFuture[CommandResult]:
+        """Run a program: a list as it is, a string in a shell."""
+        if isinstance(command, str | bytes):
+            words = shell_words(to_bytes(command))
+        else:
+            words = list(map(to_bytes, [command] if isinstance(command, os.PathLike) else command))
+        if not words or not words[0]:
+            raise InputError("a command needs a program to run")
+        template = self._template(self._submitter.base(), _COMMAND)
+        return self._submitter.submit(template, pack_values(words), (), self._after)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[T]:
+        """As the standard `map`, with one task for each item.
+
+        With `buffersize`, at most that many items are taken ahead of the results. `chunksize` changes nothing,
+        because covey batches tasks by how long they take.
+        """
+        if chunksize < 1:
+            raise ValueError("chunksize must be >= 1.")
+        if buffersize is not None and not isinstance(buffersize, int):
+            raise TypeError("buffersize must be an integer or None")
+        if buffersize is not None and buffersize < 1:
+            raise ValueError("buffersize must be None or > 0")
+        deadline = None if timeout is None else monotonic() + timeout
+        template = self._template(self._submitter.base(), self._submitter.work(fn))
+        stream = Stream(self._submitter.session)
+        feed = self._feeder(stream, template, iterables)
+        feed(buffersize)
+        if buffersize is None:
+            return stream.results(deadline, None, 1 << 30)
+        return stream.results(deadline, feed, max(1, buffersize // 4))
+
+    def _feeder(
+        self, stream: Stream, template: Template, iterables: tuple[Iterable[Any], ...]
+    ) -> Callable[[int | None], None]:
+        """What submits the next items, or with None all that are left."""
+        only = iterables[0] if len(iterables) == 1 else None
+        calls = zip(*iterables, strict=False)
+
+        def by_range(count: int | None) -> None:
+            assert isinstance(only, range)
+            if indices := only[stream.size :][:count]:
+                if len(indices) > limits.ARRAY_TASKS:
+                    raise InputError(f"{len(indices):,} tasks are too many; the limit is {limits.ARRAY_TASKS:,}")
+                self._submitter.extend_by_range(stream, template, indices, self._after)
+
+        def by_item(count: int | None) -> None:
+            # A generator may take its time over the next item, so each of its items is submitted as it comes.
+            size = _SLICE if all(isinstance(each, list | tuple | range) for each in iterables) else 1
+            items = islice(calls, count)
+            while part := list(islice(items, size)):
+                if _NUMBERS.issuperset(map(type, chain.from_iterable(part))):
+                    self._submitter.extend(stream, template, list(map(pickle.dumps, part, repeat(5))), (), self._after)
+                    continue
+                for args in part:
+                    data, inputs = self._submitter.pack(args, {})
+                    self._submitter.extend(stream, template, [data], inputs, self._after)
+
+        small = isinstance(only, range) and max(map(abs, (only.start, only.stop, only.step))) < 1 << 62
+        return by_range if small else by_item
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """A view has nothing of its own to shut down, so `with ens.options(...)` leaves the run going."""

@@ -1,0 +1,148 @@
+"""The ZeroMQ links of one process: up to its parent, and down to its children.
+
+Both ends prove that they hold the run's key, with CURVE, before a byte is decoded. Heartbeats leave from a thread,
+so that a main loop which waits for the file system does not look dead.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import zmq
+from zmq.utils import z85
+
+from covey.core.events import ChildSent, Event, ParentSent, SendDown
+from covey.model import limits
+from covey.model.messages import Packet
+from covey.store.rundir import RunDir
+from covey.system.channel import encode
+from covey.system.loop import Loop
+
+Socket = zmq.Socket[bytes]
+_decode = msgspec.msgpack.Decoder(Packet).decode
+# As plain numbers, because arithmetic on enums is slow.
+_EVENTS, _IN, _NOW, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_QUEUE = 10_000  # packets. Beyond that they are dropped, and the gap leads to an audit.
+
+
+class Links:
+    def __init__(self, loop: Loop, run: RunDir, beat: float, post: Callable[[Event], None]) -> None:
+        self._loop, self._post = loop, post
+        self._context = zmq.Context()
+        self._parent_key, self._child_key = (z85.encode(run.secret(purpose)) for purpose in ("parent", "child"))
+        self._lock = threading.Lock()
+        self._up: Socket | None = None
+        self._down: Socket | None = None
+        self._last_up: Packet | None = None
+        self._last_down: dict[str, Packet] = {}
+        self.parent_address = ""
+        threading.Thread(target=self._keep_beating, args=(beat,), daemon=True).start()
+
+    def _socket(self, kind: int, key: bytes) -> Socket:
+        socket = self._context.socket(kind)
+        socket.curve_secretkey, socket.curve_publickey = key, zmq.curve_public(key)
+        socket.sndhwm = socket.rcvhwm = _QUEUE
+        socket.maxmsgsize = limits.MESSAGE_BYTES
+        self._loop.on_readable(socket.fileno(), self.poll)
+        return socket
+
+    def listen(self) -> str:
+        """Give the address at which children can connect."""
+        guard = self._context.socket(zmq.REP)
+        guard.bind("inproc://zeromq.zap.01")
+        self._loop.on_readable(guard.fileno(), lambda: self._check_keys(guard))
+        self._check_keys(guard)
+        down = self._socket(zmq.ROUTER, self._parent_key)
+        down.curve_server = down.router_handover = True
+        down.zap_domain = b"covey"
+        down.backlog = 4096
+        down.bind("tcp://127.0.0.1:*")
+        self._down = down
+        return down.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def _check_keys(self, guard: Socket) -> None:
+        """CURVE alone would admit anyone who knows the public key. This is the ZAP handler that does not."""
+        while _readable(guard):
+            version, request, _, _, _, mechanism, *keys = guard.recv_multipart()
+            known = mechanism == b"CURVE" and keys == [z85.decode(zmq.curve_public(self._child_key))]
+            guard.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+
+    def connect(self, address: str, node: str, epoch: int) -> None:
+        """Leave the present parent, if any, with all that it has not taken."""
+        with self._lock:
+            if self._up:
+                self._loop.forget(self._up.fileno())
+                self._up.close(linger=0)
+            self._up = self._socket(zmq.DEALER, self._child_key)
+            self._up.curve_serverkey = zmq.curve_public(self._parent_key)
+            self._up.routing_id = _route(node, epoch)
+            self._up.connect(address)
+        self.parent_address = address
+        if self._last_up:
+            self.send_up(_heartbeat(self._last_up))
+
+    def send_up(self, packet: Packet) -> None:
+        with self._lock:
+            self._last_up = packet
+            self._send_up(packet)
+
+    def send_down(self, action: SendDown) -> None:
+        with self._lock:
+            if action.packet.sequence:
+                self._last_down[action.packet.node] = _heartbeat(action.packet)
+            self._send_down(action.packet)
+
+    def _send_up(self, packet: Packet) -> None:
+        if self._up:
+            with suppress(zmq.Again):
+                self._up.send(encode(packet), _NOW)
+
+    def _send_down(self, packet: Packet) -> None:
+        if self._down:
+            self._down.send(_route(packet.node, packet.epoch), _MORE)
+            self._down.send(encode(packet), _NOW)
+
+    def poll(self) -> None:
+        """A socket's descriptor signals only changes, and a send can swallow one. So call this after every turn."""
+        with self._lock:
+            for _ in range(1000):
+                up, down = self._up and _readable(self._up), self._down and _readable(self._down)
+                if up and self._up:
+                    self._post(ParentSent(_decode(self._up.recv())))
+                if down and self._down:
+                    self._down.recv()
+                    self._post(ChildSent(_decode(self._down.recv())))
+                if not up and not down:
+                    return
+
+    def _keep_beating(self, beat: float) -> None:
+        while True:
+            time.sleep(beat)
+            with self._lock:
+                if self._last_up:
+                    self._send_up(_heartbeat(self._last_up))
+                for packet in self._last_down.values():
+                    self._send_down(packet)
+            self._loop.wake()
+
+    def close(self) -> None:
+        """Give the last packets to children a moment to leave."""
+        with self._lock:
+            if self._down:
+                self._down.close(linger=500)
+            self._up = self._down = None
+            self._context.destroy(linger=0)
+
+
+def _readable(socket: Socket) -> bool:
+    return bool(socket.get(_EVENTS) & _IN)  # type: ignore[operator]
+
+
+def _route(node: str, epoch: int) -> bytes:
+    return f"{node}.{epoch}".encode()
+
+
+def _heartbeat(last: Packet) -> Packet:
+    return Packet(last.node, last.epoch, last.session, last.sequence, [])

@@ -1,0 +1,40 @@
+"""What the root, managers and launchers all do as processes."""
+
+import gc
+import os
+import resource
+import signal
+from collections.abc import Callable
+
+from covey.core.events import Event, Interrupted
+from covey.store.rundir import Presence, RunDir
+from covey.system.loop import Loop
+from covey.system.processes import Identity
+
+
+def begin(post: Callable[[Event], None]) -> Loop:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    # Tasks inherit this limit, and some programs loop over all descriptors below it.
+    wanted = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], min(most, 1 << 16))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+    # Queues hold millions of small objects and no cycles, so frequent collections would find nothing.
+    gc.set_threshold(100_000, 20, 100)
+    loop = Loop()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        event = Interrupted(f"process {os.getpid()} got {number.name}")
+        loop.on_signal(number, lambda event=event: post(event))  # type: ignore[misc]
+    return loop
+
+
+def incarnate(run: RunDir, name: str, presence: Presence) -> int:
+    """Become the node's newest incarnation, and give its number."""
+    while not run.claim(name, number := run.latest(name)[0] + 1, presence):
+        pass
+    return number
+
+
+def end_with(loop: Loop, process: Identity, post: Callable[[Event], None], reason: str) -> None:
+    if process.is_alive:
+        loop.later(0.5, lambda: end_with(loop, process, post, reason))
+    else:
+        post(Interrupted(reason))

@@ -1,0 +1,33 @@
+import compileall
+import contextlib
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+from support import processes_of_test
+
+import covey
+
+
+def pytest_sessionstart():
+    # Every run starts several processes. Under PYTHONDONTWRITEBYTECODE each would compile covey anew.
+    compileall.compile_dir(Path(covey.__file__).parent, quiet=2)
+
+
+@pytest.fixture
+def workdir(tmp_path, monkeypatch):
+    """An empty working directory. Processes that a failing test leaves behind are killed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TEST_MARK", os.urandom(8).hex())
+    yield tmp_path
+    for process in processes_of_test():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.fixture
+def ens(workdir):
+    with covey.Ensemble(2, dir="run") as ensemble:
+        yield ensemble
+        ensemble._submitter.session.stop()  # A test that has failed may have left tasks waiting.

@@ -1,0 +1,79 @@
+"""What tests of real processes share."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+COVEY = [sys.executable, "-m", "covey"]
+
+
+def wait_for(condition, timeout=60):
+    """Give the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting for line {condition.__code__.co_firstlineno}"
+        time.sleep(0.01)
+    return value
+
+
+def hold(gate):
+    """For tasks: say that this one has started, and go on when the test makes the file `gate`."""
+    with open(f"{gate}.started", "a") as file:
+        file.write(f"{os.getpid()}\n")
+    while not os.path.exists(gate):
+        time.sleep(0.005)
+    return os.getpid()
+
+
+def holders(gate):
+    """The pids of the tasks that have come to this gate."""
+    return [int(line) for line in lines(f"{gate}.started")]
+
+
+def lines(path):
+    return Path(path).read_text().splitlines() if os.path.exists(path) else []
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def processes_of_test():
+    """All that the running test has started, at any remove. conftest.py marks them."""
+    mark = os.environ["TEST_MARK"]
+    found = (process for process in psutil.process_iter(["environ"]) if process.pid != os.getpid())
+    return [p for p in found if (p.info["environ"] or {}).get("TEST_MARK") == mark and is_alive(p.pid)]
+
+
+def write_script(source, name="script.py"):
+    Path(name).write_text(textwrap.dedent(source))
+    return [sys.executable, name]
+
+
+def run_script(source, **options):
+    done = subprocess.run(write_script(source), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def covey(*words, status=0):
+    done = subprocess.run([*COVEY, *map(str, words)], capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def status_of(dir):
+    return json.loads(covey("status", "--dir", dir, "--json").stdout)
+
+
+def tasks_of(dir):
+    return [json.loads(line) for line in covey("tasks", "--dir", dir, "--json").stdout.splitlines()]
