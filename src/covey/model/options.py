@@ -105,7 +105,6 @@ def with_option(template: Template, key: str, value: object) -> Template:
     if key in _NEEDS:
         parsed = getattr(_DEFAULT.needs, key) if value is None else _NEEDS[key](value)
         return replace(template, needs=replace(template.needs, **{key: parsed}))
-    parsed = getattr(_DEFAULT, key) if value is None else _OTHERS[key](value)
     if key == "env" and value is not None:
-        parsed = tuple(dict(template.env + parsed).items())
-    return replace(template, **{key: parsed})
+        return replace(template, env=tuple(dict(template.env + _env(value)).items()))
+    return replace(template, **{key: getattr(_DEFAULT, key) if value is None else _OTHERS[key](value)})

@@ -1,0 +1,41 @@
+"""Asking a root something, and waiting for what it says."""
+
+import itertools
+from collections.abc import Callable
+
+from covey.client.connection import Connection
+from covey.model.errors import InputError, RunError
+from covey.model.requests import Accepted, Answer, Closed, Refused, Request, Wait
+from covey.store.rundir import RunDir
+
+ticket = itertools.count(1).__next__
+PING = Wait(ticket(), [])
+"""Answered at once, so it shows that a root is up."""
+
+
+def open_if_live(run: RunDir) -> Connection | None:
+    try:
+        return Connection.open(run)
+    except RunError:
+        if run.live_root()[1] and not run.has_ended():
+            raise
+        return None
+
+
+def hear(connection: Connection, tick: Callable[[], float | None] = lambda: None) -> Accepted | Answer | Closed:
+    """The reply to the one open request, or the end of the run. `tick` says how soon to call it again."""
+    while True:
+        for reply in connection.receive(tick()):
+            if isinstance(reply, Refused):
+                raise InputError(reply.reason)
+            if isinstance(reply, Accepted | Answer | Closed):
+                return reply
+
+
+def ask(connection: Connection, *requests: Request) -> Accepted | Answer:
+    """For requests of which one has a reply, and that are of no use unless it comes."""
+    connection.send(*requests)
+    reply = hear(connection)
+    if isinstance(reply, Closed):
+        raise RunError(f"{connection.run.path} is not running: {reply.reason or 'it has just ended'}")
+    return reply

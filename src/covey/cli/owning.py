@@ -1,0 +1,42 @@
+"""Starting a root, and staying with it to the end or leaving it to itself."""
+
+from contextlib import closing
+from time import monotonic
+
+from covey.cli.exchanges import ask, hear
+from covey.cli.progress import Progress, show_counts
+from covey.cli.terminal import emit, say, show_path
+from covey.client.connection import Connection
+from covey.model.nodes import ROOT
+from covey.model.requests import Closed, Request
+from covey.model.units import show_duration
+from covey.store.rundir import RunDir
+
+
+def detach(run: RunDir, *requests: Request) -> int:
+    with closing(Connection.start(run, attached=False)) as connection:
+        ask(connection, *requests)
+    emit([run.path])
+    return 0
+
+
+def attend(run: RunDir, *requests: Request) -> int:
+    """The requests must close the run. However this process ends, the run ends with it."""
+    start, interrupted = monotonic(), False
+    with closing(Connection.start(run, attached=True)) as connection:
+        try:
+            ask(connection, *requests)
+            say(f"Running in {show_path(run.path)}")
+            with closing(Progress(run)) as progress:
+                ending = hear(connection, progress.tick)
+        except KeyboardInterrupt:
+            ending, interrupted = Closed("it was interrupted"), True
+    assert isinstance(ending, Closed)
+    tally = run.tally(run.latest(ROOT)[0])
+    if not interrupted and tally and tally.state == "done" and tally.done:
+        say(f"{show_counts(tally)} in {show_duration(monotonic() - start)}")
+        return 0
+    from covey.cli.verdicts import give_verdict
+
+    status = give_verdict(run, [], ending.reason)
+    return 130 if interrupted else status

@@ -1,0 +1,31 @@
+"""The flags that say what a run runs on."""
+
+from argparse import Namespace
+
+from covey.cli.parsing import Parser, parse_pairs, split_commas
+from covey.client.setups import make_setup
+from covey.formats.sources import located
+from covey.model.options import parse_resources
+from covey.store.rundir import Setup
+
+
+def add_setup_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("the run").add_argument
+    add("-j", "--max-workers", type=int, metavar="N", help="cores to use here (default: all)")
+    add("--pilot", action="append", metavar="SPEC", help="nodes to run on, such as local:nodes=4,cores=2; repeats")
+    add("--depth", type=int, metavar="N", help="levels of managers, 0 to 3 (default: by node count)")
+    add("--total-resources", action="append", metavar="NAME=N", help="what the whole run has, such as licence=4")
+    add("--detach", action="store_true", help="return at once, and leave the run going")
+
+
+def read_setup(args: Namespace, base: Setup) -> Setup:
+    """What no flag names is as in `base`."""
+    with located("--total-resources"):
+        totals = dict(parse_resources(parse_pairs(split_commas(args.total_resources or []))))
+    return make_setup(
+        base.max_workers if args.max_workers is None else args.max_workers,
+        args.pilot or base.pilots,
+        base.depth if args.depth is None else args.depth,
+        base.resources | totals,
+        standing=base.standing,
+    )

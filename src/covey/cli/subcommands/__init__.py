@@ -1,0 +1,1 @@
+"""One module for each subcommand. `covey.cli` says what it must have."""

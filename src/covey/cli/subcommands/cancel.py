@@ -1,0 +1,43 @@
+"""Cancel tasks, and wait until their processes have gone. Tasks that have ended
+stay as they are. A cancelled task is not run again by `covey resume`.
+
+examples:
+  covey cancel 7 20-29
+  covey cancel
+"""
+
+import sys
+from argparse import Namespace
+from contextlib import closing
+
+from covey.cli.exchanges import hear, open_if_live, ticket
+from covey.cli.ids import add_ids, existing, parse_ids
+from covey.cli.parsing import Parser
+from covey.cli.terminal import show_path
+from covey.model.errors import RunError
+from covey.model.messages import KILL, Mark
+from covey.model.requests import Answer, Wait, Watch
+from covey.store.rundir import RunDir
+
+
+def configure(parser: Parser) -> None:
+    add_ids(parser)
+
+
+def perform(args: Namespace) -> int:
+    spans, run = parse_ids(args.ids), RunDir.find(args.dir)
+    if connection := open_if_live(run):
+        with closing(connection):
+            if spans:  # A mistyped id is refused before anything is cancelled.
+                connection.send(Watch(ticket(), spans[-1][1] - 1))
+                hear(connection)
+            connection.send(Mark(spans or [(1, sys.maxsize)], KILL), Wait(ticket(), spans or None))
+            if isinstance(hear(connection), Answer):
+                return 0
+    from covey.cli.reading import open_archive
+
+    history = open_archive(run).history
+    if any(history.ended.gaps(*span) for span in existing(spans, history.next_id)):
+        where = show_path(run.path)
+        raise RunError(f"{where} is not running; to cancel its tasks, first: covey resume --detach --dir {where}")
+    return 0

@@ -1,0 +1,28 @@
+"""Run tasks in a new run, and wait until they have ended. Their output is kept in
+the run directory, for `covey logs`.
+
+examples:
+  covey run commands.txt
+  covey run sweep.yaml --pilot local:nodes=4,cores=2
+  covey run --array 1-1000 --retries 2 -- ./sim --seed {i}
+  covey run --table params.csv --shell './sim {temp} > {name}.out'
+"""
+
+from argparse import Namespace
+
+from covey.cli.owning import attend, detach
+from covey.cli.parsing import Parser
+from covey.cli.setups import add_setup_flags, read_setup
+from covey.cli.submissions import add_task_flags, read_submission
+from covey.model.requests import Close
+from covey.store.rundir import RunDir, Setup
+
+
+def configure(parser: Parser) -> None:
+    add_task_flags(parser)
+    add_setup_flags(parser)
+
+
+def perform(args: Namespace) -> int:
+    setup, submission = read_setup(args, Setup()), read_submission(args)
+    return (detach if args.detach else attend)(RunDir.create(args.dir, setup), *submission, Close(when_done=True))

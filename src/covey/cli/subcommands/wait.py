@@ -1,0 +1,50 @@
+"""Wait until tasks have ended. The exit status is 0 if they all succeeded. A task
+that waits lends its cores to other tasks.
+
+examples:
+  covey wait
+  covey wait "$(covey submit -- ./sim)"
+"""
+
+import os
+from argparse import Namespace
+from contextlib import closing
+
+from covey.cli.exchanges import hear, open_if_live, ticket
+from covey.cli.ids import add_ids, parse_ids
+from covey.cli.parsing import Parser
+from covey.cli.progress import Progress
+from covey.client.connection import Connection
+from covey.model.errors import InputError
+from covey.model.messages import LEND, Mark
+from covey.model.requests import Answer, Closed, Wait
+from covey.model.tasks import Span
+from covey.store.rundir import RunDir
+
+
+def configure(parser: Parser) -> None:
+    add_ids(parser)
+
+
+def perform(args: Namespace) -> int:
+    spans, run, reason = parse_ids(args.ids), RunDir.find(args.dir), ""
+    if connection := open_if_live(run):
+        with closing(connection), closing(Progress(run)) as progress:
+            _lend_cores(connection, spans)
+            connection.send(Wait(ticket(), spans or None))
+            reply = hear(connection) if spans else hear(connection, progress.tick)  # It counts the whole run.
+        if isinstance(reply, Answer) and reply.succeeded:
+            return 0
+        reason = reply.reason if isinstance(reply, Closed) else ""
+    from covey.cli.verdicts import give_verdict
+
+    return give_verdict(run, spans, reason)
+
+
+def _lend_cores(connection: Connection, spans: list[Span]) -> None:
+    text, home = os.environ.get("COVEY_TASK_ID", ""), os.environ.get("COVEY_DIR", "")
+    if text.isdecimal() and os.path.realpath(home) == os.path.realpath(connection.run.path):
+        own = int(text)
+        if not spans or any(first <= own < end for first, end in spans):
+            raise InputError(f"task {own} would wait for itself; name the ids that `covey submit` printed")
+        connection.send(Mark([(own, own + 1)], LEND))
