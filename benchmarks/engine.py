@@ -88,7 +88,7 @@ def _show(value, unit):
         return f"{float(f'{value:.3g}'):,.0f}/s"
     scales = {
         "seconds": [(1, " s"), (1e-3, " ms"), (1e-6, " µs")],
-        "bytes": [(1e6, " MB"), (1e3, " KB")],
+        "bytes": [(1e6, " MB"), (1e3, " KB"), (1, " B")],
         "share": [(0.01, "%")],
     }[unit]
     scale, suffix = next((pair for pair in scales if value >= pair[0]), scales[-1])
