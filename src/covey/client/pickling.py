@@ -1,6 +1,7 @@
 """Functions and their arguments as bytes. What cannot be pickled becomes a task that fails with the reason."""
 
 import io
+import marshal
 import pickle
 import sys
 import types
@@ -14,7 +15,7 @@ from covey.client.futures import TaskFuture
 from covey.executors import calls
 
 ATOMS = frozenset({int, float, str, bytes, bool, complex, type(None)})
-_STABLE: tuple[type, ...] = (types.ModuleType, types.FunctionType, type, *ATOMS)
+_STABLE: tuple[Any, ...] = (types.ModuleType, types.FunctionType, type, *ATOMS)
 _COMPARED_BYTES = 1 << 20
 _ABSENT = object()
 
@@ -55,6 +56,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
             self.futures.append(value)
             return calls.take_input, (len(self.futures) - 1,)
+        if type(value) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value, 2),)
         if isinstance(value, types.FunctionType | type):
             _make_portable(value.__module__)
         reduced = super().reducer_override(value)

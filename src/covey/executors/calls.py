@@ -21,7 +21,7 @@ class CurrentTask:
         dir: str,
         comm: Any,
         template: Template,
-        progress: Callable[[], None],
+        progress: Callable[[], object],
     ) -> None:
         self.id, self.attempt, self.node, self.dir, self.comm = id, attempt, node, dir, comm
         self._template, self._progress = template, progress
@@ -29,6 +29,10 @@ class CurrentTask:
     def progress(self) -> None:
         """Show that the task is getting on, for its `stall` limit. Printing does the same."""
         self._progress()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Outside its process, only the facts are left."""
+        return CurrentTask, (self.id, self.attempt, self.node, self.dir, None, Template(), int)
 
     def __repr__(self) -> str:
         return f"<task {self.id}, attempt {self.attempt}, on {self.node}>"

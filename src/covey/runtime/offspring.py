@@ -66,10 +66,14 @@ class Offspring:
             self._loop.later(self._own.settings.beat / 2, self._watch_adopted)
 
 
-def end_local_nodes(run: RunDir) -> None:
-    """Return once no node of the run is left on this host, be it paused, replaced, or an earlier root's child."""
+def live_local_nodes(run: RunDir) -> list[Identity]:
+    """Those on this host other than the caller, be they paused, replaced, or an earlier root's children."""
     found = [presence.process for name, presence in run.presences() if name != ROOT]
-    alive = [process for process in found if process.is_near and process.is_alive and process.pid != os.getpid()]
+    return [process for process in found if process.is_near and process.is_alive and process.pid != os.getpid()]
+
+
+def end_local_nodes(run: RunDir) -> None:
+    alive = live_local_nodes(run)
     for process in alive:  # Managers come first, or they would restart their launchers.
         processes.send_signal(process.pid, signal.SIGTERM)
         processes.send_signal(process.pid, signal.SIGCONT)

@@ -18,7 +18,7 @@ from covey.runtime import service
 from covey.runtime.bulletin import Bulletin
 from covey.runtime.door import OWNER, Door
 from covey.runtime.driver import Seat, drive
-from covey.runtime.offspring import Assignment, Offspring, end_local_nodes
+from covey.runtime.offspring import Assignment, Offspring, end_local_nodes, live_local_nodes
 from covey.runtime.scribe import Scribe
 from covey.sites.local import plan_launchers
 from covey.store.rundir import Presence, RunDir
@@ -33,8 +33,9 @@ def _settings(run: RunDir, attached: bool) -> Settings:
     launchers = plan_launchers(setup.max_workers, setup.pilots)
     depth = setup.depth
     if depth is None:
-        # A launcher in a process of its own outlives the root, which only a detached run has use for.
-        depth = 0 if attached and len(launchers) == 1 else default_depth(len(launchers))
+        # A launcher in a process of its own outlives the root. Only a detached run has use for that, or leaves one.
+        alone = attached and len(launchers) == 1 and not live_local_nodes(run)
+        depth = 0 if alone else default_depth(len(launchers))
     times = {}
     for name in ("lost_after", "grace"):
         if text := os.environ.get(variable := f"COVEY_{name.upper()}"):

@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import is_alive, wait_for
+
+import covey
+
+
+def test_a_list_runs_as_it_is_and_a_string_in_a_shell(ens):
+    words = ["$(rm x)", "a b", "it's", "", "*", Path("p"), 7, "ü"]
+    assert ens.command(["printf", "%s|", *words]).result().stdout == "$(rm x)|a b|it's||*|p|7|ü|"
+    result = ens.command("echo $((1 + 2)) | cat; echo warning >&2; cat").result()
+    assert (result.stdout, result.stderr, result.returncode) == ("3\n", "warning\n", 0)
+
+
+def test_each_command_of_a_batch_keeps_its_own_output(ens):
+    futures = [ens.command(["echo", n]) for n in range(500)]
+    assert [future.result().stdout for future in futures] == [f"{n}\n" for n in range(500)]
+
+
+def test_long_output_and_bytes_that_are_not_text(ens):
+    result = ens.command(r"seq 200000; printf '\377\376'").result()
+    assert result.stdout == "".join(f"{n}\n" for n in range(1, 200_001)) + "\ufffd\ufffd"
+    assert ens.submit(lambda found: len(found.stdout), ens.command("seq 200000")).result() == len(result.stdout) - 2
+
+
+@pytest.mark.parametrize(
+    ("command", "cause", "returncode", "text"),
+    [
+        ("echo why >&2; exit 4", "exit", 4, "why"),
+        ("kill -SEGV $$", "crash", -11, "signal 11"),
+        (["no-such-program"], "exit", 127, "no-such-program"),
+        (["/"], "exit", 126, "cannot run"),
+    ],
+)
+def test_failures_have_a_cause(ens, command, cause, returncode, text):
+    with pytest.raises(covey.TaskFailed, match=text) as caught:
+        ens.command(command).result()
+    assert (caught.value.cause, caught.value.returncode) == (cause, returncode)
+
+
+def test_a_missing_directory_is_named(ens):
+    assert "nowhere" in str(ens.options(cwd="nowhere").command("true").exception())
+    assert isinstance(ens.options(cwd="nowhere").submit(int).exception(), FileNotFoundError)
+
+
+def test_a_script_with_no_interpreter_line(ens):
+    Path("plain").write_text("echo $1\n")
+    os.chmod("plain", 0o755)
+    assert ens.command(["./plain", "ran"]).result().stdout == "ran\n"
+
+
+def test_what_a_command_leaves_in_the_background_ends_with_it(ens):
+    pid = int(ens.command("sleep 600 & echo $!").result().stdout)
+    wait_for(lambda: not is_alive(pid))

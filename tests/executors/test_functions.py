@@ -1,0 +1,111 @@
+"""Workers: their surroundings, their output, threads, and large values."""
+
+import hashlib
+import os
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from support import covey as cli
+from support import hold, holders, status_of, tasks_of, wait_for
+
+import covey
+
+
+def surroundings():
+    return os.getpid(), os.environ.get("FLAVOUR"), os.getcwd()
+
+
+def test_env_and_cwd_never_leak_into_the_next_task(workdir):
+    os.mkdir("sub")
+    with covey.Ensemble(1) as ens:
+        own = ens.options(env={"FLAVOUR": "it's $x"}, cwd="sub")
+        found = [view.submit(surroundings).result() for view in (ens, own, ens)]
+        ens.submit(os.chdir, "/").result()
+        found.append(ens.submit(surroundings).result())
+    plain = (found[0][0], None, str(workdir))
+    assert found == [plain, (plain[0], "it's $x", str(workdir / "sub")), plain, plain]
+
+
+def test_tasks_follow_the_submitter_as_it_moves(ens, workdir, monkeypatch):
+    pid = ens.submit(os.getpid).result()
+    os.makedirs("a/b")
+    monkeypatch.chdir("a")
+    monkeypatch.setenv("FLAVOUR", "new")
+    assert ens.submit(surroundings).result() == (pid, "new", str(workdir / "a"))
+    assert ens.options(cwd="b").command("echo $FLAVOUR $PWD").result().stdout == f"new {workdir}/a/b\n"
+
+
+def test_a_task_knows_itself(ens):
+    future = ens.submit(lambda: (covey.current(), os.environ["COVEY_DIR"]))
+    own, variable = future.result()
+    assert (own.id, own.attempt, own.node, own.dir, variable) == (future.id, 1, "n1", ens.dir, ens.dir)
+    assert covey.current() is None
+
+
+@pytest.mark.parametrize("executor", ["process", "thread"])
+def test_what_functions_print_is_shown_and_journalled(ens, capsys, executor):
+    def speak(n):
+        if n % 100 == 0:
+            print("task", n)
+            print("é", end="", file=sys.stderr)
+
+    list(ens.options(executor=executor).map(speak, range(1000)))
+    shown = capsys.readouterr()
+    assert sorted(shown.out.splitlines()) == sorted(f"task {n}" for n in range(0, 1000, 100))
+    assert shown.err == "é" * 10
+    assert cli("logs", "--dir", "run", 501).stdout == "task 500\n"
+    assert cli("logs", "--dir", "run", 502).stdout == ""
+
+
+def test_a_flood_of_output_that_is_not_text_harms_nothing(ens, capsys):
+    def flood():
+        for _ in range(200):
+            os.write(1, b"\xff\xfe" * (1 << 19))
+        return "done"
+
+    assert ens.submit(flood).result() == "done"
+    assert "too much output" in capsys.readouterr().err
+    assert os.path.getsize("run/journal/n1.1") > 200 << 20
+
+
+def test_threads_share_one_process(ens):
+    def where(gate):
+        return hold(gate), threading.get_ident()
+
+    futures = [ens.options(executor="thread").submit(where, "gate") for _ in range(2)]
+    wait_for(lambda: len(holders("gate")) == 2)
+    Path("gate").touch()
+    pids, threads = zip(*(future.result() for future in futures), strict=True)
+    assert len(set(pids)) == 1 and len(set(threads)) == 2
+
+
+def test_cancelling_a_thread_costs_its_neighbour_nothing(ens):
+    victim, neighbour = (ens.options(executor="thread").submit(hold, "gate") for _ in range(2))
+    wait_for(lambda: len(holders("gate")) == 2)
+    ens.cancel(victim)
+    Path("gate").touch()
+    assert victim.cancelled() and neighbour.result()
+
+
+def test_large_values_bypass_the_journals(workdir):
+    data = os.urandom(5 << 20)
+    with covey.Ensemble(pilots=["local:nodes=2"], depth=2, dir="run") as ens:
+        doubled = [ens.submit(lambda value: value * 2, data) for _ in range(3)]
+        assert ens.submit(len, doubled[0]).result() == 10 << 20
+        assert all(future.result() == data * 2 for future in doubled)
+    assert sum(path.stat().st_size for path in Path("run/journal").iterdir()) < 100_000
+
+
+@pytest.mark.timeout(400)
+def test_three_gigabytes_arrive_whole_and_no_heartbeat_is_missed(workdir, monkeypatch):
+    monkeypatch.setenv("COVEY_LOST_AFTER", "3")
+    data = os.urandom(3 << 20) * 1024
+    with covey.Ensemble(1, depth=1, dir="run") as ens:
+        returned = ens.submit(lambda value: value, data).result()
+        assert hashlib.sha256(returned).digest() == hashlib.sha256(data).digest()
+        assert {node["state"] for node in status_of("run")["nodes"]} == {"up"}
+    assert sorted(os.listdir("run/journal")) == ["n1.1", "root.1"] and tasks_of("run")[0]["attempts"] == 1
+    for path in Path("run/values").rglob("*/*"):
+        path.unlink()

@@ -1,0 +1,11 @@
+import subprocess
+import sys
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks/chaos.py"
+
+
+def test_a_short_chaos_run(workdir, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(workdir))
+    done = subprocess.run([sys.executable, SCRIPT, "--tasks", "4000", "--blows", "10"], capture_output=True, text=True)
+    assert done.returncode == 0 and "all 4,000 tasks ended once" in done.stdout, done.stderr

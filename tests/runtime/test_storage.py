@@ -1,0 +1,59 @@
+"""Runs on file systems that are full, or have no locks."""
+
+import os
+import resource
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import COVEY, covey, lines, processes_of_test, status_of, wait_for
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_a_full_disk_stops_the_run_and_it_resumes_whole(workdir, depth):
+    """A limit on the size of files makes writes fail halfway, as a full disk does."""
+    words = ["run", "--dir", "run", "-j", "2", "--depth", str(depth), "--array", "1-200", "--shell", "seq {i} 400"]
+    done = subprocess.run(
+        [*COVEY, *words],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    )
+    assert done.returncode == 1 and "cannot write" in done.stderr and "journal/n1.1" in done.stderr
+    assert "Traceback" not in done.stderr and not processes_of_test()
+    assert 0 < status_of("run")["tasks"]["done"] < 200
+    covey("resume", "--dir", "run")
+    assert covey("logs", "--dir", "run").stdout.split() == [str(n) for i in range(1, 201) for n in range(i, 401)]
+
+
+def test_a_submission_that_the_disk_cannot_hold_is_not_acknowledged(workdir):
+    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))  # noqa: E731
+    subprocess.run([*COVEY, "start", "--dir", "run"], check=True, preexec_fn=limit)
+    covey("submit", "--dir", "run", "--", "true")
+    Path("list").write_text("".join(f"echo {n:0100}\n" for n in range(2000)))
+    refused = subprocess.run([*COVEY, "submit", "--dir", "run", "list"], capture_output=True, text=True)
+    assert refused.returncode and not refused.stdout and "journal/root.1" in refused.stderr
+    wait_for(lambda: not processes_of_test())
+    assert sum(status_of("run")["tasks"].values()) == 1
+
+
+def test_no_lock_is_needed_and_a_second_root_is_refused(workdir, monkeypatch):
+    os.mkdir("site")
+    Path("site/sitecustomize.py").write_text(
+        "import fcntl, os\n"
+        "def refuse(*_): raise OSError(37, 'No locks available')\n"
+        "fcntl.flock = fcntl.lockf = os.lockf = refuse\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"))
+    covey("run", "--dir", "run", "--detach", "--shell", "echo >> started; until test -e gate; do sleep 0.02; done")
+    wait_for(lambda: lines("started"))
+    assert "is being run by" in covey("resume", "--dir", "run", status=2).stderr
+    assert status_of("run")["state"] == "running"
+    for process in processes_of_test():
+        process.suspend()
+    for process in processes_of_test():
+        process.kill()
+    wait_for(lambda: not processes_of_test())
+    Path("gate").touch()
+    covey("resume", "--dir", "run")
+    assert status_of("run")["state"] == "done"
