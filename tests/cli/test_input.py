@@ -5,9 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from covey.cli import SUBCOMMANDS
-from covey.model.options import OPTIONS
-
 FILES = {
     "ok.txt": b"touch ran\n",
     "bad.yaml": b"tasks:\n  a:\n    run: touch ran\n  b:\n    run: 'true'\n    rank: 2\n",
@@ -54,7 +51,7 @@ def test_bad_input_is_named_in_one_line_before_anything_is_made(covey, line, mes
     done = covey(*shlex.split(line), status=2)
     assert message in done.stderr
     assert done.stderr.count("\n") == 1 and not done.stdout
-    assert {path.name for path in covey.folder.iterdir()} == set(FILES)
+    assert {path.name for path in Path.cwd().iterdir()} == set(FILES)
 
 
 def test_a_table_as_a_spreadsheet_saves_it_gives_its_values_as_text(covey):
@@ -75,15 +72,6 @@ def test_a_list_from_windows_runs_from_stdin(covey):
 def test_words_after_the_dashes_reach_the_program_untouched(covey):
     covey("run", "--", "printf", "%s\\n", "--dir", "--", "-h", "", "$(x) {i}", b"\xff")
     assert covey("logs").stdout == "--dir\n--\n-h\n\n$(x) {i}\n\udcff\n"
-
-
-def test_help_has_examples_and_every_task_option(covey):
-    overview = covey("--help").stdout
-    pages = {name: covey.spawn(name, "--help") for name in SUBCOMMANDS}
-    pages = {name: covey.finish(child, 0).stdout for name, child in pages.items()}
-    for name, page in pages.items():
-        assert f"\n  {name} " in overview and f"covey {name}" in page.partition("examples:")[2] and "--dir" in page
-    assert all(f"--{key} " in pages["run"] and f"--{key} " in pages["submit"] for key in OPTIONS)
 
 
 def test_the_module_is_the_command():

@@ -16,7 +16,6 @@ PROGRESS = rb"\d+ of 300 done(, 1 running)?; [\d.]+/(s|min), [\d:.s]+ left"
 @pytest.mark.parametrize("env", [{}, {"NO_COLOR": "1"}])
 def test_a_terminal_shows_a_bar_with_rate_and_time_left(covey, env):
     screen, terminal = pty.openpty()
-    covey.env.pop("NO_COLOR", None)
     owner = covey.spawn(*STEADY, stderr=terminal, env={"TERM": "xterm-256color", "COLUMNS": "100"} | env)
     os.close(terminal)
     shown = b""

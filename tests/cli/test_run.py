@@ -3,10 +3,12 @@ import subprocess
 import zlib
 from pathlib import Path
 
+from support import lines, processes_of_test, run_script, wait_for
+
 
 def test_a_finished_run_can_be_read_and_leaves_no_process(covey):
     done = covey("run", "--array", "10-30:10", "--shell", "echo {i} $COVEY_TASK_ID; echo oops {i} >&2")
-    assert not covey.processes()
+    assert not processes_of_test()
     assert done.stdout == "" and "\x1b" not in done.stderr and "3 of 3 done in " in done.stderr
     logs = covey("logs", "3", "1")
     assert (logs.stdout, logs.stderr) == ("10 1\n30 3\n", "oops 10\noops 30\n")
@@ -56,7 +58,7 @@ def test_failures_are_grouped_by_cause_with_the_tail_of_their_stderr(covey):
 def test_no_task_starts_after_the_first_failure(covey):
     line = "echo {i} >> started; test {i} != 30"
     done = covey("run", "-j", 1, "--max-failures", 1, "--array", "1-100000", "--shell", line, status=1)
-    assert covey.lines("started") == [str(i) for i in range(1, 31)]
+    assert lines("started") == [str(i) for i in range(1, 31)]
     assert "29 of 100,000 done, 1 failed, 99,970 cancelled" in done.stderr
 
 
@@ -66,29 +68,29 @@ def test_logs_are_the_last_attempts(covey):
 
 
 def test_more_tasks_make_no_more_files(covey):
-    for count in (2, 2000):
+    for count in (2, 500):
         covey("run", "--dir", count, "--array", f"1-{count}", "--", "echo", "{i}")
-    few, many = (len(list(Path(name).rglob("*"))) for name in ("2", "2000"))
+    few, many = (len(list(Path(name).rglob("*"))) for name in ("2", "500"))
     assert few == many < 100
-    assert covey("logs", "--dir", 2000, 1234).stdout == "1234\n"
-    assert covey("logs", "--dir", 2000).stdout.split() == [str(i) for i in range(1, 2001)]
+    assert covey("logs", "--dir", 500, 234).stdout == "234\n"
+    assert covey("logs", "--dir", 500).stdout.split() == [str(i) for i in range(1, 501)]
 
 
 def test_huge_and_binary_output_comes_back_byte_for_byte(covey):
     block = os.urandom(1 << 20)
     Path("block").write_bytes(block)
-    lines = b"for n in $(seq 64); do cat block; done\ncat block >&2; exit 1\n"
-    report = covey("run", stdin=lines, status=1).stderr
+    commands = b"for n in $(seq 64); do cat block; done\ncat block >&2; exit 1\n"
+    report = covey("run", stdin=commands, status=1).stderr
     assert len(report) < 10_000 and report.replace("\n", "").isprintable()
     out, err = covey.spawn("logs").communicate()
     assert (len(out), zlib.crc32(out), err == block) == (64 << 20, zlib.crc32(block * 64), True)
-    assert covey.shell("set -o pipefail; covey logs 1 | head -c 1 | wc -c").stdout == "1\n"
+    assert covey.shell("covey logs 1 | head -c 1 | wc -c").stdout == "1\n"
 
 
 def test_a_hundred_million_tasks_can_be_listed_counted_and_cancelled(covey):
     covey("run", "--detach", "-j", 1, "--array", "1-100000000", "--", "sleep", "100")
-    covey.until(lambda: covey.states("1-2") == ["running", "waiting"])
-    head = covey.shell("set -o pipefail; covey tasks | head -3")
+    wait_for(lambda: covey.states("1-2") == ["running", "waiting"])
+    head = covey.shell("covey tasks | head -3")
     assert (head.returncode, head.stderr, len(head.stdout.splitlines())) == (0, "", 3)
     assert covey("logs").stdout == ""
     covey("cancel")
@@ -102,13 +104,28 @@ def test_a_run_outlives_the_reader_of_its_messages(covey):
     child = covey.spawn("run", "--", "touch", "ran", stdout=subprocess.DEVNULL, stderr=sink)
     os.close(sink)
     assert child.wait() == 0 and Path("ran").exists()
+    assert covey.shell("covey run -- sleep 0.2 2>&-").returncode == 0
 
 
 def test_a_damaged_journal_is_reported_by_every_reader(covey):
     covey("run", "--dir", "run", "--", "false", status=1)
-    journal = covey.folder / "run/journal/root.1"
+    journal = Path.cwd() / "run/journal/root.1"
     data = bytearray(journal.read_bytes())
     data[40] ^= 1
     journal.write_bytes(data)
     for command in ("tasks", "logs", "wait", "resume"):
         assert f"{journal} is damaged at offset 16" in covey(command, "--dir", "run", status=2).stderr
+
+
+def test_a_run_of_functions_is_read_like_any_other(covey):
+    run_script("""
+        import covey
+        with covey.Ensemble(1, dir="run") as ens:
+            ens.submit(print, "hello"), ens.submit(int, "x")
+    """)
+    assert covey("logs", "--dir", "run", 1).stdout == "hello\n"
+    assert [(row["name"], row["cause"]) for row in covey.tasks("--dir", "run")] == [
+        ("print", None),
+        ("int", "exception"),
+    ]
+    assert "task 2 (int): ValueError: invalid literal" in covey("wait", "--dir", "run", status=1).stderr

@@ -2,22 +2,24 @@
 
 from pathlib import Path
 
+from support import processes_of_test, wait_for
+
 
 def test_a_standing_run_takes_tasks_until_it_is_stopped_and_again_when_resumed(covey):
-    assert covey("start", "-j", 2).stdout == f"{covey.folder}/.covey/run-1\n"
+    assert covey("start", "-j", 2).stdout == f"{Path.cwd()}/.covey/run-1\n"
     gate = "until test -e go; do sleep 0.05; done; echo $WORD {i}"
     assert covey("submit", "--array", "1-2", "--shell", gate, env={"WORD": "mine"}).stdout == "1-2\n"
     assert covey("submit", "--after", "1-2", "--", "false").stdout == "3\n"
     assert "there is no task 9" in covey("submit", "--after", 9, "--", "true", status=2).stderr
     assert "there is no task 9" in covey("wait", 9, status=2).stderr
-    covey.until(lambda: covey.states() == ["running", "running", "waiting"])
+    wait_for(lambda: covey.states() == ["running", "running", "waiting"])
     assert {node["state"] for node in covey.status()["nodes"]} == {"up"}
     Path("go").touch()
     covey("wait", "1,2")
     assert "1 task failed (exit): 3" in covey("wait", status=1).stderr
     assert covey("logs").stdout == "mine 1\nmine 2\n"
     covey("stop")
-    covey.until(lambda: not covey.processes(), seconds=10)
+    wait_for(lambda: not processes_of_test(), timeout=10)
     assert "is not running" in covey("submit", "--", "true", status=2).stderr
     covey("resume")
     assert covey("submit", "--", "true").stdout == "4\n"

@@ -47,6 +47,10 @@ version."""
 def main() -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    # If a standard stream is closed, the line to the root would take its number, and get what was meant for it.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
     try:
         return _dispatch(*sys.argv[1:])
     except (InputError, RunError) as error:
