@@ -86,14 +86,15 @@ class Queue:
     def remove(self, first: int, end: int) -> list[Block]:
         removed = []
         for low, high, entry in self._index.take(first, end):
-            block, rest = entry.block, entry.end
+            block, start, rest = entry.block, entry.first, entry.end
             needs = block.template.needs
             group = self._groups[needs]
-            group.count -= rest - low
-            entry.end = low
-            if high < rest:
-                self._index.take(high, rest)
-                self._push(block, high, rest)
+            group.count -= rest - start
+            entry.first = rest
+            for span in (start, low), (high, rest):
+                if span[0] < span[1]:
+                    self._index.take(*span)
+                    self._push(block, *span)
             self._settle(needs, group)
             removed.append(block.part(low, high))
         return removed
@@ -104,7 +105,8 @@ class Queue:
         if group is None:
             group = self._groups[template.needs] = _Group()
         self._serial += 1
-        key = (-template.priority, -template.level, first, self._serial)
+        # By `end`, which stays as tasks are popped: one that comes back must pass what is left of its block.
+        key = (-template.priority, -template.level, end, self._serial)
         entry = _Entry(block, first, end)
         heappush(group.heap, (key, entry))
         group.count += end - first

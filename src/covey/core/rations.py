@@ -35,16 +35,19 @@ class Rations:
     def release(self) -> list[Block]:
         """The waiting tasks that can be served now. One that cannot keeps later ones off what it waits for."""
         blocks: list[Block] = []
+        while needs := self._next():
+            blocks.append(self.queue.pop(needs, min(self._left(name) // n for name, n in needs.resources)))
+            self.take(needs, blocks[-1].count)
+        return blocks
+
+    def _next(self) -> Needs | None:
         reserved: set[str] = set()
         for needs in self.queue.shapes():
-            while self.queue.count(needs):
-                short = {name for name, amount in needs.resources if amount > self._left(name)}
-                if short or any(name in reserved for name, _ in needs.resources):
-                    reserved |= short
-                    break
-                blocks.append(self.queue.pop(needs, min(self._left(name) // n for name, n in needs.resources)))
-                self.take(needs, blocks[-1].count)
-        return blocks
+            short = {name for name, amount in needs.resources if amount > self._left(name)}
+            if not short and not any(name in reserved for name, _ in needs.resources):
+                return needs
+            reserved |= short
+        return None
 
     def _total(self, name: str) -> int:
         return throttle_size(name) or self._totals.get(name, 0)
