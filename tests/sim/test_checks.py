@@ -1,0 +1,116 @@
+"""The checks bite: with one safeguard of the core broken, some seed fails, and for the right reason."""
+
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from covey.core.child import Child
+from covey.core.dispatcher import Dispatcher
+from covey.core.graph import Graph
+from covey.core.history import History
+from covey.core.launcher import Launcher
+from covey.core.lifecycle import Lifecycle
+from covey.core.placement import Pool
+from covey.core.rations import Rations
+from covey.model import messages as m
+from covey.model.records import Requeued
+from covey.sim.trial import Trial
+
+
+def hear_replaced_incarnations(patch):
+    """Fencing has two layers, and either is enough: the incarnation's epoch, and the task's."""
+
+    def receive(self, packet, now):
+        if packet.epoch < self._fence:
+            return [message for message in packet.messages if isinstance(message, m.Done | m.Failed)]
+        return fenced_receive(self, packet, now)
+
+    def settle(self, child, first, end, epoch):
+        claims = [(p.child, low, high, p.block.epoch) for low, high, p in self.placed.get(first, end)]
+        return [span for claim in claims for span in fenced_settle(self, *claim)]
+
+    fenced_receive, fenced_settle = Child.receive, Dispatcher._settle
+    patch(Child, "receive", receive)
+    patch(Dispatcher, "_settle", settle)
+
+
+def hand_out_again_in_the_same_epoch(patch):
+    patch(Lifecycle, "_requeue", lambda self, block, ran, needs=None: block)
+
+
+def keep_what_is_returned(patch):
+    def on_take_back(self, message, now):
+        blocks = self._queue.pop_blocks(message.needs, message.count)
+        self._uplink.send(m.Returned(blocks))
+        for block in blocks:
+            self._queue.push(block)
+
+    patch(Launcher, "_on_take_back", on_take_back)
+
+
+def take_back_without_waiting(patch):
+    def take_back(self, needs, count):
+        for child in self.children.values():
+            held = [span for span in self.placed if span[2].child is child and span[2].block.template.needs == needs]
+            if child.ready and child.surplus(needs):
+                _, end, placed = held[-1]
+                child.send(m.Mark([(end - 1, end)], m.WITHDRAW))
+                self._on_returned(child, m.Returned([placed.block.part(end - 1, end)]))
+        return False
+
+    patch(Dispatcher, "take_back", take_back)
+
+
+def drop_what_is_returned(patch):
+    patch(Dispatcher, "_on_returned", lambda self, child, message: None)
+
+
+def book_the_same_cores(patch):
+    original = Pool.book
+    patch(Pool, "book", lambda self, needs: (b := original(self, needs)) and replace(b, cores=(0,) * len(b.cores)))
+
+
+def book_the_same_gpu(patch):
+    original = Pool._choose_gpus
+    patch(Pool, "_choose_gpus", lambda self, needs: (gpus := original(self, needs)) and (0,) * len(gpus))
+
+
+def ignore_dependencies(patch):
+    original = Graph.wait
+    patch(Graph, "wait", lambda self, spans, to: (0, None) if isinstance(to, tuple) else original(self, spans, to))
+
+
+def forget_licences(patch):
+    patch(Rations, "take", lambda self, needs, count: None)
+
+
+def replay_without_epochs(patch):
+    original = History.add
+    patch(History, "add", lambda self, record: isinstance(record, Requeued) or original(self, record))
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "complaint"),
+    [
+        (hear_replaced_incarnations, "nothing justifies|wrong result"),
+        (hand_out_again_in_the_same_epoch, "started twice"),
+        (keep_what_is_returned, "started twice"),
+        (take_back_without_waiting, "started twice"),
+        (drop_what_is_returned, "does not end"),
+        (book_the_same_cores, "core .* booked twice"),
+        (book_the_same_gpu, "GPU .* booked twice"),
+        (ignore_dependencies, "started before"),
+        (forget_licences, "more of .* is in use"),
+        (replay_without_epochs, "journals give other"),
+    ],
+)
+def test_a_broken_core_is_caught(monkeypatch, sabotage, complaint):
+    sabotage(monkeypatch.setattr)
+    for seed in range(100):
+        try:
+            Trial(seed).run()
+        except AssertionError as error:
+            if re.search(complaint, str(error)):
+                return
+    pytest.fail("no seed showed it")
