@@ -104,6 +104,18 @@ class Template(Data):
     cautious: bool = False  # a failure may halt its siblings, so launchers wait for the root's verdict
 
 
+class Member(Data):
+    """One node's part in a task that has several nodes, or whole ones."""
+
+    node: str
+    host: str
+    ranks: int  # 0 if the task is no MPI program
+    cores: int
+    cpus: tuple[int, ...] = ()  # rank after rank; empty if tasks are not pinned there
+    gpus: tuple[str, ...] = ()  # rank after rank, each as the mask names it
+    vendor: Literal["", "nvidia", "amd", "intel"] = ""
+
+
 class Block(Data):
     """Tasks with consecutive ids and one template."""
 
