@@ -56,7 +56,7 @@ class _Spawner:
         self.core = -1
         orders, reports = os.pipe(), os.pipe()
         words = processes.python_command("covey.executors.spawner")
-        self._pid = processes.spawn(words[0], words, os.environb, {0: orders[0], 1: reports[1]})
+        self._pid = processes.spawn(words[0], words, os.environb, processes.descriptors(orders[0], reports[1]))
         loop.children[self._pid] = self._on_exit
         os.close(orders[0])
         os.close(reports[1])

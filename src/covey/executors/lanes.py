@@ -59,7 +59,7 @@ class Process:
             loop.on_readable(fd, lambda stream=stream: self._on_output(stream))  # type: ignore[misc]
 
     def spawn(self, words: list[bytes], env: Env) -> None:
-        fds = {1: self._pipes[0][1], 2: self._pipes[1][1]}
+        fds = processes.descriptors(None, self._pipes[0][1], self._pipes[1][1])
         self.pid = processes.spawn(words[0], words, env | dict([self._marker]), fds)
         self.loop.children[self.pid] = self._on_exit
 

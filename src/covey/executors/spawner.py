@@ -6,6 +6,7 @@ file system, out of the launcher, and several of them start programs side by sid
 
 import errno
 import os
+import select
 import signal
 from time import time
 
@@ -17,7 +18,7 @@ from covey.executors.slate import LINGER, SAMPLE, TAIL
 from covey.model.commands import SHELL, fill, values_of, words_of
 from covey.model.nodes import Hardware
 from covey.model.records import COMMAND, CommandValue
-from covey.model.tasks import Block, Cause, Command, Data, Failure
+from covey.model.tasks import Block, Cause, Command, Data, Failure, Template
 from covey.system import processes
 from covey.system.channel import Channel, encode, read_available, send_blocking
 from covey.system.loop import Loop
@@ -41,6 +42,7 @@ class Spawner:
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.batches: dict[int, _Batch] = {}
         self.where: Whereabouts
+        self.standing: _Batch | None = None  # in whose directory and on whose CPUs this process is
         self._cpus: tuple[int, ...] = ()
         self._decode = msgspec.msgpack.Decoder(Whereabouts | Start | Kill).decode
         self.orders = Channel(self.loop, 0, 0, self._on_order, lambda: None)
@@ -82,9 +84,13 @@ class _Batch:
         self._values: list[bytes] = []
         self._pid = self._id = 0
         self._killed = False
-        self._timer = spawner.loop.later(LINGER, self._linger)
+        self._timer = spawner.loop.later(2 * LINGER, self._linger)
         self._pipes = [os.pipe(), os.pipe()]
+        self._fds = processes.descriptors(spawner.null, self._pipes[0][1], self._pipes[1][1])
+        self._template: Template | None = None
+        self._unread = select.poll()
         for stream, (fd, _) in enumerate(self._pipes, 1):
+            self._unread.register(fd, select.POLLIN)
             os.set_blocking(fd, False)
             spawner.loop.on_readable(fd, lambda stream=stream: self._read(stream))  # type: ignore[misc]
 
@@ -109,15 +115,22 @@ class _Batch:
     def _spawn(self, block: Block, values: list[bytes]) -> int:
         spawner, template, command = self._spawner, block.template, block.template.work
         assert isinstance(command, Command)
-        self._cwd = self._order.context.cwd
-        if template.cwd or command.cwd:
-            self._cwd = os.path.join(self._cwd, template.cwd or b"", fill(command.cwd, values)).rstrip(b"/") or b"/"
-        os.chdir(self._cwd)
-        self._outputs = [fill(pattern, values) for pattern in command.outputs]
-        words, env = words_of(command, values), self._env
+        env = self._env
+        if template is not self._template or command.cwd:
+            self._template, self._cwd = template, self._order.context.cwd
+            if template.cwd or command.cwd:
+                path = os.path.join(self._cwd, template.cwd or b"", fill(command.cwd, values))
+                self._cwd = path.rstrip(b"/") or b"/"
+            spawner.standing = None
+            env[b"PWD"], env[b"COVEY_LEVEL"] = self._cwd, b"%d" % template.level
+        if spawner.standing is not self:
+            os.chdir(self._cwd)
+            spawner.pin(self._cpus)
+            spawner.standing = self
+        self._outputs = [fill(pattern, values) for pattern in command.outputs] if command.outputs else ()
+        words = words_of(command, values)
         if command.exports:
             env = env | {name: fill(pattern, values) for name, pattern in command.exports}
-        env[b"PWD"], env[b"COVEY_LEVEL"] = self._cwd, b"%d" % template.level
         env[b"COVEY_TASK_ID"], env[b"COVEY_ATTEMPT"] = b"%d" % self._id, b"%d" % block.attempt
         program = self._find(words[0], env)
         if template.needs.ranks:
@@ -125,14 +138,12 @@ class _Batch:
 
             words, env = mpi_command(words, env, template, self._order.booking, spawner.where.hardware, pin=True)
             program = self._find(words[0], env)
-        spawner.pin(self._cpus)
-        fds = {0: spawner.null, 1: self._pipes[0][1], 2: self._pipes[1][1]}
         try:
-            return processes.spawn(program, words, env, fds)
+            return processes.spawn(program, words, env, self._fds)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-            return processes.spawn(SHELL, [SHELL, program, *words[1:]], env, fds)  # a script with no #! line
+            return processes.spawn(SHELL, [SHELL, program, *words[1:]], env, self._fds)  # a script with no #! line
 
     def _find(self, name: bytes, env: Env) -> bytes:
         """Search the task's PATH. posix_spawnp would search the spawner's."""
@@ -161,15 +172,18 @@ class _Batch:
         if failure:
             self._finish(failure)
             return
-        streams = (self._streams[0], self._streams[1]) if self._printed <= _INLINE else None
-        value = CommandValue(self._id, self._block.epoch, self._spawner.where.node, streams)
-        self._values.append(COMMAND + encode(value) if self._block.template.collect else b"")
+        self._values.append(self._value() if self._block.template.collect else b"")
         self.advance()
+
+    def _value(self) -> bytes:
+        streams = (self._streams[0], self._streams[1]) if self._printed <= _INLINE else None
+        return COMMAND + encode(CommandValue(self._id, self._block.epoch, self._spawner.where.node, streams))
 
     def _conclude(self, status: int) -> Failure | None:
         self._ends.append(time())
-        self._read(1, 1 << 20)
-        self._read(2, 1 << 20)
+        if self._unread.poll(0):
+            self._read(1, 1 << 20)
+            self._read(2, 1 << 20)
         if status:
             cause: Cause = "exit" if status > 0 else "crash"
             return Failure(cause, processes.describe_exit(status), status, stderr=self._streams[1][-TAIL:])

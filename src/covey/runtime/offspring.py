@@ -51,7 +51,8 @@ class Offspring:
             with open(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600), "w+b") as file:
                 file.write(encode(assignment))
                 file.seek(0)
-                pid = self._started[name] = processes.spawn(words[0], words, os.environb, {0: file.fileno()})
+                fds = processes.descriptors(file.fileno())
+                pid = self._started[name] = processes.spawn(words[0], words, os.environb, fds)
         except OSError as error:
             print(f"cannot start {name}: {error}")
             self._loop.later(1, lambda: self._post(ChildExited(name)))

@@ -4,9 +4,9 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from typing import Any
 
 from covey.model.tasks import Data
 from covey.system.loop import Loop
@@ -82,12 +82,14 @@ def python_command(module: str, *flags: str) -> list[str]:
     return [sys.executable, "-P", *flags, "-c", code]
 
 
-def spawn(
-    program: str | bytes, words: Sequence[str | bytes], env: Mapping[bytes, bytes], fds: Mapping[int, int]
-) -> int:
-    """Start a program in a process group of its own, with `fds[n]` as its descriptor n."""
-    actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in fds.items()]
-    return os.posix_spawn(program, list(words), env, file_actions=actions, setpgroup=0, setsigdef=_IGNORED_HERE)
+def descriptors(*standard: int | None) -> list[tuple[int, int, int]]:
+    """What a new process has as its input, output and error. With None, it has this process's."""
+    return [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(standard) if fd is not None]
+
+
+def spawn(program: str | bytes, words: list[Any], env: Mapping[bytes, bytes], fds: list[tuple[int, int, int]]) -> int:
+    """Start a program in a process group of its own."""
+    return os.posix_spawn(program, words, env, file_actions=fds, setpgroup=0, setsigdef=_IGNORED_HERE)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -130,8 +132,10 @@ def memory_of(pid: int, limit: int) -> int:
 
 def send_signal(pid: int, number: int) -> None:
     """A negative pid names a process group."""
-    with suppress(ProcessLookupError, PermissionError):
+    try:  # noqa: SIM105 (It runs after every command, and `suppress` takes longer than the call.)
         os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        pass
 
 
 def describe_exit(status: int) -> str:
