@@ -25,7 +25,8 @@ def fibonacci(n):
 
 
 def cause_of(future):
-    assert isinstance(error := future.exception(), covey.TaskFailed), error
+    error = future.exception()
+    assert isinstance(error, covey.TaskFailed), error
     return error.cause
 
 

@@ -3,8 +3,8 @@
 from collections import Counter
 
 import pytest
-
 from core.rigs import CONTEXT, tasks, tree
+
 from covey.core import events as e
 from covey.model import requests as r
 from covey.model.records import Settings, Tally

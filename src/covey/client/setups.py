@@ -17,7 +17,6 @@ def make_setup(
     resources: Mapping[str, object] | None,
     *,
     standing: bool = False,
-    detached: bool = False,
 ) -> Setup:
     given = [pilots] if isinstance(pilots, Pilot | str) else pilots
     specs = tuple(str(parse_pilot(str(pilot))) for pilot in given)

@@ -54,7 +54,7 @@ class RangeMap(Generic[V]):
 
     def get(self, first: int, end: int) -> list[tuple[int, int, V]]:
         """The spans that lie between two ids, cut to fit."""
-        found = []
+        found: list[tuple[int, int, V]] = []
         number, at = self._seek(first)
         while number < len(self._pages):
             page = self._pages[number]
