@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from covey.core import events as e
 from covey.core.history import History
 from covey.core.launcher import Launcher
@@ -125,12 +127,12 @@ def tree(capacities, depth=1, name=ROOT):
 
 
 class RootRig(Rig):
-    def __init__(self, *capacities, depth=1, resources=(), journal=None):
+    def __init__(self, *capacities, depth=1, resources=(), journal=None, **settings):
         """With a journal, the root resumes, and no child has joined it yet."""
         self.plan, history = tree(capacities, depth), History()
         for record in journal or ():
             history.add(record)
-        settings = Settings(self.plan, depth, resources, lost_after=10.0)
+        settings = Settings(self.plan, depth, resources, lost_after=10.0, **settings)
         super().__init__(Root(Node(ROOT, "root", state="up"), 2 if journal else 1, settings, history, 0.0), ROOT)
         self.first_turn = self.client(r.Define(CONTEXT))
         for child in () if journal else self.plan.children:
@@ -156,9 +158,10 @@ class ManagerRig(Rig):
 
 
 class LauncherRig(Rig):
-    def __init__(self, capacity):
+    def __init__(self, capacity, ends=None):
         plan = tree([capacity]).children[0]
-        super().__init__(Launcher(node_of(plan), 1, Settings(plan, 1, lost_after=10.0, grace=20.0), 0.0), "n1")
+        node = replace(node_of(plan), ends=ends)
+        super().__init__(Launcher(node, 1, Settings(plan, 1, lost_after=10.0, grace=20.0), 0.0), "n1")
         self.slots = {}  # by the first task of each
         self.turn()
         self.parent(m.Audit(1, [], [CONTEXT], False))

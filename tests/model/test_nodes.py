@@ -1,6 +1,6 @@
 import pytest
 
-from covey.model.nodes import FANOUT, Capacity, Hardware, Plan, default_depth, plan_tree, why_unfit
+from covey.model.nodes import FANOUT, Capacity, Hardware, Plan, default_depth, plan_tree
 from covey.model.tasks import GPU, Needs
 
 NODE = Capacity(cores=8, gpus=2, memory=16 << 30)
@@ -53,17 +53,3 @@ def test_a_tree_holds_every_launcher_once_at_the_depth_asked_for(count, depth):
 def test_the_default_depth_bounds_every_managers_children(count, depth):
     assert default_depth(count) == depth
     assert max(len(plan.children) for plan in plan_tree(launchers(count), depth).walk()) <= FANOUT
-
-
-@pytest.mark.parametrize(
-    ("needs", "reason"),
-    [
-        (Needs(cores=65), "needs cores=65, and no node has more than 64"),
-        (Needs(gpus=GPU, ranks=3), "needs gpus=3 for its 3 ranks, and no node has more than 2"),
-        (Needs(memory=32 << 30), "needs memory=32G, and no node has more than 16G"),
-        (Needs(cores=16, gpus=GPU), "no one node has the cores, gpus and memory that it needs together"),
-        (Needs(nodes=2), "needs 2 nodes, and a task runs within one node"),
-    ],
-)
-def test_an_unfit_task_is_told_which_resource_is_short(needs, reason):
-    assert why_unfit(needs, [NODE, Capacity(64)]) == reason

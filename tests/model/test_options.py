@@ -9,6 +9,8 @@ from covey.model.options import OPTIONS, to_bytes, with_option
 from covey.model.tasks import Template
 
 GOOD = {
+    "site": ("big", "big"),
+    "signal": ("SIGusr1@2m", (10, 120.0)),
     "cores": ("4", 4),
     "gpus": (0.29, 290),
     "memory": ("1G", 1 << 30),

@@ -2,20 +2,22 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec.structs import replace
 
-from covey.model.messages import Dismiss, Down, Hello, Packet, Reset, Up
+from covey.model.messages import Dismiss, Down, Grant, Hello, Hold, Packet, Reset, Up
 from covey.model.nodes import Amounts, Capacity, Node, Plan
 from covey.model.tasks import Needs
+from covey.model.teams import count_slots, needs_team
 
 ChildState = Literal["starting", "up", "quiet", "lost"]
 
 
 class Child:
-    def __init__(self, plan: Plan, parent: str, now: float) -> None:
-        self.name = plan.name
+    def __init__(self, plan: Plan, parent: str, now: float, is_pilot: bool = False) -> None:
+        self.name, self.is_pilot = plan.name, is_pilot
         self.is_launcher = plan.hardware is not None
         self.state: ChildState = "starting"
         self.nodes = {node.name: node for node in _planned(plan, parent)}
@@ -36,6 +38,10 @@ class Child:
         self.appetite = 0
         self.asked: tuple[Needs, int] | None = None  # the take-back that it has yet to answer
         self.dry = False  # it had nothing to return, and has not been heard from since
+        self.holds: set[Hold] = set()  # as it was last told, or has last said
+        self.grants: dict[tuple[int, int, str], Grant] = {}
+        self.reserved: Amounts = (0, 0, 0)  # by those holds
+        self.ends = self.seconds_left = math.inf  # Only the root minds the second.
         self._load = [0, 0, 0]
         self._total: Amounts = (0, 0, 0)
         self._capacities: Counter[Capacity] = Counter()
@@ -96,6 +102,8 @@ class Child:
         self._total = cores, gpus, memory
         self._shapes.clear()
         self._load = [sum(self._shape(needs)[1][n] * k for needs, k in self.held.items()) for n in range(3)]
+        self._load = [load + more for load, more in zip(self._load, self.reserved, strict=True)]
+        self.ends = min([self.ends, *(node.ends for node in nodes if node.ends)])
 
     def visible_nodes(self) -> list[Node]:
         """The subtree as seen from outside: a node is only as reachable as the child that leads to it."""
@@ -117,14 +125,25 @@ class Child:
         load[1] += gpus * count
         load[2] += memory * count
 
+    def reserve(self, amounts: Amounts) -> None:
+        self._load = [load + new - old for load, new, old in zip(self._load, amounts, self.reserved, strict=True)]
+        self.reserved = amounts
+
+    def set_grants(self, grants: Iterable[Grant]) -> None:
+        self.grants = {(grant.id, grant.epoch, grant.member.node): grant for grant in grants}
+
+    @property
+    def busy(self) -> float:
+        return self._load[0] / (self._total[0] or 1)
+
     def slots(self, needs: Needs) -> int:
         """How many such tasks it could run at once."""
-        return self._shape(needs)[0]
+        return 0 if needs.seconds and needs.seconds > self.seconds_left else self._shape(needs)[0]
 
     def spare(self, needs: Needs) -> int:
         """How many more it could start now, as far as totals tell."""
-        slots, demand = self._shape(needs)
-        spare = slots - self.held.get(needs, 0)
+        demand = self._shape(needs)[1]
+        spare = self.slots(needs) - self.held.get(needs, 0)
         for need, load, total in zip(demand, self._load, self._total, strict=True):
             if need:
                 spare = min(spare, (total - load) // need)
@@ -148,14 +167,22 @@ class Child:
         shape = self._shapes.get(needs)
         if shape is None:
             capacities = self._capacities
+            if needs.only:
+                allowed = [self.nodes[name] for name in needs.only if name in self.nodes]
+                capacities = Counter(n.capacity for n in allowed if n.capacity and n.state == "up")
             if needs.avoid:
                 avoided = [self.nodes[name] for name in needs.avoid if name in self.nodes]
                 capacities = capacities - Counter(n.capacity for n in avoided if n.capacity and n.state == "up")
-            slots = sum(capacity.slots(needs) * count for capacity, count in capacities.items())
+            if self.is_launcher:
+                slots = 0 if needs_team(needs) else sum(capacity.slots(needs) for capacity in capacities)
+            else:
+                slots = count_slots(needs, capacities)
             typical = max(self._capacities, key=self._capacities.__getitem__, default=Capacity(1))
             if len(self._shapes) > 4096:
                 self._shapes.clear()
-            shape = self._shapes[needs] = slots, typical.demand(needs)
+            cores, gpus, memory = typical.demand(needs)
+            times = 1 if needs.spread else needs.nodes or 1
+            shape = self._shapes[needs] = slots, (cores * times, gpus * times, memory * times)
         return shape
 
 

@@ -120,6 +120,10 @@ class Clients:
             else:
                 client.send_bulk(Results(first, end, values))
 
+    def notify(self, text: str) -> None:
+        for client in self.present.values():
+            client.outbox.append(r.Notice(text))
+
     def closed(self, reason: str) -> None:
         for client in self.present.values():
             client.outbox.append(r.Closed(reason))

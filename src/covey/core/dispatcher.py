@@ -5,6 +5,7 @@
   Anything else is stale, and is dropped.
 - A task that is taken back stays placed until the child has returned it.
 - A task that a child no longer knows of is passed up as lost. Only the root hands it out again, in a new epoch.
+- A task with a team is placed with the child that leads to its first member, from when its holds are asked for.
 - Every session with a child opens with an audit, so a restart and a dropped packet are mended in the same way.
 """
 
@@ -18,20 +19,24 @@ from msgspec.structs import replace
 
 from covey.core.child import Child, ChildState
 from covey.core.events import Action, SendDown, Spawn
+from covey.core.gangs import Gangs
 from covey.core.queue import DEPTH, Queue
 from covey.core.routing import choose_donors, share_out
 from covey.core.uplink import QUIET_BEATS
 from covey.model import messages as m
-from covey.model.nodes import Node, Plan
+from covey.model.nodes import ROOT, Node, Plan
 from covey.model.ranges import RangeMap
 from covey.model.records import Settings
 from covey.model.tasks import Block, Context, Failure, Needs, Span, Template
+from covey.model.teams import needs_team
 
 RESTARTS = 5
 """How often in a row a child is restarted without finishing a task or lasting a minute."""
 
 _CANCELLED = Failure("cancelled")
+_BROKEN = Failure("lost", "a node of its team was lost")
 _UNKNOWN = Template()
+_SLACK = 1.0  # seconds that a task may take to reach a launcher and start
 _NO_PRIORITIES = math.inf, -math.inf
 
 
@@ -39,6 +44,7 @@ class Placed(Struct, frozen=True, gc=False):
     child: Child | None  # None: a suspect
     block: Block
     mark: int = 0
+    teamed: bool = False  # its holds count as the children's load, and not the task itself
 
 
 class Above(Protocol):
@@ -59,9 +65,11 @@ class Dispatcher:
         self.placed: RangeMap[Placed] = RangeMap()
         self.children = {child.name: Child(child, plan.name, now) for child in plan.children}
         self.contexts: dict[str, Context] = {}
-        self.auditing = False
-        self._settings, self._above, self._heard = settings, above, heard
+        self.gangs = Gangs(plan.name, self.children)
+        self.auditing = self._thorough = False
+        self._name, self._settings, self._above, self._heard = plan.name, settings, above, heard
         self._push = len(self.children) == 1 or not any(c.is_launcher for c in self.children.values())
+        self._now = now
         self._paused = False
         self._audits = 0
         self._suspects = 0
@@ -71,6 +79,7 @@ class Dispatcher:
         self._handlers: dict[type, Callable[[Child, Any], None]] = {
             m.Hello: lambda child, _: self._audit(child),
             m.Holding: self._on_holding,
+            m.Grants: lambda child, message: child.set_grants(message.grants),
             m.Changed: lambda child, message: self._update(child, message.nodes),
             m.Started: self._on_started,
             m.Done: self._on_done,
@@ -91,17 +100,70 @@ class Dispatcher:
     def check(self) -> None:
         held: dict[tuple[Child | None, Needs], int] = {}
         for first, end, placed in self.placed:
-            if placed.child and not placed.mark & m.LEND:
+            if placed.child and not placed.mark & m.LEND and not placed.teamed:
                 key = placed.child, placed.block.template.needs
                 held[key] = held.get(key, 0) + end - first
         ledger = {(child, needs): n for child in self.children.values() for needs, n in child.held.items()}
         assert held == ledger, "the children's loads are out of step with the tasks placed"
         assert not any(self.placed.get(b.first, b.end) for b in self.queue), "a task is both queued and placed"
 
+    # Pilots, which only the root has.
+
+    def pull(self) -> None:
+        """From now on, keep what no child can use soon."""
+        self._push = False
+
+    def add_pilot(self, name: str, now: float) -> None:
+        self.children[name] = Child(Plan(name), self._name, now, is_pilot=True)
+
+    def remove_pilot(self, name: str) -> None:
+        if child := self.children.pop(name, None):
+            self._release(child)
+            self._changed = True
+            self._heard(m.Changed([replace(node, state="stopped") for node in child.nodes.values()]))
+            child.send(m.Stop())
+            if child.outbox:
+                self._actions.append(SendDown(child.flush()))
+
+    def unserved(self) -> dict[Needs, int]:
+        """The ready tasks that there is no room for, even with all that is below at work."""
+        counts = {needs: self.queue.count(needs) for needs in self.queue.shapes()}
+        for child in self.children.values():
+            for needs, count in child.held.items():
+                counts[needs] = counts.get(needs, 0) + count
+        unserved: dict[Needs, int] = {}
+        for needs, count in counts.items():
+            plain = replace(needs, avoid=())
+            for child in self.children.values():
+                held = child.held.get(needs, 0)
+                count -= held - child.surplus(needs) + child.spare(plain) if child.ready else held
+            if count > 0:
+                unserved[plain] = unserved.get(plain, 0) + count
+        return unserved
+
+    def can_start(self, needs: Needs) -> bool:
+        """Whether a child has the room and the time for it, or may yet show that it has."""
+        plain = replace(needs, avoid=())
+        children = self.children.values()
+        if any(child.slots(plain) or (not child.ready and child.state != "lost") for child in children):
+            return True
+        coming = any(node.state in ("starting", "quiet") for node in self.nodes())
+        return coming or (self._has_time(needs) and self.gangs.could_hold(needs))
+
     # From above.
 
     def enqueue(self, block: Block) -> None:
-        self.queue.push(block)
+        self._changed = True
+        if block.team is None:
+            self.queue.push(block)
+        elif (child := self.gangs.child_toward(block.team.members[0].node)).ready:
+            self._place(block.first, block.end, Placed(child, block, teamed=True))
+            self._assign(child, block)
+        else:
+            self._above.failed(block, block.first, block.end, _BROKEN, 0, 0)
+
+    def inherit(self, holds: list[m.Hold]) -> None:
+        self.gangs.inherit(holds)
         self._changed = True
 
     def mark(self, spans: list[Span], mark: int) -> None:
@@ -112,7 +174,7 @@ class Dispatcher:
                     self._above.failed(block, block.first, block.end, _CANCELLED, mark, 0)
             for first, end, placed in self.placed.take(*span):
                 self._count(placed, first - end)
-                self._place(first, end, Placed(placed.child, placed.block, placed.mark | mark))
+                self._place(first, end, replace(placed, mark=placed.mark | mark))
                 if placed.child:
                     concerned.setdefault(placed.child, []).append((first, end))
         for child, parts in concerned.items():
@@ -131,15 +193,17 @@ class Dispatcher:
 
     def stop(self) -> None:
         self.queue = Queue()
+        self.gangs.forget()
         self._actions = [action for action in self._actions if not isinstance(action, Spawn)]
         for child in self.children.values():
             child.outbox.clear()
             child.send(m.Stop())
         self._changed = False
 
-    def start_over(self, suspects: list[Block] | list[m.Claim], paused: bool) -> None:
+    def start_over(self, suspects: list[Block] | list[m.Claim], paused: bool, thorough: bool = False) -> None:
         """Forget all tasks, and find out which of these are below. `auditing` is true until that is known."""
-        self.queue, self._paused = Queue(), paused
+        self.queue, self._paused, self._thorough = Queue(), paused, thorough
+        self.gangs.forget()
         for first, end, placed in self.placed.take(0, sys.maxsize):
             self._count(placed, first - end)
         for item in suspects:
@@ -152,9 +216,10 @@ class Dispatcher:
 
     def finish_audit(self) -> list[Block] | None:
         """Once all that can be known is: the suspects that nobody has."""
-        if self._suspects and any(c.audit is not None and c.state != "lost" for c in self.children.values()):
+        unsure = self._suspects or self._thorough
+        if unsure and any(c.audit is not None and c.state != "lost" for c in self.children.values()):
             return None
-        self.auditing = False
+        self.auditing = self._thorough = False
         self._changed = True
         missing = [(first, end, placed) for first, end, placed in self.placed if placed.child is None]
         for first, end, placed in missing:
@@ -177,7 +242,10 @@ class Dispatcher:
     # From below.
 
     def receive(self, packet: m.Packet, now: float) -> None:
-        child = self.children[packet.node]
+        child = self.children.get(packet.node)
+        if child is None:  # a pilot that has been given up
+            self._actions.append(SendDown(m.Packet(packet.node, packet.epoch, packet.session, 0, [m.Dismiss()])))
+            return
         messages = child.receive(packet, now)
         if isinstance(messages, m.Packet):
             self._actions.append(SendDown(messages))
@@ -213,7 +281,11 @@ class Dispatcher:
         child.dry = False
         settled = self._settle(child, message.first, message.end, message.epoch)
         for first, end, placed in settled:
-            self._above.failed(placed.block, first, end, message.failure, placed.mark, message.streak)
+            failure = message.failure
+            # Ranks may notice that one of them has gone before any heartbeat is missed for long.
+            if placed.teamed and (gang := self.gangs.own.get(first)) and not self.gangs.is_whole(gang):
+                failure = replace(_BROKEN, node=failure.node)
+            self._above.failed(placed.block, first, end, failure, placed.mark, message.streak)
         if not settled and message.failure.node:  # Its launcher may be waiting for a verdict, and nobody else knows.
             child.send(m.Proceed(message.failure.node, message.first))
 
@@ -237,18 +309,24 @@ class Dispatcher:
         claims = [(first, end, p.block.epoch) for first, end, p in self.placed if p.child in (child, None)]
         # A restarted manager may be handed back tasks whose context it has never seen.
         contexts = list(self.contexts.values()) if claims else []
-        child.send(m.Audit(self._audits, claims, contexts, self._paused))
+        child.send(m.Audit(self._audits, claims, contexts, self._paused, self._thorough or bool(self.gangs.holds)))
 
     def _on_holding(self, child: Child, message: m.Holding) -> None:
         if message.number != child.audit:
             return
         child.audit = None
         self._update(child, message.nodes)
+        child.holds, self.gangs.stale = set(message.holds), True
+        child.set_grants(message.grants)
+        if self.auditing:
+            self.gangs.recover(message.blocks, message.holds, self._now)
+            self._thorough |= bool(message.holds)
         kept = []
         for block in message.blocks:
             for first, end, placed in self._settle(child, block.first, block.end, block.epoch):
                 known = block if placed.block.template is _UNKNOWN else placed.block
-                kept.append((first, end, Placed(child, known, placed.mark)))
+                teamed = block.team is not None and block.team.owner not in child.nodes
+                kept.append((first, end, Placed(child, known, placed.mark, teamed)))
         self._release(child)
         for first, end, placed in kept:
             self._place(first, end, placed)
@@ -265,7 +343,7 @@ class Dispatcher:
     def _count(self, placed: Placed, count: int) -> None:
         if placed.child is None:
             self._suspects += count
-        elif not placed.mark & m.LEND:
+        elif not placed.mark & m.LEND and not placed.teamed:
             placed.child.hold(placed.block.template.needs, count)
 
     def _settle(self, child: Child | None, first: int, end: int, epoch: int) -> list[tuple[int, int, Placed]]:
@@ -304,6 +382,8 @@ class Dispatcher:
         stalled = max(0.0, now - self._checked - 2 * beat)
         self._checked = now
         for child in self.children.values():
+            if not self._settings.depth and not child.is_pilot:  # It shares this process.
+                continue
             child.heard = min(now, child.heard + stalled)
             child.dry = False
             silence = now - child.heard
@@ -315,6 +395,7 @@ class Dispatcher:
                 # What is behind a manager may well be alive, so its successor gets one chance to find it.
                 if child.is_launcher or child.state == "starting":
                     self._release(child)
+                    child.grants = {}
                 self._replace(child, now)
 
     def _replace(self, child: Child, now: float) -> None:
@@ -323,7 +404,10 @@ class Dispatcher:
         child.fence()
         child.heard = now
         child.restarts += 1
-        if child.restarts > RESTARTS:
+        given_up = child.restarts > RESTARTS or child.is_pilot  # A pilot's job restarts its manager, if anything can.
+        if given_up or child.is_launcher:
+            child.grants = {}
+        if given_up:
             self._release(child)
             self._set_state(child, "lost")
         else:
@@ -333,19 +417,48 @@ class Dispatcher:
     # Deciding.
 
     def watch(self, now: float) -> None:
+        self._now = now
         if now >= self.alarm:
             self._changed = True
-            if self._settings.depth:
-                self._check_children(now)
-            self._checked = now
+            self._check_children(now)
+        if self.gangs.own and self._changed and not self.auditing:
+            self._review_gangs()
+
+    def _review_gangs(self) -> None:
+        """Send off those that have all their parts, and let go of those that have ended or never will."""
+        gangs = self.gangs
+        for id, gang in list(gangs.own.items()):
+            placed, team = self.placed.at(id), gangs.team(gang)
+            if not placed or not placed.child or placed.block.epoch != gang.block.epoch:
+                gangs.drop(gang)
+            elif gang.sent:
+                if team is None:
+                    gangs.drop(gang)
+            elif placed.mark & (m.KILL | m.WITHDRAW) or not gangs.is_whole(gang):
+                gangs.drop(gang)
+                self._settle(placed.child, id, id + 1, gang.block.epoch)
+                self._above.failed(placed.block, id, id + 1, _BROKEN, placed.mark, 0)
+            elif team and not self._paused:
+                gang.sent = True
+                self._assign(placed.child, replace(gang.block, team=team))
 
     def flush(self, actions: list[Action]) -> None:
         if self._changed and not self.auditing:
             self._changed = False
             ready = [child for child in self.children.values() if child.ready]
-            while ready and len(self.queue) and sum([self._hand_out(needs, ready) for needs in self.queue.shapes()]):
+            if self._name == ROOT:
+                for child in ready:
+                    child.seconds_left = child.ends - self._now - _SLACK
+            wide: set[Needs] = set()
+            while ready and len(self.queue) and sum([self._hand_out(n, ready, wide) for n in self.queue.shapes()]):
                 pass
-            if len(self.children) > 1:
+            if wide:
+                for gang in self.gangs.form(self.queue, wide, self._now):
+                    lead = self.gangs.child_toward(gang.holds[0].node)
+                    self._place(gang.block.first, gang.block.end, Placed(lead, gang.block, teamed=True))
+            if self.gangs.stale:
+                self.gangs.sync()
+            if len(self.children) > 1 or not self._push:
                 self._rebalance(ready)
         actions += self._actions
         self._actions.clear()
@@ -353,11 +466,14 @@ class Dispatcher:
             if child.outbox:
                 actions.append(SendDown(child.flush()))
 
-    def _hand_out(self, needs: Needs, ready: list[Child]) -> int:
+    def _hand_out(self, needs: Needs, ready: list[Child], wide: set[Needs]) -> int:
+        """A shape that no child can hold alone is added to `wide`."""
         able = [child for child in ready if child.slots(needs)]
         if not able and needs.avoid:  # better a node where it failed than none
             able = [child for child in ready if child.slots(replace(needs, avoid=()))]
         if not able:
+            if (needs_team(needs) or needs.ranks > 1) and self._has_time(needs):
+                wide.add(needs)
             return 0
         priority = self.queue.head(needs).template.priority
         shares = share_out(needs, self.queue.count(needs), priority, able, self._push)
@@ -368,13 +484,19 @@ class Dispatcher:
                 low, high = child.priorities.get(needs, _NO_PRIORITIES)
                 if not low <= template.priority <= high:
                     child.priorities[needs] = min(low, template.priority), max(high, template.priority)
-                context = None if template.context in child.contexts else self.contexts[template.context]
-                child.contexts.add(template.context)
-                child.send(m.Assign(block, context))
+                self._assign(child, block)
         return len(shares)
 
+    def _assign(self, child: Child, block: Block) -> None:
+        key = block.template.context
+        child.send(m.Assign(block, None if key in child.contexts else self.contexts[key]))
+        child.contexts.add(key)
+
+    def _has_time(self, needs: Needs) -> bool:
+        return all(needs.seconds <= max(c.seconds_left, 0) for c in self.children.values() if not c.is_pilot)
+
     def _rebalance(self, ready: list[Child]) -> None:
-        """Take back what waits in one child while another could start it."""
+        """Take back what waits in one child while another could start it, or in a subtree that no longer can."""
         shapes: dict[Needs, None] = {}
         for child in ready:
             if len(shapes) < DEPTH:
@@ -382,3 +504,8 @@ class Dispatcher:
         for needs in shapes:
             if not self.queue.count(needs) and (idle := sum(child.spare(needs) for child in ready)):
                 self.take_back(needs, idle)
+            elif stuck := [c for c in ready if not c.is_launcher and needs in c.held and not c.slots(needs)]:
+                for child in stuck:
+                    if not child.asked and not child.dry and not child.slots(replace(needs, avoid=())):
+                        child.asked = needs, child.held[needs]
+                        child.send(m.TakeBack(*child.asked))

@@ -1,7 +1,8 @@
 """What happens to a machine (events, in the past tense), and what it orders (actions).
 
 Whoever drives a machine gives it all events that have piled up, and then Drained. It performs the actions in the
-order given, with every Write on disk before any later packet or reply leaves. It sends Drained again at `alarm`.
+order given, with every Write on disk before any later packet, reply or pilot leaves. It sends Drained again at
+`alarm`. The time is in Unix seconds, and never runs backwards.
 """
 
 from typing import Literal, Protocol
@@ -10,7 +11,8 @@ from msgspec import Struct
 
 from covey.model.messages import Claim, Packet
 from covey.model.nodes import Node
-from covey.model.records import Finished, Record, Tally
+from covey.model.pilots import Job
+from covey.model.records import Finished, Piloted, Record, Tally
 from covey.model.requests import Reply, Request
 from covey.model.tasks import Block, Context, Data, Failure
 
@@ -78,9 +80,23 @@ class Sampled(Event):
     progressed: bool
 
 
+class Exhausted(Event):
+    """The allocation can start no more MPI tasks, so it is as good as over."""
+
+
 class Recalled(Event):
     audit: int
     records: list[Finished]
+
+
+class PilotSubmitted(Event):
+    name: str
+    job: str  # empty if it was refused
+    refusal: str = ""
+
+
+class PilotsPolled(Event):
+    jobs: dict[str, Job]  # by pilot, as far as the query has succeeded
 
 
 class Action(Struct, gc=False, tag=True, array_like=True):
@@ -138,6 +154,26 @@ class Kill(Action):
     slot: int
 
 
+class Warn(Action):
+    """Send the slot's one task this signal."""
+
+    slot: int
+    signal: int
+
+
+class SubmitPilot(Action):
+    pilot: Piloted
+    again: bool = False  # an earlier root may have got as far as submitting it
+
+
+class CancelPilot(Action):
+    pilot: Piloted
+
+
+class PollPilots(Action):
+    pilots: list[Piloted]
+
+
 class Recall(Action):
     """Find these tasks in the journals of this node."""
 
@@ -148,6 +184,7 @@ class Recall(Action):
 class Publish(Action):
     tally: Tally
     nodes: list[Node] | None  # None: as before
+    pilots: list[Piloted] | None = None
 
 
 class Exit(Action):

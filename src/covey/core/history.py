@@ -5,12 +5,15 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from covey.model.pilots import Offer
 from covey.model.ranges import RangeMap
 from covey.model.records import (
     Began,
     Defined,
     Ended,
     Finished,
+    Offered,
+    Piloted,
     Record,
     Requeued,
     RunState,
@@ -34,6 +37,8 @@ class History:
         self.adopted: list[Ended] = []  # successes that a launcher has journalled and the root has not
         self.unproven: RangeMap[int] = RangeMap()  # successes, by epoch, whose result a power cut has taken
         self.running: RangeMap[Began] = RangeMap()
+        self.offers: dict[str, Offer] = {}  # those that were added to the live run, by spec
+        self.pilots: dict[str, Piloted] = {}
 
     def add(self, record: Record) -> None:
         match record:
@@ -60,6 +65,14 @@ class History:
                 self.requeued.assign(record.first, record.end, record)
             case Defined():
                 self.contexts.append(record.context)
+            case Piloted():
+                self.pilots[record.name] = record
+            case Offered(offer):
+                known = self.offers.pop(offer.spec, None)
+                if known and not record.instead:
+                    offer = replace(offer, min=known.min + offer.min, max=known.max + offer.max)
+                if offer.max and (known or not record.instead):
+                    self.offers[offer.spec] = offer
 
     def blocks(self, first: int, end: int) -> Iterator[tuple[Block, Tasks]]:
         """These tasks as they were last handed out, each block with the submission that it is from."""

@@ -5,6 +5,8 @@
 - An outcome is written to the journal before it is reported.
 - A batch that turns out slow shrinks to its running task, and the slot then "lingers". Only such a task has
   a clock, is reported as started, and can be killed. Marks on the tasks of a batch wait for that moment.
+- Holds go before the queue. A task with a team starts on its hold's booking, and is stopped if the hold goes.
+- When its allocation is about to end, it stops what runs and gives everything back.
 - The launcher never retries. That is for the root to decide.
 """
 
@@ -12,8 +14,8 @@ import math
 import sys
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
-from itertools import pairwise
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -23,6 +25,7 @@ from covey.core.events import (
     Booking,
     Drained,
     Event,
+    Exhausted,
     Exit,
     Interrupted,
     Kill,
@@ -32,14 +35,16 @@ from covey.core.events import (
     Recalled,
     Sampled,
     Start,
+    Warn,
     Write,
     Wrote,
 )
+from covey.core.holds import Holdings
 from covey.core.placement import Pool, Reservation
 from covey.core.queue import Queue
 from covey.core.uplink import Uplink
 from covey.model import messages as m
-from covey.model.nodes import Node
+from covey.model.nodes import Hardware, Node
 from covey.model.ranges import RangeMap
 from covey.model.records import Began, Finished, Output, Settings
 from covey.model.tasks import Block, Context, Failure, Function, Needs
@@ -51,7 +56,7 @@ _ECHO_BYTES = 8 << 20  # of functions' output, sent on to clients in one second
 
 
 class _Slot:
-    __slots__ = ("active", "blocks", "booking", "due", "lingers", "marks", "number", "since", "verdict")
+    __slots__ = ("active", "blocks", "booking", "due", "lingers", "marks", "number", "since", "verdict", "warned")
 
     def __init__(self, number: int, blocks: list[Block], booking: Booking, due: float) -> None:
         self.number, self.blocks, self.booking, self.due = number, blocks, booking, due
@@ -59,14 +64,19 @@ class _Slot:
         self.lingers = False
         self.since = self.active = math.inf  # when the lingering task began, and last showed progress
         self.verdict: Failure | None = None  # why it is being killed
+        self.warned: Literal["", "timeout", "allocation"] = ""  # of which end
 
 
 class Launcher:
-    def __init__(self, node: Node, epoch: int, settings: Settings, now: float) -> None:
+    def __init__(
+        self, node: Node, epoch: int, settings: Settings, now: float, hardware: Hardware | None = None
+    ) -> None:
         assert node.capacity
+        self._ends = node.ends or math.inf
         self._node = node
         self._uplink = Uplink(node.name, epoch, settings, 1, now)
         self._pool = Pool(node.capacity)
+        self._held = Holdings(node, hardware or Hardware(node.capacity), self._pool)
         self._queue = Queue()
         self._batcher = Batcher()
         self._slots: dict[int, _Slot] = {}
@@ -87,10 +97,12 @@ class Launcher:
             Wrote: self._on_wrote,
             Sampled: self._on_sampled,
             Recalled: self._on_recalled,
+            Exhausted: self._on_exhausted,
             Interrupted: lambda event, _: self._actions.append(Exit(event.reason, alone=True)),
             m.Audit: self._on_audit,
             m.Assign: self._on_assign,
             m.TakeBack: self._on_take_back,
+            m.Holds: self._on_holds,
             m.Mark: self._on_mark,
             m.Proceed: lambda message, _: self._unjudged.discard(message.id),
             m.SetAside: self._on_set_aside,
@@ -101,7 +113,7 @@ class Launcher:
 
     @property
     def alarm(self) -> float:
-        alarm = self._uplink.alarm
+        alarm = self._uplink.alarm if self._node.state == "stopped" else min(self._uplink.alarm, self._ends)
         return min(alarm, self._deadlines[0][0]) if self._deadlines else alarm
 
     def handle(self, event: Event, now: float) -> list[Action]:
@@ -110,7 +122,7 @@ class Launcher:
         return actions
 
     def check(self) -> None:
-        bookings = [slot.booking for slot in self._slots.values()]
+        bookings = [*(slot.booking for slot in self._slots.values()), *self._held.bookings.values()]
         cores = [core for booking in bookings for core in booking.cores]
         assert len(cores) == len(set(cores)), "a core is booked twice"
         booked = len(cores), sum(len(b.gpus) * b.share for b in bookings), sum(b.memory for b in bookings)
@@ -126,8 +138,37 @@ class Launcher:
     def _on_assign(self, message: m.Assign, now: float) -> None:
         if message.context:
             self._contexts[message.context.key] = message.context
-        self._queue.push(message.block)
-        self._low_water = len(self._queue) // 2
+        block = message.block
+        if self._node.ends and not self._in_time([block], now):
+            return
+        if block.team is None:
+            self._queue.push(block)
+            self._low_water = len(self._queue) // 2
+        elif booking := self._held.bookings.pop((block.first, block.epoch), None):
+            self._launch([block], booking, now)
+        else:
+            self._give_back(block)
+
+    def _give_back(self, block: Block) -> None:
+        self._uplink.send(m.Failed(block.first, block.end, block.epoch, _CANCELLED))
+
+    def _in_time(self, blocks: list[Block], now: float) -> list[Block]:
+        """Give back those that would not end before the allocation does."""
+        for block in blocks:
+            if now + block.template.least_seconds >= self._ends:
+                self._give_back(block)
+        return [block for block in blocks if now + block.template.least_seconds < self._ends]
+
+    def _on_holds(self, message: m.Holds, now: float) -> None:
+        if gone := self._held.replace(message.holds):
+            for slot in self._slots.values():
+                if slot.blocks[0].team and (slot.blocks[0].first, slot.blocks[0].epoch) in gone:
+                    self._interrupt(slot)
+
+    def _interrupt(self, slot: _Slot) -> None:
+        slot.marks += [(block.first, block.end, m.KILL) for block in slot.blocks]
+        if slot.lingers:
+            self._apply_marks(slot)
 
     def _on_take_back(self, message: m.TakeBack, now: float) -> None:
         self._uplink.send(m.Returned(self._queue.pop_blocks(message.needs, message.count)))
@@ -145,7 +186,7 @@ class Launcher:
             marked.assign(first, end, None)
             if message.mark != m.LEND:
                 for block in self._queue.remove(first, end):
-                    self._uplink.send(m.Failed(block.first, block.end, block.epoch, _CANCELLED))
+                    self._give_back(block)
         for slot in self._slots.values():
             hit = [(low, high, message.mark) for b in slot.blocks for low, high, _ in marked.get(b.first, b.end)]
             slot.marks += hit
@@ -196,7 +237,8 @@ class Launcher:
             if slot.lingers:
                 self._uplink.note(m.Started, slot.blocks[0].first, slot.blocks[0].end, slot.blocks[0].epoch)
         bare = [replace(block, args=None, inputs=None) for block in held]
-        self._uplink.send(m.Holding(event.audit, bare, [self._node]))
+        holds, grants = tuple(self._held.holds.values()), tuple(self._held.grants.values())
+        self._uplink.send(m.Holding(event.audit, bare, [self._node], holds, grants))
 
     # From the executors.
 
@@ -215,8 +257,8 @@ class Launcher:
             rest = [head.part(head.first + 1, head.end), *rest[1:]] if head.count > 1 else rest[1:]
             self._linger(slot, event, now)
         for block, mark in _split(rest, slot.marks):
-            if mark & (m.KILL | m.WITHDRAW):
-                self._uplink.send(m.Failed(block.first, block.end, block.epoch, _CANCELLED))
+            if mark & (m.KILL | m.WITHDRAW) or block.team:
+                self._give_back(block)
             else:
                 self._queue.push(block)
         if rest and slot.lingers:
@@ -225,8 +267,8 @@ class Launcher:
     def _finish(self, slot: _Slot, event: Ran) -> None:
         """Journal and report the tasks that have ended, and take them off the front of the slot."""
         failure = event.failure
-        if slot.verdict:
-            failure = replace(slot.verdict, stderr=failure.stderr if failure else b"")
+        if slot.verdict or slot.warned == "allocation":  # Whatever its exit status, it may have left work undone.
+            failure = replace(slot.verdict or _CANCELLED, stderr=failure.stderr if failure else b"")
         good = len(event.ends) - (failure is not None)
         start, at, used = event.start, 0, 0
         while at < len(event.ends):
@@ -308,18 +350,27 @@ class Launcher:
         if needs.memory and event.memory > (limit := needs.memory * (needs.ranks or 1)):
             self._kill(slot, Failure("memory", f"used {show_size(event.memory)} of {show_size(limit)}"))
 
+    def _on_exhausted(self, event: Exhausted, now: float) -> None:
+        self._ends = min(self._ends, now)
+
     def _check_clock(self, slot: _Slot, now: float) -> None:
         template = slot.blocks[0].template
         timeout, stall = template.timeout or math.inf, template.stall or math.inf
+        warning = math.inf
+        if template.signal and not slot.warned:
+            warning = min(slot.since + timeout, self._ends) - template.signal[1]
+            if now >= warning:
+                slot.warned, warning = "timeout" if slot.since + timeout <= self._ends else "allocation", math.inf
+                self._actions.append(Warn(slot.number, template.signal[0]))
         if now >= slot.since + timeout:
             self._kill(slot, Failure("timeout", f"ran for more than {show_duration(timeout)}"))
         elif now >= slot.active + stall:
             self._kill(slot, Failure("stalled", f"showed no progress for {show_duration(stall)}"))
-        elif template.timeout or template.stall:
+        elif template.timeout or template.stall or warning < math.inf:
             if len(self._deadlines) > 2 * len(self._slots) + 64:
                 self._deadlines = [entry for entry in self._deadlines if entry[1] in self._slots]
                 heapify(self._deadlines)
-            heappush(self._deadlines, (min(slot.since + timeout, slot.active + stall), slot.number))
+            heappush(self._deadlines, (min(slot.since + timeout, slot.active + stall, warning), slot.number))
 
     def _kill(self, slot: _Slot, verdict: Failure) -> None:
         if slot.verdict is None:
@@ -332,11 +383,19 @@ class Launcher:
         while self._deadlines and self._deadlines[0][0] <= now:
             if slot := self._slots.get(heappop(self._deadlines)[1]):
                 self._check_clock(slot, now)
-        if self._node.state == "sick":
+        if now >= self._ends and self._node.state != "stopped":
+            self._node = replace(self._node, state="stopped", ends=self._ends)
+            self._uplink.send(m.Changed([self._node]))
+            for slot in self._slots.values():
+                self._interrupt(slot)
+        if self._node.state in ("sick", "stopped"):
             for block in self._queue.remove(0, sys.maxsize):
-                self._uplink.send(m.Failed(block.first, block.end, block.epoch, _CANCELLED))
+                self._give_back(block)
         elif not self._paused and not self._unjudged:
             self._fill(now)
+        if self._held.changed:
+            self._held.changed = False
+            self._uplink.send(m.Grants(list(self._held.grants.values())))
         if len(self._queue) <= self._low_water or self._pool.cores:
             self._uplink.hurry(at_once=not self._slots)
         if self._uplink.flush(now, self._batcher.appetite, self._actions):
@@ -345,19 +404,23 @@ class Launcher:
     def _fill(self, now: float) -> None:
         """Start tasks in order until one does not fit, and then those that cannot delay it."""
         queue, pool = self._queue, self._pool
+        if self._held.holds and (waiting := self._held.grant()):
+            self._backfill(waiting, queue.shapes(), now)
+            return
         while pool.cores and len(queue):
             needs = queue.front()
             booking = pool.book(needs)
             if booking is None:
-                self._backfill(needs, now)
+                self._backfill(needs, queue.shapes()[1:], now)
                 return
             self._start(needs, booking, now, batch=True)
 
-    def _backfill(self, blocked: Needs, now: float) -> None:
+    def _backfill(self, blocked: Needs, shapes: list[Needs], now: float) -> None:
         reservation = None
-        for needs in self._queue.shapes()[1:]:
+        for needs in shapes:
             while self._queue.count(needs) and not any(self._pool.lacks(needs)):
-                running = ((slot.due, slot.booking) for slot in self._slots.values())
+                held = ((now, booking) for booking in self._held.bookings.values())
+                running = chain(((slot.due, slot.booking) for slot in self._slots.values()), held)
                 reservation = reservation or Reservation(self._pool, blocked, running, now)
                 template = self._queue.head(needs).template
                 spare = reservation.spares(needs)
@@ -370,6 +433,12 @@ class Launcher:
     def _start(self, needs: Needs, booking: Booking, now: float, batch: bool) -> None:
         most = -(-self._queue.count(needs) // self._pool.capacity.slots(needs)) if batch else 1
         blocks = self._batcher.draw(self._queue, needs, most)
+        if self._node.ends and not (blocks := self._in_time(blocks, now)):
+            self._pool.release(booking)
+        else:
+            self._launch(blocks, booking, now)
+
+    def _launch(self, blocks: list[Block], booking: Booking, now: float) -> None:
         template = blocks[0].template
         self._serial += 1
         self._slots[self._serial] = _Slot(self._serial, blocks.copy(), booking, now + (template.estimate or 0))

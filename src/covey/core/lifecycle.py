@@ -15,12 +15,14 @@ from msgspec.structs import replace
 from covey.core.clients import Clients
 from covey.core.dispatcher import Dispatcher, News
 from covey.core.events import Action, Write
+from covey.core.fleet import Fleet
 from covey.core.graph import Gate, Graph
 from covey.core.history import History
+from covey.core.prospects import Prospects
 from covey.core.rations import Rations
 from covey.core.retries import LOSSES, Retries
 from covey.model import messages as m
-from covey.model.nodes import Node, why_unfit
+from covey.model.nodes import Node
 from covey.model.ranges import RangeMap
 from covey.model.records import Ended, Requeued, Settings, Submitted, by_id, state_of
 from covey.model.tasks import Block, Failure, Needs, Span, Tasks
@@ -52,7 +54,9 @@ class Lifecycle:
         self.retries = Retries(self.nodes)
         self.running: RangeMap[None] = RangeMap()
         self._rations = Rations(dict(settings.resources))
-        self._capacities = list({each.capacity: None for each in self.nodes.values() if each.capacity})
+        self.fleet = Fleet(self.below, actions, self.clients.notify)
+        self.prospects = Prospects(self.nodes, self.fleet, settings.chain, now)
+        self._rescue = settings.rescue
         self._epoch = (incarnation - 1) * _EPOCHS
         self._budgets: RangeMap[_Budget] = RangeMap()
         self._doomed: deque[tuple[Gate, int]] = deque()  # gates, each with a dependency that did not succeed
@@ -74,11 +78,12 @@ class Lifecycle:
         self.below.contexts.update((context.key, context) for context in history.contexts)
         self._actions += map(Write, history.adopted)
         for first, end, record in history.ended:
-            if record.failure is None or record.failure.cause == "cancelled":
+            if record.failure is None or record.failure.cause == "cancelled" or not self._rescue:
                 for span in history.unproven.gaps(first, end) if history.unproven else [(first, end)]:
                     graph.end(*span, state_of(record.failure))
         for first, end, most in history.budgets:
-            self._budgets.put(first, end, _Budget(first, end, most))
+            failed = (high - low for low, high, state in graph.ended.get(first, end) if state == "failed")
+            self._budgets.put(first, end, _Budget(first, end, most - sum(failed)))
         suspects: list[Block] = []
         for block, tasks in [item for span in graph.ended.gaps(1, graph.next_id) for item in history.blocks(*span)]:
             for first, end, record in history.ended.get(block.first, block.end):
@@ -130,12 +135,22 @@ class Lifecycle:
             for block in self._rations.release():
                 below.enqueue(block)
 
+    def drop_unfit(self) -> None:
+        """Fail the waiting tasks that the nodes, now that they are known, cannot hold."""
+        queue = self.below.queue
+        for needs in queue.shapes():
+            if reason := self.prospects.why_unfit(needs, needs.seconds):
+                for block in queue.pop_blocks(needs, queue.count(needs)):
+                    self._rations.take(needs, -block.count)
+                    self._end(block, block.first, block.end, Failure("unfit", reason))
+
     # Through the graph.
 
     def _admit(self, block: Block, tasks: Tasks, ready: Callable[[Block], None] | None = None) -> None:
         """Put new tasks behind a gate, or in the queue."""
         needs = block.template.needs
-        if reason := self._why_unfit(needs):
+        reason = self.prospects.why_unfit(needs, block.template.least_seconds)
+        if reason := reason or (self._rations.why_unfit(needs) if needs.resources else None):
             self._end(block, block.first, block.end, Failure("unfit", reason))
             return
         if tasks.after or tasks.inputs:
@@ -154,12 +169,6 @@ class Lifecycle:
                 return
             block = replace(block, inputs=gate.inputs or None)
         (ready or self._enqueue)(block)
-
-    def _why_unfit(self, needs: Needs) -> str | None:
-        for capacity in self._capacities:
-            if capacity.slots(needs):
-                return self._rations.why_unfit(needs) if needs.resources else None
-        return why_unfit(needs, self._capacities)
 
     def _enqueue(self, block: Block) -> None:
         if block.template.needs.resources:
@@ -235,12 +244,13 @@ class Lifecycle:
             self.below.send_toward(m.Proceed(failure.node, first))
 
     def _lost(self, block: Block, failure: Failure) -> None:
+        needs = self.prospects.timed(block.template)
         for span in self.running.gaps(block.first, block.end):
-            self._retry(block.part(*span), ran=False)
+            self._retry(block.part(*span), ran=False, needs=needs)
         for first, end, _ in self.running.take(block.first, block.end):
             for id in range(first, end):
-                if self.retries.after_loss(id):
-                    self._retry(block.part(id, id + 1), ran=True)
+                if block.template.signal or self.retries.after_loss(id):  # It is made to be interrupted.
+                    self._retry(block.part(id, id + 1), ran=True, needs=needs)
                 else:
                     self._end(block, id, id + 1, Failure("lost", f"was lost {LOSSES} times", node=failure.node))
 

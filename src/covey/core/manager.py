@@ -26,6 +26,8 @@ class Manager:
         self._below = Dispatcher(plan, settings, self, self._heard, now)
         self._audit = 0
         self._owed: m.TakeBack | None = None
+        self._pulls = settings.pulled
+        self._grants: list[m.Grant] = []  # as last told
         self._changes: dict[str, Node] = {}
         self._actions: list[Action] = []
         self._handlers: dict[type, Callable[[Any, float], None]] = {
@@ -37,6 +39,7 @@ class Manager:
             m.Audit: self._on_audit,
             m.Assign: self._on_assign,
             m.TakeBack: self._on_take_back,
+            m.Holds: lambda message, _: self._below.inherit(message.holds),
             m.Mark: lambda message, _: self._below.mark(message.spans, message.mark),
             m.Proceed: lambda message, _: self._below.send_toward(message),
             m.SetAside: lambda message, _: self._below.send_toward(message),
@@ -66,7 +69,7 @@ class Manager:
     def _on_audit(self, message: m.Audit, now: float) -> None:
         self._audit, self._owed = message.number, None
         self._below.contexts.update((context.key, context) for context in message.contexts)
-        self._below.start_over(message.claims, message.paused)
+        self._below.start_over(message.claims, message.paused, message.thorough)
 
     def _on_assign(self, message: m.Assign, now: float) -> None:
         if message.context:
@@ -114,7 +117,11 @@ class Manager:
             self._changes = {}
         if below.auditing and below.finish_audit() is not None:
             held = [replace(p.block.part(first, end), args=None, inputs=None) for first, end, p in below.placed]
-            self._uplink.send(m.Holding(self._audit, held, [self._node, *below.nodes()]))
+            self._grants, holds = below.gangs.grants(), tuple(below.gangs.inherited())
+            self._uplink.send(m.Holding(self._audit, held, [self._node, *below.nodes()], holds, tuple(self._grants)))
+        elif (below.gangs.holds or self._grants) and not below.auditing and below.gangs.grants() != self._grants:
+            self._grants = below.gangs.grants()
+            self._uplink.send(m.Grants(self._grants))
         if self._owed:
             blocks = below.queue.pop_blocks(self._owed.needs, self._owed.count)
             if blocks or not below.take_back(self._owed.needs, self._owed.count):
@@ -123,4 +130,5 @@ class Manager:
         below.flush(self._actions)
         if not len(below.queue):
             self._uplink.hurry(at_once=not below.placed)
-        self._uplink.flush(now, 0, self._actions)
+        appetite = 2 * sum([child.appetite for child in below.children.values()]) if self._pulls else 0
+        self._uplink.flush(now, appetite, self._actions)

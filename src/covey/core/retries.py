@@ -38,8 +38,10 @@ class Retries:
         needs = template.needs
         launchers = [node for node in self._nodes.values() if node.capacity]
         if failure.cause == "memory":
-            most = max(node.capacity.memory for node in launchers if node.capacity and node.capacity.slots(needs))
-            return replace(needs, memory=min(2 * needs.memory, most // (needs.ranks or 1)))
+            alone = (node.capacity.memory for node in launchers if node.capacity and node.capacity.slots(needs))
+            most = max(alone, default=0) // (needs.ranks or 1)
+            # A task that spans nodes takes more of them. If there are too few, it is then unfit, and says why.
+            return replace(needs, memory=min(2 * needs.memory, most or 2 * needs.memory))
         return replace(needs, avoid=(failure.node,)) if len(launchers) > 1 else needs
 
     def forget(self, first: int, end: int, succeeded: bool) -> list[str]:

@@ -2,10 +2,11 @@
 
 - A submission is acknowledged after its record, and stands on its own there: a resumed run has no client to ask.
 - While a client is far behind with its results, no task starts.
-- The run stops, and can be resumed, once a task is left that none of the remaining nodes could run.
+- The run stops, and can be resumed, once a task is left that none of the remaining nodes or pilots could run.
 - Exit is the last action. Whatever comes after it is ignored.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ from covey.core.events import (
     Event,
     Exit,
     Interrupted,
+    PilotsPolled,
+    PilotSubmitted,
     Publish,
     Write,
 )
@@ -32,7 +35,7 @@ from covey.core.lifecycle import Lifecycle
 from covey.core.rations import throttle_size
 from covey.model import messages as m
 from covey.model import requests as r
-from covey.model.nodes import Capacity, Node
+from covey.model.nodes import Node
 from covey.model.records import Defined, RunState, Settings, Tally
 from covey.model.tasks import Needs, Tasks
 
@@ -42,7 +45,9 @@ class Root:
         self._actions: list[Action] = []
         tasks = self._tasks = Lifecycle(node, incarnation, settings, self._heard, self._actions, now)
         self._below, self._graph, self._clients, self._nodes = tasks.below, tasks.graph, tasks.clients, tasks.nodes
-        self._left: list[Capacity] | None = None  # those of the nodes that remain, once any is lost
+        self._fleet, self._prospects = tasks.fleet, tasks.prospects
+        self._wary = bool(settings.chain)  # the nodes are no longer just those that were planned
+        self._chained = bool(settings.chain)
         self._paused = self._closing = self._over = False
         self._aborted = ""
         self._tally: Tally | None = None
@@ -51,7 +56,9 @@ class Root:
             Drained: self._on_drained,
             ClientSent: self._on_client_sent,
             ClientLeft: lambda event, _: self._clients.present.pop(event.client, None),
-            ChildSent: lambda event, now: self._below.receive(event.packet, now),
+            ChildSent: self._on_child_sent,
+            PilotSubmitted: self._fleet.on_submitted,
+            PilotsPolled: self._fleet.on_polled,
             ChildExited: lambda event, now: self._below.child_exited(event.name, now),
             Interrupted: lambda event, _: self._close(event.reason),
         }
@@ -63,7 +70,10 @@ class Root:
             r.Watch: self._on_watch,
             r.Wait: self._clients.wait,
             r.Close: self._on_close,
+            r.AddPilot: self._on_add_pilot,
+            r.CancelPilots: self._on_cancel_pilots,
         }
+        self._fleet.resume(settings.offers, history, now)
         tasks.resume(history)
 
     @property
@@ -121,7 +131,23 @@ class Root:
         else:
             self._close("the run was stopped" if self._graph.live else "")
 
-    # From the dispatcher.
+    def _on_add_pilot(self, request: r.AddPilot, number: int) -> None:
+        self._fleet.add(request.offer)
+        self._prospects.refresh()
+        self._clients.present[number].outbox.append(r.Answer(request.ticket))
+
+    def _on_cancel_pilots(self, request: r.CancelPilots, number: int) -> None:
+        refusal = self._fleet.cancel(request.names)
+        self._prospects.refresh()
+        reply = r.Refused(refusal, request.ticket) if refusal else r.Answer(request.ticket)
+        self._clients.present[number].outbox.append(reply)
+
+    # From below.
+
+    def _on_child_sent(self, event: ChildSent, now: float) -> None:
+        if event.packet.node not in self._below.children:
+            self._fleet.admit(event.packet.node, now)
+        self._below.receive(event.packet, now)
 
     def _heard(self, message: News) -> None:
         if isinstance(message, m.Changed):
@@ -132,12 +158,12 @@ class Root:
             self._aborted = self._aborted or message.reason
 
     def _on_changed(self, nodes: list[Node]) -> None:
-        self._nodes.update((node.name, node) for node in nodes)
         self._nodes_changed = True
-        if self._left is not None or any(node.state == "lost" for node in nodes):
-            left = (node for node in self._nodes.values() if node.state not in ("lost", "sick"))
-            self._left = list({node.capacity: None for node in left if node.capacity})
         for node in nodes:
+            known, self._nodes[node.name] = self._nodes.get(node.name), node
+            if node.state in ("lost", "sick") or node.ends or not known or known.capacity != node.capacity:
+                self._wary = True
+                self._prospects.refresh()
             if node.state == "up" and node.name in self._tasks.retries.sick:
                 self._below.send_toward(m.SetAside(node.name))
 
@@ -145,41 +171,63 @@ class Root:
 
     def _on_drained(self, event: Drained, now: float) -> None:
         self._below.watch(now)
+        if self._fleet.changed:
+            self._wary = True
+            self._prospects.refresh()
+        if self._wary:
+            self._tasks.drop_unfit()
         self._tasks.advance()
+        if self._fleet.supplies and not self._below.auditing and not (self._closing and not self._graph.live):
+            self._fleet.advance(now)
+            if self._fleet.changed:
+                self._prospects.refresh()
         if self._paused != self._clients.overfull:
             self._paused = not self._paused
             self._below.broadcast(m.Pause(self._paused))
         self._clients.answer_if_idle()
         if self._closing and not self._graph.live:
             self._close("")
-        elif reason := self._aborted or self._stranded():
+        elif reason := self._aborted or (self._wary and self._stranded(now)):
             self._close(reason)
         else:
             self._flush("running")
 
-    def _stranded(self) -> str | None:
-        if self._left is None:
-            return None
-        queue = self._below.queue
+    def _stranded(self, now: float) -> str | None:
+        below, queue, supplies = self._below, self._below.queue, self._fleet.supplies.values()
+        if not self._fleet.live and all(supply.spent for supply in supplies) and self._graph.live:
+            ends = min((child.ends for child in below.children.values()), default=math.inf)
+            stalled = self._closing and not below.placed and not any(map(below.can_start, queue.shapes()))
+            if now >= ends + (4 if below.placed else 0) or (stalled and (self._chained or ends < math.inf)):
+                return "its allocation has no time for the tasks that are left"
         waiting: dict[Needs, int] = {needs: queue.head(needs).first for needs in queue.shapes()}
         if self._nodes_changed:  # A manager's queue may hold some too, and nobody would ask for them back.
             waiting |= {placed.block.template.needs: first for first, _, placed in self._below.placed if placed.child}
         for needs, id in waiting.items():
-            if not any(capacity.slots(needs) for capacity in self._left):
-                return f"every node that could run task {id} has been lost"
+            if self._prospects.is_stranded(needs):
+                if spent := [supply.spent for supply in supplies if supply.spent]:
+                    return f"nothing is left that could run task {id}: {spent[-1]}"
+                states = {node.state for node in self._nodes.values()}
+                if states & {"lost", "sick"}:
+                    fate = "lost" if "lost" in states else "set aside"
+                    return f"every node that could run task {id} has been {fate}"
+                if self._closing:  # Otherwise a user who has cancelled pilots may be about to add others.
+                    return f"every pilot that could run task {id} has been cancelled"
         return None
 
     def _flush(self, state: RunState) -> None:
         self._below.flush(self._actions)
         counts, running = self._graph.counts, self._tasks.running.size if state == "running" else 0
         tally = Tally(state, self._graph.live - running, running, counts["done"], counts["failed"], counts["cancelled"])
-        if tally != self._tally or self._nodes_changed:
-            self._actions.append(Publish(tally, list(self._nodes.values()) if self._nodes_changed else None))
-            self._tally, self._nodes_changed = tally, False
+        fleet = self._fleet
+        if tally != self._tally or self._nodes_changed or fleet.changed:
+            nodes = list(self._nodes.values()) if self._nodes_changed else None
+            self._actions.append(Publish(tally, nodes, list(fleet.pilots.values()) if fleet.changed else None))
+            self._tally, self._nodes_changed, fleet.changed = tally, False, False
         self._clients.flush(self._actions)
 
     def _close(self, reason: str) -> None:
         self._over = True
+        self._fleet.close()
         self._below.stop()
         self._clients.closed(reason)
         for name, node in self._nodes.items():

@@ -1,7 +1,7 @@
 """What a parent and its child say to each other."""
 
 from covey.model.nodes import Node
-from covey.model.tasks import Block, Context, Data, Failure, Needs, Span
+from covey.model.tasks import Block, Context, Data, Failure, Member, Needs, Span
 
 Claim = tuple[int, int, int]
 """A span of ids, and the epoch in which they were handed out."""
@@ -16,6 +16,22 @@ class Message(Data, tag=True):
     pass
 
 
+class Hold(Data):
+    """One node's part of a task with a team."""
+
+    id: int
+    epoch: int
+    node: str
+    owner: str
+    needs: Needs
+
+
+class Grant(Data):
+    id: int
+    epoch: int
+    member: Member
+
+
 # From parent to child.
 
 
@@ -26,6 +42,7 @@ class Audit(Message):
     claims: list[Claim]
     contexts: list[Context]
     paused: bool
+    thorough: bool = False  # hear every child before answering, since some may have holds
 
 
 class Assign(Message):
@@ -38,6 +55,12 @@ class TakeBack(Message):
 
     needs: Needs
     count: int
+
+
+class Holds(Message):
+    """All that the child's nodes are to hold, the oldest first."""
+
+    holds: list[Hold]
 
 
 class Mark(Message):
@@ -87,6 +110,14 @@ class Holding(Message):
     number: int
     blocks: list[Block]
     nodes: list[Node]
+    holds: tuple[Hold, ...] = ()
+    grants: tuple[Grant, ...] = ()
+
+
+class Grants(Message):
+    """All that the child's nodes do hold."""
+
+    grants: list[Grant]
 
 
 class Changed(Message):
@@ -136,8 +167,8 @@ class Aborted(Message):
     reason: str
 
 
-Down = Audit | Assign | TakeBack | Mark | Proceed | SetAside | Pause | Stop | Reset | Dismiss
-Up = Hello | Holding | Changed | Started | Done | Failed | Returned | Appetite | Printed | Aborted
+Down = Audit | Assign | TakeBack | Holds | Mark | Proceed | SetAside | Pause | Stop | Reset | Dismiss
+Up = Hello | Holding | Grants | Changed | Started | Done | Failed | Returned | Appetite | Printed | Aborted
 
 
 class Packet(Data):

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from covey.model.tasks import GPU, Data, Needs
-from covey.model.units import show_size
 
 Amounts = tuple[int, int, int]
 """Cores, thousandths of a GPU, and bytes of memory."""
@@ -27,6 +26,7 @@ class Capacity(Data, cache_hash=True):
     gpus: int = 0
     memory: int = 0
     domains: tuple[int, ...] = ()  # how many of the cores, taken in order, lie in each NUMA domain
+    site: str = ""
 
     @property
     def amounts(self) -> Amounts:
@@ -34,14 +34,14 @@ class Capacity(Data, cache_hash=True):
 
     def demand(self, needs: Needs) -> Amounts:
         """What one task takes from this node."""
-        if needs.nodes:
+        if needs.nodes and not needs.spread:
             return self.amounts
         ranks = needs.ranks or 1
         return needs.cores * ranks, needs.gpus * ranks, needs.memory * ranks
 
     def slots(self, needs: Needs) -> int:
         """How many such tasks this node can run at once."""
-        count = self.cores // needs.cores
+        count = self.cores // needs.cores if needs.site in ("", self.site) else 0
         if needs.gpus:
             whole = needs.gpus >= GPU
             count = min(count, self.gpus * GPU // needs.gpus if whole else self.gpus * (GPU // needs.gpus))
@@ -49,6 +49,10 @@ class Capacity(Data, cache_hash=True):
             count = min(count, self.memory // needs.memory)
         count //= needs.ranks or 1
         return min(count, needs.nodes == 1) if needs.nodes else count
+
+
+BOUNDLESS = Capacity(1 << 16, 1 << 10, 1 << 46)
+"""Stands for what is not known of a node until its launcher has looked."""
 
 
 class Hardware(Data):
@@ -66,6 +70,7 @@ class Plan(Data):
     name: str
     hardware: Hardware | None = None
     children: tuple["Plan", ...] = ()
+    host: str = ""  # of its allocation; empty for this machine
 
     def walk(self) -> Iterator["Plan"]:
         yield self
@@ -83,6 +88,7 @@ class Node(Data):
     parent: str | None = None
     state: NodeState = "starting"
     capacity: Capacity | None = None
+    ends: float | None = None  # when its launcher stops work, because the allocation is about to end
 
 
 def default_depth(nodes: int) -> int:
@@ -92,25 +98,10 @@ def default_depth(nodes: int) -> int:
 def plan_tree(launchers: Sequence[Plan], depth: int, name: str = ROOT) -> Plan:
     """Put `depth` levels of managers, the top one included, above the launchers."""
     if depth <= 1:
-        return Plan(name, None, tuple(launchers))
+        return Plan(name, None, tuple(launchers), launchers[0].host if launchers else "")
     count = len(launchers)
     width = math.ceil(count ** (1 / depth) - 1e-9)
     prefix = "m" if name == ROOT else f"{name}-"
     shares = [launchers[count * n // width : count * (n + 1) // width] for n in range(width)]
-    return Plan(name, None, tuple(plan_tree(part, depth - 1, f"{prefix}{n}") for n, part in enumerate(shares, 1)))
-
-
-def why_unfit(needs: Needs, capacities: Sequence[Capacity]) -> str:
-    """Name the resource that keeps a task off every one of these nodes."""
-    if needs.nodes > 1:
-        return f"needs {needs.nodes} nodes, and a task runs within one node"
-    ranks = needs.ranks or 1
-    cores, gpus, memory = (max(column) for column in zip(*(c.amounts for c in capacities), strict=True))
-    across = f" for its {ranks} ranks" if ranks > 1 else ""
-    if needs.gpus * ranks > gpus:
-        return f"needs gpus={needs.gpus * ranks / GPU:g}{across}, and no node has more than {gpus // GPU}"
-    if needs.cores * ranks > cores:
-        return f"needs cores={needs.cores * ranks}{across}, and no node has more than {cores}"
-    if needs.memory * ranks > memory:
-        return f"needs memory={show_size(needs.memory * ranks)}{across}, and no node has more than {show_size(memory)}"
-    return "no one node has the cores, gpus and memory that it needs together"
+    children = tuple(plan_tree(part, depth - 1, f"{prefix}{n}") for n, part in enumerate(shares, 1))
+    return Plan(name, None, children, launchers[0].host if launchers else "")

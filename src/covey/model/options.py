@@ -73,6 +73,18 @@ def _executor(value: object) -> object:
     return value
 
 
+def _signal(value: object) -> tuple[int, float]:
+    """`USR1@60`, as Slurm writes it. The time may have a unit."""
+    import signal
+
+    name, _, lead = str(getattr(value, "name", value)).strip().partition("@")
+    names = {each.name[3:]: each.value for each in signal.Signals if each.name not in ("SIGKILL", "SIGSTOP")}
+    number = int(name) if name.isdecimal() else names.get(name.upper().removeprefix("SIG"))
+    if number not in names.values():
+        raise InputError(f'expected a signal and the time that it needs, such as "USR1@60"; got {value!r}')
+    return int(number or 0), parse_duration(lead or 60)
+
+
 _NEEDS: dict[str, Callable[[object], object]] = {
     "cores": lambda value: parse_count(value, 1),
     "gpus": _gpus,
@@ -80,12 +92,14 @@ _NEEDS: dict[str, Callable[[object], object]] = {
     "ranks": lambda value: parse_count(value, 1),
     "nodes": lambda value: parse_count(value, 1),
     "resources": parse_resources,
+    "site": _text,
 }
 _OTHERS: dict[str, Callable[[object], object]] = {
     "retries": parse_count,
     "timeout": parse_duration,
     "stall": parse_duration,
     "estimate": parse_duration,
+    "signal": _signal,
     "priority": parse_number,
     "name": _text,
     "tags": _tags,

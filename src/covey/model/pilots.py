@@ -49,3 +49,12 @@ class Allocation(Data):
     reserve: int = 0  # cores on each host that are left to the system
     python: str = ""  # on the hosts, if it is not the one that runs this
     facts: tuple[tuple[str, str], ...] = ()  # for its batch system's module alone, such as the job's id
+
+
+def margin(walltime: float) -> float:
+    """The seconds at the end of an allocation that are kept for stopping its tasks and closing its journals."""
+    return min(max(walltime / 20, 6.0), 60.0, walltime / 2)
+
+
+def usable_seconds(walltime: float) -> float:
+    return walltime - margin(walltime)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from covey.model.nodes import Plan
+from covey.model.pilots import Offer, PilotState
 from covey.model.tasks import Context, Data, Failure, Needs, State, Tasks
 
 BY_ID = b"#"
@@ -31,6 +32,10 @@ class Settings(Data):
     resources: tuple[tuple[str, int], ...] = ()
     lost_after: float = 30.0  # seconds of silence, after which a node is given up
     grace: float = 600.0  # seconds for which a node works on without a parent
+    offers: tuple[Offer, ...] = ()
+    chain: Offer | None = None  # of the allocations in which the root itself runs, one after the other
+    rescue: bool = True  # a resumed run tries failed tasks again
+    pulled: bool = False  # the root keeps tasks back for pilots, so managers ask for more as launchers do
 
     @property
     def beat(self) -> float:
@@ -83,6 +88,24 @@ class Ended(Data, tag="ended"):
     failure: Failure | None = None
 
 
+class Offered(Data, tag="offered"):
+    """A kind of pilot was added to the live run. With `instead`, pilots were cancelled, and this is what is left."""
+
+    offer: Offer
+    instead: bool = False
+
+
+class Piloted(Data, tag="piloted"):
+    """A pilot's new state."""
+
+    name: str
+    spec: str
+    site: str
+    state: PilotState
+    job: str = ""
+    detail: str = ""
+
+
 # In a launcher's journal.
 
 
@@ -123,7 +146,7 @@ class Output(Data, tag="output"):
     data: bytes
 
 
-Record = Defined | Submitted | Requeued | Ended | Began | Finished | Output
+Record = Defined | Submitted | Requeued | Ended | Offered | Piloted | Began | Finished | Output
 
 
 def state_of(failure: Failure | None) -> State:

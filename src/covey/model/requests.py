@@ -1,6 +1,7 @@
 """What a client and the root say to each other. Each sends lists of these."""
 
 from covey.model.messages import Mark, Message, Printed
+from covey.model.pilots import Offer
 from covey.model.tasks import Context, Failure, Span, Tasks
 
 PROTOCOL = 1
@@ -41,6 +42,16 @@ class Close(Message):
     when_done: bool
 
 
+class AddPilot(Message):
+    ticket: int
+    offer: Offer
+
+
+class CancelPilots(Message):
+    ticket: int
+    names: list[str]  # of pilots or sites; none: all
+
+
 class Accepted(Message):
     """The oldest unanswered Submit is in the journal, and its ids begin here."""
 
@@ -75,12 +86,18 @@ class Failures(Message):
     failure: Failure
 
 
+class Notice(Message):
+    """Something that the user should read."""
+
+    text: str
+
+
 class Closed(Message):
     reason: str  # empty if the run ended as asked
 
 
-Request = Define | Submit | Mark | Watch | Wait | Seen | Close
-Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Closed
+Request = Define | Submit | Mark | Watch | Wait | Seen | Close | AddPilot | CancelPilots
+Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Notice | Closed
 
 
 def weight(reply: Results | Printed) -> int:

@@ -50,6 +50,11 @@ class Needs(Data, cache_hash=True):
     nodes: int = 0  # whole nodes; 0: share one
     resources: tuple[tuple[str, int], ...] = ()  # counted over the whole run
     avoid: tuple[str, ...] = ()  # nodes where an attempt has failed
+    site: str = ""
+    spread: bool = False  # book the ranks without whole nodes, and run the task once, with no MPI
+    seconds: float = 0  # of its allocation's time. Set once a launcher has refused it for lack of that.
+    parts: tuple["Needs", ...] = ()  # with `spread`, in place of the amounts above: each on so many `nodes` of its own
+    only: tuple[str, ...] = ()  # the nodes that it may use, if not all
 
 
 class Function(Data, tag="function"):
@@ -102,6 +107,12 @@ class Template(Data):
     cwd: bytes | None = None  # relative to the context's
     executor: Literal["process", "thread"] = "process"
     cautious: bool = False  # a failure may halt its siblings, so launchers wait for the root's verdict
+    signal: tuple[int, float] | None = None  # which warns it, and how many seconds before its time is up
+
+    @property
+    def least_seconds(self) -> float:
+        """The time that must be left for it to start. One that takes a warning can go on in the next allocation."""
+        return self.signal[1] + 1 if self.signal else self.estimate or 0
 
 
 class Member(Data):
@@ -116,6 +127,11 @@ class Member(Data):
     vendor: Literal["", "nvidia", "amd", "intel"] = ""
 
 
+class Team(Data):
+    owner: str  # the manager that has put it together
+    members: tuple[Member, ...]  # the task starts on the first
+
+
 class Block(Data):
     """Tasks with consecutive ids and one template."""
 
@@ -127,6 +143,7 @@ class Block(Data):
     epoch: int = 0  # grows each time that the root hands these tasks out anew
     attempt: int = 1
     inputs: list[bytes] | None = None  # results of the tasks that these depend on
+    team: Team | None = None  # of a block with one task
 
     @property
     def end(self) -> int:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
+from typing import Any
 
 from covey.core.events import ChildSent, Interrupted, ParentSent, Publish, SendDown, Spawn, Tell, Write
 from covey.core.history import History
@@ -36,7 +37,7 @@ def _settings(run: RunDir, attached: bool) -> Settings:
         # A launcher in a process of its own outlives the root. Only a detached run has use for that, or leaves one.
         alone = attached and len(launchers) == 1 and not live_local_nodes(run)
         depth = 0 if alone else default_depth(len(launchers))
-    times = {}
+    times: dict[str, Any] = {}
     for name in ("lost_after", "grace"):
         if text := os.environ.get(variable := f"COVEY_{name.upper()}"):
             try:

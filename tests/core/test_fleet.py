@@ -1,0 +1,179 @@
+from itertools import pairwise
+
+from core.rigs import LauncherRig, RootRig, Turn, block, failed, tasks
+
+from covey.core import events as e
+from covey.model import messages as m
+from covey.model import requests as r
+from covey.model.nodes import Capacity, Node
+from covey.model.pilots import Job, Offer
+from covey.model.records import Piloted
+from covey.model.tasks import GPU, Needs
+
+CPU = Offer("slurm:cores=4", "cpu", 1, 4, 0, max=3, idle=20)
+GPUS = Offer("slurm:gpus=2", "gpu", 1, 4, 2, max=3, idle=20)
+
+
+class Fleet(RootRig):
+    def __init__(self, *offers, journal=None):
+        super().__init__(journal=journal, offers=offers)
+        self.now = 1.0
+
+    def queue(self, *names):
+        return self.turn(*(e.PilotSubmitted(name, f"job-{name}") for name in names))
+
+    def start(self, name, capacity=4, ends=None):
+        self.hello(name)
+        capacity = Capacity(capacity, site="cpu") if isinstance(capacity, int) else capacity
+        nodes = [Node(name, "manager", state="up"), Node(f"{name}-n1", "launcher", "", 1, name, "up", capacity, ends)]
+        return self.child(name, m.Holding(self.audits[name].number, [], nodes))
+
+
+def submitted(turn):
+    return [(action.pilot.name, action.pilot.site) for action in turn.of(e.SubmitPilot)]
+
+
+def cancelled(turn):
+    return [action.pilot.name for action in turn.of(e.CancelPilot)]
+
+
+def test_pilots_follow_the_ready_work_and_are_journalled_first():
+    rig = Fleet(CPU)
+    assert not submitted(rig.wait(3))
+    turn = rig.submit(tasks(6))
+    assert submitted(turn) == [("p1", "cpu"), ("p2", "cpu")]
+    first = turn.of(e.SubmitPilot)[0]
+    assert turn.actions.index(e.Write(first.pilot)) < turn.actions.index(first)
+    rig.submit(tasks(1000))
+    assert submitted(rig.wait(5)) == [("p3", "cpu")]
+
+
+def test_tasks_wait_at_the_root_and_go_to_whichever_pilot_starts():
+    rig = Fleet(CPU, Offer("pbs", "other", 1, 4, 0, idle=20))
+    assert submitted(rig.submit(tasks(4))) == [("p1", "cpu"), ("p2", "other")]
+    assert not rig.queue("p1", "p2").down
+    assert rig.start("p2").assigned == {"p2": [(1, 5)]}
+    assert cancelled(rig.wait(22)) == ["p1"]
+
+
+def test_a_chain_holds_one_pilot_which_leaves_when_idle():
+    rig = Fleet(CPU)
+    turn = rig.submit(tasks(), *(tasks(after=((-n, 1),)) for n in range(1, 10)))
+    assert submitted(turn) == [("p1", "cpu")]
+    rig.queue("p1")
+    rig.start("p1")
+    for id in range(1, 11):
+        turn = Turn(rig.wait(30).actions + rig.child("p1", m.Done(id, id + 1, 0)).actions)
+        assert not submitted(turn) and not cancelled(turn)
+    assert not cancelled(rig.wait(18))
+    turn = rig.wait(3, silent=["p1"])
+    assert cancelled(turn) == ["p1"] and turn.down == {"p1": [m.Stop()]}
+
+
+def test_a_gpu_pilot_is_asked_for_only_while_a_gpu_task_is_ready():
+    rig = Fleet(CPU, GPUS)
+    assert submitted(rig.submit(tasks(), tasks(1, Needs(gpus=GPU), after=((-1, 1),)))) == [("p1", "cpu")]
+    rig.start("p1")
+    assert not submitted(rig.wait(5))
+    rig.child("p1", m.Done(1, 2, 0))
+    assert submitted(rig.wait(1)) == [("p2", "gpu")]
+
+
+def test_the_minimum_is_kept_with_nothing_to_do():
+    rig = Fleet(Offer("slurm", "cpu", min=1, idle=1))
+    assert submitted(rig.first_turn) == [("p1", "cpu")]
+    rig.start("p1")
+    assert not cancelled(rig.wait(10))
+
+
+def test_one_query_covers_all_and_is_rare_and_its_failure_changes_nothing():
+    rig = Fleet(CPU)
+    rig.submit(tasks(12))
+    rig.queue("p1", "p2", "p3")
+    times = []
+    for _ in range(200):
+        for query in rig.wait(1).of(e.PollPilots):
+            assert len(query.pilots) == 3 and not rig.turn(e.PilotsPolled({})).actions
+            times.append(rig.now)
+    assert [b - a for a, b in pairwise(times) if a > 40] == [30] * 4
+
+
+def test_pilots_that_fail_are_tried_a_few_times_and_then_the_run_stops_with_their_words():
+    rig = Fleet(CPU)
+    turn, names = rig.submit(tasks(1, collect=True)), []
+    while not turn.of(e.Exit):
+        for name, _ in submitted(turn):
+            names.append(name)
+            rig.queue(name)
+            turn = rig.turn(e.PilotsPolled({name: Job("ended", "exit code 127: no module", 127)}))
+        turn = turn if turn.of(e.Exit) else rig.wait(1)
+    assert names == ["p1", "p2", "p3"] and "exit code 127: no module" in turn.of(e.Exit)[0].reason
+
+
+def test_a_job_that_is_no_longer_known_gives_its_tasks_to_the_next():
+    rig = Fleet(CPU)
+    rig.submit(tasks(1))
+    rig.queue("p1")
+    rig.start("p1")
+    rig.turn(e.PilotsPolled({"p1": Job("ended", "unknown job")}))
+    assert rig.child("p1", m.Done(1, 2, 0)).down == {"p1": [m.Dismiss()]}
+    del rig.links["p1"]
+    rig.wait(1)
+    assert rig.start("p2").assigned == {"p2": [(1, 2)]}
+
+
+def test_a_resumed_root_looks_for_what_it_may_have_submitted():
+    rig = Fleet(CPU)
+    rig.submit(tasks(8))
+    rig.queue("p1")
+    again = Fleet(CPU, journal=rig.journal)
+    assert again.first_turn.of(e.SubmitPilot) == [e.SubmitPilot(Piloted("p2", CPU.spec, "cpu", "submitting"), True)]
+    assert not submitted(again.wait(5))
+
+
+def test_cancelled_pilots_stay_away_and_others_can_be_added():
+    rig = Fleet(CPU)
+    rig.submit(tasks(100))
+    assert cancelled(rig.client(r.CancelPilots(1, ["p2"]))) == ["p2"] and not submitted(rig.wait(3))
+    assert "did you mean" in rig.client(r.CancelPilots(2, ["cpus"])).told[0].reason
+    assert cancelled(rig.client(r.CancelPilots(3, []))) == ["p1", "p3"] and not rig.wait(3).of(e.Exit)
+    assert submitted(rig.client(r.AddPilot(4, Offer("pbs", "pbs")))) == [("p4", "pbs")]
+    assert cancelled(rig.client(r.Close(False))) == ["p4"]
+
+
+def test_what_no_pilot_could_hold_fails_at_once_or_as_soon_as_that_is_known():
+    rig = Fleet(Offer("slurm", "cpu", 2, walltime=600))
+    turn = rig.submit(tasks(1, Needs(nodes=3), collect=True), tasks(1, estimate=900), tasks(1, Needs(cores=8)))
+    assert [reply.failure.detail for reply in turn.told[1:]] == [
+        "needs nodes=3, and no allocation has more than 2",
+        "needs 0:15:00, and no allocation gives it more than 0:09:30",
+    ]
+    rig.start("p1")
+    assert [reply.failure.detail for reply in rig.wait(2).told] == ["needs cores=8, and no node has more than 4"]
+
+
+def test_a_task_that_is_refused_for_lack_of_time_waits_for_the_next_pilot():
+    rig = Fleet(Offer("slurm", "cpu", 1, 4, walltime=3600))
+    rig.submit(tasks(1))
+    rig.start("p1", ends=3400.0)
+    rig.wait(2)
+    rig.now = 3100.0
+    rig.submit(tasks(1, estimate=600), tasks(1, estimate=60))
+    assert not rig.child("p1", failed(2, "", "cancelled")).assigned and not cancelled(rig.wait(2))
+    rig.child("p1", m.Done(1, 2, 0), m.Done(3, 4, 0))
+    turn = rig.wait(2)
+    assert cancelled(turn) == ["p1"] and submitted(turn) == [("p2", "cpu")]
+    assert rig.start("p2", ends=6500.0).assigned == {"p2": [(2, 3)]}
+
+
+def test_a_launcher_starts_only_what_fits_its_time_and_warns_before_the_end():
+    rig = LauncherRig(4, ends=300.0)
+    turn = rig.assign(block(1, estimate=600), block(2, estimate=60), block(3, name="g", signal=(10, 20.0)))
+    assert turn.started == [(2, 3), (3, 4)] and [message.first for message in turn.up] == [1]
+    rig.linger(2)
+    rig.linger(3)
+    rig.now = 280.0
+    assert rig.parent().of(e.Warn) == [e.Warn(rig.slots[3], 10)]
+    assert [message.failure.cause for message in rig.ran(3).up if isinstance(message, m.Failed)] == ["cancelled"]
+    rig.now = 300.0
+    assert rig.parent().of(e.Kill) == [e.Kill(rig.slots[2])]
