@@ -53,7 +53,7 @@ def story(journal):
 
 def test_rows_tell_each_tasks_state_and_last_attempt(run, story):
     archive = Archive(run)
-    assert [astuple(row) for row in archive.rows(1, 100, live=True)] == [
+    assert [astuple(row)[:8] for row in archive.rows(1, 100, live=True)] == [
         (1, "sim 10", "done", None, 1, "n1", 10.0, 11.0),
         (2, "sim 12", "done", None, 1, "n1", 11.0, 12.0),
         (3, "sim 14", "done", None, 2, "n2", 20.0, 21.0),
@@ -87,7 +87,7 @@ def test_a_stale_success_is_not_the_result(run, journal):
 def test_attempts_of_a_submission_that_a_power_cut_lost_are_not_those_of_the_next(run, journal):
     journal("n1.1", [Finished(1, 0, 1, 1.0, [2.0], [b"another task's"])])
     journal("root.2", [array(1, 1, epoch=1 << 24)])
-    assert astuple(next(Archive(run).rows(1, 2, live=False)))[2:] == ("waiting", None, 0, None, None, None)
+    assert astuple(next(Archive(run).rows(1, 2, live=False)))[2:8] == ("waiting", None, 0, None, None, None)
 
 
 @pytest.mark.parametrize("record", [Ended(3, 4, 0), array(5, 1)])

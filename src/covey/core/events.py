@@ -12,7 +12,7 @@ from msgspec import Struct
 from covey.model.messages import Claim, Packet
 from covey.model.nodes import Node
 from covey.model.pilots import Job
-from covey.model.records import Finished, Piloted, Record, Tally
+from covey.model.records import Finished, Piloted, Record, Tally, Usage
 from covey.model.requests import Reply, Request
 from covey.model.tasks import Block, Context, Data, Failure
 
@@ -65,6 +65,7 @@ class Ran(Event):
     values: list[bytes] | None
     failure: Failure | None
     then: Literal["running", "starting", "over"]
+    usage: list[Usage | None] | None = None
 
 
 class Wrote(Event):

@@ -46,10 +46,11 @@ from covey.core.uplink import Uplink
 from covey.model import messages as m
 from covey.model.nodes import Hardware, Node
 from covey.model.ranges import RangeMap
-from covey.model.records import Began, Finished, Output, Settings
-from covey.model.tasks import Block, Context, Failure, Function, Needs
+from covey.model.records import Began, Finished, Output, Settings, Usage
+from covey.model.tasks import Block, Context, Failure, Function, Member, Needs
 from covey.model.units import show_duration, show_size
 
+_Usages = list[Usage | None] | None
 _CANCELLED = Failure("cancelled")
 _DISOWN = 8  # a mark of the launcher's own: the parent no longer expects this task from here
 _ECHO_BYTES = 8 << 20  # of functions' output, sent on to clients in one second
@@ -274,11 +275,11 @@ class Launcher:
         while at < len(event.ends):
             block = slot.blocks[used]
             count = min(block.count, good - at) if at < good else 1
-            ends = event.ends[at : at + count]
+            ends, usage = event.ends[at : at + count], event.usage and event.usage[at : at + count]
             if failure and at == good:
-                self._fail(block, start, ends, replace(failure, node=self._node.name))
+                self._fail(block, start, ends, replace(failure, node=self._node.name), usage)
             else:
-                self._succeed(block, start, ends, event.values and event.values[at : at + count])
+                self._succeed(block, start, ends, event.values and event.values[at : at + count], usage)
             start, at = ends[-1], at + count
             if count < block.count:
                 slot.blocks[used] = block.part(block.first + count, block.end)
@@ -286,7 +287,9 @@ class Launcher:
                 used += 1
         del slot.blocks[:used]
 
-    def _succeed(self, block: Block, start: float, ends: list[float], values: list[bytes] | None) -> None:
+    def _succeed(
+        self, block: Block, start: float, ends: list[float], values: list[bytes] | None, usage: _Usages
+    ) -> None:
         self._streak = 0
         first, end = block.first, block.first + len(ends)
         if block.template.collect:
@@ -294,13 +297,13 @@ class Launcher:
         else:
             values = None
             self._uplink.note(m.Done, first, end, block.epoch)
-        self._actions.append(Write(Finished(first, block.epoch, block.attempt, start, ends, values)))
+        self._actions.append(Write(_finished(block, start, ends, values, None, usage)))
 
-    def _fail(self, block: Block, start: float, ends: list[float], failure: Failure) -> None:
+    def _fail(self, block: Block, start: float, ends: list[float], failure: Failure, usage: _Usages) -> None:
         self._streak += failure.cause != "cancelled"
         if block.template.cautious and self._uplink.attached:
             self._unjudged.add(block.first)
-        self._actions.append(Write(Finished(block.first, block.epoch, block.attempt, start, ends, None, failure)))
+        self._actions.append(Write(_finished(block, start, ends, None, failure, usage)))
         self._uplink.send(m.Failed(block.first, block.first + 1, block.epoch, failure, self._streak))
 
     def _linger(self, slot: _Slot, event: Ran, now: float) -> None:
@@ -308,7 +311,7 @@ class Launcher:
         if not slot.lingers:
             slot.lingers = True
             start = event.ends[-1] if event.ends else event.start
-            self._actions.append(Write(Began(block.first, block.epoch, block.attempt, start)))
+            self._actions.append(Write(Began(block.first, block.epoch, block.attempt, start, _members(block))))
             if block.template.collect:
                 self._uplink.send(m.Started(block.first, block.end, block.epoch))
             else:
@@ -443,6 +446,18 @@ class Launcher:
         self._serial += 1
         self._slots[self._serial] = _Slot(self._serial, blocks.copy(), booking, now + (template.estimate or 0))
         self._actions.append(Start(self._serial, blocks, booking, self._contexts[template.context]))
+
+
+def _members(block: Block) -> tuple[Member, ...]:
+    return block.team.members if block.team else ()
+
+
+def _finished(
+    block: Block, start: float, ends: list[float], values: list[bytes] | None, failure: Failure | None, usage: _Usages
+) -> Finished:
+    team = _members(block)
+    usage = usage if len(team) < 2 else None  # Only this node's processes were counted.
+    return Finished(block.first, block.epoch, block.attempt, start, ends, values, failure, usage, team)
 
 
 def _split(blocks: list[Block], marks: list[tuple[int, int, int]]) -> list[tuple[Block, int]]:

@@ -25,6 +25,7 @@ from covey.executors.slate import (
     Stuck,
     task_at,
 )
+from covey.model.records import Usage
 from covey.model.tasks import Failure
 from covey.store.rundir import RunDir
 from covey.store.values import read_stored
@@ -176,7 +177,7 @@ class Lane:
         if isinstance(report, Stopped):
             self._proven = True
             self.process.drain()
-            self._report(report.count, report.failure, "over")
+            self._report(report.count, report.failure, "over", report.usage)
         elif isinstance(report, Ready):
             self._ready = True
             if order and self._lingers:
@@ -197,12 +198,20 @@ class Lane:
         else:
             self._report(finished, None, "over")
 
-    def _report(self, count: int, failure: Failure | None, then: Literal["running", "starting", "over"]) -> None:
+    def _report(
+        self,
+        count: int,
+        failure: Failure | None,
+        then: Literal["running", "starting", "over"],
+        usage: Usage | None = None,
+    ) -> None:
         assert self.order
         slate, first, slot = self.slate, self._collected, self.order.slot
         ends = slate.times[first + 1 : count + 1].tolist()
         values = slate.values(first, count - (failure is not None))
         event = Ran(slot, slate.times[first] or (ends or [time()])[0], ends, values, failure, then)
+        if usage and ends:
+            event.usage = [*[None] * (len(ends) - 1), usage]
         self._collected, self._lingers = count, then != "over"
         if then == "over":
             self.order = None

@@ -17,6 +17,7 @@ from typing import Any
 
 from covey.core.batching import BATCH_TASKS
 from covey.model import limits
+from covey.model.records import Usage
 from covey.model.tasks import Block, Data, Failure
 
 LINGER = 0.025
@@ -110,3 +111,4 @@ class Stuck(Word):
 class Stopped(Word):
     count: int  # with the one that failed
     failure: Failure | None = None
+    usage: Usage | None = None  # of the last task

@@ -17,11 +17,12 @@ from covey.executors.environment import Env, cpus_of, overlay, task_environment
 from covey.executors.slate import LINGER, SAMPLE, TAIL
 from covey.model.commands import SHELL, fill, values_of, words_of
 from covey.model.nodes import Hardware
-from covey.model.records import COMMAND, CommandValue
+from covey.model.records import COMMAND, CommandValue, Usage
 from covey.model.tasks import Block, Cause, Command, Data, Failure, Template
 from covey.system import processes
 from covey.system.channel import Channel, encode, read_available, send_blocking
 from covey.system.loop import Loop
+from covey.system.usage import ChildMeter
 
 _INLINE = 16 << 10  # of output, that travels with a result
 
@@ -39,6 +40,7 @@ class Spawner:
 
     def __init__(self) -> None:
         self.loop = Loop()
+        self.meter = ChildMeter()
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.batches: dict[int, _Batch] = {}
         self.where: Whereabouts
@@ -82,6 +84,7 @@ class _Batch:
         self._start = time()
         self._ends: list[float] = []
         self._values: list[bytes] = []
+        self._usage: list[Usage | None] = []
         self._pid = self._id = 0
         self._killed = False
         self._timer = spawner.loop.later(2 * LINGER, self._linger)
@@ -102,6 +105,7 @@ class _Batch:
         self._block, offset = task
         self._id = self._block.first + offset
         self._streams, self._printed = [b"", b""], 0
+        self._usage.append(None)
         try:
             self._pid = self._spawn(self._block, values_of(self._block, offset))
         except OSError as error:
@@ -165,6 +169,7 @@ class _Batch:
             send_blocking(1, Wrote(self._order.slot, self._id, stream, data))
 
     def _on_exit(self, status: int) -> None:
+        self._usage[-1] = self._spawner.meter.read(self._spawner.loop.reaped)
         if self._killed:
             return
         processes.send_signal(-self._pid, signal.SIGKILL)  # what it left running in the background
@@ -195,9 +200,11 @@ class _Batch:
 
     def _linger(self) -> None:
         self._tasks.close()
-        send_blocking(1, Ran(self._order.slot, self._start, self._ends, self._values, None, "running"))
+        send_blocking(
+            1, Ran(self._order.slot, self._start, self._ends, self._values, None, "running", self._usage[:-1])
+        )
         self._start = self._ends[-1] if self._ends else self._start
-        self._ends, self._values = [], []
+        self._ends, self._values, self._usage = [], [], [None]
         if self._block.template.needs.memory:
             self._sample()
 
@@ -216,7 +223,7 @@ class _Batch:
         self._finish(self._conclude(-signal.SIGKILL))
 
     def _finish(self, failure: Failure | None) -> None:
-        send_blocking(1, Ran(self._order.slot, self._start, self._ends, self._values, failure, "over"))
+        send_blocking(1, Ran(self._order.slot, self._start, self._ends, self._values, failure, "over", self._usage))
         self._timer.cancel()
         del self._spawner.batches[self._order.slot]
         for source, sink in self._pipes:

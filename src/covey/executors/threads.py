@@ -12,12 +12,13 @@ from covey.executors.slate import Batch, Said
 from covey.executors.worker import Lane, Worker
 from covey.model.tasks import Template
 from covey.system.channel import send_blocking
+from covey.system.usage import OwnMeter
 
 
 class _ThreadLane(Lane):
     def __init__(self, files: list[str], worker: Worker) -> None:
         super().__init__(files)
-        self.worker = worker
+        self.worker, self.meter = worker, OwnMeter(thread=True)
 
     def enter(self, batch: Batch, template: Template) -> Any:
         """The process was started with these tasks' `env` and `cwd`, since threads cannot have their own."""

@@ -37,6 +37,7 @@ from covey.store.results import Loader
 from covey.store.rundir import RunDir
 from covey.store.values import ValueWriter
 from covey.system.channel import receive_blocking, send_blocking
+from covey.system.usage import WORTH_METERING, OwnMeter
 
 decode_order = msgspec.msgpack.Decoder(Greeting | Batch | Branch).decode
 _IMMUTABLE = (int, float, str, bytes, tuple, frozenset, type(None))
@@ -152,6 +153,7 @@ class Lane:
         self.slate = Slate(os.open(files[2], os.O_RDWR))
         self.blocks: list[Block] = []
         self.worker: Worker
+        self.meter = OwnMeter()
         self._unread = select.poll()
 
     def receive(self) -> Any:
@@ -164,11 +166,15 @@ class Lane:
 
     def serve(self) -> None:
         send_blocking(self.reports, Ready())
+        times = self.slate.times
         while batch := self.receive():
-            self.slate.times[0] = time()
+            times[0] = time()
+            self.meter.start()
             self.blocks = batch.blocks
             stopped = self.run(batch)
             self.blocks = []
+            if times[stopped.count] - (began := times[stopped.count - 1]) >= WORTH_METERING:
+                stopped = Stopped(stopped.count, stopped.failure, self.meter.read(began - times[0]))
             send_blocking(self.reports, stopped)
 
     def current(self) -> calls.CurrentTask | None:

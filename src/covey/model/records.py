@@ -2,15 +2,19 @@
 
 from typing import Literal
 
-from covey.model.nodes import Plan
+from covey.model.nodes import Capacity, Plan
 from covey.model.pilots import Offer, PilotState
-from covey.model.tasks import Context, Data, Failure, Needs, State, Tasks
+from covey.model.tasks import Context, Data, Failure, Member, Needs, State, Tasks
 
 BY_ID = b"#"
 """Followed by a task's id, stands for the result that the journals hold for it."""
 
 COMMAND = b"!"
 """Followed by a CommandValue."""
+
+
+Usage = tuple[float, int]
+"""An attempt's CPU seconds, and the peak resident bytes of its largest process, or 0 if that is not known."""
 
 
 def by_id(id: int) -> bytes:
@@ -53,6 +57,16 @@ class Tally(Data):
     failed: int = 0
     cancelled: int = 0
     reused: int = 0
+
+
+# In every journal.
+
+
+class Clock(Data, tag="clock"):
+    """Its writer lived at this time, and wrote the records that follow within a tenth of a second of it."""
+
+    time: float
+    capacity: Capacity | None = None  # in a launcher's first record
 
 
 # In the root's journal.
@@ -116,6 +130,7 @@ class Began(Data, tag="began"):
     epoch: int
     attempt: int
     start: float
+    team: tuple[Member, ...] = ()
 
 
 class Finished(Data, tag="finished"):
@@ -128,6 +143,8 @@ class Finished(Data, tag="finished"):
     ends: list[float]
     values: list[bytes] | None = None
     failure: Failure | None = None
+    usage: list[Usage | None] | None = None
+    team: tuple[Member, ...] = ()
 
     @property
     def end(self) -> int:
@@ -136,7 +153,10 @@ class Finished(Data, tag="finished"):
     def part(self, first: int, end: int) -> "Finished":
         low, high = first - self.first, end - self.first
         start, values = self.ends[low - 1] if low else self.start, self.values and self.values[low:high]
-        return Finished(first, self.epoch, self.attempt, start, self.ends[low:high], values, self.failure)
+        usage = self.usage and self.usage[low:high]
+        return Finished(
+            first, self.epoch, self.attempt, start, self.ends[low:high], values, self.failure, usage, self.team
+        )
 
 
 class Output(Data, tag="output"):
@@ -146,7 +166,7 @@ class Output(Data, tag="output"):
     data: bytes
 
 
-Record = Defined | Submitted | Requeued | Ended | Offered | Piloted | Began | Finished | Output
+Record = Clock | Defined | Submitted | Requeued | Ended | Offered | Piloted | Began | Finished | Output
 
 
 def state_of(failure: Failure | None) -> State:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from covey.core.events import Write
+from covey.model.nodes import Capacity
+from covey.model.records import Clock
 from covey.store.journal import JournalWriter
 from covey.store.rundir import RunDir
 
@@ -21,11 +23,19 @@ class Scribe:
         self._unsynced = ["run.json", "key", "nodes", "journal", "."]
         self._sizes: dict[str, int] = {}
         self.failure = ""
+        self._stamped = 0.0
         threading.Thread(target=self._keep_syncing, daemon=True).start()
 
     def write(self, action: Write) -> None:
+        if time.time() - self._stamped > 0.1:
+            self.stamp()
         if not self.failure:
             self._writer.append(action.record)
+
+    def stamp(self, capacity: Capacity | None = None) -> None:
+        self._stamped = time.time()
+        if not self.failure:
+            self._writer.append(Clock(self._stamped, capacity))
 
     def flush(self) -> bool:
         """Tell whether the journal holds all that was written, so that it may be reported."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from covey.core.events import Interrupted, Kill, Recall, Recalled, Seek, SendUp, Start, Write
 from covey.core.launcher import Launcher
 from covey.model.messages import Aborted, Packet
-from covey.model.nodes import Node, Plan
+from covey.model.nodes import Capacity, Node, Plan
 from covey.model.records import Settings
 from covey.model.tasks import Function
 from covey.runtime.driver import Seat
@@ -53,6 +53,12 @@ class Station:
             Seek: seek,
         }
         self._executors: list[Commands | Functions] = []
+        self._show_life(plan.hardware.capacity)
+
+    def _show_life(self, capacity: Capacity | None = None) -> None:
+        """So that readers know for how long this node was there, however it ends."""
+        self.scribe.stamp(capacity)
+        self._loop.later(60, self._show_life)
 
     # Each executor is loaded on first use, which shortens the start of a run that needs only the other.
 
@@ -97,6 +103,7 @@ class Station:
 
     def close(self, sync: bool) -> None:
         """End every task. Idle workers may exit by themselves, so that they flush their files."""
+        self.scribe.stamp()
         self.scribe.flush()
         idle = [pid for executor in self._executors for pid in executor.close()]
         spared = set(processes.with_descendants(idle))

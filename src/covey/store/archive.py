@@ -1,7 +1,7 @@
 """A run as its journals tell it, with or without a live root."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from covey.model.commands import name_of
 from covey.model.errors import RunError
 from covey.model.messages import Claim
 from covey.model.ranges import RangeMap
-from covey.model.records import Began, Ended, Finished, Record, Requeued, Submitted, Tally, state_of
+from covey.model.records import Began, Ended, Finished, Record, Requeued, Submitted, Tally, Usage, state_of
 from covey.model.tasks import Block
 from covey.store.journal import JournalReader
 from covey.store.rundir import RunDir
@@ -27,6 +27,8 @@ class TaskRow(Struct):
     node: str | None
     start: float | None
     end: float | None
+    cpu: float | None = None
+    memory: int | None = None
 
 
 class Attempts(Struct, gc=False):
@@ -39,11 +41,14 @@ class Attempts(Struct, gc=False):
     ends: Sequence[float]  # none while it runs
     reader: JournalReader
     offset: int
+    usage: list[Usage | None] | None
 
 
 class Archive:
-    def __init__(self, run: RunDir) -> None:
+    def __init__(self, run: RunDir, observe: Callable[[str, str, Record], None] | None = None) -> None:
+        """`observe` is shown every record but output, after its node and the path of its journal."""
         self.history = History()
+        self._observe = observe
         self._run = run
         self._readers: dict[str, JournalReader] = {}
         self._attempts: dict[int, RangeMap[Attempts]] = {}  # by epoch
@@ -62,12 +67,15 @@ class Archive:
                             f"{path}: the frame at offset {offset} follows tasks that the journals have lost"
                         )
                     self.history.add(record)
+                    if self._observe:
+                        self._observe(node, path, record)
 
     def _index(self, record: Began | Finished, node: str, reader: JournalReader, offset: int) -> None:
         first, ends = (record.id, ()) if isinstance(record, Began) else (record.first, array("d", record.ends))
         if record.epoch not in self._attempts:
             self._attempts[record.epoch] = RangeMap()
-        found = Attempts(node, first, record.attempt, record.start, ends, reader, offset)
+        usage = record.usage if isinstance(record, Finished) else None
+        found = Attempts(node, first, record.attempt, record.start, ends, reader, offset, usage)
         self._attempts[record.epoch].assign(first, first + (len(ends) or 1), found)
 
     def _skips_tasks(self, record: Record) -> bool:
@@ -111,6 +119,8 @@ class Archive:
             row.attempts, row.node = found.attempt, found.node
             row.start = found.ends[at - 1] if at else found.start
             row.end = found.ends[at] if found.ends else None
+            if usage := found.usage and found.usage[at]:
+                row.cpu, row.memory = round(usage[0], 6), usage[1] or None
         if ended := self.history.ended.at(id):
             row.state = state_of(ended.failure)
             row.cause = ended.failure.cause if ended.failure and row.state == "failed" else None

@@ -1,6 +1,7 @@
 """A small event loop over epoll, with timers, signals and the ends of child processes."""
 
 import os
+import resource
 import select
 import signal
 from collections.abc import Callable
@@ -32,6 +33,7 @@ class Loop:
         self._serial = 0
         self._signals: dict[int, Callback] = {}
         self.children: dict[int, Callable[[int], object]] = {}  # by pid: whom to tell its exit status
+        self.reaped: resource.struct_rusage  # what the child whose end is being told has used
         self._signalled, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         self.on_readable(self._signalled, self._on_signals)
@@ -104,10 +106,10 @@ class Loop:
     def _reap(self) -> None:
         ended = []
         try:
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            while (child := os.wait4(-1, os.WNOHANG))[0]:
                 ended.append(child)
         except ChildProcessError:
             pass
-        for pid, status in ended:
+        for pid, status, self.reaped in ended:
             if callback := self.children.pop(pid, None):
                 callback(os.waitstatus_to_exitcode(status))
