@@ -80,7 +80,14 @@ class Checks:
         hardware, booking = self._world.plans[process.name].hardware, order.booking
         assert hardware
         granted = len(booking.cores), len(booking.gpus) * booking.share, booking.memory
-        assert all(granted == hardware.capacity.demand(b.template.needs) for b in order.blocks), "a booking is wrong"
+        for block in order.blocks:
+            needs = block.template.needs
+            if block.team:
+                members = block.team.members
+                assert members[0].node == process.name and len({each.node for each in members}) == len(members)
+                assert needs.nodes in (0, len(members)) and sum(each.ranks for each in members) == needs.ranks
+                needs = msgspec.structs.replace(needs, ranks=members[0].ranks)
+            assert granted == hardware.capacity.demand(needs), "a booking is wrong"
         lent = [any(id in self._lenders for b in o.blocks for id in range(b.first, b.end)) for o in slots.values()]
         cores = [core for o, free in zip(slots.values(), lent, strict=True) if not free for core in o.booking.cores]
         assert len(cores) == len(set(cores)), f"a core of {process} is booked twice"
@@ -154,7 +161,10 @@ class Checks:
                 return any(each in self.ended and not self._succeeded(each) for each in needed)
             case "unfit":
                 needs, settings = job.template.needs, self._world.settings
-                fits = any(plan.hardware and plan.hardware.capacity.slots(needs) for plan in settings.plan.walk())
+                rank = Needs(needs.cores, needs.gpus, needs.memory)
+                rooms = sorted(p.hardware.capacity.slots(rank) for p in settings.plan.walk() if p.hardware)
+                rooms = [room for room in rooms if room][-needs.nodes :]
+                fits = len(rooms) >= needs.nodes and sum(rooms) >= (needs.ranks or 1)
                 return not fits or any(n > dict(settings.resources).get(name, n) for name, n in needs.resources)
         own = [execution for (each, _), execution in self.executions.items() if each == id]
         if failure.cause == "lost":
