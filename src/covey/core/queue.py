@@ -10,34 +10,40 @@ from covey.model.tasks import Block, Needs
 DEPTH = 64
 """How many shapes are looked at in one pass."""
 
-_Key = tuple[float, int, int, int]
+_Key = tuple[float, int, float, int, int]
 
 
-class _Entry:
+class Entry:
     """The ids `first` to `end` of a block. Removed from its heap only when it comes up, empty."""
 
-    __slots__ = ("block", "end", "first")
+    __slots__ = ("block", "end", "first", "rank")
 
-    def __init__(self, block: Block, first: int, end: int) -> None:
-        self.block, self.first, self.end = block, first, end
+    def __init__(self, block: Block, first: int, end: int, rank: float) -> None:
+        self.block, self.first, self.end, self.rank = block, first, end, rank
 
 
 class _Group:
     __slots__ = ("count", "heap", "key")
 
     def __init__(self) -> None:
-        self.heap: list[tuple[_Key, _Entry]] = []
+        self.heap: list[tuple[_Key, Entry]] = []
         self.count = 0
         self.key: _Key | None = None  # under which it stands in the queue's order
 
 
 class Queue:
-    """Higher priority goes first, then the more deeply nested task, then the lower id."""
+    """Higher priority goes first, then the more deeply nested task, then the higher rank, then the lower id.
+
+    Ranks are all the same unless the run has an order policy: see ranking.py.
+    """
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._groups: dict[Needs, _Group] = {}
         self._order: list[tuple[_Key, Needs]] = []
-        self._index: RangeMap[_Entry] = RangeMap()
+        self._index: RangeMap[Entry] = RangeMap()
         self._serial = 0
 
     def __len__(self) -> int:
@@ -62,7 +68,12 @@ class Queue:
         return self._groups[needs].heap[0][1].block
 
     def push(self, block: Block) -> None:
-        self._push(block, block.first, block.first + block.count)
+        self._push(block, block.first, block.first + block.count, 0.0)
+
+    def peek(self, needs: Needs) -> Block:
+        """What `pop` would give at most."""
+        entry = self._groups[needs].heap[0][1]
+        return entry.block.part(entry.first, entry.end)
 
     def pop(self, needs: Needs, most: int) -> Block:
         """Up to `most` of the next tasks of this shape, from one block."""
@@ -94,25 +105,26 @@ class Queue:
             for span in (start, low), (high, rest):
                 if span[0] < span[1]:
                     self._index.take(*span)
-                    self._push(block, *span)
+                    self._push(block, *span, entry.rank)
             self._settle(needs, group)
             removed.append(block.part(low, high))
         return removed
 
-    def _push(self, block: Block, first: int, end: int) -> None:
+    def _push(self, block: Block, first: int, end: int, rank: float) -> Entry:
         template = block.template
         group = self._groups.get(template.needs)
         if group is None:
             group = self._groups[template.needs] = _Group()
         self._serial += 1
         # By `end`, which stays as tasks are popped: one that comes back must pass what is left of its block.
-        key = (-template.priority, -template.level, end, self._serial)
-        entry = _Entry(block, first, end)
+        key = (-template.priority, -template.level, -rank, end, self._serial)
+        entry = Entry(block, first, end, rank)
         heappush(group.heap, (key, entry))
         group.count += end - first
         self._index.put(first, end, entry)
         if group.key is None or key < group.key:
             self._settle(template.needs, group)
+        return entry
 
     def _settle(self, needs: Needs, group: _Group) -> None:
         """Drop spent entries from the top of a group, and move it to its place among the others."""

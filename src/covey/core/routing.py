@@ -1,46 +1,40 @@
 """Which child gets how many of the waiting tasks of one shape, and which child gives some back."""
 
 from covey.core.child import Child
+from covey.model.shares import apportion
 from covey.model.tasks import Needs
 
 
-def share_out(needs: Needs, count: int, priority: float, children: list[Child], push: bool) -> list[tuple[Child, int]]:
+def share_out(
+    needs: Needs, count: int, priority: float, children: list[Child], push: bool, lean: bool = False
+) -> list[tuple[Child, int]]:
     """Fill idle cores first, the least loaded child's before the others'. Then stock the children up.
 
     A manager is pushed its whole share at once. A launcher pulls: it holds enough to fill its cores twice, and
     what its appetite asks for, so that the rest can still go to whichever node turns out to be faster.
+    If `lean`, it holds only what it can start.
     """
     if len(children) == 1 and push:
         return [(children[0], count)]
     children = sorted(children, key=lambda child: child.use(needs))
-    idle = _divide(count, [child.spare(needs) for child in children], capped=True)
+    idle = apportion(count, [child.spare(needs) for child in children], capped=True)
     if push:
-        stock = _divide(count - sum(idle), [child.slots(needs) or 1 for child in children], capped=False)
+        stock = apportion(count - sum(idle), [child.slots(needs) or 1 for child in children], capped=False)
+    elif lean:
+        stock = [0] * len(children)
     else:
-        rooms = [_room(child, needs, priority, given) for child, given in zip(children, idle, strict=True)]
-        stock = _divide(count - sum(idle), rooms, capped=True)
+        rooms = [room_of(child, needs, priority, given) for child, given in zip(children, idle, strict=True)]
+        stock = apportion(count - sum(idle), rooms, capped=True)
     return [(child, n) for counts in (idle, stock) for child, n in zip(children, counts, strict=True) if n]
 
 
-def _room(child: Child, needs: Needs, priority: float, given: int) -> int:
+def room_of(child: Child, needs: Needs, priority: float, given: int) -> int:
     slots = child.slots(needs) or 1
     stock = 2 * slots + child.appetite
     low, high = child.priorities.get(needs, (priority, priority))
     # What outranks the child's stock must not wait for that stock to be used up, so it gets a stock of its own.
     room = (2 * stock if priority > low else stock) - child.held.get(needs, 0) - given
     return max(room, slots if priority > high else 0)
-
-
-def _divide(count: int, weights: list[int], capped: bool) -> list[int]:
-    """Shares in proportion to the weights, rounded in favour of the first. If `capped`, none exceeds its weight."""
-    total = sum(weights)
-    if capped and count >= total:
-        return weights
-    shares = []
-    for weight in weights:
-        shares.append(-(-count * weight // total) if weight else 0)
-        count, total = count - shares[-1], total - weight
-    return shares
 
 
 def choose_donors(needs: Needs, count: int, children: list[Child]) -> list[tuple[Child, int]]:

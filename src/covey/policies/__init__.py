@@ -1,1 +1,23 @@
-"""How work is routed among children and ordered in queues."""
+"""How tasks are routed through the tree, and in what order they start. See docs/policies.md."""
+
+from covey.policies.order import CriticalPath, Fifo, Largest, Learned, Longest, Order, Shortest
+from covey.policies.routing import Adaptive, BinPacking, Routing, Static, Uniform
+from covey.policies.views import Child, Node, Task
+
+__all__ = [
+    "Adaptive",
+    "BinPacking",
+    "Child",
+    "CriticalPath",
+    "Fifo",
+    "Largest",
+    "Learned",
+    "Longest",
+    "Node",
+    "Order",
+    "Routing",
+    "Shortest",
+    "Static",
+    "Task",
+    "Uniform",
+]

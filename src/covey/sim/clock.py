@@ -28,3 +28,10 @@ class Clock:
             self.now = max(self.now, time)
             call(*args)
         self.now = max(self.now, until)
+
+    def step(self) -> None:
+        """Make the next call."""
+        time, _, call, args = heappop(self._calls)
+        if time > self.now:
+            self.now = time
+        call(*args)

@@ -1,0 +1,204 @@
+"""Asks one machine's policies, and answers for what they say. A run with the default policies has none of this.
+
+- A policy that raises, or answers nonsense, is not asked again. The machine then starts and routes nothing, and
+  reports Aborted. Its records stay sound, so the run can be resumed.
+- What is learned of durations goes up in Timed messages, and down in the forecasts of the tasks.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from covey.core.durations import Durations, is_mixed
+from covey.core.graph import Graph
+from covey.core.paths import Paths
+from covey.core.queue import Queue
+from covey.core.ranking import RankedQueue
+from covey.model.messages import Aborted, Timed
+from covey.model.nodes import ROOT, Amounts, Node
+from covey.model.tasks import Block, Forecast
+from covey.policies import views
+from covey.policies.order import Order
+from covey.policies.routing import Routing
+
+SINGLY = 100_000
+"""A block of more tasks than this is ranked as one, whatever the policy reads."""
+
+_PAUSE = 1e-4  # seconds between two revisions of all ranks, for each rank. A tenth of that is spent on it.
+_FEW = 256  # ranks that are revised at once, whenever they may have changed
+T = TypeVar("T")
+
+
+class Nonsense(Exception):
+    """What a policy has answered cannot be done."""
+
+
+def describe_fault(kind: str, where: str, error: BaseException) -> str:
+    from traceback import format_exception
+
+    if isinstance(error, Nonsense):
+        return f"the {kind} policy in {where} {error}"
+    return f"the {kind} policy in {where} failed:\n{''.join(format_exception(error)).rstrip()}"
+
+
+class Steering:
+    def __init__(self, node: Node, routings: Sequence[Routing], orders: Sequence[Order]) -> None:
+        """The policies are listed from the root down. A launcher takes the last order."""
+        level = 0 if node.role == "root" else 1 if node.parent == ROOT else 2
+        self.name = node.name
+        self.fault = ""
+        self._reported = False
+        self.routing = None
+        if routings and node.role != "launcher":
+            self.routing = self.ask("routing", routing_at, routings, level)
+        self._order = orders[-1 if node.role == "launcher" else min(level, len(orders) - 1)] if orders else None
+        self.backfill = not self._order or self._order.backfill
+        self.durations = Durations()
+        self._paths: Paths | None = None
+        self._queues: list[RankedQueue] = []
+        self._node = views.Node(node.name, self._size, self._free)
+        self._look: Callable[[], tuple[views.Size, Amounts]]
+        self._state: tuple[views.Size, Amounts] | None = None  # once the order has read it
+        self._reads_free = self._stale = self._revising = False
+        self._not_before = -math.inf
+
+    @property
+    def ranks(self) -> bool:
+        return self._order is not None
+
+    def ask(self, kind: str, call: Callable[..., T], *args: object) -> T | None:
+        if not self.fault:
+            try:
+                return call(*args)
+            except (Exception, SystemExit) as error:
+                self.fault = describe_fault(kind, self.name, error)
+        return None
+
+    # Setting up.
+
+    def queue(self) -> Queue:
+        if not self._order:
+            return Queue()
+        self._queues.append(RankedQueue(self._rank))
+        return self._queues[-1]
+
+    def watch(self, look: Callable[[], tuple[views.Size, Amounts]]) -> None:
+        """`look` gives the machine's nodes, and what they have free."""
+        self._look = look
+
+    def follow(self, graph: Graph) -> None:
+        """Only the root knows which tasks wait for which."""
+        if self._order:
+            self._paths = Paths(graph, self._seconds)
+
+    # In each turn.
+
+    def learn(self, block: Block, start: float, ends: list[float]) -> None:
+        if self._order:
+            self.durations.learn(block, start, ends)
+
+    def hear(self, message: Timed) -> None:
+        for width, name, count, seconds in message.kinds:
+            self.durations.add((width, name), count, seconds)
+
+    def revise(self, now: float) -> None:
+        """Before the machine decides anything."""
+        if self._state and (state := self._look()) != self._state:
+            self._stale |= self._reads_free or state[0] != self._state[0]
+            self._state = state
+        stale = self._stale or self.durations.revised or (self._paths and self._paths.is_outdated)
+        if stale and not self._revising and now >= self._not_before:
+            self._stale = self.durations.revised = False
+            count = sum([queue.outdate() for queue in self._queues]) + (self._paths.forget() if self._paths else 0)
+            self._revising, self._not_before = True, now + _PAUSE * count * (count > _FEW)
+        if self._revising:
+            self._revising = any([queue.revise() for queue in self._queues])  # noqa: C419
+
+    def news(self) -> list[Timed | Aborted]:
+        """After it has decided: what its parent is to hear."""
+        timed = self.durations.news()
+        news: list[Timed | Aborted] = [timed] if timed else []
+        if self.fault and not self._reported:
+            self._reported = True
+            news.append(Aborted(self.fault))
+        return news
+
+    def report_again(self) -> None:
+        """A new session has begun, and what was sent in the last may never have arrived."""
+        self._reported = False
+
+    # Ranking.
+
+    def _size(self) -> views.Size:
+        self._state = self._state or self._look()
+        return self._state[0]
+
+    def _free(self) -> Amounts:
+        self._state, self._reads_free = self._state or self._look(), True
+        return self._state[1]
+
+    def _seconds(self, block: Block) -> float:
+        if block.template.estimate:
+            return block.template.estimate
+        known = self.durations.of(block)
+        return known[1] if known else self.durations.typical
+
+    def _rank(self, block: Block) -> list[tuple[Block, float]]:
+        ranked = self.ask("order", self._cut_and_rank, block)
+        return ranked or [(block, 0.0)]
+
+    def _cut_and_rank(self, whole: Block) -> list[tuple[Block, float]]:
+        forecast = whole.template.forecast
+        tails = self._paths.cut(whole) if self._paths else [(whole, forecast.tail if forecast else 0.0)]
+        ranked = []
+        for block in [each for part, tail in tails for each in self._with_forecasts(part, tail)]:
+            task = views.Task(block)
+            rank = self._priority(task)
+            if task._singled_out and 1 < block.count <= SINGLY:
+                ranked += _cut(block, lambda one: self._priority(views.Task(one)))
+            else:
+                ranked.append((block, rank))
+        return ranked
+
+    def _with_forecasts(self, block: Block, tail: float) -> list[Block]:
+        template, durations = block.template, self.durations
+        old = template.forecast or Forecast()
+        if template.estimate or not durations:
+            parts: list[tuple[Block, tuple[int, float] | None]] = [(block, None)]
+        else:
+            parts = _cut(block, durations.of) if is_mixed(block) else [(block, durations.of(block))]
+        blocks = []
+        for part, known in parts:
+            width, seconds = known if known and known[0] <= old.width else (old.width, old.seconds)
+            new = Forecast(tail, seconds, width)
+            blocks.append(part if new == old else replace(part, template=replace(template, forecast=new)))
+        return blocks
+
+    def _priority(self, task: views.Task) -> float:
+        assert self._order
+        answer = self._order.priority(task, self._node)
+        if not hasattr(answer, "__float__") or math.isnan(answer):
+            raise Nonsense(f"gave {answer!r} as the priority of {task!r}; expected a number")
+        return float(answer)
+
+
+def routing_at(routings: Sequence[Routing], level: int) -> Routing:
+    routing = routings[min(level, len(routings) - 1)]
+    for _ in range(level + 1 - len(routings)):
+        routing = routing.below()
+    if not isinstance(routing, Routing):
+        raise Nonsense(f"gave {routing!r} for the level below; expected a Routing")
+    return routing
+
+
+def _cut(block: Block, value_of: Callable[[Block], T]) -> list[tuple[Block, T]]:
+    """Into the fewest parts whose tasks have one value."""
+    parts, first = [], block.first
+    for value, run in groupby(value_of(block.part(id, id + 1)) for id in range(block.first, block.end)):
+        end = first + sum(1 for _ in run)
+        parts.append((block.part(first, end), value))
+        first = end
+    return parts

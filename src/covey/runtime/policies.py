@@ -1,0 +1,67 @@
+"""Loading a run's policies in one of its processes.
+
+They are pickles, and loading them runs code. They come from the run's owner, through the run directory, which only
+the owner can write, or from this process's parent.
+"""
+
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from covey.core.durations import Durations
+from covey.core.router import split_tree
+from covey.core.steering import Steering, describe_fault
+from covey.model.errors import InputError, RunError
+from covey.model.nodes import ROOT, Node, Plan
+from covey.model.records import Choice, Finished, Settings
+from covey.store.rundir import RunDir
+
+
+def _load(kind: str, choice: Choice | None, where: str) -> list[Any]:
+    if choice is None:
+        return []
+    sys.path += [entry for entry in map(os.fsdecode, choice.path) if entry not in sys.path]
+    try:
+        return list(pickle.loads(choice.code))
+    except Exception as error:
+        raise RunError(describe_fault(kind, where, error)) from None
+
+
+def plan_routed(launchers: Sequence[Plan], depth: int, routing: Choice, name: str = ROOT) -> Plan:
+    return split_tree(launchers, depth, _load("routing", routing, name), name, level=int(name != ROOT))
+
+
+def steer(node: Node, settings: Settings, run: RunDir | None = None) -> Steering:
+    """Given its run, a root learns durations from the earlier run that the order names, and from its own past."""
+    try:
+        routings = _load("routing", settings.routing if node.role != "launcher" else None, node.name)
+        steering = Steering(node, routings, _load("order", settings.order, node.name))
+    except RunError as error:
+        steering = Steering(node, (), ())
+        steering.fault = str(error)
+    if run and settings.order:
+        if settings.order.history:
+            with suppress(InputError, RunError, OSError):  # It was there when the run began, and is only a help.
+                learn_from(RunDir.find(os.fsdecode(settings.order.history)), steering.durations)
+        learn_from(run, steering.durations)
+    return steering
+
+
+def learn_from(run: RunDir, durations: Durations) -> None:
+    from covey.core.history import History
+    from covey.store.journal import JournalReader
+
+    history = History()
+    for node, path in run.journals():
+        reader = JournalReader(path)
+        for offset, _ in reader.scan(output=False):
+            for record in reader.records(offset):
+                if node == ROOT:
+                    history.add(record)
+                elif isinstance(record, Finished) and not record.failure:
+                    for first, end, (block, _) in history.submitted.get(record.first, record.end):
+                        part = record.part(first, end)
+                        durations.learn(block.part(first, end), part.start, part.ends)

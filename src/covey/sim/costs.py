@@ -1,0 +1,34 @@
+"""How long covey's own work takes. `benchmarks/calibrate.py` fits these figures to real runs."""
+
+from msgspec import Struct
+
+
+class Costs(Struct, frozen=True):
+    """Seconds of CPU time, on the machine that docs/scaling.md names."""
+
+    # In the root and in managers.
+    turn: float = 60e-6
+    child: float = 5e-6  # each child, in a turn that brings news
+    block: float = 15e-6  # each block that is submitted or assigned to it, or that it hands on
+    report: float = 8e-6  # each message from a child
+    # In launchers.
+    launcher_turn: float = 50e-6
+    start: float = 60e-6  # each batch
+    ran: float = 20e-6  # each report of an executor
+    # On links.
+    packet: float = 30e-6  # at each end
+    wire: float = 60e-6  # in ZeroMQ's own threads, both ends together
+    # On a task's own core.
+    command: float = 1.2e-3  # from the order until the program runs, and from its exit until the report
+    call: float = 100e-6  # each batch of functions
+    function: float = 2e-6  # each function in a batch
+    # At start-up.
+    spawn: float = 1e-3  # in the parent
+    load: float = 80e-3  # in the new process
+    listed: float = 2e-6  # each node in a list of nodes
+
+    network: float = 100e-6
+    """Not CPU time, and not fitted: how long a packet is between two hosts."""
+
+
+FREE = Costs(*[0.0] * len(Costs.__struct_fields__))

@@ -1,0 +1,67 @@
+"""A finished run as a load, to see what other nodes or another policy would have made of it."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from covey.model.errors import InputError, RunError
+from covey.model.nodes import Capacity
+from covey.model.tasks import Tasks
+from covey.policies.names import resolve
+from covey.sim.loads import Load
+from covey.sim.simulation import Cluster, simulate
+from covey.store.archive import Archive, read_tally
+from covey.store.rundir import RunDir
+
+
+def recorded(run: RunDir, foreknown: bool = False) -> Load:
+    """Each task takes as long as its last attempt did, and succeeds. One that never ran takes no time and one core.
+
+    If `foreknown`, that length is also its estimate.
+    """
+    archive = Archive(run)
+    history = archive.history
+    seconds = array("d", [0.0]) * history.next_id
+    tasks: list[Tasks] = []
+    for first, end, (block, submitted) in history.submitted:
+        for row in archive.rows(first, end, live=False):
+            if row.start is not None and row.end is not None:
+                seconds[row.id] = max(row.end - row.start, 1e-9)
+        after = (*submitted.after, *((id, 1) for id, _ in submitted.inputs))
+        for length, run_of in groupby(seconds[first:end], None if foreknown else bool):
+            part = block.part(first, first + sum(1 for _ in run_of))
+            template = replace(block.template, cautious=False)
+            if not length:
+                template = replace(template, needs=type(template.needs)(), estimate=1e-9)
+            elif foreknown:
+                template = replace(template, estimate=length)
+            tasks.append(Tasks(template, part.count, part.args, part.index, after))
+            first = part.end
+    if not any(seconds):
+        raise InputError(f"no task of {run.path} has run, so there is nothing to simulate")
+    return Load(tasks, seconds)
+
+
+def nodes_of(run: RunDir) -> list[Capacity]:
+    nodes = [node.capacity for node in run.nodes() if node.capacity]
+    if not nodes:
+        raise InputError(f"{run.path} does not say what its nodes were; give --nodes and --cores")
+    return nodes
+
+
+def makespans(run: RunDir, orders: Sequence[str], most: int = 20_000) -> dict[str, float]:
+    """Seconds under each order, on the run's own nodes, had every task's length been known.
+
+    Empty if the run has more than `most` tasks, or cannot be simulated.
+    """
+    tally, setup = read_tally(run), run.setup()
+    if tally.waiting + tally.running + tally.done + tally.failed + tally.cancelled > most:
+        return {}
+    try:
+        load = recorded(run, foreknown=True)
+        cluster = Cluster(nodes_of(run), resources=tuple(setup.resources.items()))
+        return {name: simulate(load, cluster, orders=[resolve("order", name)]).makespan_s for name in orders}
+    except (InputError, RunError):
+        return {}
