@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from covey.client.pickling import Pickled
 from covey.core.router import pulls
 from covey.model.errors import InputError
 from covey.model.records import Choice
 from covey.policies import Learned
 from covey.policies.names import Kind, is_default, resolve
-from covey.store.rundir import RunDir
+from covey.store.rundir import RunDir, Setup
 
 LEVELS = 4
 
@@ -43,8 +45,12 @@ def find_history(orders: list[Any]) -> str:
     return ""
 
 
-def choose(kind: Kind, given: object) -> Choice | None:
-    if isinstance(given, Choice):
+def with_policies(setup: Setup, routing: object, order: object) -> Setup:
+    return replace(setup, routing=_choose("routing", routing), order=_choose("order", order))
+
+
+def _choose(kind: Kind, given: object) -> Choice | None:
+    if given is None or isinstance(given, Choice):
         return given
     if not (policies := resolve_levels(kind, given)):
         return None

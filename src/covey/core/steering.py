@@ -6,12 +6,13 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
+from covey.core.child import Child
 from covey.core.durations import Durations, is_mixed
 from covey.core.graph import Graph
 from covey.core.paths import Paths
@@ -19,16 +20,20 @@ from covey.core.queue import Queue
 from covey.core.ranking import RankedQueue
 from covey.model.messages import Aborted, Timed
 from covey.model.nodes import ROOT, Amounts, Node
-from covey.model.tasks import Block, Forecast
+from covey.model.tasks import Block, Forecast, Needs
 from covey.policies import views
 from covey.policies.order import Order
 from covey.policies.routing import Routing
+
+if TYPE_CHECKING:
+    from covey.core.router import Router
 
 SINGLY = 100_000
 """A block of more tasks than this is ranked as one, whatever the policy reads."""
 
 _PAUSE = 1e-4  # seconds between two revisions of all ranks, for each rank. A tenth of that is spent on it.
 _FEW = 256  # ranks that are revised at once, whenever they may have changed
+_LONG = 0.25  # seconds
 T = TypeVar("T")
 
 
@@ -65,10 +70,6 @@ class Steering:
         self._reads_free = self._stale = self._revising = False
         self._not_before = -math.inf
 
-    @property
-    def ranks(self) -> bool:
-        return self._order is not None
-
     def ask(self, kind: str, call: Callable[..., T], *args: object) -> T | None:
         if not self.fault:
             try:
@@ -84,6 +85,11 @@ class Steering:
             return Queue()
         self._queues.append(RankedQueue(self._rank))
         return self._queues[-1]
+
+    def router(self, children: Mapping[str, Child]) -> "Router | None":
+        from covey.core.router import Router  # It asks through this class.
+
+        return Router(self, self.routing, children) if self.routing else None
 
     def watch(self, look: Callable[[], tuple[views.Size, Amounts]]) -> None:
         """`look` gives the machine's nodes, and what they have free."""
@@ -116,6 +122,16 @@ class Steering:
             self._revising, self._not_before = True, now + _PAUSE * count * (count > _FEW)
         if self._revising:
             self._revising = any([queue.revise() for queue in self._queues])  # noqa: C419
+
+    def is_lean(self, queue: Queue, needs: Needs, children: list[Child]) -> bool:
+        """Whether launchers should get only what they can start.
+
+        A long task gains nothing from lying in a launcher's stock, and would lose its place in the order there.
+        But where shapes differ, only a launcher can keep cores for a wide task.
+        """
+        if not self._order or (queue.head(needs).template.expected or 0) < _LONG or queue.count(needs) < len(queue):
+            return False
+        return all(child.is_launcher and len(child.held) == (needs in child.held) for child in children)
 
     def news(self) -> list[Timed | Aborted]:
         """After it has decided: what its parent is to hear."""

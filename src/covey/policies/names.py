@@ -79,7 +79,7 @@ def _find(kind: Kind, name: str) -> object:
     return getattr(loaded, attribute)
 
 
-def _policy(kind: Kind, given: object, arguments: dict[str, object]) -> Any:
+def _policy(kind: Kind, given: object, arguments: dict[str, Any]) -> Any:
     base, other, method = (Routing, Order, "route") if kind == "routing" else (Order, Routing, "priority")
     if isinstance(given, type) and issubclass(given, base):
         return _attempt(kind, given.__name__, lambda: given(**arguments))

@@ -29,7 +29,7 @@ class Task:
     def name(self) -> str:
         """As `covey tasks` shows it."""
         self._singled_out |= isinstance(self._block.template.work, Command)
-        return name_of(self._block, 0)
+        return self._name
 
     @property
     def count(self) -> int:
@@ -73,11 +73,18 @@ class Task:
         return forecast.tail if forecast else 0.0
 
     @property
+    def _name(self) -> str:
+        try:
+            return name_of(self._block, 0)
+        except IndexError:  # A restarted manager is not told the arguments of the tasks that are below it.
+            return self._block.template.name or ""
+
+    @property
     def _needs(self) -> Needs:
         return self._block.template.needs
 
     def __repr__(self) -> str:
-        return f"<Task {self._block.first} {name_of(self._block, 0)}, count={self.count}>"
+        return f"<Task {self._block.first} {self._name}, count={self.count}>"
 
 
 class Node:

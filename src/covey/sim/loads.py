@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from covey.model.tasks import Command, Tasks, Template
 
-_SLEEP = Template(Command(((b"sleep",), (0,))))
+_SLEEP = Template(Command(((b"sleep",),)))
 
 
 class Load(Struct, frozen=True):
