@@ -4,18 +4,20 @@ Dependencies are between ranges. 3,000 tasks that each wait for 3,000 others are
 """
 
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from covey.model.ranges import RangeMap
-from covey.model.tasks import Block, Span, State
+from covey.model.tasks import Block, Span, State, Tasks
 
 
 class Gate:
     """Holds a block back until its dependencies have succeeded."""
 
-    __slots__ = ("block", "inputs", "missing")
+    __slots__ = ("block", "inputs", "missing", "tasks")
 
-    def __init__(self, block: Block, inputs: list[bytes]) -> None:
-        self.block, self.inputs = block, inputs
+    def __init__(self, block: Block, inputs: list[bytes], tasks: Tasks | None = None) -> None:
+        self.block, self.inputs, self.tasks = block, inputs, tasks
         self.missing = 0
 
 
@@ -33,15 +35,19 @@ class Waiter:
 Listener = int | Waiter | tuple[Gate, int | None]
 """A client that collects outcomes, a waiter, or a gate with the input (if any) that the result fills."""
 
-_Chain = tuple[Listener, "_Chain | None"]
-"""Listeners, the newest first. When a span is cut, its parts share the chain and nothing is copied."""
+Follower = Callable[[int, int, State | None], object]
+"""Is told which tasks have ended, and how. With None they have only started."""
+
+_Chain = tuple[Any, "_Chain | None"]
+"""Listeners or followers, the newest first. When a span is cut, its parts share the chain and nothing is copied."""
 
 
 class Graph:
     """A task's life. Only the root's journal moves it along.
 
-    blocked -> ready     its dependencies have succeeded
-    blocked -> ended     a dependency did not, or it was cancelled
+    blocked -> ready     its dependencies are met, its time has come, and it is not held
+    blocked -> ended     a dependency cannot be met, its deadline has passed, or it was cancelled
+    ready   -> blocked   it had not started, and `covey update` has changed what it waits for
     ready   -> ready     an attempt failed or was lost, and it is requeued in a new epoch
     ready   -> ended     an outcome was accepted
     ended   -> blocked   `covey resume` retries a task that did not succeed
@@ -53,6 +59,8 @@ class Graph:
         self.counts: Counter[State] = Counter()
         self.blocked: RangeMap[Gate] = RangeMap()
         self._listeners: RangeMap[_Chain] = RangeMap()
+        self._followers: RangeMap[_Chain] = RangeMap()
+        self._starters: RangeMap[_Chain] = RangeMap()
 
     @property
     def live(self) -> int:
@@ -64,14 +72,15 @@ class Graph:
 
     def listen(self, first: int, end: int, listener: Listener) -> None:
         """Have `end` name this listener when any of these tasks, all unended, ends."""
-        listeners = self._listeners
-        for low, high, chain in listeners.take(first, end):
-            if first < low:
-                listeners.put(first, low, (listener, None))
-            listeners.put(low, high, (listener, chain))
-            first = high
-        if first < end:
-            listeners.put(first, end, (listener, None))
+        _link(self._listeners, first, end, listener)
+
+    def follow(self, first: int, end: int, follower: Follower, starts: bool = False) -> None:
+        """Call this once for each of these tasks, all unended, when it ends; or with `starts`, when it starts."""
+        _link(self._starters if starts else self._followers, first, end, follower)
+
+    def start(self, first: int, end: int) -> None:
+        if self._starters.size:
+            _tell(self._starters, first, end, None)
 
     def collectors(self, first: int, end: int) -> list[tuple[int, int, int]]:
         """The clients that collect the outcomes of these tasks."""
@@ -92,15 +101,39 @@ class Graph:
     def end(self, first: int, end: int, state: State) -> list[tuple[int, int, list[Listener]]]:
         self.ended.put(first, end, state)
         self.counts[state] += end - first
+        if self._followers.size or self._starters.size:
+            _tell(self._starters, first, end, state)
+            _tell(self._followers, first, end, state)
         return [(low, high, _unroll(chain)) for low, high, chain in self._listeners.take(first, end)]
 
     def unblock(self, gate: Gate) -> list[Block]:
         """What is left of a gate's block, which is then no longer blocked."""
-        block = gate.block
-        return [block.part(first, end) for first, end, _ in self.blocked.take(block.first, block.end)]
+        block, parts = gate.block, []
+        for first, end, holder in self.blocked.take(block.first, block.end):
+            if holder is gate:
+                parts.append(block.part(first, end))
+            else:  # These have been changed since.
+                self.blocked.put(first, end, holder)
+        return parts
 
 
-def _unroll(chain: _Chain | None) -> list[Listener]:
+def _link(chains: RangeMap[_Chain], first: int, end: int, item: Listener | Follower) -> None:
+    for low, high, chain in chains.take(first, end):
+        if first < low:
+            chains.put(first, low, (item, None))
+        chains.put(low, high, (item, chain))
+        first = high
+    if first < end:
+        chains.put(first, end, (item, None))
+
+
+def _tell(chains: RangeMap[_Chain], first: int, end: int, state: State | None) -> None:
+    for low, high, chain in chains.take(first, end):
+        for follower in _unroll(chain):
+            follower(low, high, state)
+
+
+def _unroll(chain: _Chain | None) -> list[Any]:
     listeners = []
     while chain:
         listener, chain = chain

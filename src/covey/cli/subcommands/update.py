@@ -1,0 +1,53 @@
+"""Change what tasks wait for. Of the tasks named, those that have started stay as
+they are. A time is a date such as 2030-01-20T16:00, or a delay such as 2h.
+
+examples:
+  covey update 7 --after afterany:3:4
+  covey update 7 --after '' --begin now
+  covey update 20-29 --hold
+"""
+
+from argparse import Namespace
+from contextlib import closing
+
+from covey.cli.exchanges import ask, ticket
+from covey.cli.ids import parse_ids
+from covey.cli.parsing import Parser
+from covey.client.connection import Connection
+from covey.formats.sources import located
+from covey.model.conditions import parse_clauses, parse_time
+from covey.model.errors import InputError
+from covey.model.requests import Update
+from covey.model.tasks import Change
+from covey.store.rundir import RunDir
+
+
+def configure(parser: Parser) -> None:
+    parser.usage = "%(prog)s [OPTION ...] ID ..."
+    add = parser.add_argument
+    add("ids", nargs="+", metavar="ID", help="such as 7, 1-100 or 1,3,5-9")
+    add("--after", action="append", metavar="SPEC", help="dependencies in place of the old ones; '' for none; repeats")
+    add("--begin", metavar="TIME", help="do not start before this; now or '' for none")
+    add("--deadline", metavar="TIME", help="fail unless it has ended by then; '' for none")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--hold", action="store_const", const=True, dest="held", help="do not start until released")
+    add("--release", action="store_const", const=False, dest="held", help="end a hold")
+
+
+def perform(args: Namespace) -> int:
+    spans = parse_ids(args.ids)
+    with located("--after"):
+        clauses = args.after and tuple(clause for text in args.after if text.strip() for clause in parse_clauses(text))
+    with located("--begin"):
+        begin = _time("" if args.begin == "now" else args.begin)
+    with located("--deadline"):
+        deadline = _time(args.deadline)
+    if (change := Change(clauses, begin, deadline, args.held)) == Change():
+        raise InputError("nothing to change; give --after, --begin, --deadline, --hold or --release")
+    with closing(Connection.open(RunDir.find(args.dir))) as connection:
+        ask(connection, Update(ticket(), spans, change))
+    return 0
+
+
+def _time(text: str | None) -> float | None:
+    return None if text is None else parse_time(text) if text else 0.0
