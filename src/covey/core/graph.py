@@ -87,6 +87,11 @@ class Graph:
         found = self._listeners.get(first, end)
         return [(low, high, each) for low, high, chain in found for each in _unroll(chain) if isinstance(each, int)]
 
+    def gates(self, first: int, end: int) -> list[tuple[int, int, list[Gate]]]:
+        """What waits for these tasks."""
+        found = self._listeners.get(first, end)
+        return [(low, high, [each[0] for each in _unroll(chain) if type(each) is tuple]) for low, high, chain in found]
+
     def wait(self, spans: list[Span], listener: Listener) -> tuple[int, int | None]:
         """Listen for those of these tasks that are unended. Give their number, and one that ended badly."""
         missing, bad = 0, None
