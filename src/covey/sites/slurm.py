@@ -7,7 +7,7 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from covey.model.errors import InputError, RunError
@@ -22,6 +22,7 @@ from covey.system.processes import python_command
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_ME")
 _UNKNOWN = "Invalid job id"
+_IN_TOTAL = "gpus_in_total"  # The job has asked with --gpus, and so Slurm refuses a step that asks by the node.
 
 
 def submit(options: Options, name: str, words: Sequence[str], log: str, after: str | None) -> str:
@@ -177,7 +178,8 @@ def read_job(text: str, id: str) -> Allocation | None:
         groups.append(sorted(hosts, key=lambda host: order.get(host.name, 0)) or list(map(Host, order)))
         if (end := _field(record, "EndTime")).isdecimal() and _field(record, "TimeLimit") != "UNLIMITED":
             ends.append(float(end))
-    return _allocation(id, groups, min(ends, default=None)) if groups else None
+    in_total = any("gpu" in _field(record, "TresPerJob") for record in records)
+    return _allocation(id, groups, min(ends, default=None), in_total) if groups else None
 
 
 def _ids(record: str) -> tuple[str, str]:
@@ -205,8 +207,8 @@ def _read_variables(env: Mapping[str, str]) -> Allocation | None:
     return _allocation(env["SLURM_JOB_ID"], groups, float(end) if end.isdecimal() else None)
 
 
-def _allocation(id: str, groups: list[list[Host]], ends: float | None) -> Allocation:
-    facts = [("job", id)]
+def _allocation(id: str, groups: list[list[Host]], ends: float | None, in_total: bool = False) -> Allocation:
+    facts = [("job", id), (_IN_TOTAL, "")] if in_total else [("job", id)]
     if len(groups) > 1:
         facts.append(("groups", " ".join(compress(host.name for host in group) for group in groups)))
     hosts: dict[str, Host] = {}
@@ -216,27 +218,26 @@ def _allocation(id: str, groups: list[list[Host]], ends: float | None) -> Alloca
     return Allocation("slurm", tuple(hosts.values()), ends, facts=tuple(facts))
 
 
-# All that the job has on each node, beside any other step, with nothing bound.
-_STEP = ("--overlap", "--whole", "--mem=0", "--cpu-bind=none", "--export=ALL", "--quiet")
-
-
-def steps(allocation: Allocation, names: Sequence[str]) -> list[tuple[list[str], list[str]]]:
-    """These hosts by component, each with the options of an srun that may use all that they have."""
-    facts, gpus = dict(allocation.facts), {host.name: host.gpus for host in allocation.hosts}
-    groups = list(enumerate(facts.get("groups", "").split()))
+def by_component(allocation: Allocation, names: Sequence[str]) -> dict[int, list[str]]:
+    groups = list(enumerate(dict(allocation.facts).get("groups", "").split()))
     group_of = {name: number for number, group in reversed(groups) for name in expand(group)}
-    parts = []
-    for number, members in groupby(sorted(names, key=lambda name: group_of.get(name, 0)), group_of.get):
-        hosts = list(members)
-        words = [f"--jobid={facts['job']}", *_STEP, *([f"--het-group={number}"] if groups else [])]
-        # A step inherits the job's request, and that of a whole node may not mention its GPUs.
-        if len(counts := {gpus[name] for name in hosts}) == 1 and (count := counts.pop()):
-            words.append(f"--gres=gpu:{count}")
-        elif any(gpus.values()):
-            total = sum(gpus[name] or 0 for name in hosts)
-            words.append(f"--gpus={total}" if total else "--gres=none")
-        parts.append((hosts, words))
-    return parts
+    parts: dict[int, list[str]] = {}
+    for name in names:
+        parts.setdefault(group_of.get(name, 0), []).append(name)
+    return dict(sorted(parts.items()))
+
+
+def step_options(allocation: Allocation, component: int, names: Sequence[str]) -> list[str]:
+    """For an srun that may use all that the job has on these hosts, beside any other step."""
+    facts, gpus = dict(allocation.facts), {host.name: host.gpus or 0 for host in allocation.hosts}
+    words = [f"--jobid={facts['job']}", "--overlap", "--whole", "--mem=0", "--export=ALL", "--quiet"]
+    words += [f"--het-group={component}"] if "groups" in facts else []
+    # By default a step repeats the job's request, which may not mention the GPUs of a whole node, or may not fit here.
+    counts = [gpus[name] for name in names]
+    if not any(counts):
+        return words + ["--gres=none"] * any(gpus.values())
+    even = len(set(counts)) == 1 and _IN_TOTAL not in facts
+    return [*words, f"--gres=gpu:{counts[0]}" if even else f"--gpus={sum(counts)}"]
 
 
 def step_environment(allocation: Allocation, env: Mapping[str, str]) -> dict[str, str]:
@@ -248,14 +249,28 @@ def step_environment(allocation: Allocation, env: Mapping[str, str]) -> dict[str
 
 
 def launch(allocation: Allocation, names: Sequence[str], words: Sequence[str]) -> list[Launch]:
-    """One srun for each component: a step across several gives its input to the first alone."""
+    """One srun for all hosts that are alike.
+
+    A step across components gives its input to the first alone, and one that asks for GPUs in total may not get all.
+    """
     env = step_environment(allocation, os.environ)
-    runs = ((cores, len(list(run))) for cores, run in groupby(host.cores or 1 for host in allocation.hosts))
-    cpus = ",".join(f"{cores}(x{count})" if count > 1 else str(cores) for cores, count in runs)
-    env[JOB_NODES] = f"{len(allocation.hosts)} {compress(host.name for host in allocation.hosts)} {cpus}"
+    env[JOB_NODES] = f"{len(allocation.hosts)} {compress(host.name for host in allocation.hosts)} "
+    env[JOB_NODES] += show_counts(host.cores or 1 for host in allocation.hosts)
+    gpus, apart = {host.name: host.gpus for host in allocation.hosts}, _IN_TOTAL in dict(allocation.facts)
+    alike: dict[tuple[int, object], list[str]] = {}
+    for component, hosts in by_component(allocation, names).items():
+        for name in hosts:
+            alike.setdefault((component, name if apart and gpus[name] else gpus[name]), []).append(name)
     launches = []
-    for hosts, options in steps(allocation, names):
-        options += ["--mpi=none", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--input=all"]
+    for (component, _), hosts in alike.items():
+        options = [*step_options(allocation, component, hosts), "--cpu-bind=none", "--mpi=none", "--input=all"]
+        options += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
         options += [f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", f"--nodelist={compress(hosts)}"]
         launches.append((["srun", *options, *words], env))
     return launches
+
+
+def show_counts(counts: Iterable[int]) -> str:
+    """As in SLURM_TASKS_PER_NODE: `4(x2),1`."""
+    runs = ((count, len(list(run))) for count, run in groupby(counts))
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
