@@ -1,35 +1,11 @@
-"""Task ids as users write them: `7`, `1-100` and `1,3,5-9`."""
+"""The argument that names tasks."""
 
-import re
+from covey.cli.parsing import Parser
+from covey.model.ids import existing, parse_ids, show_span
 
-from covey.cli.parsing import Parser, split_commas
-from covey.model.errors import InputError
-from covey.model.ranges import merge_spans
-from covey.model.tasks import Span
+__all__ = ["add_ids", "existing", "parse_ids", "show_span"]
 
 
 def add_ids(parser: Parser) -> None:
     parser.usage = "%(prog)s [OPTION ...] [ID ...]"
     parser.add_argument("ids", nargs="*", metavar="ID", help="such as 7, 1-100 or 1,3,5-9 (default: all tasks)")
-
-
-def parse_ids(words: list[str]) -> list[Span]:
-    spans = []
-    for item in split_commas(words):
-        match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", item)
-        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-        if not 0 < first <= last:
-            raise InputError(f'"{item}" is not a task id; ids start at 1, and are written as in 7, 1-100 or 1,3,5-9')
-        spans.append((first, last + 1))
-    return merge_spans(spans)
-
-
-def existing(spans: list[Span], next_id: int) -> list[Span]:
-    """These ids if the run has them all; given none, all that it has."""
-    if spans and spans[-1][1] > next_id:
-        raise InputError(f"there is no task {spans[-1][1] - 1}; the run has {next_id - 1:,}")
-    return spans or [(1, next_id)]
-
-
-def show_span(first: int, end: int) -> str:
-    return f"{first}-{end - 1}" if end - first > 1 else f"{first}"

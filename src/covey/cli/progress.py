@@ -1,32 +1,22 @@
 """A run's progress: a bar on a terminal, and now and then a line in a batch log."""
 
-import os
 from collections import deque
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from covey.cli.terminal import say
+from covey.cli.terminal import is_terminal, say
 from covey.model.nodes import ROOT
 from covey.model.records import Tally
 from covey.model.units import show_duration
+from covey.report.counts import count_tasks, show_counts
 from covey.store.rundir import RunDir
 
 if TYPE_CHECKING:
     from rich.live import Live
 
-STATES = ("waiting", "running", "done", "failed", "cancelled", "reused")
+__all__ = ["Pace", "Progress", "show_counts"]
 _REDRAW = 0.25
 _FIRST_LINE, _SLOWEST_LINES = 2.0, 60.0
-
-
-def count_tasks(tally: Tally) -> int:
-    return sum(getattr(tally, state) for state in STATES)
-
-
-def show_counts(tally: Tally, waiting: bool = True) -> str:
-    others = ("reused", "failed", "cancelled", "running", "waiting")[: None if waiting else -1]
-    parts = [f"{count:,} {state}" for state in others if (count := getattr(tally, state))]
-    return ", ".join([f"{tally.done:,} of {count_tasks(tally):,} done", *parts])
 
 
 class Pace:
@@ -55,7 +45,7 @@ class Progress:
     def __init__(self, run: RunDir) -> None:
         self._run, self._incarnation = run, run.latest(ROOT)[0]
         self._pace = Pace()
-        self._on_terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"
+        self._on_terminal = is_terminal(2)
         self._start = monotonic()
         self._due = self._start + (_REDRAW if self._on_terminal else _FIRST_LINE)
         self._logged: Tally | None = None

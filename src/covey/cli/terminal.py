@@ -5,6 +5,10 @@ import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 
+from covey.model.text import printable, show_count
+
+__all__ = ["emit", "is_terminal", "printable", "say", "show_count", "show_path"]
+
 
 def say(text: str) -> None:
     """A run goes on even if nobody reads its messages."""
@@ -18,9 +22,9 @@ def emit(lines: Iterable[str]) -> None:
         stdout.writelines(f"{line}\n" for line in lines)
 
 
-def printable(text: str) -> str:
-    """A user's text on one line, and with no way to command the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+def is_terminal(fd: int) -> bool:
+    """One that can be drawn on."""
+    return os.isatty(fd) and os.environ.get("TERM") != "dumb"
 
 
 def show_path(path: str) -> str:
@@ -28,7 +32,3 @@ def show_path(path: str) -> str:
     with suppress(FileNotFoundError):
         path = path.removeprefix(f"{os.getcwd()}/")
     return shlex.quote(f"./{path}" if path.startswith("-") else path)
-
-
-def show_count(count: int, noun: str = "task") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

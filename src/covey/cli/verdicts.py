@@ -1,50 +1,28 @@
 """How tasks have ended: their failures grouped by cause, their counts, and what to do next."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
-from covey.cli.ids import existing, show_span
-from covey.cli.progress import show_counts
 from covey.cli.reading import open_archive
-from covey.cli.terminal import printable, say, show_count, show_path
-from covey.model.ranges import merge_spans
+from covey.cli.terminal import say, show_path
+from covey.model.ids import existing
 from covey.model.records import Tally, state_of
-from covey.model.tasks import Failure, Span
+from covey.model.tasks import Span
+from covey.model.text import clipped, last_lines, show_count
+from covey.report.counts import show_counts
+from covey.report.failures import Group, group_failures
 from covey.store.archive import Archive
 from covey.store.rundir import RunDir
 
-_GROUPS, _SPANS, _EXAMPLES, _LINES, _WIDTH = 10, 8, 3, 5, 300
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+_GROUPS = 10
 
 
-class _Group:
-    """Failures with one cause and exit status."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.spans: list[Span] = []
-        self.examples: dict[bytes, tuple[int, Failure]] = {}
-
-    def add(self, first: int, end: int, failure: Failure) -> None:
-        self.count += end - first
-        if len(self.spans) <= _SPANS:
-            self.spans = merge_spans([*self.spans, (first, end)])
-        if len(self.examples) < _EXAMPLES:  # Messages that differ only in their numbers tell the same story.
-            self.examples.setdefault(re.sub(rb"\d+", b"", failure.detail.encode() + failure.stderr), (first, failure))
-
-    def lines(self, cause: str, archive: Archive) -> Iterator[str]:
-        ids = [show_span(*span) for span in self.spans[:_SPANS]] + ["..."] * (len(self.spans) > _SPANS)
-        yield f"{show_count(self.count)} failed ({cause}): {','.join(ids)}"
-        for id, failure in self.examples.values():
-            name = next(archive.rows(id, id + 1, live=False)).name
-            yield f"  task {id} ({_clipped(name, 60)}): {_clipped(failure.detail or cause, _WIDTH)}"
-            tail = _COLOUR.sub("", failure.stderr.decode(errors="replace")).rstrip().expandtabs()
-            yield from (f"    | {_clipped(line, _WIDTH)}" for line in tail.splitlines()[-_LINES:])
-
-
-def _clipped(text: str, width: int) -> str:
-    return printable(text if len(text) <= width else f"{text[: width - 3]}...")
+def _lines(group: Group, archive: Archive) -> Iterator[str]:
+    yield f"{show_count(group.count)} failed ({group.cause}): {group.ids}"
+    for id, failure in group.examples.values():
+        name = next(archive.rows(id, id + 1, live=False)).name
+        yield f"  task {id} ({clipped(name, 60)}): {clipped(failure.detail or group.cause, 300)}"
+        yield from (f"    | {line}" for line in last_lines(failure.stderr))
 
 
 def give_verdict(run: RunDir, spans: list[Span], reason: str) -> int:
@@ -55,20 +33,16 @@ def give_verdict(run: RunDir, spans: list[Span], reason: str) -> int:
         return 2
     spans = existing(spans, archive.history.next_id)
     counts: Counter[str] = Counter()
-    groups: dict[tuple[str, int | None], _Group] = defaultdict(_Group)
     halted = False
     for span in spans:
         for first, end, record in archive.history.ended.get(*span):
-            counts[state := state_of(record.failure)] += end - first
-            if failure := record.failure:
-                halted |= failure.cause == "halted"
-                if state == "failed":
-                    groups[failure.cause, failure.returncode].add(first, end, failure)
-    ranked = sorted(groups.items(), key=lambda item: (item[0][0] == "dependency", -item[1].count))
-    for (cause, _), group in ranked[:_GROUPS]:
-        say("\n".join(group.lines(cause, archive)))
-    if others := sum(group.count for _, group in ranked[_GROUPS:]):
-        say(f"{show_count(others)} failed in other ways; `covey tasks {where}` lists them.")
+            counts[state_of(record.failure)] += end - first
+            halted |= record.failure is not None and record.failure.cause == "halted"
+    groups = group_failures(archive.history, spans)
+    for group in groups[:_GROUPS]:
+        say("\n".join(_lines(group, archive)))
+    if others := sum(group.count for group in groups[_GROUPS:]):
+        say(f"{show_count(others)} failed in other ways; `covey tasks {where} --state failed` lists them.")
     waiting = sum(end - first for first, end in spans) - counts.total()
     say(show_counts(Tally("stopped", waiting, 0, counts["done"], counts["failed"], counts["cancelled"])))
     if halted:

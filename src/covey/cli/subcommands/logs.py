@@ -5,34 +5,49 @@ be live.
 examples:
   covey logs 17
   covey logs 2>/dev/null | sort
+  covey logs -f --label 1-8
 """
 
 from argparse import Namespace
-from bisect import bisect_left
 
-from covey.cli.ids import add_ids, existing, parse_ids
+from covey.cli.following import Printer, among, follow
+from covey.cli.ids import add_ids
 from covey.cli.parsing import Parser
 from covey.cli.reading import open_archive
+from covey.model.ids import existing, parse_ids
+from covey.model.tasks import Span
+from covey.report.chronicle import Chronicle
 from covey.store.outputs import Outputs
 from covey.store.rundir import RunDir
 
 
 def configure(parser: Parser) -> None:
     add_ids(parser)
+    add = parser.add_argument
+    add("-f", "--follow", action="store_true", help="print output as it comes, until the tasks have ended")
+    add("--label", action="store_true", help="begin each line with its task's id")
 
 
 def perform(args: Namespace) -> int:
     spans, run = parse_ids(args.ids), RunDir.find(args.dir)
+    with open(1, "wb", closefd=False) as stdout, open(2, "wb", closefd=False) as stderr:
+        if args.follow:
+            chronicle = Chronicle(run)
+            existing(spans, chronicle.history.next_id)
+            several = sum(end - first for first, end in spans) != 1
+            follow(chronicle, spans, Printer(stdout, stderr, args.label, whole_lines=several))
+        else:
+            _print_in_order(run, spans, Printer(stdout, stderr, args.label, whole_lines=False))
+    return 0
+
+
+def _print_in_order(run: RunDir, spans: list[Span], printer: Printer) -> None:
     archive, outputs = open_archive(run), Outputs(run)
     spans = existing(spans, archive.history.next_id)
     outputs.refresh()
-    with open(1, "wb", closefd=False) as stdout, open(2, "wb", closefd=False) as stderr:
-        for id in outputs.ids():
-            at = bisect_left(spans, (id + 1,))
-            if at and id < spans[at - 1][1]:
-                last = archive.last_attempt(id)
-                for part in outputs.read(id, last[0] if last else None):
-                    stream, other = (stdout, stderr) if part.stream == 1 else (stderr, stdout)
-                    other.flush()  # They may be one file.
-                    stream.write(part.data)
-    return 0
+    for id in outputs.ids():
+        if among(id, spans):
+            last = archive.last_attempt(id)
+            for part in outputs.read(id, last[0] if last else None):
+                printer.show(part)
+            printer.finish(id)

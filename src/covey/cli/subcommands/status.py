@@ -1,10 +1,15 @@
 """Count a run's tasks by state, and list its nodes. The run need not be live.
+With --watch, follow it to its end: progress, pilots, each node's use of cores
+and GPUs, and recent failures. Ctrl-C leaves the run alone.
 
 examples:
   covey status
+  covey status --watch
   covey status --dir campaign --json
 """
 
+import os
+import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -12,35 +17,52 @@ from collections.abc import Iterator
 import msgspec
 
 from covey.cli.parsing import Parser
-from covey.cli.progress import STATES, show_counts
-from covey.cli.terminal import emit, show_path
+from covey.cli.terminal import emit, is_terminal, show_path
 from covey.model.nodes import Node
+from covey.report.counts import NODE_FIELDS, describe_status, read_nodes, show_counts
 from covey.store.archive import read_tally
 from covey.store.rundir import RunDir
 
-_FIELDS = ("name", "role", "host", "pid", "parent", "state")
 _ROWS = 20
 
 
 def configure(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every node")
+    parser.add_argument("-w", "--watch", action="store_true", help="a live view; in a pipe, a line for each change")
 
 
 def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
-    tally, nodes = read_tally(run), run.nodes()
-    if tally.state != "running":  # A root that died could not say so.
-        nodes = [n if n.state in ("lost", "sick") else msgspec.structs.replace(n, state="stopped") for n in nodes]
-    if args.json:
-        status = {
-            "state": tally.state,
-            "tasks": {state: getattr(tally, state) for state in STATES},
-            "nodes": [{field: getattr(node, field) for field in _FIELDS} for node in nodes],
-        }
-        emit([msgspec.json.encode(status).decode()])
+    if args.watch and is_terminal(1) and not args.json:
+        from covey.cli.watching import watch
+
+        watch(run)
+    elif args.watch:
+        _print_changes(run, args.json)
+    elif args.json:
+        tally = read_tally(run)
+        emit([msgspec.json.encode(describe_status(tally, read_nodes(run, tally))).decode()])
     else:
-        emit([f"{show_path(run.path)}: {tally.state}", show_counts(tally), *_table(nodes)])
+        tally = read_tally(run)
+        emit([f"{show_path(run.path)}: {tally.state}", show_counts(tally), *_table(read_nodes(run, tally))])
     return 0
+
+
+def _print_changes(run: RunDir, json: bool) -> None:
+    from covey.cli.progress import Pace
+
+    pace, last = Pace(), None
+    while os.path.isdir(run.path):  # A run that was given no directory removes its own when it succeeds.
+        tally = read_tally(run)
+        status = describe_status(tally, read_nodes(run, tally))
+        rate = pace.show(tally, time.monotonic()) if tally.state == "running" else ""
+        if status != last:
+            line = "; ".join(filter(None, [f"{tally.state}: {show_counts(tally)}", rate]))
+            emit([msgspec.json.encode(status).decode() if json else line])
+        if tally.state != "running":
+            return
+        last = status
+        time.sleep(1)
 
 
 def _table(nodes: list[Node]) -> Iterator[str]:
@@ -48,7 +70,7 @@ def _table(nodes: list[Node]) -> Iterator[str]:
     if not nodes:
         return
     shown = nodes if len(nodes) <= _ROWS else sorted(nodes, key=lambda node: node.state in ("up", "stopped"))[:_ROWS]
-    rows = [[field.upper() for field in _FIELDS], *([str(getattr(n, f) or "-") for f in _FIELDS] for n in shown)]
+    rows = [[f.upper() for f in NODE_FIELDS], *([str(getattr(n, f) or "-") for f in NODE_FIELDS] for n in shown)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield ""
     yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

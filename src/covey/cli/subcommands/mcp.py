@@ -1,0 +1,42 @@
+"""Serve a run to an AI assistant, by the Model Context Protocol on stdin and
+stdout. It can watch, explain and cancel tasks, and run the functions that you
+name. It can run commands only with --allow-commands.
+
+The run is --dir, or else the newest if that is live. Otherwise the first task
+starts a new one, which ends with the server unless it is detached.
+
+examples:
+  covey mcp --dir campaign
+  covey mcp --tools chemistry.py -j 8
+  covey mcp --allow-commands --detach
+"""
+
+from argparse import Namespace
+from contextlib import closing
+from importlib.util import find_spec
+
+from covey.cli.parsing import Parser
+from covey.cli.setups import add_setup_flags, read_setup
+from covey.model.errors import InputError
+from covey.store.rundir import Setup
+
+
+def configure(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--tools", action="append", metavar="FILE", help="functions to offer: FILE.py or MODULE, [:NAME]; repeats")
+    add("--allow-commands", action="store_true", help="let the client run any command as you")
+    add_setup_flags(parser)
+
+
+def perform(args: Namespace) -> int:
+    from covey.mcp.functions import load_functions
+    from covey.mcp.hosting import Host
+
+    if not find_spec("mcp"):
+        raise InputError("the server needs the MCP SDK: pip install 'covey[mcp]'")
+    host, functions = Host(args.dir, read_setup(args, Setup(standing=args.detach))), load_functions(args.tools or [])
+    from covey.mcp.server import make_server
+
+    with closing(host):
+        make_server(host, functions, args.allow_commands).run()
+    return 0

@@ -1,0 +1,30 @@
+"""Tell a task's story: each attempt and its cause of failure, and for a task that
+waits, which dependency, resource, reservation or pilot it waits for. The run
+need not be live.
+
+examples:
+  covey why 17
+"""
+
+from argparse import Namespace
+
+from covey.cli.parsing import Parser
+from covey.cli.terminal import emit
+from covey.model.errors import InputError
+from covey.model.ids import parse_ids
+from covey.report.chronicle import Chronicle
+from covey.report.stories import tell_story
+from covey.store.rundir import RunDir
+
+
+def configure(parser: Parser) -> None:
+    parser.usage = "%(prog)s [OPTION ...] ID"
+    parser.add_argument("id", metavar="ID", help="the task")
+
+
+def perform(args: Namespace) -> int:
+    (id, end), *others = parse_ids([args.id])
+    if others or end > id + 1:
+        raise InputError(f"expected one task, got {args.id}; `covey tasks {args.id}` lists several")
+    emit(tell_story(Chronicle(RunDir.find(args.dir)), id))
+    return 0

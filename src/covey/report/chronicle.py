@@ -1,0 +1,143 @@
+"""A run in time: when each node was there, and every attempt that it made."""
+
+import resource
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from time import time
+
+from msgspec import Struct
+
+from covey.model.commands import name_of
+from covey.model.nodes import Capacity, Node
+from covey.model.records import Began, Clock, Ended, Finished, Record, Submitted, Usage
+from covey.model.tasks import GPU, Failure, Member, Needs
+from covey.store.archive import Archive
+from covey.store.rundir import RunDir
+
+
+def allow_many_files() -> None:
+    """Readers keep each node's journal open, and the usual soft limit is 1,024 files."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+class Life:
+    """One incarnation of a node, from its first sign of life to its last."""
+
+    def __init__(self, node: str) -> None:
+        self.node = node
+        self.capacity: Capacity | None = None  # of a launcher
+        self.start = self.end = 0.0
+        self.unfinished: dict[tuple[int, int], Began] = {}  # by id and epoch
+
+
+class Stretch(Struct, gc=False):
+    """Attempts at consecutive tasks, each starting as the one before it ended."""
+
+    life: Life
+    first: int
+    epoch: int
+    attempt: int
+    start: float
+    ends: Sequence[float]
+    failure: Failure | None = None
+    usage: list[Usage | None] | None = None
+    team: tuple[Member, ...] = ()
+    running: bool = False  # so its end is the present
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.ends)
+
+    def part(self, first: int, end: int) -> "Stretch":
+        low, high = max(0, first - self.first), end - self.first
+        if not low and high >= len(self.ends):
+            return self
+        start, usage = self.ends[low - 1] if low else self.start, self.usage and self.usage[low:high]
+        return Stretch(self.life, self.first + low, self.epoch, self.attempt, start, self.ends[low:high], None, usage)
+
+
+class Chronicle:
+    def __init__(self, run: RunDir) -> None:
+        allow_many_files()
+        self.run = run
+        self.lives: dict[str, Life] = {}  # by journal
+        self.finished: list[Stretch] = []
+        self.verdicts: list[tuple[float, Ended]] = []  # on tasks that did not succeed
+        self._submissions: list[tuple[int, float]] = []
+        self._look()
+        self.archive = Archive(run, self._observe)
+        self.history = self.archive.history
+        self._extend_lives()
+
+    def refresh(self) -> None:
+        self._look()
+        self.archive.refresh()
+        self._extend_lives()
+
+    def _look(self) -> None:
+        """Before the journals are read, so that they hold all there is of a run that seems to have ended."""
+        self.live = bool(self.run.live_root()[1]) and not self.run.has_ended()
+        self.nodes: dict[str, Node] = {node.name: node for node in self.run.nodes()}
+
+    def _extend_lives(self) -> None:
+        self.now = time()
+        latest = {life.node: life for life in self.lives.values()}
+        up = [name for name, node in self.nodes.items() if node.state in ("up", "quiet", "sick")]
+        self._present = {latest[name] for name in up if name in latest and self.live}
+        for life in self._present:
+            life.end = max(life.end, self.now)
+
+    def _observe(self, node: str, path: str, record: Record) -> None:
+        life = self.lives.get(path) or self.lives.setdefault(path, Life(node))
+        if type(record) is Finished:
+            ends = record.ends if len(record.ends) < 8 else array("d", record.ends)
+            first, epoch, attempt, start = record.first, record.epoch, record.attempt, record.start
+            self.finished.append(
+                Stretch(life, first, epoch, attempt, start, ends, record.failure, record.usage, record.team)
+            )
+            life.unfinished.pop((first, epoch), None)
+            if ends[-1] > life.end:
+                life.end = ends[-1]
+        elif type(record) is Began:
+            life.unfinished[record.id, record.epoch] = record
+        elif type(record) is Clock:
+            life.start, life.end = life.start or record.time, record.time
+            life.capacity = life.capacity or record.capacity
+        elif type(record) is Ended and record.failure:
+            self.verdicts.append((life.end, record))
+        elif type(record) is Submitted:
+            self._submissions.append((record.first, life.end))
+
+    def unfinished(self) -> Iterator[Stretch]:
+        """Attempts that are running, and those that were cut off with their node or their run."""
+        for life in self.lives.values():
+            for (id, epoch), began in life.unfinished.items():
+                ends, running = [max(life.end, began.start)], life in self._present
+                failure = None if running else Failure("lost", "its node or the run stopped", node=life.node)
+                yield Stretch(life, id, epoch, began.attempt, began.start, ends, failure, None, began.team, running)
+
+    def running(self) -> list[Stretch]:
+        """The oldest first."""
+        return sorted((each for each in self.unfinished() if each.running), key=lambda each: each.start)
+
+    def submitted_at(self, id: int) -> float:
+        return self._submissions[bisect_right(self._submissions, (id, float("inf"))) - 1][1]
+
+    def name(self, id: int) -> str:
+        found = self.history.submitted.at(id)  # A launcher's journal may have been read later than the root's.
+        return name_of(found[0], id - found[0].first) if found else ""
+
+    def needs(self, id: int) -> Needs:
+        found = self.history.submitted.at(id)
+        return found[0].template.needs if found else Needs()
+
+
+def holdings(stretch: Stretch, needs: Needs) -> list[tuple[str, int, float]]:
+    """The nodes that these attempts were on, each with the cores and GPUs that they held there."""
+    if stretch.team:
+        share = needs.gpus / GPU if 0 < needs.gpus < GPU and (needs.spread or not needs.nodes) else 1
+        return [(member.node, member.cores, len(member.gpus) * share) for member in stretch.team]
+    cores, gpus, _ = (stretch.life.capacity or Capacity(1)).demand(needs)
+    return [(stretch.life.node, cores, gpus / GPU)]

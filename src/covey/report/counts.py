@@ -1,0 +1,37 @@
+"""A run's counts and nodes, from what its root publishes. No journal is read while that can be trusted."""
+
+from msgspec.structs import replace
+
+from covey.model.nodes import Node
+from covey.model.records import Tally
+from covey.store.rundir import RunDir
+
+STATES = ("waiting", "running", "done", "failed", "cancelled", "reused")
+NODE_FIELDS = ("name", "role", "host", "pid", "parent", "state")
+
+
+def count_tasks(tally: Tally) -> int:
+    return sum(getattr(tally, state) for state in STATES)
+
+
+def show_counts(tally: Tally, waiting: bool = True) -> str:
+    others = ("reused", "failed", "cancelled", "running", "waiting")[: None if waiting else -1]
+    parts = [f"{count:,} {state}" for state in others if (count := getattr(tally, state))]
+    return ", ".join([f"{tally.done:,} of {count_tasks(tally):,} done", *parts])
+
+
+def read_nodes(run: RunDir, tally: Tally) -> list[Node]:
+    """A root that died could not say that its nodes have stopped."""
+    nodes = run.nodes()
+    if tally.state == "running":
+        return nodes
+    return [node if node.state in ("lost", "sick") else replace(node, state="stopped") for node in nodes]
+
+
+def describe_status(tally: Tally, nodes: list[Node]) -> dict[str, object]:
+    """The object of `covey status --json`."""
+    return {
+        "state": tally.state,
+        "tasks": {state: getattr(tally, state) for state in STATES},
+        "nodes": [{field: getattr(node, field) for field in NODE_FIELDS} for node in nodes],
+    }

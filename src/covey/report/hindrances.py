@@ -1,0 +1,168 @@
+"""Why a task waits. It is worked out from the run directory, so it needs no route to the root."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from covey.core.rations import throttle_size
+from covey.model.ids import show_spans
+from covey.model.nodes import Capacity, Node
+from covey.model.ranges import merge_spans
+from covey.model.tasks import Block, Needs
+from covey.model.teams import count_slots
+from covey.model.text import clipped, printable, show_count
+from covey.model.units import show_duration, show_size
+from covey.report.chronicle import Chronicle, Stretch, holdings
+from covey.report.gates import unmet
+from covey.report.kinds import show_needs
+from covey.report.loads import Loads
+
+_SHOWN = 4  # nodes, pilots or links of a chain
+
+
+class Hindrances:
+    def __init__(self, chronicle: Chronicle) -> None:
+        self._chronicle, self._history = chronicle, chronicle.history
+        self._running = {each.first: each for each in chronicle.running()}
+
+    def explain(self, id: int) -> Iterator[str]:
+        """Follow its dependencies to the first task that has none left, and say what holds that one up."""
+        subject, seen = "It", {id}
+        while spans := unmet(next(self._history.blocks(id, id + 1))[1], self._history):
+            if len(seen) <= _SHOWN:
+                count = sum(end - first for first, end in spans)
+                which = f"{show_count(count)}: {show_spans(spans)}" if count > 1 else self._task(spans[0][0])
+                yield f"{subject} waits for {which}."
+            running = (each for each in self._running if any(first <= each < end for first, end in spans))
+            if (id := next(running, spans[0][0])) in seen:
+                return
+            subject = f"{'At the head of that chain, t' if len(seen) > _SHOWN else 'T'}{self._task(id)[1:]}"
+            seen.add(id)
+        if not self._chronicle.live:
+            yield "The run has stopped. `covey resume` goes on with it."
+        elif stretch := self._running.get(id):
+            yield f"{subject} has been running on {stretch.life.node} for {self._age(stretch)}."
+        else:
+            block = next(self._history.blocks(id, id + 1))[0]
+            first, *others = [*self._resources(block)] or [*self._pilots(block)] or [*self._room(block)]
+            yield f"{subject} {first}"
+            yield from others
+
+    def _task(self, id: int) -> str:
+        return f"task {id} ({clipped(self._chronicle.name(id), 60)})"
+
+    def _age(self, stretch: Stretch) -> str:
+        return show_duration(round(stretch.ends[0] - stretch.start, 1))
+
+    def _resources(self, block: Block) -> Iterator[str]:
+        totals = self._chronicle.run.setup().resources
+        for name, amount in block.template.needs.resources:
+            held = {id: dict(self._chronicle.needs(id).resources).get(name, 0) for id in self._running}
+            total = throttle_size(name) or totals.get(name, 0)
+            if sum(held.values()) + amount > total:
+                holders = _ids([id for id, count in held.items() if count])
+                if throttle_size(name):
+                    yield f"waits for its array's limit of {total:,} at once. Running: {holders}."
+                else:
+                    yield f"waits for the resource {printable(name)}={amount}. The run has {total}, held by {holders}."
+                return
+
+    def _usable(self, block: Block) -> list[Node]:
+        needs, until = block.template.needs, self._chronicle.now + block.template.least_seconds
+        nodes = (node for node in self._chronicle.nodes.values() if node.capacity and node.state == "up")
+        return [n for n in nodes if (n.ends is None or n.ends > until) and (not needs.only or n.name in needs.only)]
+
+    def _pilots(self, block: Block) -> Iterator[str]:
+        needs, nodes = block.template.needs, self._chronicle.nodes.values()
+        if count_slots(needs, Counter(node.capacity for node in self._usable(block) if node.capacity)):
+            return
+        asks = printable(show_needs(needs))
+        if count_slots(needs, Counter(node.capacity for node in nodes if node.capacity and node.state == "up")):
+            asks += f" for {show_duration(block.template.least_seconds)}"
+        pilots = [pilot for pilot in reversed(self._history.pilots.values()) if needs.site in ("", pilot.site)]
+        yield f"waits for {'a pilot' if pilots else 'a node'}: none that is up can give it {asks}."
+        for pilot in sorted(pilots, key=lambda pilot: pilot.state in ("ended", "failed"))[:_SHOWN]:
+            job, detail = f", job {pilot.job}" if pilot.job else "", f": {pilot.detail}" if pilot.detail else ""
+            yield clipped(f"  pilot {pilot.name} ({pilot.spec}{job}) is {pilot.state}{detail}", 400)
+        for node in [node for node in nodes if node.capacity and node.state not in ("up", "stopped")][:_SHOWN]:
+            yield f"  node {node.name} is {node.state}"
+
+    @cached_property
+    def _holders(self) -> dict[str, list[int]]:
+        holders = defaultdict(list)
+        for id, stretch in self._running.items():
+            for node, _, _ in holdings(stretch, self._chronicle.needs(id)):
+                holders[node].append(id)
+        return holders
+
+    def _free(self, node: Node, loads: dict[str, tuple[float, float]]) -> Capacity:
+        assert node.capacity
+        cores, gpus = loads.get(node.name, (0, 0))
+        memory = sum(node.capacity.demand(self._chronicle.needs(id))[2] for id in self._holders[node.name])
+        return replace(
+            node.capacity,
+            cores=max(0, node.capacity.cores - round(cores)),
+            gpus=max(0, int(node.capacity.gpus - gpus + 0.1)),
+            memory=max(0, node.capacity.memory - memory),
+        )
+
+    def _room(self, block: Block) -> Iterator[str]:
+        needs, loads = block.template.needs, Loads(self._chronicle).read()
+        free = {node: self._free(node, loads) for node in self._usable(block)}
+
+        def fits(needs: Needs) -> bool:
+            whole = needs.nodes and not needs.spread
+            return count_slots(needs, Counter(c for node, c in free.items() if not whole or c == node.capacity)) > 0
+
+        ahead = list(self._ahead(block))
+        if not fits(needs):
+            rank = Needs(needs.cores, needs.gpus, needs.memory, site=needs.site)
+            able = [node for node in free if node.capacity and node.capacity.slots(rank)]
+            lacking = [
+                noun
+                for noun, less in (("GPUs", replace(needs, gpus=0)), ("memory", replace(needs, memory=0)))
+                if less != needs and fits(less)
+            ]
+            what = "whole nodes" if needs.nodes and not needs.spread else (lacking or ["cores"])[0]
+            yield f"waits for {what}: it needs {printable(show_needs(needs))}, and that is not free."
+            yield from (self._describe(node, free[node], needs) for node in able[:_SHOWN])
+            if len(able) > _SHOWN:
+                yield f"  and {show_count(len(able) - _SHOWN, 'more node')}"
+        elif wide := next((each for each in ahead if not fits(each.template.needs)), None):
+            yield (
+                f"waits behind a reservation: what is free is kept for {self._task(wide.first)}, which comes first and "
+                f"needs {printable(show_needs(wide.template.needs))}."
+            )
+            yield "With an `estimate` that ends before that task can start, it would pass."
+        else:
+            yield "is ready, and there is room for it: it is on its way to a node."
+        if count := sum(each.count for each in ahead):
+            yield f"By priority and id, {show_count(count, 'ready task')} {'is' if count == 1 else 'are'} ahead of it."
+
+    def _ahead(self, block: Block) -> Iterator[Block]:
+        """Ready tasks that the default order starts first."""
+        history = self._history
+
+        def key(block: Block) -> tuple[float, int, int]:
+            return -block.template.priority, -block.template.level, block.first
+
+        for gap in history.ended.gaps(1, history.next_id):
+            for span in history.running.gaps(*gap):
+                for other, tasks in history.blocks(*span):
+                    if key(other) < key(block) and not unmet(tasks, history):
+                        inside = other.first < block.first < other.end
+                        yield other.part(other.first, block.first) if inside else other
+
+    def _describe(self, node: Node, free: Capacity, needs: Needs) -> str:
+        assert node.capacity
+        parts = [f"{free.cores} of {node.capacity.cores} cores"]
+        parts += [f"{free.gpus} of {node.capacity.gpus} GPUs"] * bool(needs.gpus)
+        parts += [f"{show_size(free.memory)} of {show_size(node.capacity.memory)}"] * bool(needs.memory)
+        holders = self._holders[node.name]
+        return f"  {node.name} has {', '.join(parts)} free" + (f"; it runs {_ids(holders)}" if holders else "")
+
+
+def _ids(ids: list[int]) -> str:
+    return f"task{'s' * (len(ids) != 1)} {show_spans(merge_spans((id, id + 1) for id in ids))}"
