@@ -22,6 +22,7 @@ SUBCOMMANDS = {
     "wait": "wait until tasks have ended",
     "cancel": "cancel waiting and running tasks",
     "stop": "stop a live run",
+    "pilot": "add, list or cancel a run's pilots",
     "status": "count a run's tasks, and list its nodes",
     "tasks": "list tasks",
     "logs": "print what tasks have written",

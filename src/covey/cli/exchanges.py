@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Callable
 
+from covey.cli.terminal import say
 from covey.client.connection import Connection
 from covey.model.errors import InputError, RunError
-from covey.model.requests import Accepted, Answer, Closed, Refused, Request, Wait
+from covey.model.requests import Accepted, Answer, Closed, Notice, Refused, Request, Wait
 from covey.store.rundir import RunDir
 
 ticket = itertools.count(1).__next__
@@ -28,6 +29,8 @@ def hear(connection: Connection, tick: Callable[[], float | None] = lambda: None
         for reply in connection.receive(tick()):
             if isinstance(reply, Refused):
                 raise InputError(reply.reason)
+            if isinstance(reply, Notice):
+                say(f"covey: {reply.text}")
             if isinstance(reply, Accepted | Answer | Closed):
                 return reply
 

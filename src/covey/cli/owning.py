@@ -7,6 +7,7 @@ from covey.cli.exchanges import ask, hear
 from covey.cli.progress import Progress, show_counts
 from covey.cli.terminal import emit, say, show_path
 from covey.client.connection import Connection
+from covey.model.errors import RunError
 from covey.model.nodes import ROOT
 from covey.model.requests import Closed, Request
 from covey.model.units import show_duration
@@ -14,14 +15,38 @@ from covey.store.rundir import RunDir
 
 
 def detach(run: RunDir, *requests: Request) -> int:
+    if run.setup().batch:
+        return _queue(run, *requests)
     with closing(Connection.start(run, attached=False)) as connection:
         ask(connection, *requests)
     emit([run.path])
     return 0
 
 
+def _queue(run: RunDir, *requests: Request) -> int:
+    from covey.client.chain import Chain
+
+    chain = Chain(run)
+    if chain.review():
+        raise RunError(
+            f"{show_path(run.path)} has a batch job already; see `covey status`, or end it with `covey stop`"
+        )
+    with closing(Connection.start(run, "parked", attached=True)) as connection:
+        ask(connection, *requests)
+        hear(connection)
+    if run.has_work():
+        say(f"Queued as job {chain.begin()}. Follow it with `covey status` or `covey wait`.")
+        emit([run.path])
+        return 0
+    from covey.cli.verdicts import give_verdict
+
+    return give_verdict(run, [], "")
+
+
 def attend(run: RunDir, *requests: Request) -> int:
     """The requests must close the run. However this process ends, the run ends with it."""
+    if run.setup().batch:
+        return _queue(run, *requests)
     start, interrupted = monotonic(), False
     with closing(Connection.start(run, attached=True)) as connection:
         try:

@@ -31,13 +31,16 @@ class Connection:
         self._hung_up = False
 
     @classmethod
-    def start(cls, run: RunDir, *, attached: bool, temporary: bool = False) -> "Connection":
-        """Start a root on a new or a dead run. Requests can be sent at once: they wait in the socket."""
+    def start(cls, run: RunDir, *flags: str, attached: bool) -> "Connection":
+        """Start a root on a new or a dead run. Requests can be sent at once: they wait in the socket.
+
+        A "temporary" run is never synced. A "parked" root has no nodes. One that is "as-is" leaves failed tasks so.
+        """
         if root := run.live_root()[1]:
             raise RunError(f"{run.path} is being run by process {root.process.pid} on {root.process.host}")
         ours, theirs = socket.socketpair()
         words = python_command("covey.runtime.root", "-u")
-        words += [run.path, str(os.getpid() if attached else 0), "temporary" if temporary else "kept"]
+        words += [run.path, str(os.getpid() if attached else 0), *flags]
         actions = [
             (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
             (os.POSIX_SPAWN_OPEN, 1, run / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
@@ -53,11 +56,15 @@ class Connection:
 
     @classmethod
     def open(cls, run: RunDir) -> "Connection":
-        root = run.live_root()[1]
+        incarnation, root = run.live_root()
         if root is None:
             raise RunError(f"{run.path} is not running; `covey resume` starts it again")
         if root.versions != VERSIONS:
             raise RunError(f"{run.path} runs with {root.versions}, and this is {VERSIONS}")
+        if not root.process.is_near:
+            from covey.client.letters import open_line
+
+            return cls(run, open_line(run, incarnation), None, attached=False)
         line = socket.socket(socket.AF_UNIX)
         try:
             line.connect("\0" + root.door)

@@ -15,7 +15,10 @@ from covey.system.channel import encode
 _ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 # A task that submits tasks passes on neither its identity nor its place in an MPI world.
 _OF_ONE_TASK = (
-    *(b"COVEY_" + name for name in (b"TASK_ID", b"ATTEMPT", b"NODE", b"LEVEL", b"SPAWNER", b"WORKER", b"DIR")),
+    *(
+        b"COVEY_" + name
+        for name in (b"TASK_ID", b"ATTEMPT", b"NODE", b"LEVEL", b"SPAWNER", b"WORKER", b"DIR", b"HOSTS", b"TEAM")
+    ),
     *(b"PMI_", b"PMIX_RANK", b"PMIX_NAMESPACE", b"PMIX_SERVER_", b"OMPI_COMM_WORLD_", b"MPI_LOCAL"),
 )
 

@@ -11,12 +11,12 @@ from typing import Any
 from covey.client.connection import Connection
 from covey.client.futures import TaskFuture
 from covey.client.session import Session
-from covey.client.setups import make_setup
+from covey.client.setups import make_setup, read_offer
 from covey.client.views import View
 from covey.model.errors import InputError
 from covey.model.messages import KILL, Mark
 from covey.model.ranges import merge_spans
-from covey.model.requests import Wait
+from covey.model.requests import AddPilot, CancelPilots, Wait
 from covey.model.tasks import Template
 from covey.model.units import parse_count
 from covey.sites.pilots import Pilot
@@ -53,7 +53,7 @@ class Ensemble(View):
                 raise TypeError("initializer must be a callable")
             pickled = pickle_initializer(initializer, tuple(initargs))
         run = _create(dir, setup)
-        connection = Connection.start(run, attached=True, temporary=dir is None)
+        connection = Connection.start(run, *["temporary"] * (dir is None), attached=True)
         self._join(connection, pickled, owner=True, temporary=dir is None)
 
     def _join(self, connection: Connection, initializer: bytes | None, owner: bool, temporary: bool) -> None:
@@ -92,6 +92,21 @@ class Ensemble(View):
                     session.wait(future.done)
                 else:
                     session.ask(lambda ticket: Wait(ticket, spans))
+
+    def add_pilot(self, pilot: Pilot | str) -> None:
+        """Let the run have pilots of this kind too."""
+        offer = read_offer(pilot)
+        self._submitter.session.ask(lambda ticket: AddPilot(ticket, offer))
+
+    def pilots(self) -> list[dict[str, str]]:
+        """Every pilot so far: its `name`, `site`, `state`, `job`, `detail` and `spec`."""
+        session = self._submitter.session
+        session.ask(lambda ticket: Wait(ticket, []))
+        return [pilot.describe() for pilot in session.run.pilots()]
+
+    def cancel_pilots(self, *names: str) -> None:
+        """Cancel these pilots, or those of these sites, or with no names all. Their tasks go back to waiting."""
+        self._submitter.session.ask(lambda ticket: CancelPilots(ticket, list(names)))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks. An ensemble that owns its run ends it once all its tasks have ended."""

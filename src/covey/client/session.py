@@ -252,6 +252,8 @@ class Session:
             elif type(reply) is Printed:
                 self._echo.show(reply)
                 self._note_seen(reply)
+            elif type(reply) is r.Notice:
+                self._echo.show(Printed(0, 2, f"covey: {reply.text}\n".encode()))
             elif type(reply) is r.Closed:
                 self._on_closed(reply)
             elif isinstance(reply, r.Answer | r.Refused):

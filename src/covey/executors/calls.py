@@ -11,7 +11,7 @@ from covey.model.tasks import Template
 
 
 class CurrentTask:
-    """The task that is running: its `id`, `attempt`, `node` and the run's `dir`; in an MPI function, its `comm`."""
+    """The task that is running: its `id`, `attempt`, `node`, `hosts` and the run's `dir`; with ranks, its `comm`."""
 
     def __init__(
         self,
@@ -22,7 +22,9 @@ class CurrentTask:
         comm: Any,
         template: Template,
         progress: Callable[[], object],
+        hosts: tuple[str, ...],
     ) -> None:
+        self.hosts = hosts
         self.id, self.attempt, self.node, self.dir, self.comm = id, attempt, node, dir, comm
         self._template, self._progress = template, progress
 
@@ -32,7 +34,7 @@ class CurrentTask:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Outside its process, only the facts are left."""
-        return CurrentTask, (self.id, self.attempt, self.node, self.dir, None, Template(), int)
+        return CurrentTask, (self.id, self.attempt, self.node, self.dir, None, Template(), int, self.hosts)
 
     def __repr__(self) -> str:
         return f"<task {self.id}, attempt {self.attempt}, on {self.node}>"

@@ -6,11 +6,9 @@ from time import time
 
 import msgspec
 
-from covey.core.events import Event, Kill, Ran, Sampled, Start, Wrote
-from covey.executors.spawner import Whereabouts
-from covey.model.nodes import Hardware
+from covey.core.events import Event, Kill, Ran, Sampled, Start, Warn, Wrote
+from covey.executors.environment import Place
 from covey.model.tasks import Failure
-from covey.store.rundir import RunDir
 from covey.system import processes
 from covey.system.channel import Channel
 from covey.system.loop import Loop
@@ -21,8 +19,8 @@ _decode = msgspec.msgpack.Decoder(Ran | Wrote | Sampled).decode
 
 
 class Commands:
-    def __init__(self, loop: Loop, run: RunDir, node: str, hardware: Hardware, post: Callable[[Event], None]) -> None:
-        self._loop, self._where, self._post = loop, Whereabouts(os.fsencode(run.path), node, hardware), post
+    def __init__(self, loop: Loop, place: Place, post: Callable[[Event], None]) -> None:
+        self._loop, self._where, self._post = loop, place, post
         self._most = min(_SPAWNERS, len(os.sched_getaffinity(0)))
         self._spawners: list[_Spawner] = []
 
@@ -38,7 +36,7 @@ class Commands:
         spawner.slots.add(order.slot)
         spawner.channel.send(order)
 
-    def kill(self, order: Kill) -> None:
+    def kill(self, order: Kill | Warn) -> None:
         for spawner in self._spawners:
             if order.slot in spawner.slots:
                 spawner.channel.send(order)

@@ -3,9 +3,13 @@
 from collections.abc import Iterable, MutableMapping
 from typing import TypeVar
 
-from covey.core.events import Booking
+import msgspec
+
+from covey.core.events import Booking, Start
+from covey.core.holds import member_of
 from covey.model.nodes import MASKS, Hardware
-from covey.model.tasks import Context, Template
+from covey.model.pilots import Allocation
+from covey.model.tasks import Data, Member
 
 Env = dict[bytes, bytes]
 E = TypeVar("E", bound=MutableMapping[bytes, bytes])
@@ -25,6 +29,24 @@ _READ_AT_START = (
 )
 
 
+class Place(Data, tag=True):
+    """Where a launcher's tasks run."""
+
+    dir: bytes
+    node: str
+    host: str
+    hardware: Hardware
+    allocation: Allocation | None = None
+    changes: tuple[tuple[bytes, bytes | None], ...] = ()  # to every submitter's environment
+    shared: bool = True  # false if `dir` is a scratch folder that stands in for the run directory
+
+    def team_of(self, order: Start) -> tuple[Member, ...]:
+        block = order.blocks[0]
+        if block.team:
+            return block.team.members
+        return (member_of(self.node, self.host, self.hardware, order.booking, block.template.needs.ranks),)
+
+
 def is_read_at_start(name: bytes) -> bool:
     """Whether a warm worker would miss a change to this variable, because a library reads it as it loads."""
     return name.startswith(_READ_AT_START) or name.endswith(b"_THREADS") or name in ALL_MASKS
@@ -37,14 +59,21 @@ def gpu_mask(hardware: Hardware, gpus: tuple[int, ...]) -> Env:
     return {MASKS[hardware.vendor].encode(): mask or (_NO_INTEL_GPU if hardware.vendor == "intel" else b"")}
 
 
-def task_environment(context: Context, template: Template, booking: Booking, hardware: Hardware, own: Env) -> Env:
-    """The submitter's, then what the booking implies, then covey's `own`. The task's `env` goes over it."""
-    env = context.env.copy()
+def task_environment(order: Start, place: Place, own: Env) -> Env:
+    """The submitter's, then the allocation's, the booking's and covey's `own`. The task's `env` goes over it."""
+    env = overlay(order.context.env.copy(), place.changes)
+    booking, hardware, team = order.booking, place.hardware, order.blocks[0].team
+    ranks = team.members[0].ranks if team else order.blocks[0].template.needs.ranks
+    env[b"COVEY_DIR"] = place.dir
+    if team:
+        env[b"COVEY_HOSTS"] = ",".join(member.host for member in team.members).encode()
+        if order.blocks[0].template.needs.spread:
+            env[b"COVEY_TEAM"] = msgspec.json.encode(team.members)
     if hardware.vendor:
         # AMD applies its masks one after the other, so a second one would hide the devices that the first leaves.
         for name in ALL_MASKS:
             env.pop(name, None)
-    env[b"OMP_NUM_THREADS"] = b"%d" % max(1, len(booking.cores) // (template.needs.ranks or 1))
+    env[b"OMP_NUM_THREADS"] = b"%d" % max(1, len(booking.cores) // (ranks or 1))
     return env | gpu_mask(hardware, booking.gpus) | own
 
 

@@ -4,29 +4,28 @@ import os
 from collections.abc import Callable
 from time import time
 
-from covey.core.events import Event, Kill, Ran, Start
-from covey.executors.environment import cpus_of, is_read_at_start, overlay, task_environment
+from covey.core.events import Event, Kill, Ran, Start, Warn
+from covey.executors.environment import Place, cpus_of, is_read_at_start, overlay, task_environment
 from covey.executors.lanes import Lane, Process
 from covey.executors.slate import Branch, Greeting
-from covey.model.nodes import Hardware
 from covey.model.tasks import Failure
 from covey.store.rundir import RunDir
 from covey.system.loop import Loop
-from covey.system.processes import python_command
+from covey.system.processes import python_command, send_signal
 
 
 class Functions:
     """A worker serves the tasks that agree on all that a process cannot change once its libraries are loaded."""
 
-    def __init__(self, loop: Loop, run: RunDir, node: str, hardware: Hardware, post: Callable[[Event], None]) -> None:
-        self._loop, self._run, self._node, self._hardware, self._post = loop, run, node, hardware, post
+    def __init__(self, loop: Loop, run: RunDir, place: Place, post: Callable[[Event], None]) -> None:
+        self._loop, self._run, self._place, self._hardware, self._post = loop, run, place, place.hardware, post
         self._idle: dict[object, list[Lane]] = {}
         self._by_age: dict[Lane, None] = {}  # the idle ones again, the longest idle first
         self._busy: dict[int, Lane] = {}
         self._trunks: dict[object, Lane] = {}  # through which a worker of threads is given more lanes
 
     def start(self, order: Start) -> None:
-        template, booking = order.blocks[0].template, order.booking
+        template, booking, team = order.blocks[0].template, order.booking, order.blocks[0].team
         threads = template.executor == "thread" and not template.needs.ranks
         env = template.env if threads or not template.env else tuple(e for e in template.env if is_read_at_start(e[0]))
         key = (
@@ -36,8 +35,10 @@ class Functions:
             template.needs.ranks,
             env,
             threads and (template.cwd,),
+            team and team.members,
         )
-        cpus = cpus_of(self._hardware, booking)
+        # The ranks of a world that spans nodes are pinned once, as they start.
+        cpus = () if template.needs.ranks and team and len(team.members) > 1 else cpus_of(self._hardware, booking)
         if idle := self._idle.get(key):
             lane = next((lane for lane in idle if lane.cpus == cpus), idle[-1])
             self._withdraw(lane)
@@ -51,9 +52,9 @@ class Functions:
         self._busy[order.slot] = lane
         lane.start(order, cpus)
 
-    def kill(self, order: Kill) -> None:
+    def kill(self, order: Kill | Warn) -> None:
         if lane := self._busy.get(order.slot):
-            lane.process.end()
+            lane.process.end() if isinstance(order, Kill) else send_signal(lane.process.pid, order.signal)
 
     def close(self) -> list[int]:
         """Let the idle workers exit in their own time, and give their pids."""
@@ -82,19 +83,20 @@ class Functions:
         kind = "mpi" if ranks else "thread" if cwd else "process"
         arguments = [kind, *lane.files, *([*process.files, str(ranks)] if ranks else [])]
         words = list(map(os.fsencode, python_command("covey.executors.worker", "-u") + arguments))
-        ours = {b"COVEY_DIR": os.fsencode(self._run.path)}
-        env = overlay(task_environment(context, template, order.booking, self._hardware, ours), own)
+        place = self._place
+        env = overlay(task_environment(order, place, {}), own)
         try:
             if ranks:
-                from covey.executors.mpi import mpi_command
+                from covey.executors.mpi import launch_ranks
 
-                words, env = mpi_command(words, env, template, order.booking, self._hardware, pin=False)
+                team = place.team_of(order)
+                words, env = launch_ranks(words, env, template, team, place.allocation, pin=len(team) > 1)
             process.spawn(words, env)
         except OSError:
             process.close()
             raise
         folder = os.path.join(context.cwd, cwd) if cwd else context.cwd
-        lane.channel.send(Greeting(self._run.path, self._node, folder, context.path, context.initializer))
+        lane.channel.send(Greeting(self._run.path, place.node, folder, context.path, context.initializer, place.shared))
         return lane
 
     def _make_room(self) -> None:

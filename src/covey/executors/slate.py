@@ -77,6 +77,7 @@ class Greeting(Word):
     cwd: bytes
     path: tuple[bytes, ...]
     initializer: bytes | None
+    shared: bool = True
 
 
 class Batch(Word):

@@ -12,27 +12,18 @@ from time import time
 
 import msgspec
 
-from covey.core.events import Kill, Ran, Sampled, Start, Wrote
-from covey.executors.environment import Env, cpus_of, overlay, task_environment
+from covey.core.events import Kill, Ran, Sampled, Start, Warn, Wrote
+from covey.executors.environment import Env, Place, cpus_of, overlay, task_environment
 from covey.executors.slate import LINGER, SAMPLE, TAIL
 from covey.model.commands import SHELL, fill, values_of, words_of
-from covey.model.nodes import Hardware
 from covey.model.records import COMMAND, CommandValue, Usage
-from covey.model.tasks import Block, Cause, Command, Data, Failure, Template
+from covey.model.tasks import Block, Cause, Command, Failure, Template
 from covey.system import processes
 from covey.system.channel import Channel, encode, read_available, send_blocking
 from covey.system.loop import Loop
 from covey.system.usage import ChildMeter
 
 _INLINE = 16 << 10  # of output, that travels with a result
-
-
-class Whereabouts(Data, tag=True):
-    """The first message to a spawner."""
-
-    dir: bytes
-    node: str
-    hardware: Hardware
 
 
 class Spawner:
@@ -43,10 +34,10 @@ class Spawner:
         self.meter = ChildMeter()
         self.null = os.open(os.devnull, os.O_RDONLY)
         self.batches: dict[int, _Batch] = {}
-        self.where: Whereabouts
+        self.where: Place
         self.standing: _Batch | None = None  # in whose directory and on whose CPUs this process is
         self._cpus: tuple[int, ...] = ()
-        self._decode = msgspec.msgpack.Decoder(Whereabouts | Start | Kill).decode
+        self._decode = msgspec.msgpack.Decoder(Place | Start | Kill | Warn).decode
         self.orders = Channel(self.loop, 0, 0, self._on_order, lambda: None)
 
     def _on_order(self, data: bytes) -> None:
@@ -54,10 +45,11 @@ class Spawner:
         if isinstance(order, Start):
             batch = self.batches[order.slot] = _Batch(self, order)
             batch.advance()
-        elif isinstance(order, Whereabouts):
+        elif isinstance(order, Place):
             self.where = order
         elif order.slot in self.batches:
-            self.batches[order.slot].kill()
+            batch = self.batches[order.slot]
+            batch.kill() if isinstance(order, Kill) else batch.warn(order.signal)
 
     def pin(self, cpus: tuple[int, ...]) -> None:
         """A new process inherits its CPUs, and posix_spawn has no other way to set them."""
@@ -72,12 +64,8 @@ class _Batch:
     def __init__(self, spawner: Spawner, order: Start) -> None:
         self._spawner, self._order = spawner, order
         where, template = spawner.where, order.blocks[0].template
-        own = {
-            b"COVEY_DIR": where.dir,
-            b"COVEY_NODE": where.node.encode(),
-            b"COVEY_SPAWNER": b"%d" % os.getpid(),
-        }
-        self._env = overlay(task_environment(order.context, template, order.booking, where.hardware, own), template.env)
+        own = {b"COVEY_NODE": where.node.encode(), b"COVEY_SPAWNER": b"%d" % os.getpid()}
+        self._env = overlay(task_environment(order, where, own), template.env)
         self._cpus = cpus_of(where.hardware, order.booking)
         self._tasks = ((block, offset) for block in order.blocks for offset in range(block.count))
         self._programs: dict[tuple[bytes, bytes | None], bytes] = {}
@@ -137,10 +125,11 @@ class _Batch:
             env = env | {name: fill(pattern, values) for name, pattern in command.exports}
         env[b"COVEY_TASK_ID"], env[b"COVEY_ATTEMPT"] = b"%d" % self._id, b"%d" % block.attempt
         program = self._find(words[0], env)
-        if template.needs.ranks:
-            from covey.executors.mpi import mpi_command
+        if template.needs.ranks and not template.needs.spread:
+            from covey.executors.mpi import launch_ranks
 
-            words, env = mpi_command(words, env, template, self._order.booking, spawner.where.hardware, pin=True)
+            team = spawner.where.team_of(self._order)
+            words, env = launch_ranks(words, env, template, team, spawner.where.allocation, pin=True)
             program = self._find(words[0], env)
         try:
             return processes.spawn(program, words, env, self._fds)
@@ -213,6 +202,10 @@ class _Batch:
         memory = processes.memory_of(self._pid, needs.memory * (needs.ranks or 1))
         send_blocking(1, Sampled(self._order.slot, memory, False))
         self._timer = self._spawner.loop.later(SAMPLE, self._sample)
+
+    def warn(self, number: int) -> None:
+        if self._pid in self._spawner.loop.children:
+            processes.send_signal(self._pid, number)
 
     def kill(self) -> None:
         self._killed = True

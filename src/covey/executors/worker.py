@@ -50,6 +50,10 @@ class Worker:
         self.greeting = greeting
         run = RunDir(greeting.dir)
         self.loader, self.values = Loader(run), ValueWriter(run, greeting.node)
+        if not greeting.shared:
+            from covey.executors.afar import reach_home
+
+            self.loader = reach_home(greeting.dir)
         self.function = lru_cache(256)(self._function)
         self._initialized: dict[str, Any] = {}
         self._broken: BaseException | None = None
@@ -182,7 +186,10 @@ class Lane:
             return None
         block, id = task_at(self.blocks, self.slate.control[CURRENT])
         greeting = self.worker.greeting
-        return calls.CurrentTask(id, block.attempt, greeting.node, greeting.dir, self.comm, block.template, self._tick)
+        hosts = tuple(member.host for member in block.team.members) if block.team else (os.uname().nodename,)
+        return calls.CurrentTask(
+            id, block.attempt, greeting.node, greeting.dir, self.comm, block.template, self._tick, hosts
+        )
 
     def input(self, position: int) -> Any:
         inputs = task_at(self.blocks, self.slate.control[CURRENT])[0].inputs

@@ -119,6 +119,10 @@ class Piloted(Data, tag="piloted"):
     job: str = ""
     detail: str = ""
 
+    def describe(self) -> dict[str, str]:
+        job = self.job.partition(" ")[0]  # What follows is for finding a job that no batch system keeps.
+        return dict(name=self.name, site=self.site, state=self.state, job=job, detail=self.detail, spec=self.spec)  # noqa: C408
+
 
 # In a launcher's journal.
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from covey.core.events import Publish
 from covey.model.nodes import Node
-from covey.model.records import Tally
+from covey.model.records import Piloted, Tally
 from covey.store.rundir import PULSE, RunDir
 from covey.system.loop import Loop
 
@@ -16,11 +16,13 @@ class Bulletin:
         self._loop, self._run, self._incarnation = loop, run, incarnation
         self._tally = Tally()
         self._nodes: list[Node] | None = None
+        self._pilots: list[Piloted] | None = None
         self._stale = False
         loop.later(PULSE, self._pulse)
 
     def note(self, action: Publish) -> None:
         self._tally, self._nodes = action.tally, action.nodes or self._nodes
+        self._pilots = action.pilots or self._pilots
         if not self._stale:
             self._stale = True
             self._loop.later(_DELAY, self.flush)
@@ -28,8 +30,9 @@ class Bulletin:
     def flush(self) -> None:
         if self._stale:
             nodes, self._nodes, self._stale = self._nodes, None, False
+            pilots, self._pilots = self._pilots, None
             with suppress(OSError):  # A full disk shows in the journal, which is what counts.
-                self._run.publish(self._incarnation, self._tally, nodes)
+                self._run.publish(self._incarnation, self._tally, nodes, pilots)
 
     def _pulse(self) -> None:
         self._stale = True

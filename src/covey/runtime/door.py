@@ -72,3 +72,6 @@ class Door:
         self._loop.forget(self._socket.fileno())
         self._socket.close()
         self._loop.run_until(lambda: all(channel.flushed for channel in self._channels.values()), 30)
+        for client, channel in self._channels.items():
+            if client != OWNER:  # The owner waits for this process to end.
+                channel.close()

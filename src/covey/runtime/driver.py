@@ -2,13 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 from covey.core.events import Drained, Event, Exit, Machine
 from covey.system.loop import Loop
 
 _DRAINED = Drained()
+_OFFSET = time() - monotonic()
+
+
+def now() -> float:
+    """Unix time, without its jumps."""
+    return monotonic() + _OFFSET
 
 
 class Seat:
@@ -24,7 +30,7 @@ class Seat:
 def drive(loop: Loop, seats: list[Seat], after_turn: list[Callable[[], object]]) -> Exit:
     """Run until a machine orders an exit. Seats that share a process hand packets to each other in memory."""
     while True:
-        now = monotonic()
+        now = monotonic() + _OFFSET
         busy = [seat for seat in seats if seat.events or seat.machine.alarm <= now]
         while busy:
             for seat in busy:

@@ -8,19 +8,19 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 import msgspec
 import zmq
 from zmq.utils import z85
 
 from covey.core.events import ChildSent, Event, ParentSent, SendDown
-from covey.model import limits
 from covey.model.messages import Packet
 from covey.store.rundir import RunDir
 from covey.system.channel import encode
 from covey.system.loop import Loop
+from covey.system.network import Socket, bind, choose_address, curve_socket, public_key
 
-Socket = zmq.Socket[bytes]
 _decode = msgspec.msgpack.Decoder(Packet).decode
 # As plain numbers, because arithmetic on enums is slow.
 _EVENTS, _IN, _NOW, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
@@ -31,55 +31,71 @@ class Links:
     def __init__(self, loop: Loop, run: RunDir, beat: float, post: Callable[[Event], None]) -> None:
         self._loop, self._post = loop, post
         self._context = zmq.Context()
-        self._parent_key, self._child_key = (z85.encode(run.secret(purpose)) for purpose in ("parent", "child"))
+        self._parent_key, self._child_key = run.secret("parent"), run.secret("child")
         self._lock = threading.Lock()
         self._up: Socket | None = None
         self._down: Socket | None = None
         self._last_up: Packet | None = None
         self._last_down: dict[str, Packet] = {}
         self.parent_address = ""
+        self.has_heard = self._answered = False  # from any parent, and from the present one
+        self._tries, self._chosen = 0, ""
         threading.Thread(target=self._keep_beating, args=(beat,), daemon=True).start()
 
-    def _socket(self, kind: int, key: bytes) -> Socket:
-        socket = self._context.socket(kind)
-        socket.curve_secretkey, socket.curve_publickey = key, zmq.curve_public(key)
+    def _watch(self, socket: Socket) -> Socket:
         socket.sndhwm = socket.rcvhwm = _QUEUE
-        socket.maxmsgsize = limits.MESSAGE_BYTES
         self._loop.on_readable(socket.fileno(), self.poll)
         return socket
 
-    def listen(self) -> str:
-        """Give the address at which children can connect."""
+    def listen(self, public: bool) -> str:
+        """Give the addresses at which children can connect."""
+        with self._lock:
+            if not self._down:
+                self._down = self._watch(self._server())
+                self._down.router_handover = True
+            return bind(self._down, public)
+
+    def open_depot(self, earlier: str) -> tuple[Socket, str]:
+        listener = self._server()
+        return listener, bind(listener, True, earlier)
+
+    def _server(self) -> Socket:
+        self._guard  # noqa: B018
+        return curve_socket(self._context, zmq.ROUTER, self._parent_key)
+
+    @cached_property
+    def _guard(self) -> Socket:
         guard = self._context.socket(zmq.REP)
         guard.bind("inproc://zeromq.zap.01")
         self._loop.on_readable(guard.fileno(), lambda: self._check_keys(guard))
         self._check_keys(guard)
-        down = self._socket(zmq.ROUTER, self._parent_key)
-        down.curve_server = down.router_handover = True
-        down.zap_domain = b"covey"
-        down.backlog = 4096
-        down.bind("tcp://127.0.0.1:*")
-        self._down = down
-        return down.getsockopt_string(zmq.LAST_ENDPOINT)
+        return guard
 
     def _check_keys(self, guard: Socket) -> None:
         """CURVE alone would admit anyone who knows the public key. This is the ZAP handler that does not."""
         while _readable(guard):
             version, request, _, _, _, mechanism, *keys = guard.recv_multipart()
-            known = mechanism == b"CURVE" and keys == [z85.decode(zmq.curve_public(self._child_key))]
+            known = mechanism == b"CURVE" and keys == [z85.decode(public_key(self._child_key))]
             guard.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
 
-    def connect(self, address: str, node: str, epoch: int) -> None:
-        """Leave the present parent, if any, with all that it has not taken."""
+    def connect(self, addresses: str, near: bool, node: str, epoch: int) -> None:
+        """Leave the present parent, if any, with all that it has not taken. Or try another of its addresses."""
+        known = addresses == self.parent_address
+        if known and (self._answered or near):
+            return
+        self._tries = self._tries + 1 if known else 0
+        self.parent_address, self._answered = addresses, False
+        address = choose_address(addresses, near, self._tries // 5)
+        if address is None or (known and address == self._chosen):
+            return
+        self._chosen = address
         with self._lock:
             if self._up:
                 self._loop.forget(self._up.fileno())
                 self._up.close(linger=0)
-            self._up = self._socket(zmq.DEALER, self._child_key)
-            self._up.curve_serverkey = zmq.curve_public(self._parent_key)
+            self._up = self._watch(curve_socket(self._context, zmq.DEALER, self._child_key, self._parent_key))
             self._up.routing_id = _route(node, epoch)
-            self._up.connect(address)
-        self.parent_address = address
+            self._up.connect(f"tcp://{address}")
         if self._last_up:
             self.send_up(_heartbeat(self._last_up))
 
@@ -110,6 +126,7 @@ class Links:
             for _ in range(1000):
                 up, down = self._up and _readable(self._up), self._down and _readable(self._down)
                 if up and self._up:
+                    self.has_heard = self._answered = True
                     self._post(ParentSent(_decode(self._up.recv())))
                 if down and self._down:
                     self._down.recv()
@@ -131,9 +148,13 @@ class Links:
         """Give the last packets to children a moment to leave."""
         with self._lock:
             if self._down:
+                self._loop.forget(self._down.fileno())
                 self._down.close(linger=500)
+            for socket in filter(None, [self._up, vars(self).get("_guard")]):
+                self._loop.forget(socket.fileno())
+                socket.close(linger=0)
             self._up = self._down = None
-            self._context.destroy(linger=0)
+            self._context.term()
 
 
 def _readable(socket: Socket) -> bool:

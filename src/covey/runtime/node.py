@@ -2,65 +2,70 @@
 
 import os
 import sys
-from time import monotonic
+from contextlib import suppress
 
 import msgspec
 
 from covey.core.events import Exit, Interrupted, Seek, SendDown, SendUp, Spawn
+from covey.model.errors import RunError
 from covey.model.nodes import Node
 from covey.runtime import service
-from covey.runtime.driver import Seat, drive
+from covey.runtime.assignments import Assignment
+from covey.runtime.driver import Seat, drive, now
 from covey.runtime.links import Links
-from covey.runtime.offspring import Assignment, Offspring
-from covey.store.rundir import Presence, RunDir
+from covey.runtime.offspring import Offspring
+from covey.store.rundir import Presence
 from covey.system import processes
+
+GIVEN_UP = 3
+"""The exit status of a node that a restart would not help."""
 
 
 class _Member:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment, self._plan = assignment, assignment.settings.plan
-        self._run = RunDir(assignment.dir)
+    def __init__(self, own: Assignment) -> None:
+        self._own, self._plan = own, own.settings.plan
+        self.run = own.open_run()
         self._seat = Seat()
         self._loop = service.begin(self._seat.post)
-        self._links = Links(self._loop, self._run, assignment.settings.beat, self._seat.post)
-        address = "" if self._plan.hardware else self._links.listen()
-        self._epoch = service.incarnate(self._run, self._plan.name, Presence(processes.identify(os.getpid()), address))
+        self._links = Links(self._loop, self.run, own.settings.beat, self._seat.post)
+        address = "" if self._plan.hardware else self._links.listen(public=bool(self._plan.host))
+        self._epoch = service.incarnate(self.run, self._plan.name, Presence(processes.identify(os.getpid()), address))
         self._seek(Seek())
-        if assignment.root:
-            service.end_with(self._loop, assignment.root, self._seat.post, "the root of this attached run has gone")
+        self._loop.later(own.settings.lost_after + 30, self._insist)
+        if own.root and own.root.is_near:
+            service.end_with(self._loop, own.root, self._seat.post, "the root of this attached run has gone")
 
     def _seek(self, _: Seek) -> None:
-        parent = self._run.latest(self._assignment.parent)[1]
-        if self._run.has_ended():
-            self._seat.post(Interrupted(""))
-        elif parent and parent.address and parent.address != self._links.parent_address:
-            self._links.connect(parent.address, self._plan.name, self._epoch)
+        with suppress(RunError):  # The run directory is on the root's host, and that does not answer.
+            parent = self.run.latest(self._own.parent)[1]
+            if self.run.has_ended():
+                self._seat.post(Interrupted(""))
+            elif self.run.latest(self._plan.name)[0] > self._epoch:
+                self._seat.post(Interrupted("replaced by a newer incarnation"))
+            elif parent and parent.address:
+                self._links.connect(parent.address, parent.process.is_near, self._plan.name, self._epoch)
+
+    def _insist(self) -> None:
+        """An allocation is too dear to spend the grace period on a parent that has never been reached."""
+        if self._own.allocation and not self._links.has_heard:
+            tried = self._links.parent_address or "any address"
+            print(f"covey: {os.uname().nodename} cannot reach {self._own.parent} at {tried}; see `covey doctor`")
+            os._exit(GIVEN_UP)
 
     def serve_as_launcher(self) -> Exit:
         from covey.runtime.station import Station
 
-        own, links = self._assignment, self._links
-        station = Station(
-            self._loop,
-            self._run,
-            self._seat,
-            self._plan,
-            own.parent,
-            self._epoch,
-            own.settings,
-            links.send_up,
-            self._seek,
-        )
-        ending = drive(self._loop, [self._seat], [station.scribe.flush, links.poll])
-        station.close(sync=not own.temporary)
+        station = Station(self._loop, self.run, self._seat, self._own, self._epoch, self._links.send_up, self._seek)
+        ending = drive(self._loop, [self._seat], [station.scribe.flush, self._links.poll])
+        station.close()
         return ending
 
     def serve_as_manager(self) -> Exit:
         from covey.core.manager import Manager
 
-        own, links, seat = self._assignment, self._links, self._seat
+        own, links, seat = self._own, self._links, self._seat
         node = Node(self._plan.name, "manager", os.uname().nodename, os.getpid(), own.parent, "up")
-        seat.machine = Manager(node, self._epoch, self._plan, own.settings, monotonic())
+        seat.machine = Manager(node, self._epoch, self._plan, own.settings, now())
         seat.performers = {
             SendUp: lambda action: links.send_up(action.packet),
             SendDown: links.send_down,
@@ -73,12 +78,16 @@ class _Member:
 
 
 def main() -> None:
-    assignment = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Assignment)
-    plan = assignment.settings.plan
+    own = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Assignment)
+    plan = own.settings.plan
     if plan.hardware:
         processes.fork_guardian()
-    member = _Member(assignment)
+    try:
+        member = _Member(own)
+    except RunError as error:
+        print(f"covey: {os.uname().nodename} cannot reach the run at {own.depot}: {error}; see `covey doctor`")
+        os._exit(GIVEN_UP)
     ending = member.serve_as_launcher() if plan.hardware else member.serve_as_manager()
-    if ending.reason and not RunDir(assignment.dir).has_ended():
+    if ending.reason and (own.scratch or not member.run.has_ended()):
         print(f"{plan.name} ended: {ending.reason}")
     os._exit(0)

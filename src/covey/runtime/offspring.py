@@ -2,29 +2,59 @@
 
 import os
 import signal
-from collections.abc import Callable
-
-from msgspec.structs import replace
+from collections.abc import Callable, Mapping, Sequence
 
 from covey.core.events import ChildExited, Event, Spawn
 from covey.model.nodes import ROOT
-from covey.model.records import Settings
-from covey.model.tasks import Data
+from covey.runtime.assignments import Assignment, remote_command
 from covey.store.rundir import RunDir
 from covey.system import processes
-from covey.system.channel import encode
+from covey.system.channel import encode, frame
 from covey.system.loop import Loop
 from covey.system.processes import Identity
 
+_PAUSE = 2.0  # seconds before a host that could not be reached is tried again
 
-class Assignment(Data):
-    """All that a new node is told. The plan in its settings is its own subtree."""
 
-    dir: str
-    parent: str
-    settings: Settings
-    root: Identity | None  # of an attached run, which no node outlives
-    temporary: bool
+def start_node(assignment: Assignment) -> int:
+    words = [*processes.python_command("covey.runtime.node", "-u"), assignment.settings.plan.name]
+    return _start(words, os.environb, encode(assignment))
+
+
+def start_agents(assignment: Assignment, hosts: Sequence[str], fresh: bool) -> list[int]:
+    """One on each host, for the nodes that the plan puts there. Unless `fresh`, it takes over those that are alive."""
+    from covey.sites.systems import fans_out, launch
+
+    assert assignment.allocation
+    source = "-" if fans_out(assignment.allocation) else assignment.save()
+    words = remote_command("covey.runtime.agent", source, "fresh" if fresh else "adopt")
+    data = frame(assignment) if source == "-" else b""
+    return [
+        _start(command, {os.fsencode(name): os.fsencode(value) for name, value in env.items()}, data)
+        for command, env in launch(assignment.allocation, hosts, words)
+    ]
+
+
+def start_tree(top: Assignment) -> list[int]:
+    """Where one command can start a process on every host, the top of the tree starts them all with it."""
+    if not top.allocation or not (hosts := {plan.host: None for plan in top.settings.plan.walk() if plan.host}):
+        return []
+    from covey.sites.systems import fans_out
+
+    return [] if fans_out(top.allocation) else start_agents(top, list(hosts), fresh=False)
+
+
+def _start(words: list[str], env: Mapping[bytes, bytes], data: bytes) -> int:
+    with open(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600), "w+b") as file:
+        file.write(data)
+        file.seek(0)
+        return os.posix_spawnp(words[0], words, env, file_actions=processes.descriptors(file.fileno()), setpgroup=0)
+
+
+def live_process(run: RunDir, name: str) -> Identity | None:
+    """The node's newest incarnation, if it is alive on this host."""
+    presence = run.latest(name)[1]
+    return presence.process if presence and presence.process.is_near and presence.process.is_alive else None
 
 
 class Offspring:
@@ -33,31 +63,42 @@ class Offspring:
         self._plans = {plan.name: plan for plan in own.settings.plan.children}
         self._started: dict[str, int] = {}
         self._adopted: dict[str, Identity] = {}
-        run = RunDir(own.dir)
-        for name in self._plans:
-            presence = run.latest(name)[1]
-            if presence and presence.process.is_near and presence.process.is_alive:
-                self._adopted[name] = presence.process
+        run = own.open_run()
+        for name, plan in self._plans.items():
+            if plan.host:
+                from covey.sites.systems import fans_out
+
+                if own.allocation and fans_out(own.allocation):
+                    self._start(name, fresh=False)
+            elif process := live_process(run, name):
+                self._adopted[name] = process
             else:
-                self.spawn(Spawn(name))
+                self._start(name, fresh=True)
         self._watch_adopted()
 
     def spawn(self, order: Spawn) -> None:
-        name, own = order.name, self._own
-        self._adopted.pop(name, None)
-        assignment = replace(own, parent=own.settings.plan.name, settings=replace(own.settings, plan=self._plans[name]))
-        words = [*processes.python_command("covey.runtime.node", "-u"), name]
+        self._adopted.pop(order.name, None)
+        if (plan := self._plans[order.name]).host and (pid := self._started.get(plan.name)) in self._loop.children:
+            processes.send_signal(pid or 0, signal.SIGTERM)  # It is still trying to reach that host.
+        self._start(order.name, fresh=True)
+
+    def _start(self, name: str, fresh: bool) -> None:
+        """A manager that is started anew runs here, since its own host may have gone."""
+        plan = self._plans[name]
+        assignment, afar = self._own.for_child(plan), plan.host and (plan.hardware or not fresh)
         try:
-            with open(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600), "w+b") as file:
-                file.write(encode(assignment))
-                file.seek(0)
-                fds = processes.descriptors(file.fileno())
-                pid = self._started[name] = processes.spawn(words[0], words, os.environb, fds)
+            pid = start_agents(assignment, [plan.host], fresh)[0] if afar else start_node(assignment)
         except OSError as error:
             print(f"cannot start {name}: {error}")
             self._loop.later(1, lambda: self._post(ChildExited(name)))
-        else:
-            self._loop.children[pid] = lambda _: self._started[name] == pid and self._post(ChildExited(name))
+            return
+
+        def report() -> None:
+            if self._started[name] == pid:
+                self._post(ChildExited(name))
+
+        self._started[name] = pid
+        self._loop.children[pid] = lambda _: self._loop.later(_PAUSE, report) if afar else report()
 
     def _watch_adopted(self) -> None:
         for name in [name for name, process in self._adopted.items() if not process.is_alive]:
@@ -82,4 +123,17 @@ def end_local_nodes(run: RunDir) -> None:
     for process in alive:
         if process.is_alive:
             processes.send_signal(process.pid, signal.SIGKILL)
+    processes.kill_descendants()
+
+
+def end_children(patience: float) -> None:
+    """Nodes on other hosts that have been told to stop take a moment. Those that have not go with their srun or ssh."""
+
+    def running() -> list[int]:
+        return [pid for pid in processes.children_of(os.getpid()) if processes.is_running(pid)]
+
+    processes.wait_until(lambda: not running(), patience)
+    for pid in running():
+        processes.send_signal(pid, signal.SIGTERM)
+    processes.wait_until(lambda: not running(), 2 * processes.GRACE)
     processes.kill_descendants()

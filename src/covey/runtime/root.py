@@ -4,139 +4,167 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from covey.core.events import ChildSent, Interrupted, ParentSent, Publish, SendDown, Spawn, Tell, Write
+from msgspec.structs import replace
+
+from covey.core import events as e
 from covey.core.history import History
 from covey.core.root import Root
 from covey.model.errors import InputError, RunError
-from covey.model.nodes import ROOT, Node, default_depth, plan_tree
-from covey.model.records import Settings
-from covey.model.requests import Closed
-from covey.model.units import parse_duration
+from covey.model.nodes import ROOT, Node
+from covey.model.requests import Answer, Closed
 from covey.runtime import service
+from covey.runtime.assignments import Assignment
 from covey.runtime.bulletin import Bulletin
 from covey.runtime.door import OWNER, Door
-from covey.runtime.driver import Seat, drive
-from covey.runtime.offspring import Assignment, Offspring, end_local_nodes, live_local_nodes
+from covey.runtime.driver import Seat, drive, now
+from covey.runtime.mailroom import Mailroom
+from covey.runtime.offspring import Offspring, end_children, end_local_nodes, start_tree
 from covey.runtime.scribe import Scribe
-from covey.sites.local import plan_launchers
+from covey.runtime.settings import plan_run
 from covey.store.rundir import Presence, RunDir
 from covey.system import processes
 from covey.system.channel import send_blocking
 
+if TYPE_CHECKING:
+    from covey.runtime.clerk import ClerkLine, Order
+    from covey.runtime.links import Links
+
 _OWNER_GONE = "its owner has gone"
 
 
-def _settings(run: RunDir, attached: bool) -> Settings:
-    setup = run.setup()
-    launchers = plan_launchers(setup.max_workers, setup.pilots)
-    depth = setup.depth
-    if depth is None:
-        # A launcher in a process of its own outlives the root. Only a detached run has use for that, or leaves one.
-        alone = attached and len(launchers) == 1 and not live_local_nodes(run)
-        depth = 0 if alone else default_depth(len(launchers))
-    times: dict[str, Any] = {}
-    for name in ("lost_after", "grace"):
-        if text := os.environ.get(variable := f"COVEY_{name.upper()}"):
-            try:
-                times[name] = parse_duration(text)
-            except InputError as error:
-                raise InputError(f"{variable}: {error}") from None
-    return Settings(plan_tree(launchers, depth), depth, tuple(setup.resources.items()), **times)
-
-
 class _RootProcess:
-    def __init__(self, run: RunDir, settings: Settings, owner: int, temporary: bool) -> None:
-        self._run, self._settings, self._attached, self._temporary = run, settings, bool(owner), temporary
+    def __init__(self, run: RunDir, own: Assignment, owner: int) -> None:
+        self._run, self._own, settings = run, own, own.settings
         self._seat = seat = Seat()
         self._seats = [seat]
         self._loop = loop = service.begin(seat.post)
         self._door = Door(loop, run.secret("door"), seat.post)
         self._chores: list[Callable[[], object]] = []
         self._endings: list[Callable[[], object]] = []
-        self._send_down: Callable[[SendDown], object]
-        address = self._listen() if settings.depth else ""
+        self._hosted: dict[str, Seat] = {}  # the launcher that shares this process, if any
+        self._public = False
+        self._earlier = run.latest(ROOT)[1]
         me = processes.identify(os.getpid())
-        incarnation = self._claim(Presence(me, address, self._door.name))
-        history = self._history(incarnation)
-        self._scribe = Scribe(run, ROOT, incarnation, lambda reason: seat.post(Interrupted(reason)))
+        self._presence = Presence(me, door=self._door.name)
+        self._incarnation = incarnation = self._claim()
+        history = self._history()
+        self._scribe = Scribe(run, ROOT, incarnation, lambda reason: seat.post(e.Interrupted(reason)))
         self._bulletin = Bulletin(loop, run, incarnation)
+        self._mailroom = Mailroom(run, incarnation, self._door.name)
         self._chores.append(self._scribe.flush)
-        spawn: Callable[[Spawn], object] = lambda _: None  # noqa: E731
+        spawn: Callable[[e.Spawn], object] = lambda _: None  # noqa: E731
         if settings.depth:
-            own = Assignment(run.path, "", settings, me if owner else None, temporary)
-            spawn = Offspring(loop, own, seat.post).spawn
+            running = (pilot.spec for pilot in history.pilots.values() if pilot.state not in ("ended", "failed"))
+            self._listen(bool(settings.plan.host) or not all(spec.startswith("local") for spec in running))
+            start_tree(self._own)
+            spawn = Offspring(loop, self._own, seat.post).spawn
         else:
-            self._host_launcher(Presence(me))
-        seat.machine = Root(
-            Node(ROOT, "root", me.host, me.pid, None, "up"), incarnation, settings, history, monotonic()
-        )
+            self._host_launcher()
+        seat.machine = Root(Node(ROOT, "root", me.host, me.pid, None, "up"), incarnation, settings, history, now())
         seat.performers = {
-            Write: self._scribe.write,
-            SendDown: self._on_send_down,
-            Tell: self._on_tell,
-            Publish: self._on_publish,
-            Spawn: spawn,
+            e.Write: self._scribe.write,
+            e.SendDown: self._on_send_down,
+            e.Tell: self._on_tell,
+            e.Publish: self._on_publish,
+            e.Spawn: spawn,
+            **dict.fromkeys((e.SubmitPilot, e.CancelPilot, e.PollPilots), self._on_pilot_order),
         }
-        self._door.admit(OWNER, os.dup(0), lambda: owner and seat.post(Interrupted(_OWNER_GONE)))
+        self._door.admit(OWNER, os.dup(0), lambda: owner and seat.post(e.Interrupted(_OWNER_GONE)))
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         if owner:  # Its socket stays open in any process that it has forked.
             service.end_with(loop, processes.identify(owner), seat.post, _OWNER_GONE)
 
-    def _claim(self, presence: Presence) -> int:
+    def _claim(self) -> int:
         number, other = self._run.live_root()
-        if other or not self._run.claim(ROOT, number + 1, presence):
+        if other or not self._run.claim(ROOT, number + 1, self._presence):
             raise RunError(f"{self._run.path} is being run by another process")
         return number + 1
 
-    def _history(self, incarnation: int) -> History:
-        if incarnation == 1:
+    def _history(self) -> History:
+        if self._incarnation == 1:
             return History()
         from covey.store.archive import Archive
 
         return Archive(self._run).history
 
-    def _listen(self) -> str:
+    @cached_property
+    def _links(self) -> "Links":
         from covey.runtime.links import Links
 
-        links = Links(self._loop, self._run, self._settings.beat, self._seat.post)
-        self._send_down = links.send_down
+        links = Links(self._loop, self._run, self._own.settings.beat, self._seat.post)
         self._chores.append(links.poll)
-        self._endings.append(links.close)
-        return links.listen()
+        self._endings.insert(0, links.close)
+        return links
 
-    def _host_launcher(self, presence: Presence) -> None:
+    def _listen(self, public: bool) -> None:
+        """No outside port is opened until a node on another host needs one."""
+        if self._presence.address and public <= self._public:
+            return
+        self._public, depot = public, ""
+        if public:
+            from covey.runtime.depot import Depot
+
+            # Hosts that cannot read the run directory look for a new root where the last one was.
+            listener, depot = self._links.open_depot(self._earlier.depot if self._earlier else "")
+            Depot(self._run, listener)
+            self._mailroom.pause = 0.2
+            self._own = replace(self._own, depot=depot, key=self._run.key())
+        self._presence = replace(self._presence, address=self._links.listen(public), depot=depot)
+        self._run.announce(ROOT, self._incarnation, self._presence)
+
+    def _on_pilot_order(self, order: "Order") -> None:
+        if self._scribe.flush() or not isinstance(order, e.SubmitPilot):
+            pilots = order.pilots if isinstance(order, e.PollPilots) else [order.pilot]
+            public = self._public
+            self._listen(not all(pilot.spec.startswith("local") for pilot in pilots))
+            self._clerk.send(order, None if public == self._public else self._for_pilots())
+
+    def _for_pilots(self) -> Assignment:
+        settings = replace(self._own.settings, depth=self._run.setup().depth or 0, offers=(), pulled=True)
+        return replace(self._own, settings=settings, allocation=None, reference=dict(os.environb))
+
+    @cached_property
+    def _clerk(self) -> "ClerkLine":
+        from covey.runtime.clerk import ClerkLine
+
+        clerk = ClerkLine(self._loop, self._for_pilots(), self._seat.post)
+        self._endings.insert(1, clerk.close)
+        return clerk
+
+    def _host_launcher(self) -> None:
         from covey.runtime.station import Station
 
-        seat, plan = Seat(), self._settings.plan.children[0]
+        seat, own = Seat(), self._own.for_child(self._own.settings.plan.children[0])
         end_local_nodes(self._run)  # With no link to this root, they could report nothing.
-        epoch = service.incarnate(self._run, plan.name, presence)
+        epoch = service.incarnate(self._run, own.settings.plan.name, Presence(self._presence.process))
         station = Station(
-            *(self._loop, self._run, seat, plan, ROOT, epoch, self._settings),
-            send=lambda packet: self._seat.post(ChildSent(packet)),
-            seek=lambda _: None,
+            self._loop, self._run, seat, own, epoch, lambda packet: self._seat.post(e.ChildSent(packet)), lambda _: None
         )
-        self._send_down = lambda action: seat.post(ParentSent(action.packet))
+        self._hosted[own.settings.plan.name] = seat
         self._seats.append(seat)
         self._chores.append(station.scribe.flush)
-        self._endings.append(lambda: station.close(sync=not self._temporary))
+        self._endings.append(station.close)
 
-    def _on_send_down(self, action: SendDown) -> None:
+    def _on_send_down(self, action: e.SendDown) -> None:
         """Even if the journal has failed: children must hear that the run stops, and a new root has new epochs."""
         self._scribe.flush()
-        self._send_down(action)
+        if seat := self._hosted.get(action.packet.node):
+            seat.post(e.ParentSent(action.packet))
+        else:
+            self._links.send_down(action)
 
-    def _on_publish(self, action: Publish) -> None:
+    def _on_publish(self, action: e.Publish) -> None:
         if action.tally.state == "running" or self._scribe.flush():
             self._bulletin.note(action)
 
-    def _on_tell(self, action: Tell) -> None:
+    def _on_tell(self, action: e.Tell) -> None:
         replies = action.replies
         if not self._scribe.flush():
             replies = [Closed(self._scribe.failure)] if isinstance(replies[-1], Closed) else []
-        elif action.client != OWNER or not self._attached or isinstance(replies[-1], Closed):
+        elif action.client != OWNER or not self._own.root or isinstance(replies[-1], Closed | Answer):
             self._bulletin.flush()  # The next thing that this client does may be to read it.
         self._door.tell(action.client, replies)
 
@@ -149,23 +177,27 @@ class _RootProcess:
                 print(f"the run stopped: {ending.reason}")
         for step in self._endings:
             step()
-        if not self._temporary:
+        if not self._own.temporary:
             self._scribe.sync()
+        if self._public:
+            end_children(2 * processes.GRACE)
         end_local_nodes(self._run)
         self._door.close()
+        self._mailroom.close()
 
 
 def main() -> None:
     os.closerange(3, 1 << 16)
-    path, owner, kept = sys.argv[1:]
+    path, owner, *flags = sys.argv[1:]
     run = RunDir(path)
     try:
-        settings = _settings(run, attached=owner != "0")
-        if settings.depth:
+        own = plan_run(run, processes.identify(os.getpid()) if owner != "0" else None, flags)
+        if own.settings.depth:
             processes.adopt_orphans()
         else:
             processes.fork_guardian()
-        root = _RootProcess(run, settings, int(owner), kept == "temporary")
+            own = replace(own, root=own.root and processes.identify(os.getpid()))
+        root = _RootProcess(run, own, int(owner))
     except (RunError, InputError, OSError) as error:
         send_blocking(0, [Closed(str(error))])
         os._exit(1)

@@ -4,16 +4,33 @@ import os
 import signal
 from collections.abc import Callable
 from functools import cached_property
-from time import monotonic
 from typing import TYPE_CHECKING
 
-from covey.core.events import Interrupted, Kill, Recall, Recalled, Seek, SendUp, Start, Write
+from msgspec.structs import replace
+
+from covey.core.events import (
+    Event,
+    Exhausted,
+    Interrupted,
+    Kill,
+    Ran,
+    Recall,
+    Recalled,
+    Seek,
+    SendUp,
+    Start,
+    Warn,
+    Write,
+)
 from covey.core.launcher import Launcher
+from covey.executors.environment import Place
+from covey.model.errors import RunError
 from covey.model.messages import Aborted, Packet
-from covey.model.nodes import Capacity, Node, Plan
-from covey.model.records import Settings
+from covey.model.nodes import Capacity, Node
+from covey.model.pilots import margin
 from covey.model.tasks import Function
-from covey.runtime.driver import Seat
+from covey.runtime.assignments import Assignment
+from covey.runtime.driver import Seat, now
 from covey.runtime.scribe import Scribe
 from covey.store.rundir import RunDir
 from covey.system import processes
@@ -30,30 +47,34 @@ class Station:
         loop: Loop,
         run: RunDir,
         seat: Seat,
-        plan: Plan,
-        parent: str,
+        own: Assignment,
         epoch: int,
-        settings: Settings,
         send: Callable[[Packet], object],
         seek: Callable[[Seek], object],
     ) -> None:
-        assert plan.hardware
-        self._loop, self._run, self._seat, self._send = loop, run, seat, send
-        self._name, self._hardware = plan.name, plan.hardware
+        self._loop, self._run, self._seat, self._send, self._own = loop, run, seat, send, own
+        plan, place = own.settings.plan, _find_place(run, own)
+        self._name, self._place = plan.name, place
+        self._post = self._post_warily if own.allocation else seat.post
+        if own.scratch:
+            os.makedirs(run / f"values/{plan.name}", exist_ok=True)
         self._last = Packet(plan.name, epoch, 0, 0, [])
         self.scribe = Scribe(run, plan.name, epoch, self._on_failure)
-        node = Node(plan.name, "launcher", os.uname().nodename, os.getpid(), parent, "up", plan.hardware.capacity)
-        seat.machine = Launcher(node, epoch, settings, monotonic())
+        ends = own.allocation.ends if own.allocation else None
+        ends = ends and ends - margin(max(0.0, ends - own.began))
+        node = Node(plan.name, "launcher", place.host, os.getpid(), own.parent, "up", place.hardware.capacity, ends)
+        seat.machine = Launcher(node, epoch, own.settings, now(), place.hardware)
         seat.performers = {
             Write: self.scribe.write,
             SendUp: self._send_up,
             Start: self._start,
             Kill: self._kill,
+            Warn: self._kill,
             Recall: self._recall,
             Seek: seek,
         }
         self._executors: list[Commands | Functions] = []
-        self._show_life(plan.hardware.capacity)
+        self._show_life(place.hardware.capacity)
 
     def _show_life(self, capacity: Capacity | None = None) -> None:
         """So that readers know for how long this node was there, however it ends."""
@@ -66,21 +87,38 @@ class Station:
     def _functions(self) -> "Functions":
         from covey.executors.functions import Functions
 
-        self._executors.append(pool := Functions(self._loop, self._run, self._name, self._hardware, self._seat.post))
+        self._executors.append(pool := Functions(self._loop, self._run, self._place, self._post))
         return pool
 
     @cached_property
     def _commands(self) -> "Commands":
         from covey.executors.commands import Commands
 
-        self._executors.append(pool := Commands(self._loop, self._run, self._name, self._hardware, self._seat.post))
+        self._executors.append(pool := Commands(self._loop, self._place, self._post))
         return pool
 
+    def _post_warily(self, event: Event) -> None:
+        """What looks like a task's failure may be the end of the allocation."""
+        if isinstance(event, Ran) and event.failure:
+            from covey.executors.mpi import is_step_limit
+
+            failure = event.failure
+            if is_step_limit(failure.stderr):
+                self._seat.post(Exhausted())
+                event = replace(event, failure=replace(failure, cause="lost"))
+            elif failure.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):
+                # A batch system signals all processes at once, and this one's own signal may be a moment behind.
+                self._loop.later(1, lambda: self._seat.post(event))
+                return
+        self._seat.post(event)
+
     def _start(self, order: Start) -> None:
+        if self._own.scratch and not os.path.isdir(order.context.cwd):
+            order = replace(order, context=replace(order.context, cwd=os.fsencode(self._run / "work")))
         if not self.scribe.failure:
             (self._functions if type(order.blocks[0].template.work) is Function else self._commands).start(order)
 
-    def _kill(self, order: Kill) -> None:
+    def _kill(self, order: Kill | Warn) -> None:
         for executor in self._executors:
             executor.kill(order)
 
@@ -92,8 +130,17 @@ class Station:
 
     def _send_up(self, action: SendUp) -> None:
         if self.scribe.flush():
-            self._last = action.packet
-            self._send(action.packet)
+            self._last = packet = action.packet
+            if self._own.scratch and not self._copy_home():
+                packet = replace(packet, messages=[])  # The parent sees a gap, and audits this node.
+            self._send(packet)
+
+    def _copy_home(self) -> bool:
+        try:
+            self._run.copy_home(self._name)  # type: ignore[attr-defined]
+        except RunError:
+            return False
+        return True
 
     def _on_failure(self, reason: str) -> None:
         """Nothing more can be reported. The last packet says why, and the parent has a while to stop the run."""
@@ -101,7 +148,7 @@ class Station:
         self._send(Packet(last.node, last.epoch, last.session, last.sequence + 1, [Aborted(reason)]))
         self._loop.later(5, lambda: self._seat.post(Interrupted(reason)))
 
-    def close(self, sync: bool) -> None:
+    def close(self) -> None:
         """End every task. Idle workers may exit by themselves, so that they flush their files."""
         self.scribe.stamp()
         self.scribe.flush()
@@ -110,7 +157,22 @@ class Station:
         busy = [pid for pid in processes.with_descendants(processes.children_of(os.getpid())) if pid not in spared]
         for pid in busy:
             processes.send_signal(pid, signal.SIGTERM)
-        if sync:
+        if not self._own.temporary:
             self.scribe.sync()
         processes.wait_until(lambda: not any(map(processes.is_running, (*idle, *busy))), processes.GRACE)
         processes.kill_descendants()
+
+
+def _find_place(run: RunDir, own: Assignment) -> Place:
+    plan, allocation = own.settings.plan, own.allocation
+    assert plan.hardware
+    place = Place(os.fsencode(run.path), plan.name, plan.host or os.uname().nodename, plan.hardware, allocation)
+    if not allocation:
+        return place
+    from covey.sites.local import find_hardware
+    from covey.sites.variables import task_changes
+
+    host = next((host for host in allocation.hosts if host.name == plan.host), None)
+    hardware = find_hardware(host, allocation.reserve, own.site) if host else plan.hardware
+    changes = task_changes(dict(os.environb), own.reference or {})
+    return replace(place, hardware=hardware, changes=changes, shared=not own.scratch)

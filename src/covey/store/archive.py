@@ -135,7 +135,7 @@ def read_tally(run: RunDir) -> Tally:
     tally = run.tally(incarnation)
     if tally and (root or tally.state in ("done", "failed")):
         return tally
-    return Archive(run).history.tally("running" if root else "stopped")
+    return Archive(run).history.tally("running" if root or run.is_chained else "stopped")
 
 
 def recall(run: RunDir, node: str, claims: list[Claim]) -> list[Finished]:

@@ -84,6 +84,10 @@ class Loader:
                 self._archive.refresh()
             return self._archive
 
+    def streams(self, value: CommandValue) -> tuple[bytes, bytes]:
+        result = self._command(value)
+        return result._stream(1), result._stream(2)
+
     def _by_id(self, id: int) -> Any:
         archive = self.archive(id)
         if data := archive.value(id):

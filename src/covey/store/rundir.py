@@ -11,7 +11,7 @@ import msgspec
 
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import ROOT, Node
-from covey.model.records import Tally
+from covey.model.records import Piloted, Tally
 from covey.model.requests import PROTOCOL
 from covey.model.tasks import Data
 from covey.store.journal import VERSION, pack_frame, unpack_frame
@@ -36,6 +36,7 @@ class Setup(msgspec.Struct, frozen=True):
     depth: int | None = None
     resources: dict[str, int] = msgspec.field(default_factory=dict)
     standing: bool = False  # made by `covey start`: it goes on when it has nothing to do
+    batch: str | None = None  # the pilot in whose allocations the root itself runs
 
 
 class Presence(msgspec.Struct, frozen=True):
@@ -45,6 +46,7 @@ class Presence(msgspec.Struct, frozen=True):
     address: str = ""  # where its children connect
     door: str = ""  # where clients on its host connect
     versions: str = VERSIONS
+    depot: str = ""  # where hosts connect that do not share the run directory
 
 
 class _Status(Data):
@@ -72,7 +74,7 @@ class RunDir:
             if os.listdir(run.path):
                 raise InputError(f"{run.path} is not empty; name a new directory for the run")
             os.chmod(run.path, 0o700)
-            for folder in ("journal", "nodes", "values"):
+            for folder in ("journal", "mail", "nodes", "values"):
                 os.mkdir(run / folder)
             with open(os.open(run / "key", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(os.urandom(32))
@@ -120,11 +122,19 @@ class RunDir:
                 finally:
                     os.close(fd)
 
+    def key(self) -> bytes:
+        with open(self / "key", "rb") as file:
+            return file.read()
+
     def secret(self, purpose: str) -> bytes:
         from hashlib import sha256
 
-        with open(self / "key", "rb") as file:
-            return sha256(file.read() + purpose.encode()).digest()
+        return sha256(self.key() + purpose.encode()).digest()
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        with open(self / name, "rb") as file:
+            file.seek(offset)
+            return file.read(length)
 
     def journals(self, node: str | None = None) -> list[tuple[str, str]]:
         """Each journal's node and path: the root's first, and each node's in the order written."""
@@ -149,7 +159,7 @@ class RunDir:
         with suppress(FileNotFoundError):
             for file in sorted(os.listdir(self / "nodes")):
                 with suppress(RunError):  # still being written
-                    if presence := self._load(f"nodes/{file}", Presence):
+                    if not file.endswith(".new") and (presence := self._load(f"nodes/{file}", Presence)):
                         yield file.rpartition(".")[0], presence
 
     def has_ended(self) -> bool:
@@ -158,6 +168,11 @@ class RunDir:
         tally = self.tally(number)
         return not number or (tally is not None and tally.state != "running")
 
+    def has_work(self) -> bool:
+        """Whether the newest root has left tasks to run, or has not said."""
+        tally = self.tally(self.latest(ROOT)[0])
+        return tally is None or tally.state in ("running", "stopped")
+
     def claim(self, node: str, number: int, presence: Presence) -> bool:
         try:
             with open(self / f"nodes/{node}.{number}", "xb") as file:
@@ -165,6 +180,15 @@ class RunDir:
         except FileExistsError:
             return False
         return True
+
+    def announce(self, node: str, number: int, presence: Presence) -> None:
+        """The incarnation has new addresses."""
+        self._save(f"nodes/{node}.{number}", presence)
+
+    @property
+    def is_chained(self) -> bool:
+        """Whether a batch job is to take the run up, if none has it now."""
+        return os.path.exists(self / "batch") and not os.path.exists(self / "batch/over")
 
     def live_root(self) -> tuple[int, Presence | None]:
         """The root's newest incarnation, with its presence only if it is alive."""
@@ -182,7 +206,11 @@ class RunDir:
 
     # What the root publishes. The journals hold the same facts; these files only spare reading them.
 
-    def publish(self, incarnation: int, tally: Tally, nodes: list[Node] | None) -> None:
+    def publish(
+        self, incarnation: int, tally: Tally, nodes: list[Node] | None, pilots: list[Piloted] | None = None
+    ) -> None:
+        if pilots is not None:
+            self._save("pilots.json", pilots)
         if nodes is not None:
             self._save("tree.json", nodes)
         if self._tally_fd is None:
@@ -198,6 +226,11 @@ class RunDir:
             return self._load("tree.json", list[Node]) or []
         except RunError:  # emptied by a power cut
             return []
+
+    def pilots(self) -> list[Piloted]:
+        with suppress(RunError):
+            return self._load("pilots.json", list[Piloted]) or []
+        return []
 
     def _status(self, incarnation: int) -> _Status | None:
         for _ in range(5):  # A read may meet a write halfway.

@@ -43,11 +43,9 @@ class ValueWriter:
 def read_stored(run: RunDir, reference: bytes) -> bytes:
     name, offset, length, digest = _decode(reference[1:])
     try:
-        with open(run / f"values/{name}", "rb") as file:
-            file.seek(offset)
-            data = file.read(length)
+        data = run.read(f"values/{name}", offset, length)
     except OSError as error:
         raise RunError(f"{run / f'values/{name}'} cannot be read: {error.strerror}") from None
     if sha256(data).digest() != digest:
-        raise RunError(f"{file.name} is damaged at offset {offset}: a checksum does not match")
+        raise RunError(f"{run / f'values/{name}'} is damaged at offset {offset}: a checksum does not match")
     return data

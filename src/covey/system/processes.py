@@ -171,7 +171,7 @@ def fork_guardian() -> None:
     while (ended := os.wait())[0] != child:
         pass
     kill_descendants()
-    os._exit(0 if ended[1] == 0 else 1)
+    os._exit(os.WEXITSTATUS(ended[1]) if os.WIFEXITED(ended[1]) else 1)
 
 
 class Termination:

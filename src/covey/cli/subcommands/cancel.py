@@ -14,6 +14,7 @@ from covey.cli.exchanges import hear, open_if_live, ticket
 from covey.cli.ids import add_ids, existing, parse_ids
 from covey.cli.parsing import Parser
 from covey.cli.terminal import show_path
+from covey.client.connection import Connection
 from covey.model.errors import RunError
 from covey.model.messages import KILL, Mark
 from covey.model.requests import Answer, Wait, Watch
@@ -26,14 +27,22 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     spans, run = parse_ids(args.ids), RunDir.find(args.dir)
-    if connection := open_if_live(run):
+    connection = open_if_live(run)
+    if parked := not connection and run.is_chained:  # Between its batch jobs, a root without nodes keeps the journal.
+        connection = Connection.start(run, "parked", "as-is", attached=True)
+    if connection:
         with closing(connection):
             if spans:  # A mistyped id is refused before anything is cancelled.
                 connection.send(Watch(ticket(), spans[-1][1] - 1))
                 hear(connection)
             connection.send(Mark(spans or [(1, sys.maxsize)], KILL), Wait(ticket(), spans or None))
-            if isinstance(hear(connection), Answer):
-                return 0
+            answered = isinstance(hear(connection), Answer)
+        if parked and not run.has_work():
+            from covey.client.chain import Chain
+
+            Chain(run).end("")
+        if answered:
+            return 0
     from covey.cli.reading import open_archive
 
     history = open_archive(run).history

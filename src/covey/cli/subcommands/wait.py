@@ -28,7 +28,7 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     spans, run, reason = parse_ids(args.ids), RunDir.find(args.dir), ""
-    if connection := open_if_live(run):
+    while connection := _reach(run):
         with closing(connection), closing(Progress(run)) as progress:
             _lend_cores(connection, spans)
             connection.send(Wait(ticket(), spans or None))
@@ -36,9 +36,23 @@ def perform(args: Namespace) -> int:
         if isinstance(reply, Answer) and reply.succeeded:
             return 0
         reason = reply.reason if isinstance(reply, Closed) else ""
+        if isinstance(reply, Answer) or not run.is_chained:
+            break
     from covey.cli.verdicts import give_verdict
 
+    if run.setup().batch:
+        from covey.client.chain import Chain
+
+        reason = Chain(run).reason() or reason
     return give_verdict(run, spans, reason)
+
+
+def _reach(run: RunDir) -> Connection | None:
+    if run.is_chained:
+        from covey.client.chain import Chain
+
+        Chain(run).await_root()
+    return open_if_live(run)
 
 
 def _lend_cores(connection: Connection, spans: list[Span]) -> None:

@@ -1,0 +1,56 @@
+"""Add pilots to a live run, list them, or cancel them. A cancelled pilot is not
+replaced, and its tasks go back to waiting. With no names, all are cancelled.
+
+examples:
+  covey pilot add slurm:nodes=4,walltime=2h,partition=gpu,max=3
+  covey pilot list
+  covey pilot cancel p2 gpu
+"""
+
+from argparse import Namespace
+from contextlib import closing
+
+import msgspec
+
+from covey.cli.exchanges import ask, ticket
+from covey.cli.parsing import Parser
+from covey.cli.terminal import emit
+from covey.client.connection import Connection
+from covey.client.setups import read_offer
+from covey.model.errors import InputError
+from covey.model.requests import AddPilot, CancelPilots, Request
+from covey.store.rundir import RunDir
+
+_FIELDS = ("name", "site", "state", "job", "detail")
+
+
+def configure(parser: Parser) -> None:
+    parser.usage = "%(prog)s add SPEC ... | list [--json] | cancel [NAME ...]"
+    parser.add_argument("verb", choices=("add", "list", "cancel"), help="what to do")
+    parser.add_argument("items", nargs="*", metavar="SPEC | NAME", help="pilots to add, or pilots and sites to cancel")
+    parser.add_argument("--json", action="store_true", help="list as a JSON object a line")
+
+
+def perform(args: Namespace) -> int:
+    if args.verb == "list":
+        _list(RunDir.find(args.dir), args.json)
+        return 0
+    if args.verb == "add" and not args.items:
+        raise InputError("name a pilot to add, such as slurm:nodes=4,walltime=1h")
+    requests: list[Request] = [CancelPilots(ticket(), args.items)]
+    if args.verb == "add":
+        requests = [AddPilot(ticket(), read_offer(spec)) for spec in args.items]
+    with closing(Connection.open(RunDir.find(args.dir))) as connection:
+        for request in requests:
+            ask(connection, request)
+    return 0
+
+
+def _list(run: RunDir, as_json: bool) -> None:
+    pilots = [pilot.describe() for pilot in run.pilots()]
+    if as_json:
+        emit(msgspec.json.encode(pilot).decode() for pilot in pilots)
+        return
+    rows = [[field.upper() for field in _FIELDS], *([pilot[field] or "-" for field in _FIELDS] for pilot in pilots)]
+    widths = [max(len(row[n]) for row in rows) for n in range(len(_FIELDS) - 1)]
+    emit("  ".join([*map(str.ljust, row, widths), row[-1]]) for row in rows)
