@@ -27,6 +27,8 @@ GOOD = {
     "env": ({"A": 1, "B": None}, ((b"A", b"1"), (b"B", None))),
     "cwd": (Path("a b"), b"a b"),
     "executor": ("thread", "thread"),
+    "begin": ("2h", 7200),
+    "deadline": ("2030-01-01T00:00+00:00", 1893456000),
 }
 
 
@@ -34,7 +36,7 @@ GOOD = {
 def test_each_option_is_parsed_journalled_and_restored_by_none(key):
     value, parsed = GOOD[key]
     template = with_option(Template(), key, value)
-    assert getattr(template if hasattr(template, key) else template.needs, key) == parsed
+    assert getattr(template if hasattr(template, key) else template.when or template.needs, key) == parsed
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(template), type=Template) == template
     assert with_option(template, key, None) == Template()
 

@@ -21,6 +21,7 @@ SUBCOMMANDS = {
     "submit": "add tasks to a live run",
     "wait": "wait until tasks have ended",
     "cancel": "cancel waiting and running tasks",
+    "update": "change what waiting tasks wait for",
     "stop": "stop a live run",
     "pilot": "add, list or cancel a run's pilots",
     "status": "count a run's tasks, and list its nodes",

@@ -11,7 +11,10 @@ _FORMATTER = partial(argparse.RawDescriptionHelpFormatter, width=80, max_help_po
 
 
 class Parser(argparse.ArgumentParser):
-    """Has `--dir`. A subcommand that sets a default for `words` gets all that follows `--` there."""
+    """Has `--dir`. A subcommand that sets a default for `words` gets all that follows `--` there.
+
+    One that sets a default for `passed` gets there all words that are not its own, for another program to read.
+    """
 
     def __init__(self, name: str, text: str) -> None:
         description, heading, examples = text.partition("examples:")
@@ -31,6 +34,8 @@ class Parser(argparse.ArgumentParser):
             at = words.index("--")
             words, args.words = words[:at], words[at + 1 :]
         args, extra = self.parse_known_intermixed_args(words, args)
+        if self.get_default("passed") is not None:
+            args.passed, extra = extra, []
         if flag := next((word for word in extra if word.startswith("-")), None):
             flags = [each for action in self._actions for each in action.option_strings]
             self.error(unknown("option", flag.partition("=")[0], flags))

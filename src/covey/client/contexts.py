@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from hashlib import sha256
 
 from msgspec.structs import replace
@@ -24,7 +25,13 @@ _OF_ONE_TASK = (
 
 
 def take_context(path: tuple[bytes, ...] = (), initializer: bytes | None = None) -> Context:
-    cwd, env = working_directory(), environment()
+    return make_context(working_directory(), os.environb, path, initializer)
+
+
+def make_context(
+    cwd: bytes, env: Mapping[bytes, bytes], path: tuple[bytes, ...] = (), initializer: bytes | None = None
+) -> Context:
+    env = environment(env)
     key = sha256(encode((cwd, sorted(env.items()), path, initializer))).hexdigest()[:16]
     return Context(key, cwd, env, path, initializer)
 
@@ -65,8 +72,8 @@ def working_directory() -> bytes:
         raise InputError("the working directory has been removed; change to one that exists") from None
 
 
-def environment() -> dict[bytes, bytes]:
-    return {name: value for name, value in os.environb.items() if not name.startswith(_OF_ONE_TASK)}
+def environment(env: Mapping[bytes, bytes] = os.environb) -> dict[bytes, bytes]:
+    return {name: value for name, value in env.items() if not name.startswith(_OF_ONE_TASK)}
 
 
 def nesting_level() -> int:

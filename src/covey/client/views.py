@@ -14,9 +14,10 @@ from covey.client.futures import TaskFuture
 from covey.client.streams import Stream
 from covey.model import limits
 from covey.model.commands import pack_values, shell_words
+from covey.model.conditions import with_after, with_change
 from covey.model.errors import InputError, unknown
 from covey.model.options import OPTIONS, to_bytes, with_option
-from covey.model.tasks import Command, Function, Template
+from covey.model.tasks import Change, Command, Function, Template
 from covey.store.results import CommandResult
 
 if TYPE_CHECKING:
@@ -46,20 +47,24 @@ class View(Executor):
             if key != "after" and key not in OPTIONS:
                 raise InputError(unknown("option", key, [*OPTIONS, "after"]))
             try:
-                if key == "after":
-                    after = () if value is None else after + self._futures(value)
+                if key == "after" and value is None:
+                    template, after = with_change(template, Change(())), ()
+                elif key == "after":
+                    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+                    after += self._futures([item for item in items if not isinstance(item, str)])
+                    for text in (item for item in items if isinstance(item, str)):
+                        template = with_after(template, text)
                 else:
                     template = with_option(template, key, value)
             except InputError as error:
                 raise InputError(f"{key}: {error}") from None
         return View(self._submitter, template, after, self)
 
-    def _futures(self, value: object) -> tuple[TaskFuture[Any], ...]:
-        futures = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    def _futures(self, futures: Sequence[Any]) -> tuple[TaskFuture[Any], ...]:
         for future in futures:
             if not isinstance(future, TaskFuture) or future._group.session.run.path != self._submitter.session.run.path:
                 raise InputError(f"expected futures of this run, got {future!r}")
-        return futures
+        return tuple(futures)
 
     def _template(self, base: Template, work: Function | Command) -> Template:
         if base is not self._base or len(self._templates) > 256:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from covey.model.conditions import changed
 from covey.model.pilots import Offer
 from covey.model.ranges import RangeMap
 from covey.model.records import (
@@ -19,6 +20,7 @@ from covey.model.records import (
     RunState,
     Submitted,
     Tally,
+    Updated,
     state_of,
 )
 from covey.model.tasks import Block, Context, Tasks
@@ -63,6 +65,10 @@ class History:
                 self.ended.take(record.first, record.end)
                 self.unproven.take(record.first, record.end)
                 self.requeued.assign(record.first, record.end, record)
+            case Updated():
+                for first, end, (block, tasks) in self.submitted.take(record.first, record.end):
+                    tasks = changed(tasks, record.change)
+                    self.submitted.put(first, end, (replace(block, template=tasks.template), tasks))
             case Defined():
                 self.contexts.append(record.context)
             case Piloted():

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from covey.core.agenda import Agenda
 from covey.core.clients import Clients
 from covey.core.dispatcher import Dispatcher, News
 from covey.core.events import Action, Write
@@ -24,8 +25,8 @@ from covey.core.retries import LOSSES, Retries
 from covey.model import messages as m
 from covey.model.nodes import Node
 from covey.model.ranges import RangeMap
-from covey.model.records import Ended, Requeued, Settings, Submitted, by_id, state_of
-from covey.model.tasks import Block, Failure, Needs, Span, Tasks
+from covey.model.records import Ended, Requeued, Settings, Submitted, Updated, by_id, state_of
+from covey.model.tasks import Block, Change, Failure, Needs, Span, Tasks
 
 _EPOCHS = 1 << 24  # for each incarnation of the root
 
@@ -53,6 +54,7 @@ class Lifecycle:
         self.nodes = {each.name: each for each in (node, *self.below.nodes())}
         self.retries = Retries(self.nodes)
         self.running: RangeMap[None] = RangeMap()
+        self.agenda = Agenda(self, now)
         self._rations = Rations(dict(settings.resources))
         self.fleet = Fleet(self.below, actions, self.clients.notify)
         self.prospects = Prospects(self.nodes, self.fleet, settings.chain, now)
@@ -94,6 +96,7 @@ class Lifecycle:
                     self._admit(self._requeue(block.part(*span), ran=False), tasks)
                 else:
                     self._admit(block.part(*span), tasks, suspects.append)
+        suspects += self.agenda.resume(history.running)
         for block in suspects:
             self._rations.take(block.template.needs, block.count)
             for first, end, _ in history.running.get(block.first, block.end):
@@ -112,7 +115,21 @@ class Lifecycle:
             self._admit(Block(tasks.template, first, tasks.count, tasks.args, tasks.index, self._epoch), tasks)
             first += tasks.count
 
+    def update(self, spans: list[Span], change: Change) -> str | None:
+        """Give the reason, if it is refused."""
+        prepared = self.agenda.prepare(spans, change)
+        if isinstance(prepared, str):
+            return prepared
+        self._actions += [Write(Updated(*span, prepared[1])) for span in prepared[0]]
+        self.agenda.update(*prepared)
+        return None
+
     def mark(self, spans: list[Span], mark: int) -> None:
+        for span in spans if mark != m.LEND else ():
+            self.agenda.intents.take(*span)
+        self.recall(spans, mark)
+
+    def recall(self, spans: list[Span], mark: int) -> None:
         if mark != m.LEND:
             for span in spans:
                 blocked = [gate.block.part(first, end) for first, end, gate in self.graph.blocked.take(*span)]
@@ -126,11 +143,12 @@ class Lifecycle:
         if below.auditing and (missing := below.finish_audit()) is not None:
             for block in missing:
                 self.failed(block, block.first, block.end, Failure("lost"), 0, 0)
-        while self._doomed:
-            gate, id = self._doomed.popleft()
-            for block in graph.unblock(gate):
-                verb = "failed" if graph.ended.at(id) == "failed" else "was cancelled"
-                self._end(block, block.first, block.end, Failure("dependency", f"task {id} {verb}"))
+        while self._doomed or self.agenda.advance():
+            while self._doomed:
+                gate, id = self._doomed.popleft()
+                for block in graph.unblock(gate):
+                    verb = "failed" if graph.ended.at(id) == "failed" else "was cancelled"
+                    self._end(block, block.first, block.end, Failure("dependency", f"task {id} {verb}"))
         if len(self._rations.queue):
             for block in self._rations.release():
                 below.enqueue(block)
@@ -144,6 +162,17 @@ class Lifecycle:
                     self._rations.take(needs, -block.count)
                     self._end(block, block.first, block.end, Failure("unfit", reason))
 
+    # From the agenda.
+
+    def readmit(self, block: Block, tasks: Tasks) -> None:
+        self._admit(self._requeue(block, ran=False), tasks)
+
+    def release(self, block: Block, stale: bool) -> None:
+        self._enqueue(self._requeue(block, ran=False) if stale else block)
+
+    def give_up(self, block: Block, failure: Failure) -> None:
+        self._end(block, block.first, block.end, failure)
+
     # Through the graph.
 
     def _admit(self, block: Block, tasks: Tasks, ready: Callable[[Block], None] | None = None) -> None:
@@ -153,9 +182,11 @@ class Lifecycle:
         if reason := reason or (self._rations.why_unfit(needs) if needs.resources else None):
             self._end(block, block.first, block.end, Failure("unfit", reason))
             return
+        if block.template.name or block.template.when:
+            self.agenda.note(block)
         if tasks.after or tasks.inputs:
             graph = self.graph
-            gate = Gate(block, [value or by_id(id) for id, value in tasks.inputs])
+            gate = Gate(block, [value or by_id(id) for id, value in tasks.inputs], tasks)
             gate.missing, bad = graph.wait([(id, id + count) for id, count in tasks.after], (gate, None))
             for position, (id, value) in enumerate(tasks.inputs):
                 if value is None:
@@ -168,7 +199,7 @@ class Lifecycle:
                     self._doomed.append((gate, bad))
                 return
             block = replace(block, inputs=gate.inputs or None)
-        (ready or self._enqueue)(block)
+        (self.agenda.hold if block.template.when else ready or self._enqueue)(block)
 
     def _enqueue(self, block: Block) -> None:
         if block.template.needs.resources:
@@ -207,12 +238,14 @@ class Lifecycle:
         gate.missing -= end - first
         if not gate.missing:
             for block in self.graph.unblock(gate):
-                self._enqueue(replace(block, inputs=gate.inputs) if gate.inputs else block)
+                proceed = self.agenda.hold if block.template.when else self._enqueue
+                proceed(replace(block, inputs=gate.inputs) if gate.inputs else block)
 
     def _cancelled(self, block: Block, first: int, end: int, mark: int) -> None:
         """A resumed run takes up what was halted, but not what a user has cancelled."""
         halted = not mark & m.KILL and self._is_halted(first)
-        self._end(block, first, end, Failure("halted", "too many tasks failed") if halted else Failure("cancelled"))
+        for span in self.agenda.returned(block, first, end):
+            self._end(block, *span, Failure("halted", "too many tasks failed") if halted else Failure("cancelled"))
 
     def _is_halted(self, id: int) -> bool:
         budget = self._budgets.at(id)
@@ -222,6 +255,7 @@ class Lifecycle:
 
     def started(self, block: Block, first: int, end: int) -> None:
         self.running.assign(first, end, None)
+        self.graph.start(first, end)
         self.clients.started(first, end)
 
     def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:

@@ -36,6 +36,7 @@ from covey.core.rations import throttle_size
 from covey.model import messages as m
 from covey.model import requests as r
 from covey.model.nodes import Node
+from covey.model.ranges import merge_spans
 from covey.model.records import Defined, RunState, Settings, Tally
 from covey.model.tasks import Needs, Tasks
 
@@ -69,6 +70,7 @@ class Root:
             m.Mark: lambda request, _: tasks.mark(request.spans, request.mark),
             r.Watch: self._on_watch,
             r.Wait: self._clients.wait,
+            r.Update: self._on_update,
             r.Close: self._on_close,
             r.AddPilot: self._on_add_pilot,
             r.CancelPilots: self._on_cancel_pilots,
@@ -78,10 +80,11 @@ class Root:
 
     @property
     def alarm(self) -> float:
-        return self._below.alarm
+        return min(self._below.alarm, self._tasks.agenda.alarm)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if not self._over:
+            self._tasks.agenda.now = now
             self._handlers[type(event)](event, now)
         actions = self._actions.copy()
         self._actions.clear()
@@ -112,18 +115,31 @@ class Root:
             if tasks.after and (bad := [id + n - 1 for id, n in tasks.after if id >= 0 and not 0 < id <= first - n]):
                 client.outbox.append(r.Refused(f"there is no task {bad[0]} to wait for"))
                 return
+            if tasks.template.when and (reason := self._tasks.agenda.why_not(tasks.template)):
+                client.outbox.append(r.Refused(reason))
+                return
         client.outbox.append(r.Accepted(first))
         if not count:
             return
         client.number(first, count)
         graph.next_id += count
         resolved = [_resolve(tasks, client, graph, first, request.max_failures) for tasks in request.tasks]
+        id = first
+        for at, tasks in enumerate(resolved):
+            if tasks.template.when:
+                resolved[at] = self._tasks.agenda.resolve(tasks, id, number, client.resolve)
+            id += tasks.count
         if resolved[0].template.collect:
             graph.listen(first, graph.next_id, number)
         self._tasks.submit(first, resolved, request.max_failures)
 
     def _on_watch(self, request: r.Watch, number: int) -> None:
         self._clients.watch(request, number, running=bool(self._tasks.running.get(request.id, request.id + 1)))
+
+    def _on_update(self, request: r.Update, number: int) -> None:
+        refusal = self._tasks.update(merge_spans(request.spans), request.change)
+        reply = r.Refused(refusal, request.ticket) if refusal else r.Answer(request.ticket)
+        self._clients.present[number].outbox.append(reply)
 
     def _on_close(self, request: r.Close, number: int) -> None:
         if request.when_done:
@@ -177,6 +193,8 @@ class Root:
         if self._wary:
             self._tasks.drop_unfit()
         self._tasks.advance()
+        if self._closing:
+            self._tasks.agenda.give_up_if_stuck()
         if self._fleet.supplies and not self._below.auditing and not (self._closing and not self._graph.live):
             self._fleet.advance(now)
             if self._fleet.changed:

@@ -7,8 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from covey.model import limits
+from covey.model.conditions import parse_time, with_change
 from covey.model.errors import InputError, unknown
-from covey.model.tasks import GPU, Template
+from covey.model.tasks import GPU, Change, Template
 from covey.model.units import parse_count, parse_duration, parse_number, parse_size
 
 
@@ -107,7 +108,7 @@ _OTHERS: dict[str, Callable[[object], object]] = {
     "cwd": to_bytes,
     "executor": _executor,
 }
-OPTIONS = (*_NEEDS, *_OTHERS)
+OPTIONS = (*_NEEDS, *_OTHERS, "begin", "deadline")
 _DEFAULT = Template()
 
 
@@ -119,6 +120,9 @@ def with_option(template: Template, key: str, value: object) -> Template:
     if key in _NEEDS:
         parsed = getattr(_DEFAULT.needs, key) if value is None else _NEEDS[key](value)
         return replace(template, needs=replace(template.needs, **{key: parsed}))
+    if key in ("begin", "deadline"):
+        time = 0.0 if value is None else parse_time(value)
+        return with_change(template, Change(begin=time) if key == "begin" else Change(deadline=time))
     if key == "env" and value is not None:
         return replace(template, env=tuple(dict(template.env + _env(value)).items()))
     return replace(template, **{key: getattr(_DEFAULT, key) if value is None else _OTHERS[key](value)})

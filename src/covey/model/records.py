@@ -4,7 +4,7 @@ from typing import Literal
 
 from covey.model.nodes import Capacity, Plan
 from covey.model.pilots import Offer, PilotState
-from covey.model.tasks import Context, Data, Failure, Member, Needs, State, Tasks
+from covey.model.tasks import Change, Context, Data, Failure, Member, Needs, State, Tasks
 
 BY_ID = b"#"
 """Followed by a task's id, stands for the result that the journals hold for it."""
@@ -93,6 +93,14 @@ class Requeued(Data, tag="requeued"):
     needs: Needs
 
 
+class Updated(Data, tag="updated"):
+    """These tasks, which had not started, wait for something else now."""
+
+    first: int
+    end: int
+    change: Change
+
+
 class Ended(Data, tag="ended"):
     """The one accepted outcome. The result is in the Finished record that has the same id and epoch."""
 
@@ -170,7 +178,7 @@ class Output(Data, tag="output"):
     data: bytes
 
 
-Record = Clock | Defined | Submitted | Requeued | Ended | Offered | Piloted | Began | Finished | Output
+Record = Clock | Defined | Submitted | Requeued | Updated | Ended | Offered | Piloted | Began | Finished | Output
 
 
 def state_of(failure: Failure | None) -> State:

@@ -2,7 +2,7 @@
 
 from covey.model.messages import Mark, Message, Printed
 from covey.model.pilots import Offer
-from covey.model.tasks import Context, Failure, Span, Tasks
+from covey.model.tasks import Change, Context, Failure, Span, Tasks
 
 PROTOCOL = 1
 
@@ -30,6 +30,14 @@ class Wait(Message):
 
     ticket: int
     spans: list[Span] | None = None
+
+
+class Update(Message):
+    """Change when those of these tasks may run that have not started. Answered by Answer or Refused."""
+
+    ticket: int
+    spans: list[Span]
+    change: Change
 
 
 class Seen(Message):
@@ -96,7 +104,7 @@ class Closed(Message):
     reason: str  # empty if the run ended as asked
 
 
-Request = Define | Submit | Mark | Watch | Wait | Seen | Close | AddPilot | CancelPilots
+Request = Define | Submit | Mark | Watch | Wait | Update | Seen | Close | AddPilot | CancelPilots
 Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Notice | Closed
 
 

@@ -88,6 +88,43 @@ class Context(Data):
     initializer: bytes | None = None
 
 
+Kind = Literal["after", "afterany", "afterok", "afternotok", "aftercorr", "singleton"]
+
+
+class Condition(Data):
+    """A dependency of one of Slurm's kinds. Ids may be negative, as in `Tasks`."""
+
+    kind: Kind
+    first: int = 0
+    count: int = 0
+    delay: float = 0  # after: seconds from when they have all started
+    pairs: tuple[tuple[int, int, int], ...] = ()  # aftercorr: a position among its own tasks, one among these, a count
+    origin: int = 0  # aftercorr: the id at its own position 0. A client sends a negative number, one for each series.
+
+
+Clauses = tuple[tuple[Condition, ...], ...]
+"""Each must hold, and does if any of its conditions is met."""
+
+
+class When(Data):
+    """When tasks may run. A time of 0 is none."""
+
+    clauses: Clauses = ()
+    begin: float = 0
+    deadline: float = 0
+    held: bool = False
+    patient: bool = False  # if the clauses cannot be met, it waits for others instead of failing
+
+
+class Change(Data):
+    """New values for the fields of a `When`."""
+
+    clauses: Clauses | None = None
+    begin: float | None = None
+    deadline: float | None = None
+    held: bool | None = None
+
+
 class Template(Data):
     """All that the tasks of a block have in common."""
 
@@ -108,6 +145,7 @@ class Template(Data):
     executor: Literal["process", "thread"] = "process"
     cautious: bool = False  # a failure may halt its siblings, so launchers wait for the root's verdict
     signal: tuple[int, float] | None = None  # which warns it, and how many seconds before its time is up
+    when: When | None = None
 
     @property
     def least_seconds(self) -> float:
