@@ -27,6 +27,7 @@ SUBCOMMANDS = {
     "status": "count a run's tasks, and list its nodes",
     "tasks": "list tasks",
     "logs": "print what tasks have written",
+    "simulate": "predict a run on other nodes, or under other policies",
 }
 
 _HELP = """\

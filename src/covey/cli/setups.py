@@ -18,6 +18,8 @@ def add_setup_flags(parser: Parser) -> None:
     add("--batch", metavar="SPEC", help="queue the whole run as a chain of batch jobs, and return")
     add("--depth", type=int, metavar="N", help="levels of managers, 0 to 3 (default: by node count)")
     add("--total-resources", action="append", metavar="NAME=N", help="what the whole run has, such as licence=4")
+    add("--routing", action="append", metavar="POLICY", help="adaptive, uniform, static, bin-packing or MODULE:NAME")
+    add("--order", action="append", metavar="POLICY", help="fifo, longest, critical-path and others, or MODULE:NAME")
     add("--detach", action="store_true", help="return at once, and leave the run going")
 
 
@@ -34,4 +36,6 @@ def read_setup(args: Namespace, base: Setup) -> Setup:
         base.resources | totals,
         standing=base.standing,
         batch=args.batch or (None if args.pilot or args.max_workers else base.batch),
+        routing=args.routing or base.routing,
+        order=args.order or base.order,
     )

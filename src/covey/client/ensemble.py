@@ -30,7 +30,7 @@ class Ensemble(View):
 
     `max_workers` is the number of cores to use here. `dir` keeps the run; without it, one that succeeds leaves no
     files. `resources` are the run's totals of named things, such as licences. `initializer(*initargs)` runs once
-    in each worker.
+    in each worker. `routing` and `order` are policies: see `covey.policies`.
     """
 
     def __init__(
@@ -39,12 +39,14 @@ class Ensemble(View):
         *,
         dir: str | os.PathLike[str] | None = None,
         pilots: Iterable[Pilot | str] = (),
+        routing: object = None,
+        order: object = None,
         depth: int | None = None,
         resources: Mapping[str, int] | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
     ) -> None:
-        setup = make_setup(max_workers, pilots, depth, resources)
+        setup = make_setup(max_workers, pilots, depth, resources, routing=routing, order=order)
         pickled = None
         if initializer is not None:
             from covey.client.pickling import pickle_initializer

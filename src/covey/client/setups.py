@@ -19,6 +19,8 @@ def make_setup(
     *,
     standing: bool = False,
     batch: str | None = None,
+    routing: object = None,
+    order: object = None,
 ) -> Setup:
     given = [pilots] if isinstance(pilots, Pilot | str) else pilots
     specs = tuple(map(_checked, given))
@@ -37,7 +39,12 @@ def make_setup(
         if max_workers or specs or standing:
             raise InputError("--batch runs on its own allocations, until its tasks are done; leave -j and --pilot out")
         batch = _checked(batch)
-    return Setup(max_workers=max_workers, pilots=specs, depth=depth, resources=totals, standing=standing, batch=batch)
+    setup = Setup(max_workers=max_workers, pilots=specs, depth=depth, resources=totals, standing=standing, batch=batch)
+    if routing is None and order is None:
+        return setup
+    from covey.client.policies import with_policies
+
+    return with_policies(setup, routing, order)
 
 
 def _checked(pilot: Pilot | str) -> str:

@@ -136,14 +136,26 @@ class Child:
     def busy(self) -> float:
         return self._load[0] / (self._total[0] or 1)
 
+    @property
+    def size(self) -> tuple[int, Amounts]:
+        """How many of its nodes are up, and what they have."""
+        return self._capacities.total(), self._total
+
+    @property
+    def free(self) -> Amounts:
+        cores, gpus, memory = (max(0, total - load) for total, load in zip(self._total, self._load, strict=True))
+        return cores, gpus, memory
+
     def slots(self, needs: Needs) -> int:
         """How many such tasks it could run at once."""
         return 0 if needs.seconds and needs.seconds > self.seconds_left else self._shape(needs)[0]
 
     def spare(self, needs: Needs) -> int:
         """How many more it could start now, as far as totals tell."""
-        demand = self._shape(needs)[1]
         spare = self.slots(needs) - self.held.get(needs, 0)
+        if spare <= 0:
+            return 0
+        demand = self._shape(needs)[1]
         for need, load, total in zip(demand, self._load, self._total, strict=True):
             if need:
                 spare = min(spare, (total - load) // need)

@@ -12,7 +12,7 @@
 import math
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,11 +24,14 @@ from covey.core.queue import DEPTH, Queue
 from covey.core.routing import choose_donors, share_out
 from covey.core.uplink import QUIET_BEATS
 from covey.model import messages as m
-from covey.model.nodes import ROOT, Node, Plan
+from covey.model.nodes import ROOT, Amounts, Node, Plan
 from covey.model.ranges import RangeMap
 from covey.model.records import Settings
 from covey.model.tasks import Block, Context, Failure, Needs, Span, Template
 from covey.model.teams import needs_team
+
+if TYPE_CHECKING:
+    from covey.core.steering import Steering
 
 RESTARTS = 5
 """How often in a row a child is restarted without finishing a task or lasting a minute."""
@@ -55,17 +58,28 @@ class Above(Protocol):
     def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None: ...
 
 
-News = m.Changed | m.Printed | m.Aborted
+News = m.Changed | m.Timed | m.Printed | m.Aborted
 """What comes from below, and is no task's outcome."""
 
 
 class Dispatcher:
-    def __init__(self, plan: Plan, settings: Settings, above: Above, heard: Callable[[News], None], now: float) -> None:
-        self.queue = Queue()
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        above: Above,
+        heard: Callable[[News], None],
+        now: float,
+        steering: "Steering | None" = None,
+    ) -> None:
+        self.queue = steering.queue() if steering else Queue()
         self.placed: RangeMap[Placed] = RangeMap()
         self.children = {child.name: Child(child, plan.name, now) for child in plan.children}
         self.contexts: dict[str, Context] = {}
-        self.gangs = Gangs(plan.name, self.children)
+        self.gangs = Gangs(plan.name, self.children, not steering or steering.backfill)
+        self._steering, self._router = steering, steering and steering.router(self.children)
+        if steering:
+            steering.watch(self._survey)
         self.auditing = self._thorough = False
         self._name, self._settings, self._above, self._heard = plan.name, settings, above, heard
         self._push = len(self.children) == 1 or not any(c.is_launcher for c in self.children.values())
@@ -86,6 +100,7 @@ class Dispatcher:
             m.Failed: self._on_failed,
             m.Returned: self._on_returned,
             m.Appetite: self._on_appetite,
+            m.Timed: lambda _, message: steering.hear(message) if steering else None,
             m.Printed: lambda _, message: heard(message),
             m.Aborted: lambda _, message: heard(message),
         }
@@ -96,6 +111,12 @@ class Dispatcher:
 
     def nodes(self) -> list[Node]:
         return [node for child in self.children.values() for node in child.visible_nodes()]
+
+    def _survey(self) -> tuple[tuple[int, Amounts], Amounts]:
+        """The nodes that are up, what they have, and what they have free."""
+        rows = [(c.size[0], *c.size[1], *c.free) for c in self.children.values()]
+        nodes, cores, gpus, memory, *free = (sum(row[n] for row in rows) for n in range(7))
+        return (nodes, (cores, gpus, memory)), (free[0], free[1], free[2])
 
     def check(self) -> None:
         held: dict[tuple[Child | None, Needs], int] = {}
@@ -192,7 +213,7 @@ class Dispatcher:
             child.send(message)
 
     def stop(self) -> None:
-        self.queue = Queue()
+        self.queue.clear()
         self.gangs.forget()
         self._actions = [action for action in self._actions if not isinstance(action, Spawn)]
         for child in self.children.values():
@@ -202,7 +223,10 @@ class Dispatcher:
 
     def start_over(self, suspects: list[Block] | list[m.Claim], paused: bool, thorough: bool = False) -> None:
         """Forget all tasks, and find out which of these are below. `auditing` is true until that is known."""
-        self.queue, self._paused, self._thorough = Queue(), paused, thorough
+        self._paused, self._thorough = paused, thorough
+        if self._steering:
+            self._steering.report_again()
+        self.queue.clear()
         self.gangs.forget()
         for first, end, placed in self.placed.take(0, sys.maxsize):
             self._count(placed, first - end)
@@ -274,6 +298,8 @@ class Dispatcher:
         child.restarts, child.dry = 0, False
         values, base = message.values, message.first
         for first, end, placed in self._settle(child, base, message.end, message.epoch):
+            if self._router:
+                self._router.ended(child, placed.block.part(first, end), succeeded=True)
             whole = values is None or end - first == len(values)
             self._above.done(placed.block, first, end, values if whole else (values or [])[first - base : end - base])
 
@@ -281,6 +307,8 @@ class Dispatcher:
         child.dry = False
         settled = self._settle(child, message.first, message.end, message.epoch)
         for first, end, placed in settled:
+            if self._router:
+                self._router.ended(child, placed.block.part(first, end), succeeded=False)
             failure = message.failure
             # Ranks may notice that one of them has gone before any heartbeat is missed for long.
             if placed.teamed and (gang := self.gangs.own.get(first)) and not self.gangs.is_whole(gang):
@@ -421,6 +449,10 @@ class Dispatcher:
         if now >= self.alarm:
             self._changed = True
             self._check_children(now)
+        if self._steering:
+            self._steering.revise(now)
+            for message in self._steering.news():
+                self._heard(message)
         if self.gangs.own and self._changed and not self.auditing:
             self._review_gangs()
 
@@ -443,7 +475,7 @@ class Dispatcher:
                 self._assign(placed.child, replace(gang.block, team=team))
 
     def flush(self, actions: list[Action]) -> None:
-        if self._changed and not self.auditing:
+        if self._changed and not self.auditing and not (self._steering and self._steering.fault):
             self._changed = False
             ready = [child for child in self.children.values() if child.ready]
             if self._name == ROOT:
@@ -458,7 +490,7 @@ class Dispatcher:
                     self._place(gang.block.first, gang.block.end, Placed(lead, gang.block, teamed=True))
             if self.gangs.stale:
                 self.gangs.sync()
-            if len(self.children) > 1 or not self._push:
+            if len(self.children) > 1 or not self._push or self._router:
                 self._rebalance(ready)
         actions += self._actions
         self._actions.clear()
@@ -475,17 +507,25 @@ class Dispatcher:
             if (needs_team(needs) or needs.ranks > 1) and self._has_time(needs):
                 wide.add(needs)
             return 0
+        lean = bool(self._steering and self._steering.is_lean(self.queue, needs, able))
+        if self._router:
+            return self._router.hand_out(self.queue, needs, able, self._push, lean, self._give, self._now)
         priority = self.queue.head(needs).template.priority
-        shares = share_out(needs, self.queue.count(needs), priority, able, self._push)
+        shares = share_out(needs, self.queue.count(needs), priority, able, self._push, lean)
         for child, count in shares:
             for block in self.queue.pop_blocks(needs, count):
-                template = block.template
-                self._place(block.first, block.first + block.count, Placed(child, block))
-                low, high = child.priorities.get(needs, _NO_PRIORITIES)
-                if not low <= template.priority <= high:
-                    child.priorities[needs] = min(low, template.priority), max(high, template.priority)
-                self._assign(child, block)
+                self._give(child, block)
         return len(shares)
+
+    def _give(self, child: Child, block: Block) -> None:
+        template = block.template
+        placed = Placed(child, block)
+        self.placed.put(block.first, block.first + block.count, placed)
+        child.hold(template.needs, block.count)
+        low, high = child.priorities.get(template.needs, _NO_PRIORITIES)
+        if not low <= template.priority <= high:
+            child.priorities[template.needs] = min(low, template.priority), max(high, template.priority)
+        self._assign(child, block)
 
     def _assign(self, child: Child, block: Block) -> None:
         key = block.template.context
@@ -501,8 +541,9 @@ class Dispatcher:
         for child in ready:
             if len(shapes) < DEPTH:
                 shapes.update((needs, None) for needs, _ in zip(child.held, range(DEPTH), strict=False))
+        takes_back = not self._router or self._router.takes_back
         for needs in shapes:
-            if not self.queue.count(needs) and (idle := sum(child.spare(needs) for child in ready)):
+            if takes_back and not self.queue.count(needs) and (idle := sum(child.spare(needs) for child in ready)):
                 self.take_back(needs, idle)
             elif stuck := [c for c in ready if not c.is_launcher and needs in c.held and not c.slots(needs)]:
                 for child in stuck:

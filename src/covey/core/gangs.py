@@ -27,12 +27,12 @@ class Gang:
 
     def __init__(self, block: Block, holds: list[Hold], now: float, sent: bool) -> None:
         self.block, self.holds, self.sent = block, holds, sent
-        self.due = now + (block.template.estimate or 0)
+        self.due = now + (block.template.expected or 0)
 
 
 class Gangs:
-    def __init__(self, name: str, children: dict[str, Child]) -> None:
-        self._name, self._children = name, children
+    def __init__(self, name: str, children: dict[str, Child], backfill: bool = True) -> None:
+        self._name, self._children, self._backfill = name, children, backfill
         self.own: dict[int, Gang] = {}
         self.holds: dict[Hold, None] = {}  # its own, and those from above, the oldest first
         self.stale = False  # the children's lists may differ from that
@@ -130,11 +130,13 @@ class Gangs:
             if not blocked:
                 if parts:
                     return needs, parts
+                if not self._backfill:
+                    return None
                 blocked = needs
                 start, then = self._foresee(needs, nodes, taken, now)
             elif parts:
                 template = queue.head(needs).template
-                if now + (template.estimate or template.timeout or math.inf) <= start:
+                if now + (template.expected or template.timeout or math.inf) <= start:
                     return needs, parts
                 holds = self._holds_for(queue.head(needs), parts)
                 if then is not None and _choose(blocked, nodes, self._taken(then, holds, 1)):
@@ -145,7 +147,7 @@ class Gangs:
         """The earliest that this task could have its room, and what will be taken then, if that is known."""
         known = True
         for gang in sorted(self.own.values(), key=lambda gang: gang.due):
-            taken, known = self._taken(taken, gang.holds, -1), known and bool(gang.block.template.estimate)
+            taken, known = self._taken(taken, gang.holds, -1), known and bool(gang.block.template.expected)
             if _choose(needs, nodes, taken):
                 return gang.due, taken if known else None
         return now, None

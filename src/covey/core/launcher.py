@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import chain, pairwise
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
 
@@ -51,6 +51,9 @@ from covey.model.tasks import Block, Context, Failure, Function, Member, Needs
 from covey.model.units import show_duration, show_size
 
 _Usages = list[Usage | None] | None
+if TYPE_CHECKING:
+    from covey.core.steering import Steering
+
 _CANCELLED = Failure("cancelled")
 _DISOWN = 8  # a mark of the launcher's own: the parent no longer expects this task from here
 _ECHO_BYTES = 8 << 20  # of functions' output, sent on to clients in one second
@@ -70,7 +73,13 @@ class _Slot:
 
 class Launcher:
     def __init__(
-        self, node: Node, epoch: int, settings: Settings, now: float, hardware: Hardware | None = None
+        self,
+        node: Node,
+        epoch: int,
+        settings: Settings,
+        now: float,
+        hardware: Hardware | None = None,
+        steering: "Steering | None" = None,
     ) -> None:
         assert node.capacity
         self._ends = node.ends or math.inf
@@ -78,7 +87,10 @@ class Launcher:
         self._uplink = Uplink(node.name, epoch, settings, 1, now)
         self._pool = Pool(node.capacity)
         self._held = Holdings(node, hardware or Hardware(node.capacity), self._pool)
-        self._queue = Queue()
+        self._steering = steering
+        self._queue = steering.queue() if steering else Queue()
+        if steering:
+            steering.watch(lambda: ((1, self._pool.capacity.amounts), self._pool.free))
         self._batcher = Batcher()
         self._slots: dict[int, _Slot] = {}
         self._serial = 0
@@ -197,6 +209,8 @@ class Launcher:
     def _on_audit(self, message: m.Audit, now: float) -> None:
         self._audit, self._paused = message.number, message.paused
         self._unjudged.clear()
+        if self._steering:
+            self._steering.report_again()
         self._contexts.update((context.key, context) for context in message.contexts)
         claims: RangeMap[int] = RangeMap()
         for claim in message.claims:
@@ -291,6 +305,8 @@ class Launcher:
         self, block: Block, start: float, ends: list[float], values: list[bytes] | None, usage: _Usages
     ) -> None:
         self._streak = 0
+        if self._steering:
+            self._steering.learn(block, start, ends)
         first, end = block.first, block.first + len(ends)
         if block.template.collect:
             self._uplink.send(m.Done(first, end, block.epoch, values))
@@ -394,6 +410,8 @@ class Launcher:
         if self._node.state in ("sick", "stopped"):
             for block in self._queue.remove(0, sys.maxsize):
                 self._give_back(block)
+        elif self._steering:
+            self._fill_steered(self._steering, now)
         elif not self._paused and not self._unjudged:
             self._fill(now)
         if self._held.changed:
@@ -403,6 +421,13 @@ class Launcher:
             self._uplink.hurry(at_once=not self._slots)
         if self._uplink.flush(now, self._batcher.appetite, self._actions):
             self._low_water = len(self._queue) // 2
+
+    def _fill_steered(self, steering: "Steering", now: float) -> None:
+        steering.revise(now)
+        if not self._paused and not self._unjudged and not steering.fault:
+            self._fill(now)
+        for message in steering.news():
+            self._uplink.send(message)
 
     def _fill(self, now: float) -> None:
         """Start tasks in order until one does not fit, and then those that cannot delay it."""
@@ -419,6 +444,8 @@ class Launcher:
             self._start(needs, booking, now, batch=True)
 
     def _backfill(self, blocked: Needs, shapes: list[Needs], now: float) -> None:
+        if self._steering and not self._steering.backfill:
+            return
         reservation = None
         for needs in shapes:
             while self._queue.count(needs) and not any(self._pool.lacks(needs)):
@@ -427,7 +454,7 @@ class Launcher:
                 reservation = reservation or Reservation(self._pool, blocked, running, now)
                 template = self._queue.head(needs).template
                 spare = reservation.spares(needs)
-                if not spare and not reservation.outlasts(template.estimate or template.timeout):
+                if not spare and not reservation.outlasts(template.expected or template.timeout):
                     break
                 booking = self._pool.book(needs)
                 assert booking
@@ -444,7 +471,7 @@ class Launcher:
     def _launch(self, blocks: list[Block], booking: Booking, now: float) -> None:
         template = blocks[0].template
         self._serial += 1
-        self._slots[self._serial] = _Slot(self._serial, blocks.copy(), booking, now + (template.estimate or 0))
+        self._slots[self._serial] = _Slot(self._serial, blocks.copy(), booking, now + (template.expected or 0))
         self._actions.append(Start(self._serial, blocks, booking, self._contexts[template.context]))
 
 

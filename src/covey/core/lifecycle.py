@@ -9,6 +9,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -20,6 +21,7 @@ from covey.core.fleet import Fleet
 from covey.core.graph import Gate, Graph
 from covey.core.history import History
 from covey.core.prospects import Prospects
+from covey.core.queue import Queue
 from covey.core.rations import Rations
 from covey.core.retries import LOSSES, Retries
 from covey.model import messages as m
@@ -27,6 +29,9 @@ from covey.model.nodes import Node
 from covey.model.ranges import RangeMap
 from covey.model.records import Ended, Requeued, Settings, Submitted, Updated, by_id, state_of
 from covey.model.tasks import Block, Change, Failure, Needs, Span, Tasks
+
+if TYPE_CHECKING:
+    from covey.core.steering import Steering
 
 _EPOCHS = 1 << 24  # for each incarnation of the root
 
@@ -47,15 +52,18 @@ class Lifecycle:
         heard: Callable[[News], None],
         actions: list[Action],
         now: float,
+        steering: "Steering | None" = None,
     ) -> None:
         self.graph = Graph()
         self.clients = Clients(self.graph)
-        self.below = Dispatcher(settings.plan, settings, self, heard, now)
+        self.below = Dispatcher(settings.plan, settings, self, heard, now, steering)
+        if steering:
+            steering.follow(self.graph)
         self.nodes = {each.name: each for each in (node, *self.below.nodes())}
         self.retries = Retries(self.nodes)
         self.running: RangeMap[None] = RangeMap()
         self.agenda = Agenda(self, now)
-        self._rations = Rations(dict(settings.resources))
+        self._rations = Rations(dict(settings.resources), steering.queue() if steering else Queue())
         self.fleet = Fleet(self.below, actions, self.clients.notify)
         self.prospects = Prospects(self.nodes, self.fleet, settings.chain, now)
         self._rescue = settings.rescue

@@ -6,7 +6,7 @@
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -18,15 +18,20 @@ from covey.model.nodes import Node, Plan
 from covey.model.records import Settings
 from covey.model.tasks import Block, Failure
 
+if TYPE_CHECKING:
+    from covey.core.steering import Steering
+
 
 class Manager:
-    def __init__(self, node: Node, epoch: int, plan: Plan, settings: Settings, now: float) -> None:
+    def __init__(
+        self, node: Node, epoch: int, plan: Plan, settings: Settings, now: float, steering: "Steering | None" = None
+    ) -> None:
         self._node = node
         self._uplink = Uplink(node.name, epoch, settings, sum(bool(p.hardware) for p in plan.walk()), now)
-        self._below = Dispatcher(plan, settings, self, self._heard, now)
+        self._below = Dispatcher(plan, settings, self, self._heard, now, steering)
         self._audit = 0
         self._owed: m.TakeBack | None = None
-        self._pulls = settings.pulled
+        self._pulls = settings.pulled or bool(settings.routing and settings.routing.pulls)
         self._grants: list[m.Grant] = []  # as last told
         self._changes: dict[str, Node] = {}
         self._actions: list[Action] = []

@@ -14,10 +14,10 @@ def throttle_size(name: str) -> int | None:
 
 
 class Rations:
-    def __init__(self, totals: dict[str, int]) -> None:
+    def __init__(self, totals: dict[str, int], queue: Queue) -> None:
         self._totals = totals
         self._used: Counter[str] = Counter()
-        self.queue = Queue()
+        self.queue = queue
 
     def why_unfit(self, needs: Needs) -> str | None:
         for name, amount in needs.resources:

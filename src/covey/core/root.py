@@ -8,7 +8,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -40,11 +40,22 @@ from covey.model.ranges import merge_spans
 from covey.model.records import Defined, RunState, Settings, Tally
 from covey.model.tasks import Needs, Tasks
 
+if TYPE_CHECKING:
+    from covey.core.steering import Steering
+
 
 class Root:
-    def __init__(self, node: Node, incarnation: int, settings: Settings, history: History, now: float) -> None:
+    def __init__(
+        self,
+        node: Node,
+        incarnation: int,
+        settings: Settings,
+        history: History,
+        now: float,
+        steering: "Steering | None" = None,
+    ) -> None:
         self._actions: list[Action] = []
-        tasks = self._tasks = Lifecycle(node, incarnation, settings, self._heard, self._actions, now)
+        tasks = self._tasks = Lifecycle(node, incarnation, settings, self._heard, self._actions, now, steering)
         self._below, self._graph, self._clients, self._nodes = tasks.below, tasks.graph, tasks.clients, tasks.nodes
         self._fleet, self._prospects = tasks.fleet, tasks.prospects
         self._wary = bool(settings.chain)  # the nodes are no longer just those that were planned
@@ -170,7 +181,7 @@ class Root:
             self._on_changed(message.nodes)
         elif isinstance(message, m.Printed):
             self._clients.printed(message)
-        else:  # The rest of its packet may hold outcomes, so the run stops when the turn ends.
+        elif isinstance(message, m.Aborted):  # The rest of its packet may hold outcomes, so stop when the turn ends.
             self._aborted = self._aborted or message.reason
 
     def _on_changed(self, nodes: list[Node]) -> None:

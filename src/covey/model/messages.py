@@ -155,6 +155,12 @@ class Appetite(Message):
     count: int
 
 
+class Timed(Message):
+    """More tasks have been timed: of each kind, its width and name, their number, and their seconds in all."""
+
+    kinds: list[tuple[int, str, int, float]]
+
+
 class Printed(Message):
     id: int
     stream: int
@@ -168,7 +174,7 @@ class Aborted(Message):
 
 
 Down = Audit | Assign | TakeBack | Holds | Mark | Proceed | SetAside | Pause | Stop | Reset | Dismiss
-Up = Hello | Holding | Grants | Changed | Started | Done | Failed | Returned | Appetite | Printed | Aborted
+Up = Hello | Holding | Grants | Changed | Started | Done | Failed | Returned | Appetite | Timed | Printed | Aborted
 
 
 class Packet(Data):

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec import Struct
+
 from covey.model.nodes import Capacity, Plan
 from covey.model.pilots import Offer, PilotState
 from covey.model.tasks import Change, Context, Data, Failure, Member, Needs, State, Tasks
@@ -28,6 +30,16 @@ class CommandValue(Data):
     streams: tuple[bytes, bytes] | None = None  # stdout and stderr, unless they are long
 
 
+class Choice(Struct, frozen=True):
+    """A run's routing or order policies, from the root down. See runtime/policies.py."""
+
+    text: str  # as the user named them
+    code: bytes  # their pickled list
+    path: tuple[bytes, ...] = ()  # where the user's modules are found
+    history: bytes = b""  # an earlier run's directory, to learn durations from
+    pulls: bool = False  # some level pulls
+
+
 class Settings(Data):
     """How a root runs."""
 
@@ -40,6 +52,8 @@ class Settings(Data):
     chain: Offer | None = None  # of the allocations in which the root itself runs, one after the other
     rescue: bool = True  # a resumed run tries failed tasks again
     pulled: bool = False  # the root keeps tasks back for pilots, so managers ask for more as launchers do
+    routing: Choice | None = None  # None: the default
+    order: Choice | None = None
 
     @property
     def beat(self) -> float:

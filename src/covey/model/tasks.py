@@ -125,6 +125,14 @@ class Change(Data):
     held: bool | None = None
 
 
+class Forecast(Data):
+    """What those above a task have worked out about it, in a run with an order policy."""
+
+    tail: float = 0.0  # seconds of the longest chain of tasks that wait for it
+    seconds: float | None = None  # its own, as learned
+    width: int = 3  # of the name under which that was learned; see core/durations.py
+
+
 class Template(Data):
     """All that the tasks of a block have in common."""
 
@@ -146,6 +154,12 @@ class Template(Data):
     cautious: bool = False  # a failure may halt its siblings, so launchers wait for the root's verdict
     signal: tuple[int, float] | None = None  # which warns it, and how many seconds before its time is up
     when: When | None = None
+    forecast: Forecast | None = None
+
+    @property
+    def expected(self) -> float | None:
+        """Seconds, as stated or as learned."""
+        return self.estimate or (self.forecast.seconds if self.forecast else None)
 
     @property
     def least_seconds(self) -> float:

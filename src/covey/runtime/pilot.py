@@ -7,10 +7,11 @@ from time import time
 from msgspec.structs import replace
 
 from covey.model.errors import InputError, RunError
-from covey.model.nodes import default_depth, plan_tree
+from covey.model.nodes import default_depth
 from covey.runtime.agent import Agent, settle
 from covey.runtime.assignments import Assignment, receive
 from covey.runtime.offspring import start_tree
+from covey.runtime.settings import plan_subtree
 from covey.sites.local import plan_allocation, plan_launchers
 from covey.sites.pilots import read_spec
 from covey.sites.systems import find_allocation
@@ -27,7 +28,8 @@ def _plan(own: Assignment) -> Assignment:
         raise RunError(f"this job has none of the variables of a {spec.kind} allocation")
     launchers = [replace(plan, name=f"{name}-{plan.name}") for plan in launchers]
     depth = max(1, own.settings.depth - 1) if own.settings.depth else default_depth(len(launchers))
-    settings = replace(own.settings, plan=plan_tree(launchers, depth, name), depth=depth + 1)
+    plan = plan_subtree(launchers, depth, own.settings.routing, name)
+    settings = replace(own.settings, plan=plan, depth=depth + 1)
     return replace(own, settings=settings, allocation=allocation, site=spec.site, began=time())
 
 

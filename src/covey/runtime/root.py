@@ -63,7 +63,8 @@ class _RootProcess:
             spawn = Offspring(loop, self._own, seat.post).spawn
         else:
             self._host_launcher()
-        seat.machine = Root(Node(ROOT, "root", me.host, me.pid, None, "up"), incarnation, settings, history, now())
+        node = Node(ROOT, "root", me.host, me.pid, None, "up")
+        seat.machine = Root(node, incarnation, settings, history, now(), service.steering_of(node, settings, run))
         seat.performers = {
             e.Write: self._scribe.write,
             e.SendDown: self._on_send_down,

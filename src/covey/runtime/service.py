@@ -5,11 +5,17 @@ import os
 import resource
 import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from covey.core.events import Event, Interrupted
+from covey.model.nodes import Node
+from covey.model.records import Settings
 from covey.store.rundir import Presence, RunDir
 from covey.system.loop import Loop
 from covey.system.processes import Identity
+
+if TYPE_CHECKING:
+    from covey.core.steering import Steering
 
 
 def begin(post: Callable[[Event], None]) -> Loop:
@@ -38,3 +44,12 @@ def end_with(loop: Loop, process: Identity, post: Callable[[Event], None], reaso
         loop.later(0.5, lambda: end_with(loop, process, post, reason))
     else:
         post(Interrupted(reason))
+
+
+def steering_of(node: Node, settings: Settings, run: RunDir | None = None) -> "Steering | None":
+    """With the default policies, none of their code is loaded."""
+    if not settings.order and (not settings.routing or node.role == "launcher"):
+        return None
+    from covey.runtime.policies import steer
+
+    return steer(node, settings, run)

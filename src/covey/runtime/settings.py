@@ -6,8 +6,8 @@ from time import time
 from typing import Any
 
 from covey.model.errors import InputError
-from covey.model.nodes import default_depth, plan_tree
-from covey.model.records import Settings
+from covey.model.nodes import ROOT, Plan, default_depth, plan_tree
+from covey.model.records import Choice, Settings
 from covey.model.units import parse_duration
 from covey.runtime.assignments import Assignment
 from covey.runtime.offspring import live_local_nodes
@@ -16,6 +16,14 @@ from covey.sites.pilots import offer_of
 from covey.sites.systems import find_allocation
 from covey.store.rundir import RunDir
 from covey.system.processes import Identity
+
+
+def plan_subtree(launchers: list[Plan], depth: int, routing: Choice | None, name: str) -> Plan:
+    if routing is None:
+        return plan_tree(launchers, depth, name)
+    from covey.runtime.policies import plan_routed
+
+    return plan_routed(launchers, depth, routing, name)
 
 
 def plan_run(run: RunDir, attached: Identity | None, flags: Collection[str]) -> Assignment:
@@ -46,9 +54,11 @@ def plan_run(run: RunDir, attached: Identity | None, flags: Collection[str]) -> 
     if attached:  # Nodes on other hosts cannot see the root die, and nobody will come back for them.
         times.setdefault("grace", 2 * times.get("lost_after", 30.0) if offers or allocation else 600.0)
     settings = Settings(
-        plan_tree(launchers, depth if launchers else 1),
+        plan_subtree(launchers, depth, setup.routing, ROOT) if launchers else Plan(ROOT),
         depth,
         tuple(setup.resources.items()),
+        routing=setup.routing,
+        order=setup.order,
         offers=offers,
         chain=chain,
         rescue="as-is" not in flags,

@@ -32,6 +32,7 @@ from covey.model.tasks import Function
 from covey.runtime.assignments import Assignment
 from covey.runtime.driver import Seat, now
 from covey.runtime.scribe import Scribe
+from covey.runtime.service import steering_of
 from covey.store.rundir import RunDir
 from covey.system import processes
 from covey.system.loop import Loop
@@ -63,7 +64,7 @@ class Station:
         ends = own.allocation.ends if own.allocation else None
         ends = ends and ends - margin(max(0.0, ends - own.began))
         node = Node(plan.name, "launcher", place.host, os.getpid(), own.parent, "up", place.hardware.capacity, ends)
-        seat.machine = Launcher(node, epoch, own.settings, now(), place.hardware)
+        seat.machine = Launcher(node, epoch, own.settings, now(), place.hardware, steering_of(node, own.settings))
         seat.performers = {
             Write: self.scribe.write,
             SendUp: self._send_up,

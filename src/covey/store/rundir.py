@@ -11,7 +11,7 @@ import msgspec
 
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import ROOT, Node
-from covey.model.records import Piloted, Tally
+from covey.model.records import Choice, Piloted, Tally
 from covey.model.requests import PROTOCOL
 from covey.model.tasks import Data
 from covey.store.journal import VERSION, pack_frame, unpack_frame
@@ -37,6 +37,8 @@ class Setup(msgspec.Struct, frozen=True):
     resources: dict[str, int] = msgspec.field(default_factory=dict)
     standing: bool = False  # made by `covey start`: it goes on when it has nothing to do
     batch: str | None = None  # the pilot in whose allocations the root itself runs
+    routing: Choice | None = None
+    order: Choice | None = None
 
 
 class Presence(msgspec.Struct, frozen=True):
