@@ -7,15 +7,17 @@ import only what they need.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from covey.client.ensemble import Ensemble, connect
+    from covey.client.results import results
     from covey.executors.calls import current
     from covey.model.errors import InputError, RunError, TaskFailed
     from covey.sites.pilots import Pilot
 
-__all__ = ["Ensemble", "InputError", "Pilot", "RunError", "TaskFailed", "connect", "current"]
+__all__ = ["Ensemble", "InputError", "Pilot", "RunError", "TaskFailed", "connect", "current", "results"]
 
 _HOMES = {
     "Ensemble": "client.ensemble",
     "connect": "client.ensemble",
+    "results": "client.results",
     "current": "executors.calls",
     "InputError": "model.errors",
     "RunError": "model.errors",

@@ -1,10 +1,13 @@
 """Any function travels with no set-up, and what cannot travel fails its own task alone."""
 
 import importlib.util
+import os
 import pickle
 import subprocess
 import sys
 import threading
+import traceback
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -127,3 +130,57 @@ def test_what_cannot_travel_fails_its_task_alone(ens):
     for name, (future, kind, text) in cases.items():
         assert isinstance(future.exception(), kind) and text in str(future.exception()), name
     assert list(others) == list(range(50, 0, -1))
+
+
+class Tally:
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, item):
+        self.seen.append(item)
+        return len(self.seen)
+
+
+@pytest.mark.parametrize("executor", ["process", "thread"])
+def test_what_a_callable_holds_is_new_for_each_task_as_in_a_process_pool(ens, executor):
+    view = ens.options(executor=executor)
+    for function in (Tally(), Tally().__call__, partial(Tally()), partial(Tally.__call__, Tally())):
+        assert list(view.map(function, range(20))) == [1] * 20
+    assert [view.submit([1, 2, 3].pop).result() for _ in range(5)] == [3] * 5
+    assert view.submit(partial(dict, [("a", 1)], b=[2], c=3), c=4).result() == {"a": 1, "b": [2], "c": 4}
+
+
+def test_a_cached_function_of_the_script_keeps_its_cache_in_the_worker(workdir):
+    printed = run_script("""
+        import covey, functools
+
+        @functools.cache
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+        @functools.lru_cache(maxsize=1)
+        def model():
+            print("loaded")
+            return 3
+
+        def infer(scales, x):
+            return model() * scales[0] * x
+
+        with covey.Ensemble(1) as ens:
+            print(sum(ens.map(functools.partial(infer, [2]), range(100))), ens.submit(fibonacci, 60).result())
+    """)
+    assert printed == "loaded\n29700 1548008755920\n"
+
+
+def test_endless_recursion_comes_back_as_itself(ens):
+    def descend(depth):
+        return descend(depth + 1)
+
+    error = ens.submit(descend, 0).exception()
+    assert type(error) is RecursionError and "descend(depth + 1)" in "".join(traceback.format_exception(error))
+
+
+def test_tasks_start_where_the_initializer_has_gone(workdir):
+    os.mkdir("a")
+    with covey.Ensemble(1, initializer=os.chdir, initargs=["a"]) as ens:
+        assert ens.submit(os.getcwd).result() == str(workdir / "a")

@@ -1,7 +1,7 @@
 """Workers: their surroundings, their output, threads, and large values."""
 
-import hashlib
 import os
+import shutil
 import sys
 import threading
 from pathlib import Path
@@ -104,8 +104,7 @@ def test_three_gigabytes_arrive_whole_and_no_heartbeat_is_missed(workdir, monkey
     data = os.urandom(3 << 20) * 1024
     with covey.Ensemble(1, depth=1, dir="run") as ens:
         returned = ens.submit(lambda value: value, data).result()
-        assert hashlib.sha256(returned).digest() == hashlib.sha256(data).digest()
-        assert {node["state"] for node in status_of("run")["nodes"]} == {"up"}
+        shutil.rmtree("run/values")  # Closing the run would wait for them to reach the disk.
+        is_whole = returned == data
+        assert is_whole and {node["state"] for node in status_of("run")["nodes"]} == {"up"}
     assert sorted(os.listdir("run/journal")) == ["n1.1", "root.1"] and tasks_of("run")[0]["attempts"] == 1
-    for path in Path("run/values").rglob("*/*"):
-        path.unlink()

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -189,6 +190,23 @@ def test_an_attached_run_ends_whole_and_resumes(pilot, blow):
     assert cli("logs", "--dir", "run", 13).stdout == "66\n"
     runs = Counter(map(int, lines("ran")))
     assert sorted(runs) == list(range(12)) and finished and all(runs[n] == 1 for n in finished)
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "failure", "choice"])
+def test_resume_finishes_a_map_unless_its_program_chose_to_leave_it(ending):
+    def work(n):
+        assert n or ending != "failure" or os.path.exists("gate")
+        return n and hold("gate")
+
+    with covey.Ensemble(1, dir="run") as ens:
+        results = ens.map(work, range(10))
+        with suppress(AssertionError, KeyboardInterrupt):
+            next(results)
+            results.throw(KeyboardInterrupt) if ending == "interrupt" else results.close()
+        wait_for(lambda: status_of("run")["tasks"]["cancelled"] >= 8)
+        Path("gate").touch()
+    cli("resume", "--dir", "run", status=ending == "choice")
+    assert (status_of("run")["tasks"]["done"] == 10) == (ending != "choice")
 
 
 def test_a_power_cut_costs_only_what_was_not_on_the_disk():

@@ -54,3 +54,9 @@ def test_a_node_that_fails_what_succeeds_elsewhere_is_set_aside(workdir):
                 future.result()
         assert [node["name"] for node in status_of("run")["nodes"] if node["state"] == "sick"] == ["n2"]
         assert set(ens.map(lambda _: covey.current().node, range(200))) <= {"n1", "n3"}
+
+
+def test_memory_that_an_earlier_task_left_in_a_worker_is_not_held_against_the_next(workdir):
+    with covey.Ensemble(1) as ens:
+        ens.submit(lambda: setattr(sys, "kept", b"x" * (200 << 20))).result()
+        assert ens.options(memory="150M").submit(time.sleep, 0.3).exception() is None

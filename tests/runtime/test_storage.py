@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import COVEY, covey, lines, processes_of_test, status_of, wait_for
+from support import COVEY, covey, lines, processes_of_test, run_script, status_of, wait_for
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2])
@@ -57,3 +57,27 @@ def test_no_lock_is_needed_and_a_second_root_is_refused(workdir, monkeypatch):
     Path("gate").touch()
     covey("resume", "--dir", "run")
     assert status_of("run")["state"] == "done"
+
+
+def test_a_result_that_the_disk_cannot_hold_stops_the_run_and_does_not_fail_its_task(workdir):
+    printed = run_script(
+        """
+        import covey, os
+        with covey.Ensemble(1, dir="run") as ens:
+            futures = [ens.submit(os.urandom, 300_000) for _ in range(10)]
+            print(futures[-1].exception())
+        """,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)),
+    )
+    assert "has ended: cannot write" in printed and "values/n1" in printed
+    assert status_of("run")["tasks"]["failed"] == 0
+    covey("resume", "--dir", "run")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_run_ends_when_its_directory_is_removed(workdir, depth):
+    covey("run", "--dir", "run", "--detach", "--depth", depth, "--shell", "echo >> started; sleep 600")
+    wait_for(lambda: lines("started"))
+    os.rename("run", "bin")
+    wait_for(lambda: not processes_of_test())
+    assert "its directory has been removed" in Path("bin/log").read_text()

@@ -24,10 +24,14 @@ SUBCOMMANDS = {
     "update": "change what waiting tasks wait for",
     "stop": "stop a live run",
     "pilot": "add, list or cancel a run's pilots",
-    "status": "count a run's tasks, and list its nodes",
+    "status": "count a run's tasks and list its nodes, or watch it",
     "tasks": "list tasks",
     "logs": "print what tasks have written",
+    "why": "tell why a task waits, or how its attempts went",
+    "report": "write a report of a run, as one HTML file",
     "simulate": "predict a run on other nodes, or under other policies",
+    "mcp": "serve a run to an AI assistant",
+    "completion": "print a script that completes commands in a shell",
 }
 
 _HELP = """\
@@ -76,7 +80,7 @@ def _dispatch(name: str | None = None, *words: str) -> int:
         module.configure(parser)
         status: int = module.perform(parser.read(list(words)))
         return status
-    overview = _HELP.format(subcommands="\n".join(f"  {key:<9}{text}" for key, text in SUBCOMMANDS.items()))
+    overview = _HELP.format(subcommands="\n".join(f"  {key:<12}{text}" for key, text in SUBCOMMANDS.items()))
     if name is None:
         say(overview)
         return 2

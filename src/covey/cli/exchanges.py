@@ -40,5 +40,6 @@ def ask(connection: Connection, *requests: Request) -> Accepted | Answer:
     connection.send(*requests)
     reply = hear(connection)
     if isinstance(reply, Closed):
-        raise RunError(f"{connection.run.path} is not running: {reply.reason or 'it has just ended'}")
+        path, reason = connection.run.path, reply.reason or "it has just ended"
+        raise RunError(reason if reason.startswith(path) else f"{path} is not running: {reason}")
     return reply

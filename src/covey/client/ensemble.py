@@ -71,6 +71,10 @@ class Ensemble(View):
 
         session = Session(connection, owner, on_end)
         _sessions.add(session)
+        if _at_prompt():
+            from covey.client.notebooks import guard
+
+            guard(_sessions)
         super().__init__(Submitter(session, initializer), Template(), (), None)
         weakref.finalize(self, session.close).atexit = False
 
@@ -117,14 +121,15 @@ class Ensemble(View):
             session.cancel_waiting()
         session.close()
         if wait:
-            _finish(session)
+            _finish(session, spare=_at_prompt())
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self._submitter.session.stop()
-        self.shutdown()
+        if not isinstance(error, KeyboardInterrupt):
+            self.shutdown()
+        else:
+            _interrupted(self._submitter.session, spare=_at_prompt())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A task that is given the ensemble gets a connection to its run."""
@@ -132,6 +137,11 @@ class Ensemble(View):
 
     def __repr__(self) -> str:
         return f"<Ensemble in {self.dir}>"
+
+    def _repr_html_(self) -> str:
+        from covey.client.notebooks import show_html
+
+        return show_html(self._submitter.session)
 
 
 def connect(dir: str | os.PathLike[str] | None = None) -> Ensemble:
@@ -155,18 +165,33 @@ def _create(dir: str | os.PathLike[str] | None, setup: Setup) -> RunDir:
         return RunDir.create(tempfile.mkdtemp(prefix="covey-"), setup)
 
 
-def _finish(session: Session) -> None:
+def _at_prompt() -> bool:
+    """IPython and Jupyter set this too."""
+    return hasattr(sys, "ps1")
+
+
+def _finish(session: Session, spare: bool = False) -> None:
     try:
         session.join()
     except KeyboardInterrupt:
-        session.stop()
-        session.join()
+        _interrupted(session, spare)
         raise
+
+
+def _interrupted(session: Session, spare: bool) -> None:
+    if spare:
+        from covey.client.notebooks import note_interrupt
+
+        note_interrupt(session)
+    else:
+        session.stop()
+        session.close()
+        _finish(session)
 
 
 @atexit.register
 def _finish_all() -> None:
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1")
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not _at_prompt()
     for session in list(_sessions):
         if interrupted:
             session.stop()

@@ -2,11 +2,12 @@
 
 import io
 import marshal
+import operator
 import pickle
 import sys
 import types
 from collections.abc import Callable
-from functools import cache
+from functools import _lru_cache_wrapper, cache, lru_cache, partial
 from typing import Any
 
 import cloudpickle
@@ -58,8 +59,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return calls.take_input, (len(self.futures) - 1,)
         if type(value) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value, 2),)
-        if isinstance(value, types.FunctionType | type):
+        if isinstance(value, types.FunctionType | type | _lru_cache_wrapper):
             _make_portable(value.__module__)
+        if type(value) is _lru_cache_wrapper and not cloudpickle.cloudpickle._lookup_module_and_qualname(value):
+            return operator.call, (_Call(lru_cache, *value.cache_parameters().values()), value.__wrapped__)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and type(value) is types.FunctionType:
             self.by_value.append(value)
@@ -93,6 +96,26 @@ def pickle_initializer(initializer: Callable[..., object], args: tuple[Any, ...]
     return _Pickler(None).dumps((initializer, args))
 
 
+def _is_plain(function: object) -> bool:
+    """Whether it is code alone, with no object of its own that a call could change."""
+    if isinstance(function, types.BuiltinFunctionType):
+        return isinstance(function.__self__, types.ModuleType)
+    return isinstance(function, types.FunctionType | type | _lru_cache_wrapper)
+
+
+def _isolated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A worker unpickles a callable once. What a partial, a method or an object holds must be new for each task."""
+    if _is_plain(function):
+        return function
+    held = function if type(function) is partial else partial(operator.call, function)
+    inner, args, kwargs = held.func, held.args, held.keywords
+    if not _is_plain(inner):
+        inner, args = operator.call, (inner, *args)
+    if ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
+        return function
+    return partial(calls.call_afresh, inner, _Pickler(None).dumps((args, kwargs)))
+
+
 class Pickled:
     """A callable's pickle, and whether pickling it again would give another.
 
@@ -105,13 +128,11 @@ class Pickled:
         self.name = str(getattr(function, "__qualname__", None) or type(function).__qualname__)
         pickler = _Pickler(None)
         try:
-            self.code = pickler.dumps(function)
+            self.code = pickler.dumps(_isolated(function))
         except Exception as error:
             self.code, self.is_reusable = _failing(error, "the task's function was"), False
             return
-        self.is_reusable = isinstance(function, types.FunctionType | type) or (
-            isinstance(function, types.BuiltinFunctionType) and isinstance(function.__self__, types.ModuleType)
-        )
+        self.is_reusable = _is_plain(function)
         self._globals = [
             (each.__globals__, name, each.__globals__.get(name, _ABSENT))
             for each in pickler.by_value

@@ -53,7 +53,7 @@ class Session:
         self._watched: dict[int, FutureGroup] = {}
         self._answers: dict[int, r.Answer | r.Refused] = {}
         self._tickets = 0
-        self._abandoned: deque[Group] = deque()
+        self._abandoned: deque[tuple[list[Group], int]] = deque()
         self._refusal: Callable[[], Exception] | None = None  # why nothing more can be submitted
         self._closing = self._close_sent = self._ended = False
 
@@ -172,9 +172,10 @@ class Session:
 
     # Ending. The first two are also called by the garbage collector, in the middle of anything.
 
-    def abandon(self, groups: list[Group]) -> None:
+    def abandon(self, groups: list[Group], mark: int) -> None:
         """Cancel those of their tasks that have not started."""
-        self._abandoned.extend(groups)
+        if groups:
+            self._abandoned.append((groups, mark))
         self._tidy_if_safe()
 
     def close(self) -> None:
@@ -211,9 +212,9 @@ class Session:
             return
         if (self._groups and not self._unanswered) or self._seen_bytes > _PILE_BYTES:
             self._flush()
-        if self._abandoned and not self._unanswered:
-            groups = [self._abandoned.popleft() for _ in range(len(self._abandoned))]
-            self._flush(Mark(merge_spans(group.span for group in groups), WITHDRAW))
+        while self._abandoned and not self._unanswered:
+            groups, mark = self._abandoned.popleft()
+            self._flush(Mark(merge_spans(group.span for group in groups), mark))
         if self._closing and not self._close_sent and not self._unanswered:
             if self._owner:
                 self._close_sent = True

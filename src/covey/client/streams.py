@@ -7,6 +7,7 @@ from typing import Any
 
 from covey.client.groups import Failed, Group
 from covey.client.session import Session
+from covey.model.messages import HALT, WITHDRAW
 from covey.model.tasks import Template
 
 
@@ -20,7 +21,7 @@ class Stream:
 
     def results(self, deadline: float | None, refill: Callable[[int], object] | None, step: int) -> Iterator[Any]:
         """`refill` is told how many results have been taken, at least once in every `step` of them."""
-        position, runs = 0, self.runs
+        position, runs, mark = 0, self.runs, WITHDRAW
         try:
             while position < self.size:
                 left = None if deadline is None else deadline - monotonic()
@@ -32,14 +33,18 @@ class Stream:
                 position += len(run)
                 for outcome in run:
                     if type(outcome) is Failed:
+                        mark |= HALT if outcome.error else 0
                         raise CancelledError if outcome.error is None else outcome.error
                     yield outcome
                 if refill:
                     refill(len(run))
+        except KeyboardInterrupt:
+            mark |= HALT
+            raise
         finally:
             self.wanted = False
             runs.clear()
-            self.session.abandon(list(self.groups))
+            self.session.abandon(list(self.groups), mark)
 
 
 class StreamGroup(Group):

@@ -153,5 +153,18 @@ class View(Executor):
         small = isinstance(only, range) and max(map(abs, (only.start, only.stop, only.step))) < 1 << 62
         return by_range if small else by_item
 
+    def joblib(self) -> Any:
+        """A back end for `joblib.parallel_config`, whose calls run as tasks with these options."""
+        from covey.client.joblib import Backend
+
+        return Backend(self)
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask reads this of any executor."""
+        from covey.client.widths import count_width
+
+        return count_width(self._submitter.session, self._options.needs)
+
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """A view has nothing of its own to shut down, so `with ens.options(...)` leaves the run going."""

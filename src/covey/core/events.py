@@ -52,6 +52,12 @@ class Interrupted(Event):
     reason: str
 
 
+class Obstructed(Event):
+    """A worker could not store a result, so the run must stop."""
+
+    reason: str
+
+
 class Ran(Event):
     """The next `len(ends)` tasks of a slot have ended, the last of them with `failure` if there is one.
 

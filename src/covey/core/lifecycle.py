@@ -251,7 +251,7 @@ class Lifecycle:
 
     def _cancelled(self, block: Block, first: int, end: int, mark: int) -> None:
         """A resumed run takes up what was halted, but not what a user has cancelled."""
-        halted = not mark & m.KILL and self._is_halted(first)
+        halted = not mark & m.KILL and (mark & m.HALT or self._is_halted(first))
         for span in self.agenda.returned(block, first, end):
             self._end(block, *span, Failure("halted", "too many tasks failed") if halted else Failure("cancelled"))
 

@@ -1,6 +1,6 @@
 """What pickled calls refer to by name, and what a running function can learn of itself.
 
-Journals hold these pickles, so `take_input`, `main_globals` and `reraise` keep their names and their module.
+Journals hold these pickles, so `take_input`, `call_afresh`, `main_globals` and `reraise` keep their names and module.
 """
 
 import threading
@@ -43,6 +43,7 @@ class CurrentTask:
 class Caller(Protocol):
     def current(self) -> CurrentTask | None: ...
     def input(self, position: int) -> Any: ...
+    def load(self, data: bytes) -> Any: ...
 
 
 class _Here(threading.local):
@@ -68,6 +69,13 @@ def take_input(position: int) -> Any:
     """Stands where a future stood in the arguments."""
     assert here.caller
     return here.caller.input(position)
+
+
+def call_afresh(function: Callable[..., Any], held: bytes, /, *args: Any, **kwargs: Any) -> Any:
+    """As a partial whose own arguments are unpickled for each call."""
+    assert here.caller
+    first, named = here.caller.load(held)
+    return function(*first, *args, **named | kwargs)
 
 
 def main_globals() -> dict[str, Any]:

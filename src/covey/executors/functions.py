@@ -34,6 +34,7 @@ class Functions:
             booking.gpus,
             template.needs.ranks,
             env,
+            template.needs.memory.bit_length(),  # What a larger task has left in memory would count against this one.
             threads and (template.cwd,),
             team and team.members,
         )

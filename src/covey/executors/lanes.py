@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from covey.core.events import Event, Ran, Sampled, Start, Wrote
+from covey.core.events import Event, Obstructed, Ran, Sampled, Start, Wrote
 from covey.executors.environment import Env
 from covey.executors.slate import (
     CURRENT,
@@ -178,6 +178,8 @@ class Lane:
             self._proven = True
             self.process.drain()
             self._report(report.count, report.failure, "over", report.usage)
+            if report.failure and report.failure.cause == "lost":
+                self.process.post(Obstructed(report.failure.detail))
         elif isinstance(report, Ready):
             self._ready = True
             if order and self._lingers:

@@ -35,12 +35,13 @@ from covey.model.errors import RunError
 from covey.model.tasks import Block, Failure, Function, Template
 from covey.store.results import Loader
 from covey.store.rundir import RunDir
-from covey.store.values import ValueWriter
+from covey.store.values import Unstorable, ValueWriter
 from covey.system.channel import receive_blocking, send_blocking
 from covey.system.usage import WORTH_METERING, OwnMeter
 
 decode_order = msgspec.msgpack.Decoder(Greeting | Batch | Branch).decode
 _IMMUTABLE = (int, float, str, bytes, tuple, frozenset, type(None))
+_FRAMES = 100  # of a traceback, the innermost, that travel. Pickle recurses into each.
 
 
 class Worker:
@@ -71,6 +72,7 @@ class Worker:
         namespaces = [(namespace, namespace.copy()) for namespace in calls.here.namespaces]
         calls.here.namespaces.clear()
         initializer(*args)
+        self.greeting = msgspec.structs.replace(self.greeting, cwd=os.getcwdb())
         # Each pickled function brings its own copy of __main__. They must all see what the initializer has set up.
         for namespace, before in namespaces:
             for name, value in namespace.items():
@@ -108,10 +110,14 @@ class Worker:
 
         from tblib import pickling_support
 
+        if isinstance(error, Unstorable):
+            return Failure("lost", str(error))
         while error.__traceback__ and error.__traceback__.tb_next and _is_ours(error.__traceback__.tb_frame):
             error.__traceback__ = error.__traceback__.tb_next
         text = "".join(traceback.format_exception(error)).encode(errors="replace")
         detail = traceback.format_exception_only(error)[0].strip().encode(errors="replace")[:300]
+        for _ in list(traceback.walk_tb(error.__traceback__))[_FRAMES:]:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
         try:
             pickling_support.install(error)
             data = self.dump(error)
@@ -195,6 +201,9 @@ class Lane:
         inputs = task_at(self.blocks, self.slate.control[CURRENT])[0].inputs
         assert inputs
         return self.worker.loader.load(inputs[position])
+
+    def load(self, data: bytes) -> Any:
+        return self.worker.load(data)
 
     def _tick(self) -> None:
         self.slate.control[PROGRESS] += 1

@@ -10,6 +10,7 @@ Claim = tuple[int, int, int]
 WITHDRAW = 1  # cancel it unless it has started
 KILL = 2  # cancel it even then
 LEND = 4  # it waits for tasks of its own, which may use its cores
+HALT = 16  # with WITHDRAW: nobody chose to cancel it, so a resumed run takes it up
 
 
 class Message(Data, tag=True):

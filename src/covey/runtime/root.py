@@ -55,6 +55,7 @@ class _RootProcess:
         self._bulletin = Bulletin(loop, run, incarnation)
         self._mailroom = Mailroom(run, incarnation, self._door.name)
         self._chores.append(self._scribe.flush)
+        self._end_with_directory()
         spawn: Callable[[e.Spawn], object] = lambda _: None  # noqa: E731
         if settings.depth:
             running = (pilot.spec for pilot in history.pilots.values() if pilot.state not in ("ended", "failed"))
@@ -77,6 +78,16 @@ class _RootProcess:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         if owner:  # Its socket stays open in any process that it has forked.
             service.end_with(loop, processes.identify(owner), seat.post, _OWNER_GONE)
+
+    def _end_with_directory(self) -> None:
+        """Without it, nobody could reach this run to stop it."""
+        try:
+            os.stat(self._run / "key")
+        except FileNotFoundError:
+            self._seat.post(e.Interrupted("its directory has been removed"))
+        except OSError:  # The file system may come back.
+            pass
+        self._loop.later(2, self._end_with_directory)
 
     def _claim(self) -> int:
         number, other = self._run.live_root()

@@ -14,6 +14,10 @@ STORED = b"@"
 _decode = msgspec.msgpack.Decoder(tuple[str, int, int, bytes]).decode
 
 
+class Unstorable(RunError):
+    """The disk would not take a value, which is no fault of its task."""
+
+
 class ValueWriter:
     def __init__(self, run: RunDir, folder: str) -> None:
         self._run = run
@@ -32,10 +36,13 @@ class ValueWriter:
                 if len(self._written) > 1000:
                     self._written.clear()
                 path = self._run / f"values/{self._name}"
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                with open(path, "ab") as file:
-                    offset = file.tell()
-                    file.write(data)
+                try:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    with open(path, "ab") as file:
+                        offset = file.tell()
+                        file.write(data)
+                except OSError as error:
+                    raise Unstorable(f"cannot write {path}: {error.strerror}") from None
                 self._written[digest] = STORED + msgspec.msgpack.encode((self._name, offset, len(data), digest))
             return self._written[digest]
 
