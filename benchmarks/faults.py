@@ -14,15 +14,16 @@ def main() -> int:
     parser.add_argument("first", type=int, nargs="?", default=0, help="the first seed (default: 0)")
     parser.add_argument("end", type=int, nargs="?", default=10_000, help="the seed to stop before (default: 10000)")
     parser.add_argument("--story", action="store_true", help="print all that happens under the first seed")
+    parser.add_argument("--calm", action="store_true", help="the same trees and tasks, with no faults")
     args = parser.parse_args()
     if args.story:
-        Trial(args.first, story=print).run()
+        Trial(args.first, not args.calm, story=print).run()
         return 0
 
     began, failed = time.process_time(), 0
     totals, faults = Counter(), Counter()
     for seed in range(args.first, args.end):
-        trial = Trial(seed)
+        trial = Trial(seed, not args.calm)
         try:
             trial.run()
         except Exception as error:
@@ -33,6 +34,8 @@ def main() -> int:
         totals[f"depth {trial.world.settings.depth}"] += 1
         totals["tasks"] += len(trial.checks.ended)
         totals["executions"] += len(trial.checks.executions)
+        totals["executions with a team"] += trial.teams.count
+        totals["with policies"] += any(trial.world.policies)
         totals["resumes"] += trial.world.root.epoch - 1
     for counts in (totals, faults):
         print(", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))

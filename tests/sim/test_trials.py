@@ -39,8 +39,10 @@ def test_every_promise_holds_under_faults(first):
 
 def test_without_faults_no_process_is_restarted():
     for seed in range(30):
-        world = run(seed, faulty=False).world
-        assert all(len(processes) <= world.root.epoch <= 2 for processes in world.incarnations.values())
+        trial = run(seed, faulty=False)
+        roots = trial.world.root.epoch
+        assert all(len(processes) <= roots for processes in trial.world.incarnations.values())
+        assert roots <= 2 or trial.workload.sick  # A run stops if it needs a node that has been set aside.
 
 
 def test_every_promise_holds_while_clients_keep_pausing_the_run(monkeypatch):

@@ -38,19 +38,24 @@ class Queue:
     """
 
     def __init__(self) -> None:
+        self._serial = 0
         self.clear()
 
     def clear(self) -> None:
         self._groups: dict[Needs, _Group] = {}
         self._order: list[tuple[_Key, Needs]] = []
         self._index: RangeMap[Entry] = RangeMap()
-        self._serial = 0
 
     def __len__(self) -> int:
         return self._index.size
 
     def __iter__(self) -> Iterator[Block]:
         return (entry.block.part(first, end) for first, end, entry in self._index)
+
+    @property
+    def version(self) -> tuple[int, int]:
+        """Differs after any change."""
+        return self._serial, self._index.size
 
     def count(self, needs: Needs) -> int:
         group = self._groups.get(needs)

@@ -129,7 +129,9 @@ class Steering:
         A long task gains nothing from lying in a launcher's stock, and would lose its place in the order there.
         But where shapes differ, only a launcher can keep cores for a wide task.
         """
-        if not self._order or (queue.head(needs).template.expected or 0) < _LONG or queue.count(needs) < len(queue):
+        if not self._order or needs.avoid or queue.count(needs) < len(queue):
+            return False
+        if (queue.head(needs).template.expected or 0) < _LONG:
             return False
         return all(child.is_launcher and len(child.held) == (needs in child.held) for child in children)
 

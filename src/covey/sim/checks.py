@@ -12,6 +12,7 @@ from covey.core import events as e
 from covey.core.retries import LOSSES
 from covey.model import messages as m
 from covey.model import requests as r
+from covey.model.commands import values_of
 from covey.model.nodes import ROOT
 from covey.model.records import Ended, Finished, Record, Requeued, Submitted, Tally, by_id, state_of
 from covey.model.tasks import GPU, Block, Needs, Span
@@ -42,7 +43,7 @@ class Checks:
         self._enders: dict[int, Process] = {}  # the root that ended each
         self._accepted: set[bytes] = set()  # every value that a root ever accepted
         self._cancels: set[int] = set()
-        self._lenders: set[int] = set()
+        self.lenders: set[int] = set()
         self._killed: set[tuple[Process, int]] = set()
         self._slots: dict[Process, dict[int, e.Start]] = {}
         self._rationed: dict[tuple[Process, int], tuple[int, int]] = {}  # the id and epoch that a slot is running
@@ -70,6 +71,7 @@ class Checks:
                     self.tally = action.tally
                     self._check_tally()
                 case e.Exit():
+                    assert "policy" not in action.reason, action.reason
                     return
         if actions:
             process.machine.check()
@@ -88,7 +90,7 @@ class Checks:
                 assert needs.nodes in (0, len(members)) and sum(each.ranks for each in members) == needs.ranks
                 needs = msgspec.structs.replace(needs, ranks=members[0].ranks)
             assert granted == hardware.capacity.demand(needs), "a booking is wrong"
-        lent = [any(id in self._lenders for b in o.blocks for id in range(b.first, b.end)) for o in slots.values()]
+        lent = [any(id in self.lenders for b in o.blocks for id in range(b.first, b.end)) for o in slots.values()]
         cores = [core for o, free in zip(slots.values(), lent, strict=True) if not free for core in o.booking.cores]
         assert len(cores) == len(set(cores)), f"a core of {process} is booked twice"
         shares = Counter[int]()
@@ -99,9 +101,8 @@ class Checks:
         assert sum(o.booking.memory for o in slots.values()) <= hardware.capacity.memory, "memory is booked twice"
 
     def began(self, process: Process, order: e.Start, block: Block, id: int, attempt: Attempt) -> None:
-        job, offset = self._workload.jobs[block.template.name], id - block.first
-        own = int(block.args[offset]) if block.args else block.index and block.index[0] + offset * block.index[1]
-        assert own == id - job.first, f"task {id} got another's argument"
+        job = self._workload.jobs[block.template.name]
+        assert values_of(block, id - block.first) == [b"%d" % (id - job.first)], f"task {id} got another's argument"
         assert order.context.key == job.template.context, f"task {id} got another's context"
         assert (id, block.epoch) not in self.executions, f"task {id} started twice in epoch {block.epoch}"
         self.executions[id, block.epoch] = _Execution(process, order, block.template.needs, attempt)
@@ -207,7 +208,7 @@ class Checks:
     # What clients ask, and are told.
 
     def marked(self, span: Span, mark: int) -> None:
-        (self._lenders if mark == m.LEND else self._cancels).update(range(*span))
+        (self.lenders if mark == m.LEND else self._cancels).update(range(*span))
 
     def told(self, reply: r.Results | r.Failures) -> None:
         for id in range(reply.first, reply.end):

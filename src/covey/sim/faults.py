@@ -44,6 +44,9 @@ class Faults:
         """Strike at one end of a link just as a message of some kind is on it."""
         self._ambushes.append(self._rng.choice(_DELICATE))
 
+    def cease(self) -> None:
+        self._ambushes.clear()
+
     def sent(self, sender: Process, packet: Packet) -> None:
         for kind in self._ambushes:
             if any(isinstance(message, kind) for message in packet.messages):

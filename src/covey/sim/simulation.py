@@ -28,6 +28,7 @@ from covey.sim.loads import Load
 from covey.sim.timing import Branch, Cpus, Leaf, Process
 from covey.store.rundir import RunDir
 
+_NEVER = 1e18  # seconds
 _SUBMISSION = 10_000  # blocks in one request, if none of them depends on another
 
 
@@ -102,6 +103,8 @@ class _Simulation:
         clock, cluster = self._clock, self._cluster
         while self._ended == math.inf:
             clock.step()
+            if clock.now > _NEVER:
+                raise RunError("the simulated run never ends")
         root, makespan = self._root, self._ended - self._began
         assert isinstance(root, Branch)
         cores, gpus, longest = _shares(self._load, cluster)

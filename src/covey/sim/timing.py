@@ -3,8 +3,8 @@
 - A process takes all events that have arrived, and nothing else until it has paid for them and for its actions.
   Each action takes effect at the moment when it has been paid for.
 - Nothing fails, so nothing is journalled, and launchers do not listen for heartbeats. Managers hear and pay for them.
-- The one approximation, which spares turns: a launcher may notice a task's end late, by SLACK of the task's length
-  and at most by MOST_SLACK. It never notices early.
+- Two approximations spare turns. A launcher may notice a task's end late, by SLACK of the task's length and at most
+  by MOST_SLACK. And a manager that has nothing to do, and few children, sleeps through ever more heartbeats.
 """
 
 import math
@@ -26,6 +26,7 @@ from covey.sim.costs import Costs
 
 SLACK = 0.002
 MOST_SLACK = 0.002
+_LIGHT = 0.01  # of a manager's time, that heartbeats take
 _DRAINED = e.Drained()
 _serial = count()
 
@@ -56,7 +57,7 @@ class Process:
         self._clock, self._costs, self._cpus = clock, costs, cpus
         self._pending: list[tuple[float, int, float, Any]] = []  # arrival, serial, when to wake for it, event
         self._wake = math.inf
-        self._free = 0.0
+        self._free = self._doze = 0.0
         self.wake(clock.now)
 
     def post(self, time: float, event: e.Event) -> None:
@@ -82,7 +83,7 @@ class Process:
             for step in later:
                 step()
         self._wake = math.inf
-        alarm = self.machine.alarm
+        alarm = self.machine.alarm + self._doze
         self.wake(min(alarm, self._pending[0][2]) if self._pending else alarm)
 
     def _work(self, now: float, time: float, later: list[Callable[[], object]]) -> float:
@@ -109,23 +110,29 @@ class Branch(Process):
         self.on_action: Callable[[e.Action, float], None] = lambda action, time: None
         self.packets = self.messages = 0  # to and from its children, without heartbeats
         self._beat, self._next_beat = beat, clock.now + beat
+        self._quiet_turns = 0
         self._heard: dict[str, m.Packet] = {}
 
     def _work(self, now: float, time: float, later: list[Callable[[], object]]) -> float:
         costs, pending, handle = self._costs, self._pending, self.machine.handle
         actions: list[e.Action] = []
         time += costs.turn + costs.child * len(self.children)
+        self._quiet_turns += 1
         while pending and pending[0][0] <= now:
+            self._quiet_turns = 0
             event = heappop(pending)[3]
             time += self._price(event)
             actions += handle(event, now)
+        beats = 2 * costs.packet * len(self._heard) * bool(self.hop)
         if now >= self._next_beat:
             self._next_beat = now + self._beat
             for name, last in self._heard.items():
                 if self.children[name].last is last:  # Otherwise a packet is on its way, and no heartbeat passes that.
                     handle(e.ChildSent(m.Packet(name, last.epoch, last.session, last.sequence, [])), now)
-            time += 2 * costs.packet * len(self._heard) * bool(self.hop)
+            time += beats
+            self.busy += beats * self._doze / self._beat
         for action in (*actions, *handle(_DRAINED, now)):
+            self._quiet_turns *= isinstance(action, e.Seek)
             if isinstance(action, e.SendDown):
                 messages = action.packet.messages
                 self.packets += 1
@@ -141,6 +148,8 @@ class Branch(Process):
                 if isinstance(action, e.Publish) and action.nodes:
                     time += costs.listed * len(action.nodes)
                 self.on_action(action, time)
+        dozing = self._quiet_turns > 2 and beats < _LIGHT * self._beat
+        self._doze = self._beat * 4.0**self._quiet_turns if dozing else 0.0
         return time
 
     def _price(self, event: e.Event) -> float:

@@ -11,8 +11,9 @@ from covey.sim.checks import Checks
 from covey.sim.clock import Clock
 from covey.sim.executor import Attempt
 from covey.sim.faults import Faults
+from covey.sim.teams import TeamChecks
 from covey.sim.users import Connection
-from covey.sim.workload import Workload, draw_settings
+from covey.sim.workload import Workload, draw_policies, draw_settings
 from covey.sim.world import Process, World
 
 _BUSY = 12.0  # seconds in which clients act
@@ -28,8 +29,10 @@ class Trial:
         self._story = story
         self._clock = Clock()
         self.world = World(self._clock, draw_settings(rng), self, self)
-        self._workload = Workload(rng, self.world.settings)
-        self.checks = Checks(self.world, self._workload)
+        self.world.policies = draw_policies(rng)
+        self.workload = Workload(rng, self.world.settings)
+        self.checks = Checks(self.world, self.workload)
+        self.teams = TeamChecks(self.checks.lenders)
         self.faults = Faults(rng, self.world, self._narrate, self.checks.power_was_cut)
         self.transit = self.faults.transit
         self._lag = rng.choice([0.0, 0.0005, 0.02])
@@ -52,6 +55,7 @@ class Trial:
         """Raise AssertionError, or whatever the core raises, if a promise is broken."""
         world, clock = self.world, self._clock
         self._narrate(repr(world.settings))
+        self._narrate(repr([[(type(each).__name__, vars(each)) for each in kind] for kind in world.policies]))
         world.start()
         while world.root.alive or not self._is_finished():
             assert clock.now < _DEADLINE, "the run does not end"
@@ -63,8 +67,9 @@ class Trial:
                 world.start()
             if not self._pending and clock.now >= self._calm and self._closed is not world.root:
                 self._closed = world.root
-                Connection(self._rng, world, self._workload, self.checks).send(r.Close(when_done=True))
+                Connection(self._rng, world, self.workload, self.checks).send(r.Close(when_done=True))
             clock.run(clock.now + 0.5)
+        self.faults.cease()
         self.checks.check_replay()
         while any(process.alive for process in world.processes()):
             assert clock.now < _DEADLINE, "a process outlives the run"
@@ -74,8 +79,8 @@ class Trial:
     def _is_finished(self) -> bool:
         if self._closed is not self.world.root or self.checks.tally.state not in ("done", "failed"):
             return False
-        if self.checks.tally.state == "failed" and self._rescue and not self._workload.mended:
-            self._workload.mended = True
+        if self.checks.tally.state == "failed" and self._rescue and not self.workload.mended:
+            self.workload.mended = True
             return False
         return True
 
@@ -85,7 +90,7 @@ class Trial:
             return
         connection = self._users[user]
         if connection is None or connection.left or connection.root is not self.world.root:
-            connection = self._users[user] = Connection(self._rng, self.world, self._workload, self.checks)
+            connection = self._users[user] = Connection(self._rng, self.world, self.workload, self.checks)
         connection.act()
         self._pending -= 1
         self._calm = max(self._calm, self._clock.now + 0.1)
@@ -103,7 +108,7 @@ class Trial:
         return self._rng.uniform(0.01, 0.3)
 
     def attempt(self, process: Process, order: e.Start, block: Block, id: int) -> Attempt:
-        attempt = self._workload.attempt(process.name, block, id)
+        attempt = self.workload.attempt(process.name, block, id)
         self.checks.began(process, order, block, id, attempt)
         return attempt
 
@@ -117,6 +122,7 @@ class Trial:
             for action in actions:
                 self._narrate(f"{process} -> {action}")
         self.checks.turned(process, events, actions)
+        self.teams.turned(process, events, actions, calm=not self.faults.struck)
         for action in actions:
             if isinstance(action, e.SendUp | e.SendDown):
                 self.faults.sent(process, action.packet)

@@ -9,11 +9,21 @@ from msgspec import Struct
 from covey.model.nodes import Capacity, Hardware, Plan, plan_tree
 from covey.model.records import Settings
 from covey.model.tasks import GPU, Block, Command, Failure, Function, Needs, Template
+from covey.policies import Order, Routing
+from covey.policies.names import BUILT_IN
 from covey.sim.executor import Attempt
 
 LICENCE = "licence"
 Fate = Literal["good", "flaky", "broken", "hangs", "hungry", "shared"]
 _FATES: list[Fate] = ["flaky", "flaky", "broken", "hangs", "hungry", "shared"]
+_WIDE = [
+    Needs(nodes=1),
+    Needs(nodes=2),
+    Needs(nodes=3, ranks=4),
+    Needs(ranks=5),
+    Needs(gpus=GPU, ranks=3),
+    Needs(ranks=3, memory=2, spread=True),
+]
 
 
 class Job(Struct, eq=False):
@@ -34,9 +44,19 @@ def draw_settings(rng: Random) -> Settings:
     kinds = [Capacity(1, 0, 4), Capacity(2, 1, 8), Capacity(4, 2, 8, (2, 2)), Capacity(3, 0, 16)]
     capacities = rng.sample(kinds, rng.randint(1, 2))
     count = rng.randint(1, 2 + depth) if depth else 1
-    launchers = [Plan(f"n{n}", Hardware(rng.choice(capacities))) for n in range(1, count + 1)]
+    nodes = [rng.choice(capacities) for _ in range(count)]
+    launchers = [Plan(f"n{n}", Hardware(node, tuple(range(node.cores)))) for n, node in enumerate(nodes, 1)]
     resources = ((LICENCE, rng.randint(1, 3)),)
     return Settings(plan_tree(launchers, depth), depth, resources, lost_after=10.0, grace=rng.choice([15.0, 60.0]))
+
+
+def draw_policies(rng: Random) -> tuple[list[Routing], list[Order]]:
+    """Half of all runs have the default ones."""
+    if rng.random() < 0.5:
+        return [], []
+    routings = [rng.choice([*BUILT_IN["routing"].values()])(push=rng.choice([None, True, False])) for _ in range(2)]
+    orders = [rng.choice([*BUILT_IN["order"].values()])(backfill=rng.random() < 0.7) for _ in range(2)]
+    return routings[: rng.randrange(3)], orders[: rng.randrange(3)]
 
 
 def value_of(id: int, epoch: int) -> bytes:
@@ -49,7 +69,8 @@ class Workload:
         self.jobs: dict[str | None, Job] = {}  # by their templates' names
         self.mended = False  # the user has mended what was broken, for a rescue run
         names = [plan.name for plan in settings.plan.walk() if plan.hardware]
-        self._sick = rng.choice(names) if rng.random() < 0.15 else None
+        self.sick = rng.choice(names) if rng.random() < 0.15 else None
+        self._wide = rng.choice([0.0, 0.0, 0.6])  # how many jobs have teams, beyond the usual few
         self._trouble = rng.choice([0.0, 0.15, 0.5])
         self.caution = rng.choice([0.0, 0.2, 0.8])  # how many submissions have `max_failures`
 
@@ -66,11 +87,12 @@ class Workload:
             self._draw_needs(fate),
             collect,
             priority=rng.choice([0, 0, 0, 1, -1]),
-            retries=rng.choice([0, 0, 1, 3] if self._sick is None else [1, 3]),
+            retries=rng.choice([0, 0, 1, 3] if self.sick is None else [1, 3]),
             timeout=2.0 if limited and count % 2 else None,
             stall=2.0 if limited and not count % 2 else None,
             estimate=rng.choice([None, seconds]),
             name=f"j{len(self.jobs)}",
+            tags=(rng.choice("ab"),),
             executor="thread" if fate == "shared" else "process",
         )
         job = self.jobs[template.name] = Job(template, count, seconds, fate)
@@ -79,17 +101,15 @@ class Workload:
     def _draw_needs(self, fate: Fate) -> Needs:
         if fate == "hungry":
             return Needs(memory=1)
+        if self._rng.random() < self._wide:
+            return self._rng.choice(_WIDE)
         if self._rng.random() < 0.5:
             return Needs()
         return self._rng.choice(
             [
                 Needs(cores=2),
                 Needs(cores=2, ranks=2),
-                Needs(nodes=1),
-                Needs(nodes=2),
-                Needs(nodes=3, ranks=4),
-                Needs(ranks=5),
-                Needs(ranks=3, memory=2, spread=True),
+                *_WIDE,
                 Needs(gpus=GPU),
                 Needs(gpus=GPU // 2),
                 Needs(gpus=300, ranks=2),
@@ -111,7 +131,7 @@ class Workload:
         elif luck < 0.1:
             attempt.output = b"hello\n"
         fate = "good" if self.mended else job.fate
-        if fate == "broken" or (fate == "flaky" and rng.random() < 0.5) or (node == self._sick and not self.mended):
+        if fate == "broken" or (fate == "flaky" and rng.random() < 0.5) or (node == self.sick and not self.mended):
             attempt.failure = Failure("exit", "exited with status 1", 1)
         elif fate == "shared" and block.template.executor == "thread":
             attempt.failure = Failure("crash", "its worker died", -11, shared=True)

@@ -4,7 +4,8 @@ The world decides nothing. How long things take, and which packets arrive, is up
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Protocol
 
@@ -13,11 +14,13 @@ from covey.core.history import History
 from covey.core.launcher import Launcher
 from covey.core.manager import Manager
 from covey.core.root import Root
+from covey.core.steering import Steering
 from covey.model.messages import Claim, Packet
 from covey.model.nodes import ROOT, Node
 from covey.model.ranges import RangeMap
 from covey.model.records import Finished, Record, Settings
 from covey.model.tasks import Block
+from covey.policies import Order, Routing
 from covey.sim.clock import Clock
 from covey.sim.executor import Attempt, Executor
 
@@ -168,6 +171,7 @@ class World:
         self.parents = {child.name: plan.name for plan in self.plans.values() for child in plan.children}
         self.incarnations: dict[str, list[Process]] = {name: [] for name in self.plans}
         self.clients: list[Callable[[e.Tell], None]] = []  # by number
+        self.policies: tuple[Sequence[Routing], Sequence[Order]] = (), ()
         self._era = 0  # A process that is still loading when all are killed dies too.
 
     @property
@@ -197,8 +201,8 @@ class World:
         roots = self.incarnations[ROOT]
         for earlier in roots:  # What the new root writes makes no sense without what it has read.
             earlier.synced = len(earlier.journal)
-        root = Root(Node(ROOT, "root", state="up"), len(roots) + 1, self.settings, self.history(), self.clock.now)
-        self._add(ROOT, root)
+        node = Node(ROOT, "root", state="up")
+        self._add(ROOT, Root(node, len(roots) + 1, self.settings, self.history(), self.clock.now, self._steer(node)))
 
     def spawn(self, name: str) -> None:
         if self.settings.depth:
@@ -231,10 +235,13 @@ class World:
         plan, epoch, now = self.plans[name], len(self.incarnations[name]) + 1, self.clock.now
         if plan.hardware:
             node = Node(name, "launcher", parent=self.parents[name], state="up", capacity=plan.hardware.capacity)
-            self._add(name, Launcher(node, epoch, self.settings, now)).seek()
+            self._add(name, Launcher(node, epoch, self.settings, now, plan.hardware, self._steer(node))).seek()
         else:
             node = Node(name, "manager", parent=self.parents[name], state="up")
-            self._add(name, Manager(node, epoch, plan, self.settings, now)).seek()
+            self._add(name, Manager(node, epoch, plan, self.settings, now, self._steer(node))).seek()
+
+    def _steer(self, node: Node) -> Steering | None:
+        return Steering(node, *deepcopy(self.policies)) if any(self.policies) else None
 
     def _add(self, name: str, machine: Root | Manager | Launcher) -> Process:
         process = Process(self, name, len(self.incarnations[name]) + 1, machine)

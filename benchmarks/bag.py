@@ -1,0 +1,55 @@
+"""Order policies on a bag of multi-node tasks, simulated, against a list scheduler. See docs/policies.md."""
+
+import argparse
+import sys
+from random import Random
+from statistics import fmean
+
+from covey.model.nodes import Capacity
+from covey.model.tasks import Needs, Tasks, Template
+from covey.policies.names import resolve
+from covey.sim.loads import estimated
+from covey.sim.simulation import Cluster, simulate
+
+NODES, TASKS, MEAN = 16, 100, 30.0
+ORDERS = ("fifo,strict", "shortest,strict", "longest,strict", "largest,strict", "largest,backfill")
+REFERENCE = {  # by variance: an independent list scheduler with no overhead, the last with greedy fill
+    9: (1.094, 1.100, 1.086, 1.051, 1.024),
+    225: (1.116, 1.148, 1.072, 1.079, 1.014),
+    900: (1.166, 1.237, 1.068, 1.079, 1.008),
+    3600: (1.332, 1.441, 1.060, 1.075, 1.009),
+}
+
+
+def draw(variance, seed):
+    """Each task's nodes and seconds."""
+    rng = Random(seed)
+    return [(rng.randint(1, 4), max(rng.gammavariate(MEAN**2 / variance, variance / MEAN), 1e-6)) for _ in range(TASKS)]
+
+
+def over_bound(bag, order):
+    load = estimated([Tasks(Template(needs=Needs(nodes=nodes), estimate=seconds), 1) for nodes, seconds in bag])
+    outcome = simulate(load, Cluster([Capacity(102)] * NODES), orders=[resolve("order", order)])
+    return outcome.makespan_s / max(sum(n * seconds for n, seconds in bag) / NODES, max(seconds for _, seconds in bag))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--draws", type=int, default=400)
+    parser.add_argument("--variance", type=int, action="append", choices=REFERENCE)
+    args = parser.parse_args()
+    print(f"| variance | {' | '.join(ORDERS)} |\n|{' --- |' * 6}")
+    missed = 0
+    for variance in args.variance or REFERENCE:
+        bags, cells = [draw(variance, seed) for seed in range(args.draws)], []
+        for order, reference in zip(ORDERS, REFERENCE[variance], strict=True):
+            mean = fmean(over_bound(bag, order) for bag in bags)
+            met = abs(mean - reference) <= 0.03 if order.endswith("strict") else mean <= 1.05
+            missed += not met
+            cells.append(f"{mean:.3f} ({reference:.3f}){'' if met else ' MISSED'}")
+        print(f"| {variance:,} | {' | '.join(cells)} |", flush=True)
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
