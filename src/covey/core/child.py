@@ -21,6 +21,7 @@ class Child:
         self.is_launcher = plan.hardware is not None
         self.state: ChildState = "starting"
         self.nodes = {node.name: node for node in _planned(plan, parent)}
+        self.updates = 0  # of those
         self.heard = now
         self.restarts = 0  # since it last did any good
         self.joined = now
@@ -44,6 +45,7 @@ class Child:
         self.ends = self.seconds_left = math.inf  # Only the root minds the second.
         self._load = [0, 0, 0]
         self._total: Amounts = (0, 0, 0)
+        self.size = 0, self._total  # how many of its nodes are up, and what they have
         self._capacities: Counter[Capacity] = Counter()
         self._shapes: dict[Needs, tuple[int, Amounts]] = {}
 
@@ -95,11 +97,13 @@ class Child:
     # The nodes.
 
     def update(self, nodes: list[Node]) -> None:
+        self.updates += 1
         self.nodes.update((node.name, node) for node in nodes)
         usable = (node for node in self.nodes.values() if node.state == "up")
         self._capacities = Counter(node.capacity for node in usable if node.capacity)
         cores, gpus, memory = (sum(c.amounts[n] * k for c, k in self._capacities.items()) for n in range(3))
         self._total = cores, gpus, memory
+        self.size = self._capacities.total(), self._total
         self._shapes.clear()
         self._load = [sum(self._shape(needs)[1][n] * k for needs, k in self.held.items()) for n in range(3)]
         self._load = [load + more for load, more in zip(self._load, self.reserved, strict=True)]
@@ -135,11 +139,6 @@ class Child:
     @property
     def busy(self) -> float:
         return self._load[0] / (self._total[0] or 1)
-
-    @property
-    def size(self) -> tuple[int, Amounts]:
-        """How many of its nodes are up, and what they have."""
-        return self._capacities.total(), self._total
 
     @property
     def free(self) -> Amounts:

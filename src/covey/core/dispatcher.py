@@ -24,7 +24,7 @@ from covey.core.queue import DEPTH, Queue
 from covey.core.routing import choose_donors, share_out
 from covey.core.uplink import QUIET_BEATS
 from covey.model import messages as m
-from covey.model.nodes import ROOT, Amounts, Node, Plan
+from covey.model.nodes import ROOT, Node, Plan
 from covey.model.ranges import RangeMap
 from covey.model.records import Settings
 from covey.model.tasks import Block, Context, Failure, Needs, Span, Template
@@ -79,7 +79,7 @@ class Dispatcher:
         self.gangs = Gangs(plan.name, self.children, not steering or steering.backfill)
         self._steering, self._router = steering, steering and steering.router(self.children)
         if steering:
-            steering.watch(self._survey)
+            steering.watch_children(self.children)
         self.auditing = self._thorough = False
         self._name, self._settings, self._above, self._heard = plan.name, settings, above, heard
         self._push = len(self.children) == 1 or not any(c.is_launcher for c in self.children.values())
@@ -111,12 +111,6 @@ class Dispatcher:
 
     def nodes(self) -> list[Node]:
         return [node for child in self.children.values() for node in child.visible_nodes()]
-
-    def _survey(self) -> tuple[tuple[int, Amounts], Amounts]:
-        """The nodes that are up, what they have, and what they have free."""
-        rows = [(c.size[0], *c.size[1], *c.free) for c in self.children.values()]
-        nodes, cores, gpus, memory, *free = (sum(row[n] for row in rows) for n in range(7))
-        return (nodes, (cores, gpus, memory)), (free[0], free[1], free[2])
 
     def check(self) -> None:
         held: dict[tuple[Child | None, Needs], int] = {}
@@ -533,7 +527,8 @@ class Dispatcher:
         child.contexts.add(key)
 
     def _has_time(self, needs: Needs) -> bool:
-        return all(needs.seconds <= max(c.seconds_left, 0) for c in self.children.values() if not c.is_pilot)
+        left = (max(child.seconds_left, 0) for child in self.children.values() if not child.is_pilot)
+        return not needs.seconds or all(needs.seconds <= seconds for seconds in left)
 
     def _rebalance(self, ready: list[Child]) -> None:
         """Take back what waits in one child while another could start it, or in a subtree that no longer can."""

@@ -37,6 +37,11 @@ class Gangs:
         self.holds: dict[Hold, None] = {}  # its own, and those from above, the oldest first
         self.stale = False  # the children's lists may differ from that
         self._ways: dict[str, Child] = {}
+        self._surveyed: list[tuple[Child, int]] = []  # the children, as they were when the next two were found
+        self._nodes: list[Node] = []
+        self._fits: dict[Needs, bool] = {}
+        self._reserved: dict[Child, list[Hold]] = {}
+        self._formed: object = None  # all that `form` depends on, as it was when that last found nothing more
 
     def child_toward(self, node: str) -> Child:
         if node not in self._ways:
@@ -102,24 +107,36 @@ class Gangs:
         return all(child.ready and child.nodes[node].state == "up" for child, node in ways)
 
     def could_hold(self, needs: Needs) -> bool:
-        allowed = (node for node in self._usable() if not needs.only or node.name in needs.only)
-        return bool(count_slots(needs, Counter(node.capacity for node in allowed if node.capacity)))
+        self._survey()
+        return self._fit(needs)
 
-    def _usable(self) -> Iterator[Node]:
+    def _survey(self) -> None:
         """A pilot's nodes are its own manager's to combine."""
-        for child in self._children.values():
-            if child.ready and not child.is_pilot:
-                yield from (node for node in child.nodes.values() if node.capacity and node.state == "up")
+        children = [(child, child.updates) for child in self._children.values() if child.ready and not child.is_pilot]
+        if children != self._surveyed or len(self._fits) > 4096:
+            nodes = (node for child, _ in children for node in child.nodes.values())
+            self._nodes = [node for node in nodes if node.capacity and node.state == "up"]
+            self._surveyed, self._fits = children, {}
+
+    def _fit(self, needs: Needs) -> bool:
+        if needs not in self._fits:
+            allowed = (node for node in self._nodes if not needs.only or node.name in needs.only)
+            self._fits[needs] = bool(count_slots(needs, Counter(node.capacity for node in allowed if node.capacity)))
+        return self._fits[needs]
 
     def form(self, queue: Queue, shapes: set[Needs], now: float) -> Iterator[Gang]:
         """Take tasks of these shapes in order until one has no room, and then those that cannot delay it."""
-        shapes = {needs for needs in shapes if self.could_hold(needs)}
-        nodes = sorted(self._usable(), key=lambda node: self.child_toward(node.name).busy) if shapes else []
+        self._survey()
+        shapes = {needs for needs in shapes if self._fit(needs)}
+        if not shapes or self._formed == (self._surveyed, shapes, queue.version, list(self.holds)):
+            return
+        nodes = sorted(self._nodes, key=lambda node: self.child_toward(node.name).busy)
         taken = self._taken({}, self.holds, 1)
         while found := self._next(queue, shapes, nodes, taken, now):
             gang = self._add(queue.pop(found[0], 1), found[1], now, sent=False)
             taken = self._taken(taken, gang.holds, 1)
             yield gang
+        self._formed = self._surveyed, shapes, queue.version, list(self.holds)
 
     def _next(
         self, queue: Queue, shapes: set[Needs], nodes: list[Node], taken: _Taken, now: float
@@ -157,9 +174,8 @@ class Gangs:
         for hold in holds:
             capacity = self.child_toward(hold.node).nodes[hold.node].capacity
             assert capacity
-            pairs = zip(taken.get(hold.node, (0, 0, 0)), capacity.demand(hold.needs), strict=True)
-            cores, gpus, memory = (have + sign * more for have, more in pairs)
-            taken[hold.node] = cores, gpus, memory
+            (cores, gpus, memory), more = taken.get(hold.node, (0, 0, 0)), capacity.demand(hold.needs)
+            taken[hold.node] = cores + sign * more[0], gpus + sign * more[1], memory + sign * more[2]
         return taken
 
     # Downwards.
@@ -173,9 +189,11 @@ class Gangs:
         for child in self._children.values():
             holds = lists.get(child, [])
             if holds or child.holds or child.reserved[0]:
-                taken = self._taken({}, holds, 1).values()
-                cores, gpus, memory = (sum(amounts[n] for amounts in taken) for n in range(3))
-                child.reserve((cores, gpus, memory))
+                if holds != self._reserved.get(child):
+                    taken = self._taken({}, holds, 1).values()
+                    cores, gpus, memory = (sum(amounts[n] for amounts in taken) for n in range(3))
+                    child.reserve((cores, gpus, memory))
+                    self._reserved[child] = holds
                 if child.audit is None and set(holds) != child.holds:
                     child.holds = set(holds)
                     child.send(Holds(holds))
@@ -190,7 +208,7 @@ def _choose(needs: Needs, nodes: list[Node], taken: _Taken) -> list[tuple[str, i
         capacity = node.capacity
         assert capacity
         cores, gpus, memory = taken.get(node.name, (0, 0, 0))
-        if cores:
+        if cores and not whole:
             left = max(0, capacity.cores - cores), max(0, (capacity.gpus * GPU - gpus) // GPU)
             capacity = Capacity(*left, max(0, capacity.memory - memory), site=capacity.site)
         free.append(None if (whole and cores) or (needs.only and node.name not in needs.only) else capacity)

@@ -91,7 +91,7 @@ class Launcher:
         self._steering = steering
         self._queue = steering.queue() if steering else Queue()
         if steering:
-            steering.watch(lambda: ((1, self._pool.capacity.amounts), self._pool.free))
+            steering.watch(lambda: (1, self._pool.capacity.amounts), lambda: self._pool.free)
         self._batcher = Batcher()
         self._slots: dict[int, _Slot] = {}
         self._serial = 0

@@ -65,9 +65,11 @@ class Steering:
         self._paths: Paths | None = None
         self._queues: list[RankedQueue] = []
         self._node = views.Node(node.name, self._size, self._free)
-        self._look: Callable[[], tuple[views.Size, Amounts]]
-        self._state: tuple[views.Size, Amounts] | None = None  # once the order has read it
-        self._reads_free = self._stale = self._revising = False
+        self._look_at_size: Callable[[], views.Size]
+        self._look_at_free: Callable[[], Amounts]
+        self._seen_size: views.Size | None = None  # once the order has read it, as is the next
+        self._seen_free: Amounts | None = None
+        self._stale = self._revising = False
         self._not_before = -math.inf
 
     def ask(self, kind: str, call: Callable[..., T], *args: object) -> T | None:
@@ -91,9 +93,15 @@ class Steering:
 
         return Router(self, self.routing, children) if self.routing else None
 
-    def watch(self, look: Callable[[], tuple[views.Size, Amounts]]) -> None:
-        """`look` gives the machine's nodes, and what they have free."""
-        self._look = look
+    def watch(self, size: Callable[[], views.Size], free: Callable[[], Amounts]) -> None:
+        self._look_at_size, self._look_at_free = size, free
+
+    def watch_children(self, children: Mapping[str, Child]) -> None:
+        each = children.values()
+        self.watch(
+            lambda: (sum([child.size[0] for child in each]), _add([child.size[1] for child in each])),
+            lambda: _add([child.free for child in each]),
+        )
 
     def follow(self, graph: Graph) -> None:
         """Only the root knows which tasks wait for which."""
@@ -112,9 +120,10 @@ class Steering:
 
     def revise(self, now: float) -> None:
         """Before the machine decides anything."""
-        if self._state and (state := self._look()) != self._state:
-            self._stale |= self._reads_free or state[0] != self._state[0]
-            self._state = state
+        if self._seen_size and self._seen_size != self._look_at_size():
+            self._stale, self._seen_size = True, None
+        if self._seen_free and self._seen_free != self._look_at_free():
+            self._stale, self._seen_free = True, None
         stale = self._stale or self.durations.revised or (self._paths and self._paths.is_outdated)
         if stale and not self._revising and now >= self._not_before:
             self._stale = self.durations.revised = False
@@ -151,12 +160,12 @@ class Steering:
     # Ranking.
 
     def _size(self) -> views.Size:
-        self._state = self._state or self._look()
-        return self._state[0]
+        self._seen_size = self._seen_size or self._look_at_size()
+        return self._seen_size
 
     def _free(self) -> Amounts:
-        self._state, self._reads_free = self._state or self._look(), True
-        return self._state[1]
+        self._seen_free = self._seen_free or self._look_at_free()
+        return self._seen_free
 
     def _seconds(self, block: Block) -> float:
         if block.template.estimate:
@@ -210,6 +219,11 @@ def routing_at(routings: Sequence[Routing], level: int) -> Routing:
     if not isinstance(routing, Routing):
         raise Nonsense(f"gave {routing!r} for the level below; expected a Routing")
     return routing
+
+
+def _add(amounts: list[Amounts]) -> Amounts:
+    cores, gpus, memory = map(sum, zip((0, 0, 0), *amounts, strict=True))
+    return cores, gpus, memory
 
 
 def _cut(block: Block, value_of: Callable[[Block], T]) -> list[tuple[Block, T]]:

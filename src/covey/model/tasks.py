@@ -155,6 +155,7 @@ class Template(Data):
     signal: tuple[int, float] | None = None  # which warns it, and how many seconds before its time is up
     when: When | None = None
     forecast: Forecast | None = None
+    reused: bool = False  # an earlier run did the work; if it is collected, a task's argument is its result
 
     @property
     def expected(self) -> float | None:

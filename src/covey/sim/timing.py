@@ -125,12 +125,12 @@ class Branch(Process):
             actions += handle(event, now)
         beats = 2 * costs.packet * len(self._heard) * bool(self.hop)
         if now >= self._next_beat:
+            self.busy += beats * ((now - self._next_beat) // self._beat)  # those that it slept through
             self._next_beat = now + self._beat
             for name, last in self._heard.items():
                 if self.children[name].last is last:  # Otherwise a packet is on its way, and no heartbeat passes that.
                     handle(e.ChildSent(m.Packet(name, last.epoch, last.session, last.sequence, [])), now)
             time += beats
-            self.busy += beats * self._doze / self._beat
         for action in (*actions, *handle(_DRAINED, now)):
             self._quiet_turns *= isinstance(action, e.Seek)
             if isinstance(action, e.SendDown):
