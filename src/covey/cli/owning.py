@@ -58,7 +58,7 @@ def attend(run: RunDir, *requests: Request) -> int:
             ending, interrupted = Closed("it was interrupted"), True
     assert isinstance(ending, Closed)
     tally = run.tally(run.latest(ROOT)[0])
-    if not interrupted and tally and tally.state == "done" and tally.done:
+    if not interrupted and tally and tally.state == "done" and (tally.done or tally.reused):
         say(f"{show_counts(tally)} in {show_duration(monotonic() - start)}")
         return 0
     from covey.cli.verdicts import give_verdict

@@ -57,6 +57,7 @@ class Graph:
         self.next_id = 1
         self.ended: RangeMap[State] = RangeMap()
         self.counts: Counter[State] = Counter()
+        self.reused = 0  # of those that are done
         self.blocked: RangeMap[Gate] = RangeMap()
         self._listeners: RangeMap[_Chain] = RangeMap()
         self._followers: RangeMap[_Chain] = RangeMap()

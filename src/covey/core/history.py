@@ -97,7 +97,9 @@ class History:
         for first, end, record in self.ended:
             counts[state_of(record.failure)] += end - first
         waiting = self.next_id - 1 - self.ended.size
-        return Tally(state, waiting, 0, counts["done"], counts["failed"], counts["cancelled"])
+        spans = [(first, end) for first, end, (block, _) in self.submitted if block.template.reused]
+        reused = sum(high - low for span in spans for low, high, _ in self.ended.get(*span))
+        return Tally(state, waiting, 0, counts["done"] - reused, counts["failed"], counts["cancelled"], reused)
 
     def _add_finished(self, record: Finished) -> None:
         for first, end, epoch in self.unproven.take(record.first, record.end):

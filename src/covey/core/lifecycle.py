@@ -185,6 +185,10 @@ class Lifecycle:
 
     def _admit(self, block: Block, tasks: Tasks, ready: Callable[[Block], None] | None = None) -> None:
         """Put new tasks behind a gate, or in the queue."""
+        if block.template.reused:
+            self.graph.reused += block.count
+            self._end(block, block.first, block.end, None, block.args if block.template.collect else None)
+            return
         needs = block.template.needs
         reason = self.prospects.why_unfit(needs, block.template.least_seconds)
         if reason := reason or (self._rations.why_unfit(needs) if needs.resources else None):

@@ -246,7 +246,8 @@ class Root:
     def _flush(self, state: RunState) -> None:
         self._below.flush(self._actions)
         counts, running = self._graph.counts, self._tasks.running.size if state == "running" else 0
-        tally = Tally(state, self._graph.live - running, running, counts["done"], counts["failed"], counts["cancelled"])
+        waiting, reused = self._graph.live - running, self._graph.reused
+        tally = Tally(state, waiting, running, counts["done"] - reused, counts["failed"], counts["cancelled"], reused)
         fleet = self._fleet
         if tally != self._tally or self._nodes_changed or fleet.changed:
             nodes = list(self._nodes.values()) if self._nodes_changed else None

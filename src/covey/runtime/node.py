@@ -65,7 +65,9 @@ class _Member:
 
         own, links, seat = self._own, self._links, self._seat
         node = Node(self._plan.name, "manager", os.uname().nodename, os.getpid(), own.parent, "up")
-        seat.machine = Manager(node, self._epoch, self._plan, own.settings, now(), service.steering_of(node, own.settings))
+        seat.machine = Manager(
+            node, self._epoch, self._plan, own.settings, now(), service.steering_of(node, own.settings)
+        )
         seat.performers = {
             SendUp: lambda action: links.send_up(action.packet),
             SendDown: links.send_down,

@@ -10,10 +10,23 @@ from covey.model.commands import name_of
 from covey.model.errors import RunError
 from covey.model.messages import Claim
 from covey.model.ranges import RangeMap
-from covey.model.records import Began, Ended, Finished, Record, Requeued, Submitted, Tally, Usage, state_of
+from covey.model.records import (
+    COMMAND,
+    Began,
+    CommandValue,
+    Ended,
+    Finished,
+    Record,
+    Requeued,
+    Submitted,
+    Tally,
+    Usage,
+    state_of,
+)
 from covey.model.tasks import Block
 from covey.store.journal import JournalReader
 from covey.store.rundir import RunDir
+from covey.system.channel import encode
 
 
 class TaskRow(Struct):
@@ -98,6 +111,9 @@ class Archive:
 
     def value(self, id: int) -> bytes | None:
         """The result of a task that has succeeded. A command that no client collected has none."""
+        if (submitted := self.history.submitted.at(id)) and (block := submitted[0]).template.reused:
+            silent = COMMAND + encode(CommandValue(id, block.epoch, "", (b"", b"")))
+            return block.args[id - block.first] if block.args and block.template.collect else silent
         ended, last = self.history.ended.at(id), self.last_attempt(id)
         if ended and not ended.failure and last and last[0] == ended.epoch:
             for record in last[1].reader.records(last[1].offset):
@@ -122,7 +138,7 @@ class Archive:
             if usage := found.usage and found.usage[at]:
                 row.cpu, row.memory = round(usage[0], 6), usage[1] or None
         if ended := self.history.ended.at(id):
-            row.state = state_of(ended.failure)
+            row.state = "reused" if block.template.reused else state_of(ended.failure)
             row.cause = ended.failure.cause if ended.failure and row.state == "failed" else None
         elif live and self.history.running.at(id):
             row.state = "running"
