@@ -5,6 +5,7 @@ the parser's events, because the library's composer recurses in C and deep nesti
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import yaml
@@ -13,7 +14,7 @@ from covey.formats.sources import line_at
 from covey.model import limits
 from covey.model.errors import InputError
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAGS = frozenset(
     f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "null", "seq", "map", "merge")
 )
@@ -59,8 +60,14 @@ class Node:
 
 
 def compose(text: str, file: str) -> Node:
+    with yaml_errors(text, file):
+        return _Composer(yaml.parse(text, LOADER), file).document()
+
+
+@contextmanager
+def yaml_errors(text: str, file: str) -> Iterator[None]:
     try:
-        return _Composer(yaml.parse(text, _LOADER), file).document()
+        yield
     except yaml.MarkedYAMLError as error:
         lines = text.split("\n")
         # An open quote or bracket is noticed only at the end of the file.

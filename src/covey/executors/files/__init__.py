@@ -1,0 +1,1 @@
+"""Tasks that declare files: their inputs, their outputs, and the record of both."""

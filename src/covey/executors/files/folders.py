@@ -1,0 +1,99 @@
+"""The folder in which a task finds its files, and where else they may be."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+from covey.executors.files.faults import Fault, quoted
+from covey.executors.files.transfers import join, transfer
+from covey.model.chores import Input, Setting
+from covey.store.catalog import Catalog, Copy, Record, key_of
+
+T = TypeVar("T")
+_PATIENCE = 5.0
+
+
+def await_sight(look: Callable[[], T | None], path: bytes, env: Mapping[bytes, bytes]) -> T | None:
+    """NFS remembers for a while that a file was not there. Listing its folder makes it ask again."""
+    if (found := look()) is not None:
+        return found
+    try:
+        patience = float(env.get(b"COVEY_FILE_WAIT", _PATIENCE))
+    except ValueError:
+        patience = _PATIENCE
+    start = time.monotonic()
+    while found is None and (waited := time.monotonic() - start) < patience:
+        time.sleep(0.01 + waited / 4)
+        with suppress(OSError):
+            os.listdir(os.path.dirname(path))
+        found = look()
+    return found
+
+
+def delivery_key(name: bytes) -> str:
+    return key_of("delivered", name)
+
+
+def sources_of(name: bytes, copy: Copy, setting: Setting, catalog: Catalog) -> list[str]:
+    """Every path and URL that may hold a file which covey has recorded, the nearest first."""
+    delivered = catalog.get(delivery_key(name))
+    copies = [copy, *(delivered.outputs.values() if delivered else ())]
+    paths = [each.path for each in copies] + [os.path.join(place.folder, name) for place in setting.places]
+    urls = [each.url for each in copies] + [join(place.url, name) for place in setting.places if place.url]
+    return [source for source in dict.fromkeys([*map(os.fsdecode, paths), *urls]) if source]
+
+
+class Folder:
+    def __init__(self, setting: Setting, env: Mapping[bytes, bytes]) -> None:
+        self.setting, self.env = setting, env
+        self.catalog = Catalog(setting.catalog)
+        self.site = env.get(b"COVEY_SITE", b"").decode(errors="replace")
+        self.place = next((place for place in setting.places if place.site == self.site), setting.places[0])
+
+    def path(self, name: bytes) -> bytes:
+        return os.path.join(self.place.folder, name)
+
+    def copy(self, name: bytes, sha256: str, foreign: bool = False) -> Copy:
+        """How other tasks can find a file that is here."""
+        place, path = self.place, self.path(name)
+        url = join(place.url, name) if place.url else ""
+        if place.private and not url:
+            url = f"sftp://{os.uname().nodename}{os.fsdecode(path)}"
+        return Copy(sha256, path, url, foreign)
+
+    def origin(self, file: Input) -> Record:
+        record = await_sight(lambda: self.catalog.get(file.origin), self.catalog.path(file.origin), self.env)
+        if record is None:
+            raise Fault("exit", f"has no record of {quoted(file.name)} in {quoted(self.catalog.folder)}; plan again")
+        return record
+
+    def bring(self, file: Input) -> str:
+        """Have an input here, as it was made. Give its digest, or "" if it is optional and there is none."""
+        path = self.path(file.name)
+        if not self.setting.scratch or not file.origin:
+            digest = await_sight(lambda: self.catalog.digest(path), path, self.env)
+            if digest is None:
+                raise Fault("exit", f"cannot read its input {quoted(file.name)}")
+            return digest
+        copy = self.origin(file).outputs.get(file.name)
+        if copy is None:
+            if file.optional:
+                return ""
+            raise Fault("exit", f"needs {quoted(file.name)}, an optional output that was not written")
+        if self.catalog.digest(path) != copy.sha256:
+            self.send(file.name, copy, os.fsdecode(path))
+        return copy.sha256
+
+    def send(self, name: bytes, copy: Copy, target: str, spare: str | None = None) -> None:
+        sources = sources_of(name, copy, self.setting, self.catalog)
+        try:
+            transfer(sources, target, copy.sha256, self.catalog, self.env, spare)
+        except Fault:
+            if os.path.exists(copy.path) and self.catalog.digest(copy.path) != copy.sha256:
+                raise
+            if not await_sight(lambda: os.path.exists(copy.path) or None, copy.path, self.env):
+                raise
+            if target != sources[0]:
+                transfer(sources[:1], target, copy.sha256, self.catalog, self.env, spare)

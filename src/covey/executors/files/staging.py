@@ -1,0 +1,66 @@
+"""The chores that move a workflow's files in and out, and clear them away."""
+
+import os
+from contextlib import suppress
+from itertools import count
+
+from covey.executors.files.folders import Folder, delivery_key
+from covey.executors.files.programs import delete
+from covey.executors.files.transfers import digest_of, filesystem, is_url, join, transfer, version_of
+from covey.model.chores import Input, StageIn, StageOut
+from covey.store.catalog import Copy, Record, key_of
+
+
+def stage_in(chore: StageIn, folder: Folder) -> None:
+    catalog, path = folder.catalog, folder.path(chore.name)
+    first, before = chore.sources[0], catalog.get(chore.key)
+    version = version_of(first, folder.env) if is_url(first) and not chore.sha256 else ""
+    digest = chore.sha256 or (None if is_url(first) else catalog.digest(os.fsencode(first)))
+    if version and before and before.version == version:
+        digest = before.outputs[chore.name].sha256
+    if not digest or catalog.digest(path) != digest:
+        digest = transfer(chore.sources, os.fsdecode(path), chore.sha256, catalog, folder.env)
+    if chore.executable:
+        os.chmod(path, os.stat(path).st_mode | 0o100)
+    catalog.put(chore.key, Record(outputs={chore.name: folder.copy(chore.name, digest)}, version=version))
+
+
+def stage_out(chore: StageOut, folder: Folder) -> None:
+    catalog, name, target = folder.catalog, chore.file.name, chore.target
+    copy = folder.origin(chore.file).outputs.get(name)
+    if copy is None:  # an optional output
+        return
+    if (there := digest_of(target, catalog, folder.env)) != copy.sha256:
+        ours = catalog.get(key_of("target", os.fsencode(target)))
+        spare = None if there is None or (ours and ours.command == there) else _unused_name(target, folder)
+        folder.send(name, copy, target, spare)
+        catalog.put(key_of("target", os.fsencode(target)), Record(command=copy.sha256))
+    delivered = Copy(copy.sha256, url=target) if is_url(target) else Copy(copy.sha256, os.fsencode(target))
+    catalog.put(delivery_key(name), Record(outputs={name: delivered}))
+
+
+def _unused_name(target: str, folder: Folder) -> str:
+    names = (f"{target}.~{number}~" for number in count(1))
+    return next(name for name in names if digest_of(name, folder.catalog, folder.env) is None)
+
+
+def remove(file: Input, folder: Folder) -> None:
+    """A copy that cannot be reached stays, since that harms no result."""
+    record = folder.catalog.get(file.origin)
+    copy = record.outputs.get(file.name) if record else None
+    if copy is None or copy.foreign:
+        return
+    if not folder.setting.scratch:
+        if folder.catalog.digest(folder.path(file.name)) == copy.sha256:
+            delete(folder.path(file.name))
+        return
+    places = folder.setting.places
+    urls = {join(place.url, file.name) for place in places if place.url and not os.path.isdir(place.folder)}
+    if copy.url and not os.path.lexists(copy.path):
+        urls.add(copy.url)
+    for path in {copy.path, *(os.path.join(place.folder, file.name) for place in places)}:
+        delete(path)
+    for url in urls:
+        with suppress(Exception):  # Each protocol has errors of its own.
+            system, there = filesystem(url, folder.env)
+            system.rm(there)

@@ -1,0 +1,90 @@
+"""What a task that has files does on its node. Journals store these: add fields at the end, with defaults.
+
+Such a task is a Command whose `setting` is an encoded Setting, and whose last value is an encoded list of chores.
+A file's name is relative to the folder of the place where the task runs.
+"""
+
+from covey.model.tasks import Data
+
+
+class Place(Data):
+    """Where a site keeps a workflow's files."""
+
+    site: str
+    folder: bytes
+    url: str = ""  # of the folder, for hosts that cannot see it
+    private: bool = False  # other hosts may not see it
+
+
+class Setting(Data):
+    """What the tasks of one plan have in common."""
+
+    catalog: bytes
+    plan: int  # when it was made, in nanoseconds
+    places: tuple[Place, ...]
+    scratch: bool = False  # the folders are covey's own, and tasks start in them
+
+
+class Input(Data):
+    name: bytes
+    origin: str = ""  # the key of the record that says where it is; none if it simply lies in the folder
+    optional: bool = False
+
+
+class Program(Data):
+    words: list[bytes] | None = None  # None: the command's own
+    env: tuple[tuple[bytes, bytes | None], ...] = ()
+    cwd: bytes | None = None
+    installed: tuple[str, str] | None = None  # the site and path, in the transformation catalog
+
+
+class Run(Data, tag="run"):
+    """Run a program, and record what it made of which inputs."""
+
+    label: str
+    key: str  # of its record
+    command: str  # a digest of all that it does, apart from its inputs
+    since: int  # the plan in which it last changed
+    inputs: list[Input]
+    outputs: list[bytes]
+    programs: dict[str, Program]  # by site; "" stands for any
+    streams: tuple[bytes | None, bytes | None, bytes | None] = (None, None, None)
+    optional: tuple[bytes, ...] = ()  # outputs that it need not write
+    checkpoints: tuple[bytes, ...] = ()  # outputs that its next attempt reads
+    after: tuple[int, ...] = ()  # earlier chores in its list that must have succeeded
+    cached: bool = False  # an earlier record will do, and holds what the program printed
+
+
+class StandIn(Data, tag="stand-in"):
+    """Take a program's time, and write small outputs, in the run directory."""
+
+    label: str
+    seconds: float
+    inputs: list[bytes]
+    outputs: list[bytes]
+
+
+class StageIn(Data, tag="stage-in"):
+    name: bytes
+    key: str
+    sources: list[str]  # paths and URLs, the best first
+    sha256: str = ""
+    executable: bool = False
+
+
+class Bring(Data, tag="bring"):
+    """Copy a file here from the site that has it."""
+
+    file: Input
+
+
+class StageOut(Data, tag="stage-out"):
+    file: Input
+    target: str
+
+
+class Remove(Data, tag="remove"):
+    file: Input
+
+
+Chore = Run | StandIn | StageIn | Bring | StageOut | Remove
