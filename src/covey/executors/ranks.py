@@ -9,7 +9,7 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from covey.executors import calls
@@ -17,9 +17,11 @@ from covey.executors.environment import share_of
 from covey.executors.relay import MARK
 from covey.executors.slate import DATA, FINISHED, Batch, Ready, Stopped, Stuck
 from covey.executors.worker import Lane, Worker, decode_order
+from covey.model.records import Usage
 from covey.model.tasks import Block, Failure
 from covey.store.results import GATHERED
 from covey.system.channel import encode, receive_blocking, send_blocking
+from covey.system.usage import WORTH_METERING
 
 _PATIENCE = 1.0  # seconds for which a rank that has failed waits for the others
 _SILENCE = 10.0  # seconds after which a rank stops waiting for what another host should do
@@ -80,19 +82,21 @@ class _Rank(Lane):
             if self._leads:
                 self.slate.times[0] = time.time()
             self._in_task.release()
-            outcome = self._call(batch, batch.blocks[0])
+            self.meter.start()
+            start, outcome = time.monotonic(), self._call(batch, batch.blocks[0])
+            usage = self.meter.read() if time.monotonic() - start >= WORTH_METERING else None
             if self._is_far:
                 for stream in self._streams:
                     os.write(stream, MARK)
             if not _await(self._own.Ibarrier().Test, _PATIENCE if isinstance(outcome, Failure) else float("inf")):
                 self._abort(outcome)
             self._in_task.acquire()
-            outcomes = self._own.gather(outcome, self._leader)
+            outcomes = self._own.gather((outcome, usage), self._leader)
             self.comm.Free()
             self.blocks = []
             if self._leads:
                 self._await_output()
-                send_blocking(self.reports, self._conclude(outcomes))
+                send_blocking(self.reports, self._conclude(*zip(*outcomes, strict=True)))
 
     def _await_output(self) -> None:
         due = 2 * (self._size - 1)
@@ -121,15 +125,17 @@ class _Rank(Lane):
             error.add_note(f"(on rank {self._rank} of {self._size})")
             return self.worker.describe(error)
 
-    def _conclude(self, outcomes: list[bytes | Failure]) -> Stopped:
+    def _conclude(self, outcomes: Sequence[bytes | Failure], usages: Sequence[Usage | None]) -> Stopped:
+        known = [each for each in usages if each]
+        usage = (sum(cpu for cpu, _ in known), max(peak for _, peak in known)) if known else None
         slate = self.slate
         slate.times[1] = time.time()
         if failure := next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None):
-            return Stopped(1, failure)
+            return Stopped(1, failure, usage)
         slate.memory.seek(DATA)
         slate.ends[1] = DATA + slate.memory.write(self.worker.values.shrink(GATHERED + encode(outcomes)))
         slate.control[FINISHED] = 1
-        return Stopped(1)
+        return Stopped(1, None, usage)
 
     def _abort(self, outcome: Any) -> None:
         """The others wait for this rank, and would for ever. Have the launcher end them all.
