@@ -29,10 +29,13 @@ def recorded(run: RunDir, foreknown: bool = False) -> Load:
         for row in archive.rows(first, end, live=False):
             if row.start is not None and row.end is not None:
                 seconds[row.id] = max(row.end - row.start, 1e-9)
-        after = (*submitted.after, *((id, 1) for id, _ in submitted.inputs))
+        spans = [*submitted.after, *((id, 1) for id, _ in submitted.inputs)]
+        clauses = block.template.when.clauses if block.template.when else ()
+        spans += [(each.first, each.count) for (each, *others) in clauses if not others and 0 < each.first < first]
+        after = tuple((-id, count) for id, count in spans)  # They are all in one submission, so they have no ids yet.
         for length, run_of in groupby(seconds[first:end], None if foreknown else bool):
             part = block.part(first, first + sum(1 for _ in run_of))
-            template = replace(block.template, cautious=False)
+            template = replace(block.template, cautious=False, when=None)
             if not length:
                 template = replace(template, needs=type(template.needs)(), estimate=1e-9)
             elif foreknown:
