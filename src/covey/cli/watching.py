@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from contextlib import suppress
 
 from rich.console import Console, Group
@@ -17,7 +18,7 @@ from covey.model.tasks import Failure
 from covey.model.text import clipped, last_lines, printable
 from covey.model.units import show_duration
 from covey.report.chronicle import Chronicle
-from covey.report.counts import count_tasks, read_nodes, show_counts
+from covey.report.counts import by_interest, count_tasks, read_nodes, show_counts, show_pilot
 from covey.report.loads import Loads
 from covey.store.archive import read_tally
 from covey.store.rundir import RunDir
@@ -25,6 +26,7 @@ from covey.store.rundir import RunDir
 _REDRAW = 0.5
 _KEPT = 12  # failures
 _STYLES = {"running": "cyan", "done": "green", "failed": "red", "stopped": "yellow"}
+_PILOT_STYLES = {"failed": "red", "ended": "dim"}
 
 
 def watch(run: RunDir) -> None:
@@ -75,6 +77,7 @@ class View:
         width, height = console.width, console.height - 1
         glyphs = Glyphs(console.options.ascii_only)
         lines = self._header(width, glyphs)
+        lines += self._pilots(max(2, height // 7))
         share = max(2, (height - len(lines)) // 5)
         failures, running = self._recent_failures(width), self._running()
         loads = self._loads.read() if self._loads else {}
@@ -97,6 +100,14 @@ class View:
             title.append(f" {'for' if tally.state == 'running' else 'after'} {show_duration(round(seconds))}")
         pace = self._pace.show(tally, time.monotonic()) if tally.state == "running" else ""
         return [title, _bar(tally, width - 36, glyphs).append(f"  {pace}"), Text(show_counts(tally))]
+
+    def _pilots(self, room: int) -> list[Text]:
+        pilots = by_interest(self._run.pilots())
+        lines = [Text(f"Pilot {show_pilot(pilot)}", _PILOT_STYLES.get(pilot.state, "")) for pilot in pilots[:room]]
+        if len(pilots) > room:
+            counts = Counter(pilot.state for pilot in pilots[room - 1 :])
+            lines[-1] = Text(f"Other pilots: {', '.join(f'{n:,} {state}' for state, n in counts.items())}", "dim")
+        return [Text(), *lines] if lines else []
 
     def _recent_failures(self, width: int) -> list[Text]:
         lines, chronicle = [], self._chronicle

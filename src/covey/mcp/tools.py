@@ -23,7 +23,7 @@ from covey.model.ranges import merge_spans
 from covey.model.records import Tally, state_of
 from covey.model.tasks import Span
 from covey.report.chronicle import Chronicle
-from covey.report.counts import describe_status, read_nodes
+from covey.report.counts import by_interest, describe_status, read_nodes
 from covey.report.listing import Selection
 from covey.report.page import make_report
 from covey.report.stories import tell_story
@@ -32,7 +32,7 @@ from covey.store.archive import read_tally
 PATIENCE = 20.0
 """Seconds for which a call waits by default. Clients commonly give up after 60."""
 
-_NODES = 50
+_NODES, _PILOTS = 50, 20
 Id = Annotated[int, Field(ge=1, description="A task's id")]
 Ids = Annotated[str, Field(description='Task ids, such as "7", "1-100" or "1,3,5-9"')]
 Cursor = Annotated[int, Field(ge=1, description="The `cursor` of the last reply, for the next page")]
@@ -70,7 +70,8 @@ class Tools:
         run = self._host.run
         tally = read_tally(run)
         nodes = sorted(read_nodes(run, tally), key=lambda node: node.state in ("up", "stopped"))
-        return {"dir": run.path, **describe_status(tally, nodes[:_NODES]), "node_count": len(nodes)}
+        pilots = [pilot.describe() for pilot in by_interest(run.pilots())[:_PILOTS]]
+        return {"dir": run.path, **describe_status(tally, nodes[:_NODES]), "node_count": len(nodes), "pilots": pilots}
 
     def tasks(
         self,

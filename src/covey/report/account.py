@@ -53,6 +53,7 @@ class Account:
         self._firsts = [piece.first for piece in self.pieces]
         self.stretches = list(self._split([*chronicle.finished, *chronicle.unfinished()]))
         self.failures: Counter[str] = Counter()  # attempts, by node
+        self.causes: Counter[str] = Counter()  # the same, by cause
         self.wasted = 0.0  # core seconds of attempts that did not succeed
         self.succeeded, self.failed = [0] * (BINS + 1), [0] * (BINS + 1)  # attempts that ended in each bin
         self._lay_out_nodes()
@@ -111,6 +112,7 @@ class Account:
                 if stretch.failure.cause != "cancelled":
                     self.failed[int(end)] += 1
                     self.failures[stretch.life.node] += 1
+                    self.causes[stretch.failure.cause] += 1
             elif int(start) == int(end):
                 self.succeeded[int(end)] += 0 if stretch.running else len(ends)
             elif not stretch.running:

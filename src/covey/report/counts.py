@@ -1,9 +1,10 @@
-"""A run's counts and nodes, from what its root publishes. No journal is read while that can be trusted."""
+"""A run's counts, nodes and pilots, from what its root publishes. No journal is read while that can be trusted."""
 
 from msgspec.structs import replace
 
 from covey.model.nodes import Node
-from covey.model.records import Tally
+from covey.model.records import Piloted, Tally
+from covey.model.text import clipped
 from covey.store.rundir import RunDir
 
 STATES = ("waiting", "running", "done", "failed", "cancelled", "reused")
@@ -26,6 +27,17 @@ def read_nodes(run: RunDir, tally: Tally) -> list[Node]:
     if tally.state == "running":
         return nodes
     return [node if node.state in ("lost", "sick") else replace(node, state="stopped") for node in nodes]
+
+
+def by_interest(pilots: list[Piloted]) -> list[Piloted]:
+    """Those that are not over first, then those that failed; of each, the newest first."""
+    return sorted(pilots[::-1], key=lambda pilot: (pilot.state == "ended", pilot.state == "failed"))
+
+
+def show_pilot(pilot: Piloted) -> str:
+    job, detail = pilot.describe()["job"], f": {pilot.detail}" if pilot.detail else ""
+    verb = "has" if pilot.state in ("ended", "failed") else "is"
+    return clipped(f"{pilot.name} ({pilot.site}{f', job {job}' if job else ''}) {verb} {pilot.state}{detail}", 400)
 
 
 def describe_status(tally: Tally, nodes: list[Node]) -> dict[str, object]:

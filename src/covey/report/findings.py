@@ -20,7 +20,10 @@ Finding = tuple[str, str]
 
 
 class Findings:
-    def __init__(self, account: Account, tally: Tally, groups: list[Group], chain: list[Link]) -> None:
+    def __init__(
+        self, account: Account, tally: Tally, groups: list[Group], chain: list[Link], idleness: Idleness
+    ) -> None:
+        self._idle = idleness
         self._account, self._tally, self._groups, self._chain = account, tally, groups, chain
         self._total = sum(account.cores) * account.axis.step
         self._unit = f"core-{time_unit(self._total)[0]}"
@@ -39,12 +42,13 @@ class Findings:
         tally, account = self._tally, self._account
         if own := [group for group in self._groups if group.cause != "dependency"]:
             count, (id, failure) = sum(group.count for group in own), next(iter(own[0].examples.values()))
-            most = "" if count == 1 else ", all alike" if len(own) == 1 else f", {own[0].count:,} of them alike"
+            alike = "each" if len(own) == 1 else f"{own[0].count:,} of them"
+            who = f"Task {id} failed" if count == 1 else f"{show_count(count)} failed, {alike} as task {id} did"
             followers = sum(group.count for group in self._groups) - count
             yield (
-                f"{show_count(count)} failed{most} ({failure.cause}): task {id}, {clipped(failure.detail, 120)}."
+                f"{who} ({failure.cause}): {clipped(failure.detail, 120).rstrip('.')}."
                 + (f" That kept {show_count(followers)} from running." if followers else ""),
-                f"`covey why {id}` tells its story, and `covey resume` tries them again.",
+                f"`covey why {id}` tells its story, and `covey resume` retries what failed.",
             )
         if tally.state == "stopped" and tally.waiting:
             yield f"The run stopped with {show_count(tally.waiting)} still to run.", "`covey resume` goes on with them."
@@ -57,7 +61,7 @@ class Findings:
             yield f"{self._of_cores(account.wasted)} went to attempts that failed or were stopped.", ""
 
     def _idleness(self) -> Iterator[Finding]:
-        account, idleness = self._account, Idleness(self._account)
+        account, idleness = self._account, self._idle
         notable = [each for each in idleness.seconds.items() if each[1] >= _NOTABLE * self._total]
         better = self._better_order() if any(reason != "empty" for reason, _ in notable) else None
         for reason, seconds in sorted(notable, key=lambda each: -each[1]):
@@ -70,7 +74,7 @@ class Findings:
         chain, seconds = self._chain, account.axis.seconds
         if len(chain) > 1 and chain[-1].length > seconds / 2:
             yield (
-                f"A chain of {show_count(len(chain))} ran for {show_time(chain[-1].length)} of {show_time(seconds)}.",
+                f"A chain of {show_count(len(chain))} took {show_time(chain[-1].length)} of {show_time(seconds)}.",
                 "No number of nodes makes the run shorter than that.",
             )
 
@@ -80,7 +84,7 @@ class Findings:
             mean = sum(sum(kind.durations) for kind in self._account.kinds) / (count or 1)
             if count and mean < 0.005:
                 return f"between tasks, which took only {show_time(mean)} on average", "Give each task more to do."
-            return "while tasks were ready", "They did not fit the free cores, or lacked GPUs, memory or resources."
+            return "while tasks were ready", "Their workers were starting, or they needed more than was free."
         if reason == "blocked":
             return "while tasks waited for their dependencies", ""
         if reason == "empty":
@@ -90,7 +94,10 @@ class Findings:
             return "because there were too few tasks at a time", "Submit more at once, or use fewer cores."
         name = clipped(self._account.chronicle.name(stragglers[0].first), 60)
         took = show_time(stragglers[0].ends[0] - stragglers[0].start)
-        return f"behind {show_count(len(stragglers), 'long task')}", f"The longest, {name}, took {took}."
+        return (
+            f"behind {show_count(len(stragglers), 'long task')}",
+            f"The longest was task {stragglers[0].first} ({name}), at {took}.",
+        )
 
     def _better_order(self) -> Finding | None:
         run = self._account.chronicle.run
@@ -114,7 +121,7 @@ class Findings:
         if total := sum(account.gpus):
             idle = 1 - sum(summed(account.busy_gpus.values())) / total
             if idle > 2.5 * _NOTABLE:
-                yield f"No task held the GPUs for {show_share(idle)} of their time.", ""
+                yield f"The GPUs were idle for {show_share(idle)} of their time.", ""
 
     def _requests(self) -> Iterator[Finding]:
         said: Counter[str] = Counter()
@@ -125,9 +132,10 @@ class Findings:
             if used is not None and kind.cores > 1 and used < kind.cores / 2 and said["cores"] < 2:
                 said["cores"] += 1
                 yield (
-                    f"{name} held {kind.cores} cores and used {used:.1f}.",
+                    f"Tasks of {name} held {kind.cores} cores each, and used {used:.2g}.",
                     "Ask for fewer, and more will run at once.",
                 )
             if 0 < kind.peak_memory < memory / 4 and said["memory"] < 2:
                 said["memory"] += 1
-                yield f"{name} asked for {show_size(memory)} of memory and used {show_size(kind.peak_memory)}.", ""
+                peak = show_size(kind.peak_memory)
+                yield f"Tasks of {name} asked for {show_size(memory)} of memory, and used at most {peak}.", ""

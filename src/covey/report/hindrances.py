@@ -15,7 +15,8 @@ from covey.model.teams import count_slots
 from covey.model.text import clipped, printable, show_count
 from covey.model.units import show_duration, show_size
 from covey.report.chronicle import Chronicle, Stretch, holdings
-from covey.report.gates import unmet
+from covey.report.counts import by_interest, show_pilot
+from covey.report.gates import holdups, unmet
 from covey.report.kinds import show_needs
 from covey.report.loads import Loads
 
@@ -46,6 +47,9 @@ class Hindrances:
             yield f"{subject} has been running on {stretch.life.node} for {self._age(stretch)}."
         else:
             block = next(self._history.blocks(id, id + 1))[0]
+            if held := [*holdups(block, self._history, self._chronicle.now)]:
+                yield from (f"{subject} {each}" for each in held)
+                return
             first, *others = [*self._resources(block)] or [*self._pilots(block)] or [*self._room(block)]
             yield f"{subject} {first}"
             yield from others
@@ -81,11 +85,10 @@ class Hindrances:
         asks = printable(show_needs(needs))
         if count_slots(needs, Counter(node.capacity for node in nodes if node.capacity and node.state == "up")):
             asks += f" for {show_duration(block.template.least_seconds)}"
-        pilots = [pilot for pilot in reversed(self._history.pilots.values()) if needs.site in ("", pilot.site)]
+        pilots = [pilot for pilot in self._history.pilots.values() if needs.site in ("", pilot.site)]
         yield f"waits for {'a pilot' if pilots else 'a node'}: none that is up can give it {asks}."
-        for pilot in sorted(pilots, key=lambda pilot: pilot.state in ("ended", "failed"))[:_SHOWN]:
-            job, detail = f", job {pilot.job}" if pilot.job else "", f": {pilot.detail}" if pilot.detail else ""
-            yield clipped(f"  pilot {pilot.name} ({pilot.spec}{job}) is {pilot.state}{detail}", 400)
+        for pilot in by_interest(pilots)[:_SHOWN]:
+            yield f"  pilot {show_pilot(pilot)}"
         for node in [node for node in nodes if node.capacity and node.state not in ("up", "stopped")][:_SHOWN]:
             yield f"  node {node.name} is {node.state}"
 
@@ -137,13 +140,13 @@ class Hindrances:
             )
             yield "With an `estimate` that ends before that task can start, it would pass."
         else:
-            yield "is ready, and there is room for it: it is on its way to a node."
+            yield "is ready, and waits its turn. Cores look free while their workers start, and between quick tasks."
         if count := sum(each.count for each in ahead):
             yield f"By priority and id, {show_count(count, 'ready task')} {'is' if count == 1 else 'are'} ahead of it."
 
     def _ahead(self, block: Block) -> Iterator[Block]:
         """Ready tasks that the default order starts first."""
-        history = self._history
+        history, now = self._history, self._chronicle.now
 
         def key(block: Block) -> tuple[float, int, int]:
             return -block.template.priority, -block.template.level, block.first
@@ -151,7 +154,7 @@ class Hindrances:
         for gap in history.ended.gaps(1, history.next_id):
             for span in history.running.gaps(*gap):
                 for other, tasks in history.blocks(*span):
-                    if key(other) < key(block) and not unmet(tasks, history):
+                    if key(other) < key(block) and not (unmet(tasks, history) or any(holdups(other, history, now))):
                         inside = other.first < block.first < other.end
                         yield other.part(other.first, block.first) if inside else other
 

@@ -20,11 +20,19 @@ from covey.report.findings import Finding, Findings
 from covey.report.kinds import Kind, show_needs
 from covey.report.markup import table, tag
 from covey.report.series import summed
-from covey.report.waits import Chains, Link
+from covey.report.waits import Chains, Idleness, Link
 from covey.store.archive import read_tally
 from covey.store.rundir import RunDir
 
 _KINDS, _GROUPS, _LINKS = 30, 20, 20
+_SHARES = {
+    "worked": "tasks",
+    "failed": "failed attempts",
+    "ready": "idle, tasks ready",
+    "blocked": "idle, dependencies",
+    "tail": "idle, last tasks",
+    "empty": "idle, no task",
+}
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
@@ -41,7 +49,8 @@ def _make(run: RunDir) -> tuple[str, list[Finding]]:
     account = Account(chronicle)
     groups = group_failures(chronicle.history, [(1, chronicle.history.next_id)])
     chain = Chains(account).longest()
-    findings = list(Findings(account, tally, groups, chain))
+    idleness = Idleness(account)
+    findings = list(Findings(account, tally, groups, chain, idleness))
     title = f"covey: {printable(os.path.basename(run.path))}"
     head = tag(
         "head",
@@ -56,8 +65,9 @@ def _make(run: RunDir) -> tuple[str, list[Finding]]:
     if findings:
         body.append(tag("ul", *map(_finding, findings), class_="findings"))
     if account.stretches:
-        body.extend([*_use(account), *_kinds(account.kinds[:_KINDS], len(account.kinds)), *_path(account, chain)])
-    body.extend([*_failures(chronicle, groups), *_pilots(chronicle)])
+        body.extend([*_shares(account, idleness), *_use(account)])
+        body.extend([*_kinds(account.kinds[:_KINDS], len(account.kinds)), *_path(account, chain)])
+    body.extend([*_failures(account, groups), *_pilots(chronicle)])
     return f"<!doctype html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', method='html')}", findings
 
 
@@ -93,6 +103,19 @@ def _swatch(style: str, name: str) -> Element:
 
 def _named(kind: Kind) -> Element:
     return _swatch(charts.colour(kind), kind.name)
+
+
+def _shares(account: Account, idleness: Idleness) -> Iterator[Element]:
+    total = sum(account.cores) * account.axis.step
+    worked = total - sum(idleness.seconds.values())
+    wasted = min(account.wasted, worked)
+    seconds = {"worked": worked - wasted, "failed": wasted, **idleness.seconds}
+    parts = [(style, _SHARES[style], amount / total) for style, amount in seconds.items() if amount > total / 400]
+    yield tag("h2", f"Where the core-{time_unit(total)[0]} went")
+    bars = (tag("b", class_=style, style=f"flex:{share:.4f}", title=name) for style, name, share in parts)
+    yield tag("div", *bars, class_="shares")
+    legend = (_swatch(style, f"{show_share(share)} {name}") for style, name, share in parts)
+    yield tag("p", *legend, class_="legend soft")
 
 
 def _use(account: Account) -> Iterator[Element]:
@@ -190,9 +213,13 @@ def _path(account: Account, chain: list[Link]) -> Iterator[Element]:
     )
 
 
-def _failures(chronicle: Chronicle, groups: list[Group]) -> Iterator[Element]:
-    if groups:
+def _failures(account: Account, groups: list[Group]) -> Iterator[Element]:
+    chronicle = account.chronicle
+    if groups or account.causes:
         yield tag("h2", "Failures by cause")
+    if account.causes:
+        causes = ", ".join(f"{count:,} {cause}" for cause, count in account.causes.most_common())
+        yield _note(f"Attempts that failed, with those that were retried: {causes}.")
     for group in groups[:_GROUPS]:
         yield tag("h3", f"{group.cause}: {show_count(group.count)} ", tag("span", group.ids, class_="soft"))
         for id, failure in group.examples.values():
@@ -207,5 +234,5 @@ def _failures(chronicle: Chronicle, groups: list[Group]) -> Iterator[Element]:
 def _pilots(chronicle: Chronicle) -> Iterator[Element]:
     if pilots := list(chronicle.history.pilots.values())[-100:]:
         yield tag("h2", "Pilots")
-        rows = ([clipped(cell, 300) for cell in (p.name, p.spec, p.job, p.state, p.detail)] for p in pilots)
-        yield table(["pilot", "spec", "job", "state", "detail"], rows)
+        fields = "name", "spec", "job", "state", "detail"
+        yield table(fields, ([clipped(pilot.describe()[field], 300) for field in fields] for pilot in pilots))

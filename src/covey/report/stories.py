@@ -1,15 +1,17 @@
 """One task's story: what it is, each attempt at it, and how it ended or why it waits."""
 
-import time
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from covey.model.conditions import show_clauses
 from covey.model.ids import existing, show_spans
 from covey.model.records import state_of
-from covey.model.tasks import Failure
+from covey.model.tasks import Failure, Template
 from covey.model.text import clipped, last_lines, printable
 from covey.model.units import show_duration, show_size
 from covey.report.chronicle import Chronicle, Stretch
-from covey.report.gates import dependencies
+from covey.report.gates import dependencies, show_clock
 from covey.report.hindrances import Hindrances
 from covey.report.kinds import show_needs
 
@@ -28,8 +30,12 @@ def tell_story(chronicle: Chronicle, id: int) -> Iterator[str]:
         key: show_duration(value) for key in ("estimate", "timeout", "stall") if (value := getattr(template, key))
     }
     asks = [printable(show_needs(chronicle.needs(id))), *(f"{key}={value}" for key, value in limits.items() if value)]
-    after = f", after {show_spans(spans)}" if (spans := dependencies(tasks)) else ""
-    yield f"{_clock(chronicle.submitted_at(id))}  submitted with {', '.join(asks)}{after}"
+    if spans := dependencies(replace(tasks, template=Template())):
+        asks.append(f"after {show_spans(spans)}")
+    if when := template.when:
+        asks += [show_clauses(when.clauses)] * bool(when.clauses)
+        asks += [f"deadline {show_clock(when.deadline)}"] if when.deadline else []
+    yield f"{show_clock(chronicle.submitted_at(id))}  submitted with {', '.join(asks)}"
     found = (each for each in (*chronicle.finished, *chronicle.unfinished()) if each.first <= id < each.end)
     attempts = sorted((each.part(id, id + 1) for each in found), key=lambda each: (each.epoch, each.start))
     if len(attempts) > _ATTEMPTS:
@@ -39,17 +45,13 @@ def tell_story(chronicle: Chronicle, id: int) -> Iterator[str]:
         yield from _attempt(attempt, counts=attempt.epoch == (ended.epoch if ended else block.epoch))
     if ended and ended.failure and not (attempts and attempts[-1].failure == ended.failure):
         at = next((at for at, verdict in reversed(chronicle.verdicts) if verdict is ended), chronicle.now)
-        yield f"{_clock(at)}  {_outcome(ended.failure)}"
+        yield f"{show_clock(at)}  {_outcome(ended.failure)}"
         if ended.failure.cause == "dependency":
             yield from _origin(chronicle, id)
     if not ended and block.template.needs.memory != chronicle.needs(id).memory:
         yield f"It now asks for memory={show_size(block.template.needs.memory)}."
     if row.state == "waiting":
         yield from Hindrances(chronicle).explain(id)
-
-
-def _clock(at: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
 def _outcome(failure: Failure) -> str:
@@ -67,7 +69,7 @@ def _attempt(attempt: Stretch, counts: bool) -> Iterator[str]:
     else:
         success = "succeeded" if counts else "succeeded, but too late to count"
         story = f"ran for {took}, and {_outcome(attempt.failure) if attempt.failure else success}"
-    yield f"{_clock(attempt.start)}  attempt {attempt.attempt} on {nodes or attempt.life.node} {story}"
+    yield f"{show_clock(attempt.start)}  attempt {attempt.attempt} on {nodes or attempt.life.node} {story}"
     if attempt.failure:
         yield from (f"    | {line}" for line in last_lines(attempt.failure.stderr))
 

@@ -19,11 +19,11 @@ import msgspec
 from covey.cli.parsing import Parser
 from covey.cli.terminal import emit, is_terminal, show_path
 from covey.model.nodes import Node
-from covey.report.counts import NODE_FIELDS, describe_status, read_nodes, show_counts
+from covey.report.counts import NODE_FIELDS, by_interest, describe_status, read_nodes, show_counts, show_pilot
 from covey.store.archive import read_tally
 from covey.store.rundir import RunDir
 
-_ROWS = 20
+_ROWS, _PILOTS = 20, 5
 
 
 def configure(parser: Parser) -> None:
@@ -44,7 +44,8 @@ def perform(args: Namespace) -> int:
         emit([msgspec.json.encode(describe_status(tally, read_nodes(run, tally))).decode()])
     else:
         tally = read_tally(run)
-        emit([f"{show_path(run.path)}: {tally.state}", show_counts(tally), *_table(read_nodes(run, tally))])
+        pilots = [f"Pilot {show_pilot(pilot)}" for pilot in by_interest(run.pilots())[:_PILOTS]]
+        emit([f"{show_path(run.path)}: {tally.state}", show_counts(tally), *pilots, *_table(read_nodes(run, tally))])
     return 0
 
 
