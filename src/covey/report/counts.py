@@ -31,7 +31,7 @@ def read_nodes(run: RunDir, tally: Tally) -> list[Node]:
 
 def by_interest(pilots: list[Piloted]) -> list[Piloted]:
     """Those that are not over first, then those that failed; of each, the newest first."""
-    return sorted(pilots[::-1], key=lambda pilot: (pilot.state == "ended", pilot.state == "failed"))
+    return sorted(pilots, key=lambda pilot: (pilot.state != "ended", pilot.state != "failed"))[::-1]
 
 
 def show_pilot(pilot: Piloted) -> str:
