@@ -18,7 +18,7 @@ from covey.mcp.functions import Functions
 from covey.mcp.hosting import Host
 from covey.mcp.pages import Reply, describe_outcomes, describe_task, page_of, read_output
 from covey.model.errors import InputError, unknown
-from covey.model.ids import existing, parse_ids, show_spans
+from covey.model.ids import existing, parse_ids, show_span, show_spans
 from covey.model.ranges import merge_spans
 from covey.model.records import Tally, state_of
 from covey.model.tasks import Span
@@ -178,9 +178,9 @@ class Tools:
 
     def _view(self, function: Callable[..., Any], options: dict[str, Any]) -> View:
         ensemble = self._host.ensemble()
-        if "after" in options:
-            spans = existing(parse_ids([options["after"]]), Chronicle(self._host.run).history.next_id)
-            options["after"] = [ensemble.future(id) for span in spans for id in range(*span)]
+        if after := options.pop("after", None):
+            spans = existing(parse_ids([after]), Chronicle(self._host.run).history.next_id)
+            options["after"] = [show_span(*span) for span in spans]
         return ensemble.options(**getattr(function, "options", {}) | options)
 
     def tool_for(self, function: Callable[..., Any]) -> Callable[..., Any]:
