@@ -31,6 +31,7 @@ class Findings:
     def __iter__(self) -> Iterator[Finding]:
         yield from self._outcome()
         if self._account.stretches:
+            yield from self._queueing()
             yield from self._idleness()
             yield from self._gpus()
             yield from self._requests()
@@ -59,6 +60,12 @@ class Findings:
                 yield f"{count:,} of {failures.total():,} failed attempts were on one of {nodes:,} nodes, {node}.", ""
         if account.wasted > _NOTABLE / 2 * self._total:
             yield f"{self._of_cores(account.wasted)} went to attempts that failed or were stopped.", ""
+
+    def _queueing(self) -> Iterator[Finding]:
+        axis, chronicle = self._account.axis, self._account.chronicle
+        waited = axis.start - chronicle.submitted_at(1)
+        if chronicle.history.pilots and waited > _NOTABLE * axis.seconds:
+            yield f"The run waited {show_time(waited)} for its first node.", "The charts begin when that came."
 
     def _idleness(self) -> Iterator[Finding]:
         account, idleness = self._account, self._idle

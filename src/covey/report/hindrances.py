@@ -85,7 +85,7 @@ class Hindrances:
         asks = printable(show_needs(needs))
         if count_slots(needs, Counter(node.capacity for node in nodes if node.capacity and node.state == "up")):
             asks += f" for {show_duration(block.template.least_seconds)}"
-        pilots = [pilot for pilot in self._history.pilots.values() if needs.site in ("", pilot.site)]
+        pilots = [pilot for pilot in self._chronicle.run.pilots() if needs.site in ("", pilot.site)]
         yield f"waits for {'a pilot' if pilots else 'a node'}: none that is up can give it {asks}."
         for pilot in by_interest(pilots)[:_SHOWN]:
             yield f"  pilot {show_pilot(pilot)}"

@@ -1,0 +1,28 @@
+import socket
+from pathlib import Path
+
+import joblib
+from support import covey as command
+from support import wait_for
+
+import covey
+
+
+def test_joblib_spans_a_pilot_that_was_still_queued_and_the_views_say_why(cluster):
+    def meet(number):
+        Path(f"here-{number}").touch()
+        wait_for(lambda: len(list(Path().glob("here-*"))) == 8)
+        return socket.gethostname()
+
+    blocker = cluster.run("sbatch", "--parsable", "-N4", "--exclusive", "--wrap", "sleep 600").strip()
+    with covey.Ensemble(dir="run", pilots=["slurm:nodes=2,walltime=10m"]) as ens:
+        with joblib.parallel_config(backend=ens.joblib()):
+            hosts = joblib.Parallel(return_as="generator")(map(joblib.delayed(meet), range(8)))
+            try:
+                cluster.until(lambda: "is queued: Resources" in command("status", "--dir", "run").stdout)
+                story = command("why", 8, "--dir", "run").stdout
+            finally:
+                cluster.run("scancel", blocker)
+            assert len(set(hosts)) == 2 and joblib.effective_n_jobs(-1) == 8
+        assert "It waits for a pilot" in story and "is queued: Resources" in story
+    assert "for its first node" in command("report", "--dir", "run").stderr
