@@ -1,13 +1,18 @@
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 _TESTBED = [sys.executable, Path(__file__).with_name("testbed")]
+_DAEMONS = re.compile(
+    r"munged|sshd: /usr|.*scriptd|slurm(d|ctld|dbd)\b|mariadbd|ps -wweo|\S+ \S*/testbed(/boot.sh| on) "
+)
 
 
 class Cluster:
@@ -23,7 +28,7 @@ class Cluster:
 
     def on(self, node, *words):
         """The same on a node, even one that is cut off."""
-        return self.run(*_TESTBED, "on", node, *words)
+        return self.run(*_TESTBED, "on", node, *words, cwd="/")
 
     def cut(self, node):
         self.run(*_TESTBED, "cut", node)
@@ -43,6 +48,36 @@ class Cluster:
     def jobs(self):
         return self.run("squeue", "--noheader", "--format=%i").split()
 
+    def sbatch(self, line, *options):
+        """What a job prints that runs this shell line. It must succeed."""
+        Path("job.out").unlink(missing_ok=True)
+        # `sbatch --wait` looks at the job ever more rarely.
+        script = f"{line}\necho $? > job.status.new; mv job.status.new job.status"
+        Path("job.sh").write_text(f"#!/bin/bash\n{script}\n")
+        self.run("sbatch", "--output=job.out", *options, "job.sh")
+        self.until(lambda: os.path.exists("job.status") or not self.jobs())
+        output, status = Path("job.out").read_text(), Path("job.status")
+        assert status.exists() and status.read_text() == "0\n", output
+        status.unlink()
+        return output
+
+    def strays(self):
+        """The processes on hosts that are on, other than daemons and the test's own."""
+        mine = {os.getpid(), *(process.pid for process in psutil.Process().parents())}
+        found = []
+        for host in (host for host, state in self.states().items() if state != "off"):
+            for line in self.on(host, "ps", "-wweo", "pid=,stat=,args=").splitlines():
+                pid, state, command = line.split(None, 2)
+                if not (_DAEMONS.match(command) or state[0] == "Z" or (host == "head" and int(pid) in mine)):
+                    found.append(f"{host}: {command}")
+        return found
+
+    def await_nothing_left(self):
+        self.until(lambda: not self.jobs())
+        deadline = time.monotonic() + 30
+        while strays := self.strays():
+            assert time.monotonic() < deadline, strays
+
     def until(self, condition, timeout=90):
         deadline = time.monotonic() + timeout
         while not (value := condition()):
@@ -57,6 +92,7 @@ def cluster(tmp_path, monkeypatch):
     if "COVEY_TESTBED" not in os.environ or socket.gethostname() != "head":
         pytest.skip("needs the test bed: run `make test-cluster` as root")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=":")
     cluster = Cluster()
     yield cluster
     cluster.run("scancel", "--me")

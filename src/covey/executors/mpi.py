@@ -13,8 +13,7 @@ from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
-from covey.core.events import Booking
-from covey.executors.environment import ALL_MASKS, Env, cpus_of, gpu_mask, share_of
+from covey.executors.environment import ALL_MASKS, Env, gpu_mask, share_of
 from covey.executors.flavours import Library, Mpiexec, Search, agree, find_mpiexec, library_of, mpiexec_at, srun_plugins
 from covey.model.errors import InputError
 from covey.model.nodes import Capacity, Hardware
@@ -94,14 +93,6 @@ def launch_ranks(
     if _is_warm(job) and apart:
         command = [*python_command("covey.executors.relay"), *command]
     return list(map(os.fsencode, command)), {os.fsencode(name): os.fsencode(value) for name, value in names.items()}
-
-
-def mpi_command(
-    words: list[bytes], env: Env, template: Template, booking: Booking, hardware: Hardware, pin: bool
-) -> tuple[list[bytes], Env]:
-    gpus = tuple(hardware.gpus[n] for n in booking.gpus)
-    member = Member("", "", template.needs.ranks, len(booking.cores), cpus_of(hardware, booking), gpus, hardware.vendor)
-    return launch_ranks(words, env, template, [member], None, pin)
 
 
 def is_step_limit(stderr: bytes) -> bool:

@@ -93,6 +93,11 @@ class RunDir:
             raise InputError(f"no run under {os.path.abspath(HOME)}; start one, or name it with --dir")
         run = cls(path)
         if not os.path.exists(run / "run.json"):
+            if os.path.exists(run / "depot"):
+                raise InputError(
+                    f"{os.uname().nodename} does not share the run directory, so its tasks cannot reach the run; "
+                    "send this task to a site that does, with the option `site`"
+                )
             raise InputError(f"{run.path} is not a run directory that you can read")
         run.setup()
         return run
