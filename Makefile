@@ -1,5 +1,7 @@
 # Every target sets up what it needs in .venv. Only test-cluster needs root. ARGS goes to the program that is run.
 PYTHON ?= python3
+# Tests spend much of their time waiting, so there is one more of them than cores.
+JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -12,7 +14,7 @@ demo: .venv/has-demo
 	$(BIN)/python examples/demo/helium.py --workers 2 $(ARGS)
 
 test: .venv/has-test
-	$(BIN)/python -m pytest --ignore tests/cluster $(ARGS)
+	$(BIN)/python -m pytest --ignore tests/cluster -n $(JOBS) --dist worksteal $(ARGS)
 
 test-cluster: .venv/has-test
 	$(BIN)/python tests/cluster/testbed once $(BIN)/python -m pytest tests/cluster $(ARGS)

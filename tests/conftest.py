@@ -1,6 +1,7 @@
 import compileall
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,8 @@ import covey
 def pytest_sessionstart():
     # Every run starts several processes. Under PYTHONDONTWRITEBYTECODE each would compile covey anew.
     compileall.compile_dir(Path(covey.__file__).parent, quiet=2)
+    # A background job starts with SIGINT ignored, and would pass that on to the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

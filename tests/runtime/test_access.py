@@ -33,7 +33,7 @@ def test_a_peer_without_the_key_is_refused_before_anything_is_decoded(tree, pare
         if key == "another":  # It even knows the server's public key.
             peer.curve_publickey, peer.curve_secretkey = zmq.curve_keypair()
             peer.curve_serverkey = zmq.curve_public(z85.encode(tree.secret("parent")))
-        peer.connect(tree.latest(parent)[1].address)
+        peer.connect(f"tcp://{tree.latest(parent)[1].address}")
         peer.send(b"\xc1 would crash a decoder")
         peer.send(encode(Packet("n1", 99, 1, 1, [Hello()])))
         events = []

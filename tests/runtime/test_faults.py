@@ -165,9 +165,9 @@ OWNER = """
 
     with covey.Ensemble(pilots=[sys.argv[1]], dir="run") as ens:
         futures = [ens.submit(work, n) for n in range(12)]
-        ens.submit(lambda *found: print(sum(found)), *futures).id
-        open("submitted", "w").close()
-        ens.submit(int).result()
+        total = ens.submit(lambda *found: print(sum(found)), *futures)
+        print(total.id, file=open("submitted", "w"))
+        total.result()
 """
 
 
