@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import platform
+import re
 import shutil
 import signal
 import subprocess
@@ -24,6 +25,7 @@ from rows import LABELS, ROWS, Figure
 _HERE = Path(__file__).resolve().parent
 _PATH = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 _PACKAGES = {"covey": "covey", "ray": "ray", "parsl": "parsl", "dask": "distributed"}
+_PAGE, _MARK = _HERE.parent / "docs/performance.md", "<!-- make bench -->\n"
 _PATIENCE = 240  # seconds for one trial
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -115,20 +117,28 @@ def _cells(row, results):
     shown = verdict = ""
     if None not in (ours := value(row.covey), base := value(row.base)):
         ratio = ours / base
-        shown, verdict = f"{ratio:.3g}", "met" if (ratio >= row.target if higher else ratio <= row.target) else "missed"
+        shown = f"{ratio:.3g}"
+        if row.target:
+            verdict = "met" if (ratio >= row.target if higher else ratio <= row.target) else "missed"
     peers = ", ".join(labelled(peer) for peer in row.peers if peer.trial in results)
-    target = f"{'≥' if higher else '≤'} {row.target:.3g}"
+    target = f"{'≥' if higher else '≤'} {row.target:.3g}" if row.target else ""
     return row.title, text(row.covey), labelled(row.base), shown, target, verdict, peers
 
 
-def _print_table(rows, results):
+def _table(rows, results):
     header = ("work", "covey", "against", "ratio", "target", "result", "other peers")
-    for cells in (header, ["---"] * len(header), *(_cells(row, results) for row in rows)):
-        print(f"| {' | '.join(cells)} |")
+    grid = (header, ["---"] * len(header), *(_cells(row, results) for row in rows))
+    lines = "".join(f"| {' | '.join(cells)} |\n" for cells in grid)
     ran = dict.fromkeys(trial.contestant for trial in results)
     versions = "".join(f", {LABELS[name]} {_version(name)}" for name in ran if name in _PACKAGES)
-    cores = len(os.sched_getaffinity(0))
-    print(f"\n{WORKERS} workers on {cores} cores ({platform.machine()}), Python {platform.python_version()}{versions}.")
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()})"
+    return f"{lines}\n{WORKERS} workers on {cores}, Python {platform.python_version()}{versions}.\n"
+
+
+def _write(table):
+    before, _, after = _PAGE.read_text().split(_MARK)
+    _PAGE.write_text(_MARK.join([before, table, after]))
 
 
 def main():
@@ -137,7 +147,10 @@ def main():
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(names)}; by default all")
     parser.add_argument("--only", type=lambda text: text.split(","), default=LABELS, help=f"some of {','.join(LABELS)}")
     parser.add_argument("--repeats", type=int, help="of every trial, in place of each one's own number")
+    parser.add_argument("--write", action="store_true", help="also put the table in docs/performance.md")
     options = parser.parse_args()
+    if options.write and (options.rows or options.only is not LABELS):
+        parser.error("--write is for the whole table")
     if unknown := {*options.rows} - {*names} or {*options.only} - {*LABELS}:
         parser.error(f"unknown: {', '.join(unknown)}; see --help")
     isolate()
@@ -149,8 +162,11 @@ def main():
     for contestant, why in absent.items():
         print(f"leaving out {LABELS[contestant]}: {why}", file=sys.stderr)
     results = _run([trial for trial in dict.fromkeys(trials) if trial.contestant not in absent], options.repeats)
-    _print_table(rows, results)
-    return any(None in runs for runs in results.values())
+    print(table := _table(rows, results), end="")
+    failed = any(None in runs for runs in results.values())
+    if options.write and not failed:
+        _write(table)
+    return failed
 
 
 if __name__ == "__main__":

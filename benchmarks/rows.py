@@ -25,7 +25,7 @@ class Row:
     title: str
     covey: Figure
     base: Figure | float  # what covey's figure is divided by: another figure, or a fixed limit
-    target: float
+    target: float | None
     peers: tuple[Figure, ...] = ()
 
     @property
@@ -64,10 +64,13 @@ _submits = {"covey": _TASKS, "pool": _TASKS, "ray": 3000, "parsl": 2000, "dask":
 _trips = {"covey": 500, "ray": 500, "pool": 500, "parsl": 300, "dask": 100}
 _chains = dict.fromkeys(("covey", "ray", "parsl", "dask"), 1000)
 _commands = {"covey": 5000, "xargs": 5000, "parallel": 1000}
+_grains = dict.fromkeys(("covey", "ray", "pool", "parsl", "dask"), 1)
 _scripts = dict.fromkeys(("covey", "dask", "pool", "ray", "parsl"), 1)
 
 _submit = _race("submit", "no-op functions, one `submit` each", "submit_each", "rate", 3, _submits, 5)
 _map = Figure(Trial("map_all", "covey", 10**6), "rate")
+_grain = _race("grain", "shortest task that keeps workers 90% busy, `submit`", "grain", "seconds", None, _grains, 1)
+_grain_of_map = Figure(Trial("grain_of_map", "covey", 1, 1), "seconds")
 _waiting = Figure(Trial("waiting", "covey", _TASKS), "bytes")
 _waiting_peers = tuple(Figure(Trial("waiting", name, 2000, 1), "bytes") for name in ("ray", "parsl", "dask"))
 _huge = Figure(Trial("array", "covey", 10**8, 5), "seconds")
@@ -87,6 +90,8 @@ ROWS = [
     _race("mpi", "warm 2-rank MPI function", "mpi", "seconds", 1 / 30, {"covey": 200, "mpiexec": 3}),
     _tenfold("ten times the tasks: time per task", replace(_submit.covey, unit="seconds")),
     _tenfold("ten times the tasks: memory per task", _waiting),
+    _grain,
+    Row("grain", "shortest task that keeps workers 90% busy, `map`", _grain_of_map, _grain.base, None),
     Row("idle", "an idle run, share of a core", Figure(Trial("idle", "covey", 10, 1), "share"), 0.01, 1),
     Row("resume", "resuming a million-task run", _resume, replace(_resume, key="first", label="its `submit` run"), 0.2),
 ]

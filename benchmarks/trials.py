@@ -24,6 +24,7 @@ from contestants import WORKERS
 
 _COVEY = [sys.executable, os.path.join(os.path.dirname(sys.executable), "covey")]
 _WARM_UP = 200
+_BUSY = 0.9
 
 
 def _timed(action, *args, **keywords):
@@ -99,6 +100,33 @@ def chain(name, count):
             last = submit(work.increment, last)
         assert gather([last]) == [count]
         return {"seconds": (time.perf_counter() - start) / count}
+
+
+def _smallest_grain(run, seconds):
+    """Halve the tasks' length until the workers are less than 90% busy. `run(length, count)` runs such tasks."""
+
+    def busy(length):
+        count, best = WORKERS * round(seconds / length), 0
+        for _ in range(3):
+            if best < _BUSY:
+                best = max(best, count * length / WORKERS / _timed(run, length, count))
+        return best
+
+    length, longer = seconds / 4, None
+    while (share := busy(length)) >= _BUSY:
+        length, longer = length / 2, share
+    assert longer, "the machine is too busy for this measurement"
+    return {"seconds": length * 2 ** ((_BUSY - share) / (longer - share))}
+
+
+def grain(name, seconds):
+    with _warm(name) as (submit, gather):
+        return _smallest_grain(lambda length, n: gather([submit(work.burn, length) for _ in range(n)]), seconds)
+
+
+def grain_of_map(name, seconds):
+    with _warm_ensemble() as ensemble:
+        return _smallest_grain(lambda length, n: list(ensemble.map(work.burn, [length] * n)), seconds)
 
 
 def commands(name, count):

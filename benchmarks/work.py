@@ -16,6 +16,13 @@ def increment(number):
     return number + 1
 
 
+def burn(seconds):
+    """Counts CPU time, so that whatever else takes a core from the worker shows as overhead."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
 def nap():
     time.sleep(0.02)
     return os.getpid()
