@@ -92,6 +92,14 @@ def test_it_shows_progress_nodes_and_failures_at_any_width(covey):
     narrow.close(), wide.close()
 
 
+def test_a_terminal_that_has_only_ascii_gets_only_that(covey):
+    covey("run", "--name", "größe", "--", "false", status=1)
+    terminal = Terminal(covey, 80, PYTHONIOENCODING="ascii")
+    terminal.shows("^#+ 100%$", r"1 gr\?\?e  exit")
+    assert terminal.child.wait() == 0 and terminal.raw.isascii()
+    terminal.close()
+
+
 def test_a_pipe_gets_a_line_for_each_change(covey):
     covey("run", "--detach", "-j", 1, *HOLD)
     plain, objects = covey.spawn("status", "--watch"), covey.spawn("status", "--watch", "--json")

@@ -99,7 +99,7 @@ def test_it_finds_the_critical_path_and_what_was_asked_for_in_vain(tmp_path):
 def test_it_leaves_out_the_time_between_two_allocations_and_counts_what_was_cut_off(tmp_path):
     lives = [("n1.1", 0, 30, [ran(1, 0, 20), Began(2, 0, 1, T + 20)]), ("n1.2", 9000, 9010, [ran(3, 9000, 9010)])]
     page, findings, _ = report_of(tmp_path, [tasks("step", 3)], lives, Capacity(1))
-    assert "|time|40s|" in page.text and "1 lost" in page.text
+    assert "|time|40s|" in page.text and "1 lost" in page.text and "|step|3|0|" in page.text
     assert findings[:2] == [
         "The run stopped with 1 task still to run.",
         "25% of core-seconds went to attempts that failed or were stopped.",

@@ -1,6 +1,7 @@
 """The live view. Every frame is made anew, to fit the terminal as it is then."""
 
 import os
+import sys
 import time
 from collections import Counter
 from contextlib import suppress
@@ -31,6 +32,7 @@ _PILOT_STYLES = {"failed": "red", "ended": "dim"}
 
 def watch(run: RunDir) -> None:
     """Until the run has ended. Its last frame stays on the screen."""
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     console, view = Console(), View(run)
     with Live(console=console, screen=True, auto_refresh=False) as live, suppress(FileNotFoundError):
         while view.tally.state == "running":

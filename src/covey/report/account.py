@@ -52,8 +52,8 @@ class Account:
         ]
         self._firsts = [piece.first for piece in self.pieces]
         self.stretches = list(self._split([*chronicle.finished, *chronicle.unfinished()]))
-        self.failures: Counter[str] = Counter()  # attempts, by node
-        self.causes: Counter[str] = Counter()  # the same, by cause
+        self.failures: Counter[str] = Counter()  # attempts that failed, by node
+        self.causes: Counter[str] = Counter()  # attempts that did not succeed
         self.wasted = 0.0  # core seconds of attempts that did not succeed
         self.succeeded, self.failed = [0] * (BINS + 1), [0] * (BINS + 1)  # attempts that ended in each bin
         self._lay_out_nodes()
@@ -109,10 +109,10 @@ class Account:
                 piece.last_start = max(piece.last_start, ends[-2] if len(ends) > 1 else stretch.start)
             if stretch.failure:
                 self.wasted += held * (ends[-1] - stretch.start)
-                if stretch.failure.cause != "cancelled":
+                self.causes[stretch.failure.cause] += 1
+                if stretch.has_failed:
                     self.failed[int(end)] += 1
                     self.failures[stretch.life.node] += 1
-                    self.causes[stretch.failure.cause] += 1
             elif int(start) == int(end):
                 self.succeeded[int(end)] += 0 if stretch.running else len(ends)
             elif not stretch.running:

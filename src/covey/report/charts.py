@@ -68,7 +68,7 @@ def stacked(axis: Axis, title: str, layers: list[Layer], limit: list[float] | No
     if limit:
         tops.append(("idle", "idle", limit))
     most = max((max(values) for _, _, values in tops), default=0) or 1
-    step, base, scale = _round_step(most / 4), _TOP + height, height / most
+    step, base, scale = _round_step(most / 5), _TOP + height, height / most
     parts = [tag("path", tag("title", name), d=_steps(values, base, scale), class_=s) for s, name, values in tops[::-1]]
     for number in range(int(most / step + 1e-6) + 1):
         y = base - number * step * scale

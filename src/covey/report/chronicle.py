@@ -15,6 +15,8 @@ from covey.model.tasks import GPU, Failure, Member, Needs
 from covey.store.archive import Archive
 from covey.store.rundir import RunDir
 
+_CUT_OFF = "its node or the run stopped"
+
 
 def allow_many_files() -> None:
     """Readers keep each node's journal open, and the usual soft limit is 1,024 files."""
@@ -49,6 +51,11 @@ class Stretch(Struct, gc=False):
     @property
     def end(self) -> int:
         return self.first + len(self.ends)
+
+    @property
+    def has_failed(self) -> bool:
+        """Not if it was only cancelled, or cut off."""
+        return bool(self.failure and self.failure.cause != "cancelled" and self.failure.detail != _CUT_OFF)
 
     def part(self, first: int, end: int) -> "Stretch":
         low, high = max(0, first - self.first), end - self.first
@@ -115,7 +122,7 @@ class Chronicle:
         for life in self.lives.values():
             for (id, epoch), began in life.unfinished.items():
                 ends, running = [max(life.end, began.start)], life in self._present
-                failure = None if running else Failure("lost", "its node or the run stopped", node=life.node)
+                failure = None if running else Failure("lost", _CUT_OFF, node=life.node)
                 yield Stretch(life, id, epoch, began.attempt, began.start, ends, failure, None, began.team, running)
 
     def running(self) -> list[Stretch]:

@@ -33,7 +33,7 @@ class Kind:
         self.cores = cores
         self.core_seconds += cores * (ends[-1] - stretch.start)
         if stretch.failure or stretch.running:
-            self.failures += stretch.failure is not None and stretch.failure.cause != "cancelled"
+            self.failures += stretch.has_failed
             return
         self.durations.append(ends[0] - stretch.start)
         if len(ends) > 1:

@@ -27,7 +27,7 @@ from covey.store.rundir import RunDir
 _KINDS, _GROUPS, _LINKS = 30, 20, 20
 _SHARES = {
     "worked": "tasks",
-    "failed": "failed attempts",
+    "failed": "failed or stopped",
     "ready": "idle, tasks ready",
     "blocked": "idle, dependencies",
     "tail": "idle, last tasks",
@@ -219,7 +219,7 @@ def _failures(account: Account, groups: list[Group]) -> Iterator[Element]:
         yield tag("h2", "Failures by cause")
     if account.causes:
         causes = ", ".join(f"{count:,} {cause}" for cause, count in account.causes.most_common())
-        yield _note(f"Attempts that failed, with those that were retried: {causes}.")
+        yield _note(f"Attempts that did not succeed, with those that were retried: {causes}.")
     for group in groups[:_GROUPS]:
         yield tag("h3", f"{group.cause}: {show_count(group.count)} ", tag("span", group.ids, class_="soft"))
         for id, failure in group.examples.values():
