@@ -1,6 +1,6 @@
 """Starting a root, and staying with it to the end or leaving it to itself."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from time import monotonic
 
 from covey.cli.exchanges import ask, hear
@@ -47,21 +47,28 @@ def attend(run: RunDir, *requests: Request) -> int:
     """The requests must close the run. However this process ends, the run ends with it."""
     if run.setup().batch:
         return _queue(run, *requests)
-    start, interrupted = monotonic(), False
-    with closing(Connection.start(run, attached=True)) as connection:
-        try:
-            ask(connection, *requests)
-            say(f"Running in {show_path(run.path)}")
-            with closing(Progress(run)) as progress:
-                ending = hear(connection, progress.tick)
-        except KeyboardInterrupt:
-            ending, interrupted = Closed("it was interrupted"), True
+    start, ending = monotonic(), None
+    with closing(Connection.start(run, attached=True)) as connection, suppress(KeyboardInterrupt):
+        ask(connection, *requests)
+        say(f"Running in {show_path(run.path)}")
+        ending = see_out(connection)
+    return conclude(run, ending, start)
+
+
+def see_out(connection: Connection) -> Closed:
+    with closing(Progress(connection.run)) as progress:
+        ending = hear(connection, progress.tick)
     assert isinstance(ending, Closed)
+    return ending
+
+
+def conclude(run: RunDir, ending: Closed | None, start: float) -> int:
+    """Say how the run has ended, and give the exit status. With no `ending`, it was interrupted."""
     tally = run.tally(run.latest(ROOT)[0])
-    if not interrupted and tally and tally.state == "done" and (tally.done or tally.reused):
+    if ending and tally and tally.state == "done" and (tally.done or tally.reused):
         say(f"{show_counts(tally)} in {show_duration(monotonic() - start)}")
         return 0
     from covey.cli.verdicts import give_verdict
 
-    status = give_verdict(run, [], ending.reason)
-    return 130 if interrupted else status
+    status = give_verdict(run, [], ending.reason if ending else "it was interrupted")
+    return status if ending else 130

@@ -1,7 +1,9 @@
 """A subcommand's arguments. Every fault in them is an InputError."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import NoReturn
 
 from covey.model.errors import InputError, unknown
@@ -13,7 +15,8 @@ _FORMATTER = partial(argparse.RawDescriptionHelpFormatter, width=80, max_help_po
 class Parser(argparse.ArgumentParser):
     """Has `--dir`. A subcommand that sets a default for `words` gets all that follows `--` there.
 
-    One that sets a default for `passed` gets there all words that are not its own, for another program to read.
+    One that sets a default for `passes` gets in `passed` the words for another program: options that are not its own,
+    and all from the first argument on. `passes(option)` tells whether the next word is that option's value.
     """
 
     def __init__(self, name: str, text: str) -> None:
@@ -33,9 +36,9 @@ class Parser(argparse.ArgumentParser):
         if "--" in words and self.get_default("words") is not None:
             at = words.index("--")
             words, args.words = words[:at], words[at + 1 :]
+        if passes := self.get_default("passes"):
+            words, args.passed = self._sort_out(words, passes)
         args, extra = self.parse_known_intermixed_args(words, args)
-        if self.get_default("passed") is not None:
-            args.passed, extra = extra, []
         if flag := next((word for word in extra if word.startswith("-")), None):
             flags = [each for action in self._actions for each in action.option_strings]
             self.error(unknown("option", flag.partition("=")[0], flags))
@@ -44,6 +47,18 @@ class Parser(argparse.ArgumentParser):
         if args.dir == "":
             self.error("--dir is empty")
         return args
+
+    def _sort_out(self, words: list[str], passes: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+        own, others, rest = list[str](), list[str](), iter(words)
+        flags = {flag: action for action in self._actions for flag in action.option_strings}
+        for word in rest:
+            if word[:1] != "-" or word == "--":
+                others += [word, *rest]
+            elif action := flags.get(word.partition("=")[0]) or flags.get(word[:2]):
+                own += [word, *islice(rest, word in flags and action.nargs != 0)]
+            else:
+                others += [word, *islice(rest, passes(word))]
+        return own, others
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")

@@ -201,6 +201,11 @@ class Dispatcher:
             if message.node in child.nodes:
                 child.send(message)
 
+    def signal(self, message: m.Signal) -> None:
+        for child in dict.fromkeys(placed.child for span in message.spans for *_, placed in self.placed.get(*span)):
+            if child:
+                child.send(message)
+
     def broadcast(self, message: m.Pause) -> None:
         self._paused = message.paused
         for child in self.children.values():

@@ -119,6 +119,7 @@ class Launcher:
             m.TakeBack: self._on_take_back,
             m.Holds: self._on_holds,
             m.Mark: self._on_mark,
+            m.Signal: self._on_signal,
             m.Proceed: lambda message, _: self._unjudged.discard(message.id),
             m.SetAside: self._on_set_aside,
             m.Pause: self._on_pause,
@@ -184,6 +185,16 @@ class Launcher:
         slot.marks += [(block.first, block.end, m.KILL) for block in slot.blocks]
         if slot.lingers:
             self._apply_marks(slot)
+
+    def _on_signal(self, message: m.Signal, now: float) -> None:
+        for slot in self._slots.values():
+            block = slot.blocks[0]
+            named = any(first <= block.first < end for first, end in message.spans)
+            if named and slot.lingers and not isinstance(block.template.work, Function):
+                if message.number == m.INTERRUPT:
+                    self._interrupt(slot)
+                else:
+                    self._actions.append(Warn(slot.number, -message.number if message.group else message.number))
 
     def _on_take_back(self, message: m.TakeBack, now: float) -> None:
         self._uplink.send(m.Returned(self._queue.pop_blocks(message.needs, message.count)))

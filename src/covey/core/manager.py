@@ -46,6 +46,7 @@ class Manager:
             m.TakeBack: self._on_take_back,
             m.Holds: lambda message, _: self._below.inherit(message.holds),
             m.Mark: lambda message, _: self._below.mark(message.spans, message.mark),
+            m.Signal: lambda message, _: self._below.signal(message),
             m.Proceed: lambda message, _: self._below.send_toward(message),
             m.SetAside: lambda message, _: self._below.send_toward(message),
             m.Pause: lambda message, _: self._below.broadcast(message),

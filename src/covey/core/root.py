@@ -79,6 +79,7 @@ class Root:
             r.Seen: lambda request, client: self._clients.present[client].seen(request.count),
             r.Define: self._on_define,
             m.Mark: lambda request, _: tasks.mark(request.spans, request.mark),
+            m.Signal: lambda request, _: self._below.signal(request),
             r.Watch: self._on_watch,
             r.Wait: self._clients.wait,
             r.Update: self._on_update,

@@ -69,6 +69,18 @@ class Mark(Message):
     mark: int
 
 
+class Signal(Message):
+    """For those of these commands that have been reported as started. It is not sent again if it is lost."""
+
+    spans: list[Span]
+    number: int
+    group: bool = False  # for their process groups
+
+
+INTERRUPT = 0
+"""In place of a signal: stop the attempt as if its node had been lost, so that the task starts again."""
+
+
 class Proceed(Message):
     """The root has dealt with the failure of a cautious task."""
 
@@ -174,7 +186,7 @@ class Aborted(Message):
     reason: str
 
 
-Down = Audit | Assign | TakeBack | Holds | Mark | Proceed | SetAside | Pause | Stop | Reset | Dismiss
+Down = Audit | Assign | TakeBack | Holds | Mark | Signal | Proceed | SetAside | Pause | Stop | Reset | Dismiss
 Up = Hello | Holding | Grants | Changed | Started | Done | Failed | Returned | Appetite | Timed | Printed | Aborted
 
 

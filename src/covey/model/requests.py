@@ -1,6 +1,6 @@
 """What a client and the root say to each other. Each sends lists of these."""
 
-from covey.model.messages import Mark, Message, Printed
+from covey.model.messages import Mark, Message, Printed, Signal
 from covey.model.pilots import Offer
 from covey.model.tasks import Change, Context, Failure, Span, Tasks
 
@@ -104,7 +104,7 @@ class Closed(Message):
     reason: str  # empty if the run ended as asked
 
 
-Request = Define | Submit | Mark | Watch | Wait | Update | Seen | Close | AddPilot | CancelPilots
+Request = Define | Submit | Mark | Signal | Watch | Wait | Update | Seen | Close | AddPilot | CancelPilots
 Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Notice | Closed
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from covey.core.events import Exit, Interrupted, Seek, SendDown, SendUp, Spawn
 from covey.model.errors import RunError
-from covey.model.nodes import Node
+from covey.model.nodes import ROOT, Node
 from covey.runtime import service
 from covey.runtime.assignments import Assignment
 from covey.runtime.driver import Seat, drive, now
@@ -56,6 +56,8 @@ class _Member:
         from covey.runtime.station import Station
 
         station = Station(self._loop, self.run, self._seat, self._own, self._epoch, self._links.send_up, self._seek)
+        if not self._own.scratch and (root := self.run.latest(ROOT)[1]) and not root.process.is_near:
+            service.serve_stand_ins(self.run, "branch")
         ending = drive(self._loop, [self._seat], [station.scribe.flush, self._links.poll])
         station.close()
         return ending

@@ -50,6 +50,7 @@ class _RootProcess:
         me = processes.identify(os.getpid())
         self._presence = Presence(me, door=self._door.name)
         self._incarnation = incarnation = self._claim()
+        service.serve_stand_ins(run, "desk")
         history = self._history()
         self._scribe = Scribe(run, ROOT, incarnation, lambda reason: seat.post(e.Interrupted(reason)))
         self._bulletin = Bulletin(loop, run, incarnation)

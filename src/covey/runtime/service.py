@@ -12,7 +12,7 @@ from covey.model.nodes import Node
 from covey.model.records import Settings
 from covey.store.rundir import Presence, RunDir
 from covey.system.loop import Loop
-from covey.system.processes import Identity
+from covey.system.processes import Identity, descriptors, python_command, spawn
 
 if TYPE_CHECKING:
     from covey.core.steering import Steering
@@ -37,6 +37,14 @@ def incarnate(run: RunDir, name: str, presence: Presence) -> int:
     while not run.claim(name, number := run.latest(name)[0] + 1, presence):
         pass
     return number
+
+
+def serve_stand_ins(run: RunDir, module: str) -> None:
+    """In a run of `covey sbatch`, start the process that answers Slurm's commands on this host."""
+    if os.path.exists(run / "slurm"):
+        words = [*python_command(f"covey.slurm.{module}"), run.path]
+        with open(os.devnull) as null:
+            spawn(words[0], words, os.environb, descriptors(null.fileno()))
 
 
 def end_with(loop: Loop, process: Identity, post: Callable[[Event], None], reason: str) -> None:

@@ -9,7 +9,7 @@ from shlex import join, quote
 
 from covey.model.errors import InputError, RunError
 from covey.sites.pilots import Options
-from covey.sites.variables import ENDS, LOGIN_PATH
+from covey.sites.variables import ENDS, LOGIN_PATH, without_stand_ins
 
 TIMEOUT = 120.0
 Launch = tuple[list[str], dict[str, str]]
@@ -41,6 +41,7 @@ def call(
     words: Sequence[str], env: Mapping[str, str], text: str = "", timeout: float = TIMEOUT
 ) -> subprocess.CompletedProcess[str]:
     """Raises RunError if the program gave no answer at all."""
+    env = without_stand_ins(env)
     try:
         return subprocess.run(
             words, input=text, env=env, capture_output=True, text=True, errors="surrogateescape", timeout=timeout

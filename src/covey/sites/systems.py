@@ -16,7 +16,7 @@ from covey.model.errors import InputError, RunError
 from covey.model.pilots import Allocation, Job
 from covey.model.units import parse_count
 from covey.sites.pilots import Spec, check, read_spec
-from covey.sites.variables import ENDS, HOST, task_changes
+from covey.sites.variables import ENDS, HOST, STAND_INS, task_changes
 
 __all__ = ["cancel", "fans_out", "find", "find_allocation", "launch", "own_host", "poll", "submit", "task_changes"]
 
@@ -104,6 +104,8 @@ def _kind_around(env: Mapping[str, str]) -> str:
     # A task of another run has only its own share, as has one of the many tasks of a step.
     if "COVEY_NODE" in env or "COVEY_WORKER" in env or env.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         return "local"
+    if STAND_INS in env and "SLURM_JOB_ID" in env:  # It is the id of one of covey's jobs.
+        return "local"
     if env.get("COVEY_HOSTFILE"):
         return "hostfile"
     return next((kind for kind, marks in _MARKS.items() if all(map(env.get, marks))), "local")
@@ -128,13 +130,13 @@ def launch(
     return list(_system(allocation.system).launch(allocation, hosts, words))
 
 
-def own_host(allocation: Allocation, env: Mapping[str, str]) -> str:
+def own_host(allocation: Allocation, env: Mapping[str, str], here: str = "") -> str:
     """Which of the allocation's hosts this process is on. It is "" on none, as in the shell that salloc gives."""
     names = [host.name for host in allocation.hosts]
     given = env.get("SLURMD_NODENAME" if allocation.system == "slurm" else HOST)
     if given in names:
         return str(given)
-    here = os.uname().nodename
+    here = here or os.uname().nodename
     bare = {name.rpartition("@")[2]: name for name in names}
     short = {name.partition(".")[0]: bare[name] for name in reversed(bare)}
     return bare.get(here) or short.get(here.partition(".")[0]) or bare.get("localhost", "")

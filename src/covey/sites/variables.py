@@ -21,6 +21,9 @@ JOB_NODES = "COVEY_JOB_NODES"
 JOB = "COVEY_SLURM_JOB"
 """The real Slurm job that a task runs in. A job script that covey runs sees another id in SLURM_JOB_ID."""
 
+STAND_INS = "COVEY_STAND_INS"
+"""The folder on the PATH that has covey's own sbatch, srun and the others."""
+
 _STEP = (
     r"SLURM_(STEP|PMI|SRUN_|LAUNCH_|CPU_BIND|MEM_|GPU_BIND|GPUS|CPUS_PER|NTASKS|NPROCS|TRES_|THREADS_PER|CPU_FREQ|DIST"
     r"|TOPOLOGY_|PTY_|PROCID|LOCALID|NODEID|GTIDS|TASK_PID|PRIO_PROCESS|UMASK|MPI_TYPE|WHOLE|EXACT|OVER|HINT|HOSTFILE"
@@ -54,11 +57,20 @@ def is_of_job(name: str) -> bool:
     return bool(re.match(_STEP, name) or re.match(_JOB, name))
 
 
+def without_stand_ins(env: Mapping[str, str]) -> dict[str, str]:
+    """For calls that have to reach the real Slurm."""
+    found = dict(env)
+    if folder := found.pop(STAND_INS, None):
+        found["PATH"] = ":".join(each for each in env.get("PATH", os.defpath).split(":") if each != folder)
+    return found
+
+
 def outside_job(env: Mapping[str, str]) -> dict[str, str]:
     """What a new job, or a new step, may inherit."""
     inside = "SLURM_JOB_ID" in env or "PBS_JOBID" in env
     granted = (*_MASKS, "OMP_NUM_THREADS", "TMPDIR") if inside else ()
-    return {name: value for name, value in env.items() if not is_of_job(name) and name not in granted}
+    own = without_stand_ins(env)
+    return {name: value for name, value in own.items() if not is_of_job(name) and name not in granted}
 
 
 def task_changes(env: dict[bytes, bytes], reference: dict[bytes, bytes]) -> tuple[tuple[bytes, bytes | None], ...]:

@@ -10,6 +10,8 @@ examples:
 from argparse import Namespace
 from contextlib import closing
 
+from msgspec.structs import replace
+
 from covey.cli.exchanges import ask
 from covey.cli.ids import parse_ids, show_span
 from covey.cli.parsing import Parser
@@ -17,22 +19,34 @@ from covey.cli.submissions import add_task_flags, read_submission
 from covey.cli.terminal import emit
 from covey.client.connection import Connection
 from covey.formats.sources import located
+from covey.model.conditions import has_kind, parse_clauses, with_change
 from covey.model.requests import Accepted
+from covey.model.tasks import Change, Clauses, Tasks
 from covey.store.rundir import RunDir
 
 
 def configure(parser: Parser) -> None:
     add_task_flags(parser)
-    parser.add_argument("--after", action="append", metavar="ID", help="tasks that must succeed first; repeats")
+    parser.add_argument(
+        "--after", action="append", metavar="SPEC", help="ids that must succeed, or afterany:ID; repeats"
+    )
 
 
 def perform(args: Namespace) -> int:
     with located("--after"):
-        after = parse_ids(args.after or [])
+        after = parse_ids([text for text in args.after or [] if not has_kind(text)])
+        clauses = tuple(clause for text in args.after or [] if has_kind(text) for clause in parse_clauses(text))
     run = RunDir.find(args.dir)
     define, submit = read_submission(args, after)
+    if clauses:
+        submit = replace(submit, tasks=[_waiting(tasks, clauses) for tasks in submit.tasks])
     with closing(Connection.open(run)) as connection:
         accepted = ask(connection, define, submit)
     assert isinstance(accepted, Accepted)
     emit([show_span(accepted.first, accepted.first + sum(each.count for each in submit.tasks))])
     return 0
+
+
+def _waiting(tasks: Tasks, clauses: Clauses) -> Tasks:
+    own = tasks.template.when.clauses if tasks.template.when else ()
+    return replace(tasks, template=with_change(tasks.template, Change(own + clauses)))
