@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
 from random import Random
 from statistics import fmean
 
@@ -43,7 +45,8 @@ def main():
     for variance in args.variance or REFERENCE:
         bags, cells = [draw(variance, seed) for seed in range(args.draws)], []
         for order, reference in zip(ORDERS, REFERENCE[variance], strict=True):
-            mean = fmean(over_bound(bag, order) for bag in bags)
+            with ProcessPoolExecutor() as pool:
+                mean = fmean(pool.map(over_bound, bags, repeat(order)))
             met = abs(mean - reference) <= 0.03 if order.endswith("strict") else mean <= 1.05
             missed += not met
             cells.append(f"{mean:.3f} ({reference:.3f}){'' if met else ' MISSED'}")

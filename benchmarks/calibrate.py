@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from covey.store.archive import Archive, read_tally
 from covey.store.rundir import RunDir
 
 CORES = 2
+QUIET = 0.1  # of the machine, that other programs may take during a case that counts
 FITTED_LENGTHS = 0.005, 0.05, 0.4
 CHECKED_LENGTHS = 0.02, 0.15, 1.0
 TERMS = "turn", "child", "block", "report", "launcher_turn", "start", "ran", "packet"
@@ -64,6 +65,21 @@ class Tree:
         for span in spans:
             rows = list(archive.rows(*span, live=False))
             yield max(row.end for row in rows) - min(row.start for row in rows)
+
+    def disturbed(self, *case):
+        """As `sleep`, with the share of the machine that other programs took meanwhile."""
+        before = self._cpu_seconds()
+        span = self.sleep(*case)
+        total, busy, own = (b - a for a, b in zip(before, self._cpu_seconds(), strict=True))
+        return max(0.0, busy - own) / total, span
+
+    def _cpu_seconds(self):
+        machine, me = psutil.cpu_times(), psutil.Process()
+        own = 0.0
+        for process in me, *me.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                own += sum(process.cpu_times()[:4])
+        return sum(machine), machine.user + machine.nice + machine.system + machine.steal, own
 
     def executor_seconds(self):
         """The CPU time of all that the launchers have started."""
@@ -125,22 +141,31 @@ def least_squares(counts, seconds):
         kept[worst], costs[worst] = False, 0
 
 
-def check(sizes):
-    print("| launchers | kind | task | tasks | ideal | measured | simulated | error |\n|" + " --- |" * 8)
+def calmest(real, case, tries):
+    """A run is chosen by how little it was disturbed, and never by its result."""
+    runs = [real.disturbed(*case)]
+    while len(runs) < tries and runs[-1][0] > QUIET:
+        runs.append(real.disturbed(*case))
+    return min(runs)
+
+
+def check(sizes, tries):
+    print("| launchers | kind | task | tasks | ideal | measured | simulated | error | other load |\n|" + " --- |" * 9)
     worst = 0
     for nodes in sizes:
         cases = [(kind, s, count_for(nodes, s)) for kind in ("command", "function") for s in CHECKED_LENGTHS]
         with tree(nodes) as real:
-            spans = [real.sleep(*case) for case in cases]
+            others, spans = zip(*(calmest(real, case, tries) for case in cases), strict=True)
             measured = list(real.makespans(spans))
-        for (kind, seconds, count), real_seconds in zip(cases, measured, strict=True):
+        for (kind, seconds, count), real_seconds, other in zip(cases, measured, others, strict=True):
             base = [Template(Function(b"", "sleep"), collect=True)] if kind == "function" else []
             cluster = Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)))
             outcome = simulate(synthetic(count, seconds, 0, False, 0, *base), cluster)
             error = outcome.makespan_s / real_seconds - 1
             worst = max(worst, abs(error))
             times = " | ".join(f"{each:.2f} s" for each in (outcome.lower_bound_s, real_seconds, outcome.makespan_s))
-            print(f"| {nodes} | {kind} | {seconds:g} s | {count:,} | {times} | {error:+.1%} |", flush=True)
+            noise = f"{other:.0%}{' DISTURBED' * (other > QUIET)}"
+            print(f"| {nodes} | {kind} | {seconds:g} s | {count:,} | {times} | {error:+.1%} | {noise} |", flush=True)
     print(f"The largest error is {worst:.1%}; the target is 15%.")
     return int(worst > 0.15)
 
@@ -149,8 +174,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=("fit", "check"))
     parser.add_argument("sizes", nargs="*", type=int, default=[4, 16, 64], help="launchers, for check")
+    parser.add_argument("--tries", type=int, default=3, help="of a case that other programs disturb")
     args = parser.parse_args()
-    return fit() if args.step == "fit" else check(args.sizes)
+    return fit() if args.step == "fit" else check(args.sizes, args.tries)
 
 
 if __name__ == "__main__":

@@ -51,8 +51,8 @@ def add_scenario_flags(parser: Parser) -> None:
     add("--cpus", metavar="N", help="covey's processes share N CPUs, as in a local pilot")
 
 
-def read_scenario(args: Namespace) -> tuple[loads.Load, Cluster, list[str], list[str]]:
-    """With the names of the routing and the order policies."""
+def read_scenario(args: Namespace) -> tuple[loads.Load, Cluster, Setup]:
+    """With the set-up of a finished run, for its policies."""
     sources = [name for name, given in (("FILE", args.file), ("--tasks", args.tasks), ("--dir", args.dir)) if given]
     if len(sources) > 1:
         raise InputError(f"{sources[0]} and {sources[1]} each give a load; leave one out")
@@ -63,7 +63,7 @@ def read_scenario(args: Namespace) -> tuple[loads.Load, Cluster, list[str], list
     if args.file or args.tasks:
         cluster = _cluster(args, [Capacity(1, 0, _PLENTY)], Setup())
         load = _file(args, cluster, duration) if args.file else _synthetic(args, duration)
-        return load, cluster, args.routing or ["adaptive"], args.order or ["fifo"]
+        return load, cluster, Setup()
     if args.duration:
         raise InputError("--duration describes the tasks of --tasks or of a FILE; add one")
     try:
@@ -73,7 +73,7 @@ def read_scenario(args: Namespace) -> tuple[loads.Load, Cluster, list[str], list
     setup = run.setup()
     nodes = [Capacity(1, 0, _PLENTY)] if args.site or (args.cores and not run.nodes()) else reruns.nodes_of(run)
     cluster = _cluster(args, nodes, setup)
-    return reruns.recorded(run, foreknown=True), cluster, args.routing or ["adaptive"], args.order or ["fifo"]
+    return reruns.recorded(run, foreknown=bool(args.order or args.compare)), cluster, setup
 
 
 def _flag(args: Namespace, name: str, parse: Callable[[str], T], default: T) -> T:

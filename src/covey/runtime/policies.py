@@ -20,7 +20,7 @@ from covey.model.records import Choice, Finished, Settings
 from covey.store.rundir import RunDir
 
 
-def _load(kind: str, choice: Choice | None, where: str) -> list[Any]:
+def unpickle(kind: str, choice: Choice | None, where: str) -> list[Any]:
     if choice is None:
         return []
     sys.path += [entry for entry in map(os.fsdecode, choice.path) if entry not in sys.path]
@@ -31,14 +31,14 @@ def _load(kind: str, choice: Choice | None, where: str) -> list[Any]:
 
 
 def plan_routed(launchers: Sequence[Plan], depth: int, routing: Choice, name: str = ROOT) -> Plan:
-    return split_tree(launchers, depth, _load("routing", routing, name), name, level=int(name != ROOT))
+    return split_tree(launchers, depth, unpickle("routing", routing, name), name, level=int(name != ROOT))
 
 
 def steer(node: Node, settings: Settings, run: RunDir | None = None) -> Steering:
     """Given its run, a root learns durations from the earlier run that the order names, and from its own past."""
     try:
-        routings = _load("routing", settings.routing if node.role != "launcher" else None, node.name)
-        steering = Steering(node, routings, _load("order", settings.order, node.name))
+        routings = unpickle("routing", settings.routing if node.role != "launcher" else None, node.name)
+        steering = Steering(node, routings, unpickle("order", settings.order, node.name))
     except RunError as error:
         steering = Steering(node, (), ())
         steering.fault = str(error)

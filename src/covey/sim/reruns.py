@@ -8,36 +8,39 @@ from msgspec.structs import replace
 
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import Capacity
-from covey.model.tasks import Tasks
+from covey.model.tasks import Condition, Function, Needs, Tasks, Template, When
 from covey.policies.names import resolve
+from covey.sim.costs import Costs
 from covey.sim.loads import Load
 from covey.sim.simulation import Cluster, simulate
 from covey.store.archive import Archive, read_tally
 from covey.store.rundir import RunDir
 
+_COSTS = Costs()
+
 
 def recorded(run: RunDir, foreknown: bool = False) -> Load:
     """Each task takes as long as its last attempt did, and succeeds. One that never ran takes no time and one core.
 
-    If `foreknown`, that length is also its estimate.
+    If `foreknown`, that length is also its estimate. The cost of starting it is left out, since that is simulated.
     """
     archive = Archive(run)
     history = archive.history
     seconds = array("d", [0.0]) * history.next_id
     tasks: list[Tasks] = []
     for first, end, (block, submitted) in history.submitted:
+        overhead = _COSTS.function if isinstance(block.template.work, Function) else _COSTS.command
         for row in archive.rows(first, end, live=False):
             if row.start is not None and row.end is not None:
-                seconds[row.id] = max(row.end - row.start, 1e-9)
+                seconds[row.id] = max(row.end - row.start - overhead, 1e-9)
         spans = [*submitted.after, *((id, 1) for id, _ in submitted.inputs)]
-        clauses = block.template.when.clauses if block.template.when else ()
-        spans += [(each.first, each.count) for (each, *others) in clauses if not others and 0 < each.first < first]
         after = tuple((-id, count) for id, count in spans)  # They are all in one submission, so they have no ids yet.
+        base = _anywhere(block.template)
         for length, run_of in groupby(seconds[first:end], None if foreknown else bool):
             part = block.part(first, first + sum(1 for _ in run_of))
-            template = replace(block.template, cautious=False, when=None)
+            template = base
             if not length:
-                template = replace(template, needs=type(template.needs)(), estimate=1e-9)
+                template = replace(template, needs=Needs(), estimate=1e-9)
             elif foreknown:
                 template = replace(template, estimate=length)
             tasks.append(Tasks(template, part.count, part.args, part.index, after))
@@ -45,6 +48,18 @@ def recorded(run: RunDir, foreknown: bool = False) -> Load:
     if not any(seconds):
         raise InputError(f"no task of {run.path} has run, so there is nothing to simulate")
     return Load(tasks, seconds)
+
+
+def _anywhere(template: Template) -> Template:
+    """Without what ties it to one run: failures, the time of day, and the names of nodes."""
+    clauses = tuple(tuple(map(_on_success, clause)) for clause in (template.when or When()).clauses)
+    when = When(clauses) if clauses else None
+    return replace(template, needs=replace(template.needs, only=(), avoid=()), cautious=False, when=when)
+
+
+def _on_success(condition: Condition) -> Condition:
+    kind = "afterany" if condition.kind == "afternotok" else condition.kind
+    return replace(condition, kind=kind, first=-condition.first)
 
 
 def nodes_of(run: RunDir) -> list[Capacity]:

@@ -169,6 +169,9 @@ class _Simulation:
                 self._began = time
                 self._clock.at(time, self._submit)
         elif isinstance(action, e.Tell):
+            for reply in action.replies:
+                if isinstance(reply, r.Refused):
+                    raise InputError(reply.reason)
             if bulk := sum(isinstance(reply, r.Results) for reply in action.replies):
                 self._request(time, r.Seen(bulk))
         elif isinstance(action, e.Exit):
@@ -184,7 +187,7 @@ class _Simulation:
             self._request(self._began, r.Define(Context(key, b"/", {})))
         if any(each.template.timeout or each.template.stall for each in tasks):
             tasks = [replace(each, template=replace(each.template, timeout=None, stall=None)) for each in tasks]
-        self._feed(tasks, 0, len(tasks) if any(each.after for each in tasks) else _SUBMISSION)
+        self._feed(tasks, 0, len(tasks) if any(each.after or each.template.when for each in tasks) else _SUBMISSION)
 
     def _feed(self, tasks: list[Tasks], at: int, step: int) -> None:
         """As a client does, whose socket lets it be one request ahead of the root."""

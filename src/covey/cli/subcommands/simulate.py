@@ -8,9 +8,11 @@ examples:
   covey simulate --dir campaign --nodes 64 --order critical-path
 """
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 import msgspec
 
@@ -19,13 +21,17 @@ from covey.cli.scenarios import add_scenario_flags, read_scenario
 from covey.cli.terminal import emit, printable, say, show_count
 from covey.client.policies import find_history, resolve_levels
 from covey.model.errors import RunError
+from covey.model.records import Choice
 from covey.model.units import show_duration
+from covey.policies.names import Kind
+from covey.runtime.policies import unpickle
 from covey.sim.loads import Load
 from covey.sim.simulation import Cluster, Outcome, simulate
 from covey.store.rundir import RunDir
 
 _ORDERS = ("fifo", "shortest", "longest", "largest", "critical-path")
 _ROUTINGS = ("adaptive", "uniform", "bin-packing")
+_Levels = list[str] | Choice  # as named by flags, or as a finished run had them
 
 
 def configure(parser: Parser) -> None:
@@ -38,10 +44,11 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    load, cluster, routing, order = read_scenario(args)
+    load, cluster, setup = read_scenario(args)
+    routing, order = args.routing or setup.routing or ["adaptive"], args.order or setup.order or ["fifo"]
     trials = _rivals(routing, order, len(cluster.nodes)) if args.compare else [(routing, order)]
     try:
-        results = [(_try(load, cluster, r, o), " / ".join(r), " / ".join(o)) for r, o in trials]
+        results = [(_try(load, cluster, r, o), _label(r), _label(o)) for r, o in trials]
     except RunError as error:
         say(f"covey: {error}")
         return 1
@@ -54,17 +61,25 @@ def perform(args: Namespace) -> int:
     return 0
 
 
-def _rivals(routing: list[str], order: list[str], nodes: int) -> list[tuple[list[str], list[str]]]:
+def _label(levels: _Levels) -> str:
+    return levels.text if isinstance(levels, Choice) else " / ".join(levels)
+
+
+def _rivals(routing: _Levels, order: _Levels, nodes: int) -> list[tuple[_Levels, _Levels]]:
     """Every order under the given routing, and every routing under the given order."""
-    orders = [order, *([name] for name in _ORDERS if [name] != order)]
-    routings = [[name] for name in _ROUTINGS if [name] != routing and nodes > 1]
+    orders: list[_Levels] = [order, *([name] for name in _ORDERS if name != _label(order))]
+    routings: list[_Levels] = [[name] for name in _ROUTINGS if name != _label(routing) and nodes > 1]
     return [*product([routing], orders), *product(routings, [order])]
 
 
-def _try(load: Load, cluster: Cluster, routing: list[str], order: list[str]) -> Outcome:
-    routings, orders = resolve_levels("routing", routing), resolve_levels("order", order)
-    history = find_history(orders)
-    return simulate(load, cluster, routings, orders, RunDir(history) if history else None)
+def _try(load: Load, cluster: Cluster, routing: _Levels, order: _Levels) -> Outcome:
+    routings, orders = _resolve("routing", routing), _resolve("order", order)
+    history = os.fsdecode(order.history) if isinstance(order, Choice) else find_history(orders)
+    return simulate(load, cluster, routings, orders, RunDir(history) if os.path.isdir(history) else None)
+
+
+def _resolve(kind: Kind, levels: _Levels) -> list[Any]:
+    return unpickle(kind, levels, "the run") if isinstance(levels, Choice) else resolve_levels(kind, levels)
 
 
 def _heading(outcome: Outcome) -> str:
