@@ -175,3 +175,17 @@ def test_random_flips_are_reported_or_give_no_wrong_result(run, story):
             reported += 1
         path.write_bytes(data)
     assert 1300 < reported < 1500  # the others fell in a last frame
+
+
+def test_a_success_that_was_taken_back_stays_so_among_others_in_any_order(run, journal):
+    again = Requeued(2, 3, 1, 2, Needs())
+    journal("root.1", [array(1, 5), Ended(4, 5, 0), Ended(2, 3, 0), Ended(1, 2, 0), again, Ended(3, 4, 0)])
+    archive = Archive(run)
+    assert [row.state for row in archive.rows(1, 6, live=False)] == ["done", "waiting", "done", "done", "waiting"]
+    journal("n1.1", [Began(2, 1, 2, 10.0)])
+    archive.refresh()
+    assert archive.last_attempt(2)[1].ends == ()
+    journal("n1.1", [Finished(2, 1, 2, 10.0, [11.0], [b"two"])])
+    journal("root.1", [Ended(2, 3, 1)])
+    archive.refresh()
+    assert archive.value(2) == b"two"

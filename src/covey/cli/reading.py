@@ -7,4 +7,4 @@ from covey.store.rundir import RunDir
 
 def open_archive(run: RunDir) -> Archive:
     allow_many_files()
-    return Archive(run)
+    return Archive(run, proving=False)

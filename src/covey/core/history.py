@@ -27,9 +27,11 @@ from covey.model.tasks import Block, Context, Tasks
 
 
 class History:
-    """Give `add` the root's records in order, and then the launchers'."""
+    """Give `add` the root's records in order, and then the launchers'. It may be spared each Clock."""
 
-    def __init__(self) -> None:
+    def __init__(self, proving: bool = True) -> None:
+        """Only a root needs `unproven`."""
+        self._proving = proving
         self.contexts: list[Context] = []
         self.next_id = 1
         self.submitted: RangeMap[tuple[Block, Tasks]] = RangeMap()
@@ -46,7 +48,7 @@ class History:
         match record:
             case Ended():
                 self.ended.assign(record.first, record.end, record)
-                if record.failure is None:
+                if record.failure is None and self._proving:
                     self.unproven.assign(record.first, record.end, record.epoch)
             case Finished():
                 self._add_finished(record)
@@ -113,5 +115,7 @@ class History:
 
     def _current(self, first: int, end: int, epoch: int) -> list[tuple[int, int]]:
         """Those of these tasks that are unended and in this epoch."""
+        if self.ended.size == self.next_id - 1:
+            return []
         unended = self.ended.gaps(first, end)
         return [(b.first, b.end) for span in unended for b, _ in self.blocks(*span) if b.epoch == epoch]

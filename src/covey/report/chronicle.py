@@ -74,7 +74,7 @@ class Chronicle:
         self.verdicts: list[tuple[float, Ended]] = []  # on tasks that did not succeed
         self._submissions: list[tuple[int, float]] = []
         self._look()
-        self.archive = Archive(run, self._observe)
+        self.archive = Archive(run, self._observe, proving=False)
         self.history = self.archive.history
         self._extend_lives()
 
@@ -96,26 +96,27 @@ class Chronicle:
         for life in self._present:
             life.end = max(life.end, self.now)
 
-    def _observe(self, node: str, path: str, record: Record) -> None:
+    def _observe(self, node: str, path: str, records: list[Record]) -> None:
         life = self.lives.get(path) or self.lives.setdefault(path, Life(node))
-        if type(record) is Finished:
-            ends = record.ends if len(record.ends) < 8 else array("d", record.ends)
-            first, epoch, attempt, start = record.first, record.epoch, record.attempt, record.start
-            self.finished.append(
-                Stretch(life, first, epoch, attempt, start, ends, record.failure, record.usage, record.team)
-            )
-            life.unfinished.pop((first, epoch), None)
-            if ends[-1] > life.end:
-                life.end = ends[-1]
-        elif type(record) is Began:
-            life.unfinished[record.id, record.epoch] = record
-        elif type(record) is Clock:
-            life.start, life.end = life.start or record.time, record.time
-            life.capacity = life.capacity or record.capacity
-        elif type(record) is Ended and record.failure:
-            self.verdicts.append((life.end, record))
-        elif type(record) is Submitted:
-            self._submissions.append((record.first, life.end))
+        for record in records:
+            if type(record) is Finished:
+                ends = record.ends if len(record.ends) < 8 else array("d", record.ends)
+                first, epoch, attempt, start = record.first, record.epoch, record.attempt, record.start
+                self.finished.append(
+                    Stretch(life, first, epoch, attempt, start, ends, record.failure, record.usage, record.team)
+                )
+                life.unfinished.pop((first, epoch), None)
+                if ends[-1] > life.end:
+                    life.end = ends[-1]
+            elif type(record) is Began:
+                life.unfinished[record.id, record.epoch] = record
+            elif type(record) is Clock:
+                life.start, life.end = life.start or record.time, record.time
+                life.capacity = life.capacity or record.capacity
+            elif type(record) is Ended and record.failure:
+                self.verdicts.append((life.end, record))
+            elif type(record) is Submitted:
+                self._submissions.append((record.first, life.end))
 
     def unfinished(self) -> Iterator[Stretch]:
         """Attempts that are running, and those that were cut off with their node or their run."""

@@ -1,7 +1,9 @@
 """A run as its journals tell it, with or without a live root."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from threading import Lock
 
 from msgspec import Struct
 
@@ -9,10 +11,11 @@ from covey.core.history import History
 from covey.model.commands import name_of
 from covey.model.errors import RunError
 from covey.model.messages import Claim
-from covey.model.ranges import RangeMap
+from covey.model.ranges import RangeMap, merge_spans
 from covey.model.records import (
     COMMAND,
     Began,
+    Clock,
     CommandValue,
     Ended,
     Finished,
@@ -23,7 +26,7 @@ from covey.model.records import (
     Usage,
     state_of,
 )
-from covey.model.tasks import Block
+from covey.model.tasks import Block, Span
 from covey.store.journal import JournalReader
 from covey.store.rundir import RunDir
 from covey.system.channel import encode
@@ -58,38 +61,72 @@ class Attempts(Struct, gc=False):
 
 
 class Archive:
-    def __init__(self, run: RunDir, observe: Callable[[str, str, Record], None] | None = None) -> None:
-        """`observe` is shown every record but output, after its node and the path of its journal."""
-        self.history = History()
+    """A run of long tasks has several records for each, so what is done for every record is kept small."""
+
+    def __init__(
+        self, run: RunDir, observe: Callable[[str, str, list[Record]], None] | None = None, *, proving: bool = True
+    ) -> None:
+        """`observe` is shown every frame but output, after its node and the path of its journal."""
+        self.history = History(proving)
         self._observe = observe
         self._run = run
         self._readers: dict[str, JournalReader] = {}
         self._attempts: dict[int, RangeMap[Attempts]] = {}  # by epoch
+        self._unindexed: dict[tuple[int, int], Attempts] = {}  # by epoch and first id, in the order read
+        self._lock = Lock()  # of those
         self.refresh()
 
     def refresh(self) -> None:
         """The root's journals are read first, so that every accepted outcome finds its attempt."""
         for node, path in self._run.journals():
             reader = self._readers[path] = self._readers.get(path) or JournalReader(path)
-            for offset, _ in reader.scan(output=False):
-                for record in reader.records(offset):
-                    if isinstance(record, (Began, Finished)):
-                        self._index(record, node, reader, offset)
-                    elif self._skips_tasks(record):
-                        raise RunError(
-                            f"{path}: the frame at offset {offset} follows tasks that the journals have lost"
-                        )
-                    self.history.add(record)
-                    if self._observe:
-                        self._observe(node, path, record)
+            successes: dict[int, list[Span]] = defaultdict(list)  # by epoch
+            try:
+                with self._lock:
+                    self._read(node, reader, successes)
+            finally:
+                self._accept(successes)
 
-    def _index(self, record: Began | Finished, node: str, reader: JournalReader, offset: int) -> None:
-        first, ends = (record.id, ()) if isinstance(record, Began) else (record.first, array("d", record.ends))
-        if record.epoch not in self._attempts:
-            self._attempts[record.epoch] = RangeMap()
-        usage = record.usage if isinstance(record, Finished) else None
-        found = Attempts(node, first, record.attempt, record.start, ends, reader, offset, usage)
-        self._attempts[record.epoch].assign(first, first + (len(ends) or 1), found)
+    def _read(self, node: str, reader: JournalReader, successes: dict[int, list[Span]]) -> None:
+        add, observe, unindexed = self.history.add, self._observe, self._unindexed
+        for offset, records in reader.advance():
+            for record in records:
+                if type(record) is Clock:
+                    continue
+                if type(record) is Finished:
+                    ends, first, usage = array("d", record.ends), record.first, record.usage
+                    unindexed.pop(key := (record.epoch, first), None)
+                    unindexed[key] = Attempts(node, first, record.attempt, record.start, ends, reader, offset, usage)
+                elif type(record) is Began:
+                    found = Attempts(node, record.id, record.attempt, record.start, (), reader, offset, None)
+                    unindexed[record.epoch, record.id] = found
+                elif self._skips_tasks(record):
+                    raise RunError(
+                        f"{reader.path}: the frame at offset {offset} follows tasks that the journals have lost"
+                    )
+                elif type(record) is Ended and not record.failure:
+                    successes[record.epoch].append((record.first, record.end))
+                    continue
+                elif type(record) is Requeued:
+                    self._accept(successes)
+                add(record)
+            if observe:
+                observe(node, reader.path, records)
+
+    def _accept(self, successes: dict[int, list[Span]]) -> None:
+        """Tasks end in any order. Their successes are added together, as a few long spans."""
+        for epoch, spans in successes.items():
+            for first, end in merge_spans(spans):
+                self.history.add(Ended(first, end, epoch))
+        successes.clear()
+
+    def _index(self) -> None:
+        """It is put off until an attempt is looked up, which a report or a resume never does."""
+        for (epoch, first), found in self._unindexed.items():
+            if epoch not in self._attempts:
+                self._attempts[epoch] = RangeMap()
+            self._attempts[epoch].assign(first, first + (len(found.ends) or 1), found)
+        self._unindexed.clear()
 
     def _skips_tasks(self, record: Record) -> bool:
         """What looked like the torn tail of an earlier journal may have been read, and built on, when it was whole."""
@@ -99,6 +136,9 @@ class Archive:
 
     def last_attempt(self, id: int) -> tuple[int, Attempts] | None:
         """The epoch and record of the attempt whose outcome was accepted, or else of the latest."""
+        if self._unindexed:
+            with self._lock:
+                self._index()
         for epoch in sorted(self._attempts, reverse=True):
             if (found := self._attempts[epoch].at(id)) and self._may_count(id, epoch):
                 return epoch, found
@@ -151,7 +191,7 @@ def read_tally(run: RunDir) -> Tally:
     tally = run.tally(incarnation)
     if tally and (root or tally.state in ("done", "failed")):
         return tally
-    return Archive(run).history.tally("running" if root or run.is_chained else "stopped")
+    return Archive(run, proving=False).history.tally("running" if root or run.is_chained else "stopped")
 
 
 def recall(run: RunDir, node: str, claims: list[Claim]) -> list[Finished]:

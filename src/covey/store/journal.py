@@ -118,6 +118,16 @@ class JournalReader:
             if bool(task) == output:
                 yield offset, task
 
+    def advance(self) -> Iterator[tuple[int, list[Record]]]:
+        """`scan` for all but output, with each frame's `records`, at no system call for each."""
+        read, seek = self._file.read, self._file.seek
+        for offset, _ in self.scan(output=False):
+            seek(offset)
+            frame = read(self._at - offset)
+            payload = frame[_HEAD:]
+            whole = crc32(payload) == _FIELDS.unpack_from(frame)[2]
+            yield offset, self._decode(offset, payload) if whole else self.records(offset)
+
     def records(self, offset: int) -> list[Record]:
         """Those in a frame that `scan` has found. A torn last frame has none."""
         head = os.pread(self._file.fileno(), _HEAD, offset)
@@ -126,6 +136,9 @@ class JournalReader:
         if crc32(payload) != checksum:
             self._require_tail(offset, offset + _HEAD + length)
             return []
+        return self._decode(offset, payload)
+
+    def _decode(self, offset: int, payload: bytes) -> list[Record]:
         try:
             return _decode(payload)
         except msgspec.DecodeError as error:
