@@ -1,6 +1,7 @@
 """Measure covey and its peers side by side, and print a Markdown table. README.md gives the methods."""
 
 import argparse
+import compileall
 import ctypes
 import json
 import os
@@ -38,7 +39,7 @@ def _version(contestant):
 def _why_absent(contestant):
     if contestant in NETWORKED and not is_isolated():
         return "it runs only in a loopback-only network namespace, and none could be made"
-    if contestant != "pool" and not _version(contestant) and not shutil.which(contestant, path=_PATH):
+    if contestant not in ("pool", "loop") and not _version(contestant) and not shutil.which(contestant, path=_PATH):
         return "it is not installed"
 
 
@@ -154,6 +155,8 @@ def main():
     if unknown := {*options.rows} - {*names} or {*options.only} - {*LABELS}:
         parser.error(f"unknown: {', '.join(unknown)}; see --help")
     isolate()
+    # pip has compiled the peers. A checkout under PYTHONDONTWRITEBYTECODE would be compiled anew in every process.
+    compileall.compile_dir(_HERE.parent / "src", quiet=2)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     rows = [row for row in ROWS if row.name in (options.rows or names)]

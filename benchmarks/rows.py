@@ -41,6 +41,7 @@ LABELS = {
     "dask": "Dask",
     "xargs": "xargs",
     "parallel": "GNU parallel",
+    "loop": "a bare `posix_spawn` loop",
     "mpiexec": "a fresh mpiexec",
 }
 _TASKS = 30_000
@@ -63,7 +64,7 @@ def _tenfold(title, figure):
 _submits = {"covey": _TASKS, "pool": _TASKS, "ray": 3000, "parsl": 2000, "dask": 1000}
 _trips = {"covey": 500, "ray": 500, "pool": 500, "parsl": 300, "dask": 100}
 _chains = dict.fromkeys(("covey", "ray", "parsl", "dask"), 1000)
-_commands = {"covey": 5000, "xargs": 5000, "parallel": 1000}
+_commands = {"covey": 5000, "xargs": 5000, "parallel": 1000, "loop": 5000}
 _grains = dict.fromkeys(("covey", "ray", "pool", "parsl", "dask"), 1)
 _scripts = dict.fromkeys(("covey", "dask", "pool", "ray", "parsl"), 1)
 

@@ -14,6 +14,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from glob import glob
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
@@ -129,7 +130,25 @@ def grain_of_map(name, seconds):
         return _smallest_grain(lambda length, n: list(ensemble.map(work.burn, [length] * n)), seconds)
 
 
+def _spawn_all(cpu, count):
+    os.sched_setaffinity(0, [cpu])
+    env = dict(os.environb)
+    for index in range(count):
+        os.waitpid(os.posix_spawn("/bin/true", ["/bin/true", str(index)], env), 0)
+
+
+def _bare_loops(count):
+    cpus = islice(cycle(os.sched_getaffinity(0)), WORKERS)
+    loops = [multiprocessing.get_context("fork").Process(target=_spawn_all, args=(n, count // WORKERS)) for n in cpus]
+    for loop in loops:
+        loop.start()
+    for loop in loops:
+        loop.join()
+
+
 def commands(name, count):
+    if name == "loop":
+        return {"rate": count / _timed(_bare_loops, count)}
     words = {
         "covey": [*_COVEY, "run", f"-j{WORKERS}", "--array", f"1-{count}", "--", "/bin/true", "{i}"],
         "xargs": ["xargs", f"-P{WORKERS}", "-n1", "/bin/true"],
