@@ -4,6 +4,7 @@ from covey.core.queue import Queue
 from covey.model.tasks import Block, Function, Needs, Template
 
 BATCH_SECONDS = 0.01
+COMMAND_SECONDS = 0.02  # A batch of commands costs more to set up, and so few fit in it.
 BATCH_TASKS = 8192
 _GROWTH = 8  # a batch is at most this many times as long as the last one of its kind got
 _WINDOW = 0.25
@@ -25,10 +26,10 @@ class Batcher:
         if most == 1:
             return [queue.pop(needs, 1)]
         blocks: list[Block] = []
-        most, seconds = min(most, BATCH_TASKS), BATCH_SECONDS
         lead = template = queue.head(needs).template
+        most, seconds = min(most, BATCH_TASKS), _length(lead)
         while True:
-            cost = self._costs.get(_kind(template), BATCH_SECONDS)
+            cost = self._costs.get(_kind(template)) or _length(template)
             alone = template.cautious or needs.ranks
             count = 0 if alone else min(most, int(seconds / cost))
             if not count:
@@ -49,12 +50,16 @@ class Batcher:
         self._counts[1] += count
         if len(self._costs) > 10_000:
             self._costs.clear()
-        cost = max(seconds / count, BATCH_SECONDS / (_GROWTH * count))
+        cost = max(seconds / count, _length(blocks[0].template) / (_GROWTH * count))
         for block in blocks:
             self._costs[_kind(block.template)] = cost
             count -= block.count
             if count <= 0:
                 return
+
+
+def _length(template: Template) -> float:
+    return BATCH_SECONDS if isinstance(template.work, Function) else COMMAND_SECONDS
 
 
 def _kind(template: Template) -> object:

@@ -41,6 +41,7 @@ from covey.system.usage import WORTH_METERING, OwnMeter
 
 decode_order = msgspec.msgpack.Decoder(Greeting | Batch | Branch).decode
 _IMMUTABLE = (int, float, str, bytes, tuple, frozenset, type(None))
+_NONE = pickle.dumps(None, 5)
 _FRAMES = 100  # of a traceback, the innermost, that travel. Pickle recurses into each.
 
 
@@ -164,15 +165,18 @@ class Lane:
         self.blocks: list[Block] = []
         self.worker: Worker
         self.meter = OwnMeter()
-        self._unread = select.poll()
+        self._unread: Callable[[int, int], object] = lambda *_: None
 
     def receive(self) -> Any:
         data = receive_blocking(self.orders)
         return data and decode_order(data)
 
     def watch_output(self) -> None:
+        """This is asked after every task, and epoll answers with the least work."""
+        streams = select.epoll()
         for stream in (1, 2):
-            self._unread.register(os.open(f"/proc/self/fd/{stream}", os.O_RDONLY | os.O_NONBLOCK), select.POLLIN)
+            streams.register(os.open(f"/proc/self/fd/{stream}", os.O_RDONLY | os.O_NONBLOCK), select.EPOLLIN)
+        self._unread = streams.poll
 
     def serve(self) -> None:
         send_blocking(self.reports, Ready())
@@ -231,12 +235,7 @@ class Lane:
         """The loop that every function call goes through. Tell whether the batch may go on."""
         worker, slate = self.worker, self.slate
         control, times, ends, write = slate.control, slate.times, slate.ends, slate.memory.write
-        loads, dumps, unread, namespaces = (
-            pickle.loads,
-            pickle.dumps,
-            self._unread.poll,
-            calls.here.namespaces,
-        )
+        loads, dumps, unread, namespaces = pickle.loads, pickle.dumps, self._unread, calls.here.namespaces
         inline = limits.INLINE_BYTES
         function = worker.function(block.template.work)
         count = control[FINISHED]
@@ -254,7 +253,7 @@ class Lane:
                     worker.share_globals()
                 value = function(*call) if type(call) is tuple else function(*call[0], **call[1])
             try:
-                data = dumps(value, 5)
+                data = _NONE if value is None else dumps(value, 5)
             except (pickle.PicklingError, AttributeError, TypeError):
                 data = worker.dump(value)
             used += write(data if len(data) <= inline else worker.values.shrink(data))
@@ -262,7 +261,7 @@ class Lane:
             ends[count] = used
             times[count] = time()
             control[FINISHED] = count
-            if unread(0) or control[HALT] or used > FULL:
+            if unread(0, 1) or control[HALT] or used > FULL:
                 return False
         return True
 
