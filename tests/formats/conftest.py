@@ -4,10 +4,13 @@ from pathlib import Path
 
 import pytest
 
+from covey.cli.plans import prepare
 from covey.formats.files import read_file
 from covey.formats.lines import read_line
 from covey.model.commands import SHELL, fill, name_of, values_of, words_of
 from covey.model.tasks import Block, Template
+from covey.planner.plan import Choices, Site
+from covey.planner.planning import make_plan
 
 DEFAULTS = Template()
 
@@ -16,7 +19,8 @@ class Reader:
     """Reads input as the command line does, and runs the tasks as a launcher would."""
 
     def file(self, content, name="tasks.txt", base=DEFAULTS):
-        return read_file(self.write(name, content), base)
+        read = read_file(self.write(name, content), base)
+        return read if isinstance(read, list) else prepare(make_plan(read, Choices([Site("local")], base)))
 
     def yaml(self, content, base=DEFAULTS):
         return self.file(content, "flow.yaml", base)

@@ -20,7 +20,6 @@ tasks:
 """)
     assert (simulate.count, simulate.after, analyse.after) == (100, (), ((-1, 100),))
     assert simulate.template.needs.ranks == 4
-    assert simulate.template.work.outputs == ((b"out/", 0, b"-", 1, b".log"),)
     assert read.names(tasks)[-2:] == ["simulate[temp=1.10,seed=50]", "analyse"]
     assert read.words(tasks)[52] == ["lmp", "-in", "in.lj", "-var", "T", "1.10", "-log", "out/1.10-3.log"]
 

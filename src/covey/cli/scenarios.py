@@ -9,6 +9,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from covey.cli.parsing import Parser, parse_pairs, split_commas
+from covey.cli.planning import add_planning_flags, planning_flag
 from covey.formats.sources import located
 from covey.model import limits
 from covey.model.commands import name_of
@@ -40,6 +41,7 @@ def add_scenario_flags(parser: Parser) -> None:
     add("--seed", metavar="N", help="of those draws (default: 0)")
     add("--distinct", action="store_true", help="with --tasks: submit each by itself, with its estimate")
     add("--delay", metavar="TIME", help="for which each task holds its cores before it runs")
+    add_planning_flags(parser, simulated=True)
     add = parser.add_argument_group("the nodes (default: a finished run's own, or else one)").add_argument
     add("--nodes", metavar="N")
     add("--cores", metavar="N", help="on each node (default: 1)")
@@ -59,6 +61,8 @@ def read_scenario(args: Namespace) -> tuple[loads.Load, Cluster, Setup]:
     for flag in "variance", "seed", "distinct":
         if getattr(args, flag) and not args.tasks:
             raise InputError(f"--{flag} describes the tasks of --tasks; add that")
+    if not args.file and (planning := planning_flag(args)):
+        raise InputError(f"{planning} plans a FILE; add one")
     duration = _flag(args, "duration", parse_duration, math.nan)
     if args.file or args.tasks:
         cluster = _cluster(args, [Capacity(1, 0, _PLENTY)], Setup())
@@ -94,7 +98,11 @@ def _synthetic(args: Namespace, duration: float) -> loads.Load:
 def _file(args: Namespace, cluster: Cluster, duration: float) -> loads.Load:
     from covey.formats.files import read_file
 
-    tasks = read_file(args.file, Template())
+    tasks = read_file(args.file, Template(), whole=planning_flag(args) is not None)
+    if not isinstance(tasks, list):
+        from covey.cli.plans import plan_to_simulate
+
+        tasks = plan_to_simulate(tasks, args, cluster, None if args.duration is None else duration)
     if not tasks:
         raise InputError(f"{args.file} has no tasks")
     if args.duration is None and (vague := next((each for each in tasks if each.template.estimate is None), None)):

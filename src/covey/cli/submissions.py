@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from covey.cli.parsing import Parser, parse_pairs, split_commas
+from covey.cli.planning import add_planning_flags, planning_flag
 from covey.client.contexts import nesting_level, take_context
 from covey.formats.sources import located
 from covey.model.errors import InputError
@@ -14,6 +15,7 @@ from covey.model.options import OPTIONS, with_option
 from covey.model.requests import Define, Submit
 from covey.model.tasks import Span, Tasks, Template
 from covey.model.units import parse_count
+from covey.store.rundir import Setup
 
 _HELP = {
     "cores": ("N", "cores for each rank (default: 1)"),
@@ -45,18 +47,19 @@ def add_task_flags(parser: Parser) -> None:
     parser.usage = "\n       ".join(f"%(prog)s [OPTION ...] {form}" for form in forms)
     parser.set_defaults(words=[])
     add = parser.add_argument_group("what to run").add_argument
-    add("files", nargs="*", metavar="FILE", help="a list of commands, or covey YAML (default: stdin)")
+    add("files", nargs="*", metavar="FILE", help="a list of commands, or a workflow (default: stdin)")
     add("--array", metavar="SPEC", help="a task for each {i} in 1-1000, 0-15:4 or 1,3,5-9%%2")
     add("--table", metavar="FILE", help="a task for each row of a CSV file, with {column}")
     add("--shell", metavar="LINE", help="the command, as a line for /bin/sh")
     add("--max-failures", metavar="N", help="start no more of these tasks once N have failed")
+    add_planning_flags(parser)
     add = parser.add_argument_group("each task").add_argument
     for key in OPTIONS:
         metavar, text = _HELP.get(key, (None, None))
         add(f"--{key}", action="append" if key in _REPEATED else "store", metavar=metavar, help=text)
 
 
-def read_submission(args: Namespace, after: Sequence[Span] = ()) -> tuple[Define, Submit]:
+def read_submission(args: Namespace, setup: Setup, after: Sequence[Span] = ()) -> tuple[Define, Submit]:
     """All input is checked here, before there is a run to harm."""
     context = take_context()
     template = Template(context=context.key, level=nesting_level())
@@ -70,16 +73,19 @@ def read_submission(args: Namespace, after: Sequence[Span] = ()) -> tuple[Define
     if args.cwd and "{" not in args.cwd and not after and not os.path.isdir(args.cwd):
         raise InputError(f'--cwd: there is no directory "{args.cwd}"')
     counted = tuple((first, end - first) for first, end in after)
-    tasks = [replace(each, after=each.after + counted) for each in _read_tasks(args, template)]
+    tasks = [replace(each, after=each.after + counted) for each in _read_tasks(args, template, setup)]
     return Define(context), Submit(tasks, max_failures)
 
 
-def _read_tasks(args: Namespace, template: Template) -> list[Tasks]:
+def _read_tasks(args: Namespace, template: Template, setup: Setup) -> list[Tasks]:
     has_command = bool(args.words) or args.shell is not None
     if args.words and args.shell is not None:
         raise InputError("give the command after -- or with --shell, not both")
     if args.files and has_command:
         raise InputError(f'"{args.files[0]}" stands beside a command; give a file or a command, not both')
+    flag = planning_flag(args)
+    if has_command and flag:
+        raise InputError(f"{flag} is for a FILE, which is planned; leave it out")
     if has_command:
         from covey.formats.lines import read_line
 
@@ -92,4 +98,9 @@ def _read_tasks(args: Namespace, template: Template) -> list[Tasks]:
         raise InputError("nothing to run; name a file, pipe commands in, or put a program after --")
     from covey.formats.files import read_file
 
-    return read_file(args.files[0] if args.files else "-", template)
+    read = read_file(args.files[0] if args.files else "-", template, whole=flag is not None)
+    if isinstance(read, list):
+        return read
+    from covey.cli.plans import plan_to_run
+
+    return plan_to_run(read, args, template, setup)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from covey.cli.reading import open_archive
 from covey.cli.terminal import say, show_path
 from covey.model.ids import existing
+from covey.model.ranges import RangeMap
 from covey.model.records import Tally, state_of
 from covey.model.tasks import Span
 from covey.model.text import clipped, last_lines, show_count
@@ -13,6 +14,7 @@ from covey.report.counts import show_counts
 from covey.report.failures import Group, group_failures
 from covey.store.archive import Archive
 from covey.store.rundir import RunDir
+from covey.store.subworkflows import superseded
 
 _GROUPS = 10
 
@@ -25,13 +27,21 @@ def _lines(group: Group, archive: Archive) -> Iterator[str]:
         yield from (f"    | {line}" for line in last_lines(failure.stderr))
 
 
+def _counting(run: RunDir, next_id: int) -> list[Span]:
+    """All tasks but those of a sub-workflow that has been planned again since."""
+    replaced = RangeMap[None]()
+    for span in superseded(run):
+        replaced.assign(*span, None)
+    return replaced.gaps(1, next_id)
+
+
 def give_verdict(run: RunDir, spans: list[Span], reason: str) -> int:
     """On these tasks, or on all. `reason` is why the run has stopped, if it has. Gives the exit status."""
     archive, where = open_archive(run), f"--dir {show_path(run.path)}"
     if archive.history.next_id == 1 and not spans and not run.setup().standing:
         say(f"The run in {show_path(run.path)} ended before it was given any task; start a new one.")
         return 2
-    spans = existing(spans, archive.history.next_id)
+    spans = existing(spans, archive.history.next_id) if spans else _counting(run, archive.history.next_id)
     counts: Counter[str] = Counter()
     halted = False
     for span in spans:

@@ -25,8 +25,19 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _COMMAND = Command()
+_OF_FILES = ("inputs", "outputs", "cache")
 _SLICE = 2048  # items of a sequence that are pickled in one go
 _NUMBERS = frozenset({int, float, bool})
+
+
+def words_to_run(command: str | Sequence[object]) -> list[bytes]:
+    if isinstance(command, str | bytes):
+        words = shell_words(to_bytes(command))
+    else:
+        words = list(map(to_bytes, [command] if isinstance(command, os.PathLike) else command))
+    if not words or not words[0]:
+        raise InputError("a command needs a program to run")
+    return words
 
 
 class View(Executor):
@@ -42,10 +53,14 @@ class View(Executor):
 
     def options(self, **options: Any) -> "View":
         """A view whose tasks have these options too. None restores a default; `env` and `after` add up."""
+        if not options.keys().isdisjoint(_OF_FILES):
+            from covey.client.files import FileView
+
+            return FileView(self).options(**options)
         template, after = self._options, self._after
         for key, value in options.items():
             if key != "after" and key not in OPTIONS:
-                raise InputError(unknown("option", key, [*OPTIONS, "after"]))
+                raise InputError(unknown("option", key, [*OPTIONS, "after", *_OF_FILES]))
             try:
                 if key == "after" and value is None:
                     template, after = with_change(template, Change(())), ()
@@ -87,12 +102,7 @@ class View(Executor):
 
     def command(self, command: str | Sequence[object]) -> TaskFuture[CommandResult]:
         """Run a program: a list as it is, a string in a shell."""
-        if isinstance(command, str | bytes):
-            words = shell_words(to_bytes(command))
-        else:
-            words = list(map(to_bytes, [command] if isinstance(command, os.PathLike) else command))
-        if not words or not words[0]:
-            raise InputError("a command needs a program to run")
+        words = words_to_run(command)
         template = self._template(self._submitter.base(), _COMMAND)
         return self._submitter.submit(template, pack_values(words), (), self._after)
 

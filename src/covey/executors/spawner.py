@@ -9,6 +9,7 @@ import os
 import select
 import signal
 from time import time
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -22,6 +23,9 @@ from covey.system import processes
 from covey.system.channel import Channel, encode, read_available, send_blocking
 from covey.system.loop import Loop
 from covey.system.usage import ChildMeter
+
+if TYPE_CHECKING:
+    from covey.executors.files.attendant import Attendant
 
 _INLINE = 16 << 10  # of output, that travels with a result
 
@@ -75,6 +79,7 @@ class _Batch:
         self._usage: list[Usage | None] = []
         self._pid = self._id = 0
         self._killed = False
+        self._attendant: Attendant | None = None
         self._timer = spawner.loop.later(2 * LINGER, self._linger)
         self._pipes = [os.pipe(), os.pipe()]
         self._fds = processes.descriptors(spawner.null, self._pipes[0][1], self._pipes[1][1])
@@ -119,18 +124,24 @@ class _Batch:
             os.chdir(self._cwd)
             spawner.pin(self._cpus)
             spawner.standing = self
-        self._outputs = [fill(pattern, values) for pattern in command.outputs] if command.outputs else ()
         words = words_of(command, values)
         if command.exports:
             env = env | {name: fill(pattern, values) for name, pattern in command.exports}
         env[b"COVEY_TASK_ID"], env[b"COVEY_ATTEMPT"] = b"%d" % self._id, b"%d" % block.attempt
-        program = self._find(words[0], env)
         if template.needs.ranks and not template.needs.spread:
             from covey.executors.mpi import launch_ranks
 
+            self._find(words[0], env)
             team = spawner.where.team_of(self._order)
             words, env = launch_ranks(words, env, template, team, spawner.where.allocation, pin=True)
-            program = self._find(words[0], env)
+        self._attendant = None
+        if command.setting:
+            from covey.executors.files.attendant import Attendant
+
+            env = env | {b"COVEY_SITE": spawner.where.hardware.capacity.site.encode()}
+            self._attendant = Attendant(command.setting, values[-1], words, env, [fd for _, fd, _ in self._fds])
+            return self._attendant.pid
+        program = self._find(words[0], env)
         try:
             return processes.spawn(program, words, env, self._fds)
         except OSError as error:
@@ -179,12 +190,10 @@ class _Batch:
             self._read(1, 1 << 20)
             self._read(2, 1 << 20)
         if status:
+            if self._attendant and (failure := self._attendant.failure(self._streams[1][-TAIL:])):
+                return failure
             cause: Cause = "exit" if status > 0 else "crash"
             return Failure(cause, processes.describe_exit(status), status, stderr=self._streams[1][-TAIL:])
-        for name in self._outputs:
-            if not os.path.exists(os.path.join(self._cwd, name)):
-                detail = f"did not write {os.fsdecode(name)!r}"
-                return Failure("output", detail, 0, stderr=self._streams[1][-TAIL:])
         return None
 
     def _linger(self) -> None:

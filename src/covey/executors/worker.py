@@ -111,6 +111,10 @@ class Worker:
 
         from tblib import pickling_support
 
+        from covey.executors.files.faults import Fault
+
+        if isinstance(error, Fault):
+            return error.failure
         if isinstance(error, Unstorable):
             return Failure("lost", str(error))
         while error.__traceback__ and error.__traceback__.tb_next and _is_ours(error.__traceback__.tb_frame):

@@ -49,6 +49,7 @@ class Workflow:
     logical: bool  # its files have logical names, and live in scratch folders; otherwise they are paths
     tasks: list[Task] = field(default_factory=list)
     barriers: list[range] = field(default_factory=list)  # each stands for the end of all these tasks
+    conditional: set[int] = field(default_factory=set)  # barriers that tasks wait for by a condition of their own
     catalogs: Catalogs = field(default_factory=Catalogs)
     profiles: Profiles = field(default_factory=dict)
     sizes: dict[str, float] = field(default_factory=dict)

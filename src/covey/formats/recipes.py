@@ -58,9 +58,9 @@ class Recipe:
         if self._room < 0:
             raise InputError(f"the command grows past {limits.WORD_BYTES:,} bytes; put it in a script")
 
-    def template(self, label: Parts, outputs: Sequence[Pattern] = ()) -> Template:
+    def template(self, label: Parts) -> Template:
         exports = tuple(self._exports.items())
-        work = Command(self._words, exports, pattern_of(label), tuple(outputs), self._cwd)
+        work = Command(self._words, exports, pattern_of(label), cwd=self._cwd)
         return replace(self._base, work=work)
 
     def fault(self, values: Sequence[bytes]) -> str | None:

@@ -1,39 +1,47 @@
 """covey's YAML: named steps under `tasks`."""
 
 import os
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from covey.formats import sweeps
-from covey.formats.dependencies import link
 from covey.formats.documents import Node, compose
-from covey.formats.file_edges import file_edges
 from covey.formats.placeholders import Parts, Placeholders, mentioned, pattern_of
 from covey.formats.recipes import Recipe
 from covey.formats.sources import located, shown
-from covey.formats.steps import Step
+from covey.formats.steps import Step, abstract, refuse_cycles, submissions
 from covey.model import limits
-from covey.model.errors import unknown
+from covey.model.conditions import has_kind, with_after
+from covey.model.errors import InputError, unknown
 from covey.model.options import OPTIONS, with_option
 from covey.model.tasks import Pattern, Tasks, Template
 
-_KEYS = ("run", *sweeps.KEYS, "after", "inputs", "outputs", *OPTIONS)
+if TYPE_CHECKING:
+    from covey.formats.abstract import Workflow
+
+_FILES = ("inputs", "outputs", "temporary")
+_KEYS = ("run", *sweeps.KEYS, "after", *_FILES, "cache", "label", *OPTIONS)
+_FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 
-def read_workflow(text: str, path: str, base: Template) -> list[Tasks]:
+def read_workflow(text: str, path: str, base: Template, whole: bool) -> "list[Tasks] | Workflow":
     nodes = _step_nodes(compose(text, shown(path)))
-    steps: list[Step] = []
+    steps: dict[str, Step] = {}
     count = 0
     for name in nodes:
-        steps.append(_step(name, nodes, base, os.path.dirname(path), count))
-        count += len(steps[-1].rows)
-    return link(steps, file_edges(steps))
+        steps[name] = _step(name, nodes, base, os.path.dirname(path), count)
+        count = steps[name].end
+    for name, step in steps.items():
+        _read_after(step, nodes[name].mapping(name, "").get("after"), steps)
+    refuse_cycles(steps)
+    if whole or any(step.needs_planning for step in steps.values()):
+        return abstract(steps, shown(path))
+    return submissions(steps)
 
 
 def _step_nodes(root: Node) -> dict[str, Node]:
     top = root.mapping("the file", "tasks:")
-    if "pegasus" in top:
-        raise top["pegasus"].error("Pegasus YAML cannot be run; give a list of commands or covey YAML")
     for key, node in top.items():
         if key != "tasks" and not node.anchored and not key.startswith("x-"):
             raise node.error(unknown("key", key, ["tasks"]))
@@ -61,12 +69,22 @@ def _step(name: str, nodes: dict[str, Node], base: Template, folder: str, first:
     base = _with_options(base, keys, placeholders)
     with located(run.where):
         recipe = Recipe(command, base, placeholders)
-    inputs, outputs = (_paths(keys.get(key), placeholders) for key in ("inputs", "outputs"))
+    inputs, outputs, temporary = (_paths(keys.get(key), placeholders) for key in _FILES)
+    label = pattern_of(_split(keys["label"], placeholders)) if "label" in keys else ()
 
     title = recipe.template([]).name or name
-    template = replace(recipe.template(recipe.name or _label(title, placeholders), outputs), name=title)
+    template = replace(recipe.template(recipe.name or _label(title, placeholders)), name=title)
     rows = sweep.rows(placeholders.used, recipe, run, limits.LISTED_TASKS - first)
-    return Step(name, node.where, template, first, rows, inputs, _after(keys.get("after"), nodes))
+    cache = _cache(keys.get("cache"))
+    return Step(name, node.file, node.line, template, first, rows, [], inputs, outputs, temporary, label, cache)
+
+
+def _cache(node: Node | None) -> bool | None:
+    if node is None or node.null:
+        return None
+    if (flag := _FLAGS.get(node.text('"cache"').lower())) is None:
+        raise node.error('"cache" must be true or false')
+    return flag
 
 
 def _with_options(template: Template, keys: dict[str, Node], placeholders: Placeholders) -> Template:
@@ -119,13 +137,21 @@ def _paths(node: Node | None, placeholders: Placeholders) -> list[Pattern]:
     return paths
 
 
-def _after(node: Node | None, steps: dict[str, Node]) -> list[str]:
-    names = []
+def _read_after(step: Step, node: Node | None, steps: dict[str, Step]) -> None:
+    def ids_of(name: str) -> tuple[int, int]:
+        if name not in steps:
+            raise InputError(unknown("step", name, steps))
+        step.watched.append(name)
+        return -1 - steps[name].first, len(steps[name].rows)
+
     for item in node.items() if node else ():
-        if (name := item.text("a step's name")) not in steps:
-            raise item.error(unknown("step", name, steps))
-        names.append(name)
-    return names
+        if (text := item.text("a step's name")) in steps:
+            step.after.append(text)
+        elif has_kind(text):
+            with located(item.where):
+                step.template = with_after(step.template, text, ids_of)
+        else:
+            raise item.error(unknown("step", text, steps))
 
 
 def _label(title: str, placeholders: Placeholders) -> Parts:

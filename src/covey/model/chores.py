@@ -42,7 +42,7 @@ class Run(Data, tag="run"):
     """Run a program, and record what it made of which inputs."""
 
     label: str
-    key: str  # of its record
+    key: str  # of its record; none if it is not to have one
     command: str  # a digest of all that it does, apart from its inputs
     since: int  # the plan in which it last changed
     inputs: list[Input]
@@ -67,7 +67,7 @@ class StandIn(Data, tag="stand-in"):
 class StageIn(Data, tag="stage-in"):
     name: bytes
     key: str
-    sources: list[str]  # paths and URLs, the best first
+    sources: list[bytes]  # paths and URLs, the best first
     sha256: str = ""
     executable: bool = False
 
@@ -80,7 +80,7 @@ class Bring(Data, tag="bring"):
 
 class StageOut(Data, tag="stage-out"):
     file: Input
-    target: str
+    target: bytes
 
 
 class Remove(Data, tag="remove"):

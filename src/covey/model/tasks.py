@@ -74,8 +74,8 @@ class Command(Data, tag="command"):
     words: tuple[Pattern, ...] = ()
     exports: tuple[tuple[bytes, Pattern], ...] = ()  # variables that differ from task to task
     label: Pattern = ()  # what to call a task: its name or its command line, as the user wrote it
-    outputs: tuple[Pattern, ...] = ()  # files that must exist afterwards
     cwd: Pattern = ()  # relative to the template's
+    setting: bytes = b""  # of a task that has files; its last value is then its chores (see chores.py)
 
 
 class Context(Data):

@@ -21,12 +21,13 @@ class Copy(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     path: bytes = b""
     url: str = ""
     foreign: bool = False  # it was there before its task, so covey may not remove it
+    sources: tuple[bytes, ...] = ()  # where an input came from
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    plan: int = 0
-    since: int = 0
-    command: str = ""
+    plan: int = 0  # in which the task last ran
+    since: int = 0  # the plan in which it last changed
+    command: str = ""  # none while it runs; its outputs then have no digests, and are those that it may leave partial
     installed: tuple[str, str] | None = None
     inputs: dict[bytes, str] = {}
     outputs: dict[bytes, Copy] = {}
@@ -42,6 +43,11 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(_encode(parts)).hexdigest()[:32]
 
 
+def subworkflow_key(key: str) -> str:
+    """Of the record of the inputs that a sub-workflow found by itself."""
+    return key_of("inner inputs", key)
+
+
 class Catalog:
     def __init__(self, folder: bytes) -> None:
         self.folder = folder
@@ -55,6 +61,10 @@ class Catalog:
     def exists(self) -> bool:
         return os.path.isdir(self._home)
 
+    def create(self) -> None:
+        os.makedirs(self.folder, 0o700, exist_ok=True)  # Results are pickles, and URLs may hold passwords.
+        os.makedirs(self._home, exist_ok=True)
+
     def get(self, key: str) -> Record | None:
         try:
             with open(self.path(key), "rb", buffering=0) as file:
@@ -66,11 +76,24 @@ class Catalog:
         path = self.path(key)
         partial = b"%s.%s" % (path, os.urandom(8).hex().encode())
         if not os.path.isdir(os.path.dirname(path)):
-            os.makedirs(self.folder, 0o700, exist_ok=True)  # Results are pickles, and URLs may hold passwords.
+            self.create()
             os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(partial, "wb") as file:
             file.write(_encode(record))
         os.replace(partial, path)
+
+    def note(self, key: str, record: Record) -> None:
+        """Add to a set of records, which many tasks may do at once."""
+        self.put(f"{key}.set/{key_of(record)}", record)
+
+    def take_notes(self, key: str) -> list[Record]:
+        found = []
+        with suppress(OSError):
+            for name in os.listdir(self.path(f"{key}.set")):
+                found.append(self.get(each := f"{key}.set/{name.decode()}"))
+                os.unlink(self.path(each))
+            os.rmdir(self.path(f"{key}.set"))
+        return list(filter(None, found))
 
     def digest(self, path: bytes) -> str | None:
         """The SHA-256 of a file, or of a folder's names and contents. None if there is nothing to read."""
@@ -90,8 +113,9 @@ class Catalog:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError:
             return None
-        with suppress(OSError):
-            self.put(key, Record(command=digest, version=version))
+        if self.exists:
+            with suppress(OSError):
+                self.put(key, Record(command=digest, version=version))
         return digest
 
     def _digest_folder(self, path: bytes) -> str:

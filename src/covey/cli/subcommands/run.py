@@ -24,5 +24,6 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    setup, submission = read_setup(args, Setup()), read_submission(args)
+    setup = read_setup(args, Setup())
+    submission = read_submission(args, setup)
     return (detach if args.detach else attend)(RunDir.create(args.dir, setup), *submission, Close(when_done=True))

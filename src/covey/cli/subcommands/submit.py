@@ -37,7 +37,7 @@ def perform(args: Namespace) -> int:
         after = parse_ids([text for text in args.after or [] if not has_kind(text)])
         clauses = tuple(clause for text in args.after or [] if has_kind(text) for clause in parse_clauses(text))
     run = RunDir.find(args.dir)
-    define, submit = read_submission(args, after)
+    define, submit = read_submission(args, run.setup(), after)
     if clauses:
         submit = replace(submit, tasks=[_waiting(tasks, clauses) for tasks in submit.tasks])
     with closing(Connection.open(run)) as connection:

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from covey.executors.environment import Env
-from covey.executors.files.faults import Fault
+from covey.executors.files.faults import Fault, quoted
 from covey.executors.files.folders import Folder
 from covey.executors.files.programs import run, stand_in
 from covey.executors.files.staging import remove, stage_in, stage_out
@@ -70,6 +70,8 @@ def _leave_spawner(env: Env, streams: list[int]) -> None:
 def _perform(setting: c.Setting, chores: list[c.Chore], words: list[bytes], env: Env) -> Failure | None:
     """Give the first failure. The members of a cluster that do not depend on it still run."""
     folder = Folder(setting, env)
+    if setting.plan and not isinstance(chores[0], c.StandIn) and not folder.sees_catalog():
+        return Failure("exit", f"cannot see {quoted(setting.catalog)}; a workflow's hosts must share that folder", 1)
     failures: dict[int, Failure] = {}
     several = sum(isinstance(chore, c.Run) for chore in chores) > 1
     for position, chore in enumerate(chores):

@@ -32,17 +32,23 @@ def await_sight(look: Callable[[], T | None], path: bytes, env: Mapping[bytes, b
     return found
 
 
-def delivery_key(name: bytes) -> str:
-    return key_of("delivered", name)
+def delivery_key(name: bytes, sha256: str) -> str:
+    return key_of("delivered", name, sha256)
+
+
+def copies_key(file: Input) -> str:
+    """Of the notes on copies that were brought to hosts' own disks."""
+    return key_of("copies", file.origin, file.name)
 
 
 def sources_of(name: bytes, copy: Copy, setting: Setting, catalog: Catalog) -> list[str]:
     """Every path and URL that may hold a file which covey has recorded, the nearest first."""
-    delivered = catalog.get(delivery_key(name))
+    delivered = catalog.get(delivery_key(name, copy.sha256))
     copies = [copy, *(delivered.outputs.values() if delivered else ())]
     paths = [each.path for each in copies] + [os.path.join(place.folder, name) for place in setting.places]
     urls = [each.url for each in copies] + [join(place.url, name) for place in setting.places if place.url]
-    return [source for source in dict.fromkeys([*map(os.fsdecode, paths), *urls]) if source]
+    origins = map(os.fsdecode, copy.sources)
+    return [source for source in dict.fromkeys([*map(os.fsdecode, paths), *urls, *origins]) if source]
 
 
 class Folder:
@@ -51,6 +57,9 @@ class Folder:
         self.catalog = Catalog(setting.catalog)
         self.site = env.get(b"COVEY_SITE", b"").decode(errors="replace")
         self.place = next((place for place in setting.places if place.site == self.site), setting.places[0])
+
+    def sees_catalog(self) -> bool:
+        return bool(await_sight(lambda: self.catalog.exists or None, self.catalog.folder, self.env))
 
     def path(self, name: bytes) -> bytes:
         return os.path.join(self.place.folder, name)
@@ -69,12 +78,18 @@ class Folder:
             raise Fault("exit", f"has no record of {quoted(file.name)} in {quoted(self.catalog.folder)}; plan again")
         return record
 
-    def bring(self, file: Input) -> str:
+    def sight(self, name: bytes, hashed: bool) -> str | None:
+        """A file's digest, or "" if that is not wanted. None if it does not turn up."""
+        path = self.path(name)
+        if hashed:
+            return await_sight(lambda: self.catalog.digest(path), path, self.env)
+        return await_sight(lambda: "" if os.path.exists(path) else None, path, self.env)
+
+    def bring(self, file: Input, hashed: bool = True) -> str:
         """Have an input here, as it was made. Give its digest, or "" if it is optional and there is none."""
         path = self.path(file.name)
         if not self.setting.scratch or not file.origin:
-            digest = await_sight(lambda: self.catalog.digest(path), path, self.env)
-            if digest is None:
+            if (digest := self.sight(file.name, hashed)) is None:
                 raise Fault("exit", f"cannot read its input {quoted(file.name)}")
             return digest
         copy = self.origin(file).outputs.get(file.name)
@@ -84,6 +99,8 @@ class Folder:
             raise Fault("exit", f"needs {quoted(file.name)}, an optional output that was not written")
         if self.catalog.digest(path) != copy.sha256:
             self.send(file.name, copy, os.fsdecode(path))
+            if self.place.private:
+                self.catalog.note(copies_key(file), Record(outputs={file.name: self.copy(file.name, copy.sha256)}))
         return copy.sha256
 
     def send(self, name: bytes, copy: Copy, target: str, spare: str | None = None) -> None:
@@ -95,5 +112,4 @@ class Folder:
                 raise
             if not await_sight(lambda: os.path.exists(copy.path) or None, copy.path, self.env):
                 raise
-            if target != sources[0]:
-                transfer(sources[:1], target, copy.sha256, self.catalog, self.env, spare)
+            transfer(sources[:1], target, copy.sha256, self.catalog, self.env, spare)

@@ -3,10 +3,9 @@
 import errno
 import os
 import select
-import shutil
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 import msgspec
@@ -14,72 +13,25 @@ import msgspec
 from covey.executors.environment import Env, overlay
 from covey.executors.files.faults import Fault, quoted
 from covey.executors.files.folders import Folder, await_sight
+from covey.executors.files.work import Work
 from covey.model.chores import Run, StandIn
 from covey.model.commands import SHELL
-from covey.store.catalog import Catalog, Record
 from covey.system.processes import describe_exit
 
 
-def is_intact(record: Record, catalog: Catalog) -> bool:
-    return all(catalog.digest(copy.path) == copy.sha256 for copy in record.outputs.values())
-
-
 def run(chore: Run, folder: Folder, words: list[bytes], env: Env) -> None:
-    catalog, setting = folder.catalog, folder.setting
-    before = catalog.get(chore.key)
-    # An earlier attempt has finished it, or a later plan has. So a cluster repeats only its unfinished members.
-    if before and before.plan >= setting.plan > 0:
+    work = Work(chore, folder)
+    if work.is_finished:
         return
-    inputs = {file.name: folder.bring(file) for file in chore.inputs}
-    if chore.cached and before and before.inputs == inputs and is_intact(before, catalog):
-        for fd, data in enumerate(msgspec.msgpack.decode(before.result), 1):
+    if cached := work.prepare():
+        for fd, data in enumerate(msgspec.msgpack.decode(cached), 1):
             _write(fd, data)
         return
-    found = {name: _make_way(name, chore, folder, before) for name in chore.outputs}
-
+    work.make_way()
     program = chore.programs.get(folder.site) or chore.programs.get("") or next(iter(chore.programs.values()))
-    cwd = folder.place.folder if setting.scratch else program.cwd
-    if setting.scratch:
-        os.makedirs(folder.place.folder, exist_ok=True)
+    cwd = folder.place.folder if folder.setting.scratch else program.cwd
     env = overlay(env | {b"PWD": cwd} if cwd else env.copy(), program.env)
-    printed = _execute(program.words or words, env, cwd, chore, folder)
-
-    outputs = {}
-    for name in chore.outputs:
-        path = folder.path(name)
-        if digest := catalog.digest(path) if name in chore.optional else require_output(path, name, catalog, env):
-            foreign = found[name] is not None and (os.path.isdir(path) or found[name] == os.stat(path).st_mtime_ns)
-            outputs[name] = folder.copy(name, digest, foreign or (name in inputs and not setting.scratch))
-    record = Record(setting.plan, chore.since, chore.command, program.installed, inputs, outputs, result=printed)
-    catalog.put(chore.key, record)
-
-
-def require_output(path: bytes, name: bytes, catalog: Catalog, env: Any) -> str:
-    digest = await_sight(lambda: catalog.digest(path), path, env)
-    if digest is None:
-        raise Fault("output", f"did not write {quoted(name)}", 0)
-    return digest
-
-
-def _make_way(name: bytes, chore: Run, folder: Folder, before: Record | None) -> int | None:
-    """Prepare for an output. If something that is not covey's lies there, give its time."""
-    path = folder.path(name)
-    if not os.path.lexists(path):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        return None
-    if folder.setting.scratch:
-        if name not in chore.checkpoints and all(file.name != name for file in chore.inputs):
-            delete(path)  # It is stale or partial, and must not pass for this attempt's.
-        return None
-    copy = before.outputs.get(name) if before else None
-    return (
-        None if copy and not copy.foreign and copy.sha256 == folder.catalog.digest(path) else os.lstat(path).st_mtime_ns
-    )
-
-
-def delete(path: bytes) -> None:
-    with suppress(FileNotFoundError):
-        shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+    work.finish(_execute(program.words or words, env, cwd, chore, folder), program.installed)
 
 
 def _execute(words: list[bytes], env: Env, cwd: bytes | None, chore: Run, folder: Folder) -> bytes:

@@ -4,29 +4,33 @@ import os
 from contextlib import suppress
 from itertools import count
 
-from covey.executors.files.folders import Folder, delivery_key
-from covey.executors.files.programs import delete
+from msgspec.structs import replace
+
+from covey.executors.files.folders import Folder, copies_key, delivery_key
 from covey.executors.files.transfers import digest_of, filesystem, is_url, join, transfer, version_of
+from covey.executors.files.work import delete
 from covey.model.chores import Input, StageIn, StageOut
 from covey.store.catalog import Copy, Record, key_of
 
 
 def stage_in(chore: StageIn, folder: Folder) -> None:
     catalog, path = folder.catalog, folder.path(chore.name)
-    first, before = chore.sources[0], catalog.get(chore.key)
+    sources = list(map(os.fsdecode, chore.sources))
+    first, before = sources[0], catalog.get(chore.key)
     version = version_of(first, folder.env) if is_url(first) and not chore.sha256 else ""
     digest = chore.sha256 or (None if is_url(first) else catalog.digest(os.fsencode(first)))
     if version and before and before.version == version:
         digest = before.outputs[chore.name].sha256
     if not digest or catalog.digest(path) != digest:
-        digest = transfer(chore.sources, os.fsdecode(path), chore.sha256, catalog, folder.env)
+        digest = transfer(sources, os.fsdecode(path), chore.sha256, catalog, folder.env)
     if chore.executable:
         os.chmod(path, os.stat(path).st_mode | 0o100)
-    catalog.put(chore.key, Record(outputs={chore.name: folder.copy(chore.name, digest)}, version=version))
+    copy = replace(folder.copy(chore.name, digest), sources=tuple(chore.sources))
+    catalog.put(chore.key, Record(outputs={chore.name: copy}, version=version))
 
 
 def stage_out(chore: StageOut, folder: Folder) -> None:
-    catalog, name, target = folder.catalog, chore.file.name, chore.target
+    catalog, name, target = folder.catalog, chore.file.name, os.fsdecode(chore.target)
     copy = folder.origin(chore.file).outputs.get(name)
     if copy is None:  # an optional output
         return
@@ -36,7 +40,8 @@ def stage_out(chore: StageOut, folder: Folder) -> None:
         folder.send(name, copy, target, spare)
         catalog.put(key_of("target", os.fsencode(target)), Record(command=copy.sha256))
     delivered = Copy(copy.sha256, url=target) if is_url(target) else Copy(copy.sha256, os.fsencode(target))
-    catalog.put(delivery_key(name), Record(outputs={name: delivered}))
+    version = version_of(target, folder.env) if is_url(target) else ""
+    catalog.put(delivery_key(name, copy.sha256), Record(outputs={name: delivered}, version=version))
 
 
 def _unused_name(target: str, folder: Folder) -> str:
@@ -56,8 +61,8 @@ def remove(file: Input, folder: Folder) -> None:
         return
     places = folder.setting.places
     urls = {join(place.url, file.name) for place in places if place.url and not os.path.isdir(place.folder)}
-    if copy.url and not os.path.lexists(copy.path):
-        urls.add(copy.url)
+    copies = [copy, *(note.outputs[file.name] for note in folder.catalog.take_notes(copies_key(file)))]
+    urls |= {each.url for each in copies if each.url and each.url != folder.copy(file.name, "").url}
     for path in {copy.path, *(os.path.join(place.folder, file.name) for place in places)}:
         delete(path)
     for url in urls:

@@ -1,0 +1,25 @@
+"""The flags that steer the planner. plans.py acts on them, and is loaded only for a workflow."""
+
+from argparse import Namespace
+
+from covey.cli.parsing import Parser
+
+_FLAGS = ("cluster", "select", "catalog", "force", "replay", "input_dir", "output_dir")
+
+
+def add_planning_flags(parser: Parser, simulated: bool = False) -> None:
+    add = parser.add_argument_group("planning a workflow").add_argument
+    add("--cluster", action="append", metavar="KIND", help="size=N, number=N, runtime[=TIME], horizontal or label")
+    add("--select", metavar="SELECTOR", help="of sites: late, random, round-robin, group, heft or MODULE:NAME")
+    add("--catalog", action="append", metavar="FILE", help="a Pegasus replica, transformation or site catalog; repeats")
+    if simulated:
+        return
+    add("--force", action="store_true", default=None, help="reuse nothing")
+    add("--replay", metavar="SCALE", help="run no program: sleep its recorded runtime times SCALE")
+    add("--input-dir", action="append", metavar="DIR", help="holds logical files that no catalog lists; repeats")
+    add("--output-dir", metavar="DIR", help="or URL, to deliver logical files to (default: output)")
+
+
+def planning_flag(args: Namespace) -> str | None:
+    """The first that is given."""
+    return next((f"--{name.replace('_', '-')}" for name in _FLAGS if getattr(args, name, None) is not None), None)

@@ -1,0 +1,53 @@
+"""A function that has files, or is cached, as its worker calls it. Journals refer to `call` by name."""
+
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import msgspec
+from msgspec.structs import replace
+
+from covey.executors.calls import current
+from covey.executors.files.fingerprints import fingerprint
+from covey.executors.files.folders import Folder
+from covey.executors.files.work import Work
+from covey.model.chores import Run, Setting
+from covey.store.catalog import key_of
+
+_decode = msgspec.msgpack.Decoder(tuple[Setting, Run]).decode
+
+
+def call_key(call: str, awaited: list[Any], rank: int = 0) -> str:
+    """`call` is the fingerprint of all that the submitter knew, and `awaited` the results of its futures."""
+    return key_of("call", call, [fingerprint(value)[0] for value in awaited], rank)
+
+
+def call(order: bytes, function: Callable[..., Any], args: Any, kwargs: Any, awaited: list[Any]) -> Any:
+    setting, chore = _decode(order)
+    task = current()
+    comm = task and task.comm
+    if chore.cached:
+        chore = replace(chore, key=call_key(chore.command, awaited, comm.rank if comm else 0))
+    if comm and comm.rank:  # The first rank sees to the files.
+        chore = replace(chore, inputs=[], outputs=[])
+    work = Work(chore, Folder(setting, os.environb))
+    cached = work.prepare()
+    if all(comm.allgather(cached is not None)) if comm else cached is not None:
+        return pickle.loads(cached or b"")
+    work.make_way()
+    if comm:
+        comm.Barrier()
+    value = function(*args, **kwargs)
+    if comm:
+        comm.Barrier()
+    work.finish(_dumps(value) if chore.cached else b"")
+    return value
+
+
+def _dumps(value: object) -> bytes:
+    try:
+        return pickle.dumps(value, 5)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return bytes(cloudpickle.dumps(value, 5))

@@ -1,0 +1,89 @@
+"""What surrounds a program or function that has files: its inputs before it, its outputs and its record after it.
+
+- An output that is covey's, from an earlier plan or attempt, is deleted first, so that it cannot pass for a new one.
+- The record says that the task is unfinished from before its first output is touched until its last is hashed.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+
+from covey.executors.files.faults import Fault, quoted
+from covey.executors.files.folders import Folder
+from covey.model.chores import Run
+from covey.store.catalog import Catalog, Copy, Record
+
+
+def is_intact(record: Record, catalog: Catalog) -> bool:
+    return all(catalog.digest(copy.path) == copy.sha256 for copy in record.outputs.values())
+
+
+def delete(path: bytes) -> None:
+    with suppress(FileNotFoundError):
+        shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+
+
+class Work:
+    def __init__(self, chore: Run, folder: Folder) -> None:
+        self._chore, self._folder, self._catalog = chore, folder, folder.catalog
+        self._before = self._catalog.get(chore.key) if chore.key else None
+        self._inputs: dict[bytes, str] = {}
+        self._foreign: dict[bytes, int] = {}  # the times of outputs that were there already, and are not covey's
+
+    @property
+    def is_finished(self) -> bool:
+        """By an earlier attempt, or by a later plan. So a cluster repeats only its unfinished members."""
+        return bool(self._before and self._before.plan >= self._folder.setting.plan > 0)
+
+    def prepare(self) -> bytes | None:
+        """Have the inputs here. Give the cached result, if it will do."""
+        chore, before = self._chore, self._before
+        self._inputs = {file.name: self._folder.bring(file, hashed=bool(chore.key)) for file in chore.inputs}
+        if chore.cached and before and before.command and before.inputs == self._inputs:
+            return before.result if is_intact(before, self._catalog) else None
+        return None
+
+    def make_way(self) -> None:
+        chore, folder = self._chore, self._folder
+        if folder.setting.scratch:
+            os.makedirs(folder.place.folder, exist_ok=True)
+        stale = []
+        for name in chore.outputs:
+            if not os.path.lexists(path := folder.path(name)):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            elif not folder.setting.scratch and not self._is_ours(name):
+                self._foreign[name] = os.lstat(path).st_mtime_ns
+            elif name not in chore.checkpoints and name not in self._inputs:
+                stale.append(path)
+        if chore.key and (self._before or not folder.setting.scratch):
+            ours = {name: Copy("") for name in chore.outputs if name not in self._foreign}
+            self._catalog.put(chore.key, Record(outputs=ours))
+        for path in stale:
+            delete(path)
+
+    def _is_ours(self, name: bytes) -> bool:
+        """Others may have added to a folder that was left unfinished."""
+        copy, path = self._before and self._before.outputs.get(name), self._folder.path(name)
+        if not copy or copy.foreign or name in self._inputs:
+            return False
+        return copy.sha256 == self._catalog.digest(path) if copy.sha256 else not os.path.isdir(path)
+
+    def finish(self, result: bytes, installed: tuple[str, str] | None = None) -> None:
+        chore, folder, outputs = self._chore, self._folder, {}
+        for name in chore.outputs:
+            path = folder.path(name)
+            digest = self._catalog.digest(path) if name in chore.optional else folder.sight(name, bool(chore.key))
+            if digest is None and name not in chore.optional:
+                raise Fault("output", f"did not write {quoted(name)}", 0)
+            if digest:
+                untouched = self._foreign.get(name) == os.lstat(path).st_mtime_ns
+                foreign = name in self._foreign and (untouched or name in self._inputs or os.path.isdir(path))
+                outputs[name] = folder.copy(name, digest, foreign)
+        if not chore.key:
+            return
+        for name in self._inputs:  # A folder that it reads and writes into has not changed by that.
+            if any(output.startswith(name + b"/") for output in outputs):
+                self._inputs[name] = self._catalog.digest(folder.path(name)) or ""
+        plan = folder.setting.plan
+        record = Record(plan, chore.since, chore.command, installed, self._inputs, outputs, result=result)
+        self._catalog.put(chore.key, record)
