@@ -35,6 +35,11 @@ def test_quotes_keep_what_is_in_them(read):
     assert read.words(tasks) == [["p", " x , y ", '5" pipe'], ["p", "1\n 2", 'say "hi" ']]
 
 
+def test_values_that_only_resemble_totals_or_units_are_tasks(read):
+    tasks = read.line("p {a}", table='a,b\n-,"(1,2)"\nmax,"(3,4)"\nmean,3\nsum,4\n')
+    assert read.words(tasks) == [["p", name] for name in ("-", "max", "mean", "sum")]
+
+
 def test_names_that_differ_only_in_case(read):
     assert read.words(read.line("p {t} {T} {T (K)}", table="T,t,t  (k)\n1,2,3\n")) == [["p", "2", "1", "3"]]
 
@@ -59,6 +64,8 @@ def test_only_used_columns_travel_in_bounded_batches(read):
         ("Title\n\na,b\n1\n", "4: this row has 1 cell, but the header on line 3"),
         ("a,a\n1,2\n", "1: {a} could mean"),
         ("a,b\n1,2\na,b\n", "3: this row repeats the header"),
+        ("a,b\nx,1.10\ny,300\nTotal:,301.1\n", "4: this row holds the totals"),
+        ("a,b\n,[K]\nx,1.10\n", "2: this row holds units"),
         ("a\n" + "x" * 200_000, "2: a cell is longer"),
         ("a\n1\né\n".encode("latin-1"), "3: this is not UTF-8"),
         ("a\n1\n".encode("utf-16"), "1: this is not UTF-8"),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -14,6 +15,9 @@ from covey.model.errors import InputError
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _DECLARED = re.compile(r'\s*"?sep=([^\w"\n])"?[,;\t ]*(?=\n)', re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:e[-+]?\d+)?", re.IGNORECASE)
+_UNIT = re.compile(r"|-|\[.+\]|\(.+\)")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 1 << 20
 
@@ -40,6 +44,7 @@ class Table:
         records = self._records()
         _, header = next(records)
         width = len(self.columns)
+        self._refuse_units()
         count = 0
         for count, (line, cells) in enumerate(records, 1):
             if len(cells) != width and (len(cells) < width or any(cells[width:])):
@@ -51,6 +56,23 @@ class Table:
             yield line, [cells[column].encode() for column in columns]
         if not count:
             raise InputError(f"{self.name}:{self.line}: there is only a header; add a row for each task")
+        if count > 2 and fold(cells[0].rstrip(":")) in _TOTALS and self._sums_up(cells):
+            raise InputError(f"{self.name}:{line}: this row holds the totals of the others, and is no task; remove it")
+
+    def _refuse_units(self) -> None:
+        rows = list(islice(self._records(), 1, 3))
+        if len(rows) == 2 and len(self.columns) > 1:
+            (line, first), (_, second) = rows
+            pairs = zip(first, second, strict=False)
+            if all(map(_UNIT.fullmatch, first)) and any(unit and _NUMBER.fullmatch(cell) for unit, cell in pairs):
+                raise InputError(f"{self.name}:{line}: this row holds units, and is no task; remove it")
+
+    def _sums_up(self, last: list[str]) -> bool:
+        sums = dict.fromkeys((column for column, cell in enumerate(last[: len(self.columns)]) if _number(cell)), 0.0)
+        for _, cells in islice(self._records(), 1, None):
+            for column in sums:
+                sums[column] += _number(cells[column])
+        return any(math.isclose(total, 2 * _number(last[column])) for column, total in sums.items())
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         reader = csv.reader(io.StringIO(self._text), delimiter=self._delimiter, strict=True)
@@ -123,6 +145,10 @@ def _first_rows(sample: str, delimiter: str) -> list[list[str]]:
         return list(islice((row for row in reader if re.search(r"[^\s,;|\"]", "".join(row))), _SAMPLE_ROWS))
     except csv.Error:
         return []
+
+
+def _number(cell: str) -> float:
+    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else 0.0
 
 
 def _width(cells: list[str]) -> int:
