@@ -1,4 +1,6 @@
+import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -69,8 +71,11 @@ def test_it_tells_each_attempt_and_traces_a_failure_to_its_origin(covey):
     assert "expected one task" in covey("why", "1-2", status=2).stderr
 
 
-def test_it_says_that_a_run_has_stopped(covey):
-    covey("run", "--detach", "-j", 1, "--array", "1-2", *HOLD)
+def test_it_says_that_a_run_has_lost_its_root_or_stopped(covey):
+    covey("run", "--detach", "-j", 1, "--depth", 1, "--array", "1-2", *HOLD)
     told(covey, 1, "is running.")
+    os.kill(covey.status()["nodes"][0]["pid"], signal.SIGKILL)
+    told(covey, 1, "has been running", "The run has lost its root. `covey resume`")
+    covey("resume", "--detach")
     covey("stop")
     told(covey, 2, "is waiting.", "The run has stopped. `covey resume`")

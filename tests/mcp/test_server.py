@@ -98,7 +98,7 @@ def test_it_runs_the_users_functions_and_no_command(workdir):
         assert (await call("threads"))["value"] == "2"
 
         calls = [{"element": "H", "atoms": atoms} for atoms in range(120)]
-        assert await call("submit", function="energy", calls=calls, options={"after": "1"}) == {"ids": "4-123"}
+        assert await call("submit", function="energy", calls=calls, options={"after": 1}) == {"ids": "4-123"}
         assert await call("wait", seconds=100) == {"done": 122, "failed": 1, "cancelled": 0, "unended": 0, "live": True}
         pages = await call.pages("results", "cursor", ids="4-123")
         assert [len(page["results"]) for page in pages] == [50, 50, 20]
@@ -119,6 +119,8 @@ def test_it_runs_the_users_functions_and_no_command(workdir):
             ('unknown function "join"', "submit", {"function": "join", "calls": [{}]}),
             ("calls[1]", "submit", {"function": "energy", "calls": [{"element": "H"}, {"atoms": "many"}]}),
             ("calls[0]", "submit", {"function": "energy", "calls": [{"element": "H", "atom": 2}]}),
+            ('did you mean "atoms"?', "energy", {"element": "H", "atom": 2}),
+            ('did you mean "state"?', "tasks", {"status": "failed"}),
             ("env", "submit", {"function": "threads", "calls": [{}], "options": {"env": {"A": "b"}}}),
             ("timeout", "submit", {"function": "threads", "calls": [{}], "options": {"timeout": "soon"}}),
             ("999", "submit", {"function": "threads", "calls": [{}], "options": {"after": "999"}}),
@@ -141,7 +143,7 @@ def test_it_runs_explains_and_cancels_commands(workdir):
         array = await call("submit_command", command="echo {i}", array="1-1000000", options={"after": "1"})
         assert array == {"ids": "2-1000001"}
         wait_for(lambda: holders("gate"))
-        assert (await call("wait", ids="1", seconds=0))["unended"] == 1
+        assert (await call("wait", ids=1, seconds=0))["unended"] == 1
         assert "It waits for task 1" in await call("why", id=500_000)
         page = await call("tasks", state="waiting", cursor=999_990, limit=5)
         assert [task["name"] for task in page["tasks"]][-1] == "echo 999993" and page["cursor"] == 999_995
@@ -191,6 +193,7 @@ def test_it_joins_a_live_run_and_leaves_it_going(workdir):
         ("", "absent.py", "there is no file absent.py"),
         ("def f(:", "tools.py", "SyntaxError: invalid syntax (tools.py, line 1)"),
         ("def energy(): ...", "tools.py:enrgy", 'did you mean "energy"?'),
+        ("raise SystemExit", "tools.py", "it exits when imported"),
         ("def _f(): ...", "tools.py", "no public function"),
         ("def f(*args): ...", "tools.py", "only named parameters"),
         ("def wait(): ...", "tools.py", 'covey has a tool "wait" of its own'),

@@ -33,10 +33,16 @@ def _load(source: str) -> Functions:
     folder, name = os.path.split(where.removesuffix(".py")) if where.endswith(".py") else ("", where)
     if where.endswith(".py") and not os.path.isfile(where):
         raise InputError(f"--tools: there is no file {where}")
+    if where.endswith(".py") and "." in name:
+        raise InputError(f"--tools {source}: Python cannot import a file with another dot in its name; rename it")
     sys.path.insert(0, os.path.abspath(folder))  # Workers import it from there too.
     try:
         with redirect_stdout(sys.stderr):  # The protocol has stdout.
             module = import_module(name)
+    except SystemExit:
+        raise InputError(
+            f'--tools {source}: it exits when imported; put that under if __name__ == "__main__"'
+        ) from None
     except Exception as error:
         raise InputError(f"--tools {source}: {type(error).__name__}: {error}") from None
     if where.endswith(".py") and not os.path.samefile(where, getattr(module, "__file__", None) or os.devnull):

@@ -14,7 +14,7 @@ from mcp.types import ToolAnnotations
 from covey.mcp.functions import Functions
 from covey.mcp.hosting import Host
 from covey.mcp.tools import PATIENCE, Tools
-from covey.model.errors import InputError, RunError
+from covey.model.errors import InputError, RunError, unknown
 
 _INSTRUCTIONS = (
     "covey runs many tasks on this machine or a cluster. Tasks have ids from 1. Submit work, `wait` for it, and read "
@@ -24,6 +24,15 @@ _INSTRUCTIONS = (
 _AS_TASK = (
     f"Runs as a task. If it takes over {PATIENCE:g} seconds, the reply has only its id, for `wait` and `results`."
 )
+
+
+class _Server(MCPServer[Any]):
+    async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
+        """The SDK drops an argument that it does not know, so a misspelt one would give way to its default."""
+        for known in (tool.input_schema["properties"] for tool in await self.list_tools() if tool.name == name):
+            if stray := next((key for key in arguments if key not in known), None):
+                raise ToolError(unknown("argument", stray, known))
+        return await super().call_tool(name, arguments, context)
 
 
 def _refusing(tool: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,9 +51,7 @@ def _refusing(tool: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def make_server(host: Host, functions: Functions, allow_commands: bool) -> MCPServer[Any]:
-    server: MCPServer[Any] = MCPServer(
-        "covey", instructions=_INSTRUCTIONS, version=version("covey"), log_level="WARNING"
-    )
+    server = _Server("covey", instructions=_INSTRUCTIONS, version=version("covey"), log_level="WARNING")
     tools = Tools(host, functions)
     reading: list[Callable[..., Any]] = [tools.status, tools.tasks, tools.wait, tools.results, tools.logs]
     reading += [tools.why, tools.findings]

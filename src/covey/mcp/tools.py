@@ -34,7 +34,7 @@ PATIENCE = 20.0
 
 _NODES, _PILOTS = 50, 20
 Id = Annotated[int, Field(ge=1, description="A task's id")]
-Ids = Annotated[str, Field(description='Task ids, such as "7", "1-100" or "1,3,5-9"')]
+Ids = Annotated[str, Field(description='Task ids, such as "7", "1-100" or "1,3,5-9"', coerce_numbers_to_str=True)]
 Cursor = Annotated[int, Field(ge=1, description="The `cursor` of the last reply, for the next page")]
 Limit = Annotated[int, Field(ge=1, le=500, description="The most items in the reply")]
 
@@ -42,7 +42,7 @@ Limit = Annotated[int, Field(ge=1, le=500, description="The most items in the re
 class Options(BaseModel):
     """What each task needs. `env` and `cwd` are left out: with them, a function could be made to run any code."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     cores: int | None = None
     gpus: float | None = None

@@ -15,7 +15,7 @@ from covey.model.tasks import GPU, Failure, Member, Needs
 from covey.store.archive import Archive
 from covey.store.rundir import RunDir
 
-_CUT_OFF = "its node or the run stopped"
+_CUT_OFF = "nothing more was heard of it"
 
 
 def allow_many_files() -> None:
@@ -53,9 +53,13 @@ class Stretch(Struct, gc=False):
         return self.first + len(self.ends)
 
     @property
+    def was_cut_off(self) -> bool:
+        """Then its end is only its node's last sign of life."""
+        return bool(self.failure and self.failure.detail == _CUT_OFF)
+
+    @property
     def has_failed(self) -> bool:
-        """Not if it was only cancelled, or cut off."""
-        return bool(self.failure and self.failure.cause != "cancelled" and self.failure.detail != _CUT_OFF)
+        return bool(self.failure and self.failure.cause != "cancelled" and not self.was_cut_off)
 
     def part(self, first: int, end: int) -> "Stretch":
         low, high = max(0, first - self.first), end - self.first
@@ -93,8 +97,14 @@ class Chronicle:
         latest = {life.node: life for life in self.lives.values()}
         up = [name for name, node in self.nodes.items() if node.state in ("up", "quiet", "sick")]
         self._present = {latest[name] for name in up if name in latest and self.live}
+        if not self.live:  # The launchers of a detached run outlive its root.
+            self._present = {life for life in latest.values() if life.unfinished and self._survives(life.node)}
         for life in self._present:
             life.end = max(life.end, self.now)
+
+    def _survives(self, node: str) -> bool:
+        presence = self.run.latest(node)[1]
+        return bool(presence and presence.process.is_near and presence.process.is_alive)
 
     def _observe(self, node: str, path: str, records: list[Record]) -> None:
         life = self.lives.get(path) or self.lives.setdefault(path, Life(node))

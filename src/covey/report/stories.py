@@ -66,6 +66,8 @@ def _attempt(attempt: Stretch, counts: bool) -> Iterator[str]:
         took += f" (CPU {show_duration(round(usage[0], 3))}{f', peak {show_size(usage[1])}' if usage[1] else ''})"
     if attempt.running:
         story = f"has been running for {took}"
+    elif attempt.was_cut_off:
+        story = "has no recorded end: its node or the run stopped"
     else:
         success = "succeeded" if counts else "succeeded, but too late to count"
         story = f"ran for {took}, and {_outcome(attempt.failure) if attempt.failure else success}"
