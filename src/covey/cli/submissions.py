@@ -33,6 +33,11 @@ _HELP = {
     "tags": ("TAG", "labels, separated by commas"),
     "env": ("NAME=VALUE", "set a variable; repeats"),
     "cwd": ("DIR", "where it starts (default: here)"),
+    "replicas": ("N", "run it on this many nodes at once; the first result wins"),
+    "quorum": ("N", "replicas whose results must agree (default: 1)"),
+    "size": ("N", "run it as a group of processes that share a dataspace"),
+    "spares": ("N", "warm processes that wait to replace those of a group"),
+    "threshold": ("SCORE", "keep copies off hosts that score less, from 0 to 1"),
     "executor": ("KIND", "process or thread; a command is always a process"),
 }
 _REPEATED: dict[str, Callable[[list[str]], object]] = {
@@ -67,6 +72,8 @@ def read_submission(args: Namespace, setup: Setup, after: Sequence[Span] = ()) -
         if (value := getattr(args, key)) is not None:
             with located(f"--{key}"):
                 template = with_option(template, key, _REPEATED[key](value) if key in _REPEATED else value)
+    if template.copies and (reason := template.copies.why_not(template.needs)):
+        raise InputError(reason)
     with located("--max-failures"):
         max_failures = 0 if args.max_failures is None else parse_count(args.max_failures, 1)
     # A dependency may yet make the directory, and one with a placeholder differs from task to task.

@@ -18,7 +18,19 @@ _ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 _OF_ONE_TASK = (
     *(
         b"COVEY_" + name
-        for name in (b"TASK_ID", b"ATTEMPT", b"NODE", b"LEVEL", b"SPAWNER", b"WORKER", b"DIR", b"HOSTS", b"TEAM")
+        for name in (
+            b"TASK_ID",
+            b"ATTEMPT",
+            b"NODE",
+            b"LEVEL",
+            b"SPAWNER",
+            b"WORKER",
+            b"DIR",
+            b"HOSTS",
+            b"TEAM",
+            b"COPY",
+            b"SPACE",
+        )
     ),
     *(b"PMI_", b"PMIX_RANK", b"PMIX_NAMESPACE", b"PMIX_SERVER_", b"OMPI_COMM_WORLD_", b"MPI_LOCAL"),
 )

@@ -86,8 +86,9 @@ class FileView(View):
                 key = functions.call_key(task.chore.command, [self._value(future) for future in awaited])
                 if result := task.look_up(key):
                     return task.reuse(result)
-        template = replace(task.template, work=replace(submitter.work(functions.call), name=name))
-        data, inputs = submitter.pack((encode((task.setting, task.chore)), fn, args, kwargs, awaited), {})
+        files = encode((task.setting, task.chore))
+        template = replace(task.template, work=replace(submitter.work(functions.call), name=name, files=files))
+        data, inputs = submitter.pack((fn, args, kwargs, awaited), {})
         return task.note(submitter.submit(template, data, inputs, task.after))
 
     def _value(self, future: Any) -> Any:
@@ -152,6 +153,8 @@ class _Filing:
         self._catalog = Catalog.beside(here)
         self.setting = Setting(self._catalog.folder, 0, (Place("", folder),))
         inputs, outputs = (list(dict.fromkeys(view._files[key])) for key in ("inputs", "outputs"))
+        if template.copies and (outputs or self.cached):
+            raise InputError("copies of a task would write the same files, so it cannot have outputs or cache")
         self.chore = Run("", "", "", 0, list(map(Input, inputs)), outputs, {"": Program()}, cached=self.cached)
         makers = {name: self._producers.get(self._path(name)) for name in inputs}
         self.after = (*view._after, *dict.fromkeys(filter(None, makers.values())))

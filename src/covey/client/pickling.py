@@ -21,7 +21,7 @@ _COMPARED_BYTES = 1 << 20
 _ABSENT = object()
 
 
-class _Call:
+class Call:
     """Unpickles as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *args: object) -> None:
@@ -46,7 +46,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Futures of this run may be among what is pickled."""
         self._file = io.BytesIO()
         super().__init__(self._file, 5)
-        self.globals_ref[id(vars(sys.modules["__main__"]))] = _Call(calls.main_globals)
+        self.globals_ref[id(vars(sys.modules["__main__"]))] = Call(calls.main_globals)
         self._run = run
         self.futures: list[TaskFuture[Any]] = []
         self.by_value: list[types.FunctionType] = []
@@ -62,7 +62,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, types.FunctionType | type | _lru_cache_wrapper):
             _make_portable(value.__module__)
         if type(value) is _lru_cache_wrapper and not cloudpickle.cloudpickle._lookup_module_and_qualname(value):
-            return operator.call, (_Call(lru_cache, *value.cache_parameters().values()), value.__wrapped__)
+            return operator.call, (Call(lru_cache, *value.cache_parameters().values()), value.__wrapped__)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and type(value) is types.FunctionType:
             self.by_value.append(value)
@@ -76,10 +76,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _failing(error: Exception, what: str) -> bytes:
     error.add_note(f"This happened while {what} being pickled.")
     try:
-        data = pickle.dumps(_Call(calls.reraise, error), 5)
+        data = pickle.dumps(Call(calls.reraise, error), 5)
         pickle.loads(pickle.dumps(error, 5))
     except Exception:
-        data = pickle.dumps(_Call(calls.reraise, pickle.PicklingError(f"{what} not picklable: {error!r}")), 5)
+        data = pickle.dumps(Call(calls.reraise, pickle.PicklingError(f"{what} not picklable: {error!r}")), 5)
     return data
 
 

@@ -90,6 +90,10 @@ class View(Executor):
             env = tuple(dict(base.env + own.env).items())
             cwd = os.path.join(base.cwd, own.cwd) if base.cwd and own.cwd else own.cwd or base.cwd
             template = replace(own, work=work, context=base.context, collect=True, level=base.level, env=env, cwd=cwd)
+            if base.env:
+                template = replace(template, ambient=tuple(dict(base.env).keys() - dict(own.env).keys()))
+            if own.copies and (reason := own.copies.why_not(own.needs)):
+                raise InputError(reason)
             self._templates[id(work)] = template
         return template
 
@@ -105,6 +109,13 @@ class View(Executor):
         words = words_to_run(command)
         template = self._template(self._submitter.base(), _COMMAND)
         return self._submitter.submit(template, pack_values(words), (), self._after)
+
+    def group(self, fn: Callable[..., T], /, size: int, *args: Any, **kwargs: Any) -> TaskFuture[list[T]]:
+        """Run `fn(space, *args, **kwargs)` as `size` processes that share a dataspace. The result lists theirs."""
+        from covey.client.pickling import Call
+        from covey.executors.space import open_space
+
+        return self.options(size=size).submit(fn, Call(open_space), *args, **kwargs)  # type: ignore[arg-type]
 
     def map(
         self,

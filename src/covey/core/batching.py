@@ -30,7 +30,7 @@ class Batcher:
         most, seconds = min(most, BATCH_TASKS), _length(lead)
         while True:
             cost = self._costs.get(_kind(template)) or _length(template)
-            alone = template.cautious or needs.ranks
+            alone = template.cautious or needs.ranks or template.origin
             count = 0 if alone else min(most, int(seconds / cost))
             if not count:
                 return blocks or [queue.pop(needs, 1)]

@@ -24,7 +24,7 @@ from covey.core.queue import DEPTH, Queue
 from covey.core.routing import choose_donors, share_out
 from covey.core.uplink import QUIET_BEATS
 from covey.model import messages as m
-from covey.model.nodes import ROOT, Node, Plan
+from covey.model.nodes import ROOT, Hardware, Node, Plan
 from covey.model.ranges import RangeMap
 from covey.model.records import Settings
 from covey.model.tasks import Block, Context, Failure, Needs, Span, Template
@@ -58,17 +58,13 @@ class Above(Protocol):
     def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None: ...
 
 
-News = m.Changed | m.Timed | m.Printed | m.Aborted
-"""What comes from below, and is no task's outcome."""
-
-
 class Dispatcher:
     def __init__(
         self,
         plan: Plan,
         settings: Settings,
         above: Above,
-        heard: Callable[[News], None],
+        heard: Callable[[m.News], None],
         now: float,
         steering: "Steering | None" = None,
     ) -> None:
@@ -77,6 +73,8 @@ class Dispatcher:
         self.children = {child.name: Child(child, plan.name, now) for child in plan.children}
         self.contexts: dict[str, Context] = {}
         self.gangs = Gangs(plan.name, self.children, not steering or steering.backfill)
+        self.wanted: dict[Needs, int] = {}  # copies of replicated tasks, for which the root has found no node
+        self._ways: dict[str, Child] = {}  # back to each node that has called a dataspace
         self._steering, self._router = steering, steering and steering.router(self.children)
         if steering:
             steering.watch_children(self.children)
@@ -102,6 +100,7 @@ class Dispatcher:
             m.Appetite: self._on_appetite,
             m.Timed: lambda _, message: steering.hear(message) if steering else None,
             m.Printed: lambda _, message: heard(message),
+            m.Asked: self._on_asked,
             m.Aborted: lambda _, message: heard(message),
         }
 
@@ -128,8 +127,9 @@ class Dispatcher:
         """From now on, keep what no child can use soon."""
         self._push = False
 
-    def add_pilot(self, name: str, now: float) -> None:
-        self.children[name] = Child(Plan(name), self._name, now, is_pilot=True)
+    def add_pilot(self, name: str, now: float, hardware: Hardware | None = None) -> None:
+        """With hardware, it is a volunteer's launcher."""
+        self.children[name] = Child(Plan(name, hardware), self._name, now, is_pilot=True)
 
     def remove_pilot(self, name: str) -> None:
         if child := self.children.pop(name, None):
@@ -146,7 +146,7 @@ class Dispatcher:
         for child in self.children.values():
             for needs, count in child.held.items():
                 counts[needs] = counts.get(needs, 0) + count
-        unserved: dict[Needs, int] = {}
+        unserved = {needs: count for needs, count in self.wanted.items() if count}
         for needs, count in counts.items():
             plain = replace(needs, avoid=())
             for child in self.children.values():
@@ -205,6 +205,10 @@ class Dispatcher:
         for child in dict.fromkeys(placed.child for span in message.spans for *_, placed in self.placed.get(*span)):
             if child:
                 child.send(message)
+
+    def answer(self, message: m.Answered) -> None:
+        if child := self._ways.get(message.node):
+            child.send(message)
 
     def broadcast(self, message: m.Pause) -> None:
         self._paused = message.paused
@@ -326,6 +330,11 @@ class Dispatcher:
                     self._above.failed(block, first, end, _CANCELLED, placed.mark, 0)
                 else:
                     self.queue.push(block.part(first, end))
+
+    def _on_asked(self, child: Child, message: m.Asked) -> None:
+        if (placed := self.placed.at(message.id)) and placed.child in (child, None):
+            self._ways[message.node] = child
+            self._heard(message)
 
     def _on_appetite(self, child: Child, message: m.Appetite) -> None:
         child.appetite = message.count

@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from covey.model.calls import Call, Position
 from covey.model.messages import Claim, Packet
 from covey.model.nodes import Node
 from covey.model.pilots import Job
@@ -85,6 +86,29 @@ class Sampled(Event):
     slot: int
     memory: int
     progressed: bool
+
+
+class Calling(Event):
+    """A copy calls its group's dataspace."""
+
+    id: int
+    call: Call
+
+
+class Invited(Event):
+    """Whether the run now has any ticket."""
+
+    invites: bool
+
+
+class Arrived(Event):
+    """A volunteer has joined, and its launcher is about to say hello."""
+
+    node: Node
+
+
+class Departed(Event):
+    name: str
 
 
 class Exhausted(Event):
@@ -166,6 +190,18 @@ class Warn(Action):
 
     slot: int
     signal: int
+
+
+class Respond(Action):
+    """Answer the oldest open call of this copy."""
+
+    id: int
+    position: Position
+    value: bytes | None
+
+
+class ReadTickets(Action):
+    """Answered by Invited."""
 
 
 class SubmitPilot(Action):

@@ -9,7 +9,11 @@ from covey.model.conditions import changed
 from covey.model.pilots import Offer
 from covey.model.ranges import RangeMap
 from covey.model.records import (
+    Attended,
     Began,
+    Called,
+    Chosen,
+    Copied,
     Defined,
     Ended,
     Finished,
@@ -17,13 +21,27 @@ from covey.model.records import (
     Piloted,
     Record,
     Requeued,
+    Retired,
     RunState,
+    Saved,
     Submitted,
     Tally,
     Updated,
     state_of,
 )
 from covey.model.tasks import Block, Context, Tasks
+
+
+class Past:
+    """How far the copies of one unended task have come."""
+
+    def __init__(self, start: float) -> None:
+        from covey.core.space import Space
+
+        self.start = start
+        self.space = Space()
+        self.copies: dict[int, Copied] = {}  # those that may be running
+        self.retired: list[tuple[Copied, Retired]] = []  # those whose outcome counts
 
 
 class History:
@@ -43,13 +61,20 @@ class History:
         self.running: RangeMap[Began] = RangeMap()
         self.offers: dict[str, Offer] = {}  # those that were added to the live run, by spec
         self.pilots: dict[str, Piloted] = {}
+        self.pasts: dict[int, Past] = {}  # by task
+        self.originals: dict[int, Copied] = {}  # of every copy
+        self._chosen: RangeMap[None] = RangeMap()  # tasks whose results are in the root's own journal
+        self.attendance: dict[str, Attended] = {}
 
     def add(self, record: Record) -> None:
         match record:
             case Ended():
                 self.ended.assign(record.first, record.end, record)
                 if record.failure is None and self._proving:
-                    self.unproven.assign(record.first, record.end, record.epoch)
+                    for span in self._chosen.gaps(record.first, record.end):
+                        self.unproven.assign(*span, record.epoch)
+                elif record.failure:
+                    self.pasts.pop(record.first, None)
             case Finished():
                 self._add_finished(record)
             case Began():
@@ -67,6 +92,8 @@ class History:
                 self.ended.take(record.first, record.end)
                 self.unproven.take(record.first, record.end)
                 self.requeued.assign(record.first, record.end, record)
+                for id in [id for id in self.pasts if record.first <= id < record.end]:
+                    del self.pasts[id]
             case Updated():
                 for first, end, (block, tasks) in self.submitted.take(record.first, record.end):
                     tasks = changed(tasks, record.change)
@@ -81,6 +108,25 @@ class History:
                     offer = replace(offer, min=known.min + offer.min, max=known.max + offer.max)
                 if offer.max and (known or not record.instead):
                     self.offers[offer.spec] = offer
+            case Called():
+                self.pasts[record.id].space.apply(record)
+            case Saved():
+                space = self.pasts[record.id].space
+                space.save(record)
+                space.logs[record.position.rank].trim(record.position.number)
+            case Copied():
+                past = self.pasts[record.id] = self.pasts.get(record.id) or Past(record.time)
+                past.copies[record.copy] = self.originals[record.copy] = record
+            case Retired():
+                past = self.pasts[self.originals[record.copy].id]
+                copied = past.copies.pop(record.copy)
+                if record.value is not None or record.failure:
+                    past.retired.append((copied, record))
+            case Chosen():
+                self._chosen.assign(record.id, record.id + 1, None)
+                self.pasts.pop(record.id, None)
+            case Attended():
+                self.attendance[record.node] = record
 
     def blocks(self, first: int, end: int) -> Iterator[tuple[Block, Tasks]]:
         """These tasks as they were last handed out, each block with the submission that it is from."""

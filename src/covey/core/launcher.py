@@ -13,6 +13,7 @@
 import math
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from heapq import heapify, heappop, heappush
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, Literal
@@ -23,6 +24,7 @@ from covey.core.batching import Batcher
 from covey.core.events import (
     Action,
     Booking,
+    Calling,
     Drained,
     Event,
     Exhausted,
@@ -48,11 +50,12 @@ from covey.model import messages as m
 from covey.model.nodes import Hardware, Node
 from covey.model.ranges import RangeMap
 from covey.model.records import Began, Finished, Output, Settings, Usage
-from covey.model.tasks import Block, Context, Failure, Function, Member, Needs
+from covey.model.tasks import COPIES, Block, Context, Failure, Function, Member, Needs
 from covey.model.units import show_duration, show_size
 
 _Usages = list[Usage | None] | None
 if TYPE_CHECKING:
+    from covey.core.callers import Callers
     from covey.core.steering import Steering
 
 _CANCELLED = Failure("cancelled")
@@ -100,6 +103,7 @@ class Launcher:
         self._paused = False
         self._unjudged: set[int] = set()  # cautious tasks whose failure the root has yet to answer
         self._audit = 0
+        self._has_callers = False
         self._low_water = 0
         self._streak = 0
         self._echo = (now, 0)
@@ -110,6 +114,8 @@ class Launcher:
             Ran: self._on_ran,
             Wrote: self._on_wrote,
             Sampled: self._on_sampled,
+            Calling: lambda event, _: self._callers.call(event.id, event.call),
+            m.Answered: lambda message, _: self._callers.answered(message),
             Recalled: self._on_recalled,
             Obstructed: lambda event, _: self._uplink.send(m.Aborted(event.reason)),
             Exhausted: self._on_exhausted,
@@ -131,6 +137,13 @@ class Launcher:
     def alarm(self) -> float:
         alarm = self._uplink.alarm if self._node.state == "stopped" else min(self._uplink.alarm, self._ends)
         return min(alarm, self._deadlines[0][0]) if self._deadlines else alarm
+
+    @cached_property
+    def _callers(self) -> "Callers":
+        from covey.core.callers import Callers
+
+        self._has_callers = True
+        return Callers(self._node.name, self._uplink.send, lambda action: self._actions.append(action))
 
     def handle(self, event: Event, now: float) -> list[Action]:
         self._handlers[type(event)](event, now)
@@ -267,6 +280,8 @@ class Launcher:
         bare = [replace(block, args=None, inputs=None) for block in held]
         holds, grants = tuple(self._held.holds.values()), tuple(self._held.grants.values())
         self._uplink.send(m.Holding(event.audit, bare, [self._node], holds, grants))
+        if self._has_callers:
+            self._callers.ask_again()
 
     # From the executors.
 
@@ -285,6 +300,8 @@ class Launcher:
             rest = [head.part(head.first + 1, head.end), *rest[1:]] if head.count > 1 else rest[1:]
             self._linger(slot, event, now)
         for block, mark in _split(rest, slot.marks):
+            if self._has_callers:
+                self._callers.remove(block.first)
             if mark & (m.KILL | m.WITHDRAW) or block.team:
                 self._give_back(block)
             else:
@@ -322,6 +339,8 @@ class Launcher:
             self._steering.learn(block, start, ends)
         first, end = block.first, block.first + len(ends)
         if block.template.collect:
+            if first >= COPIES and values and _is_member(block):
+                values = [self._callers.seal(first, values[0])]
             self._uplink.send(m.Done(first, end, block.epoch, values))
         else:
             values = None
@@ -329,6 +348,8 @@ class Launcher:
         self._actions.append(Write(_finished(block, start, ends, values, None, usage)))
 
     def _fail(self, block: Block, start: float, ends: list[float], failure: Failure, usage: _Usages) -> None:
+        if self._has_callers:
+            self._callers.remove(block.first)
         self._streak += failure.cause != "cancelled"
         if block.template.cautious and self._uplink.attached:
             self._unjudged.add(block.first)
@@ -483,9 +504,15 @@ class Launcher:
 
     def _launch(self, blocks: list[Block], booking: Booking, now: float) -> None:
         template = blocks[0].template
+        if template.origin and _is_member(blocks[0]):
+            self._callers.add(blocks[0])
         self._serial += 1
         self._slots[self._serial] = _Slot(self._serial, blocks.copy(), booking, now + (template.expected or 0))
         self._actions.append(Start(self._serial, blocks, booking, self._contexts[template.context]))
+
+
+def _is_member(block: Block) -> bool:
+    return bool(block.template.copies and block.template.copies.size)
 
 
 def _members(block: Block) -> tuple[Member, ...]:

@@ -2,12 +2,14 @@
 
 - Every task ends exactly once, in `_end`. The record of it is written before anybody is told.
 - An unended task is blocked in the graph, or waits for a run-wide resource, or is with the dispatcher.
+  One that runs as copies is with `replicas` instead, and its copies are with the dispatcher.
 - Only the root hands a task out again, always in a new epoch, which is written first. Each incarnation of the
   root has epochs of its own, so a record that a power cut has lost cannot lead to one epoch being used twice.
 - A task is cancelled only if a client asked, or its submission ran out of `max_failures`.
 """
 
-from collections import deque
+import sys
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -15,7 +17,7 @@ from msgspec.structs import replace
 
 from covey.core.agenda import Agenda
 from covey.core.clients import Clients
-from covey.core.dispatcher import Dispatcher, News
+from covey.core.dispatcher import Dispatcher
 from covey.core.events import Action, Write
 from covey.core.fleet import Fleet
 from covey.core.graph import Gate, Graph
@@ -27,10 +29,11 @@ from covey.core.retries import LOSSES, Retries
 from covey.model import messages as m
 from covey.model.nodes import Node
 from covey.model.ranges import RangeMap
-from covey.model.records import Ended, Requeued, Settings, Submitted, Updated, by_id, state_of
-from covey.model.tasks import Block, Change, Failure, Needs, Span, Tasks
+from covey.model.records import Attended, Ended, Record, Requeued, Settings, Submitted, Updated, by_id, state_of
+from covey.model.tasks import COPIES, Block, Change, Failure, Needs, Span, Tasks
 
 if TYPE_CHECKING:
+    from covey.core.replicas import Replicas
     from covey.core.steering import Steering
 
 _EPOCHS = 1 << 24  # for each incarnation of the root
@@ -49,7 +52,7 @@ class Lifecycle:
         node: Node,
         incarnation: int,
         settings: Settings,
-        heard: Callable[[News], None],
+        heard: Callable[[m.News], None],
         actions: list[Action],
         now: float,
         steering: "Steering | None" = None,
@@ -71,20 +74,41 @@ class Lifecycle:
         self._budgets: RangeMap[_Budget] = RangeMap()
         self._doomed: deque[tuple[Gate, int]] = deque()  # gates, each with a dependency that did not succeed
         self._actions = actions
+        self._incarnation = incarnation
+        self._attendance: dict[str, Attended] = {}
+        self.replicas: Replicas | None = None  # until it is needed
 
     def check(self) -> None:
         below = self.below
         below.check()
         held = self.graph.blocked.size + len(self._rations.queue) + len(below.queue) + below.placed.size
+        held -= sum(block.first >= COPIES for block in below.queue)
+        held -= sum(end - first for first, end, _ in below.placed.get(COPIES, sys.maxsize))
+        copied = list(self.replicas.held()) if self.replicas else []
+        held += sum(end - first for first, end in copied)
         assert held == self.graph.live, "a task is nowhere, or in two places"
-        assert not any(below.placed.gaps(*span[:2]) for span in self.running), "a task runs, and is not handed down"
+        idle = (gap for span in self.running for gap in below.placed.gaps(*span[:2]))
+        assert all((id, id + 1) in copied for gap in idle for id in range(*gap)), "a task runs, and is not handed down"
+
+    def replicate(self) -> "Replicas":
+        if self.replicas is None:
+            from covey.core.hosts import Hosts
+            from covey.core.replicas import Replicas
+
+            def write(record: Record) -> None:
+                self._actions.append(Write(record))
+
+            hosts = Hosts(self.nodes, self._attendance, write, self.agenda.now)
+            self.replicas = Replicas(self, self.below, hosts, self._incarnation, write, self.clients.notify)
+        self.replicas.now = self.agenda.now
+        return self.replicas
 
     # From the root.
 
     def resume(self, history: History) -> None:
         """Keep what succeeded or was cancelled by a user. What was handed out may still be running: audit it."""
         graph = self.graph
-        graph.next_id = history.next_id
+        graph.next_id, self._attendance = history.next_id, history.attendance
         self.below.contexts.update((context.key, context) for context in history.contexts)
         self._actions += map(Write, history.adopted)
         for first, end, record in history.ended:
@@ -105,12 +129,15 @@ class Lifecycle:
                 else:
                     self._admit(block.part(*span), tasks, suspects.append)
         suspects += self.agenda.resume(history.running)
+        copies: list[Block] = []
         for block in suspects:
             self._rations.take(block.template.needs, block.count)
+            if block.template.copies:
+                copies += self.replicate().restore(block, history.pasts)
             for first, end, _ in history.running.get(block.first, block.end):
                 self.running.put(first, end, None)
         waiting = list(self.below.queue)
-        self.below.start_over(suspects, paused=False)
+        self.below.start_over([block for block in suspects if not block.template.copies] + copies, paused=False)
         for block in waiting:
             self.below.enqueue(block)
 
@@ -144,9 +171,11 @@ class Lifecycle:
                 for block in blocked + self._rations.queue.remove(*span):
                     self._cancelled(block, block.first, block.end, mark)
         self.below.mark(spans, mark)
+        if self.replicas:
+            self.replicate().mark(spans, mark)
 
-    def advance(self) -> None:
-        """Do what this turn's events have made possible."""
+    def advance(self) -> bool:
+        """Do what this turn's events have made possible. Tell whether that may have made more possible."""
         below, graph = self.below, self.graph
         if below.auditing and (missing := below.finish_audit()) is not None:
             for block in missing:
@@ -159,13 +188,14 @@ class Lifecycle:
                     self._end(block, block.first, block.end, Failure("dependency", f"task {id} {verb}"))
         if len(self._rations.queue):
             for block in self._rations.release():
-                below.enqueue(block)
+                self._hand_down(block)
+        return bool(self.replicas and self.replicate().advance(not below.auditing))
 
     def drop_unfit(self) -> None:
         """Fail the waiting tasks that the nodes, now that they are known, cannot hold."""
         queue = self.below.queue
         for needs in queue.shapes():
-            if reason := self.prospects.why_unfit(needs, needs.seconds):
+            if queue.head(needs).first < COPIES and (reason := self.prospects.why_unfit(needs, needs.seconds)):
                 for block in queue.pop_blocks(needs, queue.count(needs)):
                     self._rations.take(needs, -block.count)
                     self._end(block, block.first, block.end, Failure("unfit", reason))
@@ -191,6 +221,7 @@ class Lifecycle:
             return
         needs = block.template.needs
         reason = self.prospects.why_unfit(needs, block.template.least_seconds)
+        reason = reason or (block.template.copies.why_not(needs) if block.template.copies else None)
         if reason := reason or (self._rations.why_unfit(needs) if needs.resources else None):
             self._end(block, block.first, block.end, Failure("unfit", reason))
             return
@@ -216,6 +247,12 @@ class Lifecycle:
     def _enqueue(self, block: Block) -> None:
         if block.template.needs.resources:
             self._rations.queue.push(block)
+        else:
+            self._hand_down(block)
+
+    def _hand_down(self, block: Block) -> None:
+        if block.template.copies:
+            self.replicate().admit(block)
         else:
             self.below.enqueue(block)
 
@@ -263,19 +300,42 @@ class Lifecycle:
         budget = self._budgets.at(id)
         return budget is not None and budget.left <= 0
 
+    # From the replicas.
+
+    def decided(self, block: Block, failure: Failure | None, value: bytes | None) -> None:
+        if failure is None:
+            self.done(block, block.first, block.end, None if value is None else [value])
+        else:
+            self._rations.take(block.template.needs, -1)
+            self.running.take(block.first, block.end)
+            self._fail_for_good(block, failure)
+
+    def expects_nodes(self) -> bool:
+        supplies = self.fleet.supplies.values()
+        coming = any(pilot.state != "running" for pilot in self.fleet.live.values())
+        live = Counter(pilot.spec for pilot in self.fleet.live.values())
+        more = any(not supply.spent and live[supply.offer.spec] < supply.offer.max for supply in supplies)
+        return coming or more or self.prospects.invites or not any(node.capacity for node in self.nodes.values())
+
     # From the dispatcher.
 
     def started(self, block: Block, first: int, end: int) -> None:
+        if first >= COPIES:
+            return self.replicate().started(first)
         self.running.assign(first, end, None)
         self.graph.start(first, end)
         self.clients.started(first, end)
 
     def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
+        if first >= COPIES:
+            return self.replicate().ended(first, values[0] if values else b"", None)
         self.running.take(first, end)
         self._rations.take(block.template.needs, first - end)
         self._end(block, first, end, None, values)
 
     def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None:
+        if first >= COPIES:
+            return self.replicate().ended(first, None, failure)
         self._rations.take(block.template.needs, first - end)
         unrun = failure.cause in ("lost", "cancelled")  # A launcher also cancels what it has been told to drop.
         if mark & m.KILL or (mark & m.WITHDRAW and unrun):
@@ -306,11 +366,14 @@ class Lifecycle:
         elif needs := self.retries.after_failure(block.first, block.template, failure, streak):
             self._retry(block, ran=True, needs=needs)
         else:
-            self._end(block, block.first, block.end, failure)
-            if budget := self._budgets.at(block.first):
-                budget.left -= 1
-                if budget.left == 0:
-                    self.mark([budget.span], m.WITHDRAW)
+            self._fail_for_good(block, failure)
+
+    def _fail_for_good(self, block: Block, failure: Failure) -> None:
+        self._end(block, block.first, block.end, failure)
+        if budget := self._budgets.at(block.first):
+            budget.left -= 1
+            if budget.left == 0:
+                self.mark([budget.span], m.WITHDRAW)
 
     def _retry(self, block: Block, ran: bool, needs: Needs | None = None) -> None:
         if self._is_halted(block.first):

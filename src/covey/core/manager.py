@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from covey.core.dispatcher import Dispatcher, News
+from covey.core.dispatcher import Dispatcher
 from covey.core.events import Action, ChildExited, ChildSent, Drained, Event, Exit, Interrupted, ParentSent
 from covey.core.uplink import Uplink
 from covey.model import messages as m
@@ -50,6 +50,7 @@ class Manager:
             m.Proceed: lambda message, _: self._below.send_toward(message),
             m.SetAside: lambda message, _: self._below.send_toward(message),
             m.Pause: lambda message, _: self._below.broadcast(message),
+            m.Answered: lambda message, _: self._below.answer(message),
             m.Stop: self._on_stop,
             m.Dismiss: lambda *_: self._actions.append(Exit("replaced by a newer incarnation", alone=True)),
         }
@@ -107,7 +108,7 @@ class Manager:
     def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None:
         self._uplink.send(m.Failed(first, end, block.epoch, failure, streak))
 
-    def _heard(self, message: News) -> None:
+    def _heard(self, message: m.News) -> None:
         if isinstance(message, m.Changed):
             self._changes.update((node.name, node) for node in message.nodes)
         else:

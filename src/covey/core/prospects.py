@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from covey.core.fleet import Fleet, Supply
-from covey.model.nodes import Capacity, Node
+from covey.model.nodes import BOUNDLESS, VOLUNTEER, Capacity, Node
 from covey.model.pilots import Offer
 from covey.model.tasks import Needs, Template
 from covey.model.teams import count_slots, why_unfit
@@ -21,6 +21,7 @@ class Prospects:
         self._nodes, self._fleet, self._began = nodes, fleet, now
         self._own = [name for name, node in nodes.items() if node.capacity]
         self._chain = [Supply(chain)] if chain else []
+        self.invites = False  # volunteers of any size may come
         self._sources: dict[bool, list[_Source]] = {}
         self._longest: dict[tuple[Needs, bool], float] = {}
 
@@ -31,6 +32,8 @@ class Prospects:
     def why_unfit(self, needs: Needs, seconds: float) -> str | None:
         """A run that has no nodes and no pilots at all may be given any."""
         longest = self._most_seconds(needs, left=False)
+        if needs.site == VOLUNTEER and not self.invites:  # Its ticket may be made next.
+            return None
         if seconds <= longest or not (sources := self._find_sources(left=False)):
             return None
         if longest < 0:
@@ -65,6 +68,7 @@ class Prospects:
             supplies = (*self._fleet.supplies.values(), *self._chain)
             sources = [(supply.nodes, supply.seconds) for supply in supplies if not (left and supply.spent)]
             sources.append(self._source((self._nodes[name] for name in self._own), left))
+            sources += [(Counter({replace(BOUNDLESS, site=VOLUNTEER): 1}), math.inf)] * self.invites
             for pilot in self._fleet.live.values():
                 supply = self._fleet.supplies[pilot.spec]
                 sources += [(supply.nodes, supply.seconds)] * bool(supply.spent)

@@ -13,20 +13,23 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from covey.core.clients import Client
-from covey.core.dispatcher import News
 from covey.core.events import (
     Action,
+    Arrived,
     ChildExited,
     ChildSent,
     ClientLeft,
     ClientSent,
+    Departed,
     Drained,
     Event,
     Exit,
     Interrupted,
+    Invited,
     PilotsPolled,
     PilotSubmitted,
     Publish,
+    ReadTickets,
     Write,
 )
 from covey.core.graph import Graph
@@ -35,10 +38,10 @@ from covey.core.lifecycle import Lifecycle
 from covey.core.rations import throttle_size
 from covey.model import messages as m
 from covey.model import requests as r
-from covey.model.nodes import Node
+from covey.model.nodes import VOLUNTEER, Hardware, Node
 from covey.model.ranges import merge_spans
 from covey.model.records import Defined, RunState, Settings, Tally
-from covey.model.tasks import Needs, Tasks
+from covey.model.tasks import COPIES, Needs, Tasks
 
 if TYPE_CHECKING:
     from covey.core.steering import Steering
@@ -72,6 +75,9 @@ class Root:
             PilotSubmitted: self._fleet.on_submitted,
             PilotsPolled: self._fleet.on_polled,
             ChildExited: lambda event, now: self._below.child_exited(event.name, now),
+            Invited: lambda event, _: self._on_invited(event.invites),
+            Arrived: self._on_arrived,
+            Departed: lambda event, _: self._below.remove_pilot(event.name),
             Interrupted: lambda event, _: self._close(event.reason),
         }
         self._requests: dict[type, Callable[[Any, int], None]] = {
@@ -84,15 +90,20 @@ class Root:
             r.Wait: self._clients.wait,
             r.Update: self._on_update,
             r.Close: self._on_close,
+            r.Invite: self._on_invite,
             r.AddPilot: self._on_add_pilot,
             r.CancelPilots: self._on_cancel_pilots,
         }
         self._fleet.resume(settings.offers, history, now)
+        self._prospects.invites = settings.invites
         tasks.resume(history)
+        if settings.invites:
+            self._on_invited(True)
 
     @property
     def alarm(self) -> float:
-        return min(self._below.alarm, self._tasks.agenda.alarm)
+        tasks = self._tasks
+        return min(self._below.alarm, tasks.agenda.alarm, tasks.replicas.alarm if tasks.replicas else math.inf)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         if not self._over:
@@ -170,6 +181,22 @@ class Root:
         reply = r.Refused(refusal, request.ticket) if refusal else r.Answer(request.ticket)
         self._clients.present[number].outbox.append(reply)
 
+    def _on_invite(self, request: r.Invite, number: int) -> None:
+        self._actions.append(ReadTickets())
+        self._clients.present[number].outbox.append(r.Answer(request.ticket))
+
+    # From volunteers.
+
+    def _on_invited(self, invites: bool) -> None:
+        self._prospects.invites = invites
+        self._prospects.refresh()
+        self._below.pull()
+        self._tasks.replicate().nodes_changed([])
+
+    def _on_arrived(self, event: Arrived, now: float) -> None:
+        assert event.node.capacity
+        self._below.add_pilot(event.node.name, now, Hardware(event.node.capacity))
+
     # From below.
 
     def _on_child_sent(self, event: ChildSent, now: float) -> None:
@@ -177,11 +204,16 @@ class Root:
             self._fleet.admit(event.packet.node, now)
         self._below.receive(event.packet, now)
 
-    def _heard(self, message: News) -> None:
+    def _heard(self, message: m.News) -> None:
         if isinstance(message, m.Changed):
             self._on_changed(message.nodes)
         elif isinstance(message, m.Printed):
-            self._clients.printed(message)
+            if message.id < COPIES:
+                self._clients.printed(message)
+            elif id := self._tasks.replicate().original(message.id):
+                self._clients.printed(replace(message, id=id))
+        elif isinstance(message, m.Asked):
+            self._tasks.replicate().asked(message)
         elif isinstance(message, m.Aborted):  # The rest of its packet may hold outcomes, so stop when the turn ends.
             self._aborted = self._aborted or message.reason
 
@@ -194,6 +226,8 @@ class Root:
                 self._prospects.refresh()
             if node.state == "up" and node.name in self._tasks.retries.sick:
                 self._below.send_toward(m.SetAside(node.name))
+        if self._tasks.replicas:
+            self._tasks.replicate().nodes_changed(nodes)
 
     # Deciding.
 
@@ -202,9 +236,12 @@ class Root:
         if self._fleet.changed:
             self._wary = True
             self._prospects.refresh()
+            if self._tasks.replicas:
+                self._tasks.replicate().nodes_changed([])
         if self._wary:
             self._tasks.drop_unfit()
-        self._tasks.advance()
+        while self._tasks.advance():
+            pass
         if self._closing:
             self._tasks.agenda.give_up_if_stuck()
         if self._fleet.supplies and not self._below.auditing and not (self._closing and not self._graph.live):
@@ -233,7 +270,7 @@ class Root:
         if self._nodes_changed:  # A manager's queue may hold some too, and nobody would ask for them back.
             waiting |= {placed.block.template.needs: first for first, _, placed in self._below.placed if placed.child}
         for needs, id in waiting.items():
-            if self._prospects.is_stranded(needs):
+            if id < COPIES and needs.site != VOLUNTEER and self._prospects.is_stranded(needs):
                 if spent := [supply.spent for supply in supplies if supply.spent]:
                     return f"nothing is left that could run task {id}: {spent[-1]}"
                 states = {node.state for node in self._nodes.values()}

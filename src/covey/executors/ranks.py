@@ -17,9 +17,8 @@ from covey.executors.environment import share_of
 from covey.executors.relay import MARK
 from covey.executors.slate import DATA, FINISHED, Batch, Ready, Stopped, Stuck
 from covey.executors.worker import Lane, Worker, decode_order
-from covey.model.records import Usage
+from covey.model.records import GATHERED, Usage
 from covey.model.tasks import Block, Failure
-from covey.store.results import GATHERED
 from covey.system.channel import encode, receive_blocking, send_blocking
 from covey.system.usage import WORTH_METERING
 

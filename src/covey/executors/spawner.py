@@ -9,7 +9,7 @@ import os
 import select
 import signal
 from time import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -98,6 +98,7 @@ class _Batch:
         self._block, offset = task
         self._id = self._block.first + offset
         self._streams, self._printed = [b"", b""], 0
+        self._hash = _new_hash() if self._block.template.origin else None
         self._usage.append(None)
         try:
             self._pid = self._spawn(self._block, values_of(self._block, offset))
@@ -128,6 +129,8 @@ class _Batch:
         if command.exports:
             env = env | {name: fill(pattern, values) for name, pattern in command.exports}
         env[b"COVEY_TASK_ID"], env[b"COVEY_ATTEMPT"] = b"%d" % self._id, b"%d" % block.attempt
+        if template.origin:
+            env[b"COVEY_TASK_ID"], env[b"COVEY_COPY"] = b"%d" % template.origin.id, b"%d" % self._id
         if template.needs.ranks and not template.needs.spread:
             from covey.executors.mpi import launch_ranks
 
@@ -165,6 +168,8 @@ class _Batch:
     def _read(self, stream: int, most: int = 1 << 16) -> None:
         if data := read_available(self._pipes[stream - 1][0], most):
             self._printed += len(data)
+            if self._hash and stream == 1:
+                self._hash.update(data)
             self._streams[stream - 1] = (self._streams[stream - 1] + data[-_INLINE:])[-_INLINE:]
             send_blocking(1, Wrote(self._order.slot, self._id, stream, data))
 
@@ -182,7 +187,8 @@ class _Batch:
 
     def _value(self) -> bytes:
         streams = (self._streams[0], self._streams[1]) if self._printed <= _INLINE else None
-        return COMMAND + encode(CommandValue(self._id, self._block.epoch, self._spawner.where.node, streams))
+        digest = self._hash.digest() if self._hash else b""
+        return COMMAND + encode(CommandValue(self._id, self._block.epoch, self._spawner.where.node, streams, digest))
 
     def _conclude(self, status: int) -> Failure | None:
         self._ends.append(time())
@@ -218,7 +224,7 @@ class _Batch:
 
     def kill(self) -> None:
         self._killed = True
-        marker = b"COVEY_TASK_ID=%d" % self._id
+        marker = (b"COVEY_COPY=%d" if self._block.template.origin else b"COVEY_TASK_ID=%d") % self._id
         processes.Termination(self._spawner.loop, self._pid, marker, self._on_killed)
 
     def _on_killed(self) -> None:
@@ -232,6 +238,12 @@ class _Batch:
             self._spawner.loop.forget(source)
             os.close(source)
             os.close(sink)
+
+
+def _new_hash() -> Any:
+    from hashlib import sha256
+
+    return sha256()
 
 
 def main() -> None:

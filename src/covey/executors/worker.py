@@ -106,7 +106,7 @@ class Worker:
             data = cloudpickle.dumps(value, 5)
         return self.values.shrink(data)
 
-    def describe(self, error: BaseException) -> Failure:
+    def describe(self, error: BaseException, plainly: bool = False) -> Failure:
         import traceback
 
         from tblib import pickling_support
@@ -125,7 +125,7 @@ class Worker:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
         try:
             pickling_support.install(error)
-            data = self.dump(error)
+            data = self.values.shrink(_plain().dump_error(error, text.decode())) if plainly else self.dump(error)
         except Exception as problem:
             stand_in = pickle.PicklingError(f"the task raised {error!r}, which cannot be pickled: {problem}")
             stand_in.add_note(text.decode())
@@ -151,6 +151,26 @@ class Worker:
         finally:
             overlay(os.environb, before)
             os.chdir(self.greeting.cwd)
+
+
+def _plain() -> Any:
+    from covey.store import plain
+
+    return plain
+
+
+def _plain_dumper(only: bool) -> Callable[[object, int], bytes]:
+    plain = _plain()
+
+    def dumps(value: object, protocol: int) -> bytes:
+        try:
+            return bytes(plain.dumps(value))
+        except plain.NotPlain as error:
+            if only:
+                raise TypeError(f"its result cannot leave a volunteer: {error}") from None
+        return pickle.dumps(value, protocol)
+
+    return dumps
 
 
 def _is_ours(frame: Any) -> bool:
@@ -199,6 +219,7 @@ class Lane:
         if not self.blocks:
             return None
         block, id = task_at(self.blocks, self.slate.control[CURRENT])
+        id = block.template.origin.id if block.template.origin else id
         greeting = self.worker.greeting
         hosts = tuple(member.host for member in block.team.members) if block.team else (os.uname().nodename,)
         return calls.CurrentTask(
@@ -232,7 +253,7 @@ class Lane:
                         break
         except BaseException as error:
             self.slate.times[control[FINISHED] + 1] = time()
-            return Stopped(control[FINISHED] + 1, self.worker.describe(error))
+            return Stopped(control[FINISHED] + 1, self.worker.describe(error, batch.blocks[0].template.plain == "only"))
         return Stopped(control[FINISHED])
 
     def _run_block(self, block: Block) -> bool:
@@ -240,6 +261,9 @@ class Lane:
         worker, slate = self.worker, self.slate
         control, times, ends, write = slate.control, slate.times, slate.ends, slate.memory.write
         loads, dumps, unread, namespaces = pickle.loads, pickle.dumps, self._unread, calls.here.namespaces
+        none, plain = _NONE, block.template.plain
+        if plain:
+            none = (dumps := _plain_dumper(plain == "only"))(None, 5)  # type: ignore[assignment]
         inline = limits.INLINE_BYTES
         function = worker.function(block.template.work)
         count = control[FINISHED]
@@ -257,8 +281,10 @@ class Lane:
                     worker.share_globals()
                 value = function(*call) if type(call) is tuple else function(*call[0], **call[1])
             try:
-                data = _NONE if value is None else dumps(value, 5)
+                data = none if value is None else dumps(value, 5)
             except (pickle.PicklingError, AttributeError, TypeError):
+                if plain == "only":
+                    raise
                 data = worker.dump(value)
             used += write(data if len(data) <= inline else worker.values.shrink(data))
             count += 1

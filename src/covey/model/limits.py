@@ -12,7 +12,7 @@ FILE_BYTES = 256 << 20
 YAML_BYTES = 32 << 20
 
 NESTING = 32
-"""Levels in a YAML file."""
+"""Levels in a YAML file, or in plain data."""
 
 WORD_BYTES = (128 << 10) - 32
 """One argument, shell line or value. Linux passes no longer string to a program."""
@@ -25,6 +25,18 @@ INLINE_BYTES = 64 << 10
 
 BACKLOG_BYTES = 256 << 20
 """What a client may have unfinished before `submit` blocks, or unread before the run pauses."""
+
+GROUP_COPIES = 100_000
+"""Copies of the processes of one group, spares included."""
+
+TAG_LENGTH = 1024
+"""Characters of a tag in a dataspace."""
+
+LOG_BYTES = 16 << 20
+"""What the root keeps of one process's calls for the sake of copies that lag behind its checkpoint."""
+
+LENT_BYTES = 4 << 30
+"""One value or file from a volunteer."""
 
 CORES = 1 << 16
 """Cores on one node."""

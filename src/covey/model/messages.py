@@ -1,5 +1,6 @@
 """What a parent and its child say to each other."""
 
+from covey.model.calls import Call, Position
 from covey.model.nodes import Node
 from covey.model.tasks import Block, Context, Data, Failure, Member, Needs, Span
 
@@ -98,6 +99,16 @@ class Pause(Message):
     paused: bool
 
 
+class Answered(Message):
+    """To the call that a copy made at `before`. With no value, its time ran out, or there is no checkpoint."""
+
+    id: int
+    node: str
+    before: Position | None
+    after: Position
+    value: bytes | None
+
+
 class Stop(Message):
     """The run is over, for the child and all below it."""
 
@@ -180,14 +191,29 @@ class Printed(Message):
     data: bytes
 
 
+class Asked(Message):
+    """A copy calls its group's dataspace."""
+
+    id: int
+    epoch: int
+    node: str
+    call: Call
+    position: Position | None  # None until it has begun
+
+
 class Aborted(Message):
     """Something is wrong that no retry mends, such as a full disk. The run stops, and can be resumed."""
 
     reason: str
 
 
-Down = Audit | Assign | TakeBack | Holds | Mark | Signal | Proceed | SetAside | Pause | Stop | Reset | Dismiss
-Up = Hello | Holding | Grants | Changed | Started | Done | Failed | Returned | Appetite | Timed | Printed | Aborted
+Down = (
+    Audit | Assign | TakeBack | Holds | Mark | Signal | Proceed | SetAside | Pause | Answered | Stop | Reset | Dismiss
+)
+News = Changed | Timed | Printed | Asked | Aborted
+"""What comes from below, and is no task's outcome."""
+
+Up = Hello | Holding | Grants | Started | Done | Failed | Returned | Appetite | News
 
 
 class Packet(Data):

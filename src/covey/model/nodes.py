@@ -17,6 +17,9 @@ MASKS: dict[Vendor, str] = {
     "intel": "ZE_AFFINITY_MASK",
 }
 ROOT = "root"
+VOLUNTEER = "volunteer"
+"""The site of every machine that has joined by ticket."""
+
 FANOUT = 96
 """By default a tree is deep enough that no manager has more children than this."""
 
@@ -47,7 +50,8 @@ class Capacity(Data, cache_hash=True):
             count = min(count, self.gpus * GPU // needs.gpus if whole else self.gpus * (GPU // needs.gpus))
         if needs.memory:
             count = min(count, self.memory // needs.memory)
-        count //= needs.ranks or 1
+        if needs.ranks:
+            count = 0 if self.site == VOLUNTEER else count // needs.ranks
         return min(count, needs.nodes == 1) if needs.nodes else count
 
 
@@ -89,6 +93,7 @@ class Node(Data):
     state: NodeState = "starting"
     capacity: Capacity | None = None
     ends: float | None = None  # when its launcher stops work, because the allocation is about to end
+    speed: float = 0  # of one core, if it was measured. See system/speed.py.
 
 
 def default_depth(nodes: int) -> int:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from covey.model import limits
 from covey.model.conditions import parse_time, with_change
 from covey.model.errors import InputError, unknown
-from covey.model.tasks import GPU, Change, Template
+from covey.model.tasks import GPU, Change, Copies, Template
 from covey.model.units import parse_count, parse_duration, parse_number, parse_size
 
 
@@ -74,6 +74,12 @@ def _executor(value: object) -> object:
     return value
 
 
+def _fraction(value: object) -> float:
+    if not 0 <= (number := parse_number(value)) <= 1:
+        raise InputError(f"expected a number from 0 to 1, got {value!r}")
+    return number
+
+
 def _signal(value: object) -> tuple[int, float]:
     """`USR1@60`, as Slurm writes it. The time may have a unit."""
     import signal
@@ -108,7 +114,14 @@ _OTHERS: dict[str, Callable[[object], object]] = {
     "cwd": to_bytes,
     "executor": _executor,
 }
-OPTIONS = (*_NEEDS, *_OTHERS, "begin", "deadline")
+_COPIES: dict[str, Callable[[object], object]] = {
+    "replicas": lambda value: parse_count(value, 1, 1000),
+    "quorum": lambda value: parse_count(value, 1, 1000),
+    "spares": lambda value: parse_count(value, 0, limits.GROUP_COPIES),
+    "threshold": _fraction,
+    "size": lambda value: parse_count(value, 1, limits.GROUP_COPIES),
+}
+OPTIONS = (*_NEEDS, *_OTHERS, *_COPIES, "begin", "deadline")
 _DEFAULT = Template()
 
 
@@ -123,6 +136,10 @@ def with_option(template: Template, key: str, value: object) -> Template:
     if key in ("begin", "deadline"):
         time = 0.0 if value is None else parse_time(value)
         return with_change(template, Change(begin=time) if key == "begin" else Change(deadline=time))
+    if key in _COPIES:
+        parsed = getattr(Copies(), key) if value is None else _COPIES[key](value)
+        copies = replace(template.copies or Copies(), **{key: parsed})
+        return replace(template, copies=None if copies == Copies() else copies)
     if key == "env" and value is not None:
         return replace(template, env=tuple(dict(template.env + _env(value)).items()))
     return replace(template, **{key: getattr(_DEFAULT, key) if value is None else _OTHERS[key](value)})

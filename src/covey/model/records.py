@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from covey.model.calls import Call, Position
 from covey.model.nodes import Capacity, Plan
 from covey.model.pilots import Offer, PilotState
 from covey.model.tasks import Change, Context, Data, Failure, Member, Needs, State, Tasks
@@ -13,6 +14,15 @@ BY_ID = b"#"
 
 COMMAND = b"!"
 """Followed by a CommandValue."""
+
+STORED = b"@"
+"""Followed by the file, offset, length and SHA-256 of a large value."""
+
+GATHERED = b"*"
+"""Followed by a list of values, one from each rank."""
+
+PLAIN = b"="
+"""Followed by plain data. See store/plain.py."""
 
 
 Usage = tuple[float, int]
@@ -28,6 +38,7 @@ class CommandValue(Data):
     epoch: int
     node: str
     streams: tuple[bytes, bytes] | None = None  # stdout and stderr, unless they are long
+    digest: bytes = b""  # of a copy's stdout, for its quorum
 
 
 class Choice(Struct, frozen=True):
@@ -54,6 +65,7 @@ class Settings(Data):
     pulled: bool = False  # the root keeps tasks back for pilots, so managers ask for more as launchers do
     routing: Choice | None = None  # None: the default
     order: Choice | None = None
+    invites: bool = False  # it has tickets, so volunteers may come
 
     @property
     def beat(self) -> float:
@@ -146,6 +158,64 @@ class Piloted(Data, tag="piloted"):
         return dict(name=self.name, site=self.site, state=self.state, job=job, detail=self.detail, spec=self.spec)  # noqa: C408
 
 
+class Copied(Data, tag="copied"):
+    """A task has a new copy, or a spare has got a rank."""
+
+    copy: int
+    epoch: int
+    id: int
+    rank: int  # -1 for a spare
+    node: str
+    time: float
+    crowded: bool = False
+
+
+class Retired(Data, tag="retired"):
+    """A copy has ended or been dropped. Its value or failure is here if that counts."""
+
+    copy: int
+    value: bytes | None = None
+    failure: Failure | None = None
+    note: str = ""  # how it diverged
+
+
+class Called(Data, tag="called"):
+    """A process's next call has taken effect."""
+
+    id: int
+    rank: int
+    era: int
+    call: Call
+    expired: bool = False
+
+
+class Saved(Data, tag="saved"):
+    id: int
+    position: Position
+    state: bytes
+
+
+class Chosen(Data, tag="chosen"):
+    """Stands for the Finished record of a task that ran as copies. It comes just before its Ended."""
+
+    id: int
+    epoch: int
+    attempt: int
+    start: float
+    end: float
+    copies: list[tuple[int, str]]  # whose outcomes it has, each with its node
+    value: bytes | None = None
+
+
+class Attended(Data, tag="attended"):
+    """A node's seconds up and down so far, and how often it has gone away."""
+
+    node: str
+    up: float = 0
+    down: float = 0
+    losses: int = 0
+
+
 # In a launcher's journal.
 
 
@@ -192,7 +262,9 @@ class Output(Data, tag="output"):
     data: bytes
 
 
-Record = Clock | Defined | Submitted | Requeued | Updated | Ended | Offered | Piloted | Began | Finished | Output
+OfCopies = Copied | Retired | Called | Saved | Chosen | Attended
+OfTasks = Submitted | Requeued | Updated | Ended | Began | Finished | Output
+Record = Clock | Defined | Offered | Piloted | OfTasks | OfCopies
 
 
 def state_of(failure: Failure | None) -> State:

@@ -60,6 +60,12 @@ class CancelPilots(Message):
     names: list[str]  # of pilots or sites; none: all
 
 
+class Invite(Message):
+    """The run's tickets have changed. Answered once the root goes by them."""
+
+    ticket: int
+
+
 class Accepted(Message):
     """The oldest unanswered Submit is in the journal, and its ids begin here."""
 
@@ -104,7 +110,7 @@ class Closed(Message):
     reason: str  # empty if the run ended as asked
 
 
-Request = Define | Submit | Mark | Signal | Watch | Wait | Update | Seen | Close | AddPilot | CancelPilots
+Request = Define | Submit | Mark | Signal | Watch | Wait | Update | Seen | Close | AddPilot | CancelPilots | Invite
 Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Notice | Closed
 
 

@@ -7,8 +7,13 @@ from typing import Literal, dataclass_transform
 
 from msgspec import Struct
 
+from covey.model import limits
+
 GPU = 1000
 """GPUs are counted in thousandths, so that fractions add up exactly."""
+
+COPIES = 1 << 62
+"""The copies of replicated tasks have ids from here up. Users never see them."""
 
 Span = tuple[int, int]
 """Task ids from the first number up to, and without, the second."""
@@ -63,6 +68,7 @@ class Function(Data, tag="function"):
     code: bytes
     name: str
     path: tuple[bytes, ...] = ()  # what the submitter has added to sys.path since its context was taken
+    files: bytes = b""  # of a task that has some: its encoded Setting and Run (see chores.py)
 
 
 class Command(Data, tag="command"):
@@ -133,6 +139,34 @@ class Forecast(Data):
     width: int = 3  # of the name under which that was learned; see core/durations.py
 
 
+class Copies(Data):
+    """How a task is replicated, and whether it is a group of processes."""
+
+    replicas: int = 1
+    quorum: int = 1
+    spares: int = 0
+    threshold: float = 0  # of a host's score, below which it gets no copy
+    size: int = 0  # of the group; 0: none
+
+    def why_not(self, needs: Needs) -> str | None:
+        if self.quorum > self.replicas:
+            return f"quorum={self.quorum} needs as many replicas, and it has replicas={self.replicas}"
+        if self.spares and not self.size:
+            return "spares are for the processes of a group; give its size"
+        if needs.nodes or needs.spread or (needs.ranks and self.size):
+            return "a copy runs on a part of one node, so it cannot have nodes, nor ranks in a group"
+        if (count := self.size * self.replicas + self.spares) > limits.GROUP_COPIES:
+            return f"{count:,} copies are too many for one group; the limit is {limits.GROUP_COPIES:,}"
+        return None
+
+
+class Origin(Data):
+    """Of a copy."""
+
+    id: int
+    crowded: bool = False  # its group has more processes than the run has cores
+
+
 class Template(Data):
     """All that the tasks of a block have in common."""
 
@@ -156,6 +190,10 @@ class Template(Data):
     when: When | None = None
     forecast: Forecast | None = None
     reused: bool = False  # an earlier run did the work; if it is collected, a task's argument is its result
+    copies: Copies | None = None
+    origin: Origin | None = None
+    plain: Literal["", "try", "only"] = ""  # whether a function's result is encoded as plain data
+    ambient: tuple[bytes, ...] = ()  # the names in `env` that are the submitter's own, and no option of the task
 
     @property
     def expected(self) -> float | None:

@@ -12,7 +12,7 @@ import msgspec
 import zmq
 
 from covey.model.errors import RunError
-from covey.model.records import COMMAND, CommandValue
+from covey.model.records import CommandValue
 from covey.store.results import Loader
 from covey.store.rundir import Presence, RunDir
 from covey.system.channel import encode
@@ -62,10 +62,7 @@ class Depot:
         return size
 
     def _on_value(self, id: int) -> bytes:
-        archive = self._loader.archive(id)
-        value, last = archive.value(id), archive.last_attempt(id)
-        assert last
-        return value or COMMAND + encode(CommandValue(id, last[0], last[1].node))
+        return self._loader.journalled(id)
 
     def _on_streams(self, value: Any) -> tuple[bytes, bytes]:
         return self._loader.streams(msgspec.convert(value, CommandValue))

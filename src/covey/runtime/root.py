@@ -31,6 +31,7 @@ from covey.system.channel import send_blocking
 if TYPE_CHECKING:
     from covey.runtime.clerk import ClerkLine, Order
     from covey.runtime.links import Links
+    from covey.runtime.volunteers.gate import Gate
 
 _OWNER_GONE = "its owner has gone"
 
@@ -46,6 +47,7 @@ class _RootProcess:
         self._endings: list[Callable[[], object]] = []
         self._hosted: dict[str, Seat] = {}  # the launcher that shares this process, if any
         self._public = False
+        self._gate: Gate | None = None
         self._earlier = run.latest(ROOT)[1]
         me = processes.identify(os.getpid())
         self._presence = Presence(me, door=self._door.name)
@@ -73,8 +75,11 @@ class _RootProcess:
             e.Tell: self._on_tell,
             e.Publish: self._on_publish,
             e.Spawn: spawn,
+            e.ReadTickets: lambda _: self._read_tickets(),
             **dict.fromkeys((e.SubmitPilot, e.CancelPilot, e.PollPilots), self._on_pilot_order),
         }
+        if settings.invites:
+            self._read_tickets()
         self._door.admit(OWNER, os.dup(0), lambda: owner and seat.post(e.Interrupted(_OWNER_GONE)))
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         if owner:  # Its socket stays open in any process that it has forked.
@@ -147,6 +152,15 @@ class _RootProcess:
         self._endings.insert(1, clerk.close)
         return clerk
 
+    def _read_tickets(self) -> None:
+        if not self._gate:
+            from covey.runtime.volunteers.gate import Gate
+
+            self._gate = Gate(self._loop, self._run, self._own.settings, self._seats, self._seat.post)
+            self._chores.append(self._gate.poll)
+            self._endings.append(self._gate.close)
+        self._gate.read_tickets()
+
     def _host_launcher(self) -> None:
         from covey.runtime.station import Station
 
@@ -166,7 +180,7 @@ class _RootProcess:
         self._scribe.flush()
         if seat := self._hosted.get(action.packet.node):
             seat.post(e.ParentSent(action.packet))
-        else:
+        elif not (self._gate and self._gate.deliver(action.packet)):
             self._links.send_down(action)
 
     def _on_publish(self, action: e.Publish) -> None:

@@ -24,6 +24,7 @@ class Scribe:
         self._sizes: dict[str, int] = {}
         self.failure = ""
         self._stamped = 0.0
+        self._closing = threading.Event()
         threading.Thread(target=self._keep_syncing, daemon=True).start()
 
     def write(self, action: Write) -> None:
@@ -60,6 +61,13 @@ class Scribe:
         self._writer.sync()
 
     def _keep_syncing(self) -> None:
-        while True:
-            time.sleep(SYNC)
+        while not self._closing.wait(SYNC):
             self.sync()
+        self.sync()
+        self._writer.close()
+
+    def close(self) -> None:
+        """For a node that ends while its process goes on."""
+        self.stamp()
+        self.flush()
+        self._closing.set()

@@ -63,6 +63,7 @@ def plan_run(run: RunDir, attached: Identity | None, flags: Collection[str]) -> 
         chain=chain,
         rescue="as-is" not in flags,
         pulled=bool(offers),
+        invites=os.path.exists(run / "tickets.json"),
         **times,
     )
     reference = dict(os.environb) if allocation else None

@@ -16,6 +16,7 @@ from covey.core.events import (
     Ran,
     Recall,
     Recalled,
+    Respond,
     Seek,
     SendUp,
     Start,
@@ -40,6 +41,7 @@ from covey.system.loop import Loop
 if TYPE_CHECKING:
     from covey.executors.commands import Commands
     from covey.executors.functions import Functions
+    from covey.runtime.hatch import Hatch
 
 
 class Station:
@@ -64,6 +66,10 @@ class Station:
         ends = own.allocation.ends if own.allocation else None
         ends = ends and ends - margin(max(0.0, ends - own.began))
         node = Node(plan.name, "launcher", place.host, os.getpid(), own.parent, "up", place.hardware.capacity, ends)
+        if own.allocation:
+            from covey.system.speed import measure_speed
+
+            node = replace(node, speed=measure_speed())
         seat.machine = Launcher(node, epoch, own.settings, now(), place.hardware, steering_of(node, own.settings))
         seat.performers = {
             Write: self.scribe.write,
@@ -72,6 +78,7 @@ class Station:
             Kill: self._kill,
             Warn: self._kill,
             Recall: self._recall,
+            Respond: lambda action: self._hatch.respond(action),
             Seek: seek,
         }
         self._executors: list[Commands | Functions] = []
@@ -98,6 +105,12 @@ class Station:
         self._executors.append(pool := Commands(self._loop, self._place, self._post))
         return pool
 
+    @cached_property
+    def _hatch(self) -> "Hatch":
+        from covey.runtime.hatch import Hatch
+
+        return Hatch(self._loop, self._name, self._seat.post)
+
     def _post_warily(self, event: Event) -> None:
         """What looks like a task's failure may be the end of the allocation."""
         if isinstance(event, Ran) and event.failure:
@@ -116,6 +129,8 @@ class Station:
     def _start(self, order: Start) -> None:
         if self._own.scratch and not os.path.isdir(order.context.cwd):
             order = replace(order, context=replace(order.context, cwd=os.fsencode(self._run / "work")))
+        if order.blocks[0].template.origin:
+            order = self._hatch.introduce(order, self._place.hardware.capacity.cores)
         if not self.scribe.failure:
             (self._functions if type(order.blocks[0].template.work) is Function else self._commands).start(order)
 

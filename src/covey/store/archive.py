@@ -15,6 +15,7 @@ from covey.model.ranges import RangeMap, merge_spans
 from covey.model.records import (
     COMMAND,
     Began,
+    Chosen,
     Clock,
     CommandValue,
     Ended,
@@ -58,6 +59,7 @@ class Attempts(Struct, gc=False):
     reader: JournalReader
     offset: int
     usage: list[Usage | None] | None
+    copies: Sequence[tuple[int, str]] = ()  # whose outcomes it has, if it ran as copies
 
 
 class Archive:
@@ -99,6 +101,12 @@ class Archive:
                     unindexed[key] = Attempts(node, first, record.attempt, record.start, ends, reader, offset, usage)
                 elif type(record) is Began:
                     found = Attempts(node, record.id, record.attempt, record.start, (), reader, offset, None)
+                    unindexed[record.epoch, record.id] = found
+                elif type(record) is Chosen:
+                    where, ends = record.copies[0][1] if record.copies else "", array("d", [record.end])
+                    found = Attempts(
+                        where, record.id, record.attempt, record.start, ends, reader, offset, None, record.copies
+                    )
                     unindexed[record.epoch, record.id] = found
                 elif self._skips_tasks(record):
                     raise RunError(
@@ -159,6 +167,8 @@ class Archive:
             for record in last[1].reader.records(last[1].offset):
                 if isinstance(record, Finished) and record.epoch == ended.epoch and record.first <= id < record.end:
                     return record.values[id - record.first] if record.values else None
+                if isinstance(record, Chosen) and (record.id, record.epoch) == (id, ended.epoch):
+                    return record.value
         raise RunError(f"the journals in {self._run.path} do not hold the result of task {id}")
 
     def rows(self, first: int, end: int, live: bool) -> Iterator[TaskRow]:
@@ -182,6 +192,8 @@ class Archive:
             row.cause = ended.failure.cause if ended.failure and row.state == "failed" else None
         elif live and self.history.running.at(id):
             row.state = "running"
+        elif live and (past := self.history.pasts.get(id)) and past.copies:
+            row.state, row.start, row.node = "running", past.start, next(iter(past.copies.values())).node
         return row
 
 

@@ -83,6 +83,9 @@ class JournalWriter:
             except OSError as error:  # NFS reports a full disk only now.
                 self._error = OSError(error.errno, error.strerror, self.path)
 
+    def close(self) -> None:
+        os.close(self._fd)
+
 
 class JournalReader:
     """Reads a file that may still be growing. It keeps the file open, so it outlives the run directory."""

@@ -7,16 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from covey.model.records import BY_ID, COMMAND, CommandValue
+from covey.model.records import BY_ID, COMMAND, GATHERED, PLAIN, STORED, CommandValue
 from covey.store.outputs import Outputs
 from covey.store.rundir import RunDir
-from covey.store.values import STORED, read_stored
+from covey.store.values import read_stored
 
 if TYPE_CHECKING:
     from covey.store.archive import Archive
-
-GATHERED = b"*"
-"""Followed by a list of values, one from each rank."""
 
 
 class CommandResult:
@@ -71,6 +68,10 @@ class Loader:
             return self._command(msgspec.msgpack.decode(data[1:], type=CommandValue))
         if tag == BY_ID:
             return self._by_id(int(data[1:]))
+        if tag == PLAIN:
+            from covey.store import plain
+
+            return plain.loads(data)
         return pickle.loads(data)
 
     def archive(self, id: int) -> "Archive":
@@ -88,13 +89,17 @@ class Loader:
         result = self._command(value)
         return result._stream(1), result._stream(2)
 
-    def _by_id(self, id: int) -> Any:
+    def journalled(self, id: int) -> bytes:
+        """The result of a task that has succeeded, as it would have been sent."""
         archive = self.archive(id)
         if data := archive.value(id):
-            return self.load(data)
+            return data
         last = archive.last_attempt(id)
         assert last
-        return self._command(CommandValue(id, last[0], last[1].node))
+        return COMMAND + msgspec.msgpack.encode(CommandValue(id, last[0], last[1].node))
+
+    def _by_id(self, id: int) -> Any:
+        return self.load(self.journalled(id))
 
     def _command(self, value: CommandValue) -> CommandResult:
         if value.streams:

@@ -111,13 +111,13 @@ class RunDir:
                 os.rmdir(home)
 
     def setup(self) -> Setup:
-        version = (self._load("run.json", dict[str, object]) or {}).get("format")
+        version = (self.load("run.json", dict[str, object]) or {}).get("format")
         if version != VERSION:
             raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
-        return self._load("run.json", Setup) or Setup()
+        return self.load("run.json", Setup) or Setup()
 
     def save_setup(self, setup: Setup) -> None:
-        self._save("run.json", setup)
+        self.save("run.json", setup)
 
     def sync(self, *names: str) -> None:
         """Put files or folders on the disk. A file system that cannot do so is no reason to stop."""
@@ -157,7 +157,7 @@ class RunDir:
         while os.path.exists(self / f"nodes/{node}.{number + 1}"):
             number += 1
         try:
-            return number, self._load(f"nodes/{node}.{number}", Presence)
+            return number, self.load(f"nodes/{node}.{number}", Presence)
         except RunError:
             return number, None
 
@@ -166,7 +166,7 @@ class RunDir:
         with suppress(FileNotFoundError):
             for file in sorted(os.listdir(self / "nodes")):
                 with suppress(RunError):  # still being written
-                    if not file.endswith(".new") and (presence := self._load(f"nodes/{file}", Presence)):
+                    if not file.endswith(".new") and (presence := self.load(f"nodes/{file}", Presence)):
                         yield file.rpartition(".")[0], presence
 
     def has_ended(self) -> bool:
@@ -190,7 +190,7 @@ class RunDir:
 
     def announce(self, node: str, number: int, presence: Presence) -> None:
         """The incarnation has new addresses."""
-        self._save(f"nodes/{node}.{number}", presence)
+        self.save(f"nodes/{node}.{number}", presence)
 
     @property
     def is_chained(self) -> bool:
@@ -217,9 +217,9 @@ class RunDir:
         self, incarnation: int, tally: Tally, nodes: list[Node] | None, pilots: list[Piloted] | None = None
     ) -> None:
         if pilots is not None:
-            self._save("pilots.json", pilots)
+            self.save("pilots.json", pilots)
         if nodes is not None:
-            self._save("tree.json", nodes)
+            self.save("tree.json", nodes)
         if self._tally_fd is None:
             self._tally_fd = os.open(self / "tally", os.O_WRONLY | os.O_CREAT, 0o600)
         os.pwrite(self._tally_fd, pack_frame(msgspec.msgpack.encode(_Status(incarnation, time.time(), tally))), 0)
@@ -230,13 +230,13 @@ class RunDir:
 
     def nodes(self) -> list[Node]:
         try:
-            return self._load("tree.json", list[Node]) or []
+            return self.load("tree.json", list[Node]) or []
         except RunError:  # emptied by a power cut
             return []
 
     def pilots(self) -> list[Piloted]:
         with suppress(RunError):
-            return self._load("pilots.json", list[Piloted]) or []
+            return self.load("pilots.json", list[Piloted]) or []
         return []
 
     def _status(self, incarnation: int) -> _Status | None:
@@ -247,12 +247,12 @@ class RunDir:
                     return status if status.incarnation == incarnation else None
         return None
 
-    def _save(self, name: str, value: object) -> None:
+    def save(self, name: str, value: object) -> None:
         with open(self / f"{name}.new", "wb") as file:
             file.write(msgspec.json.encode(value))
         os.replace(self / f"{name}.new", self / name)
 
-    def _load(self, name: str, kind: type[T]) -> T | None:
+    def load(self, name: str, kind: type[T]) -> T | None:
         try:
             with open(self / name, "rb") as file:
                 return msgspec.json.decode(file.read(), type=kind)

@@ -8,9 +8,9 @@ import msgspec
 
 from covey.model import limits
 from covey.model.errors import RunError
+from covey.model.records import STORED
 from covey.store.rundir import RunDir
 
-STORED = b"@"
 _decode = msgspec.msgpack.Decoder(tuple[str, int, int, bytes]).decode
 
 

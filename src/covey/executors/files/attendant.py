@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from covey.executors.environment import Env
 from covey.executors.files.faults import Fault, quoted
 from covey.executors.files.folders import Folder
-from covey.executors.files.programs import run, stand_in
+from covey.executors.files.programs import Execute, execute_here, run, stand_in
 from covey.executors.files.staging import remove, stage_in, stage_out
 from covey.model import chores as c
 from covey.model.tasks import Failure
@@ -44,7 +44,7 @@ class Attendant:
         status = 1
         try:
             _leave_spawner(env, streams)
-            failure = _perform(_decode_setting(setting), _decode_chores(chores), words, env)
+            failure = perform(_decode_setting(setting), _decode_chores(chores), words, env, execute_here)
             if failure:
                 data = encode(failure)
                 self._verdict.write(len(data).to_bytes(4) + data)
@@ -67,7 +67,9 @@ def _leave_spawner(env: Env, streams: list[int]) -> None:
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
 
 
-def _perform(setting: c.Setting, chores: list[c.Chore], words: list[bytes], env: Env) -> Failure | None:
+def perform(
+    setting: c.Setting, chores: list[c.Chore], words: list[bytes], env: Env, execute: Execute
+) -> Failure | None:
     """Give the first failure. The members of a cluster that do not depend on it still run."""
     folder = Folder(setting, env)
     if setting.plan and not isinstance(chores[0], c.StandIn) and not folder.sees_catalog():
@@ -82,7 +84,7 @@ def _perform(setting: c.Setting, chores: list[c.Chore], words: list[bytes], env:
             continue
         try:
             try:
-                _do(chore, folder, words, env)
+                _do(chore, folder, words, env, execute)
             except OSError as error:
                 raise Fault("exit", f"{os.fsdecode(error.filename or '')}: {error.strerror}".lstrip(": ")) from None
         except Fault as fault:
@@ -93,10 +95,10 @@ def _perform(setting: c.Setting, chores: list[c.Chore], words: list[bytes], env:
     return next(iter(failures.values()), None)
 
 
-def _do(chore: c.Chore, folder: Folder, words: list[bytes], env: Env) -> None:
+def _do(chore: c.Chore, folder: Folder, words: list[bytes], env: Env, execute: Execute) -> None:
     match chore:
         case c.Run():
-            run(chore, folder, words, env)
+            run(chore, folder, words, env, execute)
         case c.StandIn():
             stand_in(chore, env)
         case c.StageIn():

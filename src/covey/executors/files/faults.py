@@ -8,6 +8,12 @@ class Fault(Exception):
         super().__init__(detail)
         self.failure = Failure(cause, detail.encode(errors="replace").decode()[:1000], returncode)
 
+    @classmethod
+    def of(cls, failure: Failure) -> "Fault":
+        fault = cls(failure.cause, failure.detail)
+        fault.failure = failure
+        return fault
+
 
 def quoted(name: bytes) -> str:
     return repr(name.decode(errors="replace"))

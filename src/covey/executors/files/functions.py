@@ -9,11 +9,12 @@ import cloudpickle
 import msgspec
 from msgspec.structs import replace
 
-from covey.executors.calls import current
+from covey.executors.calls import current, template_of
 from covey.executors.files.fingerprints import fingerprint
 from covey.executors.files.folders import Folder
 from covey.executors.files.work import Work
 from covey.model.chores import Run, Setting
+from covey.model.tasks import Function
 from covey.store.catalog import key_of
 
 _decode = msgspec.msgpack.Decoder(tuple[Setting, Run]).decode
@@ -24,10 +25,13 @@ def call_key(call: str, awaited: list[Any], rank: int = 0) -> str:
     return key_of("call", call, [fingerprint(value)[0] for value in awaited], rank)
 
 
-def call(order: bytes, function: Callable[..., Any], args: Any, kwargs: Any, awaited: list[Any]) -> Any:
-    setting, chore = _decode(order)
+def call(function: Callable[..., Any], args: Any, kwargs: Any, awaited: list[Any]) -> Any:
     task = current()
-    comm = task and task.comm
+    called = task and template_of(task).work
+    assert task and isinstance(called, Function)
+    if not called.files:  # On a volunteer, whose files are seen to at home.
+        return function(*args, **kwargs)
+    (setting, chore), comm = _decode(called.files), task.comm
     if chore.cached:
         chore = replace(chore, key=call_key(chore.command, awaited, comm.rank if comm else 0))
     if comm and comm.rank:  # The first rank sees to the files.

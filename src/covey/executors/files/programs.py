@@ -5,6 +5,7 @@ import os
 import select
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,8 +19,10 @@ from covey.model.chores import Run, StandIn
 from covey.model.commands import SHELL
 from covey.system.processes import describe_exit
 
+Execute = Callable[[list[bytes], Env, bytes | None, Run, Folder], bytes]
 
-def run(chore: Run, folder: Folder, words: list[bytes], env: Env) -> None:
+
+def run(chore: Run, folder: Folder, words: list[bytes], env: Env, execute: Execute) -> None:
     work = Work(chore, folder)
     if work.is_finished:
         return
@@ -31,10 +34,10 @@ def run(chore: Run, folder: Folder, words: list[bytes], env: Env) -> None:
     program = chore.programs.get(folder.site) or chore.programs.get("") or next(iter(chore.programs.values()))
     cwd = folder.place.folder if folder.setting.scratch else program.cwd
     env = overlay(env | {b"PWD": cwd} if cwd else env.copy(), program.env)
-    work.finish(_execute(program.words or words, env, cwd, chore, folder), program.installed)
+    work.finish(execute(program.words or words, env, cwd, chore, folder), program.installed)
 
 
-def _execute(words: list[bytes], env: Env, cwd: bytes | None, chore: Run, folder: Folder) -> bytes:
+def execute_here(words: list[bytes], env: Env, cwd: bytes | None, chore: Run, folder: Folder) -> bytes:
     """Give what the program printed, if that is to be cached."""
     with ExitStack() as stack:
         streams: list[Any] = [None, *[subprocess.PIPE if chore.cached else None] * 2]
