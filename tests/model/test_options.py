@@ -27,6 +27,11 @@ GOOD = {
     "env": ({"A": 1, "B": None}, ((b"A", b"1"), (b"B", None))),
     "cwd": (Path("a b"), b"a b"),
     "executor": ("thread", "thread"),
+    "replicas": ("3", 3),
+    "quorum": (2, 2),
+    "spares": ("1", 1),
+    "threshold": ("0.5", 0.5),
+    "size": (32, 32),
     "begin": ("2h", 7200),
     "deadline": ("2030-01-01T00:00+00:00", 1893456000),
 }
@@ -36,7 +41,7 @@ GOOD = {
 def test_each_option_is_parsed_journalled_and_restored_by_none(key):
     value, parsed = GOOD[key]
     template = with_option(Template(), key, value)
-    assert getattr(template if hasattr(template, key) else template.when or template.needs, key) == parsed
+    assert getattr(template if hasattr(template, key) else template.when or template.copies or template.needs, key) == parsed
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(template), type=Template) == template
     assert with_option(template, key, None) == Template()
 
@@ -57,6 +62,8 @@ def test_env_adds_to_what_is_set():
         ("resources", {"licence": 0}, "a whole number from 1"),
         ("resources", {"%4": 1}, "cannot be the name of a resource"),
         ("resources", {"": 1}, "cannot be the name of a resource"),
+        ("replicas", 0, "a whole number from 1"),
+        ("threshold", 1.5, "a number from 0 to 1"),
         ("name", 7, "expected text"),
         ("tags", [["a"]], "expected text"),
         ("env", {"A=B": "1"}, "cannot be the name of a variable"),
