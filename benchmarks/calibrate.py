@@ -36,13 +36,13 @@ TERMS = "turn", "child", "block", "report", "launcher_turn", "start", "ran", "pa
 class Tree:
     """A real run on local launchers, whose workers have all started."""
 
-    def __init__(self, ensemble, nodes):
-        self.ensemble, self.nodes, self.run = ensemble, nodes, RunDir(ensemble.dir)
+    def __init__(self, ensemble, nodes, cores):
+        self.ensemble, self.run = ensemble, RunDir(ensemble.dir)
         self._count = 0
         while sum(node.state == "up" and node.role == "launcher" for node in self.run.nodes()) < nodes:
             time.sleep(0.05)
         for kind in "command", "function":
-            self.sleep(kind, 0.3, nodes * CORES)
+            self.sleep(kind, 0.3, nodes * cores)
 
     def sleep(self, kind, seconds, count, distinct=False):
         """Give the ids."""
@@ -88,27 +88,27 @@ class Tree:
 
 
 @contextmanager
-def tree(nodes, depth=None):
+def tree(nodes, cores=CORES, depth=None):
     with tempfile.TemporaryDirectory() as folder:
-        pilot = f"local:nodes={nodes},cores={CORES}"
+        pilot = f"local:nodes={nodes},cores={cores}"
         with covey.Ensemble(dir=f"{folder}/run", pilots=[pilot], depth=depth) as ensemble:
-            yield Tree(ensemble, nodes)
+            yield Tree(ensemble, nodes, cores)
 
 
-def count_for(nodes, seconds):
+def count_for(cores, seconds):
     """About two seconds of tasks, and at least three for each core."""
-    return nodes * CORES * max(3, min(round(2 / seconds), 3000 // (nodes * CORES)))
+    return cores * max(3, min(round(2 / seconds), 3000 // cores))
 
 
 def fit():
     samples, executors, loads = [], {"command": [0, 0], "function": [0, 0]}, []
-    for nodes, depth in (2, 1), (8, 1), (24, 2), (48, 1):
+    for nodes, cores, depth in (2, 48, 1), (6, 2, 1), (12, 8, 2), (48, 2, 1):
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(COVEY_PROBE=folder, PYTHONPATH=str(Path(__file__).parent / "probe"))
-            with tree(nodes, depth) as real:
+            with tree(nodes, cores, depth) as real:
                 began = time.monotonic()
                 for kind, seconds in ((kind, seconds) for kind in executors for seconds in FITTED_LENGTHS):
-                    before, count = real.executor_seconds(), count_for(nodes, seconds)
+                    before, count = real.executor_seconds(), count_for(nodes * cores, seconds)
                     real.sleep(kind, seconds, count, distinct=kind == "command" and seconds == FITTED_LENGTHS[1])
                     executors[kind][0] += real.executor_seconds() - before
                     executors[kind][1] += count
@@ -153,7 +153,7 @@ def check(sizes, tries):
     print("| launchers | kind | task | tasks | ideal | measured | simulated | error | other load |\n|" + " --- |" * 9)
     worst = 0
     for nodes in sizes:
-        cases = [(kind, s, count_for(nodes, s)) for kind in ("command", "function") for s in CHECKED_LENGTHS]
+        cases = [(kind, s, count_for(nodes * CORES, s)) for kind in ("command", "function") for s in CHECKED_LENGTHS]
         with tree(nodes) as real:
             others, spans = zip(*(calmest(real, case, tries) for case in cases), strict=True)
             measured = list(real.makespans(spans))

@@ -35,7 +35,7 @@ def probe(machine, folder):
                     counts["packet"] += 1
                     counts["block"] += len(action.packet.messages) if type(action) is e.SendDown else 0
             if now > due[0]:
-                due[0] = now + 0.5
+                due[0] = now + 0.25
                 line = {"time": now, "main": time.thread_time(), "all": time.process_time(), **counts}
                 with open(f"{folder}/{os.getpid()}", "a") as file:
                     file.write(json.dumps(line) + "\n")

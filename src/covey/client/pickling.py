@@ -93,7 +93,11 @@ def pickle_call(args: tuple[Any, ...], kwargs: dict[str, Any], run: str) -> tupl
 
 
 def pickle_initializer(initializer: Callable[..., object], args: tuple[Any, ...]) -> bytes:
-    return _Pickler(None).dumps((initializer, args))
+    return pickle_value((initializer, args))
+
+
+def pickle_value(value: object) -> bytes:
+    return _Pickler(None).dumps(value)
 
 
 def _is_plain(function: object) -> bool:

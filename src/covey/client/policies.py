@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from covey.client.pickling import Pickled
+from covey.client.pickling import pickle_value
 from covey.core.router import pulls
 from covey.model.errors import InputError
 from covey.model.records import Choice
@@ -55,9 +55,8 @@ def _choose(kind: Kind, given: object) -> Choice | None:
     if not (policies := resolve_levels(kind, given)):
         return None
     with _importing_from_here():
-        code = Pickled(policies).code  # type: ignore[arg-type]
         try:
-            pickle.loads(code)
+            pickle.loads(code := pickle_value(policies))
         except Exception as error:
             raise InputError(f"{kind}: a policy is sent to other processes, and cannot be pickled: {error}") from error
         path = tuple(os.fsencode(os.path.abspath(entry)) for entry in sys.path)

@@ -40,6 +40,8 @@ def steer(node: Node, settings: Settings, run: RunDir | None = None) -> Steering
         routings = unpickle("routing", settings.routing if node.role != "launcher" else None, node.name)
         steering = Steering(node, routings, unpickle("order", settings.order, node.name))
     except RunError as error:
+        if node.role == "root":  # No client is connected yet, to be told why the run has stopped.
+            raise
         steering = Steering(node, (), ())
         steering.fault = str(error)
     if run and settings.order:

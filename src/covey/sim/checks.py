@@ -229,7 +229,8 @@ class Checks:
     # The journals.
 
     def power_was_cut(self) -> None:
-        """What the root's journals have lost never happened."""
+        """What the root's journals have lost never happened. Even a run that had just ended has to be resumed."""
+        self.tally = Tally()
         for job in self._jobs.values():
             job.first = 0
         self._jobs, self._epochs, self.ended = {}, {}, {}
