@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from covey.executors.environment import ALL_MASKS, Env, gpu_mask, share_of
 from covey.executors.flavours import Library, Mpiexec, Search, agree, find_mpiexec, library_of, mpiexec_at, srun_plugins
+from covey.executors.symptoms import WAY_OUT
 from covey.model.errors import InputError
 from covey.model.nodes import Capacity, Hardware
 from covey.model.pilots import Allocation, Host
@@ -45,7 +46,6 @@ _RANK = "${PMI_RANK:-${PMIX_RANK:-${OMPI_COMM_WORLD_RANK:-$PALS_RANKID}}}"
 # An MPI library that finds no launcher of its own kind makes each rank a world of one, and all seems well. If the
 # program's library is not known, a setting that only the wrong library reads makes it fail to start.
 _STOP_OPEN_MPI, _STOP_MPICH = {"OMPI_MCA_pml": "covey_wrong_launcher"}, {"PMI_FD": "60606"}
-_WAY_OUT = "set COVEY_MPIEXEC to the mpiexec of the program's MPI, or COVEY_MPI to srun:pmix or srun:pmi2"
 
 
 class _Job(NamedTuple):
@@ -95,18 +95,6 @@ def launch_ranks(
     return list(map(os.fsencode, command)), {os.fsencode(name): os.fsencode(value) for name, value in names.items()}
 
 
-def is_step_limit(stderr: bytes) -> bool:
-    """Whether Slurm has refused a step because its job has had MaxStepCount of them. No later one will start."""
-    return b"Step limit reached for this job" in stderr
-
-
-def explain_failure(stderr: bytes) -> str:
-    """What an MPI task's last words mean, if its launch is to blame."""
-    if re.search(rb"covey_wrong_launcher|fd[= ]60606|MPIR_pmi_init|Local abort before MPI_INIT", stderr):
-        return f"MPI did not start, as happens if the launcher is from another MPI than the program; {_WAY_OUT}"
-    return "its Slurm job has used up its steps (MaxStepCount)" if is_step_limit(stderr) else ""
-
-
 def _is_here(host: str, allocation: Allocation | None) -> bool:
     return not host or bool(own_host(Allocation(allocation.system if allocation else "", (Host(host),)), os.environ))
 
@@ -143,13 +131,13 @@ def _choose(job: _Job) -> Mpiexec | str:
             )
             if library.sure and (wrong or plugin == "none"):
                 cause = f"--mpi={plugin} would start each rank of this {family} program as a world of its own"
-                raise _refuse("srun", f"{cause}; {_WAY_OUT}")
+                raise _refuse("srun", f"{cause}; {WAY_OUT}")
             return plugin
     if not mpiexec:
         raise FileNotFoundError(errno.ENOENT, 'no MPI found; load one, or run "pip install mpich"', "mpiexec")
     if not fits:
         cause = f"it is from {mpiexec.family}, and would start each rank of this {family} program as a world of its own"
-        raise _refuse(mpiexec.path, f"{cause}; {_WAY_OUT}")
+        raise _refuse(mpiexec.path, f"{cause}; {WAY_OUT}")
     return mpiexec
 
 

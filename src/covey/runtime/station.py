@@ -114,9 +114,11 @@ class Station:
     def _post_warily(self, event: Event) -> None:
         """What looks like a task's failure may be the end of the allocation."""
         if isinstance(event, Ran) and event.failure:
-            from covey.executors.mpi import is_step_limit
+            from covey.executors.symptoms import explain_failure, is_step_limit
 
             failure = event.failure
+            if reason := explain_failure(failure.stderr):
+                event = replace(event, failure=(failure := replace(failure, detail=f"{failure.detail}: {reason}")))
             if is_step_limit(failure.stderr):
                 self._seat.post(Exhausted())
                 event = replace(event, failure=replace(failure, cause="lost"))

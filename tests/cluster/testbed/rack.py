@@ -128,6 +128,8 @@ class Rack(socketserver.ThreadingUnixStreamServer):
                 self._hosts[host].plug(False)
             elif verb == "heal":
                 self._hosts[host].plug(True)
+                # This makes slurmd report in. The controller would try a silent node again only after minutes.
+                subprocess.run(self._hosts[host].enter("sh", "-c", "kill -HUP $(cat /run/slurmd.pid)"), check=True)
                 self._await_service(host)
             return {"states": {name: each.state for name, each in self._hosts.items()}}
 

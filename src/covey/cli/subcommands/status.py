@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import msgspec
 
 from covey.cli.parsing import Parser
-from covey.cli.terminal import emit, is_terminal, show_path
+from covey.cli.terminal import emit, is_terminal, say, show_path
 from covey.model.nodes import Node
 from covey.report.counts import NODE_FIELDS, by_interest, describe_status, read_nodes, show_counts, show_pilot
 from covey.store.archive import read_tally
@@ -33,6 +33,11 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
+    if run.setup().batch:
+        from covey.client.chain import Chain
+
+        if not (chain := Chain(run)).review() and chain.reason():
+            say(f"No batch job is to come: {chain.reason()}")
     if args.watch and is_terminal(1) and not args.json:
         from covey.cli.watching import watch
 
