@@ -123,3 +123,17 @@ def test_any_tree_fits_and_shows_the_node_in_trouble(width, count):
     assert len(lines) <= 14 and text.isascii() and re.search(rf"n{count - 1} +host\S* +lost", text)
     assert width < 80 or max(map(len, lines)) <= width
     assert count == 1 or f"{32 * (count - 1):,}/{64 * (count - 1):,}" in text
+
+
+def test_copies_show_under_their_task(covey):
+    covey("start", "--pilot", "local:nodes=3,cores=1")
+    wait_for(lambda: [node["state"] for node in covey.status()["nodes"]] == ["up"] * 4)
+    covey("submit", "--name", "thrice", "--replicas", 3, "--shell", f"test $COVEY_NODE != n2 || exit 3; {HOLD[1]}")
+    terminal = Terminal(covey, 80)
+    terminal.shows(
+        r"^root .* 2/3$",
+        r"^Recent failures\n[\d:]+  1 thrice  exit in a copy on n2: exited with status 3$",
+        r"^Running longest\n.*  1  n\d  \(2 copies\) thrice\n*\Z",
+    )
+    covey("stop")
+    terminal.close()

@@ -41,7 +41,10 @@ GOOD = {
 def test_each_option_is_parsed_journalled_and_restored_by_none(key):
     value, parsed = GOOD[key]
     template = with_option(Template(), key, value)
-    assert getattr(template if hasattr(template, key) else template.when or template.copies or template.needs, key) == parsed
+    assert (
+        getattr(template if hasattr(template, key) else template.when or template.copies or template.needs, key)
+        == parsed
+    )
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(template), type=Template) == template
     assert with_option(template, key, None) == Template()
 

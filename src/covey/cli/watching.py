@@ -18,7 +18,7 @@ from covey.model.records import Tally, state_of
 from covey.model.tasks import Failure
 from covey.model.text import clipped, last_lines, printable
 from covey.model.units import show_duration
-from covey.report.chronicle import Chronicle
+from covey.report.chronicle import Chronicle, Stretch
 from covey.report.counts import by_interest, count_tasks, read_nodes, show_counts, show_pilot
 from covey.report.loads import Loads
 from covey.store.archive import read_tally
@@ -56,7 +56,7 @@ class View:
         self._pace = Pace()
         self._chronicle: Chronicle | None = None
         self._loads: Loads | None = None
-        self._failures: list[tuple[float, int, int, Failure]] = []
+        self._failures: list[tuple[float, int, int, Failure, Stretch | None]] = []
         self._seen = 0, 0
 
     def refresh(self) -> None:
@@ -70,8 +70,16 @@ class View:
             self._loads, self.pause = Loads(chronicle), _REDRAW
         attempts, verdicts = chronicle.finished[self._seen[0] :], chronicle.verdicts[self._seen[1] :]
         self._seen = len(chronicle.finished), len(chronicle.verdicts)
-        new = [(each.ends[-1], each.first, each.end, each.failure) for each in attempts if each.failure]
-        new += [(at, r.first, r.end, r.failure) for at, r in verdicts if r.failure and not r.failure.node]
+        new = [
+            (each.ends[-1], each.first, each.end, each.failure, each if each.copy else None)
+            for each in attempts
+            if each.failure
+        ]
+        new += [
+            (at, r.first, r.end, r.failure, None)
+            for at, r in verdicts
+            if r.failure and (not r.failure.node or r.first in chronicle.archive.lineups)
+        ]
         failed = (each for each in new if state_of(each[3]) == "failed")
         self._failures = sorted([*self._failures, *failed], key=lambda each: -each[0])[:_KEPT]
 
@@ -113,17 +121,18 @@ class View:
 
     def _recent_failures(self, width: int) -> list[Text]:
         lines, chronicle = [], self._chronicle
-        for at, first, end, failure in self._failures:
+        for at, first, end, failure, copy in self._failures:
             assert chronicle
             retried = chronicle.history.requeued.at(first) and not (
                 (ended := chronicle.history.ended.at(first)) and ended.failure == failure
             )
+            remark = f" in {chronicle.role(copy)}" if copy else ", retried" if retried else ""
             said = "".join(last_lines(failure.stderr, 1)) if failure.cause != "exception" else ""
             lines.append(
                 Text.assemble(
                     (time.strftime("%H:%M:%S", time.localtime(at)), "dim"),
                     f"  {show_span(first, end)} {clipped(chronicle.name(first), max(16, width // 5))}  ",
-                    (f"{failure.cause}{', retried' if retried else ''}", "yellow" if retried else "red"),
+                    (f"{failure.cause}{remark}", "yellow" if remark else "red"),
                     f" on {failure.node}" if failure.node else "",
                     f": {clipped(failure.detail, width)}{' | ' if said else ''}{said}",
                 )
@@ -133,13 +142,16 @@ class View:
     def _running(self) -> list[Text]:
         if not (chronicle := self._chronicle):
             return []
-        oldest = chronicle.running()[:_KEPT]
+        running = chronicle.running()
+        counts = Counter(each.first for each in running)
+        oldest = sorted({each.first: each for each in reversed(running)}.values(), key=lambda each: each.start)[:_KEPT]
         ids = max((len(str(each.first)) for each in oldest), default=0)
         nodes = max((len(each.life.node) for each in oldest), default=0)
         return [
             Text.assemble(
                 (f"{show_duration(round(each.ends[0] - each.start)):>8}", "dim"),
                 f"  {each.first:>{ids}}  {each.life.node:<{nodes}}  ",
+                (f"({counts[each.first]:,} copies) " if counts[each.first] > 1 else "", "dim"),
                 clipped(chronicle.name(each.first), 300),
             )
             for each in oldest

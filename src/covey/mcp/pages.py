@@ -66,11 +66,12 @@ def _plain(value: Any) -> object:
 
 def read_output(chronicle: Chronicle, id: int, stream: int, offset: int) -> Reply:
     existing([(id, id + 1)], chronicle.history.next_id)
-    outputs, last = Outputs(chronicle.run), chronicle.archive.last_attempt(id)
-    outputs.refresh(last[1].node if last else None)
+    outputs, sources = Outputs(chronicle.run), chronicle.archive.sources(id)
+    for node in {source.node for source in sources}:
+        outputs.refresh(node)
 
     def parts() -> Iterator[bytes]:
-        return (part.data for part in outputs.read(id, last[0] if last else None) if part.stream == stream)
+        return (part.data for each in sources for part in outputs.read(each.id, each.epoch) if part.stream == stream)
 
     size = sum(map(len, parts()))
     start = max(0, size + offset) if offset < 0 else offset

@@ -55,6 +55,7 @@ class Account:
         self.failures: Counter[str] = Counter()  # attempts that failed, by node
         self.causes: Counter[str] = Counter()  # attempts that did not succeed
         self.wasted = 0.0  # core seconds of attempts that did not succeed
+        self.surplus = 0.0  # core seconds of copies that were not needed
         self.succeeded, self.failed = [0] * (BINS + 1), [0] * (BINS + 1)  # attempts that ended in each bin
         self._lay_out_nodes()
         self._sum_attempts()
@@ -92,6 +93,7 @@ class Account:
         cores: dict[Kind, Series] = defaultdict(Series)
         gpus: dict[Kind, Series] = defaultdict(Series)
         at, row_of = self.axis.at, self.row_of
+        copied: set[int] = set()
         for stretch, piece in self.stretches:
             kind, ends = piece.kind, stretch.ends
             start, end, held = at(stretch.start), at(ends[-1]), 0
@@ -104,10 +106,14 @@ class Account:
             cores[kind].add(start, end, held)
             kind.add(stretch, held)
             if stretch.attempt == 1:
-                piece.started += len(ends)
+                piece.started += 0 if stretch.first in copied else len(ends)
                 piece.first_start = min(piece.first_start, stretch.start)
                 piece.last_start = max(piece.last_start, ends[-2] if len(ends) > 1 else stretch.start)
-            if stretch.failure:
+            if stretch.copy:
+                copied.add(stretch.first)
+            if stretch.copy and self.chronicle.is_surplus(stretch):
+                self.surplus += held * (ends[-1] - stretch.start)
+            elif stretch.failure:
                 self.wasted += held * (ends[-1] - stretch.start)
                 self.causes[stretch.failure.cause] += 1
                 if stretch.has_failed:

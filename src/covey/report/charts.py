@@ -126,7 +126,7 @@ def _pack(account: Account) -> list[_Bar]:
                 if (
                     bar
                     and (bar.kind, bar.lane, bar.lanes) == (piece.kind, lane, 1 + len(others))
-                    and not (stretch.failure or bar.stretch.failure)
+                    and not (stretch.failure or bar.stretch.failure or stretch.copy)
                     and stretch.start - bar.end < pixel / 2
                     and stretch.ends[-1] - stretch.start < 3 * pixel * len(stretch.ends)
                 ):  # Too narrow to be told apart.
@@ -150,11 +150,15 @@ def _tasks_by_node(account: Account, bars: list[_Bar]) -> Element:
         stretch, start, took = bar.stretch, axis.at(bar.stretch.start), show_time(bar.end - bar.stretch.start)
         what = f"task {stretch.first}: {clipped(account.chronicle.name(stretch.first), 80)}"
         what = what if bar.count == 1 else f"{bar.count:,} tasks: {clipped(bar.kind.name, 80)}"
-        failure = stretch.failure
-        title = tag("title", f"{what}, {took}" + (f" ({failure.cause})" if failure else ""))
+        what += f", {account.chronicle.role(stretch)}" if stretch.copy else ""
+        surplus = account.chronicle.is_surplus(stretch)
+        failure = None if surplus else stretch.failure
+        remark = " (not needed)" if surplus else f" ({failure.cause})" if failure else ""
+        title = tag("title", f"{what}, {took}{remark}")
         box = {"x": _LEFT + start * _SCALE, "y": tops[bar.node] + bar.lane * lane, "height": bar.lanes * lane - 0.6}
         width = max(1.5 if failure else 0.5, (axis.at(bar.end) - start) * _SCALE - 0.6)
-        parts.append(tag("rect", title, width=width, class_="failed" if failure else colour(bar.kind), **box))
+        style = "failed" if failure else colour(bar.kind) + " faint" * surplus
+        parts.append(tag("rect", title, width=width, class_=style, **box))
     return _frame(axis, y - _TOP - 5, "Tasks on each node", *parts)
 
 

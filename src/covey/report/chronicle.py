@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from time import time
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from covey.model.commands import name_of
 from covey.model.nodes import Capacity, Node
-from covey.model.records import Began, Clock, Ended, Finished, Record, Submitted, Usage
-from covey.model.tasks import GPU, Failure, Member, Needs
+from covey.model.records import Began, Clock, Copied, Ended, Finished, Record, Submitted, Usage
+from covey.model.tasks import COPIES, GPU, Failure, Member, Needs
 from covey.store.archive import Archive
 from covey.store.rundir import RunDir
 
@@ -47,6 +48,7 @@ class Stretch(Struct, gc=False):
     usage: list[Usage | None] | None = None
     team: tuple[Member, ...] = ()
     running: bool = False  # so its end is the present
+    copy: Copied | None = None  # if this is one of several that its task ran as
 
     @property
     def end(self) -> int:
@@ -77,20 +79,32 @@ class Chronicle:
         self.finished: list[Stretch] = []
         self.verdicts: list[tuple[float, Ended]] = []  # on tasks that did not succeed
         self._submissions: list[tuple[int, float]] = []
+        self._copies: list[Stretch] = []  # whose tasks are not known yet: the root's journal is read first
         self._look()
         self.archive = Archive(run, self._observe, proving=False)
         self.history = self.archive.history
+        self._place_copies()
         self._extend_lives()
 
     def refresh(self) -> None:
         self._look()
         self.archive.refresh()
+        self._place_copies()
         self._extend_lives()
 
     def _look(self) -> None:
         """Before the journals are read, so that they hold all there is of a run that seems to have ended."""
         self.live = bool(self.run.live_root()[1]) and not self.run.has_ended()
         self.nodes: dict[str, Node] = {node.name: node for node in self.run.nodes()}
+
+    def _place_copies(self) -> None:
+        originals = self.history.originals
+        self.finished += [self._under_task(each) for each in self._copies if each.first in originals]
+        self._copies = [each for each in self._copies if each.first not in originals]
+
+    def _under_task(self, stretch: Stretch) -> Stretch:
+        copy = self.history.originals.get(stretch.first)
+        return replace(stretch, first=copy.id, copy=copy) if copy else stretch
 
     def _extend_lives(self) -> None:
         self.now = time()
@@ -112,7 +126,7 @@ class Chronicle:
             if type(record) is Finished:
                 ends = record.ends if len(record.ends) < 8 else array("d", record.ends)
                 first, epoch, attempt, start = record.first, record.epoch, record.attempt, record.start
-                self.finished.append(
+                (self.finished if first < COPIES else self._copies).append(
                     Stretch(life, first, epoch, attempt, start, ends, record.failure, record.usage, record.team)
                 )
                 life.unfinished.pop((first, epoch), None)
@@ -134,11 +148,26 @@ class Chronicle:
             for (id, epoch), began in life.unfinished.items():
                 ends, running = [max(life.end, began.start)], life in self._present
                 failure = None if running else Failure("lost", _CUT_OFF, node=life.node)
-                yield Stretch(life, id, epoch, began.attempt, began.start, ends, failure, None, began.team, running)
+                stretch = Stretch(life, id, epoch, began.attempt, began.start, ends, failure, None, began.team, running)
+                if id < COPIES or id in self.history.originals:
+                    yield self._under_task(stretch)
 
     def running(self) -> list[Stretch]:
         """The oldest first."""
         return sorted((each for each in self.unfinished() if each.running), key=lambda each: each.start)
+
+    def role(self, stretch: Stretch) -> str:
+        """What a copy is to its task."""
+        assert stretch.copy
+        rank = stretch.copy.rank
+        return "a spare" if rank < 0 else f"rank {rank}" if self.archive.size(stretch.first) else "a copy"
+
+    def is_surplus(self, stretch: Stretch) -> bool:
+        """A copy that did nothing wrong, of a task that has succeeded without it."""
+        if not stretch.copy or stretch.has_failed or stretch.was_cut_off:
+            return False
+        ended, lineup = self.history.ended.at(stretch.first), self.archive.lineups[stretch.first]
+        return bool(ended and not ended.failure and stretch.copy.copy not in lineup.chosen)
 
     def submitted_at(self, id: int) -> float:
         return self._submissions[bisect_right(self._submissions, (id, float("inf"))) - 1][1]

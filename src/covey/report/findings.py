@@ -60,6 +60,8 @@ class Findings:
                 yield f"{count:,} of {failures.total():,} failed attempts were on one of {nodes:,} nodes, {node}.", ""
         if account.wasted > _NOTABLE / 2 * self._total:
             yield f"{self._of_cores(account.wasted)} went to attempts that failed or were stopped.", ""
+        if account.surplus > _NOTABLE * self._total:
+            yield f"{self._of_cores(account.surplus)} went to replicas and spares that were not needed.", ""
 
     def _queueing(self) -> Iterator[Finding]:
         axis, chronicle = self._account.axis, self._account.chronicle
@@ -102,13 +104,13 @@ class Findings:
         name = clipped(self._account.chronicle.name(stragglers[0].first), 60)
         took = show_time(stragglers[0].ends[0] - stragglers[0].start)
         return (
-            f"behind {show_count(len(stragglers), 'long task')}",
+            f"behind {show_count(len({each.first for each in stragglers}), 'long task')}",
             f"The longest was task {stragglers[0].first} ({name}), at {took}.",
         )
 
     def _better_order(self) -> Finding | None:
         run = self._account.chronicle.run
-        if self._tally.state not in ("done", "failed"):
+        if self._tally.state not in ("done", "failed") or self._account.chronicle.archive.lineups:
             return None
         from covey.sim.reruns import makespans
 

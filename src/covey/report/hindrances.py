@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from covey.core.rations import throttle_size
 from covey.model.ids import show_spans
 from covey.model.nodes import Capacity, Node
-from covey.model.ranges import merge_spans
+from covey.model.ranges import RangeMap, merge_spans
 from covey.model.tasks import Block, Needs
 from covey.model.teams import count_slots
 from covey.model.text import clipped, printable, show_count
@@ -26,7 +26,8 @@ _SHOWN = 4  # nodes, pilots or links of a chain
 class Hindrances:
     def __init__(self, chronicle: Chronicle) -> None:
         self._chronicle, self._history = chronicle, chronicle.history
-        self._running = {each.first: each for each in chronicle.running()}
+        self._attempts = chronicle.running()
+        self._running = {each.first: each for each in reversed(self._attempts)}  # of its copies, the oldest
 
     def explain(self, id: int) -> Iterator[str]:
         """Follow its dependencies to the first task that has none left, and say what holds that one up."""
@@ -36,7 +37,7 @@ class Hindrances:
                 count = sum(end - first for first, end in spans)
                 which = f"{show_count(count)}: {show_spans(spans)}" if count > 1 else self._task(spans[0][0])
                 yield f"{subject} waits for {which}."
-            running = (each for each in self._running if any(first <= each < end for first, end in spans))
+            running = (each.first for each in self._attempts if any(first <= each.first < end for first, end in spans))
             if (id := next(running, spans[0][0])) in seen:
                 return
             subject = f"{'At the head of that chain, t' if len(seen) > _SHOWN else 'T'}{self._task(id)[1:]}"
@@ -95,9 +96,9 @@ class Hindrances:
     @cached_property
     def _holders(self) -> dict[str, list[int]]:
         holders = defaultdict(list)
-        for id, stretch in self._running.items():
-            for node, _, _ in holdings(stretch, self._chronicle.needs(id)):
-                holders[node].append(id)
+        for stretch in self._attempts:
+            for node, _, _ in holdings(stretch, self._chronicle.needs(stretch.first)):
+                holders[node].append(stretch.first)
         return holders
 
     def _free(self, node: Node, loads: dict[str, tuple[float, float]]) -> Capacity:
@@ -119,8 +120,11 @@ class Hindrances:
             whole = needs.nodes and not needs.spread
             return count_slots(needs, Counter(c for node, c in free.items() if not whole or c == node.capacity)) > 0
 
-        ahead = list(self._ahead(block))
-        if not fits(needs):
+        ahead, size = list(self._ahead(block)), self._chronicle.archive.size(block.first)
+        if 0 < (room := count_slots(needs, Counter(free.values()))) < size:
+            yield f"waits for room for all its {size:,} processes at once, and there is room for {room:,}."
+            yield from (self._describe(node, free[node], needs) for node in list(free)[:_SHOWN])
+        elif not fits(needs):
             rank = Needs(needs.cores, needs.gpus, needs.memory, site=needs.site)
             able = [node for node in free if node.capacity and node.capacity.slots(rank)]
             lacking = [
@@ -151,8 +155,11 @@ class Hindrances:
         def key(block: Block) -> tuple[float, int, int]:
             return -block.template.priority, -block.template.level, block.first
 
+        started: RangeMap[None] = RangeMap()
+        for id in {*history.pasts, *self._running}:
+            started.put(id, id + 1, None)
         for gap in history.ended.gaps(1, history.next_id):
-            for span in history.running.gaps(*gap):
+            for span in started.gaps(*gap):
                 for other, tasks in history.blocks(*span):
                     if key(other) < key(block) and not (unmet(tasks, history) or any(holdups(other, history, now))):
                         inside = other.first < block.first < other.end

@@ -61,6 +61,7 @@ class Selection:
             spans += history.ended.gaps(1, history.next_id)
         if "running" in states:
             spans += [(first, end) for first, end, _ in history.running]
+            spans += [(id, id + 1) for id in history.pasts]
         return spans
 
     def _rows(self, chronicle: Chronicle, spans: list[Span]) -> Iterator[TaskRow]:

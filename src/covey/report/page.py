@@ -27,6 +27,7 @@ from covey.store.rundir import RunDir
 _KINDS, _GROUPS, _LINKS = 30, 20, 20
 _SHARES = {
     "worked": "tasks",
+    "surplus": "copies not needed",
     "failed": "failed or stopped",
     "ready": "idle, tasks ready",
     "blocked": "idle, dependencies",
@@ -109,7 +110,8 @@ def _shares(account: Account, idleness: Idleness) -> Iterator[Element]:
     total = sum(account.cores) * account.axis.step
     worked = total - sum(idleness.seconds.values())
     wasted = min(account.wasted, worked)
-    seconds = {"worked": worked - wasted, "failed": wasted, **idleness.seconds}
+    surplus = min(account.surplus, worked - wasted)
+    seconds = {"worked": worked - wasted - surplus, "surplus": surplus, "failed": wasted, **idleness.seconds}
     parts = [(style, _SHARES[style], amount / total) for style, amount in seconds.items() if amount > total / 400]
     yield tag("h2", f"Where the core-{time_unit(total)[0]} went")
     bars = (tag("b", class_=style, style=f"flex:{share:.4f}", title=name) for style, name, share in parts)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from covey.model.conditions import show_clauses
 from covey.model.ids import existing, show_spans
 from covey.model.records import state_of
-from covey.model.tasks import Failure, Template
+from covey.model.tasks import Copies, Failure, Template
 from covey.model.text import clipped, last_lines, printable
 from covey.model.units import show_duration, show_size
 from covey.report.chronicle import Chronicle, Stretch
@@ -29,6 +29,9 @@ def tell_story(chronicle: Chronicle, id: int) -> Iterator[str]:
     limits |= {
         key: show_duration(value) for key in ("estimate", "timeout", "stall") if (value := getattr(template, key))
     }
+    if copies := template.copies:
+        keys = "size", "replicas", "quorum", "spares", "threshold"
+        limits |= {key: value for key in keys if (value := getattr(copies, key)) != getattr(Copies(), key)}
     asks = [printable(show_needs(chronicle.needs(id))), *(f"{key}={value}" for key, value in limits.items() if value)]
     if spans := dependencies(replace(tasks, template=Template())):
         asks.append(f"after {show_spans(spans)}")
@@ -38,11 +41,16 @@ def tell_story(chronicle: Chronicle, id: int) -> Iterator[str]:
     yield f"{show_clock(chronicle.submitted_at(id))}  submitted with {', '.join(asks)}"
     found = (each for each in (*chronicle.finished, *chronicle.unfinished()) if each.first <= id < each.end)
     attempts = sorted((each.part(id, id + 1) for each in found), key=lambda each: (each.epoch, each.start))
-    if len(attempts) > _ATTEMPTS:
-        yield f"({len(attempts) - _ATTEMPTS:,} earlier attempts are left out)"
     ended = history.ended.at(id)
-    for attempt in attempts[-_ATTEMPTS:]:
-        yield from _attempt(attempt, counts=attempt.epoch == (ended.epoch if ended else block.epoch))
+    if template.copies:
+        yield from _copies(chronicle, id, attempts)
+    else:
+        if len(attempts) > _ATTEMPTS:
+            yield f"({len(attempts) - _ATTEMPTS:,} earlier attempts are left out)"
+        for each in attempts[-_ATTEMPTS:]:
+            counts = each.epoch == (ended.epoch if ended else block.epoch)
+            outcome = _outcome(each.failure) if each.failure else "succeeded" + ", but too late to count" * (not counts)
+            yield from _attempt(each, f"attempt {each.attempt}", outcome)
     if ended and ended.failure and not (attempts and attempts[-1].failure == ended.failure):
         at = next((at for at, verdict in reversed(chronicle.verdicts) if verdict is ended), chronicle.now)
         yield f"{show_clock(at)}  {_outcome(ended.failure)}"
@@ -59,7 +67,34 @@ def _outcome(failure: Failure) -> str:
     return f"{what}: {clipped(failure.detail, 300)}" if failure.detail else what
 
 
-def _attempt(attempt: Stretch, counts: bool) -> Iterator[str]:
+def _copies(chronicle: Chronicle, id: int, attempts: list[Stretch]) -> Iterator[str]:
+    """Of many, those that came to grief are told first."""
+    if not (lineup := chronicle.archive.lineups.get(id)):
+        return
+    notes = {copy: retired.note for copy, retired in lineup.retired.items()}
+
+    def is_ordinary(each: Stretch) -> bool:
+        return not (each.has_failed or each.was_cut_off or (each.copy and notes.get(each.copy.copy)))
+
+    for each in sorted(sorted(attempts, key=is_ordinary)[:_ATTEMPTS], key=lambda each: each.start):
+        assert each.copy
+        if note := notes.get(each.copy.copy):
+            outcome = f"was dropped: {clipped(note, 300)}"
+        elif each.failure:
+            unwanted = each.failure.cause == "cancelled" and each.copy.copy in lineup.retired
+            outcome = "was stopped" if unwanted else _outcome(each.failure)
+        else:
+            outcome = "succeeded" + ", but another's result was taken" * chronicle.is_surplus(each)
+        yield from _attempt(each, chronicle.role(each), outcome)
+    if len(attempts) > _ATTEMPTS:
+        yield f"({len(attempts) - _ATTEMPTS:,} more copies are left out)"
+    if chronicle.live and (past := chronicle.history.pasts.get(id)):
+        started = {each.copy.copy for each in attempts if each.copy}
+        if nodes := sorted({copy.node for copy in past.copies.values() if copy.copy not in started}):
+            yield f"It has copies that are yet to start on {clipped(','.join(nodes), 100)}."
+
+
+def _attempt(attempt: Stretch, subject: str, outcome: str) -> Iterator[str]:
     nodes = ",".join(member.node for member in attempt.team[:8]) + ",..." * (len(attempt.team) > 8)
     took = show_duration(round(attempt.ends[0] - attempt.start, 6))
     if usage := attempt.usage and attempt.usage[0]:
@@ -69,9 +104,8 @@ def _attempt(attempt: Stretch, counts: bool) -> Iterator[str]:
     elif attempt.was_cut_off:
         story = "has no recorded end: its node or the run stopped"
     else:
-        success = "succeeded" if counts else "succeeded, but too late to count"
-        story = f"ran for {took}, and {_outcome(attempt.failure) if attempt.failure else success}"
-    yield f"{show_clock(attempt.start)}  attempt {attempt.attempt} on {nodes or attempt.life.node} {story}"
+        story = f"ran for {took}, and {outcome}"
+    yield f"{show_clock(attempt.start)}  {subject} on {nodes or attempt.life.node} {story}"
     if attempt.failure:
         yield from (f"    | {line}" for line in last_lines(attempt.failure.stderr))
 

@@ -69,7 +69,12 @@ class Chains:
 
 
 def _by_epoch(account: Account) -> list[tuple[Stretch, Piece]]:
-    return sorted(account.stretches, key=lambda each: each[0].epoch)
+    """A task's last attempt comes last, and of its copies the one that it waited for longest."""
+    stretches = account.stretches
+    if account.chronicle.archive.lineups:
+        needed = (each for each in stretches if not account.chronicle.is_surplus(each[0]))
+        stretches = sorted(needed, key=lambda each: (each[0].running, not each[0].failure, each[0].ends[-1]))
+    return sorted(stretches, key=lambda each: each[0].epoch)
 
 
 class Idleness:

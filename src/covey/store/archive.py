@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from threading import Lock
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -18,10 +19,12 @@ from covey.model.records import (
     Chosen,
     Clock,
     CommandValue,
+    Copied,
     Ended,
     Finished,
     Record,
     Requeued,
+    Retired,
     Submitted,
     Tally,
     Usage,
@@ -29,6 +32,7 @@ from covey.model.records import (
 )
 from covey.model.tasks import Block, Span
 from covey.store.journal import JournalReader
+from covey.store.lineups import Lineup
 from covey.store.rundir import RunDir
 from covey.system.channel import encode
 
@@ -59,7 +63,15 @@ class Attempts(Struct, gc=False):
     reader: JournalReader
     offset: int
     usage: list[Usage | None] | None
-    copies: Sequence[tuple[int, str]] = ()  # whose outcomes it has, if it ran as copies
+
+
+class Source(NamedTuple):
+    """Under what a task's output was journalled, or that of one process of a group."""
+
+    id: int
+    epoch: int | None  # None: any
+    node: str | None
+    rank: int | None = None
 
 
 class Archive:
@@ -70,6 +82,7 @@ class Archive:
     ) -> None:
         """`observe` is shown every frame but output, after its node and the path of its journal."""
         self.history = History(proving)
+        self.lineups: dict[int, Lineup] = defaultdict(Lineup)  # of the tasks that have had copies
         self._observe = observe
         self._run = run
         self._readers: dict[str, JournalReader] = {}
@@ -104,10 +117,9 @@ class Archive:
                     unindexed[record.epoch, record.id] = found
                 elif type(record) is Chosen:
                     where, ends = record.copies[0][1] if record.copies else "", array("d", [record.end])
-                    found = Attempts(
-                        where, record.id, record.attempt, record.start, ends, reader, offset, None, record.copies
-                    )
+                    found = Attempts(where, record.id, record.attempt, record.start, ends, reader, offset, None)
                     unindexed[record.epoch, record.id] = found
+                    self.lineups[record.id].add(record)
                 elif self._skips_tasks(record):
                     raise RunError(
                         f"{reader.path}: the frame at offset {offset} follows tasks that the journals have lost"
@@ -117,6 +129,10 @@ class Archive:
                     continue
                 elif type(record) is Requeued:
                     self._accept(successes)
+                elif type(record) is Copied:
+                    self.lineups[record.id].add(record)
+                elif type(record) is Retired:
+                    self.lineups[self.history.originals[record.copy].id].add(record)
                 add(record)
             if observe:
                 observe(node, reader.path, records)
@@ -152,6 +168,29 @@ class Archive:
                 return epoch, found
         return None
 
+    def speakers(self, id: int) -> list[tuple[Copied, Attempts]]:
+        """Of a task that runs as copies, the one that stands for each process that has started."""
+        if not (lineup := self.lineups.get(id)):
+            return []
+        with self._lock:
+            self._index()
+        known = (copy for copy in lineup.copies.values() if copy.epoch in self._attempts)
+        started = {copy: found for copy in known if (found := self._attempts[copy.epoch].at(copy.copy))}
+        return [(copy, started[copy]) for copy in lineup.speakers(started)]
+
+    def size(self, id: int) -> int:
+        """Of its group, or 0 if it is none."""
+        copies = (submitted := self.history.submitted.at(id)) and submitted[0].template.copies
+        return copies.size if copies else 0
+
+    def sources(self, id: int) -> list[Source]:
+        """Those of the last attempt."""
+        if id in self.lineups:
+            ranked = self.size(id)
+            return [Source(c.copy, c.epoch, c.node, c.rank if ranked else None) for c, _ in self.speakers(id)]
+        last = self.last_attempt(id)
+        return [Source(id, last[0], last[1].node) if last else Source(id, None, None)]
+
     def _may_count(self, id: int, epoch: int) -> bool:
         """Not an attempt that came after the accepted one, nor one of a lost submission that had the same id."""
         submitted, ended = self.history.submitted.at(id), self.history.ended.at(id)
@@ -182,7 +221,7 @@ class Archive:
         if last := self.last_attempt(id):
             found = last[1]
             at = id - found.first
-            row.attempts, row.node = found.attempt, found.node
+            row.attempts, row.node = found.attempt, found.node or None
             row.start = found.ends[at - 1] if at else found.start
             row.end = found.ends[at] if found.ends else None
             if usage := found.usage and found.usage[at]:
@@ -192,9 +231,19 @@ class Archive:
             row.cause = ended.failure.cause if ended.failure and row.state == "failed" else None
         elif live and self.history.running.at(id):
             row.state = "running"
-        elif live and (past := self.history.pasts.get(id)) and past.copies:
-            row.state, row.start, row.node = "running", past.start, next(iter(past.copies.values())).node
+        if speakers := self.speakers(id):
+            self._add_copies(row, [found for _, found in speakers])
+            if live and not ended and (past := self.history.pasts.get(id)):
+                row.state, row.start, row.end = "running", past.start, None
         return row
+
+    def _add_copies(self, row: TaskRow, attempts: list[Attempts]) -> None:
+        row.attempts, row.node = attempts[0].attempt, row.node or attempts[0].node
+        if row.start is None:  # It has come to no result.
+            row.start = min(each.start for each in attempts)
+            row.end = max(each.ends[0] for each in attempts) if all(each.ends for each in attempts) else None
+        if usages := [usage for each in attempts if (usage := each.usage and each.usage[0])]:
+            row.cpu, row.memory = round(sum(cpu for cpu, _ in usages), 6), max(peak for _, peak in usages) or None
 
 
 def read_tally(run: RunDir) -> Tally:

@@ -1,6 +1,6 @@
 """Print tasks' output byte for byte, in id order: stdout to stdout, and stderr to
-stderr. Of a task that was retried, it is the last attempt's. The run need not
-be live.
+stderr. Of a task that was retried, it is the last attempt's; of a replicated one,
+one copy's; and of a group, each rank's in turn. The run need not be live.
 
 examples:
   covey logs 17
@@ -8,6 +8,7 @@ examples:
   covey logs -f --label 1-8
 """
 
+import heapq
 from argparse import Namespace
 
 from covey.cli.following import Printer, among, follow
@@ -25,7 +26,7 @@ def configure(parser: Parser) -> None:
     add_ids(parser)
     add = parser.add_argument
     add("-f", "--follow", action="store_true", help="print output as it comes, until the tasks have ended")
-    add("--label", action="store_true", help="begin each line with its task's id")
+    add("--label", action="store_true", help="begin each line with its task's id, and a group's rank")
 
 
 def perform(args: Namespace) -> int:
@@ -34,7 +35,7 @@ def perform(args: Namespace) -> int:
         if args.follow:
             chronicle = Chronicle(run)
             existing(spans, chronicle.history.next_id)
-            several = sum(end - first for first, end in spans) != 1
+            several = sum(end - first for first, end in spans) != 1 or chronicle.archive.size(spans[0][0]) > 1
             follow(chronicle, spans, Printer(stdout, stderr, args.label, whole_lines=several))
         else:
             _print_in_order(run, spans, Printer(stdout, stderr, args.label, whole_lines=False))
@@ -45,9 +46,8 @@ def _print_in_order(run: RunDir, spans: list[Span], printer: Printer) -> None:
     archive, outputs = open_archive(run), Outputs(run)
     spans = existing(spans, archive.history.next_id)
     outputs.refresh()
-    for id in outputs.ids():
-        if among(id, spans):
-            last = archive.last_attempt(id)
-            for part in outputs.read(id, last[0] if last else None):
-                printer.show(part)
-            printer.finish(id)
+    for id in heapq.merge(outputs.ids(), sorted(archive.lineups)):
+        for source in archive.sources(id) if among(id, spans) else ():
+            for part in outputs.read(source.id, source.epoch):
+                printer.show((id, source.rank), part.stream, part.data)
+            printer.finish((id, source.rank))
