@@ -69,5 +69,5 @@ def _line_of(text: str, *keys: str) -> int:
     for key in keys:
         pattern = re.compile(rf"""(?m)^[^#\n]*?(?<![\w-]){re.escape(key)}["']?[ \t]*[]=.]""")
         if match := pattern.search(text, position):
-            position = match.start()
+            position = match.end()
     return text.count("\n", 0, position) + 1

@@ -134,8 +134,8 @@ def _granted(record: Mapping[str, str]) -> dict[str, tuple[int | None, ...]]:
 def _end(record: Mapping[str, str]) -> float | None:
     try:
         hours, minutes, seconds = map(int, record["Resource_List.walltime"].split(":"))
-        start = record["stime"]
-        began = float(start) if start.isdecimal() else time.mktime(time.strptime(start))
+        stamp = record["stime"].partition(" ")[0]  # Some sites print Unix seconds before the date.
+        began = float(stamp) if stamp.isdecimal() else time.mktime(time.strptime(record["stime"]))
     except (KeyError, ValueError):
         return None
     return began + 3600 * hours + 60 * minutes + seconds

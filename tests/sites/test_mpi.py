@@ -1,0 +1,53 @@
+"""The launch lines of MPIs that the test bed lacks, and the share that each rank then gets."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from covey.executors.mpi import launch_ranks
+from covey.model.pilots import Allocation, Host
+from covey.model.tasks import Member, Template
+
+SHOW = "echo $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS"
+CRAY, INTEL = "/opt/cray/pe/lib64/libmpi_gnu_123.so.12", "/opt/intel/oneapi/mpi/2021.9/lib/release/libmpi.so.12"
+
+
+@pytest.fixture
+def launch(program):
+    def build(library, system, ranks, **variables):
+        program("ldd", f"\tlibmpi.so => {library} (0x1)\n")
+        program("srun", "MPI plugin types are...\n\tnone\n\tpmi2\n\tcray_shasta\n")
+        program("solver")
+        team = [Member(h, h, n, 3 * n, (), tuple("0123"[:n]), "nvidia") for h, n in zip("ab", ranks, strict=True)]
+        allocation = Allocation(system, (Host("a"), Host("b")), facts=(("job", "7"),))
+        env = {**os.environb, **{name.encode(): value.encode() for name, value in variables.items()}}
+        words, _ = launch_ranks([b"sh", b"-c", SHOW.encode()], env, Template(), team, allocation, False, [b"solver"])
+        return list(map(os.fsdecode, words[1:-3])), os.path.basename(words[0]).decode(), words[-3:]
+
+    return build
+
+
+def test_pals_is_given_hosts_and_each_rank_finds_its_own_share(program, launch):
+    program("mpiexec", folder="cray/pals/1.2/bin")
+    options, launcher, rank = launch(CRAY, "pbs", (2, 2))
+    assert [launcher, *options] == "mpiexec -n 4 --cpu-bind none --no-transfer --hosts a,b --ppn 2".split()  # noqa: SIM905
+    printed = [subprocess.check_output(rank, env={"PALS_RANKID": str(n)}, text=True) for n in range(4)]
+    assert printed == ["0 3\n", "1 3\n"] * 2
+    options, _, _ = launch(CRAY, "pbs", (2, 1))
+    assert options[-4:-1] == ["--ppn", "1", "--hostfile"] and Path(options[-1]).read_text() == "a\na\nb\n"
+
+
+def test_crays_mpi_under_slurm_takes_the_sites_own_plug_in(launch):
+    options, launcher, _ = launch(CRAY, "slurm", (2, 2))
+    assert launcher == "srun" and "--ntasks-per-node=2" in options and not any("--mpi" in word for word in options)
+
+
+def test_intel_mpi_goes_through_srun_only_if_it_has_slurms_pmi_library(program, launch):
+    program("mpiexec", "Intel(R) MPI Library for Linux* OS, Version 2021.9\n")
+    options, launcher, _ = launch(INTEL, "slurm", (2, 1))
+    assert [launcher, *options[:3]] == ["mpiexec", "-n", "3", "-machinefile"]
+    assert Path(options[3]).read_text() == "a:2\nb:1\n"
+    options, launcher, _ = launch(INTEL, "slurm", (2, 1), I_MPI_PMI_LIBRARY="libpmi2.so")
+    assert launcher == "srun" and {"--mpi=pmi2", "--distribution=arbitrary", "--nodelist=a,a,b"} <= set(options)

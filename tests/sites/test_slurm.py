@@ -1,0 +1,127 @@
+"""What the test bed cannot show: other versions' formats, and a controller that misbehaves."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from covey.model.errors import InputError, RunError
+from covey.model.pilots import Host, Job
+from covey.runtime import jobs
+from covey.sites import systems
+from covey.sites.variables import task_changes
+
+GIB = 1 << 30
+JOB = """\
+JobId=70 HetJobId=70 HetJobOffset=0 JobName=x JobState=FAILED
+   JobState=RUNNING Reason=None Dependency=(null)
+   RunTime=00:00:02 TimeLimit=01:00:00 TimeMin=N/A
+   StartTime=1000 EndTime=4600 Deadline=N/A
+   ReqNodeList=(null) ExcNodeList=(null)
+   NodeList=c[08-10]
+     Nodes=c[08,10] CPU_IDs=0-3,8-11 Mem=2048 GRES=
+     Nodes=c09 CPU_IDs=5 Mem=0 GRES=
+   MinCPUsNode=1 MinMemoryCPU=1G MinTmpDiskNode=0
+
+JobId=71 HetJobId=70 HetJobOffset=1 JobName=x
+   JobState=RUNNING Reason=None Dependency=(null)
+   RunTime=00:00:02 TimeLimit=00:30:00 TimeMin=N/A
+   StartTime=1000 EndTime=2800 Deadline=N/A
+   NodeList=g1
+     Nodes=g1 CPU_IDs=0-63 Mem=4096 GRES=gpu:a100:2(IDX:0-1),gpu:1g.5gb:1(IDX:2),nvme:1
+"""
+
+
+def test_uneven_nodes_and_components_are_read_from_slurms_account(program):
+    program("scontrol", JOB)
+    allocation = systems.find_allocation({**os.environ, "SLURM_JOB_ID": "70"})
+    assert allocation.ends == 2800
+    assert allocation.hosts == (
+        Host("c08", 8, None, 2 * GIB),
+        Host("c09", 1, None, GIB),
+        Host("c10", 8, None, 2 * GIB),
+        Host("g1", 64, 3, 4 * GIB),
+    )
+    plain, gpu = (set(words) for words, _ in systems.launch(allocation, ["c08", "c09", "c10", "g1"], ["agent"]))
+    assert {"--het-group=0", "--nodelist=c[08-10]", "--ntasks=3", "--gres=none"} <= plain
+    assert {"--het-group=1", "--nodelist=g1", "--gres=gpu:3"} <= gpu
+
+
+def test_the_variables_serve_when_the_controller_does_not_answer(program):
+    program("scontrol", err="slurm_load_jobs error: Socket timed out on send/recv operation", status=1)
+    program("srun")
+    job = {"ID": "7", "NODELIST": "n[1-3]", "CPUS_PER_NODE": "4(x2),1", "END_TIME": "900"}
+    env = {**os.environ, **{f"SLURM_JOB_{name}": value for name, value in job.items()}, "SLURM_MEM_PER_CPU": "1024"}
+    allocation = systems.find_allocation(env)
+    assert [(host.cores, host.memory) for host in allocation.hosts] == [(4, 4 * GIB), (4, 4 * GIB), (1, GIB)]
+    assert allocation.ends == 900
+    program("scontrol", err="slurm_load_jobs error: Invalid job id specified", status=1)
+    assert systems.find_allocation(env) is None
+
+
+def test_every_key_reaches_sbatch_as_one_word_and_the_script_keeps_text_as_text(program):
+    sbatch = program("sbatch", "sbatch: a site's greeting\n41;east\n")
+    spec = "slurm:nodes=2,cores=8,gpus=1,gres=nvme:1,memory=1.5G,partition=p,account=a $(b),qos=q,constraint=x|y"
+    spec += ",begin=now+1hour,deadline=16:00,dependency=afterok:3,walltime=61s,extra=--comment='c d',setup=export A=1"
+    words = ["sh", "-c", 'echo "$A $0"', "$(touch x)'\n#SBATCH -N9"]
+    assert systems.submit(spec, "name", words, "a %j.log") == "41;east"
+    assert {
+        *("--nodes=2", "--cpus-per-task=8", "--gres=gpu:1,nvme:1", "--mem=1536M", "--partition=p", "--account=a $(b)"),
+        *("--qos=q", "--constraint=x|y", "--begin=now+1hour", "--deadline=16:00", "--dependency=afterok:3", "--time=2"),
+        "--comment=c d",
+    } <= set(sbatch.words)
+    subprocess.run(["bash"], input=sbatch.input, text=True, check=True, cwd="/")
+    assert Path("a %j.log").read_text() == f"1 {words[-1]}\n" and not Path("x").exists()
+
+
+def test_a_job_passes_on_none_of_its_own_resources_and_keeps_the_sites_variables(program, monkeypatch):
+    own = ("SLURM_JOB_ID", "SLURM_CPU_BIND", "SLURM_MEM_PER_NODE", "SLURM_CPUS_PER_TASK", "CUDA_VISIBLE_DEVICES")
+    kept = ("SLURM_CONF", "SBATCH_ACCOUNT", "SLURM_CLUSTERS")
+    for name in (*own, *kept):
+        monkeypatch.setenv(name, "1")
+    sbatch = program("sbatch", "41\n")
+    systems.submit("slurm", "name", ["true"], "log")
+    assert {name for name in (*own, *kept) if name in sbatch.env} == set(kept)
+
+
+def test_a_task_gets_the_nodes_job_and_set_up_but_not_its_step():
+    root = {b"SLURM_JOB_ID": b"1", b"SAME": b"x"}
+    node = root | {b"SLURM_JOB_ID": b"2", b"SLURM_STEP_ID": b"0", b"PMIX_SERVER_URI4": b"u", b"LOADED": b"yes"}
+    changes = dict(task_changes(node, root))
+    assert [changes[name] for name in node if name != b"SAME"] == [b"2", None, None, b"yes"] and b"SAME" not in changes
+
+
+def test_a_submission_with_no_answer_is_looked_for_and_a_refusal_is_not(program):
+    program("sbatch", err="sbatch: error: Batch job submission failed: Socket timed out on send/recv", status=1)
+    program("squeue", "40|CANCELLED|0|None|\n41|PENDING|0|Priority|\n")
+    assert jobs.submit("slurm", "name", ["true"], "log") == "41"
+    program("squeue")
+    with pytest.raises(RunError, match="Socket timed out"):
+        jobs.submit("slurm", "name", ["true"], "log")
+    program("sbatch", err="sbatch: error: QOSMaxSubmitJobPerUserLimit", status=1)
+    with pytest.raises(InputError, match="QOSMaxSubmitJobPerUserLimit"):
+        jobs.submit("slurm", "name", ["true"], "log")
+
+
+def test_one_query_covers_all_jobs_and_only_a_completed_one_is_a_success(program, monkeypatch):
+    monkeypatch.setenv("SQUEUE_PARTITION", "debug")
+    rows = ["PENDING|0|Resources", "RUNNING|0|None", "COMPLETED|0|None", "FAILED|1792|x", "TIMEOUT|0|TimeLimit"]
+    squeue = program("squeue", "".join(f"{id}|{row}|\n" for id, row in enumerate(rows, 1)))
+    found = systems.poll({str(id): f"slurm:nodes={id}" for id in range(1, 7)})
+    assert list(found.values()) == [
+        Job("queued", "Resources"),
+        Job("running"),
+        Job("ended", "COMPLETED", 0),
+        Job("ended", "FAILED", 7),
+        Job("ended", "TIMEOUT"),
+        Job("ended", "Slurm no longer knows it"),
+    ]
+    assert squeue.words.count("--noheader") == 1 and "SQUEUE_PARTITION" not in squeue.env
+
+
+def test_a_failed_query_tells_nothing(program):
+    program("squeue", err="slurm_load_jobs error: Unable to contact slurm controller (connect failure)", status=1)
+    assert systems.poll({"1": "slurm"}) == {}
+    program("squeue", err="slurm_load_jobs error: Invalid job id specified", status=1)
+    assert systems.poll({"1": "slurm"}) == {"1": Job("ended", "Slurm no longer knows it")}
