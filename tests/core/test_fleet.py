@@ -56,6 +56,17 @@ def test_tasks_wait_at_the_root_and_go_to_whichever_pilot_starts():
     assert cancelled(rig.wait(22)) == ["p1"]
 
 
+def test_a_pilot_that_has_yet_to_be_given_its_share_is_not_replaced():
+    rig = Fleet(Offer("slurm:cores=4", "cpu", 1, 4, 0))
+    rig.submit(tasks())
+    rig.queue("p1")
+    rig.start("p1")
+    rig.child("p1", m.Done(1, 2, 0))
+    rig.now += 1
+    turn = rig.submit(tasks(100))
+    assert turn.assigned and not cancelled(turn)
+
+
 def test_a_chain_holds_one_pilot_which_leaves_when_idle():
     rig = Fleet(CPU)
     turn = rig.submit(tasks(), *(tasks(after=((-n, 1),)) for n in range(1, 10)))

@@ -215,13 +215,14 @@ class Fleet:
         offer = supply.offer
         own = [pilot for pilot in self.live.values() if pilot.spec == offer.spec]
         coming = [pilot for pilot in own if pilot.name not in self._busy or self._is_filling(pilot)]
-        load = sum(count / slots for needs, count in unserved.items() if (slots := self._slots(supply, needs)))
-        wanted = math.ceil(load - 1e-9)
+        load = {needs: count / slots for needs, count in unserved.items() if (slots := self._slots(supply, needs))}
+        wanted = math.ceil(sum(load.values()) - 1e-9)
         if wanted >= len(coming):
             supply.wanted = now
         spare = [] if offer.once else [p for p in own if p not in coming and not self._below.children[p.name].held]
-        if spare and wanted > len(coming) and len(own) >= offer.max:
-            self._end(spare[0], "ended", "it could not run the waiting tasks")
+        unfit = [pilot for pilot in spare if not any(map(self._below.children[pilot.name].slots, load))]
+        if unfit and wanted > len(coming) and len(own) >= offer.max:
+            self._end(unfit[0], "ended", "it could not run the waiting tasks")
         elif len(own) > offer.min and not offer.once:
             if idle := [pilot for pilot in spare if now - self._busy[pilot.name] >= offer.idle]:
                 self._end(idle[0], "ended", "it was idle")
