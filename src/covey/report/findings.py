@@ -45,6 +45,7 @@ class Findings:
             count, (id, failure) = sum(group.count for group in own), next(iter(own[0].examples.values()))
             alike = "each" if len(own) == 1 else f"{own[0].count:,} of them"
             who = f"Task {id} failed" if count == 1 else f"{show_count(count)} failed, {alike} as task {id} did"
+            who = f"{count:,} tasks failed, among them task {id}" if own[0].count == 1 < count else who
             followers = sum(group.count for group in self._groups) - count
             yield (
                 f"{who} ({failure.cause}): {clipped(failure.detail, 120).rstrip('.')}."

@@ -223,7 +223,9 @@ def _failures(account: Account, groups: list[Group]) -> Iterator[Element]:
         causes = ", ".join(f"{count:,} {cause}" for cause, count in account.causes.most_common())
         yield _note(f"Attempts that did not succeed, with those that were retried: {causes}.")
     for group in groups[:_GROUPS]:
-        yield tag("h3", f"{group.cause}: {show_count(group.count)} ", tag("span", group.ids, class_="soft"))
+        yield tag(
+            "h3", f"{group.cause}: {show_count(group.count)} ", tag("span", group.ids.replace(",", ", "), class_="soft")
+        )
         for id, failure in group.examples.values():
             where = f" on {failure.node}" if failure.node else ""
             yield tag("p", f"Task {id} ({clipped(chronicle.name(id), 100)}){where}: {clipped(failure.detail, 300)}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from covey.model.records import BY_ID, COMMAND, GATHERED, PLAIN, STORED, CommandValue
+from covey.model.tasks import COPIES
 from covey.store.outputs import Outputs
 from covey.store.rundir import RunDir
 from covey.store.values import read_stored
@@ -48,7 +49,8 @@ class CommandResult:
         )
 
     def __repr__(self) -> str:
-        return f"<CommandResult of task {self._value.id}, returncode={self.returncode}>"
+        whose = f"task {self._value.id}" if self._value.id < COPIES else f"a copy on {self._value.node}"
+        return f"<CommandResult of {whose}, returncode={self.returncode}>"
 
 
 class Loader:
