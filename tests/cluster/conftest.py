@@ -4,10 +4,12 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from support import processes_of_test
 
 _TESTBED = [sys.executable, Path(__file__).with_name("testbed")]
 _DAEMONS = re.compile(
@@ -87,14 +89,16 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(tmp_path, monkeypatch):
+def cluster(workdir, monkeypatch):
     """Whatever a test does to the cluster, the next finds all nodes up and the queue empty."""
     if "COVEY_TESTBED" not in os.environ or socket.gethostname() != "head":
         pytest.skip("needs the test bed: run `make test-cluster` as root")
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=":")
     cluster = Cluster()
     yield cluster
+    for process in processes_of_test():  # A root that a failed test has left would ask for more pilots.
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     cluster.run("scancel", "--me")
     cluster.up()
     for node, state in cluster.states().items():
