@@ -1,0 +1,31 @@
+"""A PBS pilot on the test bed's hosts. The batch system is a stand-in; the tree and MPI are real."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+from support import status_of
+
+from covey import Ensemble
+
+STAND_IN = Path(__file__).with_name("pbs_stand_in.py")
+
+
+@pytest.mark.parametrize("launcher", ["pbsdsh", "mpiexec"])
+def test_a_pilot_starts_its_tree_and_runs_mpi_across_hosts(cluster, monkeypatch, launcher):
+    (home := Path("pals/bin").absolute()).mkdir(parents=True)
+    for name in ("qsub", "qstat", "qdel", launcher):
+        (home / name).write_text(f'#!/bin/sh\nPBS_HOME={home} exec {sys.executable} {STAND_IN} {name} "$@"\n')
+        (home / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(home), prepend=":")
+    env = {"COVEY_MPIEXEC": "mpiexec", "HYDRA_RMK": "user", "HYDRA_LAUNCHER": "ssh"}
+    with Ensemble(dir="run", pilots=["pbs:nodes=2,cores=2,walltime=5m,setup=export LOADED=yes"]) as ens:
+        view = ens.options(ranks=4, env=env)
+        assert view.submit(socket.gethostname).result() == ["n1", "n1", "n2", "n2"]
+        assert view.submit(os.getenv, "LOADED").result() == ["yes"] * 4
+        assert "needs 0:10:00" in str(ens.options(estimate="10m").submit(int).exception())
+        assert {node["host"] for node in status_of("run")["nodes"]} == {"head", "n1", "n2"}
+    cluster.await_nothing_left()
+    assert not list(Path().glob(".covey-*"))
