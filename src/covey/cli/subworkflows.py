@@ -66,6 +66,7 @@ def _perform(home: str, key: str, *arguments: str) -> None:
         bequest.choices.base = replace(bequest.choices.base, context=context.key, level=nesting_level(), when=None)
         plan = _plan(bequest, folder, list(arguments))
         tasks = prepare(plan)
+        plan.catalog.put(plan.setting.latest, Record(plan.time))
         accepted = ask(connection, Define(context), Submit(tasks))
         assert isinstance(accepted, Accepted)
         span = accepted.first, accepted.first + sum(each.count for each in tasks)

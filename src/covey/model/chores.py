@@ -23,6 +23,7 @@ class Setting(Data):
     plan: int  # when it was made, in nanoseconds
     places: tuple[Place, ...]
     scratch: bool = False  # the folders are covey's own, and tasks start in them
+    latest: str = ""  # of a sub-workflow: the key of the record that says which of its plans counts
 
 
 class Input(Data):

@@ -17,6 +17,9 @@ def find_faults(plan: Plan, replicas: Replicas) -> None:
                 f'{workflow.where(task)}: {task.id} is a <dag> node, and "{task.program}" needs HTCondor\'s DAGMan; '
                 "write it as a sub-workflow"
             )
+    if not plan.choices.simulated:
+        what = "copies of a task would write the same files, so these cannot have both outputs or cache, and "
+        _list(plan, _copied_writers(plan), what + "replicas or size; leave one out")
     if plan.pretends:
         plan.notes += plan.graph.rivalries()
         return
@@ -42,6 +45,14 @@ def _list(plan: Plan, found: dict[str, int], what: str) -> None:
         where = plan.workflow.where if len(found) <= 200 or tasks[0].line else lambda _: plan.workflow.file
         lines = "".join(f"\n  {where(tasks[position])}: {name}" for name, position in found.items())
         plan.faults.append(f"{plan.workflow.where(tasks[next(iter(found.values()))])}: {what}:{lines}")
+
+
+def _copied_writers(plan: Plan) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for position, task in enumerate(plan.workflow.tasks):
+        if (task.outputs or (task.cache and task.template)) and plan.has_copies(position):
+            found.setdefault(task.name, position)
+    return found
 
 
 def _bad_names(plan: Plan) -> dict[str, int]:

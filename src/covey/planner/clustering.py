@@ -56,13 +56,14 @@ def cluster(plan: Plan) -> None:
 
 
 def _joinable(plan: Plan) -> list[int]:
-    """Not MPI programs or sub-workflows, nor those on either end of a dependency that looks at each task."""
+    """Not MPI programs, sub-workflows or copies, nor those on either end of a dependency that looks at each task."""
     watched = {task for barrier in plan.workflow.conditional for task in plan.graph.parents[barrier]}
     joinable = []
     for position, task in enumerate(plan.workflow.tasks):
         template = next(iter(plan.bindings[position].templates.values()))
-        apart = template.needs.ranks or template.needs.nodes or template.signal or position in watched
-        if plan.runs[position] and task.kind != "workflow" and not apart and template.when == plan.choices.base.when:
+        apart = template.needs.ranks or template.needs.nodes or template.signal or template.copies
+        apart = apart or position in watched or task.kind == "workflow"
+        if plan.runs[position] and not apart and template.when == plan.choices.base.when:
             joinable.append(position)
     return joinable
 

@@ -161,7 +161,7 @@ class _Builder:
         restartable = task.template and task.template.signal
         return c.Run(
             _text(task.label),
-            identities.key(position),
+            "" if plan.has_copies(position) else identities.key(position),  # One copy's record would stop the others.
             identities.command(position),
             plan.since[position],
             inputs,

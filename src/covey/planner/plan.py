@@ -113,13 +113,17 @@ class Plan:
 
     @cached_property
     def setting(self) -> Setting:
-        return Setting(self.catalog.folder, self.time, tuple(self.places.values()), self.workflow.logical)
+        latest = key_of("latest", self.space) if self.choices.space else ""
+        return Setting(self.catalog.folder, self.time, tuple(self.places.values()), self.workflow.logical, latest)
 
     def runtime(self, position: int, site: str = "") -> float | None:
         """As recorded. One in the transformation catalog is for its site, and outranks the job's."""
         profiles = self.bindings[position].profiles
         given = profiles and self.bindings[position].profile(site).get("pegasus.runtime")
         return float(given) if given else self.workflow.tasks[position].runtime
+
+    def has_copies(self, position: int) -> bool:
+        return bool(next(iter(self.bindings[position].templates.values())).copies)
 
     def tag(self, position: int, key: str) -> str:
         """A task's `label` or `group`."""

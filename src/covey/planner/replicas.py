@@ -68,9 +68,13 @@ class Replicas:
     def is_delivered(self, name: str, sha256: str | None) -> bool:
         if not is_url(target := self.target(name)):
             return sha256 is not None and self._catalog.digest(os.fsencode(target)) == sha256
-        record = self._catalog.get(delivery_key(os.fsencode(name), sha256 or ""))
-        copy = record and record.outputs.get(os.fsencode(name))
-        return bool(record and copy and copy.url == target and version_of(target, os.environb) == record.version)
+        return self._is_at_url(name, sha256 or "", target)
+
+    def _is_at_url(self, name: str, sha256: str, only: str = "") -> bool:
+        """Whether a URL to which it was delivered is as it was then."""
+        notes = self._catalog.notes(delivery_key(os.fsencode(name), sha256))
+        urls = ((note.outputs[os.fsencode(name)].url, note.version) for note in notes if note.version)
+        return any(version_of(url, os.environb) == version for url, version in urls if only in ("", url))
 
     def has(self, name: str, copy: Copy) -> bool:
         """Whether a file that covey made is still to be had. One on another host is verified when it is fetched."""
@@ -79,6 +83,6 @@ class Replicas:
         sources = sources_of(os.fsencode(name), copy, self._plan.setting, self._catalog)
         if any(self._catalog.digest(os.fsencode(path)) == copy.sha256 for path in sources if not is_url(path)):
             return True
-        if self.is_delivered(name, copy.sha256):
+        if self._is_at_url(name, copy.sha256):
             return True
         return bool(copy.url and not os.path.exists(copy.path) and version_of(copy.url, os.environb))

@@ -62,6 +62,8 @@ class _Reuse:
         for node in graph.order:
             if node >= graph.size:
                 since[node] = max(map(since.__getitem__, graph.parents[node]), default=0)
+            elif plan.has_copies(node):
+                plan.reasons[node] = "it has copies"
             elif node not in plan.supplied and (record := plan.catalog.get(self._identities.key(node))):
                 if reason := self._change(node, record):
                     plan.reasons[node] = reason

@@ -141,7 +141,7 @@ class _Staging:
                 groups.setdefault(tuple(sorted(last or users[:1])), []).append(name)
         for after, names in groups.items():
             chores: list[Chore] = [Remove(self._origin(name)) for name in names]
-            if len(after) > 1:
+            if len(after) > 1 or (after[0] < len(plan.jobs) and plan.has_copies(plan.jobs[after[0]][0])):
                 self._add("clean-up", names, "", chores, list(after))
             elif after[0] < len(plan.jobs):
                 plan.tails[after[0]] = chores

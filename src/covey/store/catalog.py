@@ -6,6 +6,7 @@ task can look one up. A record that cannot be read is as good as none: the work 
 
 import hashlib
 import os
+import shutil
 import stat
 from contextlib import suppress
 
@@ -86,14 +87,17 @@ class Catalog:
         """Add to a set of records, which many tasks may do at once."""
         self.put(f"{key}.set/{key_of(record)}", record)
 
+    def notes(self, key: str) -> list[Record]:
+        try:
+            names = sorted(os.listdir(self.path(f"{key}.set")))
+        except OSError:
+            return []
+        return list(filter(None, (self.get(f"{key}.set/{name.decode()}") for name in names)))
+
     def take_notes(self, key: str) -> list[Record]:
-        found = []
-        with suppress(OSError):
-            for name in os.listdir(self.path(f"{key}.set")):
-                found.append(self.get(each := f"{key}.set/{name.decode()}"))
-                os.unlink(self.path(each))
-            os.rmdir(self.path(f"{key}.set"))
-        return list(filter(None, found))
+        found = self.notes(key)
+        shutil.rmtree(self.path(f"{key}.set"), ignore_errors=True)
+        return found
 
     def digest(self, path: bytes) -> str | None:
         """The SHA-256 of a file, or of a folder's names and contents. None if there is nothing to read."""

@@ -74,6 +74,9 @@ def perform(
     folder = Folder(setting, env)
     if setting.plan and not isinstance(chores[0], c.StandIn) and not folder.sees_catalog():
         return Failure("exit", f"cannot see {quoted(setting.catalog)}; a workflow's hosts must share that folder", 1)
+    if setting.latest and (latest := folder.catalog.get(setting.latest)) and latest.plan > setting.plan:
+        os.write(2, b"covey: nothing to do, since its sub-workflow has been planned again\n")
+        return None
     failures: dict[int, Failure] = {}
     several = sum(isinstance(chore, c.Run) for chore in chores) > 1
     for position, chore in enumerate(chores):

@@ -33,6 +33,7 @@ def await_sight(look: Callable[[], T | None], path: bytes, env: Mapping[bytes, b
 
 
 def delivery_key(name: bytes, sha256: str) -> str:
+    """Of the notes on where a file has been delivered."""
     return key_of("delivered", name, sha256)
 
 
@@ -43,8 +44,7 @@ def copies_key(file: Input) -> str:
 
 def sources_of(name: bytes, copy: Copy, setting: Setting, catalog: Catalog) -> list[str]:
     """Every path and URL that may hold a file which covey has recorded, the nearest first."""
-    delivered = catalog.get(delivery_key(name, copy.sha256))
-    copies = [copy, *(delivered.outputs.values() if delivered else ())]
+    copies = [copy, *(note.outputs[name] for note in catalog.notes(delivery_key(name, copy.sha256)))]
     paths = [each.path for each in copies] + [os.path.join(place.folder, name) for place in setting.places]
     urls = [each.url for each in copies] + [join(place.url, name) for place in setting.places if place.url]
     origins = map(os.fsdecode, copy.sources)

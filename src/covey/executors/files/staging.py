@@ -41,7 +41,7 @@ def stage_out(chore: StageOut, folder: Folder) -> None:
         catalog.put(key_of("target", os.fsencode(target)), Record(command=copy.sha256))
     delivered = Copy(copy.sha256, url=target) if is_url(target) else Copy(copy.sha256, os.fsencode(target))
     version = version_of(target, folder.env) if is_url(target) else ""
-    catalog.put(delivery_key(name, copy.sha256), Record(outputs={name: delivered}, version=version))
+    catalog.note(delivery_key(name, copy.sha256), Record(outputs={name: delivered}, version=version))
 
 
 def _unused_name(target: str, folder: Folder) -> str:
