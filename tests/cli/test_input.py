@@ -8,6 +8,7 @@ import pytest
 FILES = {
     "ok.txt": b"touch ran\n",
     "bad.yaml": b"tasks:\n  a:\n    run: touch ran\n  b:\n    run: 'true'\n    rank: 2\n",
+    "sim.py": b"touch ran\n",
     "short.csv": b"a,b\n1,2\n3\n",
     "either.csv": b"a;b,c\n1;2,3\n",
     "latin.txt": b"touch ran\necho caf\xe9\n",
@@ -41,6 +42,8 @@ FILES = {
         ("status", "no run under"),
         ("cancel --dir ''", "--dir is empty"),
         ("logs 0", '"0" is not a task id'),
+        ("run sim.py", "sim.py is a program, not a list of commands; run it with -- python sim.py"),
+        ("status .", "name a run with --dir ."),
         ("stop now", 'unexpected argument "now"'),
         ("stats", 'unknown command "stats"; did you mean "status"?'),
     ],

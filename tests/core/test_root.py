@@ -118,7 +118,7 @@ def test_an_array_of_100_million_costs_the_root_a_few_messages_for_each_child():
 @pytest.mark.parametrize(
     ("needs", "reason"),
     [
-        (Needs(gpus=GPU), "needs gpus=1, and no node has more than 0"),
+        (Needs(gpus=GPU), "needs gpus=1, and no node has any"),
         (Needs(resources=(("licence", 3),)), "needs licence=3, and the run has 2"),
         (Needs(resources=(("license", 1),)), 'needs an unknown resource "license"; did you mean "licence"?'),
     ],

@@ -50,7 +50,7 @@ def attend(run: RunDir, *requests: Request) -> int:
     start, ending = monotonic(), None
     with closing(Connection.start(run, attached=True)) as connection, suppress(KeyboardInterrupt):
         ask(connection, *requests)
-        say(f"Running in {show_path(run.path)}")
+        say(f"Running in {show_path(run.path)}; `covey logs` prints the tasks' output.")
         ending = see_out(connection)
     return conclude(run, ending, start)
 

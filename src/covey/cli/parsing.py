@@ -1,6 +1,7 @@
 """A subcommand's arguments. Every fault in them is an InputError."""
 
 import argparse
+import os
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -43,7 +44,8 @@ class Parser(argparse.ArgumentParser):
             flags = [each for action in self._actions for each in action.option_strings]
             self.error(unknown("option", flag.partition("=")[0], flags))
         if extra:
-            self.error(f'unexpected argument "{extra[0]}"')
+            hint = f"; name a run with --dir {extra[0]}" if os.path.isdir(extra[0]) else ""
+            self.error(f'unexpected argument "{extra[0]}"{hint}')
         if args.dir == "":
             self.error("--dir is empty")
         return args

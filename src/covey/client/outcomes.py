@@ -3,13 +3,19 @@
 import pickle
 import sys
 from contextlib import suppress
+from types import TracebackType
 from typing import Any
+
+from msgspec.structs import replace
 
 from covey.client.groups import Failed
 from covey.model.errors import TaskFailed
 from covey.model.messages import Printed
+from covey.model.ranges import RangeMap
 from covey.model.tasks import Failure
 from covey.store.results import Loader
+
+_ORIGINS = 10_000  # that are remembered
 
 
 def load_all(loader: Loader, values: list[bytes]) -> list[Any]:
@@ -35,11 +41,43 @@ def outcome_of(loader: Loader, id: int, failure: Failure) -> Failed:
         message = f"task {id} failed ({failure.cause}): {failure.detail}\n{stderr}".rstrip()
         return Failed(TaskFailed(message, failure.cause, id, failure.returncode, stderr))
     try:
-        return Failed(loader.load(failure.exception))
+        return Failed(_without_carets(loader.load(failure.exception)))
     except Exception as problem:
         error = pickle.UnpicklingError(f"task {id} raised {failure.detail}, which cannot be unpickled: {problem!r}")
         error.add_note(stderr)
         return Failed(error)
+
+
+def _without_carets(error: BaseException) -> BaseException:
+    """A traceback that has travelled has lost its columns, and Python would underline the wrong ones."""
+    from traceback import walk_tb
+
+    rebuilt = None
+    for frame, line in reversed(list(walk_tb(error.__traceback__))):
+        rebuilt = TracebackType(rebuilt, frame, -1, line)
+    return BaseException.with_traceback(error, rebuilt)
+
+
+class Origins:
+    """With what each failure began, so that the end of a pipeline can tell."""
+
+    def __init__(self) -> None:
+        self._known: RangeMap[tuple[int, Failure]] = RangeMap()
+        self._count = 0
+
+    def explain(self, first: int, end: int, failure: Failure) -> Failure:
+        words = failure.detail.split() if failure.cause == "dependency" else []
+        origin = self._known.at(int(words[1])) if words[::2] == ["task", "failed"] else None
+        if (count := self._count + 1) > _ORIGINS:
+            self._known, count = RangeMap(), 1
+        self._count = count
+        if origin or not words:
+            self._known.assign(first, end, origin or (first, replace(failure, exception=None)))
+        if not origin:
+            return failure
+        id, root = origin
+        began = "" if id == int(words[1]) else f", because task {id} failed"
+        return replace(failure, detail=f"{failure.detail}{began} ({root.cause}): {root.detail}", stderr=root.stderr)
 
 
 class Echo:

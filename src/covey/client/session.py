@@ -16,7 +16,7 @@ from typing import Any
 from covey.client.connection import Connection
 from covey.client.futures import FutureGroup, TaskFuture
 from covey.client.groups import Failed, Group
-from covey.client.outcomes import Echo, load_all, outcome_of
+from covey.client.outcomes import Echo, Origins, load_all, outcome_of
 from covey.model import limits
 from covey.model import requests as r
 from covey.model.errors import InputError, RunError
@@ -57,7 +57,7 @@ class Session:
         self._refusal: Callable[[], Exception] | None = None  # why nothing more can be submitted
         self._closing = self._close_sent = self._ended = False
 
-        self._echo = Echo()
+        self._echo, self._origins = Echo(), Origins()
         self._reader = threading.Thread(target=self._read, name="covey", daemon=True)
         self._reader.start()
 
@@ -289,8 +289,9 @@ class Session:
         with self.lock:
             spans = self._take(reply.first, reply.end)
         spans += [(id, id + 1, self._watched.pop(id)) for id in self._watched_among(reply.first, reply.end)]
+        failure = self._origins.explain(reply.first, reply.end, reply.failure)
         for first, end, group in spans:
-            group.fail(first - group.first, end - group.first, lambda id: outcome_of(self.loader, id, reply.failure))
+            group.fail(first - group.first, end - group.first, lambda id: outcome_of(self.loader, id, failure))
 
     def _deliver(self, first: int, outcomes: list[Any], values: list[bytes]) -> None:
         end = first + len(outcomes)

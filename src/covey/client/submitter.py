@@ -64,6 +64,8 @@ class Submitter:
         known = self._functions.get(id(function))
         if known and known[0].is_current():
             return known[1]
+        if isinstance(function, str | list):
+            raise TypeError(f"expected a function, got {function!r}; run a program with command()")
         assert self._surroundings
         pickled = Pickled(function)
         path = tuple(entry for entry in search_path() if entry not in self._surroundings.path)

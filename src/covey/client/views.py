@@ -34,7 +34,10 @@ def words_to_run(command: str | Sequence[object]) -> list[bytes]:
     if isinstance(command, str | bytes):
         words = shell_words(to_bytes(command))
     else:
-        words = list(map(to_bytes, [command] if isinstance(command, os.PathLike) else command))
+        items = [command] if isinstance(command, os.PathLike) else list(command)
+        if any(isinstance(item, TaskFuture) for item in items):
+            raise InputError("a future cannot be a word of a command; give its result(), or wait with options(after=)")
+        words = list(map(to_bytes, items))
     if not words or not words[0]:
         raise InputError("a command needs a program to run")
     return words

@@ -18,6 +18,7 @@ _PREAMBLE = re.compile(r"(?:\s++|#.*+)*+")
 _XML = re.compile(r"<[?!]|<[A-Za-z][\w:.-]*+(?:\s+[\w:.-]+\s*=\s*[\"']|/?>)")
 _JSON = re.compile(r'(?:\[\s*)?\{\s*(?:"[^"\n]*"\s*:|\})|\[\s*(?:"[^"\n]*"\s*,|\])|\["')
 _YAML = re.compile(r"""---(?!\S)|%YAML|(?:\{\s*)?["']?[\w.-]+["']?:(?!\S)|tasks\s+:""")
+_SCRIPTS = {".py": "python", ".r": "Rscript", ".jl": "julia", ".pl": "perl"}
 _PEGASUS = r"""(?m)^(?:\{.*?)?["']?(?:pegasus|jobDependencies)["']?[ \t]*:"""
 
 
@@ -31,6 +32,8 @@ def read_file(path: str, base: Template, whole: bool = False) -> "list[Tasks] | 
     if suffix in (".csv", ".tsv"):
         where = f"{name}:{line_at(text, start)}"
         raise InputError(f"{where}: a table holds values, not commands; use --table {name} -- PROGRAM {{column}}")
+    if suffix in _SCRIPTS:
+        raise InputError(f"{name} is a program, not a list of commands; run it with -- {_SCRIPTS[suffix]} {name}")
     if _XML.match(text, start):
         from covey.formats.dax import read_dax
 

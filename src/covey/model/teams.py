@@ -93,7 +93,7 @@ def why_unfit(needs: Needs, groups: Sequence[Mapping[Capacity, int]]) -> str:
     if needs.parts:
         return f"needs {len(_seats(needs))} nodes for its parts, and no allocation has so many that are large enough"
     if needs.gpus > gpus:
-        return f"needs gpus={needs.gpus / GPU:g}, and no node has more than {gpus // GPU}"
+        return f"needs gpus={needs.gpus / GPU:g}, and no node has {f'more than {gpus // GPU}' if gpus else 'any'}"
     if needs.cores > cores:
         return f"needs cores={needs.cores}, and no node has more than {cores}"
     if needs.memory > memory:
