@@ -33,11 +33,11 @@ _INLINE = 32 << 10
 _OPEN_MPI = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
 }
+# Only on one host. Across several, Open MPI 5 would then ignore their counts, and put all ranks on the first.
+_OVERSUBSCRIBE = {"OMPI_MCA_rmaps_base_oversubscribe": "1", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
 # An mpiexec that sees these starts its processes through the batch system, even on its own host.
 _BATCH = ("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", "SLURM_JOB_NODELIST", "PBS_NODEFILE", "PBS_ENVIRONMENT")
 _BATCH_LAUNCHER = ("HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER_EXTRA_ARGS")  # from Slurm 23.11
@@ -123,7 +123,7 @@ def _choose(job: _Job) -> Mpiexec | str:
     if allocation and allocation.system == "slurm" and wish != "mpiexec" and (wish or not named):
         # Cray's MPI has no mpiexec under Slurm, and the site's default plug-in is its own.
         plugin = plugin or ("" if family in ("", "Cray MPICH") else "pmix" if pmix else "pmi2")
-        lacking = family == "Intel MPI" and "I_MPI_PMI_LIBRARY" not in env
+        lacking = family == "Intel MPI" and not env.get("I_MPI_PMI_LIBRARY")
         usable = wish or not plugin or (plugin in srun_plugins(job.search) and not lacking)
         if not fits or family == "Cray MPICH" or (job.apart and usable):
             wrong = (plugin.startswith("pmix") and not pmix) or (
@@ -202,7 +202,7 @@ def _mpiexec(job: _Job, mpiexec: Mpiexec) -> tuple[list[str], dict[str, str]]:
     stop = _STOP_MPICH if open_mpi else _STOP_OPEN_MPI if mpiexec.family else {}
     script = _script(job, team, _RANK, stop, hidden)
     if not job.apart:
-        return command + script, env
+        return command + script, _OVERSUBSCRIBE | env
     env = _reach(job, counts, env)
     passed = [name for name in env if re.fullmatch(r"[A-Za-z_]\w*", name) and not name.startswith(("OMPI_", "PRTE_"))]
     places = ",".join(f"{host}:{count}" for host, count in counts.items())
@@ -241,7 +241,7 @@ def _reach(job: _Job, counts: dict[str, int], env: dict[str, str]) -> dict[str, 
         options = re.sub(r" --gpus=\d+", "", options)  # Open MPI's step leaves this host out.
         env = slurm.step_environment(allocation, env) | {"SLURM_NNODES": str(len(hosts))}
         env |= {"SLURM_JOBID": env["SLURM_JOB_ID"], "SLURM_NODELIST": compress(hosts)}
-        env["SLURM_TASKS_PER_NODE"] = slurm.show_counts(counts.values())
+        env |= {"SLURM_TASKS_PER_NODE": slurm.show_counts(counts.values()), "I_MPI_HYDRA_BOOTSTRAP": "slurm"}
     elif not allocation or not (options := " ".join(dict(allocation.facts).get("extra", "").split())):
         return env
     names = ["HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS", f"OMPI_MCA_plm_{way}_args"]
