@@ -78,7 +78,9 @@ def wait_until(condition: Callable[[], object], timeout: float) -> None:
 def python_command(module: str, *flags: str) -> list[str]:
     """Run `main` of one of covey's modules. No file in the working directory can shadow an import."""
     home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    code = f"import sys; sys.path.append({home!r}); import {module} as m; m.main()"
+    # Imports make no garbage, and looking for it takes a tenth of their time.
+    loading = f"gc.disable(); import {module} as m; gc.freeze(); gc.enable()"
+    code = f"import gc, sys; sys.path.append({home!r}); {loading}; m.main()"
     return [sys.executable, "-P", *flags, "-c", code]
 
 
