@@ -174,3 +174,32 @@ def test_status_notices_a_chain_whose_job_never_got_as_far_as_covey(cluster):
     cluster.until(lambda: not cluster.jobs())
     status = covey("status", "--dir=run")
     assert "stopped" in status.stdout and "this set-up line failed: false" in status.stdout + status.stderr
+
+
+def test_a_lost_node_restarts_only_the_mpi_task_that_had_a_rank_on_it(cluster, monkeypatch):
+    monkeypatch.setenv("COVEY_LOST_AFTER", "5")
+    task = "hostname >> $COVEY_TASK_ID.on; until [ -e gate ]; do sleep 0.1; done"
+    covey("run", "--dir=run", "--detach", "--pilot=slurm:nodes=4,cores=1", "--array=1-2", "--ranks=2", "--shell", task)
+    cluster.until(lambda: len(lines("1.on") + lines("2.on")) == 4)
+    spared, hit = sorted(("1.on", "2.on"), key=lambda name: "n4" in lines(name))
+    cluster.kill("n4")
+    cluster.until(lambda: status_of("run")["tasks"]["running"] == 1)
+    Path("gate").touch()
+    covey("wait", "--dir=run")
+    assert (len(lines(spared)), len(lines(hit))) == (2, 4)
+    cluster.up()
+    cluster.await_nothing_left()
+
+
+def test_a_job_that_has_used_up_its_steps_is_followed_by_another(cluster):
+    settings = Path("/etc/slurm/slurm.conf")  # the test bed's own copy
+    usual = settings.read_text()
+    try:
+        settings.write_text(f"{usual}MaxStepCount=4\n")
+        cluster.run("scontrol", "reconfigure")
+        covey("run", "--pilot=slurm:nodes=2,cores=1", "--array=1-4", "--ranks=2", "--shell", "echo $SLURM_JOB_ID")
+    finally:
+        settings.write_text(usual)
+        cluster.run("scontrol", "reconfigure")
+    assert len(set(covey("logs").stdout.split())) == 2
+    cluster.await_nothing_left()
