@@ -30,7 +30,7 @@ from covey.system.network import LOOPBACK, own_hosts, public_key
 def configure(parser: Parser) -> None:
     add = parser.add_argument
     add("--name", help="what to call the ticket (default: t1, t2, ...)")
-    add("--address", metavar="HOST[:PORT]", help="where volunteers reach the root (default: any of its addresses)")
+    add("--address", metavar="HOST[:PORT]", help="where volunteers reach the root (default: as before, or any address)")
     add("--list", action="store_true", help="list the run's tickets")
     add("--revoke", metavar="NAME", action="append", help="turn this ticket's machines away, now and for good")
 
@@ -60,8 +60,10 @@ def _issue(connection: Connection, name: str | None, address: str) -> None:
     host, _, text = address.partition(":")
     with located("--address"):
         port = parse_count(text, 1, 65535) if text else 0
-    wish = tickets.Doorway(LOOPBACK if host == "localhost" or host.startswith("127.") else "0.0.0.0", port)
     doorway = run.load("gate.json", tickets.Doorway)
+    host = host or (doorway.known_as if doorway and not doorway.problem else "")
+    is_near = host == "localhost" or host.startswith("127.")
+    wish = tickets.Doorway(LOOPBACK if is_near else "0.0.0.0", port, known_as=host)
     if not doorway or doorway.problem:
         run.save("gate.json", wish)
     elif port not in (0, doorway.port) or (doorway.host == LOOPBACK != wish.host):

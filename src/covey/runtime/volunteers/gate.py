@@ -75,7 +75,7 @@ class Gate:
             try:
                 self._socket.bind(f"tcp://{doorway.host}:{doorway.port or '*'}")
                 port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-                self._bound, doorway = True, tickets.Doorway(doorway.host, port)
+                self._bound, doorway = True, replace(doorway, port=port, problem="")
             except zmq.ZMQError as error:
                 doorway = replace(doorway, problem=f"cannot listen on {doorway.host}:{doorway.port}: {error.strerror}")
                 print(doorway.problem)

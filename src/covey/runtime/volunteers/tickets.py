@@ -49,6 +49,7 @@ class Doorway(msgspec.Struct, frozen=True):
     host: str
     port: int = 0  # 0: any, until the gate has chosen
     problem: str = ""
+    known_as: str = ""  # the host that the first ticket named
 
 
 def stubs(run: RunDir) -> dict[str, Stub]:

@@ -1,0 +1,226 @@
+"""Machines that join by ticket. Each is a real `covey join` on loopback, in a folder that has none of the run's files."""
+
+import os
+import pickle
+import signal
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zmq
+from msgspec import msgpack
+from support import COVEY, hold, holders, is_alive, lines, run_script, status_of, wait_for
+from support import covey as cli
+
+import covey
+from covey.core.events import Ran
+from covey.runtime.volunteers import letters
+from covey.runtime.volunteers.tickets import Ticket
+from covey.store.rundir import VERSIONS, RunDir
+from covey.system.network import curve_socket
+
+
+class Lab:
+    def __init__(self):
+        self.joined = []
+        cli("start", "--dir", "run", "-j", "1")
+        self.invite("lab", "--address", "127.0.0.1")
+        self.ens = covey.connect("run")
+        self.view = self.ens.options(site="volunteer")
+
+    def invite(self, name, *flags):
+        Path(name).write_text(cli("ticket", "--dir", "run", "--name", name, *flags).stdout)
+
+    def join(self, ticket="lab", cores=1):
+        home = Path(f"home{len(self.joined)}").absolute()
+        home.mkdir()
+        env = {"TEST_MARK": os.environ["TEST_MARK"], "PATH": "/usr/bin:/bin", "HOME": home, "TMPDIR": home}
+        with (home / "log").open("w") as log:
+            words = [*COVEY, "join", "-j", str(cores), os.path.abspath(ticket)]
+            self.joined.append(subprocess.Popen(words, cwd=home, env=env, stderr=log))
+        return self.joined[-1]
+
+    def said(self, number=0):
+        return Path(f"home{number}/log").read_text()
+
+
+@pytest.fixture
+def lab(workdir, monkeypatch):
+    monkeypatch.setenv("COVEY_LOST_AFTER", "8")
+    monkeypatch.setenv("PASSWORD", "the submitter's secret")
+    lab = Lab()
+    yield lab
+    cli("stop", "--dir", "run")
+    for process in lab.joined:
+        process.terminate()
+        process.wait()
+
+
+def test_functions_take_any_argument_and_give_plain_data(lab):
+    future = lab.view.submit(lambda path, big: (path.name, big * 2, covey.current().node), Path("a/b"), np.ones(500_000))
+    volunteer = lab.join()
+    name, big, node = future.result()
+    assert (name, big.sum(), node.startswith("v-lab-")) == ("b", 1e6, True)
+    assert lab.view.submit(lambda got: got[1].shape, future).result() == (500_000,)
+    assert lab.ens.submit(lambda got: got[1].shape, future).result() == (500_000,)
+    assert sum(lab.view.map(abs, range(-2000, 0))) == 2000 * 2001 // 2
+
+    error = lab.view.submit(lambda: {}["key"]).exception()
+    assert isinstance(error, KeyError) and "<lambda>" in error.__notes__[0]
+    assert "pathlib.PosixPath is not plain data" in str(lab.view.submit(Path, "x").exception()).replace("._local", "")
+    assert lab.view.submit(os._exit, 3).exception().cause == "crash"
+    printer = lab.view.submit(print, "from afar")
+    assert printer.result() is None and cli("logs", "--dir", "run", printer.id).stdout == "from afar\n"
+
+    cli("stop", "--dir", "run")
+    assert volunteer.wait() == 0 and "the run has ended" in lab.said()
+    assert sorted(os.listdir("home0")) == [".cache", "log"]
+
+
+def test_the_users_modules_travel(lab):
+    Path("physics").mkdir()
+    Path("physics/__init__.py").write_text("from constants import C\ndef energy(mass): return mass * C**2\n")
+    Path("constants.py").write_text("C = 3\n")
+    lab.join()
+    source = """
+        import covey, physics
+        with covey.connect("run") as ens:
+            print(ens.options(site="volunteer").submit(physics.energy, 2).result())
+    """
+    assert run_script(source) == "18\n"
+
+
+def test_programs_and_inputs_go_by_hash_and_outputs_come_back(lab):
+    Path("double").write_text('#!/bin/sh\ncat "$1" "$1" > "$2"; pwd\n')
+    Path("double").chmod(0o755)
+    Path("in put").write_bytes(data := os.urandom(3 << 20))
+    lab.join()
+    for output in ("out/a", "out/b"):
+        result = lab.view.options(inputs=["in put"], outputs=[output]).command(["./double", "in put", output]).result()
+        assert Path(output).read_bytes() == data * 2 and "home0" in result.stdout
+    assert len(os.listdir("home0/.cache/covey/blobs")) == 2
+
+    lab.view.options(inputs=["double"], outputs=["copy"]).submit(os.link, "double", "copy").result()
+    assert Path("copy").read_text() == Path("double").read_text()
+    assert lab.view.options(outputs=["missing"]).command("true").exception().cause == "output"
+    failure = lab.view.command("echo why >&2; exit 4").exception()
+    assert (failure.cause, failure.returncode, failure.stderr) == ("exit", 4, "why\n")
+    outside = lab.view.options(inputs=[os.path.abspath("double")]).command("true").exception()
+    assert "only files below the task's directory" in str(outside)
+
+
+def test_a_volunteer_sees_neither_the_environment_nor_the_run(lab, monkeypatch):
+    lab.join()
+    monkeypatch.setenv("TOKEN", "set after connecting")
+    view = lab.view.options(env={"GIVEN": "on purpose"})
+    for seen in view.command("env").result().stdout, view.submit(lambda: str(os.environ)).result():
+        assert "on purpose" in seen and "secret" not in seen and "after connecting" not in seen
+        assert os.path.abspath("run") not in seen
+    assert view.submit(lambda: covey.connect().submit(int).result()).exception()
+    assert status_of("run")["tasks"]["done"] == 2
+
+
+def test_a_revoked_ticket_turns_its_machines_away_and_their_work_goes_elsewhere(lab):
+    gate, first = os.path.abspath("gate"), lab.join()
+    future = lab.view.submit(hold, gate)
+    (worker,) = wait_for(lambda: holders(gate))
+    lab.invite("other")
+    cli("ticket", "--dir", "run", "--revoke", "lab")
+    assert first.wait() == 2 and "revoked" in lab.said(0) and not is_alive(worker)
+    assert lab.join().wait() == 2 and "revoked" in lab.said(1)
+    assert [line.split()[::3] for line in cli("ticket", "--dir", "run", "--list").stdout.splitlines()] == [
+        ["lab", "revoked"],
+        ["other", "valid"],
+    ]
+    lab.join("other")
+    Path(gate).touch()
+    assert future.result() != worker
+
+
+def test_a_silent_volunteer_is_given_up_and_joins_again(lab):
+    gate, volunteer = os.path.abspath("gate"), lab.join()
+    future = lab.view.submit(hold, gate)
+    (worker,) = wait_for(lambda: holders(gate))
+    serving = int(Path(f"/proc/{volunteer.pid}/task/{volunteer.pid}/children").read_text())
+    os.kill(serving, signal.SIGSTOP)
+    wait_for(lambda: any(node.state == "lost" for node in RunDir("run").nodes()))
+    os.kill(serving, signal.SIGCONT)
+    wait_for(lambda: len(holders(gate)) == 2)
+    Path(gate).touch()
+    assert future.result() != worker and not is_alive(worker)
+
+
+def test_a_group_on_volunteers_outlives_the_root(lab):
+    def pair(space, folder):
+        total = space.restored
+        if total is None:
+            space.put(space.rank, np.full(100_000, space.rank + 1))
+            space.checkpoint(total := int(space.get(1 - space.rank).sum()))
+            hold(f"{folder}/never")
+        return total
+
+    lab.join(cores=2)
+    id = lab.view.group(pair, 2, os.getcwd()).id
+    wait_for(lambda: len(holders("never")) == 2)
+    os.kill(root := RunDir("run").live_root()[1].process.pid, signal.SIGKILL)
+    wait_for(lambda: not is_alive(root))
+    cli("resume", "--dir", "run", "--detach")
+    with covey.connect("run") as ens:
+        assert ens.future(id).result() == [200_000, 100_000]
+
+
+def test_tickets_as_people_pass_them_on(lab):
+    text = Path("lab").read_text().strip()
+    Path("mailed").write_bytes(f"\ufeff  {text[:60]}\r\n{text[60:]}\r\n\r\n".encode())
+    lab.join("mailed")
+    assert lab.view.submit(abs, -1).result() == 1
+    Path("short").write_text(text[:-9])
+    assert "short: the ticket is cut short" in cli("join", "short", status=2).stderr
+    assert 'there is a ticket "lab" already' in cli("ticket", "--dir", "run", "--name", "lab", status=2).stderr
+
+
+class Mark:
+    def __reduce__(self):
+        return os.mkdir, (os.path.abspath("unpickled"),)
+
+
+class Mock:
+    """A volunteer that says what it is told to."""
+
+    def __init__(self, context):
+        ticket = Ticket.parse(lines("lab")[0])
+        self.socket = curve_socket(context, zmq.DEALER, ticket.secret)
+        self.socket.curve_server, self.socket.curve_serverkey, self.socket.linger = False, ticket.gate, 0
+        self.socket.connect(f"tcp://{ticket.addresses}")
+        self.process, self.sent = int.from_bytes(os.urandom(4)), 0
+
+    def send(self, body):
+        self.sent += 1
+        self.socket.send(msgpack.encode((self.process, 1, self.sent, body)))
+
+    def expect(self, kind):
+        while not isinstance(body := msgpack.decode(self.socket.recv(), type=letters.ToVolunteer).body, kind):
+            if body is None:
+                self.send(None)
+        return body
+
+
+def test_a_volunteer_that_oversteps_is_turned_away_and_nothing_of_its_is_unpickled(lab):
+    future = lab.view.submit(abs, -7)
+    oversteps = {
+        "not plain data": lambda slot: Ran(slot, 0, [1], [pickle.dumps(Mark())], None, "over"),
+        "tasks that it does not have": lambda slot: Ran(slot + 1, 0, [1], [b"=\x01"], None, "over"),
+        "has not been offered": lambda slot: letters.Fetch(b"key", 0),
+        "nobody has asked for": lambda slot: letters.Left(slot, b"../planted", False),
+        "cannot be read": lambda slot: ["Submit", []],
+    }
+    with zmq.Context() as context:
+        for reason, overstep in oversteps.items():
+            mock = Mock(context)
+            with mock.socket:
+                mock.send(letters.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
+                mock.send(overstep(mock.expect(letters.Order).start.slot))
+                assert reason in mock.expect(letters.Farewell).reason
+    lab.join()
+    assert future.result() == 7 and not os.path.exists("unpickled")
