@@ -1,4 +1,4 @@
-"""Machines that join by ticket. Each is a real `covey join` on loopback, in a folder that has none of the run's files."""
+"""Machines that join by ticket. Each is a real `covey join` on loopback, in a folder of its own."""
 
 import os
 import pickle
@@ -58,7 +58,9 @@ def lab(workdir, monkeypatch):
 
 
 def test_functions_take_any_argument_and_give_plain_data(lab):
-    future = lab.view.submit(lambda path, big: (path.name, big * 2, covey.current().node), Path("a/b"), np.ones(500_000))
+    future = lab.view.submit(
+        lambda path, big: (path.name, big * 2, covey.current().node), Path("a/b"), np.ones(500_000)
+    )
     volunteer = lab.join()
     name, big, node = future.result()
     assert (name, big.sum(), node.startswith("v-lab-")) == ("b", 1e6, True)

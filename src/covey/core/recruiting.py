@@ -10,6 +10,7 @@ from typing import Protocol
 
 from covey.core.hosts import CROWD, Hosts
 from covey.core.parties import SPARE, Copy, Party, Process
+from covey.model.nodes import VOLUNTEER
 from covey.model.tasks import Copies, Needs, Template
 
 DIVERGENCES = 3
@@ -22,6 +23,7 @@ class Roster(Protocol):
     def recruit(self, party: Party, rank: int, node: str) -> None: ...
     def promote(self, spare: Copy, rank: int) -> None: ...
     def dismiss(self, copy: Copy) -> None: ...
+    def crowd(self, party: Party) -> None: ...
 
 
 class Recruiter:
@@ -33,8 +35,8 @@ class Recruiter:
         self._free: dict[tuple[Needs, float, bool, float], list[str]] = {}
 
     def admits(self, template: Template) -> str:
-        """Whether a task can start "roomy" or "crowded"; or must wait, as nodes are "full" or come "later"; or else
-        why it never can.
+        """Whether a task can start "roomy" or "crowded"; or must wait, as nodes are "full", come "later" or are "gone";
+        or else why it never can.
         """
         copies, needs = template.copies or Copies(), template.needs
         size = copies.size or 1
@@ -48,8 +50,12 @@ class Recruiter:
             if len(rooms) >= copies.quorum and sum(rooms) >= size:
                 free = sum(self._hosts.room(name, needs, crowded) for name in names)
                 return "full" if free < size else "crowded" if crowded else "roomy"
-            if self._hopeful:
+            if self._has_hope(needs):
                 return "later"
+        every = (name for name, node in self._hosts.nodes.items() if node.capacity)
+        rooms = [room for name in every if (room := self._hosts.room(name, needs, True, empty=True))]
+        if len(rooms) >= copies.quorum and sum(rooms) >= size:
+            return "gone"
         if len(rooms) < copies.quorum:
             return f"needs {copies.quorum} nodes for its quorum, and the run has {len(rooms)} that can hold it"
         return f"needs all its {size} processes at once, and with {CROWD} to a core the run can hold {sum(rooms)}"
@@ -79,7 +85,7 @@ class Recruiter:
 
     def hopeless(self, party: Party) -> Process | None:
         """A process that has no copy, and no node that could ever take one."""
-        for process in party.processes if not self._hopeful and not party.mark else ():
+        for process in party.processes if not self._has_hope(party.needs) and not party.mark else ():
             if not process.copies and not process.winner:
                 names = set(self._usable(party.block.template, 0.0)).difference(process.nodes())
                 room = sum(self._hosts.room(name, party.needs, bool(party.exchange), empty=True) for name in names)
@@ -93,6 +99,10 @@ class Recruiter:
         node = self._choose(party, siblings, (), party.copies.threshold)
         return not party.crowded and node is not None and self._hosts.busy.get(node, 0) <= self._now
 
+    def _has_hope(self, needs: Needs) -> bool:
+        """Of more nodes."""
+        return self._hopeful or needs.site == VOLUNTEER
+
     def _live(self, process: Process) -> list[Copy]:
         """A copy on a quiet node is left to come back, but is not counted on."""
         return [copy for copy in process.copies.values() if self._hosts.is_up(copy.node)]
@@ -103,7 +113,7 @@ class Recruiter:
             self._roster.promote(max(spares, key=lambda spare: (spare.asked is not None, spare.started)), rank)
             return True
         node = self._choose(party, siblings, process.avoid, party.copies.threshold)
-        if not node and not self._live(process) and (party.exchange or not self._hopeful):
+        if not node and not self._live(process) and (party.exchange or not self._has_hope(party.needs)):
             node = self._choose(party, siblings, process.avoid, 0.0) or self._make_room(party, siblings)
         if node:
             self._roster.recruit(party, rank, node)
@@ -115,8 +125,8 @@ class Recruiter:
         if victim := next((copy for copy in spare if copy.node not in siblings), None):
             self._dismiss(victim)
             return victim.node
-        if party.exchange and party.unfinished > 1 and not self._hopeful:
-            party.crowded = True
+        if party.exchange and party.unfinished > 1 and not self._has_hope(party.needs):
+            self._roster.crowd(party)
             return self._choose(party, siblings, (), 0.0)
         return None
 

@@ -75,6 +75,7 @@ class Replicas:
         self.copies: dict[int, Copy] = {}
         self.waiting: RangeMap[Block] = RangeMap()
         self.now, self.alarm = 0.0, math.inf
+        self.stranded = 0  # a task for which too few nodes are left. It keeps its checkpoints for a resumed run.
         self._owner, self._tree, self._era, self._write, self._notify = owner, tree, incarnation, write, notify
         self._serial = COPIES + incarnation * _SERIALS
         self._dying: dict[int, Party] = {}
@@ -187,7 +188,9 @@ class Replicas:
             party.spares_lost += not failure or not died or failure.cause == "crash"
             self._retire(copy)
         elif failure and died:
-            party.processes[copy.rank].deaths += copy.started or failure.cause == "crash"
+            # A copy that loses its node in steps which another has passed cannot have been the cause of that.
+            repeating = party.exchange and copy.number is not None and party.exchange.has_more(copy.rank, copy.number)
+            party.processes[copy.rank].deaths += (copy.started and not repeating) or failure.cause == "crash"
             self._retire(copy)
             if party.processes[copy.rank].deaths >= LOSSES * party.copies.replicas:
                 detail = f"lost {party.processes[copy.rank].deaths} copies in a row; the last {failure.detail}"
@@ -312,6 +315,11 @@ class Replicas:
         if spare.asked:
             self.asked(spare.asked)
 
+    def crowd(self, party: Party) -> None:
+        if not party.crowded:
+            party.crowded = True
+            self._tree.mark([(copy.id, copy.id + 1) for copy in party.all_copies() if copy.started], LEND)
+
     def _retire(
         self, copy: Copy, value: bytes | None = None, failure: Failure | None = None, note: str = ""
     ) -> Retired:
@@ -340,7 +348,7 @@ class Replicas:
         if self.now >= self.alarm:
             self._ring(may_recruit)
         if busy := self._changed and may_recruit:
-            self._changed = False
+            self._changed, self.stranded = False, 0
             recruiter = Recruiter(self, self.hosts, self._owner.expects_nodes(), self.now)
             for party in list(self._needy):
                 if self._judge(party) and recruiter.serve(party):
@@ -390,7 +398,7 @@ class Replicas:
             failure = _of_rank(party, party.processes.index(process), failure)
             self._conclude(party, [(copy, failure.node)], failure)
         else:
-            self._conclude(party, [], Failure("lost", "the run has no node left for one of its processes"))
+            self.stranded = party.block.first
 
     def _open_more(self, recruiter: Recruiter) -> None:
         """In the order of priorities and ids. A group that has to wait keeps what is behind it off its nodes."""
@@ -405,7 +413,8 @@ class Replicas:
                         del self._needy[party]
                 elif verdict == "full":
                     return
-                elif verdict == "later":
+                elif verdict in ("later", "gone"):
+                    self.stranded = id if verdict == "gone" else self.stranded
                     break
                 else:
                     self.waiting.take(id, id + 1)

@@ -261,9 +261,11 @@ class Root:
 
     def _stranded(self, now: float) -> str | None:
         below, queue, supplies = self._below, self._below.queue, self._fleet.supplies.values()
+        replicas = self._tasks.replicas
         if not self._fleet.live and all(supply.spent for supply in supplies) and self._graph.live:
             ends = min((child.ends for child in below.children.values()), default=math.inf)
-            stalled = self._closing and not below.placed and not any(map(below.can_start, queue.shapes()))
+            idle = not below.placed and (not replicas or replicas.stranded or not any(replicas.held()))
+            stalled = self._closing and idle and not any(map(below.can_start, queue.shapes()))
             if now >= ends + (4 if below.placed else 0) or (stalled and (self._chained or ends < math.inf)):
                 return "its allocation has no time for the tasks that are left"
         waiting: dict[Needs, int] = {needs: queue.head(needs).first for needs in queue.shapes()}
@@ -271,15 +273,17 @@ class Root:
             waiting |= {placed.block.template.needs: first for first, _, placed in self._below.placed if placed.child}
         for needs, id in waiting.items():
             if id < COPIES and needs.site != VOLUNTEER and self._prospects.is_stranded(needs):
-                if spent := [supply.spent for supply in supplies if supply.spent]:
-                    return f"nothing is left that could run task {id}: {spent[-1]}"
-                states = {node.state for node in self._nodes.values()}
-                if states & {"lost", "sick"}:
-                    fate = "lost" if "lost" in states else "set aside"
-                    return f"every node that could run task {id} has been {fate}"
-                if self._closing:  # Otherwise a user who has cancelled pilots may be about to add others.
-                    return f"every pilot that could run task {id} has been cancelled"
-        return None
+                return self._why_stranded(id)
+        return self._why_stranded(replicas.stranded) if replicas and replicas.stranded else None
+
+    def _why_stranded(self, id: int) -> str | None:
+        if spent := [supply.spent for supply in self._fleet.supplies.values() if supply.spent]:
+            return f"nothing is left that could run task {id}: {spent[-1]}"
+        states = {node.state for node in self._nodes.values()}
+        if states & {"lost", "sick"}:
+            return f"every node that could run task {id} has been {'lost' if 'lost' in states else 'set aside'}"
+        # Until the run is closing, a user who has cancelled pilots may be about to add others.
+        return f"every pilot that could run task {id} has been cancelled" if self._closing else None
 
     def _flush(self, state: RunState) -> None:
         self._below.flush(self._actions)

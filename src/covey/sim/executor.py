@@ -41,6 +41,11 @@ class Executor:
         if batch := self.batches.get(slot):
             batch.kill()
 
+    def finish(self, slot: int, value: bytes) -> None:
+        """End a task whose length was not known beforehand."""
+        if batch := self.batches.get(slot):
+            batch.finish(value)
+
     def stop(self) -> None:
         """Tasks do not outlive their launcher."""
         for batch in self.batches.values():
@@ -83,6 +88,10 @@ class _Batch:
     def kill(self) -> None:
         assert self._lingers, "only a task that runs alone can be killed"
         self._executor.clock.after(self._attempt.dying, self._end, _KILLED)
+
+    def finish(self, value: bytes) -> None:
+        self._attempt.value = value
+        self._end(None)
 
     def _sample(self) -> None:
         if not self.over:

@@ -1,0 +1,55 @@
+"""`benchmarks/faults.py --groups` runs many more of these."""
+
+from collections import Counter
+
+import pytest
+
+from covey.core.space import Entry, Space
+from covey.sim.groups import GroupTrial
+
+
+def test_copies_see_the_same_answers_and_no_value_is_taken_twice():
+    struck, repeated = Counter(), 0
+    for seed in range(150):
+        trial = GroupTrial(seed)
+        try:
+            trial.run()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        struck += trial.faults.struck
+        repeated += trial.repeated
+    assert len(struck) == 13 and repeated > 1000
+
+
+def run_some():
+    for seed in range(60):
+        GroupTrial(seed).run()
+
+
+def test_the_checks_see_a_get_that_leaves_its_value(monkeypatch):
+    apply = Space.apply
+
+    def leave(space, record):
+        before = dict(space.values)
+        apply(space, record)
+        space.values = before | space.values
+
+    monkeypatch.setattr(Space, "apply", leave)
+    with pytest.raises(AssertionError, match="taken twice"):
+        run_some()
+
+
+def test_the_checks_see_a_lagging_read_that_gets_the_present_value(monkeypatch):
+    apply = Space.apply
+
+    def rewrite(space, record):
+        apply(space, record)
+        for log in space.logs.values():
+            for number, entry in log.entries.items():
+                if entry.verb == "read":
+                    log.entries[number] = Entry("read", entry.tag, entry.digest, space.values.get(entry.tag))
+
+    monkeypatch.setattr(Space, "apply", rewrite)
+    with pytest.raises(AssertionError, match="different answers"):
+        run_some()
