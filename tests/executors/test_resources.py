@@ -106,7 +106,7 @@ def test_each_vendor_gets_exactly_one_mask(vendor, name, none):
 
 
 def test_licences_are_counted_over_the_whole_run(workdir):
-    with covey.Ensemble(pilots=["local:nodes=2,cores=3"], resources={"licence": 2}, dir="run") as ens:
+    with covey.Ensemble(pilots=["local:nodes=2,cores=3"], total_resources={"licence": 2}, dir="run") as ens:
         for _ in range(8):
             ens.options(resources={"licence": 1}).command("sleep 0.05")
     assert most_at_once(tasks_of("run")) <= 2

@@ -33,7 +33,7 @@ def read_setup(args: Namespace, base: Setup) -> Setup:
         base.max_workers if args.max_workers is None else args.max_workers,
         args.pilot or base.pilots,
         base.depth if args.depth is None else args.depth,
-        base.resources | totals,
+        base.total_resources | totals,
         standing=base.standing,
         batch=args.batch or (None if args.pilot or args.max_workers else base.batch),
         routing=args.routing or base.routing,

@@ -29,8 +29,8 @@ class Ensemble(View):
     """A `concurrent.futures.Executor` over this machine, or over `pilots`.
 
     `max_workers` is the number of cores to use here. `dir` keeps the run; without it, one that succeeds leaves no
-    files. `resources` are the run's totals of named things, such as licences. `initializer(*initargs)` runs once
-    in each worker. `routing` and `order` are policies: see `covey.policies`.
+    files. `total_resources` are the run's amounts of named things, such as licences. `initializer(*initargs)` runs
+    once in each worker. `routing` and `order` are policies: see `covey.policies`.
     """
 
     def __init__(
@@ -42,11 +42,11 @@ class Ensemble(View):
         routing: object = None,
         order: object = None,
         depth: int | None = None,
-        resources: Mapping[str, int] | None = None,
+        total_resources: Mapping[str, int] | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
     ) -> None:
-        setup = make_setup(max_workers, pilots, depth, resources, routing=routing, order=order)
+        setup = make_setup(max_workers, pilots, depth, total_resources, routing=routing, order=order)
         pickled = None
         if initializer is not None:
             from covey.client.pickling import pickle_initializer

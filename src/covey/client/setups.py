@@ -15,7 +15,7 @@ def make_setup(
     max_workers: int | None,
     pilots: Iterable[Pilot | str] | Pilot | str,
     depth: int | None,
-    resources: Mapping[str, object] | None,
+    total_resources: Mapping[str, object] | None,
     *,
     standing: bool = False,
     batch: str | None = None,
@@ -26,9 +26,9 @@ def make_setup(
     specs = tuple(map(_checked, given))
     max_workers, depth = _count("max_workers", max_workers, 1, limits.CORES), _count("depth", depth, 0, 3)
     try:
-        totals = dict(parse_resources(resources or {}))
+        totals = dict(parse_resources(total_resources or {}))
     except InputError as error:
-        raise InputError(f"resources: {error}") from None
+        raise InputError(f"total_resources: {error}") from None
     if depth == 0 and (nodes := len(local_nodes(max_workers, specs))) > 1:
         raise InputError(f"depth 0 is one launcher alone, and this run has {nodes} nodes; leave the depth out")
     if depth == 0 and any(map(offer_of, specs)):
@@ -39,7 +39,9 @@ def make_setup(
         if max_workers or specs or standing:
             raise InputError("--batch runs on its own allocations, until its tasks are done; leave -j and --pilot out")
         batch = _checked(batch)
-    setup = Setup(max_workers=max_workers, pilots=specs, depth=depth, resources=totals, standing=standing, batch=batch)
+    setup = Setup(
+        max_workers=max_workers, pilots=specs, depth=depth, total_resources=totals, standing=standing, batch=batch
+    )
     if routing is None and order is None:
         return setup
     from covey.client.policies import with_policies

@@ -62,7 +62,7 @@ class Hindrances:
         return show_duration(round(stretch.ends[0] - stretch.start, 1))
 
     def _resources(self, block: Block) -> Iterator[str]:
-        totals = self._chronicle.run.setup().resources
+        totals = self._chronicle.run.setup().total_resources
         for name, amount in block.template.needs.resources:
             held = {id: dict(self._chronicle.needs(id).resources).get(name, 0) for id in self._running}
             total = throttle_size(name) or totals.get(name, 0)

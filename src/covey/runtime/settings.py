@@ -56,7 +56,7 @@ def plan_run(run: RunDir, attached: Identity | None, flags: Collection[str]) -> 
     settings = Settings(
         plan_subtree(launchers, depth, setup.routing, ROOT) if launchers else Plan(ROOT),
         depth,
-        tuple(setup.resources.items()),
+        tuple(setup.total_resources.items()),
         routing=setup.routing,
         order=setup.order,
         offers=offers,

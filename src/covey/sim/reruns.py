@@ -79,7 +79,7 @@ def makespans(run: RunDir, orders: Sequence[str], most: int = 20_000) -> dict[st
         return {}
     try:
         load = recorded(run, foreknown=True)
-        cluster = Cluster(nodes_of(run), resources=tuple(setup.resources.items()))
+        cluster = Cluster(nodes_of(run), resources=tuple(setup.total_resources.items()))
         return {name: simulate(load, cluster, orders=[resolve("order", name)]).makespan_s for name in orders}
     except (InputError, RunError):
         return {}

@@ -34,7 +34,7 @@ class Setup(msgspec.Struct, frozen=True):
     max_workers: int | None = None
     pilots: tuple[str, ...] = ()
     depth: int | None = None
-    resources: dict[str, int] = msgspec.field(default_factory=dict)
+    total_resources: dict[str, int] = msgspec.field(default_factory=dict)
     standing: bool = False  # made by `covey start`: it goes on when it has nothing to do
     batch: str | None = None  # the pilot in whose allocations the root itself runs
     routing: Choice | None = None
