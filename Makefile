@@ -16,7 +16,7 @@ demo: .venv/has-demo
 test: .venv/has-test
 	$(BIN)/python -m pytest --ignore tests/cluster -n $(JOBS) --dist worksteal $(ARGS)
 
-test-cluster: .venv/has-test
+test-cluster: .venv/has-cluster
 	$(BIN)/python tests/cluster/testbed once $(BIN)/python -m pytest tests/cluster $(ARGS)
 
 lint: .venv/has-dev
