@@ -16,6 +16,7 @@ from covey.model.errors import InputError, RunError, unknown
 
 SUBCOMMANDS = {
     "run": "run a file of tasks, an array or a table",
+    "sbatch": "run Slurm scripts unchanged",
     "plan": "say what a workflow would run, and what it would reuse",
     "resume": "go on with a run that has stopped, and retry what failed",
     "start": "start a run that waits for tasks",

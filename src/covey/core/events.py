@@ -186,7 +186,7 @@ class Kill(Action):
 
 
 class Warn(Action):
-    """Send the slot's one task this signal."""
+    """Send the slot's one task this signal, or if it is negative its process group."""
 
     slot: int
     signal: int

@@ -26,6 +26,7 @@ from covey.system.usage import ChildMeter
 
 if TYPE_CHECKING:
     from covey.executors.files.attendant import Attendant
+    from covey.executors.jobs import Starter
 
 _INLINE = 16 << 10  # of output, that travels with a result
 
@@ -80,6 +81,7 @@ class _Batch:
         self._pid = self._id = 0
         self._killed = False
         self._attendant: Attendant | None = None
+        self._starter: Starter | None = None
         self._timer = spawner.loop.later(2 * LINGER, self._linger)
         self._pipes = [os.pipe(), os.pipe()]
         self._fds = processes.descriptors(spawner.null, self._pipes[0][1], self._pipes[1][1])
@@ -126,6 +128,14 @@ class _Batch:
             spawner.pin(self._cpus)
             spawner.standing = self
         words = words_of(command, values)
+        if command.job:
+            if not self._starter or self._starter.data != command.job:
+                from covey.executors.jobs import Starter
+
+                self._starter = Starter(command.job, self._order, spawner.where, env)
+            self._attendant = None
+            return self._starter.start(words, block, self._id, values)
+        self._starter = None
         if command.exports:
             env = env | {name: fill(pattern, values) for name, pattern in command.exports}
         env[b"COVEY_TASK_ID"], env[b"COVEY_ATTEMPT"] = b"%d" % self._id, b"%d" % block.attempt
@@ -199,7 +209,8 @@ class _Batch:
             if self._attendant and (failure := self._attendant.failure(self._streams[1][-TAIL:])):
                 return failure
             cause: Cause = "exit" if status > 0 else "crash"
-            return Failure(cause, processes.describe_exit(status), status, stderr=self._streams[1][-TAIL:])
+            stderr = self._starter.last_words(self._cwd) if self._starter else self._streams[1][-TAIL:]
+            return Failure(cause, processes.describe_exit(status), status, stderr=stderr)
         return None
 
     def _linger(self) -> None:
@@ -220,7 +231,7 @@ class _Batch:
 
     def warn(self, number: int) -> None:
         if self._pid in self._spawner.loop.children:
-            processes.send_signal(self._pid, number)
+            processes.send_signal(self._pid if number > 0 else -self._pid, abs(number))
 
     def kill(self) -> None:
         self._killed = True

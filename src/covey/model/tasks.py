@@ -82,6 +82,7 @@ class Command(Data, tag="command"):
     label: Pattern = ()  # what to call a task: its name or its command line, as the user wrote it
     cwd: Pattern = ()  # relative to the template's
     setting: bytes = b""  # of a task that has files; its last value is then its chores (see chores.py)
+    job: bytes = b""  # of a Slurm script (see jobs.py)
 
 
 class Context(Data):

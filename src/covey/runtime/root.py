@@ -52,7 +52,6 @@ class _RootProcess:
         me = processes.identify(os.getpid())
         self._presence = Presence(me, door=self._door.name)
         self._incarnation = incarnation = self._claim()
-        service.serve_stand_ins(run, "desk")
         history = self._history()
         self._scribe = Scribe(run, ROOT, incarnation, lambda reason: seat.post(e.Interrupted(reason)))
         self._bulletin = Bulletin(loop, run, incarnation)
@@ -67,6 +66,7 @@ class _RootProcess:
             spawn = Offspring(loop, self._own, seat.post).spawn
         else:
             self._host_launcher()
+        service.serve_stand_ins(run, "desk")
         node = Node(ROOT, "root", me.host, me.pid, None, "up")
         seat.machine = Root(node, incarnation, settings, history, now(), service.steering_of(node, settings, run))
         seat.performers = {

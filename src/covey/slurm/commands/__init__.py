@@ -1,0 +1,1 @@
+"""A module for each stand-in, with `perform(desk, call) -> exit status`."""
