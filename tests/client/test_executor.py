@@ -183,7 +183,7 @@ def test_a_script_that_never_shuts_down_waits_for_its_tasks(workdir):
         ({"pilots": ["local:node=2"]}, 'did you mean "nodes"'),
         ({"pilots": [covey.Pilot("local", nodes=2)], "depth": 0}, "has 2 nodes"),
         ({"depth": 4}, "depth: expected"),
-        ({"resources": {"licence": -1}}, "resources: expected"),
+        ({"total_resources": {"licence": -1}}, "total_resources: expected"),
     ],
 )
 def test_a_bad_set_up_is_refused_before_anything_starts(workdir, options, message):

@@ -48,8 +48,7 @@ class Connection:
         ]
         with theirs:
             try:
-                # In a session of its own, so that Ctrl-C reaches the owner alone.
-                child = os.posix_spawn(words[0], words, os.environb, file_actions=actions, setsid=True, setsigmask=())
+                child = os.posix_spawn(words[0], words, os.environb, file_actions=actions, setsigmask=())
             except OSError as error:
                 raise RunError(f"cannot start a root in {run.path}: {error.strerror}") from None
         return cls(run, ours, child, attached)

@@ -8,6 +8,7 @@ import os
 import select
 import signal
 import sys
+import threading
 
 from covey.system import processes
 
@@ -22,13 +23,19 @@ def sift(data: bytes) -> tuple[bytes, int, bytes]:
     return b"".join([*whole, rest[: len(rest) - held]]), len(whole), rest[len(rest) - held :]
 
 
+def _close_after(pid: int, fd: int) -> None:
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    os.close(fd)
+
+
 def main() -> None:
     receipts, out, err = os.pipe(), os.pipe(), os.pipe()
     env = {**os.environb, b"COVEY_RELAY": b"/proc/%d/fd/%d" % (os.getpid(), receipts[0])}
     actions = processes.descriptors(None, out[1], err[1])
     pid = os.posix_spawn(sys.argv[1], sys.argv[1:], env, file_actions=actions, setsigdef=[signal.SIGPIPE])
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The launcher gets one too, and may have last words.
-    ended = os.pidfd_open(pid)
+    ended, alive = os.pipe()
+    threading.Thread(target=_close_after, args=(pid, alive), daemon=True).start()
     sinks, held = {out[0]: sys.stdout.buffer, err[0]: sys.stderr.buffer}, {out[0]: b"", err[0]: b""}
     while sources := set(select.select([*sinks, ended], [], [])[0]) - {ended}:
         for source in sources:

@@ -214,6 +214,7 @@ class _RootProcess:
 
 
 def main() -> None:
+    os.setsid()  # Ctrl-C is for the owner alone. In conda's Pythons, posix_spawn cannot do this.
     os.closerange(3, 1 << 16)
     path, owner, *flags = sys.argv[1:]
     run = RunDir(path)
