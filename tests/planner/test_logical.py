@@ -94,6 +94,15 @@ def test_a_workflow_from_the_pegasus_api_with_catalog_files_streams_and_a_staged
     assert list(reasons("workflow.yml").values()) == ["its input helper has changed"]
 
 
+def test_resume_takes_a_mended_script_and_input():
+    site = {"name": "local", "type": "stageable", "pfn": str(write("bin/s", "#!/bin/sh\nexit 1"))}
+    pegasus([job("j", "in", "out")], transformationCatalog={"transformations": [{"name": "join", "sites": [site]}]})
+    write("in", "bad\n")
+    covey("run", "flow.yml", status=1)
+    write("bin/s", JOIN), write("in", "good\n")
+    assert run("resume") == ["j"] and lines("output/out") == ["good", "j"] and reasons("flow.yml") == {}
+
+
 def test_a_dax_runs_with_optional_files_a_checkpoint_and_a_file_that_is_changed_in_place():
     script = "#!/bin/sh\necho more >> log; echo >> state; test $(wc -l < state) = 2\n"
     dax = f"""<adag version="3.6" name="x">

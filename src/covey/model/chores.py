@@ -30,6 +30,7 @@ class Input(Data):
     name: bytes
     origin: str = ""  # the key of the record that says where it is; none if it simply lies in the folder
     optional: bool = False
+    staged: bool = False  # it came from outside, and its record's `result` is its StageIn
 
 
 class Program(Data):

@@ -16,7 +16,8 @@ def origin_of(plan: Plan, identities: Identities, name: str, reader: int | None 
     """A file, with the key of the record that says where it is."""
     producer = plan.graph.producers.get(name)
     if producer is None or producer == reader or producer in plan.supplied:
-        return Input(os.fsencode(name), identities.staged_key(name) if plan.workflow.logical else "")
+        logical = plan.workflow.logical
+        return Input(os.fsencode(name), identities.staged_key(name) if logical else "", staged=logical)
     return Input(os.fsencode(name), identities.key(producer), name in plan.workflow.tasks[producer].optional)
 
 

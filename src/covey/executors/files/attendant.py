@@ -16,7 +16,7 @@ from covey.executors.environment import Env
 from covey.executors.files.faults import Fault, quoted
 from covey.executors.files.folders import Folder
 from covey.executors.files.programs import Execute, execute_here, run, stand_in
-from covey.executors.files.staging import remove, stage_in, stage_out
+from covey.executors.files.staging import refresh, remove, stage_in, stage_out
 from covey.model import chores as c
 from covey.model.tasks import Failure
 from covey.system.channel import encode
@@ -101,6 +101,7 @@ def perform(
 def _do(chore: c.Chore, folder: Folder, words: list[bytes], env: Env, execute: Execute) -> None:
     match chore:
         case c.Run():
+            refresh(chore.inputs, folder)
             run(chore, folder, words, env, execute)
         case c.StandIn():
             stand_in(chore, env)

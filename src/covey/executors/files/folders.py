@@ -37,9 +37,9 @@ def delivery_key(name: bytes, sha256: str) -> str:
     return key_of("delivered", name, sha256)
 
 
-def copies_key(file: Input) -> str:
-    """Of the notes on copies that were brought to hosts' own disks."""
-    return key_of("copies", file.origin, file.name)
+def copies_key(origin: str, name: bytes) -> str:
+    """Of the notes on copies that the file's own record does not name, and that go when it does."""
+    return key_of("copies", origin, name)
 
 
 def sources_of(name: bytes, copy: Copy, setting: Setting, catalog: Catalog) -> list[str]:
@@ -100,8 +100,17 @@ class Folder:
         if self.catalog.digest(path) != copy.sha256:
             self.send(file.name, copy, os.fsdecode(path))
             if self.place.private:
-                self.catalog.note(copies_key(file), Record(outputs={file.name: self.copy(file.name, copy.sha256)}))
+                self._note(file.origin, file.name, self.copy(file.name, ""))
         return copy.sha256
+
+    def _note(self, origin: str, name: bytes, copy: Copy) -> None:
+        self.catalog.note(copies_key(origin, name), Record(outputs={name: Copy("", copy.path, copy.url)}))
+
+    def supersede(self, key: str, before: Record | None) -> None:
+        """Before a record is replaced: remember what it has in other scratch folders."""
+        for name, copy in before.outputs.items() if before and self.setting.scratch else ():
+            if (copy.path, copy.url) != (self.path(name), self.copy(name, "").url):
+                self._note(key, name, copy)
 
     def send(self, name: bytes, copy: Copy, target: str, spare: str | None = None) -> None:
         sources = sources_of(name, copy, self.setting, self.catalog)

@@ -1,16 +1,17 @@
 """The chores that move a workflow's files in and out, and clear them away."""
 
 import os
-from contextlib import suppress
 from itertools import count
 
+import msgspec
 from msgspec.structs import replace
 
 from covey.executors.files.folders import Folder, copies_key, delivery_key
-from covey.executors.files.transfers import digest_of, filesystem, is_url, join, transfer, version_of
+from covey.executors.files.transfers import digest_of, filesystem, host_of, is_url, join, transfer, version_of
 from covey.executors.files.work import delete
 from covey.model.chores import Input, StageIn, StageOut
 from covey.store.catalog import Copy, Record, key_of
+from covey.system.channel import encode
 
 
 def stage_in(chore: StageIn, folder: Folder) -> None:
@@ -26,7 +27,20 @@ def stage_in(chore: StageIn, folder: Folder) -> None:
     if chore.executable:
         os.chmod(path, os.stat(path).st_mode | 0o100)
     copy = replace(folder.copy(chore.name, digest), sources=tuple(chore.sources))
-    catalog.put(chore.key, Record(outputs={chore.name: copy}, version=version))
+    folder.supersede(chore.key, before)
+    catalog.put(chore.key, Record(outputs={chore.name: copy}, version=version, result=encode(chore)))
+
+
+def refresh(inputs: list[Input], folder: Folder) -> None:
+    """Stage anew those whose originals can be seen to have changed, so that `covey resume` finds a mended script."""
+    for file in inputs:
+        if file.staged and (record := folder.catalog.get(file.origin)) and record.result:
+            chore = msgspec.msgpack.decode(record.result, type=StageIn)
+            if not chore.sha256 and folder.catalog.digest(chore.sources[0]) not in (
+                None,
+                record.outputs[file.name].sha256,
+            ):
+                stage_in(chore, folder)
 
 
 def stage_out(chore: StageOut, folder: Folder) -> None:
@@ -61,11 +75,20 @@ def remove(file: Input, folder: Folder) -> None:
         return
     places = folder.setting.places
     urls = {join(place.url, file.name) for place in places if place.url and not os.path.isdir(place.folder)}
-    copies = [copy, *(note.outputs[file.name] for note in folder.catalog.take_notes(copies_key(file)))]
+    copies = [
+        copy,
+        *(note.outputs[file.name] for note in folder.catalog.take_notes(copies_key(file.origin, file.name))),
+    ]
     urls |= {each.url for each in copies if each.url and each.url != folder.copy(file.name, "").url}
-    for path in {copy.path, *(os.path.join(place.folder, file.name) for place in places)}:
+    for path in {*(each.path for each in copies), *(os.path.join(place.folder, file.name) for place in places)}:
         delete(path)
     for url in urls:
-        with suppress(Exception):  # Each protocol has errors of its own.
-            system, there = filesystem(url, folder.env)
-            system.rm(there)
+        silent = key_of("silent", host_of(url), folder.setting.plan)  # Only one task waits for such a host.
+        try:
+            if not folder.catalog.get(silent):
+                system, there = filesystem(url, folder.env)
+                system.rm(there)
+        except (ConnectionError, TimeoutError):
+            folder.catalog.put(silent, Record())
+        except Exception:  # Each protocol has errors of its own.
+            continue

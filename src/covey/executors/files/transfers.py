@@ -23,10 +23,15 @@ _PAUSES = (0, 0.25, 1)
 _BLOCK, _SAFE_BLOCK = 4 << 20, 32 << 10
 _STALL = 60
 _VERSION = ("size", "ETag", "Last-Modified", "LastModified", "mtime")
+_silent: set[str] = set()  # hosts that were asked for a version in vain; a plan would wait for each of their files
 
 
 def is_url(source: str) -> bool:
     return _URL.match(source) is not None
+
+
+def host_of(url: str) -> str:
+    return url.split("/")[2]
 
 
 def join(base: str, name: bytes) -> str:
@@ -71,10 +76,15 @@ def _open(location: str, mode: str, env: Environment, safe: bool = False) -> IO[
 
 def version_of(url: str, env: Environment) -> str:
     """Text that changes with a remote file. None of it if the file cannot be reached."""
+    if host_of(url) in _silent:
+        return ""
     try:
         system, path = filesystem(url, env)
         system.invalidate_cache()
         info = system.info(path)
+    except (ConnectionError, TimeoutError):
+        _silent.add(host_of(url))
+        return ""
     except Exception:  # Each protocol has errors of its own.
         return ""
     return " ".join([shown(url), *(str(info[key]) for key in _VERSION if key in info)])

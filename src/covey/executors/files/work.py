@@ -11,7 +11,7 @@ from contextlib import suppress
 from covey.executors.files.faults import Fault, quoted
 from covey.executors.files.folders import Folder
 from covey.model.chores import Run
-from covey.store.catalog import Catalog, Copy, Record
+from covey.store.catalog import Catalog, Record
 
 
 def is_intact(record: Record, catalog: Catalog) -> bool:
@@ -55,8 +55,9 @@ class Work:
                 self._foreign[name] = os.lstat(path).st_mtime_ns
             elif name not in chore.checkpoints and name not in self._inputs:
                 stale.append(path)
-        if chore.key and (self._before or not folder.setting.scratch):
-            ours = {name: Copy("") for name in chore.outputs if name not in self._foreign}
+        if chore.key:
+            folder.supersede(chore.key, self._before)
+            ours = {name: folder.copy(name, "") for name in chore.outputs if name not in self._foreign}
             self._catalog.put(chore.key, Record(outputs=ours))
         for path in stale:
             delete(path)
