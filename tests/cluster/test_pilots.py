@@ -177,7 +177,7 @@ def test_status_notices_a_chain_whose_job_never_got_as_far_as_covey(cluster):
 
 
 def test_a_lost_node_restarts_only_the_mpi_task_that_had_a_rank_on_it(cluster, monkeypatch):
-    monkeypatch.setenv("COVEY_LOST_AFTER", "5")
+    monkeypatch.setenv("COVEY_LOST_AFTER", "8")
     task = "hostname >> $COVEY_TASK_ID.on; until [ -e gate ]; do sleep 0.1; done"
     covey("run", "--dir=run", "--detach", "--pilot=slurm:nodes=4,cores=1", "--array=1-2", "--ranks=2", "--shell", task)
     cluster.until(lambda: len(lines("1.on") + lines("2.on")) == 4)

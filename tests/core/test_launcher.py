@@ -225,3 +225,11 @@ def test_under_an_endless_stream_a_wide_task_starts_as_soon_as_it_would_alone(se
     start, passed = wide_tasks_start(seed, stream=True)
     assert start == wide_tasks_start(seed, stream=False)[0]
     assert passed > 0
+
+
+def test_one_that_is_cut_off_starts_nothing_until_it_hears_from_its_parent():
+    rig = LauncherRig(1)
+    assert rig.assign(block(1), block(2, name="g")).started == [(1, 2)]
+    rig.turn(e.CutOff())
+    assert not rig.ran(1).started
+    assert rig.parent().started == [(2, 3)]

@@ -111,6 +111,10 @@ class Departed(Event):
     name: str
 
 
+class CutOff(Event):
+    """The parent is silent, and the root misses this launcher. What waits here may soon be given to other nodes."""
+
+
 class Exhausted(Event):
     """The allocation can start no more MPI tasks, so it is as good as over."""
 

@@ -25,6 +25,7 @@ from covey.core.events import (
     Action,
     Booking,
     Calling,
+    CutOff,
     Drained,
     Event,
     Exhausted,
@@ -100,7 +101,7 @@ class Launcher:
         self._serial = 0
         self._contexts: dict[str, Context] = {}
         self._deadlines: list[tuple[float, int]] = []
-        self._paused = False
+        self._paused = self._cut_off = False
         self._unjudged: set[int] = set()  # cautious tasks whose failure the root has yet to answer
         self._audit = 0
         self._has_callers = False
@@ -119,6 +120,7 @@ class Launcher:
             Recalled: self._on_recalled,
             Obstructed: lambda event, _: self._uplink.send(m.Aborted(event.reason)),
             Exhausted: self._on_exhausted,
+            CutOff: self._on_cut_off,
             Interrupted: lambda event, _: self._actions.append(Exit(event.reason, alone=True)),
             m.Audit: self._on_audit,
             m.Assign: self._on_assign,
@@ -161,6 +163,7 @@ class Launcher:
     # From the parent.
 
     def _on_parent_sent(self, event: ParentSent, now: float) -> None:
+        self._cut_off = False
         for message in self._uplink.receive(event.packet, now):
             self._handlers[type(message)](message, now)
 
@@ -403,6 +406,9 @@ class Launcher:
         if needs.memory and event.memory > (limit := needs.memory * (needs.ranks or 1)):
             self._kill(slot, Failure("memory", f"used {show_size(event.memory)} of {show_size(limit)}"))
 
+    def _on_cut_off(self, event: CutOff, now: float) -> None:
+        self._cut_off = True
+
     def _on_exhausted(self, event: Exhausted, now: float) -> None:
         self._ends = min(self._ends, now)
 
@@ -446,7 +452,7 @@ class Launcher:
                 self._give_back(block)
         elif self._steering:
             self._fill_steered(self._steering, now)
-        elif not self._paused and not self._unjudged:
+        elif not (self._paused or self._unjudged or self._cut_off):
             self._fill(now)
         if self._held.changed:
             self._held.changed = False
@@ -458,7 +464,7 @@ class Launcher:
 
     def _fill_steered(self, steering: "Steering", now: float) -> None:
         steering.revise(now)
-        if not self._paused and not self._unjudged and not steering.fault:
+        if not (self._paused or self._unjudged or self._cut_off or steering.fault):
             self._fill(now)
         for message in steering.news():
             self._uplink.send(message)

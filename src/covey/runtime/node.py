@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from covey.core.events import Exit, Interrupted, Seek, SendDown, SendUp, Spawn
+from covey.core.events import CutOff, Exit, Interrupted, Seek, SendDown, SendUp, Spawn
 from covey.model.errors import RunError
 from covey.model.nodes import ROOT, Node
 from covey.runtime import service
@@ -45,6 +45,14 @@ class _Member:
             elif parent and parent.address:
                 self._links.connect(parent.address, parent.process.is_near, self._plan.name, self._epoch)
 
+    def _look(self, order: Seek) -> None:
+        """A launcher that has lost the network may still have the run directory."""
+        self._seek(order)
+        if self._own.allocation and not self._own.scratch:
+            states = {node.name: node.state for node in self.run.nodes()}
+            if states.get(self._plan.name, "up") != "up":
+                self._seat.post(CutOff())
+
     def _insist(self) -> None:
         """An allocation is too dear to spend the grace period on a parent that has never been reached."""
         if self._own.allocation and not self._links.has_heard:
@@ -55,7 +63,7 @@ class _Member:
     def serve_as_launcher(self) -> Exit:
         from covey.runtime.station import Station
 
-        station = Station(self._loop, self.run, self._seat, self._own, self._epoch, self._links.send_up, self._seek)
+        station = Station(self._loop, self.run, self._seat, self._own, self._epoch, self._links.send_up, self._look)
         if not self._own.scratch and (root := self.run.latest(ROOT)[1]) and not root.process.is_near:
             service.serve_stand_ins(self.run, "branch")
         ending = drive(self._loop, [self._seat], [station.scribe.flush, self._links.poll])
