@@ -89,6 +89,17 @@ def test_cancelling_a_thread_costs_its_neighbour_nothing(ens):
     assert victim.cancelled() and neighbour.result()
 
 
+@pytest.mark.parametrize("options", [{}, {"executor": "thread"}, {"ranks": 1}])
+def test_a_forked_child_that_leaves_its_task_only_exits(ens, options):
+    def fork(then):
+        if pid := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return eval(then)
+
+    statuses = list(ens.options(**options).map(fork, ["'a result'", "__import__('sys').exit(3)", "1 / 0"]))
+    assert statuses == ([[0], [3], [1]] if "ranks" in options else [0, 3, 1])
+
+
 def test_large_values_bypass_the_journals(workdir):
     data = os.urandom(5 << 20)
     with covey.Ensemble(pilots=["local:nodes=2"], depth=2, dir="run") as ens:

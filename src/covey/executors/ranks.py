@@ -119,8 +119,11 @@ class _Rank(Lane):
             with self.enter(Batch([], cpus), block.template):
                 function = self.worker.function(block.template.work)
                 call: Any = self.worker.load(block.args[0]) if block.args else (block.index or (0,))[:1]
-                return self.worker.dump(function(*call) if type(call) is tuple else function(*call[0], **call[1]))
+                value = function(*call) if type(call) is tuple else function(*call[0], **call[1])
+                self.end_if_forked()
+                return self.worker.dump(value)
         except BaseException as error:
+            self.end_if_forked(error)
             error.add_note(f"(on rank {self._rank} of {self._size})")
             return self.worker.describe(error)
 

@@ -190,6 +190,19 @@ class Lane:
         self.worker: Worker
         self.meter = OwnMeter()
         self._unread: Callable[[int, int], object] = lambda *_: None
+        self._pid = os.getpid()
+        self._write: Callable[[bytes], int] = self.slate.memory.write
+        # Asking for the pid after every task would be slower.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_write", lambda _: sys.exit()))
+
+    def end_if_forked(self, error: BaseException | None = None) -> None:
+        """A process that a task has forked, and that comes out of the task, must not go on as a second worker."""
+        if os.getpid() != self._pid:
+            status = error.code if isinstance(error, SystemExit) else error
+            if error is None or isinstance(status, int | None):
+                os._exit(status if isinstance(status, int) else 0)
+            sys.__excepthook__(type(error), error, error.__traceback__)
+            os._exit(1)
 
     def receive(self) -> Any:
         data = receive_blocking(self.orders)
@@ -252,6 +265,7 @@ class Lane:
                     if not self._run_block(block):
                         break
         except BaseException as error:
+            self.end_if_forked(error)
             self.slate.times[control[FINISHED] + 1] = time()
             return Stopped(control[FINISHED] + 1, self.worker.describe(error, batch.blocks[0].template.plain == "only"))
         return Stopped(control[FINISHED])
@@ -259,7 +273,7 @@ class Lane:
     def _run_block(self, block: Block) -> bool:
         """The loop that every function call goes through. Tell whether the batch may go on."""
         worker, slate = self.worker, self.slate
-        control, times, ends, write = slate.control, slate.times, slate.ends, slate.memory.write
+        control, times, ends = slate.control, slate.times, slate.ends
         loads, dumps, unread, namespaces = pickle.loads, pickle.dumps, self._unread, calls.here.namespaces
         none, plain = _NONE, block.template.plain
         if plain:
@@ -286,7 +300,7 @@ class Lane:
                 if plain == "only":
                     raise
                 data = worker.dump(value)
-            used += write(data if len(data) <= inline else worker.values.shrink(data))
+            used += self._write(data if len(data) <= inline else worker.values.shrink(data))
             count += 1
             ends[count] = used
             times[count] = time()
