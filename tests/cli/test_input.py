@@ -79,3 +79,13 @@ def test_words_after_the_dashes_reach_the_program_untouched(covey):
 
 def test_the_module_is_the_command():
     assert subprocess.check_output([sys.executable, "-m", "covey", "--version"]).startswith(b"covey 0.")
+
+
+def test_help_is_a_command_too(covey):
+    assert covey("help").stdout == covey("--help").stdout and covey("help", "why").stdout.startswith("usage: covey why")
+
+
+@pytest.mark.parametrize(("word", "message"), [("sim", "put ./ before"), ("echo hello", "give each word separately")])
+def test_a_program_that_is_not_found_gets_a_way_out(covey, word, message):
+    Path("sim").touch(0o700)
+    assert message in covey("run", "--", word, status=1).stderr

@@ -1,9 +1,11 @@
+import signal
 import socket
+import subprocess
 from pathlib import Path
 
 import joblib
+from support import COVEY, wait_for
 from support import covey as command
-from support import wait_for
 
 import covey
 
@@ -26,3 +28,11 @@ def test_joblib_spans_a_pilot_that_was_still_queued_and_the_views_say_why(cluste
             assert len(set(hosts)) == 2 and joblib.effective_n_jobs(-1) == 8
         assert "It waits for a pilot" in story and "is queued: Resources" in story
     assert "for its first node" in command("report", "--dir", "run").stderr
+
+
+def test_a_run_that_waits_for_a_pilot_gives_the_batch_systems_reason(cluster):
+    words = [*COVEY, "run", "--pilot", "slurm:nodes=9,walltime=10m", "--", "true"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as owner:
+        assert any("is queued: PartitionNodeLimit" in line for line in owner.stderr)
+        owner.send_signal(signal.SIGINT)
+        assert "covey resume" in owner.stderr.read()

@@ -89,7 +89,9 @@ def _dispatch(name: str | None = None, *words: str) -> int:
     if name is None:
         say(overview)
         return 2
-    if name in ("-h", "--help"):
+    if name == "help" and words:
+        return _dispatch(words[0], "--help")
+    if name in ("-h", "--help", "help"):
         print(overview, flush=True)
     elif name == "--version":
         from importlib.metadata import version

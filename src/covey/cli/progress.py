@@ -8,7 +8,7 @@ from covey.cli.terminal import is_terminal, say
 from covey.model.nodes import ROOT
 from covey.model.records import Tally
 from covey.model.units import show_duration
-from covey.report.counts import count_tasks, show_counts
+from covey.report.counts import by_interest, count_tasks, show_counts, show_pilot
 from covey.store.rundir import RunDir
 
 if TYPE_CHECKING:
@@ -48,21 +48,28 @@ class Progress:
         self._on_terminal = is_terminal(2)
         self._start = monotonic()
         self._due = self._start + (_REDRAW if self._on_terminal else _FIRST_LINE)
-        self._logged: Tally | None = None
+        self._logged: tuple[Tally, str] | None = None
         self._live: Live | None = None
 
     def tick(self) -> float:
         """Tell how soon to call again."""
         now = monotonic()
         if tally := self._run.tally(self._incarnation):
-            pace = self._pace.show(tally, now)
-            text = "; ".join(filter(None, (show_counts(tally, waiting=False), pace)))
+            pace, queued = self._pace.show(tally, now), self._queued() if now >= self._due and not tally.running else ""
+            text = "; ".join(filter(None, (show_counts(tally, waiting=False), queued or pace)))
             if now >= self._due and self._on_terminal:
                 self._draw(tally, text)
-            elif now >= self._due and tally != self._logged:
+            elif now >= self._due and (tally, queued) != self._logged:
                 say(f"[{show_duration(round(now - self._start))}] {text}")
-                self._logged, self._due = tally, now + min(now - self._start, _SLOWEST_LINES)
+                self._logged, self._due = (tally, queued), now + min(now - self._start, _SLOWEST_LINES)
         return _REDRAW
+
+    def _queued(self) -> str:
+        """A batch system may hold a job for ever, and only its reason tells."""
+        pilots = by_interest(self._run.pilots())
+        if any(pilot.state == "running" for pilot in pilots):
+            return ""
+        return next((f"pilot {show_pilot(pilot)}" for pilot in pilots if pilot.state == "queued"), "")
 
     def close(self) -> None:
         if self._live:
@@ -73,6 +80,7 @@ class Progress:
         from rich.live import Live
         from rich.progress_bar import ProgressBar
         from rich.table import Column, Table
+        from rich.text import Text
 
         if self._live is None:
             self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True)
@@ -81,5 +89,5 @@ class Progress:
         total = count_tasks(tally)
         bar = ProgressBar(total, total - tally.waiting - tally.running, width=min(40, self._live.console.width // 5))
         line = Table.grid(Column(), Column(no_wrap=True), padding=(0, 1))
-        line.add_row(bar, text)
+        line.add_row(bar, Text(text))
         self._live.update(line, refresh=True)

@@ -171,7 +171,7 @@ class _Batch:
             paths = (os.path.join(folder, name) for folder in (key[1] or os.defpath.encode()).split(b":"))
             found = next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), None)
             if found is None:
-                raise FileNotFoundError(errno.ENOENT, "not found on the PATH", name)
+                raise FileNotFoundError(errno.ENOENT, f"not found on the PATH{_way_out(name)}", name)
             self._programs[key] = found
         return self._programs[key]
 
@@ -255,6 +255,12 @@ def _new_hash() -> Any:
     from hashlib import sha256
 
     return sha256()
+
+
+def _way_out(name: bytes) -> str:
+    if os.path.isfile(name):
+        return "; put ./ before a program that is in the current directory"
+    return "; give each word separately, or the whole as a shell line" if b" " in name else ""
 
 
 def main() -> None:
