@@ -36,3 +36,15 @@ def test_a_run_that_waits_for_a_pilot_gives_the_batch_systems_reason(cluster):
         assert any("is queued: PartitionNodeLimit" in line for line in owner.stderr)
         owner.send_signal(signal.SIGINT)
         assert "covey resume" in owner.stderr.read()
+
+
+def test_the_views_wait_for_the_job_of_a_batch_run(cluster):
+    blocker = cluster.run("sbatch", "--parsable", "-N4", "--exclusive", "--wrap", "sleep 600").strip()
+    command("run", "--batch", "slurm:nodes=1,walltime=10m", "--", "echo", "hello")
+    with subprocess.Popen([*COVEY, "logs", "-f"], stdout=subprocess.PIPE, text=True) as following:
+        try:
+            cluster.until(lambda: "which is queued: Resources" in command("status").stdout)
+            story = command("why", 1).stdout
+        finally:
+            cluster.run("scancel", blocker)
+        assert following.stdout.read() == "hello\n" and "The run waits for batch job" in story

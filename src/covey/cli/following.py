@@ -124,7 +124,7 @@ def follow(chronicle: Chronicle, spans: list[Span], printer: Printer) -> None:
                         printer.show((id, None), part.stream, part.data)
         copies.show()
         ended = chronicle.history.ended
-        over = not chronicle.live or (bool(spans) and not any(ended.gaps(*span) for span in spans))
+        over = not chronicle.goes_on() or (bool(spans) and not any(ended.gaps(*span) for span in spans))
         for voice in sorted({voice for voice, _ in printer.held if over or ended.at(voice[0])}):
             printer.finish(voice)
         printer.flush()

@@ -114,7 +114,9 @@ class View:
     def _pilots(self, room: int) -> list[Text]:
         pilots = by_interest(self._run.pilots())
         lines = [Text(f"Pilot {show_pilot(pilot)}", _PILOT_STYLES.get(pilot.state, "")) for pilot in pilots[:room]]
-        if len(pilots) > room:
+        if awaited := self._chronicle and self._chronicle.awaited():
+            lines.append(Text(f"Waiting for {printable(awaited)}"))
+        elif len(pilots) > room:
             counts = Counter(pilot.state for pilot in pilots[room - 1 :])
             lines[-1] = Text(f"Other pilots: {', '.join(f'{n:,} {state}' for state, n in counts.items())}", "dim")
         return [Text(), *lines] if lines else []

@@ -21,6 +21,7 @@ from covey.store.rundir import PULSE, RunDir
 class Chain:
     def __init__(self, run: RunDir) -> None:
         self._run, self._spec = run, run.setup().batch or ""
+        self._reviewed, self._queued = -POLL, ""  # when, and what the batch system said then
 
     def _read(self, name: object) -> str:
         with suppress(FileNotFoundError), open(self._run / f"batch/{name}") as file:
@@ -71,12 +72,23 @@ class Chain:
 
     def review(self) -> bool:
         """Tell whether the run goes on. A job that has failed before it got as far as covey could not say so."""
+        self._queued = ""
         if self._run.is_chained and not self._run.live_root()[1] and (id := self._read(number := self._last())):
-            job = jobs.poll({id: self._spec}).get(id)
+            job, self._reviewed = jobs.poll({id: self._spec}).get(id), time.monotonic()
+            if job and job.state == "queued":
+                self._queued = f"batch job {id.partition(' ')[0]}, which is queued{job.detail and f': {job.detail}'}"
             if job and job.state == "ended" and number == self._last() and self._run.is_chained:
                 detail = jobs.describe(job, self._run / f"batch/{number}.log").detail
                 self._write("over", f"job {id} has ended: {detail}")
         return self._run.is_chained
+
+    def awaited(self) -> str:
+        """The job that is to take the run up, while none has it. Few of these calls reach the batch system."""
+        if self._run.live_root()[1]:
+            self._queued = ""
+            return ""
+        goes_on = self.review() if time.monotonic() > self._reviewed + POLL else self._run.is_chained
+        return (self._queued or "its next batch job") if goes_on else ""
 
     def await_root(self) -> None:
         """Or the end of the chain."""

@@ -123,13 +123,15 @@ class Tools:
         """Wait until these tasks, or all, have ended, but for no longer than `seconds`. Counts them by outcome."""
         deadline, chronicle = time.monotonic() + seconds, await run_sync(Chronicle, self._host.run)
         spans, ended, pause = _spans(chronicle, ids, 1), chronicle.history.ended, 0.01
-        while chronicle.live and any(ended.gaps(*span) for span in spans) and time.monotonic() < deadline:
+        while (live := await run_sync(chronicle.goes_on)) and time.monotonic() < deadline:
+            if not any(ended.gaps(*span) for span in spans):
+                break
             await anyio.sleep(pause := min(1.0, 1.5 * pause))
             await run_sync(chronicle.refresh)
         counts = Counter({"unended": sum(end - first for span in spans for first, end in ended.gaps(*span))})
         for first, end, record in (each for span in spans for each in ended.get(*span)):
             counts[state_of(record.failure)] += end - first
-        return {**{key: counts[key] for key in ("done", "failed", "cancelled", "unended")}, "live": chronicle.live}
+        return {**{key: counts[key] for key in ("done", "failed", "cancelled", "unended")}, "live": live}
 
     # Steering.
 

@@ -4,7 +4,9 @@ import resource
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from time import time
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +17,9 @@ from covey.model.records import Began, Clock, Copied, Ended, Finished, Record, S
 from covey.model.tasks import COPIES, GPU, Failure, Member, Needs
 from covey.store.archive import Archive
 from covey.store.rundir import RunDir
+
+if TYPE_CHECKING:
+    from covey.client.chain import Chain
 
 _CUT_OFF = "nothing more was heard of it"
 
@@ -94,8 +99,24 @@ class Chronicle:
 
     def _look(self) -> None:
         """Before the journals are read, so that they hold all there is of a run that seems to have ended."""
+        self._chained = self.run.is_chained
         self.live = bool(self.run.live_root()[1]) and not self.run.has_ended()
         self.nodes: dict[str, Node] = {node.name: node for node in self.run.nodes()}
+
+    def awaited(self) -> str:
+        """The batch job that the run waits for, if its root lives in a chain of them."""
+        return self._chain.awaited() if not self.live and self.run.is_chained else ""
+
+    def goes_on(self) -> bool:
+        """As of the last refresh. A chain whose job has vanished is seen to be over at the next."""
+        self.awaited()
+        return self.live or self._chained
+
+    @cached_property
+    def _chain(self) -> "Chain":
+        from covey.client.chain import Chain
+
+        return Chain(self.run)
 
     def _place_copies(self) -> None:
         originals = self.history.originals

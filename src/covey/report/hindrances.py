@@ -42,7 +42,9 @@ class Hindrances:
                 return
             subject = f"{'At the head of that chain, t' if len(seen) > _SHOWN else 'T'}{self._task(id)[1:]}"
             seen.add(id)
-        if not self._chronicle.live:
+        if awaited := self._chronicle.awaited():
+            yield f"The run waits for {printable(awaited)}."
+        elif not self._chronicle.live:
             yield f"The run has {'lost its root' if self._running else 'stopped'}. `covey resume` goes on with it."
         elif stretch := self._running.get(id):
             yield f"{subject} has been running on {stretch.life.node} for {self._age(stretch)}."

@@ -11,11 +11,13 @@ from covey.model.tasks import Copies, Failure, Template
 from covey.model.text import clipped, last_lines, printable
 from covey.model.units import show_duration, show_size
 from covey.report.chronicle import Chronicle, Stretch
+from covey.report.counts import show_pilot
 from covey.report.gates import dependencies, show_clock
 from covey.report.hindrances import Hindrances
 from covey.report.kinds import show_needs
 
 _ATTEMPTS = 20
+_PARTING = 10.0  # seconds for which a node may outlast the tasks that were stopped with it
 
 
 def tell_story(chronicle: Chronicle, id: int) -> Iterator[str]:
@@ -50,6 +52,8 @@ def tell_story(chronicle: Chronicle, id: int) -> Iterator[str]:
         for each in attempts[-_ATTEMPTS:]:
             counts = each.epoch == (ended.epoch if ended else block.epoch)
             outcome = _outcome(each.failure) if each.failure else "succeeded" + ", but too late to count" * (not counts)
+            if each.failure and each.failure.cause == "cancelled" and not (ended and counts):
+                outcome = f"was stopped, to run again{_why_gone(chronicle, each)}"
             yield from _attempt(each, f"attempt {each.attempt}", outcome)
     if ended and ended.failure and not (attempts and attempts[-1].failure == ended.failure):
         at = next((at for at, verdict in reversed(chronicle.verdicts) if verdict is ended), chronicle.now)
@@ -65,6 +69,14 @@ def tell_story(chronicle: Chronicle, id: int) -> Iterator[str]:
 def _outcome(failure: Failure) -> str:
     what = "was cancelled" if state_of(failure) == "cancelled" else f"failed ({failure.cause})"
     return f"{what}: {clipped(failure.detail, 300)}" if failure.detail else what
+
+
+def _why_gone(chronicle: Chronicle, attempt: Stretch) -> str:
+    """Why its pilot or its run ended, if it did so with the attempt."""
+    if attempt.life.end - attempt.ends[0] > _PARTING or attempt.life.end >= chronicle.now:
+        return ""
+    pilot = chronicle.history.pilots.get(attempt.life.node.partition("-")[0])
+    return f": pilot {show_pilot(pilot)}" if pilot and pilot.state in ("ended", "failed") else ": its node stopped"
 
 
 def _copies(chronicle: Chronicle, id: int, attempts: list[Stretch]) -> Iterator[str]:

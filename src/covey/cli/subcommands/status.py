@@ -19,6 +19,7 @@ import msgspec
 from covey.cli.parsing import Parser
 from covey.cli.terminal import emit, is_terminal, say, show_path
 from covey.model.nodes import Node
+from covey.model.text import printable
 from covey.report.counts import NODE_FIELDS, by_interest, describe_status, read_nodes, show_counts, show_pilot
 from covey.store.archive import read_tally
 from covey.store.rundir import RunDir
@@ -32,12 +33,13 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    run = RunDir.find(args.dir)
+    run, awaited = RunDir.find(args.dir), ""
     if run.setup().batch:
         from covey.client.chain import Chain
 
         if not (chain := Chain(run)).review() and chain.reason():
             say(f"No batch job is to come: {chain.reason()}")
+        awaited = chain.awaited()
     if args.watch and is_terminal(1) and not args.json:
         from covey.cli.watching import watch
 
@@ -50,6 +52,7 @@ def perform(args: Namespace) -> int:
     else:
         tally = read_tally(run)
         pilots = [f"Pilot {show_pilot(pilot)}" for pilot in by_interest(run.pilots())[:_PILOTS]]
+        pilots += [f"Waiting for {printable(awaited)}"] * bool(awaited)
         emit([f"{show_path(run.path)}: {tally.state}", show_counts(tally), *pilots, *_table(read_nodes(run, tally))])
     return 0
 
