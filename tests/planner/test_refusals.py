@@ -42,6 +42,7 @@ BAD = {
     wfformat({"name": "a", "parents": ["z"]}): '6: a names "z", which is no task',
     wfformat({"name": "a", "files": 3}): r"1: not valid WfFormat .*tasks\[0\].files",
     wfformat({"name": "a"}, version="2.0"): "1: this is WfFormat 2.0",
+    '```json\n{"workflow": {}}\n```': "1: no workflow starts like this",
     '{"a": 1}': "1: JSON that is no workflow",
     "tasks:\n a: {run: p, inputs: y, outputs: x}\n b: {run: p, inputs: x, outputs: y}": "2: a cycle.*: a -> b -> a;",
 }
@@ -71,6 +72,23 @@ def test_all_faults_are_listed_before_anything_runs():
     assert '"f" is an output of both join_a (flow.yml:' in said and "and join_b;" in said
     assert 'd is a <dag> node, and "old.dag"' in said and sorted(os.listdir()) == ["bin", "flow.yml"]
     assert covey("plan", "flow.yml").stderr.count("warning") == 4
+
+
+def test_a_broken_workflow_is_not_taken_for_a_list_of_commands():
+    with pytest.raises(InputError, match=r"flow\.json:1: no workflow starts like this"):
+        plan_of(write("flow.json", f"// mine\n{wfformat({'name': 'a'})}"))
+
+
+def test_a_runtime_that_is_no_number_is_reported():
+    for text in wfformat({"name": "a", "runtime": "1,5"}), dax('<job id="a" name="p" runtime="1,5"/>'):
+        assert plan_of(write("flow", text)).notes[0].endswith('ignored: the runtime "1,5"')
+
+
+def test_names_that_the_locale_cannot_spell_are_refused(monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    covey("plan", pegasus([job("a", "", "f")], name="caf\u00e9"))
+    assert "set PYTHONUTF8=1" in covey("plan", pegasus([job("a", "", "caf\u00e9")]), status=2).stderr
 
 
 def test_a_replay_only_warns_of_two_producers_but_refuses_a_dag():

@@ -59,6 +59,12 @@ class Workflow:
         line = task.line or line_at(self.text, max(0, self.text.find(json.dumps(task.id, ensure_ascii=False))))
         return f"{self.file}:{line}"
 
+    def seconds(self, value: object) -> float | None:
+        """A recorded runtime."""
+        if (seconds := amount(value)) is None and value not in (None, ""):
+            self.catalogs.ignored[f'the runtime "{str(value)[:60]}"'] = None
+        return seconds
+
     def positions(self) -> dict[str, int]:
         """Each task's, by its id."""
         if not self.tasks:

@@ -149,7 +149,7 @@ class _Reader:
                 task.program = program_name(get("namespace"), name, get("version"))
             else:
                 task.kind, task.program = "workflow" if tag == "dax" else "dag", get("file") or name
-            task.runtime = amount(attributes["runtime"]) if "runtime" in attributes else None
+            task.runtime = self._workflow.seconds(attributes["runtime"]) if "runtime" in attributes else None
             self._task = task
             self._workflow.tasks.append(task)
         elif tag == "uses":

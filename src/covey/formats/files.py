@@ -42,6 +42,8 @@ def read_file(path: str, base: Template, whole: bool = False) -> "list[Tasks] | 
         if workflow := _read_json(text, name, named_yaml):
             return workflow
     elif not named_yaml and not _YAML.match(text, start):
+        if suffix in (".json", ".xml", ".dax") or text.startswith("```", start):  # Its lines are not for a shell.
+            raise InputError(f"{name}:{line_at(text, start)}: no workflow starts like this; remove what is before it")
         tasks = read_commands(text, name, base)
         if not whole:
             return tasks

@@ -10,7 +10,6 @@ from covey.formats.catalogs import program_name
 from covey.model.errors import InputError
 
 _Number = float | str | None
-_Word = str | int | float
 
 
 class _Part(msgspec.Struct, rename="camel", gc=False):
@@ -27,7 +26,7 @@ class _File(_Part):
 
 class _Command(_Part):
     program: str | None = None
-    arguments: list[_Word] | None = None
+    arguments: list[Any] | None = None
 
 
 class _Task(_Part):
@@ -42,7 +41,7 @@ class _Task(_Part):
     runtime: _Number = None
     runtime_in_seconds: _Number = None
     command: _Command | None = None
-    arguments: list[_Word] | None = None
+    arguments: list[Any] | None = None
     cores: _Number = None
     core_count: _Number = None
 
@@ -106,7 +105,7 @@ def _task(id: str, entry: _Task, run: _Task, is_shell: bool, workflow: Workflow)
             raise InputError(f'{workflow.where(task)}: the "link" of each file of {id} must be input or output')
         (task.inputs if file.link.lower() == "input" else task.outputs).append(file.name or file.id)
         workflow.sizes[file.name or file.id] = amount(file.size_in_bytes or file.size) or 0
-    task.runtime = amount(run.runtime if run.runtime_in_seconds is None else run.runtime_in_seconds)
+    task.runtime = workflow.seconds(run.runtime if run.runtime_in_seconds is None else run.runtime_in_seconds)
     if (cores := amount(run.core_count or run.cores) or 1) >= 2:
         task.profiles = {"pegasus.cores": str(int(cores))}
     program = (run.command and run.command.program) or name

@@ -3,10 +3,21 @@
 import os
 import shlex
 import shutil
+import sys
 
+from covey.formats.abstract import Workflow
+from covey.model.errors import InputError
 from covey.planner.plan import Plan
 from covey.planner.replicas import Replicas
 from covey.planner.staging import is_external
+
+
+def check_locale(workflow: Workflow) -> None:
+    """A workflow is UTF-8, and Python would spell its files' names in the locale's encoding."""
+    for task in workflow.tasks if sys.getfilesystemencoding() != "utf-8" else ():
+        words = [task.id, task.label, task.program, task.arguments, *task.inputs, *task.outputs]
+        if not "".join([*words, *filter(None, task.streams), *(task.profiles or {}).values()]).isascii():
+            raise InputError(f"{workflow.where(task)}: this is not ASCII, and the locale not UTF-8; set PYTHONUTF8=1")
 
 
 def find_faults(plan: Plan, replicas: Replicas) -> None:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from covey.formats.abstract import Workflow
 from covey.formats.catalogs import Catalogs, Profiles
+from covey.formats.sources import encoded
 from covey.model.chores import Chore, Place, Setting
 from covey.model.nodes import BOUNDLESS, Capacity
 from covey.model.tasks import Template
@@ -109,7 +110,7 @@ class Plan:
     def space(self) -> str:
         """Logical names mean the same in workflows of one name that are run from one directory."""
         name = self.workflow.name or os.path.basename(self.workflow.file)
-        return key_of(os.fsencode(self.home), self.choices.space or os.fsencode(name))[:12]
+        return key_of(os.fsencode(self.home), self.choices.space or encoded(name))[:12]
 
     @cached_property
     def setting(self) -> Setting:

@@ -5,7 +5,7 @@ import time
 
 from covey.formats.abstract import Workflow
 from covey.planner.bindings import bind
-from covey.planner.checks import find_faults
+from covey.planner.checks import check_locale, find_faults
 from covey.planner.clustering import cluster
 from covey.planner.graph import Graph
 from covey.planner.identities import Identities
@@ -19,6 +19,7 @@ from covey.planner.staging import add_data_tasks
 
 def make_plan(workflow: Workflow, choices: Choices) -> Plan:
     """Nothing is run or moved. What would keep the plan from running is in its `faults`."""
+    check_locale(workflow)
     graph = Graph(workflow)
     workflow.catalogs.add(choices.catalogs)
     plan = Plan(workflow, choices, graph, graph.figures(), time.time_ns(), os.getcwd())
