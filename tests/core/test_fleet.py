@@ -1,6 +1,7 @@
 from itertools import pairwise
 
 from core.rigs import LauncherRig, RootRig, Turn, block, failed, tasks
+from msgspec.structs import replace
 
 from covey.core import events as e
 from covey.model import messages as m
@@ -188,3 +189,19 @@ def test_a_launcher_starts_only_what_fits_its_time_and_warns_before_the_end():
     assert [message.failure.cause for message in rig.ran(3).up if isinstance(message, m.Failed)] == ["cancelled"]
     rig.now = 300.0
     assert rig.parent().of(e.Kill) == [e.Kill(rig.slots[2])]
+
+
+def test_a_task_that_a_whole_allocation_cannot_end_fails_at_its_third_attempt():
+    rig = LauncherRig(4, ends=300.0)
+    third = [replace(block(id, name=str(id), signal=(10, 5.0) if id == 2 else None), attempt=2) for id in (1, 2, 4)]
+    for rig.now, blocks in (1.0, [*third[:2], block(3)]), (200.0, third[2:]):
+        for id, _ in rig.assign(*blocks).started:
+            rig.linger(id)
+    rig.now = 300.0
+    rig.parent()
+    causes = [rig.ran(id).up[-1].failure.cause for id in (1, 2, 3, 4)]
+    assert causes == ["unfit", "cancelled", "cancelled", "cancelled"]
+
+    root = RootRig(1)
+    root.submit(tasks(retries=3))
+    assert not root.child("n1", failed(1, "n1", "unfit")).assigned

@@ -106,7 +106,7 @@ def test_a_submission_with_no_answer_is_looked_for_and_a_refusal_is_not(program)
 
 def test_one_query_covers_all_jobs_and_only_a_completed_one_is_a_success(program, monkeypatch):
     monkeypatch.setenv("SQUEUE_PARTITION", "debug")
-    rows = ["PENDING|0|Resources", "RUNNING|0|None", "COMPLETED|0|None", "FAILED|1792|x", "TIMEOUT|0|TimeLimit"]
+    rows = ["PENDING|0|Resources", "RUNNING|0|None", "COMPLETED|0|None", "FAILED|1792|x", "DEADLINE|1|DeadLine"]
     squeue = program("squeue", "".join(f"{id}|{row}|\n" for id, row in enumerate(rows, 1)))
     found = systems.poll({str(id): f"slurm:nodes={id}" for id in range(1, 7)})
     assert list(found.values()) == [
@@ -114,7 +114,7 @@ def test_one_query_covers_all_jobs_and_only_a_completed_one_is_a_success(program
         Job("running"),
         Job("ended", "COMPLETED", 0),
         Job("ended", "FAILED", 7),
-        Job("ended", "TIMEOUT"),
+        Job("ended", "DEADLINE"),
         Job("ended", "Slurm no longer knows it"),
     ]
     assert squeue.words.count("--noheader") == 1 and "SQUEUE_PARTITION" not in squeue.env

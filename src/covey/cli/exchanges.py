@@ -23,6 +23,13 @@ def open_if_live(run: RunDir) -> Connection | None:
         return None
 
 
+def open_to_change(run: RunDir) -> Connection:
+    """Between the batch jobs of a chain, a root without nodes is started, to keep the journal."""
+    if run.is_chained:
+        return open_if_live(run) or Connection.start(run, "parked", "as-is", attached=True)
+    return Connection.open(run)
+
+
 def hear(connection: Connection, tick: Callable[[], float | None] = lambda: None) -> Accepted | Answer | Closed:
     """The reply to the one open request, or the end of the run. `tick` says how soon to call it again."""
     while True:

@@ -314,7 +314,8 @@ class Dispatcher:
                 self._router.ended(child, placed.block.part(first, end), succeeded=False)
             failure = message.failure
             # Ranks may notice that one of them has gone before any heartbeat is missed for long.
-            if placed.teamed and (gang := self.gangs.own.get(first)) and not self.gangs.is_whole(gang):
+            gang = self.gangs.own.get(first) if placed.teamed and failure.cause != "unfit" else None
+            if gang and not self.gangs.is_whole(gang):
                 failure = replace(_BROKEN, node=failure.node)
             self._above.failed(placed.block, first, end, failure, placed.mark, message.streak)
         if not settled and message.failure.node:  # Its launcher may be waiting for a verdict, and nobody else knows.

@@ -87,7 +87,7 @@ class Launcher:
         steering: "Steering | None" = None,
     ) -> None:
         assert node.capacity
-        self._ends = node.ends or math.inf
+        self._began, self._ends = now, node.ends or math.inf
         self._node = node
         self._uplink = Uplink(node.name, epoch, settings, 1, now)
         self._pool = Pool(node.capacity)
@@ -446,6 +446,7 @@ class Launcher:
             self._node = replace(self._node, state="stopped", ends=self._ends)
             self._uplink.send(m.Changed([self._node]))
             for slot in self._slots.values():
+                self._give_up_if_too_long(slot, now)
                 self._interrupt(slot)
         if self._node.state in ("sick", "stopped"):
             for block in self._queue.remove(0, sys.maxsize):
@@ -461,6 +462,13 @@ class Launcher:
             self._uplink.hurry(at_once=not self._slots)
         if self._uplink.flush(now, self._batcher.appetite, self._actions):
             self._low_water = len(self._queue) // 2
+
+    def _give_up_if_too_long(self, slot: _Slot, now: float) -> None:
+        """At the allocation's end. Such a task would otherwise use up one allocation after another."""
+        block, ran = slot.blocks[0], now - slot.since
+        if slot.lingers and not block.template.signal and block.attempt >= 2 and ran > 0.8 * (now - self._began):
+            way_out = "ask for a longer walltime, or give it a signal if it can go on from a checkpoint"
+            self._kill(slot, Failure("unfit", f"did not end in a whole allocation of {show_duration(ran)}; {way_out}"))
 
     def _fill_steered(self, steering: "Steering", now: float) -> None:
         steering.revise(now)

@@ -363,7 +363,9 @@ class Lifecycle:
     def _attempt_failed(self, block: Block, failure: Failure, streak: int) -> None:
         if failure.shared:  # Try it alone, at no charge, to learn whether it was to blame.
             self._retry(replace(block, template=replace(block.template, executor="process")), ran=True)
-        elif needs := self.retries.after_failure(block.first, block.template, failure, streak):
+        elif failure.cause != "unfit" and (
+            needs := self.retries.after_failure(block.first, block.template, failure, streak)
+        ):
             self._retry(block, ran=True, needs=needs)
         else:
             self._fail_for_good(block, failure)

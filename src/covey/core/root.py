@@ -46,6 +46,8 @@ from covey.model.tasks import COPIES, Needs, Tasks
 if TYPE_CHECKING:
     from covey.core.steering import Steering
 
+_NO_TIME = "its allocation has no time for the tasks that are left"
+
 
 class Root:
     def __init__(
@@ -248,6 +250,7 @@ class Root:
             self._fleet.advance(now)
             if self._fleet.changed:
                 self._prospects.refresh()
+                self._tasks.drop_unfit()
         if self._paused != self._clients.overfull:
             self._paused = not self._paused
             self._below.broadcast(m.Pause(self._paused))
@@ -267,7 +270,7 @@ class Root:
             idle = not below.placed and (not replicas or replicas.stranded or not any(replicas.held()))
             stalled = self._closing and idle and not any(map(below.can_start, queue.shapes()))
             if now >= ends + (4 if below.placed else 0) or (stalled and (self._chained or ends < math.inf)):
-                return "its allocation has no time for the tasks that are left"
+                return _NO_TIME
         waiting: dict[Needs, int] = {needs: queue.head(needs).first for needs in queue.shapes()}
         if self._nodes_changed:  # A manager's queue may hold some too, and nobody would ask for them back.
             waiting |= {placed.block.template.needs: first for first, _, placed in self._below.placed if placed.child}
@@ -282,6 +285,8 @@ class Root:
         states = {node.state for node in self._nodes.values()}
         if states & {"lost", "sick"}:
             return f"every node that could run task {id} has been {'lost' if 'lost' in states else 'set aside'}"
+        if any(child.ends < math.inf and not child.is_pilot for child in self._below.children.values()):
+            return None if self._below.placed or not self._closing else _NO_TIME
         # Until the run is closing, a user who has cancelled pilots may be about to add others.
         return f"every pilot that could run task {id} has been cancelled" if self._closing else None
 

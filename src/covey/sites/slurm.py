@@ -101,7 +101,8 @@ def _list(cluster: str, selection: Sequence[str]) -> dict[str, Job]:
         if state.startswith(_ENDED):
             number = int(status or 0)
             code = -(number & 127) or number >> 8 & 255
-            jobs[id] = Job("ended", state, code if code or state == "COMPLETED" else None)
+            own = state == "COMPLETED" or (state == "FAILED" and code)  # In other states, Slurm has made it up.
+            jobs[id] = Job("ended", state, code if own else None)
         elif state.startswith(_WAITING):
             jobs[id] = Job("queued", "" if reason == "None" else reason)
         else:

@@ -10,11 +10,10 @@ import sys
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import hear, open_if_live, ticket
+from covey.cli.exchanges import hear, open_if_live, open_to_change, ticket
 from covey.cli.ids import add_ids, existing, parse_ids
 from covey.cli.parsing import Parser
 from covey.cli.terminal import show_path
-from covey.client.connection import Connection
 from covey.model.errors import RunError
 from covey.model.messages import KILL, Mark
 from covey.model.requests import Answer, Wait, Watch
@@ -27,10 +26,8 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     spans, run = parse_ids(args.ids), RunDir.find(args.dir)
-    connection = open_if_live(run)
-    if parked := not connection and run.is_chained:  # Between its batch jobs, a root without nodes keeps the journal.
-        connection = Connection.start(run, "parked", "as-is", attached=True)
-    if connection:
+    parked = run.is_chained and not run.live_root()[1]
+    if connection := open_to_change(run) if run.is_chained else open_if_live(run):
         with closing(connection):
             if spans:  # A mistyped id is refused before anything is cancelled.
                 connection.send(Watch(ticket(), spans[-1][1] - 1))

@@ -12,12 +12,11 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from covey.cli.exchanges import ask
+from covey.cli.exchanges import ask, open_to_change
 from covey.cli.ids import parse_ids, show_span
 from covey.cli.parsing import Parser
 from covey.cli.submissions import add_task_flags, read_submission
 from covey.cli.terminal import emit
-from covey.client.connection import Connection
 from covey.formats.sources import located
 from covey.model.conditions import has_kind, parse_clauses, with_change
 from covey.model.requests import Accepted
@@ -40,7 +39,7 @@ def perform(args: Namespace) -> int:
     define, submit = read_submission(args, run.setup(), after)
     if clauses:
         submit = replace(submit, tasks=[_waiting(tasks, clauses) for tasks in submit.tasks])
-    with closing(Connection.open(run)) as connection:
+    with closing(open_to_change(run)) as connection:
         accepted = ask(connection, define, submit)
     assert isinstance(accepted, Accepted)
     emit([show_span(accepted.first, accepted.first + sum(each.count for each in submit.tasks))])

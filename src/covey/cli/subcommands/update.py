@@ -10,10 +10,9 @@ examples:
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import ask, ticket
+from covey.cli.exchanges import ask, open_to_change, ticket
 from covey.cli.ids import parse_ids
 from covey.cli.parsing import Parser
-from covey.client.connection import Connection
 from covey.formats.sources import located
 from covey.model.conditions import parse_clauses, parse_time
 from covey.model.errors import InputError
@@ -44,7 +43,7 @@ def perform(args: Namespace) -> int:
         deadline = _time(args.deadline)
     if (change := Change(clauses, begin, deadline, args.held)) == Change():
         raise InputError("nothing to change; give --after, --begin, --deadline, --hold or --release")
-    with closing(Connection.open(RunDir.find(args.dir))) as connection:
+    with closing(open_to_change(RunDir.find(args.dir))) as connection:
         ask(connection, Update(ticket(), spans, change))
     return 0
 
