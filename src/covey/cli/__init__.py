@@ -26,6 +26,7 @@ SUBCOMMANDS = {
     "update": "change what waiting tasks wait for",
     "stop": "stop a live run",
     "pilot": "add, list or cancel a run's pilots",
+    "doctor": "try out a cluster, and say what to change",
     "ticket": "make or revoke a ticket for volunteers",
     "join": "lend this machine to a run, by ticket",
     "space": "use a group's dataspace from a program in any language",
