@@ -1,8 +1,9 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
-from support import is_alive, wait_for
+from support import COVEY, is_alive, wait_for
 
 import covey
 
@@ -54,3 +55,27 @@ def test_a_script_with_no_interpreter_line(ens):
 def test_what_a_command_leaves_in_the_background_ends_with_it(ens):
     pid = int(ens.command("sleep 600 & echo $!").result().stdout)
     wait_for(lambda: not is_alive(pid))
+
+
+def test_a_command_that_always_kills_its_spawner_fails_alone(ens):
+    futures = [ens.command(f"[ {n} != 30 ] || kill -9 $PPID") for n in range(60)]
+    assert [(n, f.exception().cause) for n, f in enumerate(futures) if f.exception()] == [(30, "lost")]
+
+
+def test_more_commands_at_once_than_a_process_may_open_files(workdir):
+    line = [
+        "sh",
+        "-c",
+        'ulimit -n 64; exec "$@"',
+        "sh",
+        *COVEY,
+        "run",
+        "-j",
+        "40",
+        "--array",
+        "1-40",
+        "--",
+        "sleep",
+        "0.2",
+    ]
+    assert subprocess.run(line).returncode == 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import covey as cli
-from support import hold, holders, status_of, tasks_of, wait_for
+from support import hold, holders, run_script, status_of, tasks_of, wait_for
 
 import covey
 
@@ -119,3 +119,21 @@ def test_three_gigabytes_arrive_whole_and_no_heartbeat_is_missed(workdir, monkey
         is_whole = returned == data
         assert is_whole and {node["state"] for node in status_of("run")["nodes"]} == {"up"}
     assert sorted(os.listdir("run/journal")) == ["n1.1", "root.1"] and tasks_of("run")[0]["attempts"] == 1
+
+
+def test_workers_beyond_the_limit_on_open_files_are_refused_with_the_way_out(workdir):
+    printed = run_script("""
+        import resource, time, covey
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with covey.Ensemble(8) as ens:
+            print(*{future.exception() for future in [ens.submit(time.sleep, 0.5) for _ in range(8)]}, sep="\\n")
+    """)
+    assert "None" in printed and "raise `ulimit -Hn`" in printed
+
+
+def test_a_directory_whose_name_is_not_text(workdir):
+    os.mkdir(b"\xff")
+    os.chdir(b"\xff")
+    with covey.Ensemble(1) as ens:
+        assert ens.submit(os.getcwdb).result() == os.getcwdb()
+    assert "is not UTF-8; name another directory" in cli("run", "--", "true", status=2).stderr

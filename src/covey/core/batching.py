@@ -25,8 +25,11 @@ class Batcher:
         """Take the next batch from the queue. A kind of task that has not been timed goes alone."""
         if most == 1:
             return [queue.pop(needs, 1)]
+        head = queue.head(needs)
+        if head.attempt > 1 and head.count == 1:  # The first task of a batch answers for the death of its spawner.
+            return [queue.pop(needs, 1)]
         blocks: list[Block] = []
-        lead = template = queue.head(needs).template
+        lead = template = head.template
         most, seconds = min(most, BATCH_TASKS), _length(lead)
         while True:
             cost = self._costs.get(_kind(template)) or _length(template)

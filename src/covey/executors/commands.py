@@ -14,7 +14,7 @@ from covey.system.channel import Channel
 from covey.system.loop import Loop
 
 _SPAWNERS = 16  # more than this only to keep each within _SLOTS
-_SLOTS = 200  # of four descriptors each, under the common limit of 1,024
+_SLOTS = min(200, os.sysconf("SC_OPEN_MAX") // 5 - 3)  # of four descriptors each
 _decode = msgspec.msgpack.Decoder(Ran | Wrote | Sampled).decode
 
 
@@ -77,4 +77,6 @@ class _Spawner:
     def _abandon(self, status: int) -> None:
         failure = Failure("lost", f"the process that ran it {processes.describe_exit(status)}")
         for slot in self.slots:
+            # Only the loss of a running task is counted, and one that kills its spawner must not be tried for ever.
+            self._post(Ran(slot, time(), [], None, None, "running"))
             self._post(Ran(slot, time(), [time()], None, failure, "over"))

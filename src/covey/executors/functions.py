@@ -1,5 +1,6 @@
 """The function executors: warm pools of processes, of threads, and of MPI worlds."""
 
+import errno
 import os
 from collections.abc import Callable
 from time import time
@@ -12,6 +13,12 @@ from covey.model.tasks import Failure
 from covey.store.rundir import RunDir
 from covey.system.loop import Loop
 from covey.system.processes import python_command, send_signal
+
+
+def _require_descriptors() -> None:
+    """A launcher that has used up its own can neither see its processes nor end them."""
+    if len(os.listdir("/proc/self/fd")) + 32 > (most := os.sysconf("SC_OPEN_MAX")):
+        raise OSError(errno.EMFILE, f"each takes 10 of the {most} files that may be open; raise `ulimit -Hn`")
 
 
 class Functions:
@@ -45,9 +52,11 @@ class Functions:
             self._withdraw(lane)
         else:
             try:
+                _require_descriptors()
                 lane = self._branch(order, key) if threads else self._spawn(order, key, env, None)
             except OSError as error:
-                failure = Failure("crash", f"cannot start a worker: {error.filename or ''}: {error.strerror}")
+                where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+                failure = Failure("crash", f"cannot start a worker: {where}{error.strerror}")
                 self._post(Ran(order.slot, time(), [time()], None, failure, "over"))
                 return
         self._busy[order.slot] = lane

@@ -23,6 +23,7 @@ from covey.executors.slate import (
     Slate,
     Stopped,
     Stuck,
+    open_slate,
     task_at,
 )
 from covey.model.records import Usage
@@ -122,7 +123,7 @@ class Lane:
         self.process, self.key = process, key
         process.lanes.append(self)
         orders, reports = os.pipe(), os.pipe()
-        self._theirs = [orders[0], reports[1], os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)]
+        self._theirs = [orders[0], reports[1], open_slate()]
         self.files = [shared_path(fd) for fd in self._theirs]
         self.slate = Slate(self._theirs[2])
         self.channel = Channel(process.loop, reports[0], orders[1], self._on_report, lambda: None)

@@ -15,7 +15,7 @@ from typing import Any
 from covey.executors import calls
 from covey.executors.environment import share_of
 from covey.executors.relay import MARK
-from covey.executors.slate import DATA, FINISHED, Batch, Ready, Stopped, Stuck
+from covey.executors.slate import DATA, FINISHED, Batch, Ready, Stopped, Stuck, open_slate
 from covey.executors.worker import Lane, Worker, decode_order
 from covey.model.records import GATHERED, Usage
 from covey.model.tasks import Block, Failure
@@ -52,7 +52,7 @@ class _Rank(Lane):
         self._in_task.acquire()
         *files, stdout, stderr = files
         if self._is_far:
-            files = [os.devnull, os.devnull, f"/proc/self/fd/{os.memfd_create('slate')}"]
+            files = [os.devnull, os.devnull, f"/proc/self/fd/{open_slate()}"]
             self._streams = os.dup(1), os.dup(2)  # A task may redirect its own.
         else:  # mpiexec would forward output late, after the result.
             for number, path in ((1, stdout), (2, stderr)):

@@ -37,6 +37,10 @@ FULL = DATA + (512 << 10)
 _SIZE = FULL + limits.INLINE_BYTES
 
 
+def open_slate() -> int:
+    return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+
+
 class Slate:
     def __init__(self, fd: int) -> None:
         os.ftruncate(fd, _SIZE)

@@ -69,6 +69,7 @@ class RunDir:
     def create(cls, path: str | os.PathLike[str] | None, setup: Setup) -> "RunDir":
         """With no path, the next free number under .covey."""
         try:
+            os.path.abspath(path or HOME).encode()
             run = cls(_new_folder(HOME) if path is None else path)
             os.makedirs(run.path, mode=0o700, exist_ok=True)
             if os.path.exists(run / "run.json"):
@@ -83,6 +84,8 @@ class RunDir:
             run.save_setup(setup)
         except OSError as error:
             raise InputError(f"cannot make the run directory {error.filename or path}: {error.strerror}") from None
+        except UnicodeEncodeError as error:
+            raise InputError(f"the path {error.object!r} is not UTF-8; name another directory for the run") from None
         return run
 
     @classmethod
