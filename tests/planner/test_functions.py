@@ -98,7 +98,7 @@ def test_bad_files_are_refused_at_once(ens, options, message):
 
 def test_two_unfinished_tasks_cannot_write_one_file(ens):
     ens.options(outputs="f").command("sleep 100")
-    with pytest.raises(InputError, match='"./f" is an output of task 1 too'):
+    with pytest.raises(InputError, match=r'"\./f" is an output of task 1 too'):
         ens.options(outputs="./f").command("true")
 
 

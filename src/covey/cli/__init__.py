@@ -5,6 +5,7 @@ A subcommand is a line in SUBCOMMANDS and a module of that name in `subcommands`
 Start-up counts in every short run, so only the module that was asked for is imported.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -58,6 +59,7 @@ version."""
 
 
 def main() -> int:
+    gc.set_threshold(100_000)  # Imports and input make many objects, and little garbage.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     # If a standard stream is closed, the line to the root would take its number, and get what was meant for it.
@@ -77,6 +79,8 @@ def main() -> int:
     except OSError as error:
         say(f"covey: {error}")
         return 2
+    finally:
+        gc.freeze()  # Or Python would search them all on its way out.
 
 
 def _dispatch(name: str | None = None, *words: str) -> int:

@@ -137,8 +137,8 @@ def _cluster(args: Namespace, nodes: list[Capacity], setup: Setup) -> Cluster:
     if depth == 0 and len(nodes) > 1:
         raise InputError(f"depth 0 is one launcher alone, and there are {len(nodes)} nodes; leave the depth out")
     with located("--total-resources"):
-        given = parse_resources(parse_pairs(split_commas(args.total_resources or [])))
-        totals = setup.total_resources | dict(given)
+        named = parse_resources(parse_pairs(split_commas(args.total_resources or [])))
+        totals = setup.total_resources | dict(named)
     delay = _flag(args, "delay", lambda text: 0.0 if text == "0" else parse_duration(text), 0.0)
     cpus = _flag(args, "cpus", lambda text: parse_count(text, 1, limits.CORES), None)
     return Cluster(nodes, depth, tuple(totals.items()), speeds, delay, cpus)

@@ -112,7 +112,7 @@ def _licences(options: Options, desk: "Desk") -> list[tuple[str, int]]:
     for item in filter(None, options.get("licenses", "").split(",")):
         if not (match := re.fullmatch(r"([^:*]+)(?:[:*]([0-9]{1,9}))?", item)):
             raise options.error("licenses", f'Invalid license specification "{item}": expected NAME[:COUNT]')
-        if match[1] in desk.setup.resources:
+        if match[1] in desk.setup.total_resources:
             found.append((match[1], int(match[2] or 1)))
         else:
             desk.notify(f"the licence {match[1]} is not counted, since --total-resources does not name it")
