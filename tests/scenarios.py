@@ -53,7 +53,9 @@ def _play(folder, name):
 
 
 def _general(text, place):
-    """Without ids, hosts, paths and the user's name."""
+    """Without ids, hosts, paths, dates, the user's name, and a complaint that a race in Slurm can leave."""
+    text = re.sub(r"slurmstepd-n\d", "slurmstepd", re.sub(r".*_handle_signal_container.*\n", "", text))
+    text = re.sub(r"\d{4}-\d\d-\d\dT[\d:]{8}", "DATE", text)
     text = re.sub(r"(?<![1-9])7\d{4}(?!\d)", "ID", text.replace(str(place), "DIR"))
     text = re.sub(r"((?<![-\w])|(?<=ID-))n(\d\b|\[[\d,-]+\])", "HOST", text)
     return re.sub(rf" *\b{re.escape(place.owner()[:8])}\w*", " USER", text)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -137,8 +138,13 @@ class Starter:
             stack.callback(os.umask, os.umask(job.umask))
             fds = [self._open(stack, source, os.O_RDONLY), self._open(stack, output, writing)]
             fds.append(fds[1] if errors in (b"", output) else self._open(stack, errors, writing))
-            self._errors = errors or output
-            return processes.spawn(words[0], words, env, processes.descriptors(*fds))
+            self._errors, self._id, self._began = errors or output, id, time.monotonic()
+            try:
+                return processes.spawn(words[0], words, env, processes.descriptors(*fds))
+            except OSError as error:
+                cause = f"bad interpreter: {error.strerror}"
+                os.write(fds[2], f"slurmstepd: error: execve(): {cause}\n".encode())
+                raise OSError(error.errno, cause, job.name) from None
 
     def _open(self, stack: ExitStack, path: bytes, flags: int) -> int:
         try:
@@ -148,6 +154,15 @@ class Starter:
         stack.callback(os.close, fd)
         os.set_blocking(fd, True)
         return fd
+
+    def note_cancellation(self, cwd: bytes, limit: float | None) -> None:
+        """People search their jobs' files for Slurm's words. The launcher's clock has started a little earlier."""
+        cause = b" DUE TO TIME LIMIT" if limit and time.monotonic() - self._began > limit - 5 else b""
+        facts = self._id, self._env[b"SLURMD_NODENAME"], time.strftime("%Y-%m-%dT%H:%M:%S").encode(), cause
+        with suppress(OSError), ExitStack() as stack:
+            fd = self._open(stack, os.path.join(cwd, self._errors), os.O_WRONLY | os.O_APPEND)
+            os.set_blocking(fd, False)
+            os.write(fd, b"slurmstepd: error: *** JOB %d ON %b CANCELLED AT %b%b ***\n" % facts)
 
     def last_words(self, cwd: bytes) -> bytes:
         """The end of the error file of the task that was started last."""
@@ -162,7 +177,8 @@ class Starter:
 
 def _of_script(job: Job, seat: Seat) -> Env:
     env = dict.fromkeys((b"SLURM_PROCID", b"SLURM_LOCALID", b"SLURM_NODEID", b"SLURM_GTIDS"), b"0")
-    env |= dict.fromkeys((b"SLURMD_NODENAME", b"HOSTNAME"), seat.name.encode())
+    env |= dict.fromkeys((b"SLURMD_NODENAME", b"HOSTNAME", b"SLURM_TOPOLOGY_ADDR"), seat.name.encode())
+    env |= {b"SLURM_TOPOLOGY_ADDR_PATTERN": b"node", b"SLURM_PRIO_PROCESS": b"0"}
     env |= {b"ENVIRONMENT": b"BATCH", b"SLURM_CPUS_ON_NODE": b"%d" % seat.member.cores}
     if gpus := seat.member.gpus:
         env |= {b"SLURM_GPUS_ON_NODE": b"%d" % len(gpus), b"SLURM_JOB_GPUS": ",".join(gpus).encode()}

@@ -220,7 +220,7 @@ class _Batch:
         )
         self._start = self._ends[-1] if self._ends else self._start
         self._ends, self._values, self._usage = [], [], [None]
-        if self._block.template.needs.memory:
+        if self._block.template.needs.memory and not self._starter:  # By default, Slurm only books memory too.
             self._sample()
 
     def _sample(self) -> None:
@@ -235,6 +235,8 @@ class _Batch:
 
     def kill(self) -> None:
         self._killed = True
+        if self._starter:
+            self._starter.note_cancellation(self._cwd, self._block.template.timeout)
         marker = (b"COVEY_COPY=%d" if self._block.template.origin else b"COVEY_TASK_ID=%d") % self._id
         processes.Termination(self._spawner.loop, self._pid, marker, self._on_killed)
 

@@ -64,6 +64,7 @@ async def allocate(
         id = await submit(desk, call, parts, job, [desk.folder / "hold"], call.env)
     finally:
         desk.allocating -= 1
+    desk.stalls.awaited(id)
     granted = desk.claims[id] = asyncio.Future[Hall]()
     ended = asyncio.ensure_future(desk.wait([(id, id + 1)]))
     patience = max(int(options["immediate"] or 1), 2 * _MOMENT) if "immediate" in options else None

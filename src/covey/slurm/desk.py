@@ -7,7 +7,6 @@ import socket
 import struct
 import sys
 import threading
-import time
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from importlib import import_module
 from covey.client.connection import Connection
 from covey.model import requests as r
 from covey.model.errors import InputError, RunError
-from covey.model.messages import KILL, Mark, Signal
+from covey.model.messages import Signal
 from covey.model.nodes import BOUNDLESS, ROOT, Capacity
 from covey.model.ranges import merge_spans
 from covey.model.tasks import Context, Span, Tasks
@@ -25,14 +24,13 @@ from covey.sites.pilots import offer_of
 from covey.slurm.calls import Call, read_message
 from covey.slurm.errors import SlurmError, Usage
 from covey.slurm.folder import Folder
-from covey.slurm.ledger import NEVER, Ledger, Row
+from covey.slurm.ledger import Ledger
 from covey.slurm.shapes import Cluster
+from covey.slurm.stalls import Stalls
 from covey.slurm.steps import Hall
 from covey.store.rundir import RunDir
 
 _TICK = 0.25
-_SETTLED = 3.0  # seconds without change, after which the jobs that wait are not about to start
-_FUTILE = 10.0  # seconds for which a script may poll for jobs that can never start
 
 
 class Desk:
@@ -52,8 +50,7 @@ class Desk:
         self._calls: set[asyncio.Task[None] | None] = set()
         self._closed = asyncio.Event()
         self._public = False
-        self._stillness: tuple[object, float] = None, 0.0
-        self._polls: tuple[object, float, int] = None, 0.0, 0
+        self.stalls = Stalls(self)
 
     # The root.
 
@@ -135,20 +132,6 @@ class Desk:
         names = {node.name if pretended else node.host or os.uname().nodename: node.name for node in nodes}
         return Cluster(own, names, pretended)
 
-    def polled(self, call: Call, rows: list[Row]) -> None:
-        """A script that keeps asking after jobs which can never start, while nothing else runs, would never end."""
-        doomed = [span for row in rows if row.reason == NEVER for span in row.spans]
-        caller = presence.id if (presence := call.presence) else 0
-        if not doomed or not all(row.reason.startswith("Dep") or row.id == caller for row in self.ledger.rows()):
-            return
-        state, now = (doomed, self.ledger.history.next_id), time.monotonic()
-        self._polls = (state, self._polls[1], self._polls[2] + 1) if state == self._polls[0] else (state, now, 1)
-        if self._polls[2] > 2 and now > self._polls[1] + _FUTILE:
-            for row in rows:
-                if row.reason == NEVER:
-                    self.notify(f"job {row.id} is cancelled: it can never start, and a script keeps waiting for it")
-            self.send(Mark(doomed, KILL))
-
     # Serving.
 
     async def serve(self) -> None:
@@ -209,20 +192,7 @@ class Desk:
         for id, hall in list(self.halls.items()):
             if hall.attempt != self.ledger.attempt(id):
                 self.halls.pop(id).close()
-        if not self.driving and (idle := [hall for hall in self.halls.values() if hall.is_idle]):
-            self._release(idle)
-
-    def _release(self, idle: list[Hall]) -> None:
-        """Reservations that nobody is left to use would keep the run from ending."""
-        others = [row for row in self.ledger.rows() if row.id not in {hall.id for hall in idle}]
-        state, now = (self.ledger.history.next_id, self.ledger.history.ended.size), time.monotonic()
-        if state != self._stillness[0] or any(row.state == "RUNNING" or row.reason == "BeginTime" for row in others):
-            self._stillness = state, now
-        if not others or now > self._stillness[1] + _SETTLED:
-            for hall in idle:
-                self.notify(f"reservation {hall.id} is released, since nothing is left that could use it")
-                self.ledger.released.add(hall.id)
-                hall.close()
+        self.stalls.resolve()
 
 
 def main() -> None:

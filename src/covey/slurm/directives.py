@@ -33,7 +33,7 @@ def check_script(name: str, data: bytes) -> None:
 def read_directives(name: str, text: str) -> list[list[Word]]:
     """Those of each part of the job."""
     parts: list[list[Word]] = [[]]
-    for word, where in [item for line in _lines(name, text, "#SBATCH") for item in line]:
+    for word, where in [item for line in _lines(name, text, "#SBATCH", "#SLURM") for item in line]:
         if word.lower() in ("hetjob", "packjob"):
             parts.append([])
         else:
@@ -64,9 +64,9 @@ def _pbs_resource(item: str, where: str) -> str:
     raise SlurmError(f"covey does not support #PBS -l {key}; use --ignore-pbs", 1, where)
 
 
-def _lines(name: str, text: str, prefix: str) -> Iterator[list[Word]]:
+def _lines(name: str, text: str, *prefixes: str) -> Iterator[list[Word]]:
     for number, line in enumerate(text.split("\n"), 1):
-        if line.startswith(prefix):
+        if prefix := next(filter(line.startswith, prefixes), None):
             yield [(word, f"{name}:{number}") for word in _words(line[len(prefix) :], f"{name}:{number}")]
         elif line.strip()[:1] not in ("", "#"):
             return

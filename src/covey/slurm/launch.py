@@ -103,5 +103,7 @@ def _launches(line: Line, plan: dict[str, Any]) -> list[_Launch]:
     if others := [host for host in hosts if host != here]:
         if not allocation:
             raise OSError(f"cannot reach {others[0]} from outside that job; use salloc --no-shell to hold the nodes")
-        launches += [(*each, False) for each in systems.launch(allocation, others, [*crew, "host"])]
+        for command, own in systems.launch(allocation, others, [*crew, "host"]):
+            # A crew binds its tasks itself. Where Slurm cannot bind, it would say so in the job's output.
+            launches.append(([word for word in command if word != "--cpu-bind=none"], own, False))
     return launches

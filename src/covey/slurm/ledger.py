@@ -75,6 +75,7 @@ class Ledger:
         self.history = self.chronicle.history
         self.present: dict[int, Presence] = {}  # jobs that have called, perhaps before the journal says that they run
         self.released: set[int] = set()  # reservations, which end as tasks that have succeeded
+        self.labels: dict[int, dict[str, str]] = {}  # names and comments that `scontrol update` has given
         self._entries: dict[int, Entry | None] = {}
         self._teams: dict[int, tuple[Member, ...]] = {}
         self._read = 0
@@ -194,6 +195,8 @@ class Ledger:
         [(_, _, (block, _))] = self.history.submitted.get(id, id + 1)
         task = next(self.chronicle.archive.rows(id, id + 1, live=False))
         state, status = ("CANCELLED", (0, 0)) if id in self.released else outcome(failure)
+        if state == "CANCELLED" and task.start and entry.job.kind == "batch":
+            status = 0, 15
         reason = _REASONS.get(state, "None")
         return Row(
             entry, [(id, id + 1)], block.template, state, reason, task.start, task.end, status, task.attempts or 1

@@ -76,7 +76,10 @@ class Facts:
         self._ledger, self.row, self._job = ledger, row, row.entry.job
         self._part = self._job.parts[row.part]
         self.id, self.array_id, self.state, self.code = row.id, row.entry.first, row.state, STATES[row.state]
-        self.name, self.reason, self.restarts = os.fsdecode(self._job.name), row.reason, row.attempt - 1
+        self.reason, self.restarts = row.reason, row.attempt - 1
+        labels = ledger.labels.get(row.id, {})
+        self.name = labels.get("name", os.fsdecode(self._job.name))
+        self.comment = labels.get("comment", os.fsdecode(self._job.comment)) or _NULL
         self.user, self.uid, self.is_batch = user_name(), os.getuid(), int(self._job.kind == "batch")
         self.cpus_per_task, self.nice = self._part.cpus_per_task, -int(row.template.priority)
         self.priority = 0 if row.when.held else max(1, (1 << 31) - row.id - self.nice)
@@ -120,10 +123,6 @@ class Facts:
     @property
     def command(self) -> str:
         return os.fsdecode(self._job.command) or _NULL
-
-    @property
-    def comment(self) -> str:
-        return os.fsdecode(self._job.comment) or _NULL
 
     # What it has.
 

@@ -62,13 +62,12 @@ class Grammar:
                     (self._short if len(each) == 1 else self._long)[each] = option
 
     def noted(self, options: Options) -> list[str]:
-        return [name for name in options if name not in self._long or self._long[name].effect == "noted"]
+        return [name.lstrip("-") for name in options if name[0] == "-" or self._long[name].effect == "noted"]
 
     def wants_value(self, word: str) -> bool:
         """Whether the word after this one belongs to it."""
         if word.startswith("--"):
-            fitting = [option for name, option in self._long.items() if name.startswith(word[2:])]
-            option = self._long.get(word[2:]) or next(iter(fitting), None)
+            option = self._long.get(word[2:]) or next(iter(self._fitting(word[2:])), None)
             return option is not None and option.value == "="
         valued = (at for at, letter in enumerate(word) if letter in self._short and self._short[letter].value)
         return next(valued, 0) == len(word) - 1 and word[-1] in self._short and self._short[word[-1]].value == "="
@@ -86,7 +85,7 @@ class Grammar:
                     break
             elif word[:2] == "--":
                 name, equals, value = word[2:].partition("=")
-                option = self._find(name, where, name in ignored)
+                option = self._find(name, where, ignored)
                 if equals and not option.value:
                     raise SlurmError(f"option '--{option.name}' doesn't allow an argument", self._status, where)
                 self._take(options, option, value if equals else None, rest, where)
@@ -94,7 +93,7 @@ class Grammar:
                 for at, letter in enumerate(word[1:], 2):
                     if letter not in self._short:
                         raise SlurmError(f"invalid option -- '{letter}'", self._status, where)
-                    option = self._short[letter]
+                    option = _unless(ignored, self._short[letter])
                     self._take(options, option, word[at:] or None if option.value else None, rest, where)
                     if option.value:
                         break
@@ -112,14 +111,15 @@ class Grammar:
             self._take(options, option, value if option.value == "=" else None, iter(()), variable)
         return options
 
-    def _find(self, name: str, where: str, ignored: bool) -> Option:
-        if ignored:
-            return self._long.get(name, Option(name, "?", ""))._replace(effect="noted")
-        if name in self._long:
-            return self._long[name]
-        fitting = {option for each, option in self._long.items() if each.startswith(name)}
+    def _fitting(self, start: str) -> set[Option]:
+        return {option for name, option in self._long.items() if name.startswith(start) and name not in _IN_FULL}
+
+    def _find(self, name: str, where: str, ignored: list[str]) -> Option:
+        if name in self._long or name in ignored:
+            return _unless(ignored, self._long.get(name, Option(name, "?", "noted")))
+        fitting = self._fitting(name)
         if len(fitting) == 1:
-            return fitting.pop()
+            return _unless(ignored, fitting.pop())
         if fitting:
             names = " ".join(sorted(f"'--{option.name}'" for option in fitting))
             raise SlurmError(f"option '--{name}' is ambiguous; possibilities: {names}", self._status, where)
@@ -144,11 +144,16 @@ class Grammar:
             try:
                 check(value)
             except (ValueError, OverflowError) as error:
-                status = 1 if check is values.parse_count or name == "gres" else 255
+                status = 1 if check is values.parse_count or name in ("gres", "hint") else 255
                 raise SlurmError(f'Invalid --{name} specification "{value}": {error}', status, where) from None
         for opposite in _OPPOSITES.get(name, ()):
             options.pop(opposite, None)
         options.put(name, value or "", where)
+
+
+def _unless(ignored: list[str], option: Option) -> Option:
+    """One that is to be ignored gets a name that nothing looks for."""
+    return Option(f"-{option.name}", option.value, "noted") if option.name in ignored else option
 
 
 def typed(words: Iterable[str]) -> list[Word]:
@@ -163,6 +168,16 @@ def _one_of(pattern: str, expected: str) -> Callable[[str], object]:
     return check
 
 
+_FOREIGN = """
+    extra= tres-bind= segment= stepmgr oom-kill-step? disable-dcgm disable-perfparanoid disable-turbomode gpu_cmode=
+    gpu-power= perf? ear= ear-policy= ear-verbose= nvmps project= module=
+"""
+"""Options of later versions, and of sites' plug-ins."""
+
+_IN_FULL = {word.rstrip("=?") for word in _FOREIGN.split()} | {"image", "uenv", "container-image", "container-mounts"}
+"""These must not make an abbreviation ambiguous that Slurm takes."""
+
+_MAIL = "none|begin|end|fail|requeue|all|invalid_depend|stage_out|time_limit(_[589]0)?|array_tasks"
 MEMORY = frozenset({"mem", "mem-per-cpu", "mem-per-gpu"})
 _OPPOSITES = {"requeue": ["no-requeue"], "no-requeue": ["requeue"], "oversubscribe": ["exclusive"]}
 _CHECKS: dict[str, Callable[[str], object]] = {
@@ -180,6 +195,10 @@ _CHECKS: dict[str, Callable[[str], object]] = {
     "immediate": _one_of(r"[0-9]{1,9}", "seconds"),
     "open-mode": _one_of(r"[at].*", "append or truncate"),
     "exclusive": _one_of(r"user|mcs|topo|exclusive", "user, mcs or nothing"),
+    "mail-type": _one_of(rf"(.*,)?({_MAIL})(,.*)?", "BEGIN, END, FAIL, ALL or NONE"),
+    "hint": _one_of(
+        r"((compute_bound|memory_bound|(no)?multithread),?)+", "compute_bound, memory_bound or multithread"
+    ),
     "kill-on-invalid-dep": _one_of(r"yes|no", "yes or no"),
     "distribution": _one_of(r"(block|cyclic|\*|plane=[1-9][0-9]*)([:,].*)?|(no)?pack", "block, cyclic or plane=SIZE"),
 }
@@ -196,14 +215,12 @@ _JOB = """
     comment= Q,quiet v,verbose
 """
 _STREAMS = "i,input= o,output= e,error= open-mode= export="
-_NOTED = """
+_NOTED = f"""
     A,account= p,partition= q,qos= C,constraint= prefer= cluster-constraint= cluster,M,clusters= reservation= wckey=
     mail-type= mail-user= mcs-label= acctg-freq= profile= power= priority= reboot delay-boot= k,no-kill? contiguous
     switches= network= tmp= hint= threads-per-core= cores-per-socket= sockets-per-node= ntasks-per-core=
     ntasks-per-socket= B,extra-node-info= S,core-spec= thread-spec= cpu-freq= gpu-freq= gpu-bind= mem-bind= gres-flags=
-    s,oversubscribe propagate? wait-all-nodes= get-user-env? x11? extra= tres-bind= segment= stepmgr oom-kill-step?
-    disable-dcgm disable-perfparanoid disable-turbomode gpu_cmode= gpu-power= perf? ear= ear-policy= ear-verbose=
-    nvmps project= module=
+    s,oversubscribe propagate? wait-all-nodes= get-user-env? x11? {_FOREIGN}
 """
 _REFUSED = """
     bb= bbf= container= container-image= container-mounts= image= uenv= uid= gid= F,nodefile= gpus-per-socket=

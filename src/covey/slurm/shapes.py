@@ -14,6 +14,7 @@ from covey.model.tasks import GPU, Needs
 from covey.model.teams import count_slots, why_unfit
 from covey.sites.hosts import expand
 from covey.slurm import values
+from covey.slurm.calls import user_name
 from covey.slurm.errors import SlurmError
 from covey.slurm.options import MEMORY, Options
 
@@ -195,7 +196,8 @@ def _lay_out(ask: Ask, node: Capacity) -> list[Needs]:
 
 def _part(ask: Ask, seats: list[Needs]) -> Part:
     options = ask.options
-    variables = {variable: options[name] for name, variable in _REPEATED.items() if name in options}
+    variables = {"SLURM_JOB_ACCOUNT": user_name(), "SLURM_JOB_QOS": "normal"}
+    variables |= {variable: options[name] for name, variable in _REPEATED.items() if name in options}
     variables |= {
         variable: str(values.parse_memory(options[name])) for name, variable in _SIZES.items() if name in options
     }

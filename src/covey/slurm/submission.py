@@ -79,22 +79,25 @@ async def submit(
         tasks = Tasks(template, len(indices) or 1, index=(array.least, array.step) if array else None)
     else:
         tasks = Tasks(template, array.count, [pack_values([b"%d" % i, b"%d" % at]) for at, i in enumerate(indices)])
-    return await desk.submit(context, tasks)
+    id = await desk.submit(context, tasks)
+    if parent := call.presence:
+        desk.stalls.parents[id] = parent.id
+    return id
 
 
 def _variables(call: Call) -> tuple[tuple[bytes, bytes], ...]:
     found = {"SUBMIT_DIR": call.cwd, "SUBMIT_HOST": call.host, "CLUSTER_NAME": "covey", "JOB_USER": user_name()}
-    found |= {"JOB_UID": str(os.getuid()), "JOB_GID": str(os.getgid())}
+    found |= {"JOB_UID": str(os.getuid()), "JOB_GID": str(os.getgid()), "NODE_ALIASES": "(null)"}
     return tuple((f"SLURM_{name}".encode(), os.fsencode(value)) for name, value in found.items())
 
 
 def _array(options: Options, parts: int) -> tuple[Sequence[int], Array | None]:
-    if "array" not in options:
+    if not options.get("array"):
         return (), None
     from covey.formats.arrays import parse_array
 
     try:
-        ranges, throttle = parse_array(options["array"])
+        ranges, throttle = parse_array(options["array"].rstrip(",%"))
         if parts > 1:
             raise InputError("a heterogeneous job cannot be an array")
         if len(ranges) > 1 and sum(map(len, ranges)) > limits.LISTED_TASKS:
@@ -129,7 +132,7 @@ def _times(options: Options) -> tuple[float, float]:
 
 def read_dependency(options: Options, ledger: Ledger, indices: Sequence[int]) -> Clauses:
     """`indices` are those of the array that is to wait."""
-    text = options.get("dependency", "")
+    text = options.get("dependency", "").lower().replace("afterburstbuffer", "afterany")
     if text in ("", "0"):
         return ()
     ledger.refresh()
@@ -151,7 +154,7 @@ def read_dependency(options: Options, ledger: Ledger, indices: Sequence[int]) ->
 
     try:
         # With both separators, Slurm needs any one condition.
-        clauses = parse_clauses(text.lower().replace(",", "?") if "?" in text else text.lower(), lookup, "afterany")
+        clauses = parse_clauses(text.replace(",", "?") if "?" in text else text, lookup, "afterany")
     except (InputError, SlurmError) as error:
         raise options.error("dependency", f"Job dependency problem: {error}") from None
     return tuple(tuple(map(paired, clause)) for clause in clauses)

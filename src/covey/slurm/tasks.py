@@ -30,6 +30,8 @@ def step_variables(hall: Hall, step: Step, options: Options, inside: bool) -> di
     own = {"STEP_ID": step.number, "STEPID": step.number, "STEP_NODELIST": step.nodes, "STEP_NUM_NODES": len(counts)}
     own |= {"STEP_NUM_TASKS": sum(counts), "STEP_TASKS_PER_NODE": show_counts(counts)}
     own |= {"TASKS_PER_NODE": show_counts(counts), "UMASK": f"{step.call.umask:04o}"}
+    near = all(each.room.seat.member.host == step.call.host for each in step.slices)
+    own |= dict.fromkeys(("LAUNCH_NODE_IPADDR", "SRUN_COMM_HOST"), "127.0.0.1" if near else step.call.host)
     if "preserve-env" not in options:
         own |= {"NTASKS": sum(counts), "NPROCS": sum(counts), "NNODES": len(counts)}
     if len(hall.seats) > 1:
@@ -51,7 +53,7 @@ def make_tasks(hall: Hall, step: Step, parts: Sequence[tuple[Ask, list[str], lis
             seat, ranks = each.room.seat, [offset + rank for rank in each.ranks]
             member, cores = seat.member, len(each.cores)
             env = {"SLURM_NODEID": str(node), "SLURMD_NODENAME": seat.name, "SLURM_CPUS_ON_NODE": str(cores)}
-            env["SLURM_GTIDS"] = ",".join(map(str, ranks))
+            env |= {"SLURM_GTIDS": ",".join(map(str, ranks)), "SLURM_TOPOLOGY_ADDR": seat.name}
             if ask.cpus and len(parts) > 1:
                 env["SLURM_CPUS_PER_TASK"] = str(ask.cpus)
             if each.gpus:

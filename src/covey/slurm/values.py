@@ -41,6 +41,7 @@ def parse_limit(text: str) -> int:
     if text.lower() in ("infinite", "unlimited", "-1"):
         return 0
     expected = "minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S"
+    text += "0" * text.endswith("-")
     days, clock = _match(r"(?:(\d{1,5})-)?(\d{1,9}(?::\d{1,9}){0,2})", text, expected).groups()
     numbers = list(map(int, clock.split(":")))
     units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)

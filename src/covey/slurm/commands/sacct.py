@@ -40,7 +40,7 @@ async def perform(desk: "Desk", call: Call) -> int:
     words = values.split_list(options.get("jobs", ""))
     spans = merge_spans(span for word in words for span in ledger.select(word.partition(".")[0]))
     rows = sorted(chosen(ledger, ledger.rows(spans if words else None, ended=True), options), key=lambda row: row.id)
-    desk.polled(call, rows)
+    desk.stalls.polled(call, rows)
     plain = bool(options.keys() & {"parsable", "parsable2"})
     lines = [[name for name, _, _ in columns]] + [["-" * abs(width) for _, _, width in columns]] * (not plain)
     lines = [] if "noheader" in options else lines

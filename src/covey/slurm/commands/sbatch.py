@@ -39,7 +39,7 @@ async def perform(desk: "Desk", call: Call) -> int:
     parts = _merge(call, given, name, os.fsdecode(script) if "wrap" not in given[0] else "")
     options = parts[0]
     desk.note([option for part in parts for option in SBATCH.noted(part)])
-    default = "slurm-%A_%a.out" if "array" in options else "slurm-%j.out"
+    default = "slurm-%A_%a.out" if options.get("array") else "slurm-%j.out"
     streams = (options.get("input", "none"), options.get("output") or default, options.get("error", ""))
     source, output, errors = (os.fsencode(os.devnull if each.lower() == "none" else each) for each in streams)
     repeated = {"SLURM_EXPORT_ENV": options.get("export"), "SLURM_OPEN_MODE": options.get("open-mode", "")[:1].lower()}
@@ -107,6 +107,7 @@ async def _wait(desk: "Desk", id: int) -> int:
     """The highest status of the job's elements. One that a signal has ended has 1."""
     desk.ledger.refresh()
     [span] = desk.ledger.select(str(id))
+    desk.stalls.awaited(id)
     await desk.wait([span])
     failures = (record.failure for _, _, record in desk.ledger.history.ended.get(*span) if record.failure)
     return max((outcome(failure)[1][0] or 1 for failure in failures), default=0)

@@ -1,6 +1,7 @@
 import time
 from typing import TYPE_CHECKING
 
+from covey.model.commands import words_of
 from covey.model.messages import INTERRUPT
 from covey.model.ranges import merge_spans
 from covey.model.requests import Update
@@ -37,6 +38,7 @@ StdErr={f.errors}
 StdIn={f.input}
 StdOut={f.output}"""
 _KEYS = {"dependency": "dependency", "starttime": "begin", "eligibletime": "begin", "deadline": "deadline"}
+_KEYS |= {"jobname": "name", "name": "name", "comment": "comment"}
 _NOTED = ("partition", "account", "qos", "mailtype", "mailuser", "features", "reservationname", "wckey")
 
 
@@ -51,7 +53,7 @@ async def perform(desk: "Desk", call: Call) -> int:
         case "update":
             await _update(desk, words)
         case "hold" | "uhold" | "release":
-            spans = _jobs(desk, words)
+            spans = _live_jobs(desk, words)
             if waiting := [span for row in desk.ledger.rows(spans) if row.state == "PENDING" for span in row.spans]:
                 await desk.ask(lambda ticket: Update(ticket, waiting, Change(held=verb.lower() != "release")))
         case "requeue":
@@ -59,11 +61,17 @@ async def perform(desk: "Desk", call: Call) -> int:
             if not rows or any(row.entry.job.kind != "batch" for row in rows):
                 raise SlurmError("covey can requeue only a batch job that has not ended")
             await desk.signal([row.id for row in rows if row.state == "RUNNING"], INTERRUPT)
+        case "write" if len(words) in (2, 3) and words[0] == "batch_script":
+            entry = desk.ledger.entry(_jobs(desk, words[1:2])[0][0])
+            if not entry or entry.job.kind != "batch" or words[2:] != ["-"]:
+                raise SlurmError("covey writes only the script of a batch job, and only to -")
+            with open(words_of(entry.block.template.work, [])[0], "rb") as file:  # type: ignore[arg-type]
+                call.send("write", 1, file.read())
         case "ping":
             call.print(f"Slurmctld(primary) at {desk.ledger.chronicle.nodes['root'].host} is UP")
         case _:
             raise SlurmError(
-                f'covey does not support "scontrol {verb}"; it has show, update, hold, release and requeue'
+                f'covey does not support "scontrol {verb}"; it has show, update, write, hold, release and requeue'
             )
     return 0
 
@@ -73,6 +81,12 @@ def _jobs(desk: "Desk", words: list[str]) -> list[Span]:
     if not found or not all(found):
         raise SlurmError("Invalid job id specified")
     return merge_spans(span for spans in found for span in spans)
+
+
+def _live_jobs(desk: "Desk", words: list[str]) -> list[Span]:
+    if not desk.ledger.unended(spans := _jobs(desk, words)):
+        raise SlurmError(f"Job has already finished for job {words[0]}")
+    return spans
 
 
 def _show(desk: "Desk", call: Call, what: str, words: list[str], one_line: bool) -> None:
@@ -85,7 +99,7 @@ def _show(desk: "Desk", call: Call, what: str, words: list[str], one_line: bool)
         call.print(compress(sorted(names, key=lambda name: (len(name), name)) if what != "hostlist" else names))
     elif what in ("job", "jobs", "jobid"):
         rows = sorted(desk.ledger.rows(_jobs(desk, words) if words else None, ended=True), key=lambda row: row.id)
-        desk.polled(call, rows)
+        desk.stalls.polled(call, rows)
         gap, end = (" ", "") if one_line else ("\n   ", "\n")
         records = [_JOB.replace("\n", gap).format(f=Facts(desk.ledger, row)) + end for row in each_part(rows)]
         call.print(*records or ["No jobs in the system"])
@@ -102,19 +116,24 @@ async def _update(desk: "Desk", words: list[str]) -> None:
         if equals and key.lower() in ("job", "jobid"):
             ids.append(value)
         elif not equals or not names:
-            raise SlurmError(f"covey does not support updating {key}; it updates Dependency, StartTime and Deadline")
+            others = "Dependency, StartTime, Deadline, Comment and JobName"
+            raise SlurmError(f"covey does not support updating {key}; it updates {others}")
         elif names[0] in _KEYS:
             options.put(_KEYS[names[0]], value, "")
         else:
             desk.note(names[:1])
-    spans, now, times = _jobs(desk, ids), time.time(), {}
+    spans, now, times = _live_jobs(desk, ids), time.time(), {}
     for name in options.keys() & {"begin", "deadline"}:
         try:
             times[name] = values.parse_moment(options[name], now)
         except ValueError as error:
             raise SlurmError(f'Invalid time specification "{options[name]}": {error}') from None
-    if not desk.ledger.unended(spans):
-        raise SlurmError(f"Job has already finished for job {ids[0]}")
+    if labels := {name: options.pop(name) for name in options.keys() & {"name", "comment"}}:
+        rows = list(desk.ledger.rows(spans))
+        if "name" in labels and any(row.state == "PENDING" for row in rows):  # Its files and variables would follow.
+            raise SlurmError("covey does not support updating the JobName of a job that has not started")
+        for row in rows:
+            desk.ledger.labels.setdefault(row.id, {}).update(labels)
     for span in spans if options else ():
         entry = desk.ledger.entry(span[0])
         indices = entry.indices[span[0] - entry.first : span[1] - entry.first] if entry else ()

@@ -81,7 +81,7 @@ async def perform(desk: "Desk", call: Call) -> int:
         options.setdefault("states", "PD")
     ended = bool(set(options.get("states", "R").upper().split(",")) - {"R", "RUNNING", "PD", "PENDING", "CG"})
     rows = list(chosen(ledger, ledger.rows(spans if words else None, ended), options))
-    desk.polled(call, rows)
+    desk.stalls.polled(call, rows)
     listed = [Facts(ledger, row) for row in each_part(each_element(rows) if "array" in options else rows)]
     listed.sort(key=lambda facts: (facts.partition, list(STATES).index(facts.state), facts.row.when.held, facts.row.id))
     for key in reversed(values.split_list(options.get("sort", ""))):

@@ -38,6 +38,9 @@ _SIZES = variables_for("SLURM_", "ntasks ntasks-per-node gpus-per-task", JOB_NUM
 async def perform(desk: "Desk", call: Call) -> int:
     parts = _read(call)
     options = parts[0][0]
+    if options.get("mpi") == "list":
+        call.print("MPI plugin types are...", "\tnone", "\tpmi2", "\tpmix")
+        return 0
     desk.note([option for part, _ in parts for option in SRUN.noted(part)])
     own = call.env.get("SLURM_JOB_ID", call.env.get("SLURM_JOBID", ""))
     if word := options.get("jobid", own):
@@ -69,9 +72,9 @@ def _read(call: Call) -> list[_Part]:
         end = words.index(":") if ":" in words else len(words)
         parts.append((options, words[:end]))
         rest = rest[end:]
-    if not parts[-1][1]:
+    if not parts[-1][1] and options.get("mpi") != "list":
         raise SlurmError("No command given to execute.")
-    return [(options, next(words for _, words in parts[at:] if words)) for at, (options, _) in enumerate(parts)]
+    return [(options, next((words for _, words in parts[at:] if words), [])) for at, (options, _) in enumerate(parts)]
 
 
 def _groups(hall: Hall, options: Options, default: int) -> list[int]:

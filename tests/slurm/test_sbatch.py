@@ -1,0 +1,87 @@
+"""What Slurm has no answer to: covey's messages and exit statuses, and runs that would never end."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import COVEY, covey, lines, processes_of_test, tasks_of, wait_for
+
+from covey.slurm.errors import SlurmError
+from covey.slurm.options import SBATCH, typed
+
+pytestmark = pytest.mark.usefixtures("workdir")
+
+
+def drive(line, *flags, status=0):
+    return covey("sbatch", "--dir", "run", *flags, "--shell", line, status=status)
+
+
+def test_bad_input_is_refused_with_its_line_and_its_name():
+    cases = {
+        "--time=soon": '255 sbatch: error: job.sh:3: Invalid --time specification "soon"',
+        "--job_name=a": "255 sbatch: error: job.sh:3: unrecognized option '--job_name'; did you mean '--job-name'?",
+        "-d afterok:x": "1 sbatch: error: job.sh:3: Job dependency problem",
+        "--container=image": "1 sbatch: error: job.sh:3: covey does not support --container",
+        "--gres=fpga:1": '1 sbatch: error: job.sh:3: Invalid generic resource (gres) specification: covey has "gpu"',
+        "-N3": "1 sbatch: error: job.sh:3: Requested node configuration is not available",
+    }
+    Path("cases").write_text("".join(f"{case}\n" for case in cases))
+    line = r"""while read -r case; do
+        printf '#!/bin/sh\n\n#SBATCH %s\ntouch ran\n' "$case" >job.sh; said=$(sbatch job.sh 2>&1); echo "$? $said"
+    done <cases"""
+    said = drive(line).stdout.splitlines()
+    assert [text[: len(start)] for text, start in zip(said, cases.values(), strict=True)] == list(cases.values())
+    assert "--pilot local:nodes=3" in said[-1] and not os.path.exists("ran")
+
+
+def test_a_script_that_is_refused_gives_sbatchs_status_and_leaves_no_run():
+    Path("job.sh").write_text("#!/bin/sh\n#SBATCH --mem=lots\n")
+    assert "job.sh:2" in covey("sbatch", "--dir", "run", "job.sh", status=255).stderr
+    assert os.listdir() == ["job.sh"]
+
+
+def test_an_option_can_be_named_to_run_without_it():
+    words = typed(["--container=image", "--site-thing=1", "-N", "9"])
+    with pytest.raises(SlurmError, match="COVEY_SBATCH_IGNORE"):
+        SBATCH.read(words, {})
+    options, _ = SBATCH.read(words, {"COVEY_SBATCH_IGNORE": "container,site-thing,nodes"})
+    assert SBATCH.noted(options) == ["container", "site-thing", "nodes"] and "nodes" not in options
+
+
+def test_options_without_meaning_are_noted_once_and_own_flags_mix_with_sbatchs():
+    Path("job.sh").write_text('#!/bin/sh\n#SBATCH -A physics\necho "$@" >>log\n[ $# = 0 ] || sbatch job.sh\n')
+    done = covey("sbatch", "-J", "first", "-j", "1", "--parsable", "--dir", "run", "job.sh", "-j", "a b")
+    assert done.stdout == "1\n" and done.stderr.count("--account has no effect here") == 1
+    assert lines("log") == ["-j a b", ""] and [task["name"] for task in tasks_of("run")] == ["first", "job.sh"]
+
+
+def test_jobs_that_can_never_start_are_reported_and_the_run_ends():
+    line = """sbatch --wrap 'echo no input >&2; exit 3'; sbatch -d afterok:1 --wrap true
+        sbatch -d afterany:2 --wrap true; sbatch --hold --wrap true; salloc --no-shell"""
+    said = drive(line, "-j2", status=1).stderr
+    assert "| no input" in said and "afterok:1 cannot be met" in said and "reservation 5 is released" in said
+    assert [task["cause"] for task in tasks_of("run")] == ["exit", *["dependency"] * 3, None]
+
+
+def test_jobs_that_wait_for_their_own_do_not_deadlock_a_full_machine():
+    Path("waits.sh").write_text("#!/bin/sh\nsbatch --wait --wrap 'echo child >>log'; echo parent >>log\n")
+    Path("polls.sh").write_text(
+        "#!/bin/sh\nid=$(sbatch --parsable --wrap 'echo child >>log')\n"
+        'while [ -n "$(squeue -h -j $id)" ]; do sleep 0.1; done; echo parent >>log\n'
+    )
+    drive("sbatch -H waits.sh; sbatch -H polls.sh; scontrol release 1,2", "-j2")
+    assert lines("log")[0] == "child" and sorted(lines("log")) == ["child"] * 2 + ["parent"] * 2
+
+
+def test_an_interrupted_run_leaves_nothing_and_resumes_with_its_steps():
+    Path("job.sh").write_text("#!/bin/sh\n#SBATCH -a 1-2\nsrun sh -c 'echo in >>log; [ -e go ] || sleep 600'\n")
+    with subprocess.Popen([*COVEY, "sbatch", "--dir", "run", "-j2", "job.sh"]) as owner:
+        wait_for(lambda: len(lines("log")) == 2)
+        owner.send_signal(signal.SIGINT)
+    assert owner.returncode == 130
+    wait_for(lambda: not processes_of_test())
+    Path("go").touch()
+    covey("resume", "--dir", "run")
+    assert len(lines("log")) == 4
