@@ -11,6 +11,7 @@ from covey.executors.environment import ALL_MASKS
 from covey.model.errors import InputError
 from covey.model.tasks import Context, Template
 from covey.system.channel import encode
+from covey.system.processes import PYTHON
 
 # The dictionary behind os.environ, which is compared in a fiftieth of the time that the mapping takes.
 _ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
@@ -44,8 +45,8 @@ def make_context(
     cwd: bytes, env: Mapping[bytes, bytes], path: tuple[bytes, ...] = (), initializer: bytes | None = None
 ) -> Context:
     env = environment(env)
-    key = sha256(encode((cwd, sorted(env.items()), path, initializer))).hexdigest()[:16]
-    return Context(key, cwd, env, path, initializer)
+    key = sha256(encode((cwd, sorted(env.items()), path, initializer, PYTHON))).hexdigest()[:16]
+    return Context(key, cwd, env, path, initializer, PYTHON)
 
 
 class Surroundings:

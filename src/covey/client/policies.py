@@ -14,8 +14,9 @@ from covey.core.router import pulls
 from covey.model.errors import InputError
 from covey.model.records import Choice
 from covey.policies import Learned
-from covey.policies.names import Kind, is_default, resolve
+from covey.policies.names import BUILT_IN, Kind, is_default, resolve
 from covey.store.rundir import RunDir, Setup
+from covey.system.processes import PYTHON
 
 LEVELS = 4
 
@@ -62,9 +63,12 @@ def _choose(kind: Kind, given: object) -> Choice | None:
         path = tuple(os.fsencode(os.path.abspath(entry)) for entry in sys.path)
     levels = given if isinstance(given, list | tuple) else [given]
     names = [each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__) for each in levels]
+    choice = Choice(" / ".join(names), code)
+    if not all(isinstance(each, str) and each in BUILT_IN[kind] for each in levels):
+        choice = replace(choice, path=path, python=PYTHON)
     if kind == "order":
-        return Choice(" / ".join(names), code, path, history=os.fsencode(find_history(policies)))
-    return Choice(" / ".join(names), code, path, pulls=pulls(policies))
+        return replace(choice, history=os.fsencode(find_history(policies)))
+    return replace(choice, pulls=pulls(policies))
 
 
 @contextmanager

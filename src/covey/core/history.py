@@ -29,7 +29,7 @@ from covey.model.records import (
     Updated,
     state_of,
 )
-from covey.model.tasks import Block, Context, Tasks
+from covey.model.tasks import Block, Context, Function, Tasks
 
 
 class Past:
@@ -139,6 +139,11 @@ class History:
                     replace(block.part(a, b), template=template, epoch=record.epoch, attempt=record.attempt),
                     tasks,
                 )
+
+    def functions_to_run(self) -> Iterator[Block]:
+        failed = [(first, end) for first, end, record in self.ended if state_of(record.failure) == "failed"]
+        for span in (*self.ended.gaps(1, self.next_id), *failed):
+            yield from (block for block, _ in self.blocks(*span) if isinstance(block.template.work, Function))
 
     def tally(self, state: RunState) -> Tally:
         counts: Counter[str] = Counter()

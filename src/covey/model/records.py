@@ -49,6 +49,7 @@ class Choice(Struct, frozen=True):
     path: tuple[bytes, ...] = ()  # where the user's modules are found
     history: bytes = b""  # an earlier run's directory, to learn durations from
     pulls: bool = False  # some level pulls
+    python: str = ""  # the version that has pickled them, unless all are built in
 
 
 class Settings(Data):

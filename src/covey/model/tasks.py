@@ -93,6 +93,7 @@ class Context(Data):
     env: dict[bytes, bytes]
     path: tuple[bytes, ...] = ()
     initializer: bytes | None = None
+    python: str = ""  # the version that has pickled its functions
 
 
 Kind = Literal["after", "afterany", "afterok", "afternotok", "aftercorr", "singleton"]

@@ -18,11 +18,14 @@ from covey.model.errors import InputError, RunError
 from covey.model.nodes import ROOT, Node, Plan
 from covey.model.records import Choice, Finished, Settings
 from covey.store.rundir import RunDir
+from covey.system.processes import PYTHON
 
 
 def unpickle(kind: str, choice: Choice | None, where: str) -> list[Any]:
     if choice is None:
         return []
+    if choice.python not in ("", PYTHON):
+        raise RunError(f"the run's {kind} is from Python {choice.python}; resume with that one, or give --{kind} anew")
     sys.path += [entry for entry in map(os.fsdecode, choice.path) if entry not in sys.path]
     try:
         return list(pickle.loads(choice.code))

@@ -106,7 +106,12 @@ class _RootProcess:
             return History()
         from covey.store.archive import Archive
 
-        return Archive(self._run).history
+        history = Archive(self._run).history
+        pythons = {each.key: each.python for each in history.contexts if each.python != processes.PYTHON}
+        for block in history.functions_to_run() if pythons else ():
+            if python := pythons.get(block.template.context):
+                raise RunError(f"task {block.first} is a function of Python {python}; resume the run with that version")
+        return history
 
     @cached_property
     def _links(self) -> "Links":

@@ -11,6 +11,9 @@ from typing import Any
 from covey.model.tasks import Data
 from covey.system.loop import Loop
 
+PYTHON = "{}.{}".format(*sys.version_info)
+"""Pickled code runs only on the version that made it."""
+
 GRACE = 2.0
 """Seconds between SIGTERM and SIGKILL."""
 
