@@ -28,7 +28,7 @@ _CAUSES = (
     ("speaks protocol", "versions", _PYTHON),
     ("No module named", "versions", _PYTHON),
     ("exit code 127", "versions", _PYTHON),
-    ("cannot read", "directory", _SHARE),
+    *((mark, "directory", _SHARE) for mark in ("cannot read", "cannot see", ": cd: ")),
     ("set-up line failed", "start", "mend that line of the pilot's `setup`"),
     ("ssh: ", "start", "make `ssh HOST true` work without a prompt"),
 )

@@ -58,4 +58,6 @@ def describe(job: Job, log: str) -> Job:
         lines = file.read().decode(errors="replace").splitlines()[-_LINES:]
     code = "" if job.returncode is None else f"exit code {job.returncode}"
     head = ", ".join(filter(None, [job.detail, code])) or "its job has ended"
+    if job.returncode and not os.path.exists(log):
+        head += f"; it left no log, as happens if the nodes cannot see {os.path.dirname(os.path.dirname(log))}"
     return Job("ended", "\n    | ".join([head, *lines]), job.returncode)
