@@ -202,3 +202,31 @@ def test_bad_options_are_refused_at_once(ens):
             ens.options(**options)
     with pytest.raises(covey.InputError, match="needs a program"):
         ens.command([])
+
+
+@pytest.mark.parametrize("ranges", [[range(10**11)], [range(2**70)], [range(10**11)] * 2])
+def test_map_refuses_a_range_past_the_limit_at_once(ens, ranges):
+    with pytest.raises(covey.InputError, match="the limit is 10,000,000,000"):
+        ens.map(max, *ranges)
+
+
+def test_a_forked_child_is_told_to_connect_and_does_no_harm(workdir):
+    printed = run_script("""
+        import multiprocessing, covey
+
+        def child():
+            try:
+                ens.submit(abs, -1)
+            except covey.RunError as error:
+                print(error)
+            with covey.connect(ens.dir) as own:
+                print(own.submit(abs, -2).result(), flush=True)
+
+        with covey.Ensemble(1) as ens:
+            ens.submit(abs, 0).result()
+            process = multiprocessing.get_context("fork").Process(target=child)
+            process.start()
+            process.join()
+            print(ens.submit(abs, -3).result())
+    """)
+    assert printed.endswith("call covey.connect(dir)\n2\n3\n")

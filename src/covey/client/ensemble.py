@@ -23,6 +23,7 @@ from covey.sites.pilots import Pilot
 from covey.store.rundir import RunDir, Setup
 
 _sessions: set[Session] = set()
+os.register_at_fork(after_in_child=lambda: list(map(Session.disown, _sessions)))
 
 
 class Ensemble(View):

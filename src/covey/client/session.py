@@ -195,6 +195,12 @@ class Session:
         if os.getpid() == self._pid:
             self._connection.hang_up()
 
+    def disown(self) -> None:
+        """In a forked child, where the line to the root is still the parent's."""
+        self.lock, self._ended, self._backlog = threading.RLock(), True, 0
+        self._changed = threading.Condition(self.lock)
+        self._refusal = lambda: RunError("a forked process cannot use its parent's Ensemble; call covey.connect(dir)")
+
     def join(self) -> None:
         if os.getpid() == self._pid and not self.is_reader:
             # Not Thread.join, which takes the thread for dead once it has been interrupted.

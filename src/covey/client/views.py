@@ -142,6 +142,8 @@ class View(Executor):
         deadline = None if timeout is None else monotonic() + timeout
         template = self._template(self._submitter.base(), self._submitter.work(fn))
         stream = Stream(self._submitter.session)
+        if iterables and all(type(each) is range and each[:buffersize][limits.ARRAY_TASKS :] for each in iterables):
+            raise InputError(f"this range has too many tasks; the limit is {limits.ARRAY_TASKS:,}")
         feed = self._feeder(stream, template, iterables)
         feed(buffersize)
         if buffersize is None:
@@ -158,8 +160,6 @@ class View(Executor):
         def by_range(count: int | None) -> None:
             assert isinstance(only, range)
             if indices := only[stream.size :][:count]:
-                if len(indices) > limits.ARRAY_TASKS:
-                    raise InputError(f"{len(indices):,} tasks are too many; the limit is {limits.ARRAY_TASKS:,}")
                 self._submitter.extend_by_range(stream, template, indices, self._after)
 
         def by_item(count: int | None) -> None:
