@@ -67,3 +67,10 @@ def test_a_cancelled_task_keeps_its_attempt_and_output(covey, run):
     (row,) = covey.tasks()
     assert (row["state"], row["attempts"]) == ("cancelled", 1) and row["node"] and row["start"] < row["end"]
     assert covey("logs", 1).stdout == "begun\n"
+
+
+def test_every_vote_of_a_quorum_was_needed(covey, run):
+    covey("submit", "--replicas", 2, "--quorum", 2, "--", "echo", "same")
+    covey("wait")
+    wait_for(lambda: covey("why", 1).stdout.count(", and succeeded\n") == 2)
+    assert covey("logs").stdout == "same\n" and "not needed" not in covey("report", "-o", "-").stdout

@@ -188,7 +188,10 @@ class Chronicle:
         if not stretch.copy or stretch.has_failed or stretch.was_cut_off:
             return False
         ended, lineup = self.history.ended.at(stretch.first), self.archive.lineups[stretch.first]
-        return bool(ended and not ended.failure and stretch.copy.copy not in lineup.chosen)
+        if not ended or ended.failure or stretch.copy.copy in lineup.chosen:
+            return False
+        retired = lineup.retired.get(stretch.copy.copy)  # A value that came before the end was a vote in a quorum.
+        return not retired or retired.value is None
 
     def submitted_at(self, id: int) -> float:
         return self._submissions[bisect_right(self._submissions, (id, float("inf"))) - 1][1]
