@@ -213,6 +213,25 @@ def test_copies_may_read_files_but_not_write_them():
     assert "flow.yaml:3: make" in covey("run", write("flow.yaml", flow), "--replicas=2", status=2).stderr
 
 
+def test_a_restartable_task_gets_its_signal_and_goes_on_only_from_its_own_outputs():
+    """The launcher signals the program's parent. Here the program does, once it is ready."""
+    flow = """
+    tasks:
+      a:
+        run: |
+          trap 'echo warned >> state; exit 0' USR1
+          test -e state || { echo one > state; kill -USR1 $PPID; while sleep 0.01; do :; done; }
+        signal: USR1
+        outputs: state
+    """
+    covey("run", write("flow.yaml", flow))
+    assert lines("state") == ["one", "warned"] and reasons("flow.yaml") == {"a": "it did not finish"}
+    covey("run", "flow.yaml")
+    assert lines("state") == ["one", "warned"] and reasons("flow.yaml") == {}
+    covey("run", write("flow.yaml", "tasks:\n a: {run: echo two >> state, signal: USR1, outputs: state}"))
+    assert lines("state") == ["two"]
+
+
 def test_a_list_of_commands_can_be_joined_into_jobs():
     assert run("run", write("list", "echo a >> ran\n" * 5), "--cluster=size=3", "--dir=run") == ["a"] * 5
     assert len(tasks_of("run")) == 2

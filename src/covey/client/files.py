@@ -156,6 +156,8 @@ class _Filing:
         if template.copies and (outputs or self.cached):
             raise InputError("copies of a task would write the same files, so it cannot have outputs or cache")
         self.chore = Run("", "", "", 0, list(map(Input, inputs)), outputs, {"": Program()}, cached=self.cached)
+        if template.signal:  # Its next attempt goes on from what it has written.
+            self.chore = replace(self.chore, checkpoints=tuple(outputs), warning=template.signal[0])
         makers = {name: self._producers.get(self._path(name)) for name in inputs}
         self.after = (*view._after, *dict.fromkeys(filter(None, makers.values())))
         missing = [name for name, maker in makers.items() if not maker and not os.path.exists(self._path(name))]

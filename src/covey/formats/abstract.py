@@ -24,7 +24,7 @@ class Task(Struct, gc=False):
     outputs: list[str]
     parents: list[int]  # as declared: positions among the tasks, and then among the barriers
     runtime: float | None = None
-    temporary: tuple[str, ...] = ()  # outputs that nobody wants once they have been read
+    temporary: set[str] = set()  # outputs that nobody wants once they have been read
     optional: tuple[str, ...] = ()
     profiles: Profiles | None = None
     cache: bool | None = None  # None: if it has outputs

@@ -89,8 +89,9 @@ def abstract(steps: dict[str, Step], file: str) -> "Workflow":
             task = Task(label, label, step.name, step.line, inputs, outputs, parents, template.estimate)
             task.template, task.values, task.cache = template, values, step.cache
             if step.temporary:
-                task.temporary = tuple(paths(step.temporary, folder, values))
-                outputs += task.temporary
+                temporary = paths(step.temporary, folder, values)
+                task.temporary.update(temporary)
+                outputs += temporary
             if step.label:
                 task.profiles = {"pegasus.label": fill(step.label, values).decode(errors="replace")}
             workflow.tasks.append(task)

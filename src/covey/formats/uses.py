@@ -14,7 +14,7 @@ def add_use(task: Task, name: str, link: str, wanted: bool, optional: bool) -> b
     if link in ("output", "inout", "checkpoint"):
         task.outputs.append(name)
         if not wanted or link == "checkpoint":
-            task.temporary += (name,)
+            task.temporary.add(name)
     elif link not in ("input", "none"):
         return False
     if link == "checkpoint":

@@ -55,6 +55,7 @@ class Run(Data, tag="run"):
     checkpoints: tuple[bytes, ...] = ()  # outputs that its next attempt reads
     after: tuple[int, ...] = ()  # earlier chores in its list that must have succeeded
     cached: bool = False  # an earlier record will do, and holds what the program printed
+    warning: int = 0  # the signal that tells the program that its time is nearly up
 
 
 class StandIn(Data, tag="stand-in"):

@@ -158,7 +158,7 @@ class _Builder:
         sites = [""] if task.template else [plan.sites[position]] if plan.sites[position] else None
         programs = {site: self._program(position, site, own) for site in sites or plan.bindings[position].templates}
         stdin, stdout, stderr = (os.fsencode(name) if name else None for name in task.streams)
-        restartable = task.template and task.template.signal
+        warning = (task.template or plan.choices.base).signal
         return c.Run(
             _text(task.label),
             "" if plan.has_copies(position) else identities.key(position),  # One copy's record would stop the others.
@@ -169,8 +169,9 @@ class _Builder:
             programs,
             (stdin, stdout, stderr),
             tuple(map(os.fsencode, task.optional)),
-            tuple(map(os.fsencode, task.outputs if restartable else task.checkpoints)),
+            tuple(map(os.fsencode, task.outputs if warning and task.template else task.checkpoints)),
             self._earlier(position, places) if len(places) > 1 else (),
+            warning=warning[0] if warning else 0,
         )
 
     def _earlier(self, position: int, places: dict[int, int]) -> tuple[int, ...]:

@@ -121,7 +121,7 @@ class _Reuse:
                 if plan.catalog.digest(path) != digest:
                     return f"its input {os.fsdecode(path)} has changed"
         # Whoever deletes a result in their own directory wants it made anew, with all that follows from it.
-        if not plan.workflow.logical and (name := self._lost(record, set(task.outputs) - set(task.temporary))):
+        if not plan.workflow.logical and (name := self._lost(record, set(task.outputs) - task.temporary)):
             return f"its output {name} {'has changed' if os.path.exists(name) else 'is gone'}"
         return None
 
@@ -148,8 +148,8 @@ class _Reuse:
         task = self._tasks[position]
         if not self._is_cached(position):
             return "it declares no outputs" if awaited or not self._graph.children[position] else None
-        names = read.intersection(task.temporary)
+        names = read & task.temporary
         if self._plan.workflow.logical:
-            names |= set(task.outputs) - set(task.temporary)
+            names |= set(task.outputs) - task.temporary
         name = self._lost(record, names) if names else None
         return name and f"its output {name} is gone{', and is needed' if name in task.temporary else ''}"

@@ -32,7 +32,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     installed: tuple[str, str] | None = None
     inputs: dict[bytes, str] = {}
     outputs: dict[bytes, Copy] = {}
-    version: str = ""  # of a remote source, in its server's words
+    version: str = ""  # of a remote source, in its server's words; or of an unfinished task's command and inputs
     result: bytes = b""
 
 

@@ -60,7 +60,7 @@ def _leave_spawner(env: Env, streams: list[int]) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
-    for number in _WARNINGS:  # They are for the program, which is in the same group.
+    for number in _WARNINGS:  # They are for the program.
         signal.signal(number, lambda *_: None)
     for stream, fd in enumerate(streams):
         os.dup2(fd, stream)

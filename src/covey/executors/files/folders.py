@@ -57,6 +57,8 @@ class Folder:
         self.catalog = Catalog(setting.catalog)
         self.site = env.get(b"COVEY_SITE", b"").decode(errors="replace")
         self.place = next((place for place in setting.places if place.site == self.site), setting.places[0])
+        self.warned = False  # the program was told that its time is nearly up, so it may have left work undone
+        self._finished: dict[str, Record] = {}
 
     def sees_catalog(self) -> bool:
         return bool(await_sight(lambda: self.catalog.exists or None, self.catalog.folder, self.env))
@@ -72,8 +74,15 @@ class Folder:
             url = f"sftp://{os.uname().nodename}{os.fsdecode(path)}"
         return Copy(sha256, path, url, foreign)
 
+    def recorded(self, file: Input) -> Record | None:
+        """A task may read thousands of files that one record lists, so that of a finished task is kept."""
+        record = self._finished.get(file.origin) or self.catalog.get(file.origin)
+        if record and record.command:
+            self._finished[file.origin] = record
+        return record
+
     def origin(self, file: Input) -> Record:
-        record = await_sight(lambda: self.catalog.get(file.origin), self.catalog.path(file.origin), self.env)
+        record = await_sight(lambda: self.recorded(file), self.catalog.path(file.origin), self.env)
         if record is None:
             raise Fault("exit", f"has no record of {quoted(file.name)} in {quoted(self.catalog.folder)}; plan again")
         return record

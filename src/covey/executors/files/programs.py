@@ -3,6 +3,7 @@
 import errno
 import os
 import select
+import signal
 import subprocess
 import time
 from collections.abc import Callable
@@ -48,6 +49,14 @@ def execute_here(words: list[bytes], env: Env, cwd: bytes | None, chore: Run, fo
                 streams[number] = stack.enter_context(open(folder.path(name), "wb" if number else "rb"))
         options = {"env": env, "cwd": cwd, "stdin": streams[0], "stdout": streams[1], "stderr": streams[2]}
         child = _start(words, options)
+
+    def warn(number: int, _: object) -> None:
+        if child.returncode is None:
+            folder.warned = True
+            os.kill(child.pid, number)
+
+    if chore.warning:
+        signal.signal(chore.warning, warn)
     printed = msgspec.msgpack.encode(_relay(child)) if chore.cached else b""
     if status := child.wait():
         raise Fault("exit" if status > 0 else "crash", describe_exit(status), status)

@@ -65,7 +65,7 @@ def _unused_name(target: str, folder: Folder) -> str:
 
 def remove(file: Input, folder: Folder) -> None:
     """A copy that cannot be reached stays, since that harms no result."""
-    record = folder.catalog.get(file.origin)
+    record = folder.recorded(file)
     copy = record.outputs.get(file.name) if record else None
     if copy is None or copy.foreign:
         return

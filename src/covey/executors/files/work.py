@@ -2,6 +2,7 @@
 
 - An output that is covey's, from an earlier plan or attempt, is deleted first, so that it cannot pass for a new one.
 - The record says that the task is unfinished from before its first output is touched until its last is hashed.
+- A checkpoint is kept only for the command and inputs that left it unfinished.
 """
 
 import os
@@ -11,7 +12,7 @@ from contextlib import suppress
 from covey.executors.files.faults import Fault, quoted
 from covey.executors.files.folders import Folder
 from covey.model.chores import Run
-from covey.store.catalog import Catalog, Record
+from covey.store.catalog import Catalog, Record, key_of
 
 
 def is_intact(record: Record, catalog: Catalog) -> bool:
@@ -39,7 +40,7 @@ class Work:
         """Have the inputs here. Give the cached result, if it will do."""
         chore, before = self._chore, self._before
         self._inputs = {file.name: self._folder.bring(file, hashed=bool(chore.key)) for file in chore.inputs}
-        if chore.cached and before and before.command and before.inputs == self._inputs:
+        if chore.cached and not chore.warning and before and before.command and before.inputs == self._inputs:
             return before.result if is_intact(before, self._catalog) else None
         return None
 
@@ -47,20 +48,23 @@ class Work:
         chore, folder = self._chore, self._folder
         if folder.setting.scratch:
             os.makedirs(folder.place.folder, exist_ok=True)
-        stale = []
+        stale, goes_on = [], self._before and self._before.version == self._version()
         for name in chore.outputs:
             if not os.path.lexists(path := folder.path(name)):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             elif not folder.setting.scratch and not self._is_ours(name):
                 self._foreign[name] = os.lstat(path).st_mtime_ns
-            elif name not in chore.checkpoints and name not in self._inputs:
+            elif not (goes_on and name in chore.checkpoints) and name not in self._inputs:
                 stale.append(path)
         if chore.key:
             folder.supersede(chore.key, self._before)
             ours = {name: folder.copy(name, "") for name in chore.outputs if name not in self._foreign}
-            self._catalog.put(chore.key, Record(outputs=ours))
+            self._catalog.put(chore.key, Record(outputs=ours, version=self._version()))
         for path in stale:
             delete(path)
+
+    def _version(self) -> str:
+        return key_of(self._chore.command, self._inputs)
 
     def _is_ours(self, name: bytes) -> bool:
         """Others may have added to a folder that was left unfinished."""
@@ -82,8 +86,11 @@ class Work:
                 outputs[name] = folder.copy(name, digest, foreign)
         if not chore.key:
             return
+        if folder.warned:
+            self._catalog.put(chore.key, Record(outputs=outputs, version=self._version()))
+            return
         for name in self._inputs:  # A folder that it reads and writes into has not changed by that.
-            if any(output.startswith(name + b"/") for output in outputs):
+            if os.path.isdir(folder.path(name)) and any(output.startswith(name + b"/") for output in outputs):
                 self._inputs[name] = self._catalog.digest(folder.path(name)) or ""
         plan = folder.setting.plan
         record = Record(plan, chore.since, chore.command, installed, self._inputs, outputs, result=result)
