@@ -136,6 +136,10 @@ class Starter:
         self._errors = b""
         with ExitStack() as stack:
             stack.callback(os.umask, os.umask(job.umask))
+            # Submitters make a folder such as logs/%j once they have the id, and count on a queue to give them time.
+            for pattern, path in zip(job.streams[1:], (output, errors), strict=True):
+                if b"%" in os.path.dirname(pattern):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
             fds = [self._open(stack, source, os.O_RDONLY), self._open(stack, output, writing)]
             fds.append(fds[1] if errors in (b"", output) else self._open(stack, errors, writing))
             self._errors, self._id, self._began = errors or output, id, time.monotonic()

@@ -42,6 +42,8 @@ def incarnate(run: RunDir, name: str, presence: Presence) -> int:
 def serve_stand_ins(run: RunDir, module: str) -> None:
     """In a run of `covey sbatch`, start the process that answers Slurm's commands on this host."""
     if os.path.exists(run / "slurm"):
+        with open(run / "slurm/open", "w"):  # A stand-in waits for an answer only while this file is there.
+            pass
         words = [*python_command(f"covey.slurm.{module}"), run.path]
         with open(os.devnull) as null:
             spawn(words[0], words, os.environb, descriptors(null.fileno()))

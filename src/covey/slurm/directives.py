@@ -25,6 +25,8 @@ def check_script(name: str, data: bytes) -> None:
         mark = ", and not with a byte order mark" if data.startswith((b"\xef\xbb\xbf", b"\xff\xfe")) else ""
         advice = f"The first line must start with #! followed by the path to an interpreter{mark}"
         raise SlurmError(f"This does not look like a batch script. {advice}", 1, f"{name}:1")
+    if b"\r" in data and b"\n" not in data:
+        raise SlurmError(r"Batch script has \r for line breaks; convert it with mac2unix", 1, f"{name}:1")
     for bad, what in (b"\0", "a NUL byte"), (b"\r\n", r"DOS line breaks (\r\n); convert it with dos2unix"):
         if (at := data.find(bad)) >= 0:
             raise SlurmError(f"Batch script contains {what}", 1, f"{name}:{len(data[: at + 1].splitlines())}")

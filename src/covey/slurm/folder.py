@@ -48,7 +48,6 @@ class Folder:
             '[ -z "$BASH_ENV" ] || . "$BASH_ENV"',
         ]
         self.write("login", os.fsencode("\n".join([*lines, ""])))
-        self.write("open", b"")
 
     def write(self, name: str, data: bytes) -> str:
         with open(os.open(draft := self / f"{name}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "wb") as file:

@@ -3,8 +3,8 @@
 import os
 import re
 import select
+import shutil
 import signal
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -18,7 +18,7 @@ from covey.slurm.standin import Line, own_environment, write
 
 _LAUNCHERS = re.compile(rb"\b(mpirun|mpiexec|orterun|orted|prted|hydra_\w+_proxy)\b")
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_Launch = tuple[Sequence[Any], Any, bool]  # words, environment, and whether it is a crew on this host
+_Launch = tuple[list[Any], Any, bool]  # words, environment, and whether it is a crew on this host
 
 
 def main(line: Line, what: str, *details: Any) -> int:
@@ -61,9 +61,9 @@ def _read_input() -> bytes:
         return b""
 
 
-def _spawn(words: Sequence[Any], env: Any, actions: list[Any], detached: bool) -> int:
-    default = (signal.SIGXFSZ,)
-    return os.posix_spawnp(words[0], list(words), env, file_actions=actions, setsid=detached, setsigdef=default)
+def _spawn(words: list[Any], env: Any, actions: list[Any], detached: bool) -> int:
+    group: dict[str, Any] = {"setpgroup": 0} if detached else {}
+    return os.posix_spawnp(words[0], words, env, file_actions=actions, setsigdef=(signal.SIGXFSZ,), **group)
 
 
 def _start_step(line: Line, plan: dict[str, Any]) -> list[int]:
@@ -77,6 +77,7 @@ def _start_step(line: Line, plan: dict[str, Any]) -> list[int]:
     ]
     fds.append(2 if not errors else fds[1] if errors == output else os.open(errors, writing, 0o666))
     actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(fds) if fd != number]
+    os.chdir(plan["cwd"])
     # A crew here outlives a killed srun by the moment that it needs to end its tasks.
     return [_spawn(words, env, actions, here and not plan["terminal"]) for words, env, here in _launches(line, plan)]
 
@@ -91,11 +92,12 @@ def _launches(line: Line, plan: dict[str, Any]) -> list[_Launch]:
     crew = [f"{line.folder}/crew", *plan["step"]]
     programs = [] if plan["mpi"] == "none" or plan["terminal"] else plan["programs"]
     programs = [words for words in programs if not _LAUNCHERS.search(b" ".join(words))]
-    search = Search.of(os.environb)
+    search = Search.of({**os.environb, b"PATH": os.environb.get(b"PATH", b"") + b":."})
     if program := next((words for words in programs if library_of(list(map(os.fsdecode, words)), search).family), None):
         from covey.executors.mpi import launch_ranks
 
         words = list(map(os.fsencode, [*crew, "rank"]))
+        program = [os.fsencode(shutil.which(os.fsdecode(program[0]), path=search.path) or program[0]), *program[1:]]
         return [(*launch_ranks(words, dict(os.environb), Template(), team, allocation, False, program), False)]
     here = systems.own_host(allocation, env) if allocation else os.uname().nodename
     hosts = list(dict.fromkeys(member.host for member in team))

@@ -122,10 +122,13 @@ def _ask(call: Call, hall: Hall, group: int, given: Options, inside: bool, fresh
 
 async def _run(call: Call, hall: Hall, parts: list[_Part], inside: bool, fresh: bool = False) -> int:
     options = parts[0][0]
+    if apart := len(parts) > len(hall.seats) == 1:  # The parts of a step may divide an ordinary job between them.
+        for given, _ in parts:
+            given.put("ntasks", given.get("ntasks") or given.get("nodes", "1"), "")
     wishes = [
-        (group, _ask(call, hall, group, given, inside, fresh), words)
+        (group, _ask(call, hall, group, given, inside and not apart, fresh), words)
         for number, (given, words) in enumerate(parts)
-        for group in _groups(hall, given, number)
+        for group in _groups(hall, given, 0 if apart else number)
     ]
     name = options.get("job-name", os.path.basename(parts[0][1][0]))
     try:
@@ -151,7 +154,8 @@ async def _run(call: Call, hall: Hall, parts: list[_Part], inside: bool, fresh: 
 
 def _launch(call: Call, hall: Hall, step: Step, options: Options) -> None:
     tasks = step.tasks
-    common = {"append": options.get("open-mode", "t")[0] in "aA"}
+    cwd = os.fsencode(os.path.join(call.cwd, options.get("chdir", "")))
+    common: dict[str, object] = {"append": options.get("open-mode", "t")[0] in "aA", "cwd": cwd}
     common["terminal"] = "pty" in options and len(tasks) == 1 and tasks[0].seat.member.host == call.host
     step.kill_on_failure = options.get("kill-on-bad-exit", "0") != "0"
     step.linger = int(options["wait"]) if options.get("wait", "").isdecimal() else 0
@@ -159,7 +163,6 @@ def _launch(call: Call, hall: Hall, step: Step, options: Options) -> None:
     step.settings = {
         **common,
         "env": {os.fsencode(name): os.fsencode(value) for name, value in step.env.items()},
-        "cwd": os.fsencode(os.path.join(call.cwd, options.get("chdir", ""))),
         "umask": call.umask,
         "label": len(str(len(tasks) - 1)) if "label" in options else 0,
         "buffered": not options.keys() & {"unbuffered", "pty"} and (len(tasks) > 1 or "label" in options),
