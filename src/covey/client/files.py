@@ -1,4 +1,4 @@
-"""Views whose tasks have `inputs`, `outputs` or `cache`.
+"""Tasks that have `inputs`, `outputs` or `cache`.
 
 A cached call is looked up here if all that it depends on is known, and is then never sent to a node. Otherwise its
 node looks it up, once its inputs exist.
@@ -6,7 +6,7 @@ node looks it up, once its inputs exist.
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from time import monotonic
@@ -19,7 +19,6 @@ from msgspec.structs import replace
 from covey.client.contexts import working_directory
 from covey.client.futures import TaskFuture
 from covey.client.submitter import Submitter
-from covey.client.views import View, words_to_run
 from covey.executors.files import functions
 from covey.executors.files.fingerprints import fingerprint
 from covey.executors.files.work import is_intact
@@ -35,8 +34,9 @@ from covey.store.results import CommandResult
 from covey.system.channel import encode
 
 T = TypeVar("T")
+_After = tuple[TaskFuture[Any], ...]
 _producers: WeakKeyDictionary[Submitter, dict[bytes, TaskFuture[Any]]] = WeakKeyDictionary()
-_reused: WeakKeyDictionary[TaskFuture[Any], bytes] = WeakKeyDictionary()  # with each one's result, as a run holds it
+_reused: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()  # with each one's result, as a run holds it
 
 
 def _paths(value: Any) -> tuple[bytes, ...]:
@@ -53,75 +53,56 @@ def _flag(value: object) -> bool:
     return bool(value)
 
 
-_PARSERS: dict[str, Callable[[object], Any]] = {"inputs": _paths, "outputs": _paths, "cache": _flag}
+def with_files(files: "Files | None", key: str, value: object) -> "Files | None":
+    changed = replace(files or Files(), **{key: _flag(value) if key == "cache" else _paths(value)})
+    return None if changed == Files() else changed
 
 
-class FileView(View):
-    def __init__(self, plain: View, files: dict[str, Any] | None = None) -> None:
-        super().__init__(plain._submitter, plain._options, plain._after, plain)
-        self._plain, self._files = plain, files or {key: parse(None) for key, parse in _PARSERS.items()}
+class Files(msgspec.Struct, frozen=True):
+    inputs: tuple[bytes, ...] = ()
+    outputs: tuple[bytes, ...] = ()
+    cache: bool = False
 
-    def options(self, **options: Any) -> View:
-        files = self._files.copy()
-        for key in _PARSERS.keys() & options.keys():
-            try:
-                files[key] = _PARSERS[key](options.pop(key))
-            except InputError as error:
-                raise InputError(f"{key}: {error}") from None
-        plain = self._plain.options(**options)
-        return FileView(plain, files) if any(files.values()) else plain
-
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> TaskFuture[T]:
-        submitter, base = self._submitter, self._submitter.base()
+    def call(
+        self, submitter: Submitter, template: Template, after: _After, fn: Callable[..., T], args: Any, kwargs: Any
+    ) -> TaskFuture[T] | None:
+        """None if it cannot be pickled: sent as a plain call, it will fail with the reason."""
         name = str(getattr(fn, "__qualname__", None) or type(fn).__qualname__)
-        task = _Filing(self, replace(self._template(base, Command()), work=replace(submitter.work(fn), name=name)))
+        task = _Filing(self, submitter, replace(template, work=replace(submitter.work(fn), name=name)), after)
         awaited: list[Any] = []
-        if task.cached:
+        if self.cache:
             try:
                 digest, awaited = fingerprint((fn, args, sorted(kwargs.items())))
-            except Exception:  # It cannot be sent either, and will fail with the reason.
-                return self._plain.submit(fn, *args, **kwargs)
+            except Exception:
+                return None
             task.identify(digest)
-            if all(map(_is_known, awaited)) and not task.template.needs.ranks:
-                key = functions.call_key(task.chore.command, [self._value(future) for future in awaited])
-                if result := task.look_up(key):
+            if all(map(_is_known, awaited)) and not template.needs.ranks:
+                load = submitter.session.loader.load
+                values = [future.result() if future.done() else load(_reused[future]) for future in awaited]
+                if result := task.look_up(functions.call_key(task.chore.command, values)):
                     return task.reuse(result)
-        files = encode((task.setting, task.chore))
-        template = replace(task.template, work=replace(submitter.work(functions.call), name=name, files=files))
+        work = replace(submitter.work(functions.call), name=name, files=encode((task.setting, task.chore)))
         data, inputs = submitter.pack((fn, args, kwargs, awaited), {})
-        return task.note(submitter.submit(template, data, inputs, task.after))
+        return task.note(submitter.submit(replace(template, work=work), data, inputs, task.after))
 
-    def _value(self, future: Any) -> Any:
-        return future.result() if future.done() else self._submitter.session.loader.load(_reused[future])
-
-    def command(self, command: str | Sequence[object]) -> TaskFuture[CommandResult]:
-        words = words_to_run(command)
-        task = _Filing(self, self._template(self._submitter.base(), Command()))
-        label = os.fsencode(name_of(Block(task.template, 0, 1, [pack_values(words)]), 0))
+    def command(
+        self, submitter: Submitter, template: Template, after: _After, words: list[bytes]
+    ) -> TaskFuture[CommandResult]:
+        task = _Filing(self, submitter, template, after)
+        label = os.fsencode(name_of(Block(template, 0, 1, [pack_values(words)]), 0))
         work = Command(tuple((word,) for word in words), label=(label,), setting=encode(task.setting))
-        task.template = replace(task.template, work=work)
-        if task.cached:
+        task.template = replace(template, work=work)
+        if self.cache:
             task.identify(key_of(words))
             task.chore = replace(task.chore, key=key_of("command", task.chore.command))
             if result := task.look_up(task.chore.key):
                 streams = msgspec.msgpack.decode(result, type=tuple[bytes, bytes])
                 return task.reuse(COMMAND + encode(CommandValue(0, 0, "", streams)))
-        return task.note(self._submitter.submit(task.template, pack_values([encode([task.chore])]), (), task.after))
+        return task.note(submitter.submit(task.template, pack_values([encode([task.chore])]), (), task.after))
 
-    def map(
-        self,
-        fn: Callable[..., T],
-        *iterables: Iterable[Any],
-        timeout: float | None = None,
-        chunksize: int = 1,
-        buffersize: int | None = None,
-    ) -> Iterator[T]:
-        if self._files["outputs"]:
+    def map(self, calls: Iterator[TaskFuture[T]], deadline: float | None, buffersize: int | None) -> Iterator[T]:
+        if self.outputs:
             raise InputError("outputs: every task of a map would write the same files; use submit for each")
-        if buffersize is not None and buffersize < 1:
-            raise ValueError("buffersize must be None or > 0")
-        deadline = None if timeout is None else monotonic() + timeout
-        calls = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
         return _results(deque(islice(calls, buffersize)), calls, deadline)
 
 
@@ -144,24 +125,24 @@ def _is_known(future: Any) -> bool:
 class _Filing:
     """One task's files."""
 
-    def __init__(self, view: FileView, template: Template) -> None:
-        self.template, self.cached, self._submitter = template, view._files["cache"], view._submitter
+    def __init__(self, files: Files, submitter: Submitter, template: Template, after: _After) -> None:
+        self.template, self._submitter = template, submitter
         here = working_directory()
         folder = os.path.normpath(os.path.join(here, template.cwd or b""))
         self._path = partial(_absolute, folder)
         self._producers = _producers.setdefault(self._submitter, {})
         self._catalog = Catalog.beside(here)
         self.setting = Setting(self._catalog.folder, 0, (Place("", folder),))
-        inputs, outputs = (list(dict.fromkeys(view._files[key])) for key in ("inputs", "outputs"))
-        if template.copies and (outputs or self.cached):
+        inputs, outputs = list(dict.fromkeys(files.inputs)), list(dict.fromkeys(files.outputs))
+        if template.copies and (outputs or files.cache):
             raise InputError("copies of a task would write the same files, so it cannot have outputs or cache")
-        self.chore = Run("", "", "", 0, list(map(Input, inputs)), outputs, {"": Program()}, cached=self.cached)
+        self.chore = Run("", "", "", 0, list(map(Input, inputs)), outputs, {"": Program()}, cached=files.cache)
         if template.signal:  # Its next attempt goes on from what it has written.
             self.chore = replace(self.chore, checkpoints=tuple(outputs), warning=template.signal[0])
         makers = {name: self._producers.get(self._path(name)) for name in inputs}
-        self.after = (*view._after, *dict.fromkeys(filter(None, makers.values())))
+        self.after = (*after, *dict.fromkeys(filter(None, makers.values())))
         missing = [name for name, maker in makers.items() if not maker and not os.path.exists(self._path(name))]
-        if missing and not view._after and not template.when:
+        if missing and not after and not template.when:
             names = ", ".join(map(os.fsdecode, missing))
             raise InputError(f"inputs: these do not exist, and no earlier task lists them as outputs: {names}")
         for name in outputs:

@@ -21,6 +21,7 @@ from covey.model.tasks import Change, Command, Function, Template
 from covey.store.results import CommandResult
 
 if TYPE_CHECKING:
+    from covey.client.files import Files
     from covey.client.submitter import Submitter
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ _SLICE = 2048  # items of a sequence that are pickled in one go
 _NUMBERS = frozenset({int, float, bool})
 
 
-def words_to_run(command: str | Sequence[object]) -> list[bytes]:
+def _words_to_run(command: str | Sequence[object]) -> list[bytes]:
     if isinstance(command, str | bytes):
         words = shell_words(to_bytes(command))
     else:
@@ -51,18 +52,15 @@ class View(Executor):
     ) -> None:
         self._submitter, self._options, self._after = submitter, options, after
         self._parent = parent  # An ensemble that nobody holds is shut down.
+        self._files: Files | None = None
         self._base: Template | None = None
         self._templates: dict[int, Template] = {}
 
     def options(self, **options: Any) -> "View":
         """A view whose tasks have these options too. None restores a default; `env` and `after` add up."""
-        if not options.keys().isdisjoint(_OF_FILES):
-            from covey.client.files import FileView
-
-            return FileView(self).options(**options)
-        template, after = self._options, self._after
+        template, after, files = self._options, self._after, self._files
         for key, value in options.items():
-            if key != "after" and key not in OPTIONS:
+            if key != "after" and key not in OPTIONS and key not in _OF_FILES:
                 raise InputError(unknown("option", key, [*OPTIONS, "after", *_OF_FILES]))
             try:
                 if key == "after" and value is None:
@@ -72,11 +70,17 @@ class View(Executor):
                     after += self._futures([item for item in items if not isinstance(item, str)])
                     for text in (item for item in items if isinstance(item, str)):
                         template = with_after(template, text)
+                elif key in _OF_FILES:
+                    from covey.client.files import with_files
+
+                    files = with_files(files, key, value)
                 else:
                     template = with_option(template, key, value)
             except InputError as error:
                 raise InputError(f"{key}: {error}") from None
-        return View(self._submitter, template, after, self)
+        view = View(self._submitter, template, after, self)
+        view._files = files
+        return view
 
     def _futures(self, futures: Sequence[Any]) -> tuple[TaskFuture[Any], ...]:
         for future in futures:
@@ -104,13 +108,17 @@ class View(Executor):
         """Run `fn(*args, **kwargs)`. Futures among the arguments are waited for, and replaced by their results."""
         submitter = self._submitter
         template = self._template(submitter.base(), submitter.work(fn))
+        if self._files and (future := self._files.call(submitter, template, self._after, fn, args, kwargs)):
+            return future
         data, inputs = submitter.pack(args, kwargs)
         return submitter.submit(template, data, inputs, self._after)
 
     def command(self, command: str | Sequence[object]) -> TaskFuture[CommandResult]:
         """Run a program: a list as it is, a string in a shell."""
-        words = words_to_run(command)
+        words = _words_to_run(command)
         template = self._template(self._submitter.base(), _COMMAND)
+        if self._files:
+            return self._files.command(self._submitter, template, self._after, words)
         return self._submitter.submit(template, pack_values(words), (), self._after)
 
     def group(self, fn: Callable[..., T], /, size: int, *args: Any, **kwargs: Any) -> TaskFuture[list[T]]:
@@ -140,6 +148,9 @@ class View(Executor):
         if buffersize is not None and buffersize < 1:
             raise ValueError("buffersize must be None or > 0")
         deadline = None if timeout is None else monotonic() + timeout
+        if self._files:
+            calls = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+            return self._files.map(calls, deadline, buffersize)
         template = self._template(self._submitter.base(), self._submitter.work(fn))
         stream = Stream(self._submitter.session)
         if iterables and all(type(each) is range and each[:buffersize][limits.ARRAY_TASKS :] for each in iterables):
