@@ -30,7 +30,7 @@ CORES = 2
 QUIET = 0.1  # of the machine, that other programs may take during a case that counts
 FITTED_LENGTHS = 0.005, 0.05, 0.4
 CHECKED_LENGTHS = 0.02, 0.15, 1.0
-TERMS = "turn", "child", "block", "report", "launcher_turn", "start", "ran", "packet"
+TERMS = "cold", "turn", "child", "block", "report", "launcher_turn", "start", "ran", "packet"
 
 
 class Tree:
@@ -56,7 +56,7 @@ class Tree:
                 ask(connection, Define(context), Submit(tasks * count if distinct else tasks))
         self._count += count
         while read_tally(self.run).done < self._count:
-            time.sleep(0.05)
+            time.sleep(0.2)
         return self._count - count + 1, self._count + 1
 
     def makespans(self, spans):
@@ -95,20 +95,20 @@ def tree(nodes, cores=CORES, depth=None):
             yield Tree(ensemble, nodes, cores)
 
 
-def count_for(cores, seconds):
+def count_for(cores, seconds, most):
     """About two seconds of tasks, and at least three for each core."""
-    return cores * max(3, min(round(2 / seconds), 3000 // cores))
+    return cores * max(3, min(round(2 / seconds), most // cores))
 
 
 def fit():
     samples, executors, loads = [], {"command": [0, 0], "function": [0, 0]}, []
-    for nodes, cores, depth in (2, 48, 1), (6, 2, 1), (12, 8, 2), (48, 2, 1):
+    for nodes, cores, depth in (1, 12, 1), (3, 2, 1), (9, 1, 2), (28, 1, 1):
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(COVEY_PROBE=folder, PYTHONPATH=str(Path(__file__).parent / "probe"))
             with tree(nodes, cores, depth) as real:
                 began = time.monotonic()
                 for kind, seconds in ((kind, seconds) for kind in executors for seconds in FITTED_LENGTHS):
-                    before, count = real.executor_seconds(), count_for(nodes * cores, seconds)
+                    before, count = real.executor_seconds(), count_for(nodes * cores, seconds, 600)
                     real.sleep(kind, seconds, count, distinct=kind == "command" and seconds == FITTED_LENGTHS[1])
                     executors[kind][0] += real.executor_seconds() - before
                     executors[kind][1] += count
@@ -118,7 +118,7 @@ def fit():
                 lines = [line for line in lines if line["time"] > began]
                 samples += [{key: b[key] - a.get(key, 0) for key in b} for a, b in pairwise(lines)]
     counts = numpy.array([[sample.get(term, 0) for term in TERMS] for sample in samples], float)
-    main, every = (numpy.array([sample[key] for sample in samples]) for key in ("main", "all"))
+    main, every = (numpy.array([sample[key] - sample.get("probe", 0) for sample in samples]) for key in ("main", "all"))
     costs = dict(zip(TERMS, least_squares(counts, main), strict=True))
     costs["wire"] = 2 * (every - main).sum() / counts[:, TERMS.index("packet")].sum()
     costs["command"], costs["call"] = (seconds / count for seconds, count in executors.values())
@@ -153,7 +153,9 @@ def check(sizes, tries):
     print("| launchers | kind | task | tasks | ideal | measured | simulated | error | other load |\n|" + " --- |" * 9)
     worst = 0
     for nodes in sizes:
-        cases = [(kind, s, count_for(nodes * CORES, s)) for kind in ("command", "function") for s in CHECKED_LENGTHS]
+        cases = [
+            (kind, s, count_for(nodes * CORES, s, 3000)) for kind in ("command", "function") for s in CHECKED_LENGTHS
+        ]
         with tree(nodes) as real:
             others, spans = zip(*(calmest(real, case, tries) for case in cases), strict=True)
             measured = list(real.makespans(spans))

@@ -130,7 +130,7 @@ def main():
     def add(point):
         figures = measure(point)
         with lock:
-            results[point] = figures
+            results.update(read() | {point: figures})  # Another run of this script may have added some.
             write(results)
             print(*point, *(f"{name}={figures[name]:g}" for name in FIGURES), file=sys.stderr)
 

@@ -90,10 +90,12 @@ def test_a_failing_policy_shows_its_traceback(covey):
         ("--tasks 5 --duration 1 list", "leave one out"),
         ("list", "has no estimate"),
         ("wide.yaml", "needs cores=4"),
+        ("twice.yaml", "replicated tasks"),
         ("absent", "absent"),
     ],
 )
 def test_bad_input_is_explained(covey, line, message):
     Path("list").write_text("true\n")
     Path("wide.yaml").write_text("tasks:\n  a: {run: 'true', cores: 4, estimate: 1}\n")
+    Path("twice.yaml").write_text("tasks:\n  a: {run: 'true', replicas: 2, estimate: 1}\n")
     assert message in covey("simulate", *line.split(), status=2).stderr

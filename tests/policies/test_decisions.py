@@ -12,7 +12,7 @@ from covey.model.errors import RunError
 from covey.model.nodes import Capacity
 from covey.model.tasks import Function, Needs, Tasks, Template
 from covey.policies import Adaptive, Order, Routing, Static, Uniform
-from covey.sim.costs import FREE
+from covey.sim.costs import Costs
 from covey.sim.loads import Load, estimated
 from covey.sim.simulation import Cluster, simulate
 from covey.sim.timing import Leaf
@@ -34,7 +34,7 @@ def run(monkeypatch):
 
     def run(load, nodes=1, cores=1, depth=None, routing=(), order=()):
         run.node, run.start = {}, {}
-        cluster = Cluster([Capacity(cores)] * nodes, depth, costs=FREE)
+        cluster = Cluster([Capacity(cores)] * nodes, depth, costs=Costs(**dict.fromkeys(Costs.__struct_fields__, 0.0)))
         load = load if isinstance(load, Load) else estimated(load)
         return simulate(load, cluster, resolve_levels("routing", routing), resolve_levels("order", order)).makespan_s
 

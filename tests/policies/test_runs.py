@@ -28,7 +28,8 @@ def test_policies_from_main_reach_every_level(workdir):
         with covey.Ensemble(dir="run", pilots=["local:nodes=4,cores=1"], depth=2, routing=ByTag(),
                             order=lambda task, node: task.id) as ens:
             for path in "11", "10", "01", "00":
-                print(*{f.result() for f in [ens.options(tags=[path]).submit(lambda: covey.current().node) for _ in "abc"]})
+                futures = [ens.options(tags=[path]).submit(lambda: covey.current().node) for _ in "abc"]
+                print(*{future.result() for future in futures})
     """)
     assert len(set(printed.split())) == 4
     assert printed.split() == sorted(printed.split(), reverse=True)

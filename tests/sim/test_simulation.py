@@ -6,9 +6,11 @@ from msgspec.structs import replace
 from covey.model.errors import InputError
 from covey.model.nodes import Capacity
 from covey.model.tasks import GPU, Needs, Tasks, Template
-from covey.sim.costs import FREE
+from covey.sim.costs import Costs
 from covey.sim.loads import estimated, synthetic
 from covey.sim.simulation import Cluster, simulate
+
+FREE = Costs(**dict.fromkeys(Costs.__struct_fields__, 0.0))
 
 
 @pytest.mark.parametrize("distinct", [False, True])

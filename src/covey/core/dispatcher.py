@@ -75,8 +75,11 @@ class Dispatcher:
         self.gangs = Gangs(plan.name, self.children, not steering or steering.backfill)
         self.wanted: dict[Needs, int] = {}  # copies of replicated tasks, for which the root has found no node
         self._ways: dict[str, Child] = {}  # back to each node that has called a dataspace
-        self._steering, self._router = steering, steering and steering.router(self.children)
+        self._steering, self._router = steering, None
         if steering:
+            from covey.core.router import Router
+
+            self._router = steering.routing and Router(steering, steering.routing, self.children)
             steering.watch_children(self.children)
         self.auditing = self._thorough = False
         self._name, self._settings, self._above, self._heard = plan.name, settings, above, heard

@@ -8,7 +8,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -24,9 +24,6 @@ from covey.model.tasks import Block, Forecast, Needs
 from covey.policies import views
 from covey.policies.order import Order
 from covey.policies.routing import Routing
-
-if TYPE_CHECKING:
-    from covey.core.router import Router
 
 SINGLY = 100_000
 """A block of more tasks than this is ranked as one, whatever the policy reads."""
@@ -87,11 +84,6 @@ class Steering:
             return Queue()
         self._queues.append(RankedQueue(self._rank))
         return self._queues[-1]
-
-    def router(self, children: Mapping[str, Child]) -> "Router | None":
-        from covey.core.router import Router  # It asks through this class.
-
-        return Router(self, self.routing, children) if self.routing else None
 
     def watch(self, size: Callable[[], views.Size], free: Callable[[], Amounts]) -> None:
         self._look_at_size, self._look_at_free = size, free

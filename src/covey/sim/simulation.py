@@ -54,7 +54,6 @@ class Outcome(Struct, frozen=True):
     gpu_use: float | None
     startup_s: float
     root_messages: int
-    root_packets: int
     root_busy: float
 
 
@@ -74,6 +73,8 @@ def simulate(
     history: RunDir | None = None,
 ) -> Outcome:
     """Policies are listed from the root down. Durations are learned from `history` beforehand."""
+    if any(tasks.template.copies for tasks in load.tasks):
+        raise InputError("replicated tasks and groups cannot be simulated")
     collecting = gc.isenabled()
     gc.disable()  # Millions of objects are alive, and a run leaves no garbage in cycles until it is over.
     try:
@@ -118,7 +119,6 @@ class _Simulation:
             gpu_use=gpus / makespan if gpus else None,
             startup_s=self._began,
             root_messages=root.messages,
-            root_packets=root.packets,
             root_busy=min(1.0, root.busy / makespan) if makespan else 0.0,
         )
 
@@ -182,7 +182,7 @@ class _Simulation:
     def _submit(self) -> None:
         root, tasks = self._root, self._load.tasks
         assert isinstance(root, Branch)
-        root.messages, root.packets, root.busy = 0, 0, 0.0
+        root.messages, root.busy = 0, 0.0
         for key in {each.template.context for each in tasks}:
             self._request(self._began, r.Define(Context(key, b"/", {})))
         if any(each.template.timeout or each.template.stall for each in tasks):

@@ -22,7 +22,7 @@ from covey.model import messages as m
 from covey.model import requests as r
 from covey.model.tasks import Function
 from covey.sim.clock import Clock
-from covey.sim.costs import Costs
+from covey.sim.costs import COOLING, Costs
 
 SLACK = 0.002
 MOST_SLACK = 0.002
@@ -76,7 +76,8 @@ class Process:
         self._wake = -math.inf
         begin = self._cpus.next_free(now) if self._cpus else now
         later: list[Callable[[], object]] = []
-        self._free = self._work(now, begin, later)
+        cold = self._costs.cold * min(1.0, (begin - self._free) / COOLING)
+        self._free = self._work(now, begin + cold, later)
         self.busy += self._free - begin
         if self._cpus:
             self._cpus.spend(now, self._free - begin)
@@ -108,7 +109,7 @@ class Branch(Process):
         super().__init__(clock, costs, cpus, machine)
         self.children: dict[str, Process] = {}
         self.on_action: Callable[[e.Action, float], None] = lambda action, time: None
-        self.packets = self.messages = 0  # to and from its children, without heartbeats
+        self.messages = 0  # to and from its children, without heartbeats
         self._beat, self._next_beat = beat, clock.now + beat
         self._quiet_turns = 0
         self._heard: dict[str, m.Packet] = {}
@@ -135,7 +136,6 @@ class Branch(Process):
             self._quiet_turns *= isinstance(action, e.Seek)
             if isinstance(action, e.SendDown):
                 messages = action.packet.messages
-                self.packets += 1
                 self.messages += len(messages)
                 time += costs.packet * bool(self.hop) + costs.block * len(messages)
                 self._send(self.children[action.packet.node], e.ParentSent(action.packet), time, later)
@@ -161,7 +161,6 @@ class Branch(Process):
         if isinstance(event, e.ParentSent):
             return price + costs.block * len(messages)
         self._heard[event.packet.node] = event.packet
-        self.packets += 1
         self.messages += len(messages)
         listed = sum([len(each.nodes) for each in messages if isinstance(each, m.Changed | m.Holding)])
         return price + costs.report * len(messages) + costs.listed * listed
