@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support import covey, is_alive, run_script, status_of, wait_for
 
 from covey.model.errors import InputError, RunError
 from covey.model.pilots import Host, Job
@@ -125,3 +126,21 @@ def test_a_failed_query_tells_nothing(program):
     assert systems.poll({"1": "slurm"}) == {}
     program("squeue", err="slurm_load_jobs error: Invalid job id specified", status=1)
     assert systems.poll({"1": "slurm"}) == {"1": Job("ended", "Slurm no longer knows it")}
+
+
+def test_a_chains_job_is_cancelled_by_its_other_hosts_only_if_the_root_has_died(program):
+    scancel = program("scancel")
+    source = """
+        from covey.runtime.agent import Agent, Loop, RunDir
+        Agent(Loop()).end_if_rootless(RunDir("run"), "7")
+    """
+    covey("start", "--dir=run")
+    covey("stop", "--dir=run")
+    run_script(source)
+    assert not scancel.words
+    covey("resume", "--dir=run")
+    root = status_of("run")["nodes"][0]["pid"]
+    os.kill(root, 9)
+    wait_for(lambda: not is_alive(root))
+    run_script(source)
+    assert scancel.words == ["--quiet", "7"]

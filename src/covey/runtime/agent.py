@@ -19,8 +19,8 @@ from covey.model.errors import RunError
 from covey.runtime.assignments import Assignment, receive
 from covey.runtime.node import GIVEN_UP
 from covey.runtime.offspring import end_children, live_process, start_node
-from covey.sites.systems import fans_out, own_host
-from covey.store.rundir import RunDir
+from covey.sites.systems import cancel, fans_out, own_host
+from covey.store.rundir import PULSE, RunDir
 from covey.system import processes
 from covey.system.loop import Loop
 from covey.system.processes import Identity
@@ -60,9 +60,23 @@ class Agent:
     def end(self) -> None:
         self._ending = True
 
-    def serve(self, scratch: str) -> None:
+    def _wait(self) -> None:
         while self._kept and not self._ending:
             self._loop.turn(3600)
+
+    def end_if_rootless(self, run: RunDir, job: str) -> None:
+        """Slurm keeps a job whose first host has failed, and the chain's next job would wait for its walltime."""
+        self._wait()
+        deadline = monotonic() + 7 * PULSE  # by when a root that died on another host counts as dead
+        while not self._ending and monotonic() < deadline and not run.has_ended():
+            if not run.live_root()[1]:
+                with suppress(RunError):
+                    cancel("slurm", job)
+                return
+            self._loop.turn(0.2)
+
+    def serve(self, scratch: str) -> None:
+        self._wait()
         end_children(0 if self._ending or self._status else 2 * processes.GRACE)
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -102,4 +116,6 @@ def main() -> None:
         with suppress(RunError):  # The node will say that it cannot reach the root.
             alive = live_process(run, assignment.settings.plan.name) if mode == "adopt" else None
         agent.keep(assignment, alive)
+    if own.settings.chain and own.allocation.system == "slurm":
+        agent.end_if_rootless(run, dict(own.allocation.facts)["job"])
     agent.serve(own.scratch)
