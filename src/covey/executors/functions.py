@@ -92,7 +92,7 @@ class Functions:
         lane = Lane(process, key)
         kind = "mpi" if ranks else "thread" if cwd else "process"
         arguments = [kind, *lane.files, *([*process.files, str(ranks)] if ranks else [])]
-        words = list(map(os.fsencode, python_command("covey.executors.worker", "-u") + arguments))
+        words = list(map(os.fsencode, python_command("covey.executors.entry", "-u") + arguments))
         place = self._place
         env = overlay(task_environment(order, place, {}), own)
         try:

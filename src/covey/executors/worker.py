@@ -310,20 +310,9 @@ class Lane:
         return True
 
 
-def main() -> None:
-    kind, *files = sys.argv[1:]
-    del sys.argv[1:]
-    if kind == "thread":
-        from covey.executors.threads import serve_threads
-
-        serve_threads(files)
-    elif kind == "mpi":
-        from covey.executors.ranks import serve_rank
-
-        serve_rank(files)
-    else:
-        lane = type(calls.here).caller = Lane(files)
-        if greeting := lane.receive():
-            lane.watch_output()
-            lane.worker = Worker(greeting)
-            lane.serve()
+def serve_process(files: list[str]) -> None:
+    lane = type(calls.here).caller = Lane(files)
+    if greeting := lane.receive():
+        lane.watch_output()
+        lane.worker = Worker(greeting)
+        lane.serve()
