@@ -22,7 +22,7 @@ from covey.model.pilots import Allocation, Host
 from covey.model.tasks import Function, Member, Template
 from covey.sites import slurm
 from covey.sites.hosts import compress
-from covey.sites.pilots import parse_mpi
+from covey.sites.keys import parse_mpi
 from covey.sites.systems import own_host
 from covey.sites.variables import JOB
 from covey.system.processes import python_command

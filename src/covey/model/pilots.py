@@ -1,9 +1,10 @@
 """Pilots, and the allocations that they turn into."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from covey.model.tasks import Data
 
+Options = dict[str, Any]  # a pilot's, once they have been checked
 PilotState = Literal["submitting", "queued", "running", "ended", "failed"]
 
 

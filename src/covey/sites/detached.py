@@ -18,8 +18,7 @@ from contextlib import suppress
 import msgspec
 
 from covey.model.errors import InputError, RunError
-from covey.model.pilots import Job
-from covey.sites.pilots import Options
+from covey.model.pilots import Job, Options
 from covey.system import processes
 
 _BEAT, _SILENCE = 2.0, 180.0

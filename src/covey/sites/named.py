@@ -6,8 +6,9 @@ import tomllib
 from typing import Any, NamedTuple
 
 from covey.model.errors import InputError, unknown
+from covey.model.pilots import Options
 from covey.sites.hosts import read_small
-from covey.sites.pilots import KINDS, Options, check_options, keys_of
+from covey.sites.keys import KINDS, check_options, keys_of
 from covey.sites.plugins import plugin_kinds
 
 

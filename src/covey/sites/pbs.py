@@ -11,9 +11,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from covey.model.errors import RunError
-from covey.model.pilots import Allocation, Host, Job
+from covey.model.pilots import Allocation, Host, Job, Options
 from covey.sites.hosts import read_hostfile, read_small
-from covey.sites.pilots import Options
 from covey.sites.scripts import Launch, answer, call, complaint, hand_in, job_script
 from covey.sites.variables import outside_job
 

@@ -6,9 +6,8 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from covey.model.errors import InputError, RunError
-from covey.model.pilots import Allocation, Host, Job
+from covey.model.pilots import Allocation, Host, Job, Options
 from covey.sites.hosts import merge_hosts
-from covey.sites.pilots import Options
 from covey.sites.scripts import job_script
 
 

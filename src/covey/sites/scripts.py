@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from shlex import join, quote
 
 from covey.model.errors import InputError, RunError
-from covey.sites.pilots import Options
+from covey.model.pilots import Options
 from covey.sites.variables import ENDS, LOGIN_PATH, without_stand_ins
 
 TIMEOUT = 120.0

@@ -11,10 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from covey.model.errors import InputError, RunError
-from covey.model.pilots import Allocation, Host, Job
+from covey.model.pilots import Allocation, Host, Job, Options
 from covey.sites import detached
 from covey.sites.hosts import compress, expand
-from covey.sites.pilots import Options
 from covey.sites.scripts import Launch, answer, call, complaint, exec_line, hand_in, job_script, prelude
 from covey.sites.variables import JOB_NODES, is_of_job, outside_job
 from covey.system.processes import python_command

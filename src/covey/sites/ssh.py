@@ -4,10 +4,9 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from covey.model.pilots import Allocation, Host
+from covey.model.pilots import Allocation, Host, Options
 from covey.sites import detached
 from covey.sites.hosts import parse_hosts
-from covey.sites.pilots import Options
 from covey.sites.scripts import Launch, exec_line, prelude
 from covey.sites.variables import HOST
 
