@@ -60,7 +60,7 @@ def _of_part(part: Part, seats: list[Seat]) -> Env:
 
 def job_variables(job: Job, seats: list[list[Seat]]) -> Env:
     """Those that salloc sets too, but for the ids."""
-    parts = [_of_part(part, own) | {b"SLURM_JOB_NAME": job.name} for part, own in zip(job.parts, seats, strict=True)]
+    parts = [{b"SLURM_JOB_NAME": job.name} | _of_part(part, own) for part, own in zip(job.parts, seats, strict=True)]
     env = dict(job.variables) | parts[0]
     env[b"SLURM_NODELIST"], env[b"SLURM_NNODES"] = env[b"SLURM_JOB_NODELIST"], env[b"SLURM_JOB_NUM_NODES"]
     if len(parts) > 1:
@@ -115,6 +115,8 @@ class Starter:
             env.pop(name, None)
             if name in order.context.env:
                 env[name] = order.context.env[name]
+        if b"SLURM_CPUS_PER_TASK" in env:  # Of all that a job inherits from its submitter's, Slurm mends only this.
+            env[b"SLURM_CPUS_PER_TASK"] = b"%d" % job.parts[0].cpus_per_task
         seats = seats_of(job, team)
         self._env = env | job_variables(job, seats) | _of_script(job, seats[0][0])
         self._env.setdefault(b"TMPDIR", b"/tmp")

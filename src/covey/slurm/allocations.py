@@ -68,11 +68,26 @@ async def allocate(
     granted = desk.claims[id] = asyncio.Future[Hall]()
     ended = asyncio.ensure_future(desk.wait([(id, id + 1)]))
     patience = max(int(options["immediate"] or 1), 2 * _MOMENT) if "immediate" in options else None
+    say = (lambda _: None) if "quiet" in options else call.say
+
+    async def answered(timeout: float | None) -> bool:
+        either: list[asyncio.Future[Any]] = [granted, ended]
+        return bool((await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0])
+
     try:
-        await asyncio.wait(
-            list[asyncio.Future[Any]]([granted, ended]), timeout=patience, return_when=asyncio.FIRST_COMPLETED
-        )
+        # A script that calls salloc in the background learns the id from these lines.
+        queued = bool(options.keys() & {"begin", "deadline", "dependency", "hold"})
+        while not (patience or queued or await answered(_MOMENT)):
+            desk.ledger.refresh()
+            queued = not desk.ledger.began(id)
+        if queued:
+            if call.name == "salloc":
+                say(f"Pending job allocation {id}")
+            say(f"job {id} queued and waiting for resources")
+        await answered(patience)
         if granted.done():
+            if queued:
+                say(f"job {id} has been allocated resources")
             return granted.result()
         if not ended.done():
             raise SlurmError("Unable to allocate resources: Requested nodes are busy")

@@ -230,7 +230,7 @@ def outcome(failure: Failure | None) -> tuple[str, tuple[int, int]]:
     if failure is None:
         return "COMPLETED", (0, 0)
     if failure.cause == "timeout":
-        return ("TIMEOUT", (0, 15)) if failure.node else ("DEADLINE", (1, 0))
+        return ("TIMEOUT", (0, 15)) if failure.node else ("DEADLINE", (0, 1))
     if failure.cause in _STATES:
         return _STATES[failure.cause], (0, 0)
     code = 1 if failure.detail.startswith("cannot ") else failure.returncode or 1

@@ -78,12 +78,12 @@ class Facts:
         self.id, self.array_id, self.state, self.code = row.id, row.entry.first, row.state, STATES[row.state]
         self.reason, self.restarts = row.reason, row.attempt - 1
         labels = ledger.labels.get(row.id, {})
-        self.name = labels.get("name", os.fsdecode(self._job.name))
+        variables = dict(self._part.variables)
+        self.name = labels.get("name", os.fsdecode(variables.get(b"SLURM_JOB_NAME", self._job.name)))
         self.comment = labels.get("comment", os.fsdecode(self._job.comment)) or _NULL
         self.user, self.uid, self.is_batch = user_name(), os.getuid(), int(self._job.kind == "batch")
         self.cpus_per_task, self.nice = self._part.cpus_per_task, -int(row.template.priority)
         self.priority = 0 if row.when.held else max(1, (1 << 31) - row.id - self.nice)
-        variables = dict(self._part.variables)
         self.partition, self.account, self.qos = (
             os.fsdecode(variables.get(b"SLURM_JOB_" + name, _NULL.encode()))
             for name in (b"PARTITION", b"ACCOUNT", b"QOS")

@@ -1,11 +1,12 @@
 """The parts of a heterogeneous job or step, which a lone colon separates."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from covey.slurm.options import Grammar, Options, typed
 
 _WHOLE = ("time", "begin", "deadline", "dependency", "hold", "array", "wrap", "wait", "parsable", "no-shell", "signal")
-_SHARED = ("partition", "account", "qos")
+_SHARED = ("partition", "account", "qos", "job-name")
 
 
 def read_parts(grammar: Grammar, words: Sequence[str], env: Mapping[str, str]) -> tuple[list[Options], list[str]]:
@@ -22,10 +23,10 @@ def read_parts(grammar: Grammar, words: Sequence[str], env: Mapping[str, str]) -
 def join_parts(parts: list[Options]) -> None:
     """The parts start and end together. So the first takes over the options that are for the whole job."""
     first = parts[0]
-    for part in parts[1:]:
+    for before, part in pairwise(parts):
         for name in part.keys() - first.keys():
             if name in _WHOLE:
                 first.put(name, part[name], part.where[name])
-        for name in first.keys() - part.keys():
+        for name in before.keys() - part.keys():
             if name in _SHARED:
-                part.put(name, first[name], first.where[name])
+                part.put(name, before[name], before.where[name])

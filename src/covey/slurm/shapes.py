@@ -32,6 +32,7 @@ _REPEATED = {
     "gpus-per-node": "SLURM_GPUS_PER_NODE",
     "gpus-per-task": "SLURM_GPUS_PER_TASK",
     "distribution": "SLURM_DISTRIBUTION",
+    "job-name": "SLURM_JOB_NAME",
     "account": "SLURM_JOB_ACCOUNT",
     "qos": "SLURM_JOB_QOS",
 }
