@@ -37,6 +37,18 @@ def test_a_transformation_outranks_a_site_and_that_a_job():
     assert plan.notes == ["flow.yml: these have no meaning here, and are ignored: the profile condor.universe"]
 
 
+def test_properties_name_catalogs_and_give_the_weakest_profiles():
+    pegasus([job("j", profiles={"pegasus": {"cores": 2}})])
+    write("my/sc.yml", "sites: [{name: local, profiles: {pegasus: {gpus: 1}}}]")
+    settings = "# mine\npegasus.mode = development\ndagman.retry = 2\npegasus.cores=3\nenv.Mixed : a b\n"
+    write("pegasus.properties", f"{settings}pegasus.catalog.site.file my/sc.yml\npegasus.catalog.replica.file=rc.txt")
+    plan = plan_of("flow.yml")
+    template = plan.bindings[0].templates["local"]
+    assert (template.retries, template.needs.cores, template.needs.gpus) == (2, 2, 1000)
+    assert plan.bindings[0].profile("local")["env.Mixed"] == "a b"
+    assert plan.notes[0].endswith("ignored: the catalog rc.txt, which is not YAML")
+
+
 def sites(selector):
     return "".join(site or "-" for site in plan_of("flow.yml", *SITES, f"--select={selector}").sites)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from covey.cli.parsing import split_commas
 from covey.cli.terminal import printable, say
 from covey.formats.abstract import Workflow
-from covey.formats.catalog_files import read_catalog_file, usual_catalogs
+from covey.formats.catalog_files import read_catalogs
 from covey.formats.catalogs import location
 from covey.formats.sources import located
 from covey.model.errors import InputError
@@ -46,8 +46,7 @@ def read_choices(workflow: Workflow, args: Namespace, base: Template, sites: lis
             raise InputError(f'--input-dir: there is no directory "{folder}"')
         choices.input_dirs.append(os.path.abspath(folder))
     choices.output_dir = location(args.output_dir, "") if given("output_dir") else ""
-    for path in dict.fromkeys([*(args.catalog or ()), *usual_catalogs([os.path.dirname(workflow.file), ""])]):
-        choices.catalogs.add(read_catalog_file(path))
+    choices.catalogs = read_catalogs(args.catalog or [], [os.path.dirname(workflow.file), ""])
     return choices
 
 

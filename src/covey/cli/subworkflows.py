@@ -20,7 +20,7 @@ from covey.client.contexts import nesting_level, take_context
 from covey.executors.files.faults import Fault
 from covey.executors.files.folders import Folder
 from covey.executors.files.staging import remove
-from covey.formats.catalog_files import named_catalogs, read_catalog_file, usual_catalogs
+from covey.formats.catalog_files import named_catalogs, read_catalogs
 from covey.formats.catalogs import Catalogs, Replica
 from covey.formats.files import read_file
 from covey.model import limits
@@ -94,10 +94,7 @@ def _plan(bequest: Bequest, folder: str, arguments: list[str]) -> Plan:
         raise InputError(f"{task.program}:1: a sub-workflow must be in one of Pegasus's formats, or in WfFormat")
     properties = dict(pairwise(arguments)).get("--conf", "pegasus.properties")
     defined = "\n".join(word[2:] for word in arguments if word.startswith("-D"))
-    paths = [*named_catalogs(defined, os.path.join(folder, "")).values(), *usual_catalogs([folder], properties)]
-    catalogs = Catalogs()
-    for path in paths:
-        catalogs.add(read_catalog_file(path))
+    catalogs = read_catalogs([*named_catalogs(defined, os.path.join(folder, "")).values()], [folder], properties)
     catalogs.add(choices.catalogs)
     workflow.catalogs.add(catalogs)
     for name in task.inputs:

@@ -3,12 +3,16 @@
 import os
 import re
 
-from covey.formats.catalogs import Catalogs, location
+from covey.formats.catalogs import Catalogs, location, profile_key
 from covey.formats.sources import read_text
 from covey.model import limits
 
 _DEFAULTS = {"replica": "replicas.yml", "transformation": "transformations.yml", "site": "sites.yml"}
-_PROPERTY = re.compile(r"^[ \t]*pegasus\.catalog\.(\w+)\.file[ \t]*[=: ][ \t]*(\S.*)", re.MULTILINE)
+_LINE = r"(?m)^[ \t]*{}[ \t]*[=: ][ \t]*(\S.*)"
+_PROPERTY = re.compile(_LINE.format(r"pegasus\.catalog\.(\w+)\.file"))
+_PROFILE = re.compile(
+    _LINE.format(r"((?:env\.|dagman\.|condor\.|globus\.|pegasus\.(?=cores|gpus|memory|clusters))[\w.]+)")
+)
 
 
 def read_catalog_file(path: str) -> Catalogs:
@@ -24,14 +28,21 @@ def named_catalogs(properties: str, file: str) -> dict[str, str]:
     return {kind: location(path, file) for kind, path in _PROPERTY.findall(properties) if kind in _DEFAULTS}
 
 
-def usual_catalogs(folders: list[str], properties: str = "pegasus.properties") -> list[str]:
-    """Of each kind, the first that Pegasus would use if it were called in one of these folders."""
-    found: dict[str, str] = {}
+def read_catalogs(paths: list[str], folders: list[str], properties: str = "pegasus.properties") -> Catalogs:
+    """Those named, and then of each kind the first that Pegasus would use if it were called in one of the folders."""
+    catalogs, found = Catalogs(), dict[str, str]()
     for folder in folders:
-        path = os.path.join(folder, properties)
-        named = named_catalogs(read_text(path, limits.YAML_BYTES), path) if os.path.isfile(path) else {}
+        file = os.path.join(folder, properties)
+        text = read_text(file, limits.YAML_BYTES) if os.path.isfile(file) else ""
+        profiles = {profile_key(*key.split(".", 1)): value.strip() for key, value in _PROFILE.findall(text)}
+        catalogs.profiles = profiles | catalogs.profiles
+        named = named_catalogs(text, file)
         for kind, default in _DEFAULTS.items():
             path = named.get(kind) or os.path.join(folder, default)
-            if path.endswith((".yml", ".yaml", ".json")) and os.path.isfile(path):
+            if not path.endswith((".yml", ".yaml", ".json")):
+                catalogs.ignored[f"the catalog {os.path.basename(path)}, which is not YAML"] = None
+            elif os.path.isfile(path):
                 found.setdefault(kind, path)
-    return list(found.values())
+    for path in dict.fromkeys([*paths, *found.values()]):
+        catalogs.add(read_catalog_file(path))
+    return catalogs

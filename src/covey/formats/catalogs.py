@@ -79,6 +79,7 @@ class Catalogs:
     checksums: dict[str, str] = field(default_factory=dict)
     transformations: dict[str, Transformation] = field(default_factory=dict)
     sites: dict[str, SiteEntry] = field(default_factory=dict)
+    profiles: Profiles = field(default_factory=dict)  # of the properties file
     ignored: dict[str, None] = field(default_factory=dict)  # what was read, and has no meaning here
 
     def add(self, lesser: "Catalogs") -> None:
@@ -91,6 +92,7 @@ class Catalogs:
         self.patterns += lesser.patterns
         self.checksums = lesser.checksums | self.checksums
         self.sites = lesser.sites | self.sites
+        self.profiles = lesser.profiles | self.profiles
         self.ignored |= lesser.ignored
 
     def replicas_of(self, name: str, by_pattern: bool = True) -> list[Replica]:

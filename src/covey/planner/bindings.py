@@ -54,7 +54,8 @@ def _bind_program(plan: Plan, task: Task, own: dict[str, str]) -> Binding:
     binding = Binding({})
     files = dict.fromkeys(transformation.files)
     for site, (listed, installation) in _installations(transformation, sites).items():
-        layers = workflow.profiles, own, catalogs.sites.get(site, SiteEntry()).profiles, transformation.profiles
+        at_site = catalogs.sites.get(site, SiteEntry()).profiles
+        layers = catalogs.profiles, workflow.profiles, own, at_site, transformation.profiles
         template, profiles = apply_profiles(base, (*layers, installation.profiles), catalogs.ignored)
         binding.templates[site], binding.profiles[site] = template, profiles
         if "selector.pfn" in profiles or task.kind != "program" or not installation.location:

@@ -40,6 +40,16 @@ def run(chore: Run, folder: Folder, words: list[bytes], env: Env, execute: Execu
 
 def execute_here(words: list[bytes], env: Env, cwd: bytes | None, chore: Run, folder: Folder) -> bytes:
     """Give what the program printed, if that is to be cached."""
+    child: subprocess.Popen[bytes] | None = None
+
+    def warn(*_: object) -> None:
+        if not child or child.returncode is None:
+            folder.warned = True
+            if child:
+                os.kill(child.pid, chore.warning)
+
+    if chore.warning:
+        signal.signal(chore.warning, warn)
     with ExitStack() as stack:
         streams: list[Any] = [None, *[subprocess.PIPE if chore.cached else None] * 2]
         for number, name in enumerate(chore.streams):
@@ -49,14 +59,8 @@ def execute_here(words: list[bytes], env: Env, cwd: bytes | None, chore: Run, fo
                 streams[number] = stack.enter_context(open(folder.path(name), "wb" if number else "rb"))
         options = {"env": env, "cwd": cwd, "stdin": streams[0], "stdout": streams[1], "stderr": streams[2]}
         child = _start(words, options)
-
-    def warn(number: int, _: object) -> None:
-        if child.returncode is None:
-            folder.warned = True
-            os.kill(child.pid, number)
-
-    if chore.warning:
-        signal.signal(chore.warning, warn)
+    if folder.warned:  # while it was starting
+        warn()
     printed = msgspec.msgpack.encode(_relay(child)) if chore.cached else b""
     if status := child.wait():
         raise Fault("exit" if status > 0 else "crash", describe_exit(status), status)
