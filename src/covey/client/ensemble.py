@@ -95,7 +95,7 @@ class Ensemble(View):
             session = self._submitter.session
             session.send(Mark(spans, KILL))
             for future in unended:
-                if future._group.session is session:
+                if future._bundle.session is session:
                     session.wait(future.done)
                 else:
                     session.ask(lambda ticket: Wait(ticket, spans))

@@ -7,7 +7,7 @@ from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, 
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from covey.client.groups import Failed, Group
+from covey.client.bundles import Bundle, Failed
 from covey.model.errors import RunError
 from covey.model.messages import WITHDRAW, Mark
 from covey.model.tasks import Template
@@ -31,8 +31,8 @@ class TaskFuture(Future[T]):
     _value: bytes | None = None  # the result as journalled, for the tasks that depend on it
     _awake = False
 
-    def __init__(self, group: "FutureGroup", offset: int) -> None:
-        self._group, self._offset = group, offset
+    def __init__(self, bundle: "FutureBundle", offset: int) -> None:
+        self._bundle, self._offset = bundle, offset
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("_condition", "_waiters", "_done_callbacks"):
@@ -51,12 +51,12 @@ class TaskFuture(Future[T]):
     @property
     def id(self) -> int:
         """The task's id in its run. Reading it waits until the task is in the journal."""
-        group = self._group
-        if not group.first:
-            group.session.wait(lambda: group.first or self.done())
-            if not group.first:
+        bundle = self._bundle
+        if not bundle.first:
+            bundle.session.wait(lambda: bundle.first or self.done())
+            if not bundle.first:
                 raise RunError("the run stopped before it had taken this task")
-        return group.first + self._offset
+        return bundle.first + self._offset
 
     def done(self) -> bool:
         return self._state is not PENDING and self._state is not RUNNING
@@ -65,8 +65,8 @@ class TaskFuture(Future[T]):
         if self._state is FINISHED and self._exception is None:
             return self._result  # type: ignore[no-any-return]
         try:
-            if self._group.session.is_reader:  # A callback, which would otherwise wait for itself.
-                self._group.session.wait(self.done, timeout)
+            if self._bundle.session.is_reader:  # A callback, which would otherwise wait for itself.
+                self._bundle.session.wait(self.done, timeout)
                 timeout = 0
             return super().result(timeout)
         finally:
@@ -75,11 +75,11 @@ class TaskFuture(Future[T]):
     def cancel(self) -> bool:
         """Cancel the task unless it has started. Only its launcher knows, so this waits for an answer."""
         if self._state is PENDING:
-            group = self._group
-            group.session.wait(lambda: group.first or self.done())
+            bundle = self._bundle
+            bundle.session.wait(lambda: bundle.first or self.done())
             if self._state is PENDING:
-                group.session.send(Mark([(self.id, self.id + 1)], WITHDRAW))
-                group.session.wait(lambda: self._state is not PENDING)
+                bundle.session.send(Mark([(self.id, self.id + 1)], WITHDRAW))
+                bundle.session.wait(lambda: self._state is not PENDING)
         return self._state is CANCELLED_AND_NOTIFIED
 
     def _set(self, outcome: Any) -> None:
@@ -105,7 +105,7 @@ class TaskFuture(Future[T]):
             return self._invoke_callbacks if self._done_callbacks else None
 
 
-class FutureGroup(Group):
+class FutureBundle(Bundle):
     __slots__ = ("futures",)
 
     def __init__(self, session: "Session", template: Template) -> None:

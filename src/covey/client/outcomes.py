@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from covey.client.groups import Failed
+from covey.client.bundles import Failed
 from covey.model.errors import TaskFailed
 from covey.model.messages import Printed
 from covey.model.ranges import RangeMap

@@ -53,7 +53,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is TaskFuture and self._run:
-            if value._group.session.run.path != self._run:
+            if value._bundle.session.run.path != self._run:
                 raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
             self.futures.append(value)
             return calls.take_input, (len(self.futures) - 1,)

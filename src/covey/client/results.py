@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from covey.client.groups import Failed
+from covey.client.bundles import Failed
 from covey.client.outcomes import load_all, outcome_of
 from covey.model.records import by_id
 from covey.store.results import Loader

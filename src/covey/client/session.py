@@ -13,9 +13,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from covey.client.bundles import Bundle, Failed
 from covey.client.connection import Connection
-from covey.client.futures import FutureGroup, TaskFuture
-from covey.client.groups import Failed, Group
+from covey.client.futures import FutureBundle, TaskFuture
 from covey.client.outcomes import Echo, Origins, load_all, outcome_of
 from covey.model import limits
 from covey.model import requests as r
@@ -42,18 +42,18 @@ class Session:
         self._pid = os.getpid()
         self._changed = threading.Condition(self.lock)
 
-        self.open: Group | None = None  # the last in the outbox, if tasks may join it
-        self._groups: list[Group] = []
+        self.open: Bundle | None = None  # the last in the outbox, if tasks may join it
+        self._bundles: list[Bundle] = []
         self._piled = self._backlog = 0
-        self._submitted = 0  # without the last group in the outbox
-        self._unanswered: deque[list[Group]] = deque()
+        self._submitted = 0  # without the last bundle in the outbox
+        self._unanswered: deque[list[Bundle]] = deque()
         self._seen = self._seen_bytes = 0
 
-        self._live: RangeMap[Group] = RangeMap()
-        self._watched: dict[int, FutureGroup] = {}
+        self._live: RangeMap[Bundle] = RangeMap()
+        self._watched: dict[int, FutureBundle] = {}
         self._answers: dict[int, r.Answer | r.Refused] = {}
         self._tickets = 0
-        self._abandoned: deque[tuple[list[Group], int]] = deque()
+        self._abandoned: deque[tuple[list[Bundle], int]] = deque()
         self._refusal: Callable[[], Exception] | None = None  # why nothing more can be submitted
         self._closing = self._close_sent = self._ended = False
 
@@ -70,44 +70,44 @@ class Session:
         if self._refusal:
             raise self._refusal()
 
-    def add(self, group: Group) -> None:
+    def add(self, bundle: Bundle) -> None:
         self._seal()
-        group.number = self._submitted + 1
-        self._groups.append(group)
-        self.open = None if group.inputs or group.index else group
+        bundle.number = self._submitted + 1
+        self._bundles.append(bundle)
+        self.open = None if bundle.inputs or bundle.index else bundle
 
     def grown(self, size: int) -> None:
-        """The last group has gained tasks of this weight."""
+        """The last bundle has gained tasks of this weight."""
         self._piled += size
         if not self._unanswered or self._piled > _PILE_BYTES:
             self._flush()
 
     def reference(self, future: TaskFuture[Any]) -> int:
         """What to call a task of this run in a submission."""
-        group = future._group
-        return future.id if group.first or group.session is not self else -(group.number + future._offset)
+        bundle = future._bundle
+        return future.id if bundle.first or bundle.session is not self else -(bundle.number + future._offset)
 
     def _seal(self) -> None:
-        if self._groups and (group := self._groups[-1]).number > self._submitted:
-            if group.args:
-                group.count = len(group.args)
-                group.weight = TASK_BYTES + sum(map(len, group.args)) // group.count
-            self._submitted += group.count
-            self._backlog += group.weight * group.count
+        if self._bundles and (bundle := self._bundles[-1]).number > self._submitted:
+            if bundle.args:
+                bundle.count = len(bundle.args)
+                bundle.weight = TASK_BYTES + sum(map(len, bundle.args)) // bundle.count
+            self._submitted += bundle.count
+            self._backlog += bundle.weight * bundle.count
         self.open = None
 
     def _flush(self, *more: r.Request) -> None:
         """Seen goes after the submission, which may depend on results that it did not have."""
         try:
             requests: list[r.Request] = []
-            if self._groups:
+            if self._bundles:
                 self._seal()
-                groups, self._groups, self._piled = self._groups, [], 0
-                self._unanswered.append(groups)
-                tasks = [Tasks(g.template, g.count, g.args or None, g.index, g.after, g.inputs) for g in groups]
+                bundles, self._bundles, self._piled = self._bundles, [], 0
+                self._unanswered.append(bundles)
+                tasks = [Tasks(g.template, g.count, g.args or None, g.index, g.after, g.inputs) for g in bundles]
                 requests.append(r.Submit(tasks))
-                for group in groups:
-                    group.args, group.inputs = [], ()
+                for bundle in bundles:
+                    bundle.args, bundle.inputs = [], ()
             if self._seen:
                 requests.append(r.Seen(self._seen))
                 self._seen = self._seen_bytes = 0
@@ -152,30 +152,30 @@ class Session:
     def watch(self, id: int) -> TaskFuture[Any]:
         """A future of any task of the run."""
         with self.lock:
-            if group := self._watched.get(id):
-                return group.futures[0]  # type: ignore[no-any-return]
-            group = self._watched[id] = FutureGroup(self, Template())
-            group.first, group.count = id, 1
-            group.futures.append(future := TaskFuture[Any](group, 0))
+            if bundle := self._watched.get(id):
+                return bundle.futures[0]  # type: ignore[no-any-return]
+            bundle = self._watched[id] = FutureBundle(self, Template())
+            bundle.first, bundle.count = id, 1
+            bundle.futures.append(future := TaskFuture[Any](bundle, 0))
         try:
             ended = self.ask(lambda ticket: r.Watch(ticket, id)).ended
         except BaseException:
             self._watched.pop(id, None)
             raise
-        if ended and self._watched.pop(id, None) is group:
+        if ended and self._watched.pop(id, None) is bundle:
             record = self.loader.archive(id).history.ended.at(id)
             if record and record.failure:
-                group.ended(0, [outcome_of(self.loader, id, record.failure)], None)
+                bundle.ended(0, [outcome_of(self.loader, id, record.failure)], None)
             else:
-                group.ended(0, load_all(self.loader, [by_id(id)]), [by_id(id)])
+                bundle.ended(0, load_all(self.loader, [by_id(id)]), [by_id(id)])
         return future
 
     # Ending. The first two are also called by the garbage collector, in the middle of anything.
 
-    def abandon(self, groups: list[Group], mark: int) -> None:
+    def abandon(self, bundles: list[Bundle], mark: int) -> None:
         """Cancel those of their tasks that have not started."""
-        if groups:
-            self._abandoned.append((groups, mark))
+        if bundles:
+            self._abandoned.append((bundles, mark))
         self._tidy_if_safe()
 
     def close(self) -> None:
@@ -185,7 +185,7 @@ class Session:
         self._tidy_if_safe()
 
     def cancel_waiting(self) -> None:
-        self.wait(lambda: not self._unanswered and not self._groups)
+        self.wait(lambda: not self._unanswered and not self._bundles)
         with self.lock:
             spans = merge_spans((first, end) for first, end, _ in self._live)
             self.send(Mark(spans, WITHDRAW))
@@ -216,11 +216,11 @@ class Session:
     def _tidy(self) -> None:
         if self._ended:
             return
-        if (self._groups and not self._unanswered) or self._seen_bytes > _PILE_BYTES:
+        if (self._bundles and not self._unanswered) or self._seen_bytes > _PILE_BYTES:
             self._flush()
         while self._abandoned and not self._unanswered:
-            groups, mark = self._abandoned.popleft()
-            self._flush(Mark(merge_spans(group.span for group in groups), mark))
+            bundles, mark = self._abandoned.popleft()
+            self._flush(Mark(merge_spans(bundle.span for bundle in bundles), mark))
         if self._closing and not self._close_sent and not self._unanswered:
             if self._owner:
                 self._close_sent = True
@@ -276,16 +276,16 @@ class Session:
 
     def _on_accepted(self, first: int) -> None:
         with self.lock:
-            for group in self._unanswered.popleft():
-                group.first = first
-                first += group.count
-                self._live.put(group.first, first, group)
-            if self._groups and not self._unanswered:
+            for bundle in self._unanswered.popleft():
+                bundle.first = first
+                first += bundle.count
+                self._live.put(bundle.first, first, bundle)
+            if self._bundles and not self._unanswered:
                 self._flush()
 
     def _on_running(self, first: int, end: int) -> None:
-        for low, high, group in self._live.get(first, end):
-            group.started(low - group.first, high - group.first)
+        for low, high, bundle in self._live.get(first, end):
+            bundle.started(low - bundle.first, high - bundle.first)
         for id in self._watched_among(first, end):
             self._watched[id].started(0, 1)
 
@@ -296,8 +296,8 @@ class Session:
             spans = self._take(reply.first, reply.end)
         spans += [(id, id + 1, self._watched.pop(id)) for id in self._watched_among(reply.first, reply.end)]
         failure = self._origins.explain(reply.first, reply.end, reply.failure)
-        for first, end, group in spans:
-            group.fail(first - group.first, end - group.first, lambda id: outcome_of(self.loader, id, failure))
+        for first, end, bundle in spans:
+            bundle.fail(first - bundle.first, end - bundle.first, lambda id: outcome_of(self.loader, id, failure))
 
     def _deliver(self, first: int, outcomes: list[Any], values: list[bytes]) -> None:
         end = first + len(outcomes)
@@ -307,14 +307,14 @@ class Session:
             spans = self._take(first, end)
         if self._watched:
             spans += [(id, id + 1, self._watched.pop(id)) for id in self._watched_among(first, end)]
-        for low, high, group in spans:
+        for low, high, bundle in spans:
             part = slice(low - first, high - first)
-            group.ended(low - group.first, outcomes[part], values[part])
+            bundle.ended(low - bundle.first, outcomes[part], values[part])
 
-    def _take(self, first: int, end: int) -> list[tuple[int, int, Group]]:
+    def _take(self, first: int, end: int) -> list[tuple[int, int, Bundle]]:
         spans = self._live.take(first, end)
-        for low, high, group in spans:
-            self._backlog -= group.weight * (high - low)
+        for low, high, bundle in spans:
+            self._backlog -= bundle.weight * (high - low)
         return spans
 
     def _watched_among(self, first: int, end: int) -> list[int]:
@@ -327,11 +327,11 @@ class Session:
             self._refusal = self._refusal or (lambda: RunError(message))
             self._seal()
             parts = [(g, low - g.first, high - g.first) for low, high, g in self._live.take(0, 1 << 63)]
-            whole = [*self._watched.values(), *self._groups, *(g for groups in self._unanswered for g in groups)]
-            self._watched, self._groups = {}, []
+            whole = [*self._watched.values(), *self._bundles, *(g for bundles in self._unanswered for g in bundles)]
+            self._watched, self._bundles = {}, []
             self._unanswered.clear()
-        for group, first, end in parts + [(group, 0, group.count) for group in whole]:
-            group.fail(first, end, lambda _: Failed(RunError(message)))
+        for bundle, first, end in parts + [(bundle, 0, bundle.count) for bundle in whole]:
+            bundle.fail(first, end, lambda _: Failed(RunError(message)))
         with self.lock:
             self._ended = True
             self._changed.notify_all()

@@ -5,7 +5,7 @@ from concurrent.futures import CancelledError
 from time import monotonic
 from typing import Any
 
-from covey.client.groups import Failed, Group
+from covey.client.bundles import Bundle, Failed
 from covey.client.session import Session
 from covey.model.messages import HALT, WITHDRAW
 from covey.model.tasks import Template
@@ -16,7 +16,7 @@ class Stream:
         self.session = session
         self.size = 0  # tasks submitted
         self.runs: dict[int, list[Any]] = {}  # outcomes that have come, by the position of their first
-        self.groups: dict[Group, None] = {}  # that have unended tasks
+        self.bundles: dict[Bundle, None] = {}  # that have unended tasks
         self.wanted = True
 
     def results(self, deadline: float | None, refill: Callable[[int], object] | None, step: int) -> Iterator[Any]:
@@ -44,16 +44,16 @@ class Stream:
         finally:
             self.wanted = False
             runs.clear()
-            self.session.abandon(list(self.groups), mark)
+            self.session.abandon(list(self.bundles), mark)
 
 
-class StreamGroup(Group):
+class StreamBundle(Bundle):
     __slots__ = ("_ended", "_position", "stream")
 
     def __init__(self, stream: Stream, template: Template) -> None:
         super().__init__(stream.session, template)
         self.stream, self._position, self._ended = stream, stream.size, 0
-        stream.groups[self] = None
+        stream.bundles[self] = None
 
     def ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
         self._take(offset, len(outcomes), outcomes)
@@ -67,4 +67,4 @@ class StreamGroup(Group):
             self.stream.runs[self._position + offset] = outcomes
         self._ended += count
         if self._ended == self.count:
-            del self.stream.groups[self]
+            del self.stream.bundles[self]

@@ -5,12 +5,12 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from covey.client.bundles import Bundle
 from covey.client.contexts import Surroundings, nesting_level, search_path, take_context
-from covey.client.futures import FutureGroup, TaskFuture
-from covey.client.groups import Group
+from covey.client.futures import FutureBundle, TaskFuture
 from covey.client.pickling import ATOMS, Pickled, pickle_call
 from covey.client.session import TASK_BYTES, Session
-from covey.client.streams import Stream, StreamGroup
+from covey.client.streams import Stream, StreamBundle
 from covey.executors.calls import current, template_of
 from covey.model import limits
 from covey.model.messages import LEND, Mark
@@ -90,13 +90,13 @@ class Submitter:
         session = self.session
         with session.lock:
             session.admit()
-            group = session.open
-            if inputs or type(group) is not FutureGroup or group.template is not template:
-                group = FutureGroup(session, template)
-                self._begin(group, inputs, after)
-            future: TaskFuture[Any] = TaskFuture(group, len(group.args))
-            group.futures.append(future)
-            group.args.append(data)
+            bundle = session.open
+            if inputs or type(bundle) is not FutureBundle or bundle.template is not template:
+                bundle = FutureBundle(session, template)
+                self._begin(bundle, inputs, after)
+            future: TaskFuture[Any] = TaskFuture(bundle, len(bundle.args))
+            bundle.futures.append(future)
+            bundle.args.append(data)
             session.grown(TASK_BYTES + len(data))
         return future
 
@@ -104,11 +104,11 @@ class Submitter:
         session = self.session
         with session.lock:
             session.admit()
-            group = session.open
-            if inputs or type(group) is not StreamGroup or group.stream is not stream:
-                group = StreamGroup(stream, template)
-                self._begin(group, inputs, after)
-            group.args += args
+            bundle = session.open
+            if inputs or type(bundle) is not StreamBundle or bundle.stream is not stream:
+                bundle = StreamBundle(stream, template)
+                self._begin(bundle, inputs, after)
+            bundle.args += args
             stream.size += len(args)
             session.grown(TASK_BYTES * len(args) + sum(map(len, args)))
 
@@ -116,22 +116,22 @@ class Submitter:
         """As one block, which costs the same whatever its length."""
         with self.session.lock:
             self.session.admit()
-            group = StreamGroup(stream, template)
-            group.index, group.count = (indices.start, indices.step), len(indices)
-            self._begin(group, (), after)
+            bundle = StreamBundle(stream, template)
+            bundle.index, bundle.count = (indices.start, indices.step), len(indices)
+            self._begin(bundle, (), after)
             stream.size += len(indices)
             self.session.grown(TASK_BYTES)
 
-    def _begin(self, group: Group, inputs: Futures, after: Futures) -> None:
+    def _begin(self, bundle: Bundle, inputs: Futures, after: Futures) -> None:
         name = self.session.reference
         if inputs:
-            group.inputs = tuple([(name(f), f._value if f._exception is None else None) for f in inputs])
+            bundle.inputs = tuple([(name(f), f._value if f._exception is None else None) for f in inputs])
         if after:
             ids = [name(future) for future in after]
             spans = merge_spans((id, id + 1) for id in ids if id > 0)
             own = merge_spans((-id, 1 - id) for id in ids if id < 0)
-            group.after = (
+            bundle.after = (
                 *((first, end - first) for first, end in spans),
                 *((-first, end - first) for first, end in own),
             )
-        self.session.add(group)
+        self.session.add(bundle)

@@ -84,7 +84,10 @@ class View(Executor):
 
     def _futures(self, futures: Sequence[Any]) -> tuple[TaskFuture[Any], ...]:
         for future in futures:
-            if not isinstance(future, TaskFuture) or future._group.session.run.path != self._submitter.session.run.path:
+            if (
+                not isinstance(future, TaskFuture)
+                or future._bundle.session.run.path != self._submitter.session.run.path
+            ):
                 raise InputError(f"expected futures of this run, got {future!r}")
         return tuple(futures)
 

@@ -18,7 +18,7 @@ class Failed:
         self.error = error
 
 
-class Group:
+class Bundle:
     """Consecutive tasks with one template and the same dependencies. It can grow until it is sent."""
 
     __slots__ = ("after", "args", "count", "first", "index", "inputs", "number", "session", "template", "weight")
@@ -39,7 +39,7 @@ class Group:
         return self.first, self.first + self.count
 
     def started(self, first: int, end: int) -> None:
-        """These tasks, counted from the group's first, are running."""
+        """These tasks, counted from the bundle's first, are running."""
 
     def ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
         """Called by the session's reader, without the lock. `values` are the results as they were journalled."""
