@@ -169,6 +169,14 @@ def test_with_no_route_to_the_nodes_a_run_is_watched_and_cancelled(cluster):
     assert status_of("run")["tasks"]["cancelled"] == 3
 
 
+def test_a_chain_that_is_queued_takes_tasks_and_is_cancelled(cluster):
+    covey("run", "--dir=run", "--batch=slurm:begin=now+1hour", "--", "true")
+    assert covey("submit", "--dir=run", "--", "true").stdout == "2\n"
+    covey("cancel", "--dir=run")
+    assert status_of("run")["tasks"]["cancelled"] == 2
+    cluster.await_nothing_left()
+
+
 def test_status_notices_a_chain_whose_job_never_got_as_far_as_covey(cluster):
     covey("run", "--dir=run", "--batch=slurm:cores=1,setup=false", "--", "true")
     cluster.until(lambda: not cluster.jobs())

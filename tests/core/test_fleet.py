@@ -205,3 +205,11 @@ def test_a_task_that_a_whole_allocation_cannot_end_fails_at_its_third_attempt():
     root = RootRig(1)
     root.submit(tasks(retries=3))
     assert not root.child("n1", failed(1, "n1", "unfit")).assigned
+
+
+def test_a_closing_run_fails_what_its_first_pilot_shows_to_be_unfit():
+    rig = Fleet(Offer("slurm", "cpu"))
+    rig.client(r.Submit([tasks(1, Needs(cores=8), collect=True)], 0), r.Close(when_done=True))
+    rig.start("p1")
+    told = rig.wait(1).told
+    assert told[0].failure.cause == "unfit" and told[-1] == r.Closed("")

@@ -1,4 +1,5 @@
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from support import covey
 
 from covey import Pilot
 from covey.model.errors import InputError
+from covey.model.requests import PROTOCOL
+from covey.runtime.assignments import remote_command
 from covey.sites.pilots import offer_of, read_spec
 
 SITES = """\
@@ -92,6 +95,12 @@ def test_a_missing_sbatch_is_named_before_a_run_is_made(monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
     assert "sbatch is not on the PATH" in covey("run", "--pilot", "slurm", "--", "/bin/true", status=2).stderr
     assert not Path(".covey").exists()
+
+
+def test_a_pilot_that_speaks_another_protocol_names_both_and_reads_nothing():
+    *words, _, source = remote_command("covey.runtime.pilot", "absent")
+    done = subprocess.run([*words, "0", source], capture_output=True, text=True)
+    assert done.returncode and re.fullmatch(rf"covey: the run speaks protocol 0, .* protocol {PROTOCOL}\n", done.stderr)
 
 
 @pytest.mark.parametrize("saved", [SITES.encode(), SITES.replace("\n", "\r\n").encode("utf-8-sig")])
