@@ -99,6 +99,8 @@ def file_name(pattern: bytes, fields: Mapping[bytes, bytes]) -> bytes:
 class Starter:
     """For the tasks of one template in one slot."""
 
+    grace = 8.0  # seconds between SIGTERM and SIGKILL, in which scripts save their work
+
     def __init__(self, data: bytes, order: Start, place: Place, env: Env) -> None:
         self.data = data
         job = self._job = decode_job(data)

@@ -238,7 +238,8 @@ class _Batch:
         if self._starter:
             self._starter.note_cancellation(self._cwd, self._block.template.timeout)
         marker = (b"COVEY_COPY=%d" if self._block.template.origin else b"COVEY_TASK_ID=%d") % self._id
-        processes.Termination(self._spawner.loop, self._pid, marker, self._on_killed)
+        grace = self._starter.grace if self._starter else processes.GRACE
+        processes.Termination(self._spawner.loop, self._pid, marker, self._on_killed, grace)
 
     def _on_killed(self) -> None:
         self._finish(self._conclude(-signal.SIGKILL))

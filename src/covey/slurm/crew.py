@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _BACKLOG = 16 << 20  # bytes of input that a task may leave unread before the others get no more
 _LINE = 1 << 16
+_CAUGHT = [signal.Signals[f"SIG{name}"] for name in ("CHLD", "INT", "QUIT", "HUP", "USR1", "USR2", "PIPE", "TERM")]
 
 
 class _Stream:
@@ -45,8 +46,8 @@ class _Crew:
         self._woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._poll.register(self._woken, select.POLLIN)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-        for name in ("CHLD", "INT", "QUIT", "HUP", "USR1", "USR2", "PIPE"):
-            signal.signal(signal.Signals[f"SIG{name}"], lambda *_: None)
+        for number in _CAUGHT:
+            signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_terminated)
 
     def _on_terminated(self, *_: object) -> None:
@@ -80,8 +81,10 @@ class _Crew:
                 fds[0], sink = os.pipe()
                 self._inputs[sink] = bytearray()
                 os.set_blocking(sink, False)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)  # A signal for the task must not meet the crew's handlers.
         if not (pid := os.fork()):
             self._become(words, settings["env"] | env, cpus, fds)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUGHT)
         if settings["grouped"]:
             self._group = self._group or pid
             try:  # noqa: SIM105
@@ -100,7 +103,9 @@ class _Crew:
                 os.setpgid(0, self._group)
             if cpus:
                 os.sched_setaffinity(0, cpus)
-            signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+            for number in (*_CAUGHT, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUGHT)
             env[b"SLURM_TASK_PID"] = b"%d" % os.getpid()
             # Unlike a shell, Slurm also looks in the working directory.
             paths = (os.path.join(folder, words[0]) for folder in (*env.get(b"PATH", b"").split(b":"), b"."))

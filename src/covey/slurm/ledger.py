@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from covey.executors.jobs import Seat, seats_of
@@ -160,8 +161,8 @@ class Ledger:
 
     def _reasons(self, entry: Entry, template: Template, first: int, end: int) -> Iterator[tuple[int, int, str]]:
         when = template.when or When()
-        paired = any(condition.pairs for clause in when.clauses for condition in clause)
-        for low, high in [(id, id + 1) for id in range(first, end)] if paired else [(first, end)]:
+        cuts = {id for clause in when.clauses for each in clause for id in self._cuts(each) if first < id < end}
+        for low, high in pairwise([first, *sorted(cuts), end]):
             met = all_met([[self.is_met(each, low) for each in clause] for clause in when.clauses])
             if when.held or not met:
                 yield low, high, "JobHeldUser" if when.held else "Dependency" if met is None else NEVER
@@ -171,6 +172,14 @@ class Ledger:
                 throttle = entry.job.array.throttle if entry.job.array else 0
                 full = throttle and len(self.history.running.get(entry.first, entry.end)) >= throttle
                 yield low, high, "JobArrayTaskLimit" if full else "Resources"
+
+    def _cuts(self, condition: Condition) -> Iterator[int]:
+        """The ids at which the verdict of an `aftercorr` may change."""
+        for own, other, count in condition.pairs:
+            start, partner = condition.origin + own, condition.first + other
+            yield from (start, start + count)
+            for low, high, _ in self.history.ended.get(partner, partner + count):
+                yield from (start + low - partner, start + high - partner)
 
     def is_met(self, condition: Condition, id: int) -> bool | None:
         """The root's verdict, as far as the journals show it."""

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from covey.executors.jobs import Seat
+from covey.executors.jobs import Seat, Starter
 from covey.model.jobs import Job
 from covey.model.pilots import Allocation
 from covey.sites.hosts import compress
@@ -19,7 +19,7 @@ from covey.slurm.errors import SlurmError
 from covey.slurm.layouts import Room, Slice, lay_out
 from covey.slurm.shapes import Ask
 
-_GRACE = 1.5  # seconds between SIGTERM and SIGKILL. The job's own launcher gives it a little more.
+_GRACE = Starter.grace - 0.5  # so that a step ends before its job is killed
 
 
 class Task(NamedTuple):

@@ -186,9 +186,9 @@ class Termination:
     group, or by `marker`, an entry that they have inherited in their environment.
     """
 
-    def __init__(self, loop: Loop, pid: int, marker: bytes, then: Callable[[], object]) -> None:
+    def __init__(self, loop: Loop, pid: int, marker: bytes, then: Callable[[], object], grace: float = GRACE) -> None:
         self._loop, self._pid, self._marker, self._then = loop, pid, marker, then
-        self._deadline = time.monotonic() + GRACE
+        self._deadline = time.monotonic() + grace
         self._victims = {pid: _born(pid)} if pid in loop.children else {}
         self._warned: set[int] = set()
         self._pause = 0.001

@@ -1,4 +1,6 @@
+import asyncio
 import signal
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from covey.model.messages import KILL, Mark
@@ -57,5 +59,7 @@ async def perform(desk: "Desk", call: Call) -> int:
     for id in kept:
         desk.halls[id].close()
     desk.send(Mark(merge_spans(span for row in rows if row.id not in kept for span in row.spans), KILL))
-    await desk.wait(merge_spans(span for row in rows for span in row.spans))
+    await desk.wait(merge_spans(span for row in rows if row.state == "PENDING" for span in row.spans))
+    with suppress(TimeoutError):  # A script that traps the signal may be waiting for the caller.
+        await asyncio.wait_for(desk.wait(merge_spans(span for row in rows for span in row.spans)), 2)
     return 0
