@@ -54,7 +54,6 @@ def routings(nodes):
         "adaptive": Adaptive(),
         "uniform": Uniform(),
         "static, equal shares": Static(equal),
-        "static, half to optimise": Static(equal | {"optimise": 5}),
         "static, tuned": Static(equal | {"optimise": nodes - 6, "validate": 2}),
         "adaptive, groups of 4": EvenGroups(),
     }
