@@ -121,6 +121,17 @@ def test_one_query_covers_all_jobs_and_only_a_completed_one_is_a_success(program
     assert squeue.words.count("--noheader") == 1 and "SQUEUE_PARTITION" not in squeue.env
 
 
+def test_newer_versions_print_the_code_and_the_signal(program):
+    rows = ["PENDING|0:0|JobHeldUser", "RUNNING|0:0|None", "FAILED|3:0|x", "FAILED|0:9|RaisedSignal:9(Killed)"]
+    program("squeue", "".join(f"{id}|{row}|\n" for id, row in enumerate(rows, 1)))
+    assert list(systems.poll(dict.fromkeys("1234", "slurm")).values()) == [
+        Job("queued", "JobHeldUser"),
+        Job("running"),
+        Job("ended", "FAILED", 3),
+        Job("ended", "FAILED", -9),
+    ]
+
+
 def test_a_failed_query_tells_nothing(program):
     program("squeue", err="slurm_load_jobs error: Unable to contact slurm controller (connect failure)", status=1)
     assert systems.poll({"1": "slurm"}) == {}

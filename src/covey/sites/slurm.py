@@ -95,11 +95,10 @@ def _list(cluster: str, selection: Sequence[str]) -> dict[str, Job]:
     if done.returncode and _UNKNOWN not in done.stderr:
         raise RunError(complaint(done))
     jobs = {}
-    for id, state, status, reason in re.findall(r"(?m)^(\d+)\|(\w+)\|(\d*)\|(.*)\|$", done.stdout):
+    for id, state, status, reason in re.findall(r"(?m)^(\d+)\|(\w+)\|([\d:]*)\|(.*)\|$", done.stdout):
         id += f";{cluster}" if cluster else ""
         if state.startswith(_ENDED):
-            number = int(status or 0)
-            code = -(number & 127) or number >> 8 & 255
+            code = _exit_code(status)
             own = state == "COMPLETED" or (state == "FAILED" and code)  # In other states, Slurm has made it up.
             jobs[id] = Job("ended", state, code if own else None)
         elif state.startswith(_WAITING):
@@ -107,6 +106,13 @@ def _list(cluster: str, selection: Sequence[str]) -> dict[str, Job]:
         else:
             jobs[id] = Job("running", "" if state == "RUNNING" else state)
     return jobs
+
+
+def _exit_code(status: str) -> int:
+    """Newer versions of squeue print `CODE:SIGNAL`, and older ones the number that `wait` gave."""
+    code, colon, signal = status.partition(":")
+    number = int(code or 0)
+    return (-int(signal) or number) if colon else (-(number & 127) or number >> 8 & 255)
 
 
 def _on(cluster: str) -> list[str]:
