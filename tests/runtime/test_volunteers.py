@@ -15,6 +15,7 @@ from support import covey as cli
 
 import covey
 from covey.core.events import Ran
+from covey.model.records import CommandValue
 from covey.runtime.volunteers import letters
 from covey.runtime.volunteers.tickets import Ticket
 from covey.store.rundir import VERSIONS, RunDir
@@ -91,6 +92,33 @@ def test_the_users_modules_travel(lab):
             print(ens.options(site="volunteer").submit(physics.energy, 2).result())
     """
     assert run_script(source) == "18\n"
+    Path("constants.py").write_text("C = 10\n")
+    assert run_script(source) == "200\n"
+
+
+def test_a_module_travels_with_the_result_that_needs_it_but_not_at_a_volunteers_word(lab):
+    Path("shapes.py").write_text("class Square:\n    corners = 4\n")
+    Path("private.py").write_text("")
+    lab.join()
+    source = """
+        import covey, importlib.util, shapes
+        with covey.connect("run") as ens:
+            lent, square = ens.options(site="volunteer"), ens.options(site="local").submit(shapes.Square)
+            print(lent.submit(getattr, square, "corners").result())
+            print(lent.submit(importlib.util.find_spec, lent.submit(str.lower, "PRIVATE")).result())
+    """
+    assert run_script(source) == "4\nNone\n"
+
+
+def test_a_volunteer_that_leaves_in_mid_transfer_keeps_no_part_of_the_file(lab):
+    with open("large", "wb") as file:
+        file.truncate(200 << 20)
+    process = lab.join()
+    lab.view.options(inputs=["large"]).command("sleep 600")
+    cache = Path("home0/.cache/covey/blobs")
+    wait_for(lambda: list(cache.glob("*")))
+    process.terminate()
+    assert process.wait() == 0 and not list(cache.glob("*.part"))
 
 
 def test_programs_and_inputs_go_by_hash_and_outputs_come_back(lab):
@@ -226,3 +254,17 @@ def test_a_volunteer_that_oversteps_is_turned_away_and_nothing_of_its_is_unpickl
                 assert reason in mock.expect(letters.Farewell).reason
     lab.join()
     assert future.result() == 7 and not os.path.exists("unpickled")
+
+
+def test_an_outputs_name_cannot_lead_through_a_link(lab):
+    os.makedirs("elsewhere/deep")
+    os.symlink("elsewhere/deep", "link")
+    lab.view.options(outputs=["out"]).command("true")
+    with zmq.Context() as context, (mock := Mock(context)).socket:
+        mock.send(letters.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
+        slot = mock.expect(letters.Order).start.slot
+        mock.send(letters.Piece(b"planted", True))
+        mock.send(letters.Left(slot, b"link/../out", False))
+        mock.send(Ran(slot, 0, [1], [b"!" + msgpack.encode(CommandValue(1, 1, "", (b"", b"")))], None, "over"))
+        assert "nobody has asked for" in mock.expect(letters.Farewell).reason
+    assert not os.path.exists("elsewhere/out")

@@ -3,7 +3,9 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from hashlib import sha256
+from types import ModuleType
 
 from msgspec.structs import replace
 
@@ -15,6 +17,7 @@ from covey.system.processes import PYTHON
 
 # The dictionary behind os.environ, which is compared in a fiftieth of the time that the mapping takes.
 _ENVIRON: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 # A task that submits tasks passes on neither its identity nor its place in an MPI world.
 _OF_ONE_TASK = (
     *(
@@ -37,15 +40,20 @@ _OF_ONE_TASK = (
 )
 
 
-def take_context(path: tuple[bytes, ...] = (), initializer: bytes | None = None) -> Context:
-    return make_context(working_directory(), os.environb, path, initializer)
+def take_context(path: tuple[bytes, ...] = (), initializer: bytes | None = None, edition: object = None) -> Context:
+    return make_context(working_directory(), os.environb, path, initializer, edition)
 
 
 def make_context(
-    cwd: bytes, env: Mapping[bytes, bytes], path: tuple[bytes, ...] = (), initializer: bytes | None = None
+    cwd: bytes,
+    env: Mapping[bytes, bytes],
+    path: tuple[bytes, ...] = (),
+    initializer: bytes | None = None,
+    edition: object = None,
 ) -> Context:
+    """Contexts of different editions share no workers."""
     env = environment(env)
-    key = sha256(encode((cwd, sorted(env.items()), path, initializer, PYTHON))).hexdigest()[:16]
+    key = sha256(encode((cwd, sorted(env.items()), path, initializer, PYTHON, edition))).hexdigest()[:16]
     return Context(key, cwd, env, path, initializer, PYTHON)
 
 
@@ -72,6 +80,20 @@ class Surroundings:
             own = tuple((dict(self._base.env) | changes).items())
             self.template = replace(self._base, env=own, cwd=self._base.cwd if cwd == self._start else cwd)
         return self.template
+
+
+def code_edition() -> list[tuple[bytes, int, int]]:
+    """Changes when one of the user's own modules is edited, of which a warm worker would still have the old text."""
+    installed = tuple(os.path.join(each, "") for each in (sys.prefix, sys.base_prefix, _PACKAGE))
+    stamps = []
+    for name, module in sys.modules.copy().items():
+        # `getattr` would load a lazy module. The main module's functions travel by value.
+        file = issubclass(type(module), ModuleType) and object.__getattribute__(module, "__dict__").get("__file__")
+        if isinstance(file, str) and name != "__main__" and not file.startswith(installed) and "-packages/" not in file:
+            with suppress(OSError):
+                status = os.stat(file)
+                stamps.append((os.fsencode(file), status.st_mtime_ns, status.st_size))
+    return sorted(stamps)
 
 
 def search_path() -> tuple[bytes, ...]:

@@ -38,7 +38,7 @@ class Session:
         self.lock = threading.RLock()
         self.callbacks: deque[Callable[[], None]] = deque()
         self.loader = Loader(self.run)
-        self._connection, self._owner, self._on_end = connection, owner, on_end
+        self._connection, self.owner, self._on_end = connection, owner, on_end
         self._pid = os.getpid()
         self._changed = threading.Condition(self.lock)
 
@@ -222,7 +222,7 @@ class Session:
             bundles, mark = self._abandoned.popleft()
             self._flush(Mark(merge_spans(bundle.span for bundle in bundles), mark))
         if self._closing and not self._close_sent and not self._unanswered:
-            if self._owner:
+            if self.owner:
                 self._close_sent = True
                 self._flush(r.Close(when_done=True))
             elif not self._live:

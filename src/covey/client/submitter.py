@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from covey.client.bundles import Bundle
-from covey.client.contexts import Surroundings, nesting_level, search_path, take_context
+from covey.client.contexts import Surroundings, code_edition, nesting_level, search_path, take_context
 from covey.client.futures import FutureBundle, TaskFuture
 from covey.client.pickling import ATOMS, Pickled, pickle_call
 from covey.client.session import TASK_BYTES, Session
@@ -41,7 +41,8 @@ class Submitter:
             self._lend()
         if self._surroundings is None:
             with self.session.lock:
-                context = take_context(search_path(), self._initializer)
+                edition = None if self.session.owner else code_edition()  # An owner's workers are all new.
+                context = take_context(search_path(), self._initializer, edition)
                 self.session.send(Define(context))
                 base = Template(context=context.key, collect=True, level=nesting_level() if self._nested else 0)
                 self._surroundings = Surroundings(base, context.path)

@@ -51,8 +51,9 @@ class Errand:
 
     def left(self, left: Left, upload: bytes) -> None:
         self._left.append((left, upload))
-        name = os.path.normpath(left.name)
-        if not is_inside(left.name) or not any((name + b"/").startswith(each + b"/") for each in self._outputs):
+        name = left.name
+        is_direct = is_inside(name) and name == os.path.normpath(name)  # After a link, `..` could lead anywhere.
+        if not is_direct or not any((name + b"/").startswith(each + b"/") for each in self._outputs):
             raise Breach("it sends a file that nobody has asked for")
 
     def answer(self, event: Ran) -> None:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import file_digest
+from pickle import PROTO
 
 import msgspec
 from msgspec.structs import replace
@@ -88,7 +89,7 @@ class Packer:
         for block in order.blocks:
             work = block.template.work
             if isinstance(work, Function):
-                modules += self._modules(context, work, block.args or [])
+                modules += self._modules(context, work, [*(block.args or ()), *(block.inputs or ())])
                 template = _bare(block.template, Function(self.value(work.code, values), work.name))
                 args, inputs = (
                     part and [self.value(each, values) for each in part] for part in (block.args, block.inputs)
@@ -129,15 +130,15 @@ class Packer:
 
     def _modules(self, context: Context, work: Function, args: list[bytes]) -> list[File]:
         """The user's own that the pickles name, and those that they import. Libraries are the volunteer's to have."""
-        pickles = [*args, *(data for data in (work.code, context.initializer) if data and data not in self._searched)]
-        self._searched.update((work.code, context.initializer))
-        texts = (self._beginning(data) if data[:1] == STORED else data for data in pickles)
+        code = {(context.key, hash(data)): data for data in (work.code, context.initializer) if data}
+        values = [*args, *(data for key, data in code.items() if key not in self._searched)]
+        self._searched.update(code)
         folders = [
             folder
             for folder in (*work.path, *context.path)
             if not any(part in _INSTALLED for part in folder.split(b"/")) and not (folder + b"/").startswith(_STANDARD)
         ]
-        names = [name for text in texts for name in set(_WORD.findall(text))]
+        names = [name for text in self._pickles(values) for name in set(_WORD.findall(text))]
         own = {} if not names else _own_modules(folders)
         found: list[File] = []
         for name in names:
@@ -148,9 +149,18 @@ class Packer:
                     names += self._store.imports(path, found[-1].blob)
         return found
 
-    def _beginning(self, reference: bytes) -> bytes:
-        name, offset, length, _ = msgspec.msgpack.decode(reference[1:])
-        return self._store.run.read(f"values/{name}", offset, min(length, _SEARCHED))
+    def _pickles(self, values: list[bytes]) -> Iterator[bytes]:
+        """Or their beginnings. Plain data is left out, so that a volunteer's result cannot ask for a module."""
+        for data in values:
+            if data[:1] == BY_ID:
+                yield from self._pickles([self._store.loader.journalled(int(data[1:]))])
+            elif data[:1] == GATHERED:
+                yield from self._pickles(msgspec.msgpack.decode(data[1:]))
+            elif data[:1] == STORED:
+                name, offset, length, _ = msgspec.msgpack.decode(data[1:])
+                yield from self._pickles([self._store.run.read(f"values/{name}", offset, min(length, _SEARCHED))])
+            elif data[:1] == PROTO:
+                yield data
 
     def _command(
         self, context: Context, block: Block, at: int, programs: dict[bytes, File], wrapper: Iterable[bytes]

@@ -139,7 +139,7 @@ class Loan:
             return b""
         try:
             streams = msgspec.msgpack.decode(value[1:], type=CommandValue).streams
-        except msgspec.DecodeError:
+        except (ValueError, RecursionError):
             raise Breach("it answers for a command with something else") from None
         digest = sha256(streams[0]) if streams else self._stdout.get(id, sha256())
         return COMMAND + encode(CommandValue(id, block.epoch, self._node, streams, digest.digest()))

@@ -10,7 +10,6 @@ from time import monotonic
 
 import msgspec
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
 from covey.core.events import Kill, Warn
 from covey.model.errors import RunError
@@ -112,6 +111,8 @@ class Volunteer:
             self._loop.forget(socket.fileno())
             socket.close(linger=linger)
         self._socket = self._monitor = None
+        with suppress(FileNotFoundError):
+            os.unlink(self._draft)
 
     def _start_over(self, reason: str) -> None:
         if self._session.welcome:
@@ -119,8 +120,6 @@ class Volunteer:
         self._hang_up(linger=0)
         self._workshop.abandon()
         self._session = _Session(self._session.number)
-        with suppress(FileNotFoundError):
-            os.unlink(self._draft)
 
     def _send(self, body: l.Inward | None) -> None:
         if self._socket:
@@ -132,7 +131,6 @@ class Volunteer:
         while self._socket and self._monitor and not self._ending:
             session = self._session
             if self._monitor.poll(0):
-                parse_monitor_message(self._monitor.recv_multipart())
                 self._end("the run does not know its ticket, or has revoked it", "fail")
             elif self._socket.poll(0):
                 self._receive(_decode(self._socket.recv()))

@@ -42,7 +42,7 @@ class Workshop:
     def __init__(self, loop: Loop, cache: str, hardware: Hardware, report: Callable[[Iterator[Inward]], None]) -> None:
         self._cache, self._hardware, self._report = cache, hardware, report
         self._run = RunDir(tempfile.mkdtemp(prefix="covey-"))
-        for folder in ("values", "work", "code"):
+        for folder in ("values", "work"):
             os.mkdir(self._run / folder)
         os.symlink(cache, self._run / f"values/{BLOBS}")
         self._loop = loop
@@ -70,9 +70,11 @@ class Workshop:
         self._serial += 1
         own = bool(order.files or order.outputs)
         folder = os.fsencode(self._run / (f"work/.{self._serial}" if own else "work"))
+        code = os.fsencode(self._run / f"code/{order.start.context.key}")  # Two programs may each have a `model.py`.
         self._slots[self._serial] = order.start.slot, order, folder
         try:
-            self._lay_out(order.modules, os.fsencode(self._run / "code"))
+            os.makedirs(code, exist_ok=True)  # A worker would remember that it was missing.
+            self._lay_out(order.modules, code)
             self._lay_out(order.files, folder)
             for name in order.outputs:
                 os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
@@ -82,8 +84,7 @@ class Workshop:
             return
         env = dict(os.environb) | {b"COVEY_SITE": b"volunteer"}
         env[b"PATH"] = b":".join([os.fsencode(os.path.dirname(sys.executable)), env.get(b"PATH", b""), PROGRAMS])
-        context = replace(order.start.context, cwd=os.fsencode(self._run / "work"), env=env)
-        context = replace(context, path=(os.fsencode(self._run / "code"),))
+        context = replace(order.start.context, cwd=os.fsencode(self._run / "work"), env=env, path=(code,))
         blocks = [replace(b, template=replace(b.template, cwd=folder)) if own else b for b in order.start.blocks]
         start = replace(order.start, slot=self._serial, blocks=blocks, context=context)
         if blocks[0].template.origin:
