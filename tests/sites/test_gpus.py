@@ -4,20 +4,29 @@ from covey.sites.gpus import find_gpus
 
 CUDA, ROCR, HIP, ZE = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 PCI = {"nvidia": "0x10de", "amd": "0x1002", "intel": "0x8086"}
+KFD = "sys/class/kfd/kfd/topology/nodes/{}/properties"
 
 
 @pytest.fixture
-def machine(tmp_path):
-    """Lays out /dev and /sys for so many GPUs of each vendor."""
-
-    def write(name, text=""):
+def write(tmp_path):
+    def put(name, text=""):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
+
+    return put
+
+
+@pytest.fixture
+def machine(tmp_path, write):
+    """Lays out /dev and /sys for so many GPUs of each vendor."""
 
     def build(**counts):
         for number, vendor in enumerate((vendor for vendor, count in counts.items() for _ in range(count)), 128):
             write(f"sys/class/drm/renderD{number}/device/vendor", PCI[vendor] + "\n")
             write(f"dev/dri/renderD{number}")
+            if vendor == "amd":
+                write(KFD.format(number), f"simd_count 304\ndrm_render_minor {number}\n")
+        write(KFD.format(0), "simd_count 0\ndrm_render_minor 0\n")  # the processor
         if "nvidia" in counts:
             for suffix in ("ctl", "-uvm", "-modeset", *range(counts["nvidia"])):
                 write(f"dev/nvidia{suffix}")
@@ -39,6 +48,33 @@ def test_a_device_that_cannot_be_opened_does_not_count(machine, tmp_path):
     root = machine(amd=3)
     (tmp_path / "dev/dri/renderD128").unlink()
     assert find_gpus({}, root) == ("amd", ("0", "1"))
+
+
+def test_each_partition_of_an_amd_card_counts(machine, write):
+    root = machine(amd=1)
+    for minor in range(129, 136):  # The driver makes all seven, whatever the mode, and they have no PCI device.
+        write(f"dev/dri/renderD{minor}")
+    for minor in (129, 130):
+        write(KFD.format(minor), f"simd_count 304\ndrm_render_minor {minor}\n")
+    assert find_gpus({}, root) == ("amd", ("0", "1", "2"))
+
+
+@pytest.mark.parametrize(
+    ("model", "part", "hierarchy", "count"),
+    [
+        ("0x0bd6", "drm/card0/gt/gt", None, 4),
+        ("0x0bd6", "tile", "COMBINED", 4),
+        ("0x0bd6", "drm/card0/gt/gt", "COMPOSITE", 2),
+        ("0x7d55", "drm/card0/gt/gt", None, 2),  # Its second `gt` is for video.
+    ],
+)
+def test_intels_tiles_count_as_level_zero_numbers_them(machine, write, model, part, hierarchy, count):
+    root = machine(intel=2)
+    for card in ("sys/class/drm/renderD128/device", "sys/class/drm/renderD129/device"):
+        write(f"{card}/device", model + "\n")
+        for tile in (0, 1):
+            write(f"{card}/{part}{tile}/id")
+    assert len(find_gpus({"ZE_FLAT_DEVICE_HIERARCHY": hierarchy} if hierarchy else {}, root)[1]) == count
 
 
 def test_a_card_is_preferred_to_the_processors_own_graphics(machine):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from glob import glob
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     try:
         with open(path) as file:
             return file.read().strip()
@@ -22,7 +22,7 @@ def _parse_list(text: str) -> list[int]:
 
 def _cgroups(controller: str, root: str) -> Iterator[str]:
     """This process's control group and its ancestors, any of which may set a limit."""
-    for line in _read(f"{root}/proc/self/cgroup").splitlines():
+    for line in read_text(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             parts = path.rstrip("/").split("/")
@@ -32,7 +32,7 @@ def _cgroups(controller: str, root: str) -> Iterator[str]:
 
 def granted_memory(root: str = "") -> int:
     limits = [
-        _read(f"{g}/{name}") for g in _cgroups("memory", root) for name in ("memory.max", "memory.limit_in_bytes")
+        read_text(f"{g}/{name}") for g in _cgroups("memory", root) for name in ("memory.max", "memory.limit_in_bytes")
     ]
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([total, *(int(limit) for limit in limits if limit.isdecimal())])
@@ -42,7 +42,8 @@ def granted_cores(root: str = "") -> int:
     cores = len(os.sched_getaffinity(0))
     for group in _cgroups("cpu", root):
         text = (
-            _read(f"{group}/cpu.max") or f"{_read(f'{group}/cpu.cfs_quota_us')} {_read(f'{group}/cpu.cfs_period_us')}"
+            read_text(f"{group}/cpu.max")
+            or f"{read_text(f'{group}/cpu.cfs_quota_us')} {read_text(f'{group}/cpu.cfs_period_us')}"
         )
         quota, _, period = text.partition(" ")
         if quota.isdecimal() and period.isdecimal():
@@ -52,7 +53,9 @@ def granted_cores(root: str = "") -> int:
 
 def by_domain(cpus: Sequence[int], root: str = "") -> list[list[int]]:
     """These CPUs by NUMA domain. In each, the second threads of cores come after all the first."""
-    domains = [set(_parse_list(_read(path))) for path in sorted(glob(f"{root}/sys/devices/system/node/node*/cpulist"))]
+    domains = [
+        set(_parse_list(read_text(path))) for path in sorted(glob(f"{root}/sys/devices/system/node/node*/cpulist"))
+    ]
     groups: dict[int, list[int]] = {}
     for cpu in sorted(cpus, key=lambda cpu: thread_rank(cpu, root)):
         groups.setdefault(next((n for n, members in enumerate(domains) if cpu in members), 0), []).append(cpu)
@@ -60,5 +63,5 @@ def by_domain(cpus: Sequence[int], root: str = "") -> list[list[int]]:
 
 
 def thread_rank(cpu: int, root: str = "") -> int:
-    siblings = _parse_list(_read(f"{root}/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+    siblings = _parse_list(read_text(f"{root}/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
     return siblings.index(cpu) if cpu in siblings else 0

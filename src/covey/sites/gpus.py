@@ -1,18 +1,20 @@
 """The GPUs that this process has been granted, named as the vendor's mask names them."""
 
 import os
+import re
 from collections.abc import Mapping
 from glob import glob
 from itertools import takewhile
 
 from covey.model.nodes import MASKS, Vendor
+from covey.sites.cpus import read_text
 
-_PCI: dict[Vendor, str] = {"amd": "0x1002", "intel": "0x8086"}
+_INTEL, _MAX_SERIES = "0x8086", "0x0b"  # a PCI vendor, and how those cards' PCI ids begin
 
 
 def find_gpus(env: Mapping[str, str], root: str = "") -> tuple[Vendor, tuple[str, ...]]:
     """Slurm sets every vendor's mask at once, so the hardware decides whose counts. Failing that, the first set."""
-    counts = {vendor: _count_devices(vendor, root) for vendor in MASKS}
+    counts = {vendor: _count_devices(vendor, env, root) for vendor in MASKS}
     present = [vendor for vendor in MASKS if counts[vendor]]
     named = [vendor for vendor in MASKS if MASKS[vendor] in env or (vendor == "amd" and "HIP_VISIBLE_DEVICES" in env)]
     if not present and not named:
@@ -43,17 +45,26 @@ def _split(mask: str) -> list[str]:
     return devices
 
 
-def _count_devices(vendor: Vendor, root: str) -> int:
+def _count_devices(vendor: Vendor, env: Mapping[str, str], root: str) -> int:
     """Those that can be opened: a control group hides the others from the vendor's numbering too."""
     if vendor == "nvidia":
         return sum(map(_opens, glob(f"{root}/dev/nvidia[0-9]*")))
+    if vendor == "amd":  # ROCm numbers the compute driver's nodes. Each partition of a card is one.
+        nodes = " ".join(map(read_text, glob(f"{root}/sys/class/kfd/kfd/topology/nodes/*/properties")))
+        return sum(_opens(f"{root}/dev/dri/renderD{minor}") for minor in re.findall(r"drm_render_minor (\d+)", nodes))
     count = 0
     for node in glob(f"{root}/sys/class/drm/renderD*"):
-        for path in glob(f"{node}/device/vendor"):
-            with open(path) as file:
-                ours = file.read().strip() == _PCI[vendor]
-            count += ours and _opens(f"{root}/dev/dri/{os.path.basename(node)}")
+        if read_text(f"{node}/device/vendor") == _INTEL and _opens(f"{root}/dev/dri/{os.path.basename(node)}"):
+            count += 1 if env.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE" else _count_tiles(f"{node}/device")
     return count
+
+
+def _count_tiles(card: str) -> int:
+    """Level Zero numbers tiles. The xe driver lists them. Under i915, a second `gt` is one only on the Max series."""
+    tiles = glob(f"{card}/tile[0-9]*")
+    if not tiles and read_text(f"{card}/device").startswith(_MAX_SERIES):
+        tiles = glob(f"{card}/drm/card*/gt/gt[0-9]*")
+    return len(tiles) or 1
 
 
 def _opens(path: str) -> bool:
