@@ -63,6 +63,8 @@ def test_every_key_reaches_qsub(program):
         ("-A", "a b"),
         ("-W", "depend=afterany:11.server"),
     } <= set(zip(qsub.words, qsub.words[1:], strict=False))
+    systems.submit("pbs:nodes=2", "name", ["true"], "log")
+    assert qsub.words[-1] == "place=scatter:exclhost"  # `excl` would leave a host's other vnodes to other jobs.
     program("qsub", err="qsub: Unknown queue\n", status=170)
     with pytest.raises(InputError, match="qsub: Unknown queue"):
         systems.submit(spec, "name", ["true"], "log")

@@ -38,7 +38,7 @@ def submit(options: Options, name: str, words: Sequence[str], log: str, after: s
     chunk += [options["select"]] if "select" in options else []
     command = ["qsub", "-N", name, "-V", "-r", "n", "-j", "oe", "-o", os.devnull, "-S", "/bin/bash"]
     command += ["-W", "tolerate_node_failures=all", "-l", f"select={':'.join(chunk)}"]
-    command += ["-l", "place=scatter" if "cores" in options else "place=scatter:excl"]
+    command += ["-l", "place=scatter" if "cores" in options else "place=scatter:exclhost"]
     if "walltime" in options:
         minutes, seconds = divmod(math.ceil(options["walltime"]), 60)
         command += ["-l", f"walltime={minutes // 60:02}:{minutes % 60:02}:{seconds:02}"]

@@ -259,7 +259,8 @@ def launch(allocation: Allocation, names: Sequence[str], words: Sequence[str]) -
 
     A step across components gives its input to the first alone, and one that asks for GPUs in total may not get all.
     """
-    env = step_environment(allocation, os.environ)
+    # Under OOMKillStep, one task that runs out of memory would end every launcher. Older versions lack the option.
+    env = step_environment(allocation, os.environ) | {"SLURM_OOM_KILL_STEP": "0"}
     env[JOB_NODES] = f"{len(allocation.hosts)} {compress(host.name for host in allocation.hosts)} "
     env[JOB_NODES] += show_counts(host.cores or 1 for host in allocation.hosts)
     gpus, apart = {host.name: host.gpus for host in allocation.hosts}, _IN_TOTAL in dict(allocation.facts)
