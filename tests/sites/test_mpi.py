@@ -18,7 +18,7 @@ CRAY, INTEL = "/opt/cray/pe/lib64/libmpi_gnu_123.so.12", "/opt/intel/oneapi/mpi/
 def launch(program):
     def build(library, system, ranks, **variables):
         program("ldd", f"\tlibmpi.so => {library} (0x1)\n")
-        program("srun", "MPI plugin types are...\n\tnone\n\tpmi2\n\tcray_shasta\n")
+        program("srun", "MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix\n\tcray_shasta\n")
         program("solver")
         team = [Member(h, h, n, 3 * n, (), tuple("0123"[:n]), "nvidia") for h, n in zip("ab", ranks, strict=True)]
         allocation = Allocation(system, (Host("a"), Host("b")), facts=(("job", "7"),))
@@ -39,8 +39,9 @@ def test_pals_is_given_hosts_and_each_rank_finds_its_own_share(program, launch):
     assert options[-4:-1] == ["--ppn", "1", "--hostfile"] and Path(options[-1]).read_text() == "a\na\nb\n"
 
 
-def test_crays_mpi_under_slurm_takes_the_sites_own_plug_in(launch):
-    options, launcher, _ = launch(CRAY, "slurm", (2, 2))
+@pytest.mark.parametrize("library", [CRAY, "/opt/cray/pe/mpich/8.1.32/ofi/gnu/12.3/lib-abi-mpich/libmpi.so.12"])
+def test_crays_mpi_under_slurm_takes_the_sites_own_plug_in(launch, library):
+    options, launcher, _ = launch(library, "slurm", (2, 2))
     assert launcher == "srun" and "--ntasks-per-node=2" in options and not any("--mpi" in word for word in options)
 
 
@@ -51,3 +52,14 @@ def test_intel_mpi_goes_through_srun_only_if_it_has_slurms_pmi_library(program, 
     assert Path(options[3]).read_text() == "a:2\nb:1\n"
     options, launcher, _ = launch(INTEL, "slurm", (2, 1), I_MPI_PMI_LIBRARY="libpmi2.so")
     assert launcher == "srun" and {"--mpi=pmi2", "--distribution=arbitrary", "--nodelist=a,a,b"} <= set(options)
+    assert "--mpi=pmix" in launch(INTEL, "slurm", (2, 1), I_MPI_PMI_LIBRARY="/usr/lib64/libpmix.so.2")[0]
+
+
+def test_the_option_that_slurm_leaves_for_srun_does_not_reach_ssh(program):
+    program("ldd", f"\tlibmpi.so => {INTEL} (0x1)\n")
+    program("mpiexec", "Intel(R) MPI Library for Linux* OS, Version 2021.9\n")
+    names = (b"HYDRA_LAUNCHER_EXTRA_ARGS", b"I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS")
+    team = [Member(host, host, 1, 1, (), (), "") for host in "ab"]
+    env = {**os.environb, **dict.fromkeys(names, b"--external-launcher")}
+    _, env = launch_ranks([b"true"], env, Template(), team, Allocation("ssh", (Host("a"), Host("b"))), False)
+    assert b"--external-launcher" not in env.values()

@@ -113,7 +113,7 @@ def _read_libraries(listing: str) -> Library:
     family: Family = "MPICH"
     if version != "12":  # MPICH and its derivatives share that number.
         family = "Open MPI"
-    elif "_" in name:
+    elif "_" in name or folder.endswith("/lib-abi-mpich"):  # There it stands in for MPICH, under that one's name.
         family = "Cray MPICH"
     elif re.search("/(intel|oneapi|impi)[^/]*/(.*/)?mpi/|/impi/", f"{folder}/"):
         family = "Intel MPI"

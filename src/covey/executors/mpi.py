@@ -40,7 +40,8 @@ _OPEN_MPI = {
 _OVERSUBSCRIBE = {"OMPI_MCA_rmaps_base_oversubscribe": "1", "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
 # An mpiexec that sees these starts its processes through the batch system, even on its own host.
 _BATCH = ("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", "SLURM_JOB_NODELIST", "PBS_NODEFILE", "PBS_ENVIRONMENT")
-_BATCH_LAUNCHER = ("HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER_EXTRA_ARGS")  # from Slurm 23.11
+_HYDRA_OPTIONS = ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS")  # for its srun or ssh
+_BATCH_LAUNCHER = ("HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP", *_HYDRA_OPTIONS)  # from Slurm 23.11
 _RANK = "${PMI_RANK:-${PMIX_RANK:-${OMPI_COMM_WORLD_RANK:-$PALS_RANKID}}}"
 
 # An MPI library that finds no launcher of its own kind makes each rank a world of one, and all seems well. If the
@@ -83,6 +84,8 @@ def launch_ranks(
     if not allocation and apart and JOB in names:
         allocation = slurm.find_allocation(names | {"SLURM_JOB_ID": names[JOB]})
     library = library_of(list(map(os.fsdecode, program or words)), search)
+    if library.family == "Intel MPI" and "libpmix" in names.get("I_MPI_PMI_LIBRARY", ""):  # It loads that as it starts.
+        library = library._replace(pmix=True)
     if not all(member.cpus for member in team):
         names.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     job = _Job(list(map(os.fsdecode, words)), names, template, team, allocation, pin, library, search, apart)
@@ -244,7 +247,7 @@ def _reach(job: _Job, counts: dict[str, int], env: dict[str, str]) -> dict[str, 
         env |= {"SLURM_TASKS_PER_NODE": slurm.show_counts(counts.values()), "I_MPI_HYDRA_BOOTSTRAP": "slurm"}
     elif not allocation or not (options := " ".join(dict(allocation.facts).get("extra", "").split())):
         return env
-    names = ["HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS", f"OMPI_MCA_plm_{way}_args"]
+    names = [*_HYDRA_OPTIONS, f"OMPI_MCA_plm_{way}_args"]
     return env | dict.fromkeys([*names, f"PRTE_MCA_plm_{way.replace('rsh', 'ssh')}_args"], options)
 
 
