@@ -1,5 +1,6 @@
 import os
 
+import fsspec
 import pytest
 from flows import job, pegasus, reasons, replica, run, sha256, write
 from support import covey, lines
@@ -62,6 +63,15 @@ def test_inputs_come_over_http_and_are_fetched_again_when_they_change(server):
     assert "the copy is corrupted" in covey("logs", 2).stderr and reasons("flow.yml") == {}
     server.files["/b"] = b"c\n"
     assert reasons("flow.yml") == {"j": "its input b has changed"}
+
+
+def test_a_name_in_an_object_store_is_no_pattern():
+    store, folder = fsspec.filesystem("memory"), "memory://run[1]"
+    store.pipe({"/run[1]/a*": b"old", "/run[1]/ab": b"other"})
+    source = str(write("source", "new"))
+    transfers.transfer([source], f"{folder}/a*", "", Catalog(b"none"), os.environb, f"{folder}/spare")
+    found = {os.path.basename(path): store.cat_file(path) for path in store.find("/run[1]")}
+    assert found == {"a*": b"new", "ab": b"other", "spare": b"old"}
 
 
 def test_files_come_from_and_go_to_s3(server, monkeypatch):

@@ -176,8 +176,14 @@ def _stream(source: str, partial: str, env: Environment, safe: bool) -> str:
 
 def _rename(old: str, new: str, env: Environment) -> None:
     if is_url(old):
-        system, path = filesystem(old, env)
-        system.mv(path, filesystem(new, env)[1])
+        from fsspec import AbstractFileSystem
+
+        (system, path), (_, wanted) = filesystem(old, env), filesystem(new, env)
+        if type(system).mv is AbstractFileSystem.mv:  # That would read `*`, `?` and `[` as a pattern.
+            system.cp_file(path, wanted)
+            system.rm_file(path)
+        else:
+            system.mv(path, wanted)
         return
     if os.path.isdir(new) and not os.path.islink(new):
         shutil.rmtree(new)
@@ -188,7 +194,7 @@ def _discard(partial: str, env: Environment) -> None:
     with suppress(Exception):
         if is_url(partial):
             system, path = filesystem(partial, env)
-            system.rm(path)
+            system.rm_file(path)
         else:
             shutil.rmtree(partial) if os.path.isdir(partial) else os.unlink(partial)
 
