@@ -1,12 +1,10 @@
 import compileall
-import contextlib
 import os
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
-from support import processes_of_test
+from support import signal_all
 
 import covey
 
@@ -24,9 +22,7 @@ def workdir(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TEST_MARK", os.urandom(8).hex())
     yield tmp_path
-    for process in processes_of_test():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    signal_all(signal.SIGKILL)
 
 
 @pytest.fixture

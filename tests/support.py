@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -52,6 +53,12 @@ def processes_of_test():
     mark = os.environ["TEST_MARK"]
     found = (process for process in psutil.process_iter(["environ"]) if process.pid != os.getpid())
     return [p for p in found if (p.info["environ"] or {}).get("TEST_MARK") == mark and is_alive(p.pid)]
+
+
+def signal_all(number):
+    for process in processes_of_test():
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def write_script(source, name="script.py"):

@@ -2,11 +2,12 @@
 
 import os
 import resource
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import COVEY, covey, lines, processes_of_test, run_script, status_of, wait_for
+from support import COVEY, covey, lines, processes_of_test, run_script, signal_all, status_of, wait_for
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2])
@@ -49,10 +50,8 @@ def test_no_lock_is_needed_and_a_second_root_is_refused(workdir, monkeypatch):
     wait_for(lambda: lines("started"))
     assert "is being run by" in covey("resume", "--dir", "run", status=2).stderr
     assert status_of("run")["state"] == "running"
-    for process in processes_of_test():
-        process.suspend()
-    for process in processes_of_test():
-        process.kill()
+    signal_all(signal.SIGSTOP)
+    signal_all(signal.SIGKILL)
     wait_for(lambda: not processes_of_test())
     Path("gate").touch()
     covey("resume", "--dir", "run")

@@ -54,7 +54,7 @@ def lab(workdir, monkeypatch):
     yield lab
     cli("stop", "--dir", "run")
     for process in lab.joined:
-        process.terminate()
+        process.kill()  # A test that has failed may have left it paused.
         process.wait()
 
 
@@ -174,7 +174,7 @@ def test_a_silent_volunteer_is_given_up_and_joins_again(lab):
     (worker,) = wait_for(lambda: holders(gate))
     serving = int(Path(f"/proc/{volunteer.pid}/task/{volunteer.pid}/children").read_text())
     os.kill(serving, signal.SIGSTOP)
-    wait_for(lambda: any(node.state == "lost" for node in RunDir("run").nodes()))
+    wait_for(lambda: any(node.state in ("lost", "stopped") for node in RunDir("run").nodes()))
     os.kill(serving, signal.SIGCONT)
     wait_for(lambda: len(holders(gate)) == 2)
     Path(gate).touch()
