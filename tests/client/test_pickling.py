@@ -184,3 +184,8 @@ def test_tasks_start_where_the_initializer_has_gone(workdir):
     os.mkdir("a")
     with covey.Ensemble(1, initializer=os.chdir, initargs=["a"]) as ens:
         assert ens.submit(os.getcwd).result() == str(workdir / "a")
+
+
+def test_a_function_with_a_constant_slice(ens):
+    """From Python 3.14 on, only the newest format of marshal can hold it."""
+    assert ens.submit(lambda: "covey"[1:] + str.lower("AB")[:1]).result() == "oveya"

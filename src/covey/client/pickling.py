@@ -58,7 +58,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.futures.append(value)
             return calls.take_input, (len(self.futures) - 1,)
         if type(value) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(value, 2),)
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.FunctionType | type | _lru_cache_wrapper):
             _make_portable(value.__module__)
         if type(value) is _lru_cache_wrapper and not cloudpickle.cloudpickle._lookup_module_and_qualname(value):

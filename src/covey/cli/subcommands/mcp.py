@@ -33,7 +33,7 @@ def perform(args: Namespace) -> int:
     from covey.mcp.hosting import Host
 
     if not find_spec("mcp"):
-        raise InputError("the server needs the MCP SDK: pip install 'covey[mcp]'")
+        raise InputError("the server needs the MCP SDK: pip install mcp")
     host, functions = Host(args.dir, read_setup(args, Setup(standing=args.detach))), load_functions(args.tools or [])
     from covey.mcp.server import make_server
 

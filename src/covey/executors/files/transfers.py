@@ -208,7 +208,7 @@ def _is_absent(error: Exception) -> bool:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, ImportError):
-        return f"{error}; install it with `pip install 'covey[transfers]'`"
+        return f"{error}; run `pip install '.[transfers]'` in covey's folder"
     if _is_absent(error):
         return "there is no such file"
     cause = error.__cause__ if isinstance(error, FileNotFoundError) else error
