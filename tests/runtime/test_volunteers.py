@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import zmq
 from msgspec import msgpack
-from support import COVEY, hold, holders, is_alive, lines, run_script, status_of, wait_for
+from support import COVEY, hold, holders, is_alive, lines, run_script, status_of, wait_for, write_script
 from support import covey as cli
 
 import covey
@@ -166,6 +166,25 @@ def test_a_revoked_ticket_turns_its_machines_away_and_their_work_goes_elsewhere(
     lab.join("other")
     Path(gate).touch()
     assert future.result() != worker
+
+
+def test_a_refusal_that_comes_before_the_first_letter_ends_the_join(lab):
+    cli("ticket", "--dir", "run", "--revoke", "lab")
+    source = """
+        import runpy, sys, zmq
+        from covey.runtime.volunteers.volunteer import Volunteer
+        send = Volunteer._send
+        def send_once_refused(self, body):
+            self._monitor.poll()
+            while self._socket.get(zmq.EVENTS) & zmq.POLLOUT:
+                pass
+            Volunteer._send = send
+            send(self, body)
+        Volunteer._send, sys.argv[1:] = send_once_refused, ["join", "--dir", "cache", "lab"]
+        runpy.run_module("covey", run_name="__main__")
+    """
+    done = subprocess.run(write_script(source), capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2 and "revoked" in done.stderr
 
 
 def test_a_silent_volunteer_is_given_up_and_joins_again(lab):

@@ -124,7 +124,9 @@ class Volunteer:
     def _send(self, body: l.Inward | None) -> None:
         if self._socket:
             self._session.sent += 1
-            self._socket.send(encode(l.FromVolunteer(self._process, self._session.number, self._session.sent, body)))
+            letter = l.FromVolunteer(self._process, self._session.number, self._session.sent, body)
+            with suppress(zmq.Again):  # A socket that has been refused has no queue, and would block for good.
+                self._socket.send(encode(letter), zmq.DONTWAIT)
 
     def _pump(self) -> None:
         """Until there is nothing to read or send, since a ZeroMQ descriptor signals only changes."""
