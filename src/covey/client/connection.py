@@ -4,7 +4,6 @@ import os
 import select
 import signal
 import socket
-import struct
 from contextlib import suppress
 from time import monotonic
 
@@ -15,6 +14,7 @@ from covey.model.errors import InputError, RunError
 from covey.model.requests import Closed, Reply, Request
 from covey.store.rundir import VERSIONS, RunDir
 from covey.system.channel import frame, split_frames
+from covey.system.peers import peer_of
 from covey.system.processes import python_command
 
 _decode = msgspec.msgpack.Decoder(list[Reply]).decode
@@ -68,7 +68,7 @@ class Connection:
         try:
             line.connect("\0" + root.door)
             # Anyone could take the name of a root that has just died, and its results would be unpickled here.
-            pid = struct.unpack("3i", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+            pid = peer_of(line)[0]
             if pid != root.process.pid:
                 raise ConnectionRefusedError
             line.sendall(frame(run.secret("door")))

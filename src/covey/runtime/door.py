@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 from collections.abc import Callable
 from hmac import compare_digest
 
@@ -12,6 +11,7 @@ from covey.core.events import ClientLeft, ClientSent, Event
 from covey.model.requests import Reply, Request
 from covey.system.channel import Channel, encode
 from covey.system.loop import Loop
+from covey.system.peers import peer_of
 
 OWNER = 0
 """The client that started the root. Its socket was made with the process, so it needs no token."""
@@ -44,7 +44,7 @@ class Door:
         except OSError:  # The client has given up, or there is no descriptor left for it.
             return
         with line:
-            if struct.unpack("3i", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] in (0, os.geteuid()):
+            if peer_of(line)[1] in (0, os.geteuid()):
                 self._serial += 1
                 self._strangers.add(self._serial)
                 self.admit(self._serial, line.detach())

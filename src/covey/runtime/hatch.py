@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 from collections import deque
 from collections.abc import Callable
 
@@ -13,6 +12,7 @@ from covey.core.events import Calling, Respond, Start
 from covey.model.calls import Call
 from covey.system.channel import Channel
 from covey.system.loop import Loop
+from covey.system.peers import peer_of
 
 _decode = msgspec.msgpack.Decoder(tuple[int, Call]).decode
 
@@ -55,7 +55,7 @@ class Hatch:
         except OSError:  # The caller has given up.
             return
         with line:
-            if struct.unpack("3i", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1] == os.geteuid():
+            if peer_of(line)[1] == os.geteuid():
                 fd = line.detach()
                 channel: Channel = Channel(self._loop, fd, fd, lambda data: self._on_call(channel, data), self._sweep)
 

@@ -12,14 +12,13 @@ from functools import cached_property
 
 import msgspec
 import zmq
-from zmq.utils import z85
 
 from covey.core.events import ChildSent, Event, ParentSent, SendDown
 from covey.model.messages import Packet
 from covey.store.rundir import RunDir
 from covey.system.channel import encode
 from covey.system.loop import Loop
-from covey.system.network import Socket, bind, choose_address, curve_socket, public_key
+from covey.system.network import Socket, bind, check_keys, choose_address, curve_socket, open_guard, public_key
 
 _decode = msgspec.msgpack.Decoder(Packet).decode
 # As plain numbers, because arithmetic on enums is slow.
@@ -65,18 +64,10 @@ class Links:
 
     @cached_property
     def _guard(self) -> Socket:
-        guard = self._context.socket(zmq.REP)
-        guard.bind("inproc://zeromq.zap.01")
-        self._loop.on_readable(guard.fileno(), lambda: self._check_keys(guard))
-        self._check_keys(guard)
+        guard, known = open_guard(self._context), [public_key(self._child_key)]
+        self._loop.on_readable(guard.fileno(), lambda: check_keys(guard, known))
+        check_keys(guard, known)
         return guard
-
-    def _check_keys(self, guard: Socket) -> None:
-        """CURVE alone would admit anyone who knows the public key. This is the ZAP handler that does not."""
-        while _readable(guard):
-            version, request, _, _, _, mechanism, *keys = guard.recv_multipart()
-            known = mechanism == b"CURVE" and keys == [z85.decode(public_key(self._child_key))]
-            guard.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
 
     def connect(self, addresses: str, near: bool, node: str, epoch: int) -> None:
         """Leave the present parent, if any, with all that it has not taken. Or try another of its addresses."""

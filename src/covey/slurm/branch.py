@@ -7,18 +7,17 @@ desk for each of the branch's. Between them a message is a line's number and its
 import itertools
 import os
 import socket
-import struct
 import sys
 import threading
 import time
 from contextlib import suppress
 
 import zmq
-from zmq.utils import z85
 
 from covey.slurm.folder import Folder
 from covey.store.rundir import RunDir
-from covey.system.network import Socket, bind, choose_address, curve_socket, public_key
+from covey.system.network import Socket, bind, check_keys, choose_address, curve_socket, open_guard, public_key
+from covey.system.peers import peer_of
 
 _Key = tuple[bytes, ...]  # the frames that go before the bytes
 
@@ -69,19 +68,17 @@ class _Lines:
 
 def open_gateway(run: RunDir) -> None:
     context, folder = zmq.Context(), Folder(run)
-    guard = context.socket(zmq.REP)
-    guard.bind("inproc://zeromq.zap.01")
+    guard = open_guard(context)
     lines = _Lines(curve_socket(context, zmq.ROUTER, run.secret("gateway")))
     lines.poller.register(guard, zmq.POLLIN)
-    known = [b"CURVE", z85.decode(public_key(run.secret("branch")))]
+    known = [public_key(run.secret("branch"))]
     folder.write("gateway", bind(lines.link, public=True).encode())
 
     def serve() -> None:
         while True:
             for source, events in lines.poller.poll():
                 if source is guard:
-                    version, request, *details = guard.recv_multipart()
-                    guard.send_multipart([version, request, b"200" if details[3:] == known else b"400", b"", b"", b""])
+                    check_keys(guard, known)
                 elif source is not lines.link:
                     lines.serve(source, events)
                 elif len(frames := lines.link.recv_multipart()) == 2:  # A new line.
@@ -127,10 +124,7 @@ def main() -> None:
                     lines.serve(source, events)
                 else:
                     line, _ = listener.accept()
-                    if (
-                        struct.unpack("3i", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
-                        == os.geteuid()
-                    ):
+                    if peer_of(line)[1] == os.geteuid():
                         key: _Key = (b"%d" % next(numbers),)
                         lines.add(key, line)
                         lines.link.send_multipart(key)

@@ -3,8 +3,6 @@
 import asyncio
 import itertools
 import os
-import socket
-import struct
 import sys
 import threading
 import traceback
@@ -29,6 +27,7 @@ from covey.slurm.shapes import Cluster
 from covey.slurm.stalls import Stalls
 from covey.slurm.steps import Hall
 from covey.store.rundir import RunDir
+from covey.system.peers import peer_of
 
 _TICK = 0.25
 
@@ -148,11 +147,10 @@ class Desk:
         await asyncio.sleep(0)  # Those who waited for the last job get their answer.
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self._calls.add(asyncio.current_task())
         work = None
         try:
-            if struct.unpack("3i", credentials)[1] == os.geteuid():
+            if peer_of(writer.get_extra_info("socket"))[1] == os.geteuid():
                 call = Call(await read_message(reader), writer)
                 work = asyncio.create_task(self._perform(call))
                 while True:

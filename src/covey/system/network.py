@@ -5,7 +5,7 @@ import os
 import select
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import ExitStack, suppress
 
 import zmq
@@ -89,6 +89,21 @@ def curve_socket(context: zmq.Context[Socket], kind: int, secret: bytes, server:
     else:
         made.curve_server, made.zap_domain, made.backlog = True, b"covey", 4096
     return made
+
+
+def open_guard(context: zmq.Context[Socket]) -> Socket:
+    """The ZAP handler of a context's servers. CURVE alone would admit anyone who knows their public keys."""
+    guard = context.socket(zmq.REP)
+    guard.bind("inproc://zeromq.zap.01")
+    return guard
+
+
+def check_keys(guard: Socket, known: Container[bytes]) -> None:
+    """Admit the waiting clients whose public key is known. Their messages bear it as their `User-Id`."""
+    while guard.poll(0):
+        version, request, _, _, _, mechanism, *keys = guard.recv_multipart()
+        admitted = mechanism == b"CURVE" and (key := z85.encode(keys[0])) in known
+        guard.send_multipart([version, request, *((b"200", b"", key) if admitted else (b"400", b"", b"")), b""])
 
 
 def public_key(secret: bytes) -> bytes:

@@ -8,7 +8,6 @@ from time import monotonic
 import msgspec
 import zmq
 from msgspec.structs import replace
-from zmq.utils import z85
 
 from covey.core.events import Event, Invited, ParentSent
 from covey.model import limits
@@ -23,7 +22,7 @@ from covey.runtime.volunteers.reports import Breach
 from covey.store.rundir import VERSIONS, RunDir
 from covey.system.channel import encode
 from covey.system.loop import Loop
-from covey.system.network import Socket, curve_socket
+from covey.system.network import Socket, check_keys, curve_socket, open_guard
 
 GUESTS = 1000
 """Volunteers at one time."""
@@ -54,12 +53,11 @@ class Gate:
         self._loop, self._run, self._settings, self._seats, self._post = loop, run, settings, seats, post
         self._chores: deque[Callable[[], object]] = deque()
         self._home = Home(run, settings, post, self._soon)
-        self._lines: dict[tuple[str, int], _Line] = {}  # by the ticket's key and the process
+        self._lines: dict[tuple[bytes, int], _Line] = {}  # by the ticket's key and the process
         self._guests: dict[str, Guest] = {}
-        self._names: dict[str, str] = {}  # of the tickets, by their keys
+        self._names: dict[bytes, str] = {}  # of the tickets, by their keys
         self._context = zmq.Context()
-        self._guard = self._context.socket(zmq.REP)
-        self._guard.bind("inproc://zeromq.zap.01")
+        self._guard = open_guard(self._context)
         self._socket = curve_socket(self._context, zmq.ROUTER, run.secret("gate"))
         self._socket.maxmsgsize, self._socket.rcvhwm, self._socket.sndhwm = LETTER_BYTES, 16, 100_000
         self._bound = False
@@ -68,7 +66,7 @@ class Gate:
         self._beat()
 
     def read_tickets(self) -> None:
-        self._names = {stub.key: name for name, stub in tickets.stubs(self._run).items() if not stub.revoked}
+        self._names = {stub.key.encode(): name for name, stub in tickets.stubs(self._run).items() if not stub.revoked}
         for key in [key for key in self._lines if key[0] not in self._names]:
             self._dismiss(key, _REVOKED)
         if not self._bound and (doorway := self._run.load("gate.json", tickets.Doorway)):
@@ -92,16 +90,12 @@ class Gate:
         """Call this after every turn, as with the tree's links."""
         while self._chores:
             self._chores.popleft()()
-        while self._guard.poll(0):
-            version, request, _, _, _, mechanism, *keys = self._guard.recv_multipart()
-            key = z85.encode(keys[0]) if mechanism == b"CURVE" else b""
-            known = key.decode() in self._names
-            self._guard.send_multipart([version, request, b"200" if known else b"400", b"", key * known, b""])
+        check_keys(self._guard, self._names)
         for _ in range(200):
             if not self._socket.poll(0):
                 break
             route, letter, *_ = self._socket.recv_multipart(copy=False)
-            self._receive(route.bytes, str(letter["User-Id"]), letter.bytes)
+            self._receive(route.bytes, str(letter["User-Id"]).encode(), letter.bytes)
         else:
             self._loop.wake()
         for guest in self._guests.values():
@@ -120,7 +114,7 @@ class Gate:
         self._chores.append(chore)
         self._loop.wake()
 
-    def _receive(self, route: bytes, ticket: str, data: bytes) -> None:
+    def _receive(self, route: bytes, ticket: bytes, data: bytes) -> None:
         try:
             letter = _decode(data)
         except (ValueError, RecursionError):
@@ -148,7 +142,7 @@ class Gate:
                 print(f"{line.guest.name} is turned away: {breach}")
                 self._dismiss(key, Farewell(str(breach), "fail"))
 
-    def _admit(self, key: tuple[str, int], line: _Line, join: Join) -> None:
+    def _admit(self, key: tuple[bytes, int], line: _Line, join: Join) -> None:
         sound = 0 < join.cores <= limits.CORES and 0 <= join.gpus <= 1024 and 0 < join.memory < 1 << 50
         if join.versions != VERSIONS:
             refusal = f"the run has {VERSIONS}, and this machine {join.versions[:80]}"
@@ -175,7 +169,7 @@ class Gate:
         self._lines[key], self._guests[name] = line, line.guest
         self._seats.append(line.guest.seat)
 
-    def _dismiss(self, key: tuple[str, int], farewell: Farewell | None) -> None:
+    def _dismiss(self, key: tuple[bytes, int], farewell: Farewell | None) -> None:
         if line := self._lines.pop(key, None):
             del self._guests[line.guest.name]
             self._seats.remove(line.guest.seat)
