@@ -58,9 +58,9 @@ def test_selectors():
     assert sites("late") == "-" * 10 and sites("round-robin") == "ab" * 5 and sites("group") == "aaaaaabbbb"
     assert set(sites("random")) == {"a", "b"} and sites("random") == sites("random") != "ab" * 5
     assert sites("heft").count("a") == 8
-    write("mine.py", "def odd(task, sites): return sites[1] if int(task.id[1]) % 2 else None\nbad = lambda *_: 'c'")
-    assert sites("mine:odd") == "-b" * 5
-    for selector, message in ("mine:bad", "gave 'c' for join_j0"), ("hfet", 'mean "heft"'), ("no:f", "cannot import"):
+    write("picks.py", "def odd(task, sites): return sites[1] if int(task.id[1]) % 2 else None\nbad = lambda *_: 'c'")
+    assert sites("picks:odd") == "-b" * 5
+    for selector, message in ("picks:bad", "gave 'c' for join_j0"), ("hfet", 'mean "heft"'), ("no:f", "cannot import"):
         with pytest.raises(InputError, match=message):
             sites(selector)
 
