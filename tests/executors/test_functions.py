@@ -137,3 +137,13 @@ def test_a_directory_whose_name_is_not_text(workdir):
     with covey.Ensemble(1) as ens:
         assert ens.submit(os.getcwdb).result() == os.getcwdb()
     assert "is not UTF-8; name another directory" in cli("run", "--", "true", status=2).stderr
+
+
+def test_workers_that_have_gone_leave_no_descriptors_in_their_launcher(workdir):
+    with covey.Ensemble(1) as ens:
+        folder = f"/proc/{ens.submit(os.getppid).result()}/fd"
+        before = len(os.listdir(folder))
+        for _ in range(10):
+            assert ens.submit(os._exit, 1).exception().cause == "crash"
+        ens.submit(abs, 1).result()
+        assert len(os.listdir(folder)) < before + 5

@@ -110,6 +110,7 @@ class Process:
     def close(self) -> None:
         for lane in self.lanes:
             lane.close()
+            lane.slate.close()
         for source, sink in self._pipes:
             self.loop.forget(source)
             os.close(source)

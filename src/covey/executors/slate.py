@@ -55,6 +55,12 @@ class Slate:
         self.times[0] = 0.0
         self.ends[0] = DATA
 
+    def close(self) -> None:
+        """The map holds a descriptor, which must not wait for the garbage collector."""
+        for view in (self.control, self.times, self.ends):
+            view.release()
+        self.memory.close()
+
     def values(self, first: int, end: int) -> list[bytes]:
         memory, ends = self.memory, self.ends[first : end + 1].tolist()
         return [memory[low:high] for low, high in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
