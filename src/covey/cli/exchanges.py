@@ -9,8 +9,8 @@ from covey.model.errors import InputError, RunError
 from covey.model.requests import Accepted, Answer, Closed, Notice, Refused, Request, Wait
 from covey.store.rundir import RunDir
 
-ticket = itertools.count(1).__next__
-PING = Wait(ticket(), [])
+next_serial = itertools.count(1).__next__
+PING = Wait(next_serial(), [])
 """Answered at once, so it shows that a root is up."""
 
 

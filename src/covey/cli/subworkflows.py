@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from covey.cli.exchanges import ask, ticket
+from covey.cli.exchanges import ask, next_serial
 from covey.cli.ids import show_span
 from covey.cli.plans import prepare
 from covey.cli.terminal import say
@@ -79,7 +79,7 @@ def _perform(home: str, key: str, *arguments: str) -> None:
 
 def _await(connection: Connection, spans: list[Span]) -> bool:
     try:
-        answer = ask(connection, Wait(ticket(), spans))
+        answer = ask(connection, Wait(next_serial(), spans))
     except KeyboardInterrupt:
         connection.send(Mark(spans, KILL))
         raise

@@ -98,22 +98,22 @@ class Ensemble(View):
                 if future._bundle.session is session:
                     session.wait(future.done)
                 else:
-                    session.ask(lambda ticket: Wait(ticket, spans))
+                    session.ask(lambda serial: Wait(serial, spans))
 
     def add_pilot(self, pilot: Pilot | str) -> None:
         """Let the run have pilots of this kind too."""
         offer = read_offer(pilot)
-        self._submitter.session.ask(lambda ticket: AddPilot(ticket, offer))
+        self._submitter.session.ask(lambda serial: AddPilot(serial, offer))
 
     def pilots(self) -> list[dict[str, str]]:
         """Every pilot so far: its `name`, `site`, `state`, `job`, `detail` and `spec`."""
         session = self._submitter.session
-        session.ask(lambda ticket: Wait(ticket, []))
+        session.ask(lambda serial: Wait(serial, []))
         return [pilot.describe() for pilot in session.run.pilots()]
 
     def cancel_pilots(self, *names: str) -> None:
         """Cancel these pilots, or those of these sites, or with no names all. Their tasks go back to waiting."""
-        self._submitter.session.ask(lambda ticket: CancelPilots(ticket, list(names)))
+        self._submitter.session.ask(lambda serial: CancelPilots(serial, list(names)))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks. An ensemble that owns its run ends it once all its tasks have ended."""

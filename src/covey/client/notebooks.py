@@ -62,7 +62,7 @@ def show_html(session: Session) -> str:
     run = session.run
     title = f"<b>Ensemble</b> in <code>{escape(run.path)}</code>"
     try:
-        session.ask(lambda ticket: Wait(ticket, []))
+        session.ask(lambda serial: Wait(serial, []))
         time.sleep(0.1)  # The root has all that was submitted, and has yet to publish it.
     except RunError:
         if not os.path.isdir(run.path):

@@ -52,7 +52,7 @@ class Session:
         self._live: RangeMap[Bundle] = RangeMap()
         self._watched: dict[int, FutureBundle] = {}
         self._answers: dict[int, r.Answer | r.Refused] = {}
-        self._tickets = 0
+        self._serials = 0
         self._abandoned: deque[tuple[list[Bundle], int]] = deque()
         self._refusal: Callable[[], Exception] | None = None  # why nothing more can be submitted
         self._closing = self._close_sent = self._ended = False
@@ -140,12 +140,12 @@ class Session:
 
     def ask(self, question: Callable[[int], r.Request]) -> r.Answer:
         with self.lock:
-            self._tickets += 1
-            ticket = self._tickets
-        self.send(question(ticket))
-        if not self.wait(lambda: ticket in self._answers):
+            self._serials += 1
+            serial = self._serials
+        self.send(question(serial))
+        if not self.wait(lambda: serial in self._answers):
             raise RunError(f"the run in {self.run.path} has ended")
-        if isinstance(answer := self._answers.pop(ticket), r.Refused):
+        if isinstance(answer := self._answers.pop(serial), r.Refused):
             raise InputError(answer.reason)
         return answer
 
@@ -158,7 +158,7 @@ class Session:
             bundle.first, bundle.count = id, 1
             bundle.futures.append(future := TaskFuture[Any](bundle, 0))
         try:
-            ended = self.ask(lambda ticket: r.Watch(ticket, id)).ended
+            ended = self.ask(lambda serial: r.Watch(serial, id)).ended
         except BaseException:
             self._watched.pop(id, None)
             raise
@@ -264,7 +264,7 @@ class Session:
             elif type(reply) is r.Closed:
                 self._on_closed(reply)
             elif isinstance(reply, r.Answer | r.Refused):
-                self._answers[reply.ticket] = reply
+                self._answers[reply.serial] = reply
         with self.lock:
             self._tidy()
             self._changed.notify_all()

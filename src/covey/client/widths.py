@@ -19,7 +19,7 @@ _UNSEEN = Capacity(64, 4, 1 << 39)
 
 def count_width(session: Session, needs: Needs) -> int:
     run = session.run
-    session.ask(lambda ticket: Wait(ticket, []))
+    session.ask(lambda serial: Wait(serial, []))
     wait_until(run.nodes, 10)
     nodes = run.nodes()
     there = Counter(node.capacity for node in nodes if node.capacity and node.state not in ("lost", "sick", "stopped"))

@@ -76,24 +76,24 @@ class Clients:
     def watch(self, request: r.Watch, number: int, running: bool) -> None:
         outbox, id = self.present[number].outbox, request.id
         if not 0 < id < self._graph.next_id:
-            outbox.append(r.Refused(f"there is no task {id}", request.ticket))
+            outbox.append(r.Refused(f"there is no task {id}", request.serial))
             return
         ended = self._graph.ended.at(id) is not None
-        outbox.append(r.Answer(request.ticket, ended=ended))
+        outbox.append(r.Answer(request.serial, ended=ended))
         if not ended:
             self._graph.listen(id, id + 1, number)
         if running:
             outbox.append(r.Running(id, id + 1))
 
     def wait(self, request: r.Wait, number: int) -> None:
-        waiter = Waiter(number, request.ticket)
+        waiter = Waiter(number, request.serial)
         if request.spans is None:
             self._idle_waiters.append(waiter)
             return
         spans = merge_spans(request.spans)
         if spans and not (spans[0][0] > 0 and spans[-1][1] <= self._graph.next_id):
             unknown = spans[-1][1] - 1 if spans[0][0] > 0 else spans[0][0]
-            self.present[number].outbox.append(r.Refused(f"there is no task {unknown}", request.ticket))
+            self.present[number].outbox.append(r.Refused(f"there is no task {unknown}", request.serial))
             return
         waiter.missing, bad = self._graph.wait(spans, waiter)
         self._progress(waiter, 0, bad is None)
@@ -142,7 +142,7 @@ class Clients:
         waiter.missing -= count
         waiter.succeeded &= succeeded
         if not waiter.missing and (client := self.present.get(waiter.client)):
-            client.outbox.append(r.Answer(waiter.ticket, waiter.succeeded))
+            client.outbox.append(r.Answer(waiter.serial, waiter.succeeded))
 
     def _collectors(self, first: int, end: int) -> list[tuple[int, int, Client]]:
         found = self._graph.collectors(first, end)

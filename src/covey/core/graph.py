@@ -24,10 +24,10 @@ class Gate:
 class Waiter:
     """A client's question about a set of tasks."""
 
-    __slots__ = ("client", "missing", "succeeded", "ticket")
+    __slots__ = ("client", "missing", "serial", "succeeded")
 
-    def __init__(self, client: int, ticket: int) -> None:
-        self.client, self.ticket = client, ticket
+    def __init__(self, client: int, serial: int) -> None:
+        self.client, self.serial = client, serial
         self.missing = 0
         self.succeeded = True
 

@@ -163,7 +163,7 @@ class Root:
 
     def _on_update(self, request: r.Update, number: int) -> None:
         refusal = self._tasks.update(merge_spans(request.spans), request.change)
-        reply = r.Refused(refusal, request.ticket) if refusal else r.Answer(request.ticket)
+        reply = r.Refused(refusal, request.serial) if refusal else r.Answer(request.serial)
         self._clients.present[number].outbox.append(reply)
 
     def _on_close(self, request: r.Close, number: int) -> None:
@@ -175,17 +175,17 @@ class Root:
     def _on_add_pilot(self, request: r.AddPilot, number: int) -> None:
         self._fleet.add(request.offer)
         self._prospects.refresh()
-        self._clients.present[number].outbox.append(r.Answer(request.ticket))
+        self._clients.present[number].outbox.append(r.Answer(request.serial))
 
     def _on_cancel_pilots(self, request: r.CancelPilots, number: int) -> None:
         refusal = self._fleet.cancel(request.names)
         self._prospects.refresh()
-        reply = r.Refused(refusal, request.ticket) if refusal else r.Answer(request.ticket)
+        reply = r.Refused(refusal, request.serial) if refusal else r.Answer(request.serial)
         self._clients.present[number].outbox.append(reply)
 
     def _on_invite(self, request: r.Invite, number: int) -> None:
         self._actions.append(ReadTickets())
-        self._clients.present[number].outbox.append(r.Answer(request.ticket))
+        self._clients.present[number].outbox.append(r.Answer(request.serial))
 
     # From volunteers.
 

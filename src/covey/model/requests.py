@@ -21,21 +21,21 @@ class Submit(Message):
 class Watch(Message):
     """Report this task's outcome to me too. Answered by Answer or Refused."""
 
-    ticket: int
+    serial: int
     id: int
 
 
 class Wait(Message):
     """Answered once these tasks have ended; with no spans, once all have."""
 
-    ticket: int
+    serial: int
     spans: list[Span] | None = None
 
 
 class Update(Message):
     """Change when those of these tasks may run that have not started. Answered by Answer or Refused."""
 
-    ticket: int
+    serial: int
     spans: list[Span]
     change: Change
 
@@ -51,19 +51,19 @@ class Close(Message):
 
 
 class AddPilot(Message):
-    ticket: int
+    serial: int
     offer: Offer
 
 
 class CancelPilots(Message):
-    ticket: int
+    serial: int
     names: list[str]  # of pilots or sites; none: all
 
 
 class Invite(Message):
     """The run's tickets have changed. Answered once the root goes by them."""
 
-    ticket: int
+    serial: int
 
 
 class Accepted(Message):
@@ -74,11 +74,11 @@ class Accepted(Message):
 
 class Refused(Message):
     reason: str
-    ticket: int = 0  # 0: the oldest unanswered Submit
+    serial: int = 0  # 0: the oldest unanswered Submit
 
 
 class Answer(Message):
-    ticket: int
+    serial: int
     succeeded: bool = False  # Wait: they all did
     ended: bool = False  # Watch: it had ended before, so the journal has its outcome
 

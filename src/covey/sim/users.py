@@ -24,7 +24,7 @@ class Connection:
         self._latency = rng.choice([0.0002, 0.05])
         self._context = f"context{rng.randrange(3)}"
         self._own: dict[Job, int] = {}  # the first task of each, in its own numbering
-        self._count = self._tickets = 0
+        self._count = self._serials = 0
         self._unanswered: deque[Job] = deque()
         self._values: dict[int, bytes] = {}
         self._expected: set[int] = set()  # tasks whose outcome it is owed
@@ -51,11 +51,11 @@ class Connection:
             self._checks.marked(span, mark)
             self.send(m.Mark([span], mark))
         elif choice < 0.98:
-            self._tickets += 1
+            self._serials += 1
             watchable = choice < 0.92 and job not in self._own and first not in self._watched
-            question = r.Watch(self._tickets, first) if watchable else r.Wait(self._tickets, rng.choice([None, [span]]))
+            question = r.Watch(self._serials, first) if watchable else r.Wait(self._serials, rng.choice([None, [span]]))
             self._watched.add(first)
-            self._questions[self._tickets] = question
+            self._questions[self._serials] = question
             self.send(question)
         else:
             self.left = True
@@ -112,7 +112,7 @@ class Connection:
                 if isinstance(reply, r.Results) and reply.values:
                     self._values.update(enumerate(reply.values, reply.first))
             case r.Answer():
-                question = self._questions.pop(reply.ticket)
+                question = self._questions.pop(reply.serial)
                 if isinstance(question, r.Watch) and not reply.ended:
                     self._expected.add(question.id)
                 elif isinstance(question, r.Wait) and question.spans:

@@ -41,7 +41,7 @@ class Desk:
         self.allocating = 0  # those that do not know their id yet
         self.owner: Call | None = None  # `covey sbatch`
         self.driving = False  # its command still runs
-        self._connection, self._tickets = connection, itertools.count(1)
+        self._connection, self._serials = connection, itertools.count(1)
         self._submissions: deque[asyncio.Future[r.Reply]] = deque()
         self._questions: dict[int, asyncio.Future[r.Reply]] = {}
         self._contexts: set[str] = set()
@@ -65,14 +65,14 @@ class Desk:
         return reply.first
 
     async def ask(self, make: Callable[[int], r.Request]) -> None:
-        ticket = next(self._tickets)
-        answer = self._questions[ticket] = asyncio.get_running_loop().create_future()
-        self.send(make(ticket))
+        serial = next(self._serials)
+        answer = self._questions[serial] = asyncio.get_running_loop().create_future()
+        self.send(make(serial))
         await answer
 
     async def wait(self, spans: list[Span]) -> None:
         """Until these jobs have ended, and the ledger says so. With none, until the root has caught up."""
-        await self.ask(lambda ticket: r.Wait(ticket, spans))
+        await self.ask(lambda serial: r.Wait(serial, spans))
         self.ledger.refresh()
 
     async def signal(self, ids: list[int], number: int, group: bool = False) -> None:
@@ -93,8 +93,8 @@ class Desk:
         if isinstance(reply, r.Closed):
             self._closed.set()
         elif isinstance(reply, r.Accepted | r.Answer | r.Refused):
-            ticket = 0 if isinstance(reply, r.Accepted) else reply.ticket
-            answer = self._questions.pop(ticket) if ticket else self._submissions.popleft()
+            serial = 0 if isinstance(reply, r.Accepted) else reply.serial
+            answer = self._questions.pop(serial) if serial else self._submissions.popleft()
             if not answer.cancelled():
                 refusal = SlurmError(reply.reason) if isinstance(reply, r.Refused) else None
                 answer.set_exception(refusal) if refusal else answer.set_result(reply)

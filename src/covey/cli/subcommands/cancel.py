@@ -10,7 +10,7 @@ import sys
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import hear, open_if_live, open_to_change, ticket
+from covey.cli.exchanges import hear, next_serial, open_if_live, open_to_change
 from covey.cli.ids import add_ids, existing, parse_ids
 from covey.cli.parsing import Parser
 from covey.cli.terminal import show_path
@@ -30,9 +30,9 @@ def perform(args: Namespace) -> int:
     if connection := open_to_change(run) if run.is_chained else open_if_live(run):
         with closing(connection):
             if spans:  # A mistyped id is refused before anything is cancelled.
-                connection.send(Watch(ticket(), spans[-1][1] - 1))
+                connection.send(Watch(next_serial(), spans[-1][1] - 1))
                 hear(connection)
-            connection.send(Mark(spans or [(1, sys.maxsize)], KILL), Wait(ticket(), spans or None))
+            connection.send(Mark(spans or [(1, sys.maxsize)], KILL), Wait(next_serial(), spans or None))
             answered = isinstance(hear(connection), Answer)
         if parked and not run.has_work():
             from covey.client.chain import Chain

@@ -12,7 +12,7 @@ from contextlib import closing
 
 import msgspec
 
-from covey.cli.exchanges import ask, ticket
+from covey.cli.exchanges import ask, next_serial
 from covey.cli.parsing import Parser
 from covey.cli.terminal import emit
 from covey.client.connection import Connection
@@ -37,9 +37,9 @@ def perform(args: Namespace) -> int:
         return 0
     if args.verb == "add" and not args.items:
         raise InputError("name a pilot to add, such as slurm:nodes=4,walltime=1h")
-    requests: list[Request] = [CancelPilots(ticket(), args.items)]
+    requests: list[Request] = [CancelPilots(next_serial(), args.items)]
     if args.verb == "add":
-        requests = [AddPilot(ticket(), read_offer(spec)) for spec in args.items]
+        requests = [AddPilot(next_serial(), read_offer(spec)) for spec in args.items]
     with closing(Connection.open(RunDir.find(args.dir))) as connection:
         for request in requests:
             ask(connection, request)

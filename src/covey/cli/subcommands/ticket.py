@@ -14,7 +14,7 @@ import time
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import ask, open_if_live, ticket
+from covey.cli.exchanges import ask, next_serial, open_if_live
 from covey.cli.parsing import Parser
 from covey.cli.terminal import emit, say
 from covey.client.connection import Connection
@@ -41,7 +41,7 @@ def perform(args: Namespace) -> int:
         tickets.revoke(run, args.revoke)
         if connection := open_if_live(run):
             with closing(connection):
-                ask(connection, Invite(ticket()))
+                ask(connection, Invite(next_serial()))
     if args.list:
         made = "%Y-%m-%d %H:%M"
         stubs = tickets.stubs(run).items()
@@ -72,11 +72,11 @@ def _issue(connection: Connection, name: str | None, address: str) -> None:
         )
     secret = os.urandom(32)
     name = tickets.issue(run, name, public_key(secret))
-    ask(connection, Invite(ticket()))
+    ask(connection, Invite(next_serial()))
     doorway = run.load("gate.json", tickets.Doorway)
     if not doorway or doorway.problem:
         tickets.revoke(run, [name])
-        ask(connection, Invite(ticket()))
+        ask(connection, Invite(next_serial()))
         raise RunError(doorway.problem if doorway else "the root has not opened its gate")
     root = run.live_root()[1]
     hosts = [host] if host else own_hosts() if not root or root.process.is_near else [root.process.host]

@@ -10,7 +10,7 @@ examples:
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import ask, open_to_change, ticket
+from covey.cli.exchanges import ask, next_serial, open_to_change
 from covey.cli.ids import parse_ids
 from covey.cli.parsing import Parser
 from covey.formats.sources import located
@@ -44,7 +44,7 @@ def perform(args: Namespace) -> int:
     if (change := Change(clauses, begin, deadline, args.held)) == Change():
         raise InputError("nothing to change; give --after, --begin, --deadline, --hold or --release")
     with closing(open_to_change(RunDir.find(args.dir))) as connection:
-        ask(connection, Update(ticket(), spans, change))
+        ask(connection, Update(next_serial(), spans, change))
     return 0
 
 

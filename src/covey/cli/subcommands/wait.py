@@ -10,7 +10,7 @@ import os
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import hear, open_if_live, ticket
+from covey.cli.exchanges import hear, next_serial, open_if_live
 from covey.cli.ids import add_ids, parse_ids
 from covey.cli.parsing import Parser
 from covey.cli.progress import Progress
@@ -31,7 +31,7 @@ def perform(args: Namespace) -> int:
     while connection := _reach(run):
         with closing(connection), closing(Progress(run)) as progress:
             _lend_cores(connection, spans)
-            connection.send(Wait(ticket(), spans or None))
+            connection.send(Wait(next_serial(), spans or None))
             reply = hear(connection) if spans else hear(connection, progress.tick)  # It counts the whole run.
         if isinstance(reply, Answer) and reply.succeeded:
             return 0

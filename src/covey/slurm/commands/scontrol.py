@@ -55,7 +55,7 @@ async def perform(desk: "Desk", call: Call) -> int:
         case "hold" | "uhold" | "release":
             spans = _live_jobs(desk, words)
             if waiting := [span for row in desk.ledger.rows(spans) if row.state == "PENDING" for span in row.spans]:
-                await desk.ask(lambda ticket: Update(ticket, waiting, Change(held=verb.lower() != "release")))
+                await desk.ask(lambda serial: Update(serial, waiting, Change(held=verb.lower() != "release")))
         case "requeue":
             rows = list(desk.ledger.rows(_jobs(desk, words)))
             if not rows or any(row.entry.job.kind != "batch" for row in rows):
@@ -139,4 +139,4 @@ async def _update(desk: "Desk", words: list[str]) -> None:
         indices = entry.indices[span[0] - entry.first : span[1] - entry.first] if entry else ()
         clauses = read_dependency(options, desk.ledger, indices) if "dependency" in options else None
         change = Change(clauses, times.get("begin"), times.get("deadline"))
-        await desk.ask(lambda ticket: Update(ticket, [span], change))  # noqa: B023
+        await desk.ask(lambda serial: Update(serial, [span], change))  # noqa: B023
