@@ -1,0 +1,93 @@
+"""interface.txt lists all that is public. A line of it may never be removed, or changed but by growing."""
+
+import argparse
+import inspect
+import json
+from importlib import import_module
+from pathlib import Path
+
+from support import covey as cli
+
+import covey
+import covey.policies
+from covey.cli import SUBCOMMANDS
+from covey.cli.parsing import Parser
+from covey.client.futures import TaskFuture
+from covey.executors.calls import CurrentTask
+from covey.executors.space import Space
+from covey.model.options import OPTIONS
+from covey.store.results import CommandResult
+
+PINNED = Path(__file__).with_name("interface.txt")
+
+
+def signature(function):
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return inspect.Signature(bare)
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        yield f"{name}{signature(thing)}"
+        return
+    ours = [base for base in thing.__mro__ if base.__module__.startswith("covey")]
+    foreign = next(base for base in thing.__mro__ if base not in ours)
+    yield f"class {name}({foreign.__name__})"
+    for member in sorted({member for base in ours for member in vars(base) if member[0] != "_"}):
+        value = inspect.getattr_static(thing, member)
+        yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
+
+
+def of_python():
+    for module in (covey, covey.policies):
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", thing := getattr(module, name))
+            made_by_users = name not in ("Child", "Node", "Task", "InputError", "RunError", "TaskFailed")
+            if inspect.isclass(thing) and made_by_users:
+                yield f"{module.__name__}.{name}{signature(thing)}"
+    for name, kind in {"future": TaskFuture, "space": Space, "current": CurrentTask, "result": CommandResult}.items():
+        yield from describe(name, kind)
+    with covey.Ensemble(1) as ens:
+        values = {"current": ens.submit(covey.current), "result": ens.command("true")}
+        values = {name: future.result() for name, future in values.items()}
+        values["covey.TaskFailed"] = ens.command("false").exception()
+        ens.add_pilot("local:cores=1")
+        yield f"pilots() has {' '.join(ens.pilots()[0])}"
+    for name, value in values.items():
+        yield from (f"{name}.{member}" for member in vars(value) if member[0] != "_")
+    yield from (f"option {key}" for key in (*OPTIONS, "after", "inputs", "outputs", "cache"))
+
+
+def of_commands():
+    for name in SUBCOMMANDS:
+        parser = Parser(name, "")
+        import_module(f"covey.cli.subcommands.{name}").configure(parser)
+        for action in parser._actions:
+            if action.help != argparse.SUPPRESS and "-h" not in action.option_strings:
+                yield from (f"covey {name} {word}" for word in action.option_strings or action.choices or ())
+
+
+def keys_of(value, prefix):
+    if isinstance(value, list):
+        yield from keys_of(value[0], f"{prefix}[]") if value else ()
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield f"{prefix}.{key}"
+            yield from keys_of(inner, f"{prefix}.{key}")
+
+
+def of_json():
+    Path("flow.yaml").write_text("tasks:\n  a:\n    run: touch a\n    outputs: [a]\n    estimate: 1\n")
+    lines = {"plan": cli("plan", "flow.yaml", "--json")}
+    cli("run", "flow.yaml")
+    lines |= {name: cli(name, "--json") for name in ("status", "tasks", "simulate")}
+    for name, done in lines.items():
+        yield from keys_of(json.loads(done.stdout), f"covey {name} --json: ")
+
+
+def test_the_public_interface_is_the_one_that_is_pinned(workdir):
+    present = list(dict.fromkeys([*of_python(), *of_commands(), *of_json()]))
+    Path("interface.txt").write_text("\n".join(present) + "\n")
+    pinned = PINNED.read_text().splitlines()
+    assert [line for line in pinned if line not in present] == [], "programs may depend on these"
+    assert [line for line in present if line not in pinned] == [], f"if these are to last, pin {workdir}/interface.txt"
