@@ -1,7 +1,7 @@
 """What the first release stored opens whole in every later one. make.py says what is in the archive."""
 
 import os
-import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +16,7 @@ ENDED = [*["done"] * 3, "failed", *["done"] * 4, "failed", "cancelled"]
 
 @pytest.fixture(autouse=True)
 def stored(workdir):
-    shutil.unpack_archive(Path(__file__).with_name("format-1.tar.gz"), filter="tar")
+    subprocess.run(["tar", "xf", Path(__file__).with_name("format-1.tar.gz"), "--no-same-owner"], check=True)
 
 
 def test_the_run_is_read():

@@ -255,7 +255,7 @@ class _Scanner:
         """A here-document's delimiter, and its body with the closing line."""
         expansions = (text.strip('"') for text in delimiter.expansions)
         last = ("\t*" if indented else "") + re.escape(re.sub(self.hole, lambda _: next(expansions), delimiter.meaning))
-        body = self.take(rf"(?:(?!{last}(?:\n|\Z))[^\n]*\n?)*+")
+        body = self.take(rf"(?:(?!{last}(?:\n|\Z))[^\n]*\n?)*")  # Before 3.11.5, `*+` loses its place here.
         end = self.take(r"[^\n]*\n?")
         if not _MARK.search(body):
             return delimiter.written, body + end
