@@ -177,7 +177,7 @@ def main():
     parser.add_argument("step", choices=("fit", "check"))
     parser.add_argument("sizes", nargs="*", type=int, default=[4, 16, 64], help="launchers, for check")
     parser.add_argument("--tries", type=int, default=3, help="of a case that other programs disturb")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     return fit() if args.step == "fit" else check(args.sizes, args.tries)
 
 
