@@ -114,9 +114,10 @@ def _smallest_grain(run, seconds):
         return best
 
     length, longer = seconds / 4, None
-    while (share := busy(length)) >= _BUSY:
-        length, longer = length / 2, share
-    assert longer, "the machine is too busy for this measurement"
+    # So few tasks of the first lengths fit in a try that one uneven split can spoil it.
+    while (share := busy(length)) >= _BUSY or not longer:
+        assert longer or length > seconds / 50, "no length keeps the workers busy; is the machine?"
+        length, longer = length / 2, share if share >= _BUSY else None
     return {"seconds": length * 2 ** ((_BUSY - share) / (longer - share))}
 
 

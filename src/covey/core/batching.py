@@ -1,10 +1,9 @@
-"""How many tasks go to a worker at once: as many as it will get through in a few milliseconds."""
+"""How many tasks go to a worker at once: as many as it will get through in a fiftieth of a second."""
 
 from covey.core.queue import Queue
 from covey.model.tasks import Block, Function, Needs, Template
 
-BATCH_SECONDS = 0.01
-COMMAND_SECONDS = 0.02  # A batch of commands costs more to set up, and so few fit in it.
+BATCH_SECONDS = 0.02  # A batch costs about a millisecond, and its results wait for its end.
 BATCH_TASKS = 8192
 _GROWTH = 8  # a batch is at most this many times as long as the last one of its kind got
 _WINDOW = 0.25
@@ -30,9 +29,9 @@ class Batcher:
             return [queue.pop(needs, 1)]
         blocks: list[Block] = []
         lead = template = head.template
-        most, seconds = min(most, BATCH_TASKS), _length(lead)
+        most, seconds = min(most, BATCH_TASKS), BATCH_SECONDS
         while True:
-            cost = self._costs.get(_kind(template)) or _length(template)
+            cost = self._costs.get(_kind(template)) or BATCH_SECONDS
             alone = template.cautious or needs.ranks or template.origin
             count = 0 if alone else min(most, int(seconds / cost))
             if not count:
@@ -53,16 +52,12 @@ class Batcher:
         self._counts[1] += count
         if len(self._costs) > 10_000:
             self._costs.clear()
-        cost = max(seconds / count, _length(blocks[0].template) / (_GROWTH * count))
+        cost = max(seconds / count, BATCH_SECONDS / (_GROWTH * count))
         for block in blocks:
             self._costs[_kind(block.template)] = cost
             count -= block.count
             if count <= 0:
                 return
-
-
-def _length(template: Template) -> float:
-    return BATCH_SECONDS if isinstance(template.work, Function) else COMMAND_SECONDS
 
 
 def _kind(template: Template) -> object:
