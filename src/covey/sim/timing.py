@@ -77,7 +77,7 @@ class Process:
         begin = self._cpus.next_free(now) if self._cpus else now
         later: list[Callable[[], object]] = []
         cold = self._costs.cold * min(1.0, (begin - self._free) / COOLING)
-        self._free = self._work(now, begin + cold, later)
+        self._free = self._work(begin, begin + cold, later)  # It also finds what came while it waited for a CPU.
         self.busy += self._free - begin
         if self._cpus:
             self._cpus.spend(now, self._free - begin)
