@@ -141,15 +141,7 @@ def least_squares(counts, seconds):
         kept[worst], costs[worst] = False, 0
 
 
-def calmest(real, case, tries):
-    """A run is chosen by how little it was disturbed, and never by its result."""
-    runs = [real.disturbed(*case)]
-    while len(runs) < tries and runs[-1][0] > QUIET:
-        runs.append(real.disturbed(*case))
-    return min(runs)
-
-
-def check(sizes, tries):
+def check(sizes, repeats):
     print("| launchers | kind | task | tasks | ideal | measured | simulated | error | other load |\n|" + " --- |" * 9)
     worst = 0
     for nodes in sizes:
@@ -157,8 +149,9 @@ def check(sizes, tries):
             (kind, s, count_for(nodes * CORES, s, 3000)) for kind in ("command", "function") for s in CHECKED_LENGTHS
         ]
         with tree(nodes) as real:
-            others, spans = zip(*(calmest(real, case, tries) for case in cases), strict=True)
+            others, spans = zip(*(real.disturbed(*case) for case in cases * repeats), strict=True)
             measured = list(real.makespans(spans))
+        measured, others = numpy.median(numpy.reshape([measured, others], (2, repeats, -1)), axis=1).tolist()
         for (kind, seconds, count), real_seconds, other in zip(cases, measured, others, strict=True):
             base = [Template(Function(b"", "sleep"), collect=True)] if kind == "function" else []
             cluster = Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)))
@@ -176,9 +169,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=("fit", "check"))
     parser.add_argument("sizes", nargs="*", type=int, default=[4, 16, 64], help="launchers, for check")
-    parser.add_argument("--tries", type=int, default=3, help="of a case that other programs disturb")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each case, of which the median counts")
     args = parser.parse_intermixed_args()
-    return fit() if args.step == "fit" else check(args.sizes, args.tries)
+    return fit() if args.step == "fit" else check(args.sizes, args.repeats)
 
 
 if __name__ == "__main__":

@@ -30,13 +30,12 @@ PRIMES = 5_761_455
 HOSTS, BLOWS = 8, 8
 
 
-def strike(run, rng):
-    """Kill or pause a launcher and all that it runs. Give which, and the processes."""
-    name, number = f"n{rng.randint(1, HOSTS)}", rng.choice((signal.SIGKILL, signal.SIGSTOP))
-    launcher = psutil.Process(run.latest(name)[1].process.pid)
+def strike(run, rng, number):
+    """Signal a launcher and all that it runs, and give those processes."""
+    launcher = psutil.Process(run.latest(f"n{rng.randint(1, HOSTS)}")[1].process.pid)
     family = [launcher, *launcher.children(recursive=True)]
     send(family, number)
-    return number, family
+    return family
 
 
 def send(family, number):
@@ -60,9 +59,10 @@ def sieve(replicas, seed):
             time.sleep(0.02)
         while dealt.total() < BLOWS and not future.done():
             with suppress(psutil.NoSuchProcess):
-                number, family = strike(run, rng)
+                number = signal.SIGSTOP if dealt.total() % 3 == 1 else signal.SIGKILL
+                family = strike(run, rng, number)
                 dealt[number] += 1
-                wait([future], rng.uniform(0.1, 0.5) if number == signal.SIGKILL else rng.uniform(0.5, 5))
+                wait([future], rng.uniform(0.1, 0.5) if number == signal.SIGKILL else rng.uniform(0.3, 1.5))
                 send(family, signal.SIGCONT)
         count = future.result()[0]
     assert count == PRIMES, count
