@@ -113,7 +113,7 @@ def _smallest_grain(run, seconds):
                 best = max(best, count * length / WORKERS / _timed(run, length, count))
         return best
 
-    length, longer = min(seconds / 4, 0.5), None
+    length, longer = seconds / 4, None
     # So few tasks of the first lengths fit in a try that one uneven split can spoil it.
     while (share := busy(length)) >= _BUSY or not longer:
         assert longer or length > 0.05, "no length keeps the workers busy; is the machine?"

@@ -3,7 +3,8 @@
 import re
 
 WAY_OUT = "set COVEY_MPIEXEC to the mpiexec of the program's MPI, or COVEY_MPI to srun:pmix or srun:pmi2"
-_NO_WORLD = rb"covey_wrong_launcher|fd[= ]60606|MPIR_pmi_init|Local abort before MPI_INIT"
+# Open MPI's first words count as well as its last, since srun may end the step before those have come.
+_NO_WORLD = rb"covey_wrong_launcher|fd[= ]60606|MPIR_pmi_init|Unreachable in file \w+_client|abort before MPI_INIT"
 
 
 def is_step_limit(stderr: bytes) -> bool:
