@@ -56,9 +56,9 @@ class RankedQueue(Queue):
         """Have every rank revised, and tell how many there are."""
         self._stale = []
         for group in self._groups.values():
-            group.heap[:] = [item for item in group.heap if item[1].first < item[1].end]
+            group.heap[:] = [item for item in group.heap if item[5].first < item[5].end]
             heapify(group.heap)
-            self._stale += [entry for _, entry in reversed(group.heap)]
+            self._stale += [item[5] for item in reversed(group.heap)]
         return len(self._stale)
 
     def revise(self) -> bool:

@@ -35,7 +35,7 @@ class RangeMap(Generic[V]):
         self.size += end - first
         number = bisect_right(self._bounds, first)
         page = self._pages[number]
-        low = high = bisect_left(page, (first,))
+        low = high = len(page) if page and page[-1][0] < first else bisect_left(page, (first,))  # Most come in order.
         if high < len(page) and page[high][0] == end and page[high][2] is value:
             end = page[high][1]
             high += 1
@@ -120,7 +120,10 @@ class RangeMap(Generic[V]):
     def _seek(self, id: int) -> tuple[int, int]:
         """The place of the last span that starts at or before `id`, or else of the first span."""
         number = bisect_right(self._bounds, id)
-        at = bisect_left(self._pages[number], (id + 1,))
+        page = self._pages[number]
+        if page and page[0][0] == id:  # Most leave in order.
+            return number, 0
+        at = bisect_left(page, (id + 1,))
         if at:
             return number, at - 1
         return (number - 1, len(self._pages[number - 1]) - 1) if number else (0, 0)
