@@ -17,6 +17,7 @@ import covey
 from covey.cli.exchanges import ask
 from covey.client.connection import Connection
 from covey.client.contexts import take_context
+from covey.core.batching import BATCH_SECONDS
 from covey.formats.lines import read_line
 from covey.model.nodes import Capacity
 from covey.model.requests import Define, Submit
@@ -29,7 +30,7 @@ from covey.store.rundir import RunDir
 CORES = 2
 QUIET = 0.1  # of the machine, that other programs may take during a case that counts
 FITTED_LENGTHS = 0.005, 0.05, 0.4
-CHECKED_LENGTHS = 0.02, 0.15, 1.0
+CHECKED_LENGTHS = 0.03, 0.1, 1.0
 TERMS = "cold", "turn", "child", "block", "report", "launcher_turn", "start", "ran", "packet"
 
 
@@ -110,8 +111,9 @@ def fit():
                 for kind, seconds in ((kind, seconds) for kind in executors for seconds in FITTED_LENGTHS):
                     before, count = real.executor_seconds(), count_for(nodes * cores, seconds, 600)
                     real.sleep(kind, seconds, count, distinct=kind == "command" and seconds == FITTED_LENGTHS[1])
-                    executors[kind][0] += real.executor_seconds() - before
-                    executors[kind][1] += count
+                    if seconds > BATCH_SECONDS:  # The costs are those of a task that goes to its executor alone.
+                        executors[kind][0] += real.executor_seconds() - before
+                        executors[kind][1] += count
             for path in Path(folder).iterdir():
                 lines = [json.loads(line) for line in path.read_text().splitlines()]
                 loads.append(lines[0]["all"])
@@ -142,7 +144,8 @@ def least_squares(counts, seconds):
 
 
 def check(sizes, repeats):
-    print("| launchers | kind | task | tasks | ideal | measured | simulated | error | other load |\n|" + " --- |" * 9)
+    print("| launchers | kind | task | tasks | ideal | measured | simulated | error | range of runs | other load |")
+    print("|" + " --- |" * 10)
     worst = 0
     for nodes in sizes:
         cases = [
@@ -151,15 +154,16 @@ def check(sizes, repeats):
         with tree(nodes) as real:
             others, spans = zip(*(real.disturbed(*case) for case in cases * repeats), strict=True)
             measured = list(real.makespans(spans))
-        measured, others = numpy.median(numpy.reshape([measured, others], (2, repeats, -1)), axis=1).tolist()
-        for (kind, seconds, count), real_seconds, other in zip(cases, measured, others, strict=True):
+        measured, others = numpy.reshape([measured, others], (2, repeats, -1)).transpose(0, 2, 1)
+        for (kind, seconds, count), runs, other in zip(cases, measured, numpy.median(others, axis=1), strict=True):
+            real_seconds = numpy.median(runs)
             base = [Template(Function(b"", "sleep"), collect=True)] if kind == "function" else []
             cluster = Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)))
             outcome = simulate(synthetic(count, seconds, 0, False, 0, *base), cluster)
             error = outcome.makespan_s / real_seconds - 1
             worst = max(worst, abs(error))
             times = " | ".join(f"{each:.2f} s" for each in (outcome.lower_bound_s, real_seconds, outcome.makespan_s))
-            noise = f"{other:.0%}{' DISTURBED' * (other > QUIET)}"
+            noise = f"{min(runs):.2f} to {max(runs):.2f} s | {other:.0%}{' DISTURBED' * bool(other > QUIET)}"
             print(f"| {nodes} | {kind} | {seconds:g} s | {count:,} | {times} | {error:+.1%} | {noise} |", flush=True)
     print(f"The largest error is {worst:.1%}; the target is 15%.")
     return int(worst > 0.15)
@@ -169,7 +173,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=("fit", "check"))
     parser.add_argument("sizes", nargs="*", type=int, default=[4, 16, 64], help="launchers, for check")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each case, of which the median counts")
+    parser.add_argument("--repeats", type=int, default=5, help="runs of each case, of which the median counts")
     args = parser.parse_intermixed_args()
     return fit() if args.step == "fit" else check(args.sizes, args.repeats)
 

@@ -47,6 +47,11 @@ def test_shared_cpus_bound_the_rate():
     assert simulate(synthetic(640, 0.001), replace(cluster, cpus=None)).makespan_s < 64 * cluster.costs.command * 2
 
 
+def test_a_batch_holds_no_shared_cpu_while_its_tasks_sleep():
+    cluster = Cluster([Capacity(2)] * 4, cpus=2, costs=replace(FREE, command=2e-3))
+    assert simulate(synthetic(2000, 0.004), cluster).makespan_s == pytest.approx(2000 * 2e-3 / 2, rel=0.02)
+
+
 def test_gpus_and_counted_resources_limit_what_runs_at_once():
     cluster = Cluster([Capacity(8, 2)] * 2, resources=(("licence", 3),), costs=FREE)
     on_gpus = simulate(estimated([Tasks(Template(needs=Needs(gpus=GPU), estimate=10), 12)]), cluster)

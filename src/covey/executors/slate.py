@@ -23,6 +23,8 @@ from covey.model.tasks import Block, Data, Failure
 LINGER = 0.025
 """Seconds after which a batch is cut back to its running task."""
 
+COMMAND_LINGER = 2 * LINGER
+
 SAMPLE = 0.2
 """Seconds between looks at the memory and progress of a task that has a limit on either."""
 

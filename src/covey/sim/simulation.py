@@ -24,8 +24,9 @@ from covey.policies import Order, Routing
 from covey.runtime.policies import learn_from
 from covey.sim.clock import Clock
 from covey.sim.costs import Costs
+from covey.sim.cpus import Cpus
 from covey.sim.loads import Load
-from covey.sim.timing import Branch, Cpus, Leaf, Process
+from covey.sim.timing import Branch, Leaf, Process
 from covey.store.rundir import RunDir
 
 _NEVER = 1e18  # seconds
@@ -90,7 +91,7 @@ class _Simulation:
     ) -> None:
         self._load, self._cluster, self._policies, self._history = load, cluster, (routings, orders), history
         self._clock = Clock()
-        self._cpus = Cpus(cluster.cpus) if cluster.cpus else None
+        self._cpus = Cpus(self._clock, cluster.cpus) if cluster.cpus else None
         launchers = [Plan(f"n{n}", Hardware(capacity)) for n, capacity in enumerate(cluster.nodes, 1)]
         depth = cluster.depth
         if depth is None:
@@ -143,14 +144,19 @@ class _Simulation:
                 process = Branch(clock, costs, cpus, root, settings.beat)
                 process.on_action = self._on_root_action
             for number, child in enumerate(plan.children, 1):
-                spawned = now + number * costs.spawn
-                loaded = cpus.spend(spawned, costs.load) if cpus else spawned + costs.load
-                clock.at(loaded, self._start, child, process, plan.name)
+                self._spawn(child, process, plan.name, now + number * costs.spawn)
         if parent:
             process.parent, parent.children[plan.name] = parent, process
         if not settings.depth:
             process.hop = 0.0
         return process
+
+    def _spawn(self, plan: Plan, parent: Branch, above: str, time: float) -> None:
+        def start(loaded: float) -> None:
+            self._clock.at(loaded, self._start, plan, parent, above)
+
+        seconds = self._cluster.costs.load
+        self._cpus.spend(time, seconds, start) if self._cpus else start(time + seconds)
 
     def _steer(self, node: Node) -> Steering | None:
         if not any(self._policies):

@@ -8,43 +8,28 @@
 """
 
 import math
-from collections.abc import Callable, Sequence
-from heapq import heappop, heappush, heapreplace
+from collections.abc import Callable, Iterator, Sequence
+from heapq import heappop, heappush
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 from covey.core import events as e
 from covey.core.launcher import Launcher
 from covey.core.manager import Manager
 from covey.core.root import Root
-from covey.executors.slate import LINGER
+from covey.executors.slate import COMMAND_LINGER, LINGER
 from covey.model import messages as m
 from covey.model import requests as r
 from covey.model.tasks import Function
 from covey.sim.clock import Clock
 from covey.sim.costs import COOLING, Costs
+from covey.sim.cpus import Cpus
 
 SLACK = 0.002
 MOST_SLACK = 0.002
 _LIGHT = 0.01  # of a manager's time, that heartbeats take
 _DRAINED = e.Drained()
 _serial = count()
-
-
-class Cpus:
-    """A few CPUs that all processes share, as those of a `local` pilot do. First come, first served."""
-
-    def __init__(self, count: int) -> None:
-        self._free = [0.0] * count
-
-    def next_free(self, time: float) -> float:
-        return max(time, self._free[0])
-
-    def spend(self, time: float, seconds: float) -> float:
-        """Give the moment when work that could begin at `time` is done."""
-        end = max(time, self._free[0]) + seconds
-        heapreplace(self._free, end)
-        return end
 
 
 class Process:
@@ -71,33 +56,29 @@ class Process:
             self._clock.at(time, self._turn, time)
 
     def _turn(self, now: float) -> None:
-        if now != self._wake:
-            return
-        self._wake = -math.inf
-        begin = self._cpus.next_free(now) if self._cpus else now
-        later: list[Callable[[], object]] = []
-        cold = self._costs.cold * min(1.0, (begin - self._free) / COOLING)
-        self._free = self._work(begin, begin + cold, later)  # It also finds what came while it waited for a CPU.
-        self.busy += self._free - begin
-        if self._cpus:
-            self._cpus.spend(now, self._free - begin)
-            for step in later:
-                step()
+        if now == self._wake:
+            self._wake = -math.inf
+            if self._cpus:
+                self._cpus.run(self._take_turn, self._costs.cold + self._costs.turn)
+            else:
+                self._take_turn(now)
+
+    def _take_turn(self, now: float) -> float:
+        cold = self._costs.cold * min(1.0, (now - self._free) / COOLING)
+        self._free = self._work(now, now + cold)
+        self.busy += self._free - now
         self._wake = math.inf
         alarm = self.machine.alarm + self._doze
         self.wake(min(alarm, self._pending[0][2]) if self._pending else alarm)
+        return self._free
 
-    def _work(self, now: float, time: float, later: list[Callable[[], object]]) -> float:
-        """Handle what has arrived by `now`, beginning at `time`, and give the moment when that is done.
-
-        Work that this causes for other threads goes to `later` if CPUs are shared, since this turn has one already.
-        """
+    def _work(self, now: float, time: float) -> float:
+        """Handle what has arrived by `now`, beginning at `time`, and give the moment when that is done."""
         raise NotImplementedError
 
-    def _send(self, receiver: "Process", event: e.Event, time: float, later: list[Callable[[], object]]) -> None:
-        cpus = self._cpus
-        if cpus and self.hop:
-            later.append(lambda: receiver.post(cpus.spend(time, self._costs.wire), event))
+    def _send(self, receiver: "Process", event: e.Event, time: float) -> None:
+        if self._cpus and self.hop:
+            self._cpus.spend(time, self._costs.wire, lambda end: receiver.post(end, event))
         else:
             receiver.post(time + self.hop, event)
 
@@ -114,7 +95,7 @@ class Branch(Process):
         self._quiet_turns = 0
         self._heard: dict[str, m.Packet] = {}
 
-    def _work(self, now: float, time: float, later: list[Callable[[], object]]) -> float:
+    def _work(self, now: float, time: float) -> float:
         costs, pending, handle = self._costs, self._pending, self.machine.handle
         actions: list[e.Action] = []
         time += costs.turn + costs.child * len(self.children)
@@ -138,12 +119,12 @@ class Branch(Process):
                 messages = action.packet.messages
                 self.messages += len(messages)
                 time += costs.packet * bool(self.hop) + costs.block * len(messages)
-                self._send(self.children[action.packet.node], e.ParentSent(action.packet), time, later)
+                self._send(self.children[action.packet.node], e.ParentSent(action.packet), time)
             elif isinstance(action, e.SendUp):
                 assert self.parent
                 self.last = action.packet
                 time += costs.packet
-                self._send(self.parent, e.ChildSent(action.packet), time, later)
+                self._send(self.parent, e.ChildSent(action.packet), time)
             else:
                 if isinstance(action, e.Publish) and action.nodes:
                     time += costs.listed * len(action.nodes)
@@ -182,7 +163,7 @@ class Leaf(Process):
         super().__init__(clock, costs, cpus, machine)
         self._seconds, self._speed, self._delay = seconds, speed, delay
 
-    def _work(self, now: float, time: float, later: list[Callable[[], object]]) -> float:
+    def _work(self, now: float, time: float) -> float:
         costs, pending, handle = self._costs, self._pending, self.machine.handle
         time += costs.launcher_turn
         actions: list[e.Action] = []
@@ -196,29 +177,31 @@ class Leaf(Process):
         for action in (*actions, *handle(_DRAINED, now)):
             if type(action) is e.Start:
                 time += costs.start
-                if self._cpus:
-                    later.append(lambda order=action, time=time: self._run(order, time))  # type: ignore[misc]
-                else:
-                    self._run(action, time)
+                self._run(action, time) if self._cpus is None else self._share(self._cpus, action, time)
             elif type(action) is e.SendUp:
                 assert self.parent
                 self.last = action.packet
                 time += costs.packet * bool(self.hop)
-                self._send(self.parent, e.ChildSent(action.packet), time, later)
+                self._send(self.parent, e.ChildSent(action.packet), time)
         return time
 
+    def _terms(self, order: e.Start) -> tuple[float, float, float]:
+        """The overhead of a batch's first task and of each later one, and the seconds after which it lingers."""
+        costs = self._costs
+        if type(order.blocks[0].template.work) is Function:
+            return costs.function + costs.call, costs.function, LINGER
+        return costs.command, costs.command, COMMAND_LINGER
+
     def _run(self, order: e.Start, time: float) -> None:
-        """Go through a batch as a worker does, which stops at the task that is running after LINGER."""
-        costs, cpus, pending, slot = self._costs, self._cpus, self._pending, order.slot
-        template = order.blocks[0].template
-        each = costs.function if type(template.work) is Function else costs.command
-        overhead = each + costs.call if type(template.work) is Function else each
-        start, linger = time, time + LINGER
+        """Go through a batch as a worker does, which stops at the task that is running when it lingers."""
+        pending, slot = self._pending, order.slot
+        overhead, each, patience = self._terms(order)
+        start, linger = time, time + patience
         ends: list[float] = []
         for block in order.blocks:
             for id in range(block.first, block.first + block.count):
                 seconds = self._seconds[id] / self._speed + self._delay
-                time = (cpus.spend(time, overhead) if cpus else time + overhead) + seconds
+                time = time + overhead + seconds
                 overhead = each
                 if time > linger:
                     slack = min(SLACK * seconds, MOST_SLACK)
@@ -229,3 +212,37 @@ class Leaf(Process):
                     return
                 ends.append(time)
         heappush(pending, (time, next(_serial), time, e.Ran(slot, start, ends, [b""] * len(ends), None, "over")))
+
+    def _share(self, cpus: Cpus, order: e.Start, start: float) -> None:
+        """The same, where each task must first wait for a CPU."""
+        first, each, patience = self._terms(order)
+        ids: Iterator[int] = (id for block in order.blocks for id in range(block.first, block.end))
+        ends: list[float] = []
+        id, lingers, over = next(ids), False, False
+
+        def report(time: float, then: Literal["running", "over"]) -> None:
+            nonlocal start, ends
+            self.post(time, e.Ran(order.slot, start, ends, [b""] * len(ends), None, then))
+            start, ends = ends[-1] if ends else start, []
+
+        def begin(time: float) -> None:
+            self._clock.at(time + self._seconds[id] / self._speed + self._delay, end)
+
+        def end() -> None:
+            nonlocal id, over
+            ends.append(now := self._clock.now)
+            id = 0 if lingers else next(ids, 0)
+            if id:
+                cpus.spend(now, each, begin)
+            else:
+                over = True
+                report(now, "over")
+
+        def linger() -> None:
+            nonlocal lingers
+            if not over:
+                lingers = True
+                report(self._clock.now, "running")
+
+        cpus.spend(start, first, begin)
+        self._clock.at(start + patience, linger)
