@@ -1,9 +1,9 @@
-"""How many tasks go to a worker at once: as many as it will get through in a fiftieth of a second."""
+"""How many tasks go to a worker at once: as many as it will get through in 40 ms."""
 
 from covey.core.queue import Queue
 from covey.model.tasks import Block, Function, Needs, Template
 
-BATCH_SECONDS = 0.02  # A batch costs about a millisecond, and its results wait for its end.
+BATCH_SECONDS = 0.04  # A batch costs about a millisecond, and its results wait for its end.
 BATCH_TASKS = 8192
 _GROWTH = 8  # a batch is at most this many times as long as the last one of its kind got
 _WINDOW = 0.25

@@ -20,10 +20,8 @@ from covey.model import limits
 from covey.model.records import Usage
 from covey.model.tasks import Block, Data, Failure
 
-LINGER = 0.025
+LINGER = 0.05
 """Seconds after which a batch is cut back to its running task."""
-
-COMMAND_LINGER = 2 * LINGER
 
 SAMPLE = 0.2
 """Seconds between looks at the memory and progress of a task that has a limit on either."""

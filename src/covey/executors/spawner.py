@@ -15,7 +15,7 @@ import msgspec
 
 from covey.core.events import Kill, Ran, Sampled, Start, Warn, Wrote
 from covey.executors.environment import Env, Place, cpus_of, overlay, task_environment
-from covey.executors.slate import COMMAND_LINGER, SAMPLE, TAIL
+from covey.executors.slate import LINGER, SAMPLE, TAIL
 from covey.model.commands import SHELL, fill, values_of, words_of
 from covey.model.records import COMMAND, CommandValue, Usage
 from covey.model.tasks import Block, Cause, Command, Failure, Template
@@ -82,7 +82,7 @@ class _Batch:
         self._killed = False
         self._attendant: Attendant | None = None
         self._starter: Starter | None = None
-        self._timer = spawner.loop.later(COMMAND_LINGER, self._linger)
+        self._timer = spawner.loop.later(LINGER, self._linger)
         self._pipes = [os.pipe(), os.pipe()]
         self._fds = processes.descriptors(spawner.null, self._pipes[0][1], self._pipes[1][1])
         self._template: Template | None = None

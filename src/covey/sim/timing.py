@@ -17,7 +17,7 @@ from covey.core import events as e
 from covey.core.launcher import Launcher
 from covey.core.manager import Manager
 from covey.core.root import Root
-from covey.executors.slate import COMMAND_LINGER, LINGER
+from covey.executors.slate import LINGER
 from covey.model import messages as m
 from covey.model import requests as r
 from covey.model.tasks import Function
@@ -185,18 +185,18 @@ class Leaf(Process):
                 self._send(self.parent, e.ChildSent(action.packet), time)
         return time
 
-    def _terms(self, order: e.Start) -> tuple[float, float, float]:
-        """The overhead of a batch's first task and of each later one, and the seconds after which it lingers."""
+    def _terms(self, order: e.Start) -> tuple[float, float]:
+        """The overhead of a batch's first task, and of each later one."""
         costs = self._costs
         if type(order.blocks[0].template.work) is Function:
-            return costs.function + costs.call, costs.function, LINGER
-        return costs.command, costs.command, COMMAND_LINGER
+            return costs.function + costs.call, costs.function
+        return costs.command, costs.command
 
     def _run(self, order: e.Start, time: float) -> None:
         """Go through a batch as a worker does, which stops at the task that is running when it lingers."""
         pending, slot = self._pending, order.slot
-        overhead, each, patience = self._terms(order)
-        start, linger = time, time + patience
+        overhead, each = self._terms(order)
+        start, linger = time, time + LINGER
         ends: list[float] = []
         for block in order.blocks:
             for id in range(block.first, block.first + block.count):
@@ -215,7 +215,7 @@ class Leaf(Process):
 
     def _share(self, cpus: Cpus, order: e.Start, start: float) -> None:
         """The same, where each task must first wait for a CPU."""
-        first, each, patience = self._terms(order)
+        first, each = self._terms(order)
         ids: Iterator[int] = (id for block in order.blocks for id in range(block.first, block.end))
         ends: list[float] = []
         id, lingers, over = next(ids), False, False
@@ -245,4 +245,4 @@ class Leaf(Process):
                 report(self._clock.now, "running")
 
         cpus.spend(start, first, begin)
-        self._clock.at(start + patience, linger)
+        self._clock.at(start + LINGER, linger)
