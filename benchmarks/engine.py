@@ -4,6 +4,7 @@ import argparse
 import compileall
 import ctypes
 import json
+import math
 import os
 import platform
 import re
@@ -87,6 +88,8 @@ def _run(trials, repeats):
 
 
 def _show(value, unit):
+    if value == math.inf:
+        return "none found"
     if unit == "rate":
         return f"{float(f'{value:.3g}'):,.0f}/s"
     scales = {

@@ -65,7 +65,7 @@ _submits = {"covey": _TASKS, "pool": _TASKS, "ray": 3000, "parsl": 2000, "dask":
 _trips = {"covey": 500, "ray": 500, "pool": 500, "parsl": 300, "dask": 100}
 _chains = dict.fromkeys(("covey", "ray", "parsl", "dask"), 1000)
 _commands = {"covey": 5000, "xargs": 5000, "parallel": 1000, "loop": 5000}
-_grains = dict.fromkeys(("covey", "ray", "pool", "parsl"), 1)
+_grains = dict.fromkeys(("covey", "ray", "pool", "parsl"), 1) | {"dask": 4}
 _scripts = dict.fromkeys(("covey", "dask", "pool", "ray", "parsl"), 1)
 
 _submit = _race("submit", "no-op functions, one `submit` each", "submit_each", "rate", 3, _submits, 5)

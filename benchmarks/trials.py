@@ -6,6 +6,7 @@ It writes its figures to figures.json, because the peers print what they please.
 import ctypes
 import gc
 import json
+import math
 import multiprocessing
 import os
 import signal
@@ -116,7 +117,8 @@ def _smallest_grain(run, seconds):
     length, longer = seconds / 4, None
     # So few tasks of the first lengths fit in a try that one uneven split can spoil it.
     while (share := busy(length)) >= _BUSY or not longer:
-        assert longer or length > 0.05, "no length keeps the workers busy; is the machine?"
+        if not longer and length < seconds / 20:
+            return {"seconds": math.inf}
         length, longer = length / 2, share if share >= _BUSY else None
     return {"seconds": length * 2 ** ((_BUSY - share) / (longer - share))}
 
