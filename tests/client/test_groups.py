@@ -174,6 +174,17 @@ def test_a_copy_that_diverges_is_reported_and_changes_nothing(ens, capfd):
     assert future.result() == [1] and "its call 1 was put('x') with another value" in "".join(printed)
 
 
+def test_a_program_that_ignores_its_checkpoint_is_told_so(ens):
+    def forgetful(space):
+        space.put("first", 1)
+        space.checkpoint("half")
+        space.put("second", 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    error = ens.group(forgetful, 1).exception()
+    assert error.cause == "output" and "diverged" in str(error) and "`restored`" in str(error)
+
+
 def test_an_exception_in_one_process_ends_the_group(ens):
     future = ens.group(lambda space: 1 / 0 if space.rank else hold("never"), 2)
     assert isinstance(future.exception(), ZeroDivisionError)

@@ -172,3 +172,16 @@ def test_priorities(workdir):
         assert futures[2].id
         Path("gate").touch()
         assert sorted(futures, key=lambda n: futures[n].result()) == [5, 2, 0, -1]
+
+
+@pytest.mark.parametrize("executor", ["process", "thread"])
+def test_a_task_that_closes_its_output_leaves_it_to_the_next(workdir, capfd, executor):
+    def save():
+        with sys.stdout as file, sys.stderr.buffer:
+            file.write("first\n")
+
+    with covey.Ensemble(1) as ens:
+        view = ens.options(executor=executor)
+        view.submit(save).result()
+        view.submit(lambda: print("second") or print("third", file=sys.stderr)).result()
+    assert tuple(capfd.readouterr()) == ("first\nsecond\n", "third\n")

@@ -119,6 +119,7 @@ def test_an_array_of_100_million_costs_the_root_a_few_messages_for_each_child():
     ("needs", "reason"),
     [
         (Needs(gpus=GPU), "needs gpus=1, and no node has any"),
+        (Needs(ranks=2, site="volunteer"), "needs ranks, which volunteers do not offer"),
         (Needs(resources=(("licence", 3),)), "needs licence=3, and the run has 2"),
         (Needs(resources=(("license", 1),)), 'needs an unknown resource "license"; did you mean "licence"?'),
     ],

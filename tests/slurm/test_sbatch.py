@@ -42,6 +42,11 @@ def test_a_script_that_is_refused_gives_sbatchs_status_and_leaves_no_run():
     assert os.listdir() == ["job.sh"]
 
 
+def test_a_failed_job_is_shown_with_its_last_words_and_where_the_rest_is():
+    said = drive("sbatch --wrap 'echo oops; exit 3'", status=1).stderr
+    assert "| oops" in said and "slurm-ID.out" in said and lines("slurm-1.out") == ["oops"]
+
+
 def test_an_option_can_be_named_to_run_without_it():
     words = typed(["--container=image", "--site-thing=1", "-N", "9"])
     with pytest.raises(SlurmError, match="COVEY_SBATCH_IGNORE"):

@@ -8,7 +8,7 @@ from covey.cli.terminal import say, show_path
 from covey.model.ids import existing
 from covey.model.ranges import RangeMap
 from covey.model.records import Tally, state_of
-from covey.model.tasks import Span
+from covey.model.tasks import Command, Span
 from covey.model.text import clipped, last_lines, show_count
 from covey.report.counts import show_counts
 from covey.report.failures import Group, group_failures
@@ -25,6 +25,11 @@ def _lines(group: Group, archive: Archive) -> Iterator[str]:
         name = next(archive.rows(id, id + 1, live=False)).name
         yield f"  task {id} ({clipped(name, 60)}): {clipped(failure.detail or group.cause, 300)}"
         yield from (f"    | {line}" for line in last_lines(failure.stderr))
+
+
+def _is_job(archive: Archive, id: int) -> bool:
+    found = archive.history.submitted.at(id)
+    return bool(found and isinstance(work := found[0].template.work, Command) and work.job)
 
 
 def _counting(run: RunDir, next_id: int) -> list[Span]:
@@ -59,7 +64,9 @@ def give_verdict(run: RunDir, spans: list[Span], reason: str) -> int:
         say("The limit on failures was reached, so no more tasks were started.")
     if waiting:
         say(f"The run has stopped{f': {reason}' if reason else ''}.")
-    if groups:
+    if groups and _is_job(archive, next(iter(groups[0].examples.values()))[0]):
+        say("A job's whole output is in its own files: slurm-ID.out, unless its script names others.")
+    elif groups:
         say(f"See a task's whole output with: covey logs {where} ID")
     if (waiting or groups or halted) and (run.has_ended() or not run.live_root()[1]):
         say(f"{'Go on' if waiting else 'Mend the cause, and try those tasks again'} with: covey resume {where}")

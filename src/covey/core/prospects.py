@@ -32,6 +32,8 @@ class Prospects:
     def why_unfit(self, needs: Needs, seconds: float) -> str | None:
         """A run that has no nodes and no pilots at all may be given any."""
         longest = self._most_seconds(needs, left=False)
+        if needs.site == VOLUNTEER and (needs.ranks or needs.nodes > 1):
+            return f"needs {'ranks' if needs.ranks else 'several nodes'}, which volunteers do not offer"
         if needs.site == VOLUNTEER and not self.invites:  # Its ticket may be made next.
             return None
         if seconds <= longest or not (sources := self._find_sources(left=False)):

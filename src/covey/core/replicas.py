@@ -235,6 +235,8 @@ class Replicas:
         process.avoid.add(copy.node)
         self.dismiss(copy, message)
         if process.divergences >= DIVERGENCES and not process.copies:
+            if party.exchange and party.exchange.space.logs[copy.rank].saved:
+                message += "; does it go on from `restored` after a checkpoint?"
             self._conclude(party, [(copy.id, copy.node)], Failure("output", message, node=copy.node))
 
     def _count(self, party: Party, rank: int, record: Retired, node: str) -> None:

@@ -60,6 +60,8 @@ class Worker:
         self._initialized: dict[str, Any] = {}
         self._broken: BaseException | None = None
         self._cpus: tuple[int, ...] = ()
+        for stream in (sys.stdout, sys.stderr, sys.stdout.buffer, sys.stderr.buffer):
+            stream.close = stream.flush  # type: ignore[method-assign]  # The next task needs it too.
         sys.path[:] = dict.fromkeys([*map(os.fsdecode, greeting.path), *sys.path])
         try:
             os.chdir(greeting.cwd)
