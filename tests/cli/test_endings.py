@@ -61,6 +61,7 @@ def test_cancel_returns_once_every_descendant_has_gone(covey):
     assert not sleepers()
     assert "2 of 5 done, 3 cancelled" in covey.finish(owner, 1).stderr
     covey("resume", status=1)
+    assert "Nothing was cancelled" in covey("cancel", 1).stderr
     assert covey.states() == ["done"] * 2 + ["cancelled"] * 3
 
 

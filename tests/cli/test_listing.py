@@ -23,7 +23,7 @@ def test_filters_and_exports(covey):
 
     assert ids("--state", "failed") == [3, 5, 6] and ids("--state", "waiting,running") == []
     assert ids("--cause", "timeout", "--cause", "dependency") == [5, 6]
-    assert ids("--name", "sim") == ids("--tag", "big") == [1, 2, 3, 4]
+    assert ids("--name", "sim") == ids("--tags", "big") == [1, 2, 3, 4]
     assert ids("--name", "sim[code=?]", "--state", "done") == [1] and ids("--name", "s*", "4-6") == [4, 5]
     assert ids("--node", rows[0]["node"]) == [row["id"] for row in rows if row["node"] == rows[0]["node"]]
     assert ids("--node", "n?") == [1, 2, 3, 4, 5] and ids("--node", "n3") == []

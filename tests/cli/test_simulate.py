@@ -92,6 +92,7 @@ def test_a_failing_policy_shows_its_traceback(covey):
         ("wide.yaml", "needs cores=4"),
         ("twice.yaml", "replicated tasks"),
         ("absent", "absent"),
+        (".", "name a run with --dir ."),
     ],
 )
 def test_bad_input_is_explained(covey, line, message):

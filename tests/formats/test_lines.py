@@ -33,7 +33,7 @@ def test_placeholders_among_braces(read):
     assert read.words(tasks) == [["sim", '{"n":4}', "{i}", "{print}", "44", ""]]
 
 
-@pytest.mark.parametrize("word", ["{seed}", "{sampel name}", "{temp:03d}", "{温度}", "{my-temp}"])
+@pytest.mark.parametrize("word", ["{seed}", "{sampel name}", "{Sample No}", "{temp:03d}", "{温度}", "{my-temp}"])
 def test_an_unknown_placeholder_lists_the_known_ones(read, word):
     with pytest.raises(InputError, match=r"^t\.csv:1: unknown placeholder .*\{temp\}, \{Sample Name\}"):
         read.line(["sim", word], table="temp,Sample Name\n1,2\n")

@@ -1,6 +1,7 @@
 """Profiles, site selection and clustering, as they show in a plan."""
 
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -95,6 +96,11 @@ def test_a_label_joins_a_chain_but_cannot_go_around_another_task():
     assert plan_of(pegasus(chain), "--cluster=label").jobs == [[2, 1, 0]]
     with pytest.raises(InputError, match=r'label "x" -> join_b -> label "x"'):
         plan_of(pegasus([chain[0], job("b", "a", "b"), chain[2]]), "--cluster=label")
+
+
+def test_a_picture_that_cannot_be_drawn_is_refused():
+    Path("list").write_text("true\n")
+    assert ".svg" in covey("plan", "list", "--graph", "g.png", status=2).stderr and not Path("g.png").exists()
 
 
 def test_the_graph_is_drawn_and_names_stay_text():

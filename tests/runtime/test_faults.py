@@ -174,7 +174,8 @@ OWNER = """
 @pytest.mark.parametrize("pilot", ["local:cores=2", "local:nodes=2,cores=1"])
 @pytest.mark.parametrize("blow", ["interrupt", "owner", "root", "everything"])
 def test_an_attached_run_ends_whole_and_resumes(pilot, blow):
-    owner = subprocess.Popen([*write_script(OWNER), pilot], stderr=subprocess.DEVNULL)
+    with open("said", "w") as said:
+        owner = subprocess.Popen([*write_script(OWNER), pilot], stderr=said)
     wait_for(lambda: len(lines("pids")) == 2 and os.path.exists("submitted"))
     finished = [task["id"] - 1 for task in tasks_of("run") if task["state"] == "done" and task["id"] <= 12]
     if blow == "everything":
@@ -184,6 +185,7 @@ def test_an_attached_run_ends_whole_and_resumes(pilot, blow):
     else:
         os.kill(pid_of("root") if blow == "root" else owner.pid, signal.SIGINT if blow == "interrupt" else 9)
     assert owner.wait() != 0
+    assert blow != "interrupt" or "to go on: covey resume --dir" in Path("said").read_text()
     wait_for(lambda: not processes_of_test(), timeout=10)
     Path("gate").touch()
     cli("resume", "--dir", "run")

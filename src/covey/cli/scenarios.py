@@ -1,6 +1,7 @@
 """The flags of `covey simulate` that say what runs, and on what."""
 
 import math
+import os
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
@@ -98,6 +99,8 @@ def _synthetic(args: Namespace, duration: float) -> loads.Load:
 def _file(args: Namespace, cluster: Cluster, duration: float) -> loads.Load:
     from covey.formats.files import read_file
 
+    if os.path.isdir(args.file):
+        raise InputError(f"{args.file} is a directory; name a run with --dir {args.file}")
     tasks = read_file(args.file, Template(), whole=planning_flag(args) is not None)
     if not isinstance(tasks, list):
         from covey.cli.plans import plan_to_simulate

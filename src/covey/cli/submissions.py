@@ -24,6 +24,10 @@ _HELP = {
     "ranks": ("N", "run as an MPI program with this many ranks"),
     "nodes": ("N", "whole nodes"),
     "resources": ("NAME=N", "its share of --total-resources, such as licence=1"),
+    "site": ("NAME", "run only on the nodes of this site"),
+    "signal": ("NAME@TIME", "warn it so long before its time is up, as in USR1@60"),
+    "begin": ("TIME", "start no sooner: a date, or a delay such as 2h"),
+    "deadline": ("TIME", "fail unless it has ended by then"),
     "retries": ("N", "more attempts after a failure (default: 0)"),
     "timeout": ("TIME", "stop an attempt after 90s, 2h, 1:30:00 or the like"),
     "stall": ("TIME", "stop an attempt that prints nothing for this long"),
@@ -60,7 +64,7 @@ def add_task_flags(parser: Parser) -> None:
     add_planning_flags(parser)
     add = parser.add_argument_group("each task").add_argument
     for key in OPTIONS:
-        metavar, text = _HELP.get(key, (None, None))
+        metavar, text = _HELP[key]
         add(f"--{key}", action="append" if key in _REPEATED else "store", metavar=metavar, help=text)
 
 

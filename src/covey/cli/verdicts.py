@@ -69,5 +69,5 @@ def give_verdict(run: RunDir, spans: list[Span], reason: str) -> int:
     elif groups:
         say(f"See a task's whole output with: covey logs {where} ID")
     if (waiting or groups or halted) and (run.has_ended() or not run.live_root()[1]):
-        say(f"{'Go on' if waiting else 'Mend the cause, and try those tasks again'} with: covey resume {where}")
+        say(f"{'Go on' if waiting else 'Try those tasks again, as they were submitted,'} with: covey resume {where}")
     return int(waiting > 0 or counts["done"] < counts.total())

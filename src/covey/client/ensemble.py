@@ -188,6 +188,8 @@ def _interrupted(session: Session, spare: bool) -> None:
         session.stop()
         session.close()
         _finish(session)
+        if session.owner and os.path.isdir(session.run.path):
+            print(f"covey: interrupted; to go on: covey resume --dir {session.run.path}", file=sys.stderr)
 
 
 @atexit.register
@@ -195,6 +197,7 @@ def _finish_all() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not _at_prompt()
     for session in list(_sessions):
         if interrupted:
-            session.stop()
-        session.close()
-        _finish(session)
+            _interrupted(session, spare=False)
+        else:
+            session.close()
+            _finish(session)

@@ -56,10 +56,12 @@ class Placeholders:
             return True
         if (formatted := _FORMATTED.fullmatch(folded)) and formatted[1] in self._folded:
             return True
-        # `{print NR}` belongs to awk, but `{sampel name}` is a slip.
+        # `{print NR}` belongs to awk, but `{sampel name}` is a slip, and so is `{sample no}`.
         phrases = [name for name in self._folded if not name.isidentifier()]
         if not phrases and " " not in folded:
             return False
+        if re.fullmatch(r"\w+( \w+)+", folded) and any(set(name.split()) & set(folded.split()) for name in phrases):
+            return True
         from difflib import get_close_matches
 
         return folded.replace(" ", "_") in self._folded or bool(get_close_matches(folded, phrases, 1, 0.8))

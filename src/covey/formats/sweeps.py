@@ -116,7 +116,7 @@ def _values(name: str, node: Node) -> list[bytes]:
         try:
             numbers = parse_range(node.value)
         except InputError as error:
-            raise node.error(f"{error}, or list the values: [{node.value}]") from None
+            raise node.error(f"{error}, or list each value, as in [0.5, 1, 2]") from None
         if len(numbers) > limits.LISTED_TASKS:
             raise too_many(node.where)
         padded = re.match(r"0[0-9]+", node.value)

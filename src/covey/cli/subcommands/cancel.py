@@ -13,7 +13,7 @@ from contextlib import closing
 from covey.cli.exchanges import hear, next_serial, open_if_live, open_to_change
 from covey.cli.ids import add_ids, existing, parse_ids
 from covey.cli.parsing import Parser
-from covey.cli.terminal import show_path
+from covey.cli.terminal import say, show_path
 from covey.model.errors import RunError
 from covey.model.messages import KILL, Mark
 from covey.model.requests import Answer, Wait, Watch
@@ -46,4 +46,6 @@ def perform(args: Namespace) -> int:
     if any(history.ended.gaps(*span) for span in existing(spans, history.next_id)):
         where = show_path(run.path)
         raise RunError(f"{where} is not running; to cancel its tasks, first: covey resume --detach --dir {where}")
+    if not connection:
+        say("Nothing was cancelled: those tasks have ended. `covey resume` still runs any that failed.")
     return 0

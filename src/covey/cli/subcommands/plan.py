@@ -19,6 +19,7 @@ from covey.cli.planning import add_planning_flags
 from covey.cli.plans import read_choices
 from covey.cli.terminal import emit, printable, say, show_count
 from covey.formats.files import read_file
+from covey.model.errors import InputError
 from covey.model.tasks import Template
 from covey.model.text import clipped
 from covey.model.units import parse_count, show_duration
@@ -42,6 +43,8 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
+    if args.graph and args.graph.lower().endswith((".png", ".pdf", ".jpg", ".jpeg")):
+        raise InputError(f'--graph: cannot draw "{args.graph}"; name an .svg file, or a .dot file for Graphviz')
     gc.disable()  # A large workflow is millions of objects, none of them garbage.
     cores = None if args.max_workers is None else parse_count(args.max_workers, 1)
     sites = sites_of(Setup(max_workers=cores, pilots=tuple(args.pilot or ())))

@@ -1,6 +1,7 @@
 """Go on with a run that has no live root. Tasks that succeeded or were cancelled
 stay so; all others run, those that failed too. A run that was made by
 `covey start` is detached again. Flags change the run's set-up for good.
+Tasks keep their commands, functions and options; a change needs a new run.
 
 examples:
   covey resume

@@ -35,7 +35,7 @@ def configure(parser: Parser) -> None:
     add("--state", action="append", default=[], help="waiting, running, done, failed, cancelled or reused")
     add("--cause", action="append", default=[], help="of a failure, such as exit, timeout or memory")
     add("--name", action="append", default=[], help="a task's name or step; * and ? are wildcards")
-    add("--tag", action="append", default=[], help="one of its tags")
+    add("--tags", action="append", default=[], help="one of its tags")
     add("--node", action="append", default=[], help="where its last attempt was; * and ? are wildcards")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--json", action="store_true", help="print a JSON object for each task, one to a line")
@@ -43,7 +43,7 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    states, causes, tags, nodes = map(split_commas, (args.state, args.cause, args.tag, args.node))
+    states, causes, tags, nodes = map(split_commas, (args.state, args.cause, args.tags, args.node))
     spans, selection = parse_ids(args.ids), Selection(states, causes, args.name, tags, nodes)
     chronicle = Chronicle(RunDir.find(args.dir))
     rows = selection.rows(chronicle, spans)
