@@ -113,7 +113,9 @@ def check(folder, run, tasks, seconds, hit):
     accepted = [id for record in records if record.failure is None for id in range(record.first, record.end)]
     assert sorted(accepted) == ids, "a task has no accepted result, or two"
     assert "Traceback" not in Path(run / "log").read_text(), "a process has crashed; see the run's log"
-    repeats = [found for runs in executions(folder / "begun").values() for found in runs[:-1]]
+    # The execution to blame need not be the earlier: a paused launcher may begin its copy when it wakes.
+    begun = (sorted(runs, key=hit.isdisjoint) for runs in executions(folder / "begun").values())
+    repeats = [found for runs in begun for found in runs[:-1]]
     innocent = [found for found in repeats if not hit.intersection(found)]
     assert not innocent, f"tasks ran again although neither their worker nor their launcher was hit: {innocent}"
     # A launcher that wakes after it was replaced may work on its stock, a quarter of a second's, until it is told.
