@@ -1,11 +1,11 @@
-"""In a real Jupyter kernel."""
+"""In a real Jupyter kernel, which is interrupted with its whole process group."""
 
 import re
 from pathlib import Path
 
 import pytest
 from jupyter_client.manager import KernelManager
-from support import holders, status_of, wait_for
+from support import holders, run_script, status_of, wait_for
 
 
 class Notebook:
@@ -70,9 +70,10 @@ def test_an_ensemble_shows_its_state_and_outlives_interrupts(notebook):
     assert counts_in(html).items() >= {"done": "2,000", "running": "1", "waiting": "0"}.items()
 
     for number in range(3):  # Most of these land inside `submit`.
+        # In Python 3.11, a loop that ends with an `if` has a jump with no line. IPython cannot show an interrupt there.
         code = f"""for n in itertools.count():
-            futures[n] = ens.submit(square, n)
-            if n == 300: pathlib.Path('{number}').touch()"""
+            if n == 300: pathlib.Path('{number}').touch()
+            futures[n] = ens.submit(square, n)"""
         notebook.interrupt(f"futures = {{}}\n{code}", Path(str(number)).exists)
         assert notebook.run("all(f.result() == n * n for n, f in futures.items())")["text/plain"] == "True"
 
@@ -82,3 +83,14 @@ def test_an_ensemble_shows_its_state_and_outlives_interrupts(notebook):
     assert notebook.run("held.result()")["text/plain"] == str(*holders("gate"))
     notebook.run("ens.shutdown()")
     assert ": done</div>" in notebook.run("ens")["text/html"]
+
+
+def test_an_interrupt_of_the_whole_group_spares_a_root_that_is_still_starting(workdir):
+    source = """
+        import os, signal, covey
+        signal.signal(signal.SIGINT, lambda *_: None)
+        with covey.Ensemble(1) as ens:
+            os.killpg(0, signal.SIGINT)
+            print(ens.submit(signal.pthread_sigmask, signal.SIG_BLOCK, ()).result())
+    """
+    assert run_script(source, start_new_session=True) == "set()\n"

@@ -48,7 +48,7 @@ class Connection:
         ]
         with theirs:
             try:
-                child = os.posix_spawn(words[0], words, os.environb, file_actions=actions, setsigmask=())
+                child = os.posix_spawn(words[0], words, os.environb, file_actions=actions, setsigmask=[signal.SIGINT])
             except OSError as error:
                 raise RunError(f"cannot start a root in {run.path}: {error.strerror}") from None
         return cls(run, ours, child, attached)

@@ -1,6 +1,7 @@
 """The root's process. Its descriptor 0 is a socket to the client that started it."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -219,7 +220,10 @@ class _RootProcess:
 
 
 def main() -> None:
-    os.setsid()  # Ctrl-C is for the owner alone. In conda's Pythons, posix_spawn cannot do this.
+    # Ctrl-C is for the owner alone. Conda's posix_spawn cannot start a session, so SIGINT has been blocked until now.
+    os.setsid()
+    signal.sigtimedwait([signal.SIGINT], 0)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.closerange(3, 1 << 16)
     path, owner, *flags = sys.argv[1:]
     run = RunDir(path)
