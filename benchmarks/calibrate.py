@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
+import msgspec
 import numpy
 import psutil
 
@@ -22,6 +23,7 @@ from covey.formats.lines import read_line
 from covey.model.nodes import Capacity
 from covey.model.requests import Define, Submit
 from covey.model.tasks import Function, Template
+from covey.sim.costs import Costs
 from covey.sim.loads import synthetic
 from covey.sim.simulation import Cluster, simulate
 from covey.store.archive import Archive, read_tally
@@ -101,7 +103,7 @@ def count_for(cores, seconds, most):
     return cores * max(3, min(round(2 / seconds), most // cores))
 
 
-def fit():
+def fit(saved):
     samples, executors, loads = [], {"command": [0, 0], "function": [0, 0]}, []
     for nodes, cores, depth in (1, 12, 1), (3, 2, 1), (9, 1, 2), (28, 1, 1):
         with tempfile.TemporaryDirectory() as folder:
@@ -129,6 +131,8 @@ def fit():
         print(f"{name:14}{seconds * 1e6:10.1f} us")
     errors = counts @ [costs[term] for term in TERMS] - main
     print(f"{len(samples)} samples; R squared is {1 - errors.var() / main.var():.3f}")
+    if saved:
+        saved.write_text(json.dumps(costs))
 
 
 def least_squares(counts, seconds):
@@ -143,7 +147,8 @@ def least_squares(counts, seconds):
         kept[worst], costs[worst] = False, 0
 
 
-def check(sizes, repeats):
+def check(sizes, repeats, saved):
+    costs = msgspec.json.decode(saved.read_bytes(), type=Costs) if saved else Costs()
     print("| launchers | kind | task | tasks | ideal | measured | simulated | error | range of runs | other load |")
     print("|" + " --- |" * 10)
     worst = 0
@@ -158,7 +163,7 @@ def check(sizes, repeats):
         for (kind, seconds, count), runs, other in zip(cases, measured, numpy.median(others, axis=1), strict=True):
             real_seconds = numpy.median(runs)
             base = [Template(Function(b"", "sleep"), collect=True)] if kind == "function" else []
-            cluster = Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)))
+            cluster = Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)), costs=costs)
             outcome = simulate(synthetic(count, seconds, 0, False, 0, *base), cluster)
             error = outcome.makespan_s / real_seconds - 1
             worst = max(worst, abs(error))
@@ -174,8 +179,9 @@ def main():
     parser.add_argument("step", choices=("fit", "check"))
     parser.add_argument("sizes", nargs="*", type=int, default=[4, 16, 64], help="launchers, for check")
     parser.add_argument("--repeats", type=int, default=5, help="runs of each case, of which the median counts")
+    parser.add_argument("--costs", type=Path, help="a file for this machine's costs: fit writes it, and check reads it")
     args = parser.parse_intermixed_args()
-    return fit() if args.step == "fit" else check(args.sizes, args.repeats)
+    return fit(args.costs) if args.step == "fit" else check(args.sizes, args.repeats, args.costs)
 
 
 if __name__ == "__main__":
