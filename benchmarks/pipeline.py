@@ -83,7 +83,7 @@ def simulated(size, routing, cpus=None):
 
 
 def measured(size, routing):
-    """Tasks sleep, and the GPUs are only counted."""
+    """Tasks sleep, and the GPUs are only counted. As in the simulation, the time begins once the workers are up."""
     pilot = f"local:nodes={size.nodes},cores={size.cores},gpus={size.gpus}"
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -91,6 +91,9 @@ def measured(size, routing):
     ):
         while sum(node.state == "up" and node.role == "launcher" for node in RunDir(ensemble.dir).nodes()) < size.nodes:
             time.sleep(0.05)
+        for stage in (stage for stage in STAGES if not stage.nodes):
+            view = ensemble.options(gpus=stage.gpus, estimate=0.2, tags=[stage.name])
+            list(view.map(time.sleep, [0.2] * size.nodes * (size.gpus if stage.gpus else size.cores)))
         began, before, futures = time.monotonic(), [], []
         for stage, inputs in draw(size):
             seconds = stage.seconds * size.pace
