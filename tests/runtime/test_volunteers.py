@@ -170,13 +170,15 @@ def test_a_revoked_ticket_turns_its_machines_away_and_their_work_goes_elsewhere(
 
 def test_a_refusal_that_comes_before_the_first_letter_ends_the_join(lab):
     cli("ticket", "--dir", "run", "--revoke", "lab")
+    # A refused socket loses its queue, except when the refusal overtakes `connect` itself. So the wait has an end.
     source = """
-        import runpy, sys, zmq
+        import runpy, sys, time, zmq
         from covey.runtime.volunteers.volunteer import Volunteer
         send = Volunteer._send
         def send_once_refused(self, body):
             self._monitor.poll()
-            while self._socket.get(zmq.EVENTS) & zmq.POLLOUT:
+            end = time.monotonic() + 2
+            while self._socket.get(zmq.EVENTS) & zmq.POLLOUT and time.monotonic() < end:
                 pass
             Volunteer._send = send
             send(self, body)
@@ -185,6 +187,31 @@ def test_a_refusal_that_comes_before_the_first_letter_ends_the_join(lab):
     """
     done = subprocess.run(write_script(source), capture_output=True, text=True, timeout=60)
     assert done.returncode == 2 and "revoked" in done.stderr
+
+
+def test_a_refusal_that_comes_as_it_hangs_up_does_not_keep_it_from_joining_again(workdir):
+    source = """
+        import os, time, zmq
+        from covey.model.pilots import Host
+        from covey.runtime.volunteers.tickets import Ticket
+        from covey.runtime.volunteers.volunteer import Volunteer
+        from covey.sites.local import find_hardware
+        from covey.system import network
+        context, secret = zmq.Context(), os.urandom(32)
+        guard, gate = network.open_guard(context), network.curve_socket(context, zmq.ROUTER, secret)
+        ticket = Ticket(network.bind(gate, public=False), network.public_key(secret), os.urandom(32))
+        volunteer = Volunteer(ticket, find_hardware(Host(""), 0, "volunteer"), os.getcwd(), 60, print)
+        volunteer._join(ticket.addresses)
+        guard.poll()
+        volunteer._hang_up(linger=5000)
+        time.sleep(0.1)
+        network.check_keys(guard, [])
+        time.sleep(0.1)
+        volunteer._join(ticket.addresses)
+        print(guard.poll(20_000), flush=True)
+        os._exit(0)
+    """
+    assert run_script(source) == "1\n"
 
 
 def test_a_silent_volunteer_is_given_up_and_joins_again(lab):

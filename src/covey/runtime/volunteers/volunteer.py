@@ -107,6 +107,8 @@ class Volunteer:
         )
 
     def _hang_up(self, linger: int) -> None:
+        if self._socket:
+            self._socket.disable_monitor()  # ZeroMQ's thread would block on an event that nobody can take.
         for socket in filter(None, (self._monitor, self._socket)):
             self._loop.forget(socket.fileno())
             socket.close(linger=linger)
