@@ -138,7 +138,7 @@ def test_a_warned_command_goes_on_in_the_next_pilot_at_no_cost_in_retries(cluste
         "test -e checkpoint && exec echo resumed in $PWD\ntrap 'echo $SLURM_JOB_ID > checkpoint; exit 1' USR1\n"
         "while :; do sleep 0.1; done\n"
     )
-    covey("run", "--dir=run", "--pilot=slurm:cores=1,walltime=14s", "--signal=USR1@2", "--", "sh", "sim")
+    covey("run", "--dir=run", "--pilot=slurm:cores=1,walltime=30s", "--signal=USR1@2", "--", "sh", "sim")
     assert covey("logs", "--dir=run").stdout.endswith(f"resumed in {os.getcwd()}\n")
     assert len(covey("pilot", "list", "--dir=run", "--json").stdout.splitlines()) == 2
     cluster.await_nothing_left()
@@ -147,7 +147,7 @@ def test_a_warned_command_goes_on_in_the_next_pilot_at_no_cost_in_retries(cluste
 def test_a_chain_of_jobs_finishes_the_work_with_no_process_on_the_login_node(cluster):
     task = "echo {i} $SLURM_JOB_ID >> starts; read _ first < starts"
     task += "; test {i} -lt 3 -o $SLURM_JOB_ID != $first || sleep 600"
-    covey("run", "--dir=run", "--batch=slurm:nodes=2,cores=1,walltime=14s", "--array=1-6", "--shell", task)
+    covey("run", "--dir=run", "--batch=slurm:nodes=2,cores=1,walltime=24s", "--array=1-6", "--shell", task)
     assert not [stray for stray in cluster.strays() if stray.startswith("head")]
     covey("wait", "--dir=run")
     assert [task["state"] for task in tasks_of("run")] == ["done"] * 6

@@ -1,5 +1,6 @@
 from itertools import pairwise
 
+import pytest
 from core.rigs import LauncherRig, RootRig, Turn, block, failed, tasks
 from msgspec.structs import replace
 
@@ -176,6 +177,24 @@ def test_a_task_that_is_refused_for_lack_of_time_waits_for_the_next_pilot():
     turn = rig.wait(2)
     assert cancelled(turn) == ["p1"] and submitted(turn) == [("p2", "cpu")]
     assert rig.start("p2", ends=6500.0).assigned == {"p2": [(2, 3)]}
+
+
+@pytest.mark.parametrize("most", [1, 3])
+def test_pilots_that_come_up_with_too_little_time_are_not_asked_for_without_end(most):
+    rig = Fleet(Offer("slurm", "cpu", 1, 4, walltime=3600, max=most))
+    rig.submit(tasks(1))
+    rig.start("p1", ends=3500.0)
+    rig.wait(2)
+    rig.now = 600.0
+    rig.submit(tasks(1, estimate=3400, collect=True))
+    rig.child("p1", m.Done(1, 2, 0), failed(2, "", "cancelled"))
+    names = []
+    while not (turn := rig.wait(1)).of(e.Exit) and len(names) < 10 and rig.now < 4000:
+        for name, _ in submitted(turn):
+            names.append(name)
+            rig.queue(name)
+            rig.start(name, ends=rig.now + 3300)
+    assert names == ["p2", "p3", "p4"] and "too little time" in turn.of(e.Exit)[0].reason
 
 
 def test_a_launcher_starts_only_what_fits_its_time_and_warns_before_the_end():

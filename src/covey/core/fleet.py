@@ -5,7 +5,7 @@
 - Each offer answers the work that nothing running can start. So several may queue for the same work, and those
   that are no longer wanted are withdrawn.
 - Only the batch system's word, or silence, ends a pilot. A query that fails changes nothing.
-- An offer whose pilots fail to start is given up after a few tries.
+- An offer whose pilots fail to start, or come up unable to run what they were asked for, is given up after a few tries.
 """
 
 import math
@@ -60,6 +60,7 @@ class Fleet:
         self.live: dict[str, Piloted] = {}
         self.changed = False  # since it was last published
         self._busy: dict[str, float] = {}  # when each pilot that has had a launcher up last had work
+        self._proven: set[str] = set()  # those that have come up as they should
         self._look = self._poll = -math.inf
         self._gap = 1.0
 
@@ -76,6 +77,7 @@ class Fleet:
                 self._actions.append(SubmitPilot(pilot, again=True))
             if pilot.state == "running" and pilot.name in self.live:
                 self._below.add_pilot(pilot.name, now)
+                self._proven.add(pilot.name)
 
     def _supply(self, offer: Offer) -> None:
         self._below.pull()
@@ -152,6 +154,7 @@ class Fleet:
         self._note(replace(pilot, state=state, detail=detail))
         del self.live[pilot.name]
         self._busy.pop(pilot.name, None)
+        self._proven.discard(pilot.name)
         self._below.remove_pilot(pilot.name)
         if cancel:
             self._actions.append(CancelPilot(pilot))
@@ -196,7 +199,9 @@ class Fleet:
         launchers = [node for node in child.nodes.values() if node.capacity]
         states = {node.state for node in launchers}
         if child.held or ("up" in states and pilot.name not in self._busy):
-            self._busy[pilot.name], supply.strikes = now, 0
+            self._busy[pilot.name] = now
+        if child.held:
+            self._prove(pilot, supply)
         if not supply.seen and states == {"up"}:
             supply.nodes, supply.seen = Counter(node.capacity for node in launchers if node.capacity), True
             supply.seconds = min(supply.seconds, child.ends - now)
@@ -211,6 +216,10 @@ class Fleet:
             else:
                 self._fail(pilot, "none of its launchers came up", now)
 
+    def _prove(self, pilot: Piloted, supply: Supply) -> None:
+        self._proven.add(pilot.name)
+        supply.strikes = 0
+
     def _scale(self, supply: Supply, unserved: dict[Needs, int], now: float) -> None:
         offer = supply.offer
         own = [pilot for pilot in self.live.values() if pilot.spec == offer.spec]
@@ -221,6 +230,11 @@ class Fleet:
             supply.wanted = now
         spare = [] if offer.once else [p for p in own if p not in coming and not self._below.children[p.name].held]
         unfit = [pilot for pilot in spare if not any(map(self._below.children[pilot.name].slots, load))]
+        for pilot in (pilot for pilot in spare if pilot.name not in self._proven):
+            if load and pilot in unfit:  # The next may do no better.
+                return self._fail(pilot, "it came up with too little time or room for the waiting tasks", now)
+            if now > self._busy[pilot.name]:  # By now, the dispatcher has counted its time.
+                self._prove(pilot, supply)
         if unfit and wanted > len(coming) and len(own) >= offer.max:
             self._end(unfit[0], "ended", "it could not run the waiting tasks")
         elif len(own) > offer.min and not offer.once:
