@@ -121,7 +121,7 @@ def _cells(row, results):
     shown = verdict = ""
     if None not in (ours := value(row.covey), base := value(row.base)):
         ratio = ours / base
-        shown = f"{ratio:.3g}"
+        shown = f"{ratio:.3g}" if math.isfinite(ours + base) else ""
         if row.target:
             verdict = "met" if (ratio >= row.target if higher else ratio <= row.target) else "missed"
     peers = ", ".join(labelled(peer) for peer in row.peers if peer.trial in results)
