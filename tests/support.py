@@ -51,7 +51,7 @@ def is_alive(pid):
 def processes_of_test():
     """All that the running test has started, at any remove. conftest.py marks them."""
     mark = os.environ["TEST_MARK"]
-    found = (process for process in psutil.process_iter(["environ"]) if process.pid != os.getpid())
+    found = (process for process in psutil.process_iter(["environ", "name"]) if process.pid != os.getpid())
     return [p for p in found if (p.info["environ"] or {}).get("TEST_MARK") == mark and is_alive(p.pid)]
 
 

@@ -13,7 +13,7 @@ FIVE = ["-j", 2, "--array", "1-5", "--shell", f"test {{i}} -lt 3 || {HOLD}; echo
 
 
 def sleepers():
-    return [process for process in processes_of_test() if process.name() == "sleep"]
+    return [process for process in processes_of_test() if process.info["name"] == "sleep"]
 
 
 @pytest.mark.parametrize(

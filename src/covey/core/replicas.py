@@ -125,11 +125,12 @@ class Replicas:
         self._needy, self._changed = dict.fromkeys(self.parties.values()), True
 
     def original(self, id: int) -> int | None:
-        """The task for which this copy speaks. Only one of each process does, so that no line is shown twice."""
+        """The task for which this copy speaks. Only a process's oldest copy on a node that is up does."""
         copy = self.copies.get(id)
-        if copy and copy.rank != SPARE and next(iter(copy.party.processes[copy.rank].copies)) == id:
-            return copy.party.block.first
-        return None
+        if not copy or copy.rank == SPARE:
+            return None
+        heard = (each for each in copy.party.processes[copy.rank].copies.values() if self.hosts.is_up(each.node))
+        return copy.party.block.first if next(heard, copy) is copy else None
 
     # From the copies.
 
