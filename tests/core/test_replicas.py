@@ -76,6 +76,14 @@ def test_a_fast_host_that_keeps_going_away_ranks_below_a_steady_one():
     assert rig.submit(size=1) == ["steady"]
 
 
+def test_one_copy_of_a_process_is_heard_and_not_one_on_a_silent_node():
+    rig = Rig({"a": 2, "b": 1})
+    rig.submit(size=1, replicas=2)
+    assert [rig.replicas.original(rig.copies[node]) for node in "ab"] == [1, None]
+    rig.set_state("a", "quiet", 5)
+    assert [rig.replicas.original(rig.copies[node]) for node in "ab"] == [None, 1]
+
+
 def test_the_log_is_trimmed_behind_the_checkpoint_and_the_slowest_copy():
     rig = Rig({"a": 1, "b": 1})
     rig.submit(size=1, replicas=2)
