@@ -47,6 +47,10 @@ def test_replica_exchange_on_volunteers_that_die_and_are_cut_off_has_the_same_hi
 
     states = {node["host"]: node["state"] for node in status_of("run")["nodes"]}
     assert states[dead] != "up" and states[cut] != "up"
+    # Until it is given up, late heartbeats of a line that it has dropped could make it look up again.
+    cluster.until(
+        lambda: not any(n["host"] == cut and n["state"] in ("up", "quiet") for n in status_of("run")["nodes"])
+    )
     cluster.heal(cut)
     cluster.until(lambda: any(n["host"] == cut and n["state"] == "up" for n in status_of("run")["nodes"]))
     covey("stop", "--dir", "run")
