@@ -6,6 +6,7 @@ from collections import Counter
 import msgspec
 
 from covey.core.exchange import Exchange
+from covey.core.hosts import Hosts
 from covey.model.messages import Asked
 from covey.model.records import COMMAND, GATHERED, STORED, CommandValue
 from covey.model.tasks import Block, Copies, Failure, Needs
@@ -41,6 +42,10 @@ class Process:
         self.deaths = 0  # since it last got further
         self.divergences = 0
         self.saved_at = -math.inf
+
+    def live(self, hosts: Hosts) -> list[Copy]:
+        """A copy on a quiet node is left to come back, but is not counted on."""
+        return [copy for copy in self.copies.values() if hosts.is_up(copy.node)]
 
     def nodes(self) -> list[str]:
         """Where it can have no other copy."""

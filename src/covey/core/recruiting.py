@@ -69,12 +69,12 @@ class Recruiter:
                 self._dismiss(copy)
         wants = [min(party.wanted(p), 1) if p.divergences >= DIVERGENCES else party.wanted(p) for p in party.processes]
         for process, wanted in zip(party.processes, wants, strict=True):
-            live = sorted(self._live(process) if wanted else process.copies.values(), key=_progress)
+            live = sorted(process.live(self._hosts) if wanted else process.copies.values(), key=_progress)
             for copy in live[: max(0, len(live) - wanted)]:
                 self._dismiss(copy)
         for count in range(1, max(wants) + 1):
             for rank, process in enumerate(party.processes):
-                if len(self._live(process)) < count <= wants[rank]:
+                if len(process.live(self._hosts)) < count <= wants[rank]:
                     content &= self._add_copy(party, rank, process)
         while len(party.spares) < party.copies.spares and party.spares_lost < _SPARES_LOST * party.copies.spares:
             taken = {copy.node for copy in party.all_copies()}
@@ -103,17 +103,13 @@ class Recruiter:
         """Of more nodes."""
         return self._hopeful or needs.site == VOLUNTEER
 
-    def _live(self, process: Process) -> list[Copy]:
-        """A copy on a quiet node is left to come back, but is not counted on."""
-        return [copy for copy in process.copies.values() if self._hosts.is_up(copy.node)]
-
     def _add_copy(self, party: Party, rank: int, process: Process) -> bool:
         siblings = process.nodes()
         if spares := [spare for spare in party.spares.values() if spare.node not in siblings]:
             self._roster.promote(max(spares, key=lambda spare: (spare.asked is not None, spare.started)), rank)
             return True
         node = self._choose(party, siblings, process.avoid, party.copies.threshold)
-        if not node and not self._live(process) and (party.exchange or not self._has_hope(party.needs)):
+        if not node and not process.live(self._hosts) and (party.exchange or not self._has_hope(party.needs)):
             node = self._choose(party, siblings, process.avoid, 0.0) or self._make_room(party, siblings)
         if node:
             self._roster.recruit(party, rank, node)
@@ -121,7 +117,7 @@ class Recruiter:
 
     def _make_room(self, party: Party, siblings: list[str]) -> str | None:
         """The whole group waits for a process that has no copy."""
-        spare = [copy for each in party.processes for copy in sorted(self._live(each), key=_progress)[:-1]]
+        spare = [copy for each in party.processes for copy in sorted(each.live(self._hosts), key=_progress)[:-1]]
         if victim := next((copy for copy in spare if copy.node not in siblings), None):
             self._dismiss(victim)
             return victim.node

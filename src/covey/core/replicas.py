@@ -129,8 +129,8 @@ class Replicas:
         copy = self.copies.get(id)
         if not copy or copy.rank == SPARE:
             return None
-        heard = (each for each in copy.party.processes[copy.rank].copies.values() if self.hosts.is_up(each.node))
-        return copy.party.block.first if next(heard, copy) is copy else None
+        heard = copy.party.processes[copy.rank].live(self.hosts) or [copy]
+        return copy.party.block.first if heard[0] is copy else None
 
     # From the copies.
 
