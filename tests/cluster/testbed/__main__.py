@@ -125,6 +125,7 @@ def _parse():
         if command:
             options.add_argument("words", metavar="COMMAND", nargs=argparse.PARSER)
 
+    verb("install", "install the packages that are missing")
     verb("once", "run a command on the head of a new cluster, and take that down again", command=True)
     verb("up", "install what is missing, and boot every host that is off")
     verb("run", "run a command on head, in this directory and environment", command=True)
@@ -143,6 +144,8 @@ def main():
         sys.exit("testbed: the cluster needs root")
     testbed = Testbed(os.environ.get("COVEY_TESTBED") or f"{tempfile.gettempdir()}/covey-testbed")
     match options.verb:
+        case "install":
+            install()
         case "once":
             install()
             return once(options.words)
