@@ -90,3 +90,10 @@ def test_an_interrupted_run_leaves_nothing_and_resumes_with_its_steps():
     Path("go").touch()
     covey("resume", "--dir", "run")
     assert len(lines("log")) == 4
+
+
+def test_a_job_is_listed_as_running_from_its_first_instruction():
+    line = """mkfifo began; for turn in 1 2 3 4 5; do
+        id=$(sbatch --parsable --wrap 'echo >began; exec sleep 600'); read _ <began; squeue -h -j $id -o %T; scancel $id
+    done"""
+    assert drive(line, status=1).stdout.split() == ["RUNNING"] * 5

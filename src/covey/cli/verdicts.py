@@ -8,7 +8,7 @@ from covey.cli.terminal import say, show_path
 from covey.model.ids import existing
 from covey.model.ranges import RangeMap
 from covey.model.records import Tally, state_of
-from covey.model.tasks import Command, Span
+from covey.model.tasks import Span
 from covey.model.text import clipped, last_lines, show_count
 from covey.report.counts import show_counts
 from covey.report.failures import Group, group_failures
@@ -29,7 +29,7 @@ def _lines(group: Group, archive: Archive) -> Iterator[str]:
 
 def _is_job(archive: Archive, id: int) -> bool:
     found = archive.history.submitted.at(id)
-    return bool(found and isinstance(work := found[0].template.work, Command) and work.job)
+    return bool(found and found[0].template.job)
 
 
 def _counting(run: RunDir, next_id: int) -> list[Span]:

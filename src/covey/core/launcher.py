@@ -5,6 +5,7 @@
 - An outcome is written to the journal before it is reported.
 - A batch that turns out slow shrinks to its running task, and the slot then "lingers". Only such a task has
   a clock, is reported as started, and can be killed. Marks on the tasks of a batch wait for that moment.
+  A Slurm job that is alone in its slot lingers from the start: scripts ask for it as soon as it shows a sign of life.
 - Holds go before the queue. A task with a team starts on its hold's booking, and is stopped if the hold goes.
 - When its allocation is about to end, it stops what runs and gives everything back.
 - The launcher never retries. That is for the root to decide.
@@ -521,7 +522,9 @@ class Launcher:
         if template.origin and _is_member(blocks[0]):
             self._callers.add(blocks[0])
         self._serial += 1
-        self._slots[self._serial] = _Slot(self._serial, blocks.copy(), booking, now + (template.expected or 0))
+        slot = self._slots[self._serial] = _Slot(self._serial, blocks.copy(), booking, now + (template.expected or 0))
+        if template.job and len(blocks) == blocks[0].count == 1:
+            self._linger(slot, Ran(slot.number, now, [], None, None, "starting"), now)
         self._actions.append(Start(self._serial, blocks, booking, self._contexts[template.context]))
 
 

@@ -203,6 +203,11 @@ class Template(Data):
         return self.estimate or (self.forecast.seconds if self.forecast else None)
 
     @property
+    def job(self) -> bytes:
+        """Empty, unless the work is a Slurm script."""
+        return self.work.job if isinstance(self.work, Command) else b""
+
+    @property
     def least_seconds(self) -> float:
         """The time that must be left for it to start. One that takes a warning can go on in the next allocation."""
         return self.signal[1] + 1 if self.signal else self.estimate or 0

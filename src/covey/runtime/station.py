@@ -133,6 +133,8 @@ class Station:
             order = replace(order, context=replace(order.context, cwd=os.fsencode(self._run / "work")))
         if order.blocks[0].template.origin:
             order = self._hatch.introduce(order, self._place.hardware.capacity.cores)
+        if order.blocks[0].template.job:
+            self.scribe.flush()  # `squeue` reads the journal.
         if not self.scribe.failure:
             (self._functions if type(order.blocks[0].template.work) is Function else self._commands).start(order)
 

@@ -12,7 +12,7 @@ from covey.model.errors import InputError
 from covey.model.jobs import Job, Presence, decode_job
 from covey.model.ranges import merge_spans
 from covey.model.records import Began
-from covey.model.tasks import Block, Command, Condition, Failure, Member, Needs, Span, Template, When
+from covey.model.tasks import Block, Condition, Failure, Member, Needs, Span, Template, When
 from covey.report.chronicle import Chronicle
 from covey.slurm.errors import SlurmError
 from covey.store.rundir import RunDir
@@ -96,10 +96,9 @@ class Ledger:
         """None for a task that is no job, too."""
         if not (found := self.history.submitted.at(id)):
             return None
-        block, work = found[0], found[0].template.work
+        block, job = found[0], found[0].template.job
         if block.first not in self._entries:
-            is_job = isinstance(work, Command) and work.job
-            self._entries[block.first] = Entry(block, decode_job(work.job)) if is_job else None  # type: ignore[union-attr]
+            self._entries[block.first] = Entry(block, decode_job(job)) if job else None
         return self._entries[block.first]
 
     def select(self, word: str) -> list[Span]:
