@@ -8,7 +8,7 @@ from random import Random
 from statistics import fmean
 
 from covey.model.nodes import Capacity
-from covey.model.tasks import Needs, Tasks, Template
+from covey.model.task_spec import Needs, Submission, Template
 from covey.policies.names import resolve
 from covey.sim.loads import estimated
 from covey.sim.simulation import Cluster, simulate
@@ -30,7 +30,7 @@ def draw(variance, seed):
 
 
 def over_bound(bag, order):
-    load = estimated([Tasks(Template(needs=Needs(nodes=nodes), estimate=seconds), 1) for nodes, seconds in bag])
+    load = estimated([Submission(Template(needs=Needs(nodes=nodes), estimate=seconds), 1) for nodes, seconds in bag])
     outcome = simulate(load, Cluster([Capacity(102)] * NODES), orders=[resolve("order", order)])
     return outcome.makespan_s / max(sum(n * seconds for n, seconds in bag) / NODES, max(seconds for _, seconds in bag))
 

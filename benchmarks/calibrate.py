@@ -15,19 +15,19 @@ import numpy
 import psutil
 
 import covey
-from covey.cli.exchanges import ask
+from covey.cli.requests import ask
 from covey.client.connection import Connection
-from covey.client.contexts import take_context
-from covey.core.batching import BATCH_SECONDS
-from covey.formats.lines import read_line
+from covey.client.environment import take_context
+from covey.core.launcher.batching import BATCH_SECONDS
+from covey.formats.inline_command import read_line
+from covey.model.client_messages import DefineContext, Submit
 from covey.model.nodes import Capacity
-from covey.model.requests import Define, Submit
-from covey.model.tasks import Function, Template
+from covey.model.task_spec import Function, Template
 from covey.sim.costs import Costs
 from covey.sim.loads import synthetic
 from covey.sim.simulation import Cluster, simulate
-from covey.store.archive import Archive, read_tally
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
+from covey.store.run_reader import RunReader, read_tally
 
 CORES = 2
 QUIET = 0.1  # of the machine, that other programs may take during a case that counts
@@ -56,7 +56,7 @@ class Tree:
             line = {"words": ["sleep", str(seconds)], "shell": None, "table": None}
             tasks = read_line(Template(context=context.key), array=None if distinct else f"1-{count}", **line)
             with closing(Connection.open(self.run)) as connection:
-                ask(connection, Define(context), Submit(tasks * count if distinct else tasks))
+                ask(connection, DefineContext(context), Submit(tasks * count if distinct else tasks))
         self._count += count
         while read_tally(self.run).done < self._count:
             time.sleep(0.2)
@@ -64,7 +64,7 @@ class Tree:
 
     def makespans(self, spans):
         """From the first start to the last end, as the journals have them."""
-        archive = Archive(self.run)
+        archive = RunReader(self.run)
         for span in spans:
             rows = list(archive.rows(*span, live=False))
             yield max(row.end for row in rows) - min(row.start for row in rows)

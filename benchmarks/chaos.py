@@ -21,9 +21,9 @@ from pathlib import Path
 import psutil
 
 import covey
-from covey.model.records import Ended
-from covey.store.archive import Archive
-from covey.store.rundir import RunDir
+from covey.model.journal_records import Ended
+from covey.store.run_directory import RunDir
+from covey.store.run_reader import RunReader
 
 NODES = 8
 LOST_AFTER = 3
@@ -109,7 +109,7 @@ def check(folder, run, tasks, seconds, hit):
     ids = list(range(1, tasks + 1))
     assert sorted(executions(folder / "ended")) == ids, "an id is missing"
     records = []
-    Archive(run, lambda node, path, frame: records.extend(each for each in frame if isinstance(each, Ended)))
+    RunReader(run, lambda node, path, frame: records.extend(each for each in frame if isinstance(each, Ended)))
     accepted = [id for record in records if record.failure is None for id in range(record.first, record.end)]
     assert sorted(accepted) == ids, "a task has no accepted result, or two"
     assert "Traceback" not in Path(run / "log").read_text(), "a process has crashed; see the run's log"

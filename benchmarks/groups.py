@@ -21,9 +21,9 @@ from statistics import median
 import psutil
 
 import covey
-from covey.model.records import Copied
+from covey.model.journal_records import CopyPlaced
 from covey.store.journal import JournalReader
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 EXAMPLES = Path(__file__).parents[1] / "examples/groups"
 PRIMES = 5_761_455
@@ -46,7 +46,12 @@ def send(family, number):
 
 def count_copies(run):
     return len(
-        {r.copy for _, records in JournalReader(run / "journal/root.1").advance() for r in records if type(r) is Copied}
+        {
+            r.copy
+            for _, records in JournalReader(run / "journal/root.1").advance()
+            for r in records
+            if type(r) is CopyPlaced
+        }
     )
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import covey
 from covey.model.nodes import Capacity
-from covey.model.tasks import GPU, Command, Function, Needs, Tasks, Template
+from covey.model.task_spec import GPU, Command, Function, Needs, Submission, Template
 from covey.policies import Adaptive, Static, Uniform
 from covey.sim.loads import estimated
 from covey.sim.simulation import Cluster, simulate
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 
 class Stage(NamedTuple):
@@ -74,9 +74,9 @@ def simulated(size, routing, cpus=None):
         needs = Needs(gpus=stage.gpus * GPU, nodes=stage.nodes)
         template = Template(work, "", needs, True, estimate=stage.seconds * size.pace, tags=(stage.name,))
         if before:
-            tasks += [Tasks(template, 1, after=((-(before + position), 1),)) for position in inputs]
+            tasks += [Submission(template, 1, after=((-(before + position), 1),)) for position in inputs]
         else:
-            tasks.append(Tasks(template, len(inputs), index=(0, 1)))
+            tasks.append(Submission(template, len(inputs), index=(0, 1)))
         before, first = first, first + len(inputs)
     cluster = Cluster([Capacity(size.cores, size.gpus)] * size.nodes, depth=2, cpus=cpus)
     return simulate(estimated(tasks), cluster, [] if type(routing) is Adaptive else [routing]).makespan_s

@@ -11,12 +11,12 @@ from statistics import mean, stdev
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from covey.core.hosts import Hosts
-from covey.core.replicas import Replicas
-from covey.model.calls import Call
-from covey.model.messages import KILL, Asked
+from covey.core.replication.coordinator import ReplicaCoordinator
+from covey.core.replication.node_scores import NodeScores
+from covey.model.dataspace_calls import DataspaceCall
 from covey.model.nodes import Capacity, Node
-from covey.model.tasks import Block, Copies, Failure, Function, Template
+from covey.model.task_spec import Block, Failure, Function, Replication, Template
+from covey.model.tree_messages import KILL, DataspaceRequest
 from covey.sim.clock import Clock
 
 MINUTE, HOUR = 60, 3600
@@ -26,7 +26,7 @@ START, CHECKPOINT, NOTICE = 60, 15, 30
 WATCHED, LONGEST = 24 * HOUR, 100 * HOUR
 
 
-class BlindHosts(Hosts):
+class BlindHosts(NodeScores):
     def merit(self, node, usual_speed, now):
         return 1.0
 
@@ -35,12 +35,12 @@ def program(position, restored, speed, interval):
     """Give seconds to spend, and calls to make."""
     for step in range(int(restored or 0), STEPS):
         yield STEP / speed
-        yield Call("put", f"{step} {position.rank}")
+        yield DataspaceCall("put", f"{step} {position.rank}")
         for neighbour in (position.rank - 1, position.rank + 1):
-            yield Call("read", f"{step} {neighbour % SIZE}")
+            yield DataspaceCall("read", f"{step} {neighbour % SIZE}")
         if (step + 1) * STEP % interval == 0:
             yield CHECKPOINT
-            yield Call("checkpoint", value=b"%d" % (step + 1))
+            yield DataspaceCall("checkpoint", value=b"%d" % (step + 1))
 
 
 class Pool:
@@ -52,9 +52,9 @@ class Pool:
         for name in map(str, range(HOSTS)):
             self.nodes[name] = Node(name, "launcher", name, None, None, "up", Capacity(1), speed=rng.uniform(0.5, 1.5))
             self.come(name, Random(rng.random()), rng.choice(UPTIMES))
-        hosts = (Hosts if selection else BlindHosts)(self.nodes, {}, id, 0)
-        self.root = Replicas(self, self, hosts, 1, id, print)
-        block = Block(Template(Function(b"", "job"), copies=Copies(replicas, size=SIZE)), 1, 1)
+        hosts = (NodeScores if selection else BlindHosts)(self.nodes, {}, id, 0)
+        self.root = ReplicaCoordinator(self, self, hosts, 1, id, print)
+        block = Block(Template(Function(b"", "job"), copies=Replication(replicas, size=SIZE)), 1, 1)
         self.clock.at(WATCHED, self.tell, self.root.admit, block)
 
     def run(self):
@@ -96,13 +96,13 @@ class Pool:
 
     def ask(self, copy, call):
         if copy in self.places:
-            self.tell(self.root.asked, Asked(copy, 0, self.places[copy], call, self.positions.get(copy)))
+            self.tell(self.root.asked, DataspaceRequest(copy, 0, self.places[copy], call, self.positions.get(copy)))
 
     def proceed(self, copy):
         if copy in self.places:
             if (step := next(self.programs[copy], None)) is None:
                 self.tell(self.root.ended, copy, msgpack.encode((self.positions[copy], b"result")), None)
-            elif isinstance(step, Call):
+            elif isinstance(step, DataspaceCall):
                 self.ask(copy, step)
             else:
                 self.clock.after(step, self.proceed, copy)
@@ -112,7 +112,7 @@ class Pool:
     def enqueue(self, block):
         self.places[block.first] = block.template.needs.only[0]
         self.clock.after(0, self.tell, self.root.started, block.first)
-        self.clock.after(START, self.ask, block.first, Call("begin"))
+        self.clock.after(START, self.ask, block.first, DataspaceCall("begin"))
 
     def mark(self, spans, mark):
         assert mark == KILL

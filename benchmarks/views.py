@@ -18,11 +18,11 @@ from statistics import median
 import work
 
 import covey
+from covey.model.journal_records import Began, Clock, Ended, Finished, RunCounts, Submitted
 from covey.model.nodes import Capacity
-from covey.model.records import Began, Clock, Ended, Finished, Submitted, Tally
-from covey.model.tasks import Function, Tasks, Template
+from covey.model.task_spec import Function, Submission, Template
 from covey.store.journal import JournalWriter
-from covey.store.rundir import RunDir, Setup
+from covey.store.run_directory import RunConfig, RunDir
 
 COVEY = [sys.executable, "-m", "covey"]
 
@@ -38,7 +38,7 @@ def submit(dir, count):
 
 def write_long_tasks(dir, count, nodes=100, cores=100):
     """The journals that tasks of 5 to 15 minutes would leave: three records for each, nearly all in frames apart."""
-    run, draw, start, ends = RunDir.create(dir, Setup()), random.Random(1), time.time(), []
+    run, draw, start, ends = RunDir.create(dir, RunConfig()), random.Random(1), time.time(), []
 
     def write(name, first, events):
         writer = JournalWriter(run / f"journal/{name}.1")
@@ -57,9 +57,9 @@ def write_long_tasks(dir, count, nodes=100, cores=100):
             events += [(began, Began(id, 0, 1, began)), (end, finished)]
             ends.append((end, Ended(id, id + 1, 0)))
         write(f"n{node}", Clock(start, Capacity(cores)), events)
-    submitted = Submitted(1, 0, [Tasks(Template(Function(b"", "long")), count, index=(0, 1))])
+    submitted = Submitted(1, 0, [Submission(Template(Function(b"", "long")), count, index=(0, 1))])
     write("root", Clock(start), [(start, submitted), *ends])
-    run.publish(0, Tally("done", done=count), [])
+    run.publish(0, RunCounts("done", done=count), [])
 
 
 def run(*words):

@@ -17,8 +17,8 @@ from statistics import median
 
 from isolation import isolate
 
-from covey.formats.files import read_file
-from covey.model.tasks import Template
+from covey.formats.detect import read_file
+from covey.model.task_spec import Template
 from covey.planner.graph import Graph
 
 COVEY = [sys.executable, "-m", "covey"]

@@ -14,11 +14,11 @@ from support import covey, lines
 from covey.cli.parsing import Parser
 from covey.cli.plans import read_choices
 from covey.cli.subcommands import plan as command
-from covey.formats.files import read_file
-from covey.model.tasks import Template
-from covey.planner.places import sites_of
+from covey.formats.detect import read_file
+from covey.model.task_spec import Template
 from covey.planner.planning import make_plan
-from covey.store.rundir import Setup
+from covey.planner.site_storage import sites_of
+from covey.store.run_directory import RunConfig
 
 # Notes its first argument in $RAN, and copies the files that follow, and that argument, to its last.
 JOIN = """#!/bin/sh
@@ -49,7 +49,7 @@ def plan_of(*words):
     command.configure(parser := Parser("plan", ""))
     args = parser.read(list(map(str, words)))
     workflow = read_file(args.file, Template(), whole=True)
-    sites = sites_of(Setup(max_workers=args.max_workers, pilots=tuple(args.pilot or ())))
+    sites = sites_of(RunConfig(max_workers=args.max_workers, pilots=tuple(args.pilot or ())))
     return make_plan(workflow, read_choices(workflow, args, Template(), sites))
 
 

@@ -13,10 +13,10 @@ import covey.policies
 from covey.cli import SUBCOMMANDS
 from covey.cli.parsing import Parser
 from covey.client.futures import TaskFuture
-from covey.executors.calls import CurrentTask
-from covey.executors.space import Space
+from covey.data.loader import CommandResult
+from covey.executors.dataspace_client import Space
+from covey.executors.task_context import CurrentTask
 from covey.model.options import OPTIONS
-from covey.store.results import CommandResult
 
 PINNED = Path(__file__).with_name("interface.txt")
 

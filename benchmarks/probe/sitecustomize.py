@@ -22,7 +22,7 @@ def probe(machine, folder):
     def counted(self, event, now):
         nonlocal due, last, news
         actions, kind = handle(self, event, now), type(event)
-        if kind is e.Ran:
+        if kind is e.BatchProgressed:
             counts["ran"] += 1
         elif kind is e.ParentSent or kind is e.ChildSent:
             counts["packet"] += 1
@@ -31,13 +31,13 @@ def probe(machine, folder):
         elif kind is e.ClientSent:
             counts["block"] += sum(len(getattr(request, "tasks", ())) for request in event.requests)
             news = True
-        elif kind is e.Drained:
+        elif kind is e.TurnEnded:
             counts["launcher_turn" if is_launcher else "turn"] += 1
             counts["child"] += len(self._below.children) if news and not is_launcher else 0
             counts["cold"] += min(1, (now - last) / COOLING)
             news, last = False, now
             for action in actions:
-                if type(action) is e.Start:
+                if type(action) is e.StartBatch:
                     counts["start"] += 1
                 elif type(action) is e.SendUp or type(action) is e.SendDown:
                     counts["packet"] += 1
@@ -54,9 +54,9 @@ def probe(machine, folder):
 
 
 if (folder := os.environ.get("COVEY_PROBE")) and "covey.runtime" in " ".join(sys.orig_argv):
-    from covey.core.launcher import Launcher
-    from covey.core.manager import Manager
-    from covey.core.root import Root
+    from covey.core.launcher.machine import Launcher
+    from covey.core.manager.machine import Manager
+    from covey.core.root.machine import Root
 
     for each in Launcher, Manager, Root:
         probe(each, folder)

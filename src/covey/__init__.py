@@ -4,25 +4,27 @@ The names in `__all__` are public, and all else is internal. They load on first 
 import only what they need.
 """
 
+from covey import stored as stored  # Importing it lets the names in old pickles and job scripts resolve.
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from covey.client.ensemble import Ensemble, connect
-    from covey.client.results import results
-    from covey.executors.calls import current
+    from covey.client.stored_results import results
+    from covey.executors.task_context import current
     from covey.model.errors import InputError, RunError, TaskFailed
-    from covey.sites.pilots import Pilot
+    from covey.sites.pilot_spec import Pilot
 
 __all__ = ["Ensemble", "InputError", "Pilot", "RunError", "TaskFailed", "connect", "current", "results"]
 
 _HOMES = {
     "Ensemble": "client.ensemble",
     "connect": "client.ensemble",
-    "results": "client.results",
-    "current": "executors.calls",
+    "results": "client.stored_results",
+    "current": "executors.task_context",
     "InputError": "model.errors",
     "RunError": "model.errors",
     "TaskFailed": "model.errors",
-    "Pilot": "sites.pilots",
+    "Pilot": "sites.pilot_spec",
 }
 
 

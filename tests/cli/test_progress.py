@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from covey.cli.progress import Pace
-from covey.model.records import Tally
+from covey.cli.display.progress import Pace
+from covey.model.journal_records import RunCounts
 
 # Tasks end steadily until there is a file `go`, and then at once.
 STEADY = ["run", "-j", 1, "--array", "1-300", "--shell", "test -e go || sleep 0.2"]
@@ -40,6 +40,6 @@ def test_a_batch_log_gets_plain_lines(covey):
 
 def test_the_pace_leaves_out_what_was_done_before_and_suits_slow_tasks():
     pace = Pace()
-    assert pace.show(Tally(waiting=10, done=1000), 0) == ""
-    assert pace.show(Tally(waiting=8, done=1002), 3600) == "2.0/h, 4:00:00 left"
-    assert pace.show(Tally(waiting=8, done=1002), 7200) == "1.0/h, 8:00:00 left"
+    assert pace.show(RunCounts(waiting=10, done=1000), 0) == ""
+    assert pace.show(RunCounts(waiting=8, done=1002), 3600) == "2.0/h, 4:00:00 left"
+    assert pace.show(RunCounts(waiting=8, done=1002), 7200) == "1.0/h, 8:00:00 left"

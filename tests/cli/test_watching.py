@@ -16,7 +16,7 @@ import pyte
 import pytest
 from support import wait_for
 
-from covey.cli.tree import Glyphs, draw_tree
+from covey.cli.display.node_tree import Glyphs, draw_tree
 from covey.model.nodes import Capacity, Node
 
 HOLD = ["--shell", "until test -e go; do sleep 0.05; done"]

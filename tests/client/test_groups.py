@@ -10,7 +10,7 @@ from support import COVEY, hold, holders, is_alive, lines, tasks_of, wait_for
 from support import covey as cli
 
 import covey
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support import covey, lines, status_of
 
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 EXCHANGE = [sys.executable, Path(__file__).parents[2] / "examples/groups/exchange.py", "--rounds=40", "--steps=300"]
 

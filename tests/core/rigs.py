@@ -5,15 +5,15 @@ from collections import Counter
 from msgspec.structs import replace
 
 from covey.core import events as e
-from covey.core.history import History
-from covey.core.launcher import Launcher
-from covey.core.manager import Manager
-from covey.core.root import Root
-from covey.model import messages as m
-from covey.model import requests as r
-from covey.model.nodes import ROOT, Capacity, Hardware, Node, Plan, plan_tree
-from covey.model.records import Settings
-from covey.model.tasks import Block, Context, Failure, Function, Needs, Tasks, Template
+from covey.core.launcher.machine import Launcher
+from covey.core.manager.machine import Manager
+from covey.core.replay import ReplayedState
+from covey.core.root.machine import Root
+from covey.model import client_messages as r
+from covey.model import tree_messages as m
+from covey.model.journal_records import TreeConfig
+from covey.model.nodes import ROOT, Capacity, Hardware, Node, TreeSpec, plan_tree
+from covey.model.task_spec import Block, Context, Failure, Function, Needs, Submission, Template
 
 CONTEXT = Context("here", b"/", {})
 
@@ -27,7 +27,7 @@ def block(first, count=1, needs=None, epoch=0, **fields):
 
 
 def tasks(count=1, needs=None, after=(), inputs=(), **fields):
-    return Tasks(template(needs, **fields), count, after=after, inputs=inputs)
+    return Submission(template(needs, **fields), count, after=after, inputs=inputs)
 
 
 def failed(id, node, cause="exit", epoch=0, streak=1):
@@ -45,10 +45,10 @@ class Turn:
         self.actions = actions
         self.writes = [action.record for action in self.of(e.Write)]
         self.up = [message for action in self.of(e.SendUp) for message in action.packet.messages]
-        self.up = [message for message in self.up if not isinstance(message, m.Appetite)]
+        self.up = [message for message in self.up if not isinstance(message, m.PrefetchTarget)]
         self.down = {action.packet.node: action.packet.messages for action in self.of(e.SendDown)}
-        self.told = [reply for action in self.of(e.Tell) for reply in action.replies]
-        self.started = [span for action in self.of(e.Start) for span in spans(action.blocks)]
+        self.told = [reply for action in self.of(e.SendReplies) for reply in action.replies]
+        self.started = [span for action in self.of(e.StartBatch) for span in spans(action.blocks)]
         self.blocks = {
             name: blocks
             for name, messages in self.down.items()
@@ -71,7 +71,7 @@ class Rig:
         self.session = 1
 
     def turn(self, *events):
-        turn = Turn([action for event in (*events, e.Drained()) for action in self.machine.handle(event, self.now)])
+        turn = Turn([action for event in (*events, e.TurnEnded()) for action in self.machine.handle(event, self.now)])
         self.machine.check()
         self.journal += turn.writes
         for name, messages in turn.down.items():
@@ -99,7 +99,7 @@ class Rig:
     def holding(self, name, *blocks):
         """The answer to the child's last audit."""
         plan = next(plan for plan in self.plan.children if plan.name == name)
-        return m.Holding(self.audits[name].number, list(blocks), [node_of(each) for each in plan.walk()])
+        return m.AuditReply(self.audits[name].number, list(blocks), [node_of(each) for each in plan.walk()])
 
     def join(self, name, epoch=1):
         self.hello(name, epoch)
@@ -123,18 +123,18 @@ def node_of(plan):
 def tree(capacities, depth=1, name=ROOT):
     """A number stands for a node with that many cores."""
     capacities = [Capacity(each) if isinstance(each, int) else each for each in capacities]
-    return plan_tree([Plan(f"n{n}", Hardware(each)) for n, each in enumerate(capacities, 1)], depth, name)
+    return plan_tree([TreeSpec(f"n{n}", Hardware(each)) for n, each in enumerate(capacities, 1)], depth, name)
 
 
 class RootRig(Rig):
     def __init__(self, *capacities, depth=1, resources=(), journal=None, **settings):
         """With a journal, the root resumes, and no child has joined it yet."""
-        self.plan, history = tree(capacities, depth), History()
+        self.plan, history = tree(capacities, depth), ReplayedState()
         for record in journal or ():
             history.add(record)
-        settings = Settings(self.plan, depth, resources, lost_after=10.0, **settings)
+        settings = TreeConfig(self.plan, depth, resources, lost_after=10.0, **settings)
         super().__init__(Root(Node(ROOT, "root", state="up"), 2 if journal else 1, settings, history, 0.0), ROOT)
-        self.first_turn = self.client(r.Define(CONTEXT))
+        self.first_turn = self.client(r.DefineContext(CONTEXT))
         for child in () if journal else self.plan.children:
             self.join(child.name)
 
@@ -148,7 +148,7 @@ class RootRig(Rig):
 class ManagerRig(Rig):
     def __init__(self, *capacities, attached=True):
         self.plan = tree(capacities, name="m1")
-        settings = Settings(self.plan, 2, lost_after=10.0)
+        settings = TreeConfig(self.plan, 2, lost_after=10.0)
         super().__init__(Manager(node_of(self.plan), 1, self.plan, settings, 0.0), "m1")
         self.turn()
         if attached:
@@ -161,14 +161,14 @@ class LauncherRig(Rig):
     def __init__(self, capacity, ends=None):
         plan = tree([capacity]).children[0]
         node = replace(node_of(plan), ends=ends)
-        super().__init__(Launcher(node, 1, Settings(plan, 1, lost_after=10.0, grace=20.0), 0.0), "n1")
+        super().__init__(Launcher(node, 1, TreeConfig(plan, 1, lost_after=10.0, grace=20.0), 0.0), "n1")
         self.slots = {}  # by the first task of each
         self.turn()
         self.parent(m.Audit(1, [], [CONTEXT], False))
 
     def turn(self, *events):
         turn = super().turn(*events)
-        self.slots.update((order.blocks[0].first, order.slot) for order in turn.of(e.Start))
+        self.slots.update((order.blocks[0].first, order.slot) for order in turn.of(e.StartBatch))
         return turn
 
     def assign(self, *blocks):
@@ -177,7 +177,9 @@ class LauncherRig(Rig):
     def ran(self, id, count=1, failure=None, then="over", seconds=1.0):
         """`count` tasks of the slot that began with `id` have ended, all together in `seconds`."""
         values = [b"value"] * (count - bool(failure))
-        return self.turn(e.Ran(self.slots[id], self.now - seconds, [self.now] * count, values, failure, then))
+        return self.turn(
+            e.BatchProgressed(self.slots[id], self.now - seconds, [self.now] * count, values, failure, then)
+        )
 
     def linger(self, id):
         return self.ran(id, 0, then="running", seconds=0.0)

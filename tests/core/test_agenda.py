@@ -5,12 +5,12 @@ from core.rigs import RootRig, block, failed, tasks
 from msgspec.structs import replace
 
 from covey.core import events as e
-from covey.core.history import History
-from covey.model import messages as m
-from covey.model import requests as r
-from covey.model.conditions import parse_clauses
-from covey.model.records import Began, Ended, Updated
-from covey.model.tasks import Change, Failure, When
+from covey.core.replay import ReplayedState
+from covey.model import client_messages as r
+from covey.model import tree_messages as m
+from covey.model.journal_records import Began, Ended, Updated
+from covey.model.start_conditions import parse_clauses
+from covey.model.task_spec import Failure, When, WhenUpdate
 
 
 def waiting(text="", count=1, name=None, estimate=None, **when):
@@ -33,7 +33,7 @@ def done(id, epoch=0):
 
 def update(rig, first, end, text=None, **fields):
     clauses = None if text is None else parse_clauses(text) if text else ()
-    return rig.client(r.Update(9, [(first, end)], Change(clauses, **fields)))
+    return rig.client(r.Update(9, [(first, end)], WhenUpdate(clauses, **fields)))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_an_update_is_journalled_and_replaces_dependencies_but_not_inputs():
     rig = RootRig(8)
     rig.submit(tasks(2, collect=True), tasks(2, after=((-1, 1),), inputs=((-2, None),)))
     turn = update(rig, 3, 4, "")
-    assert (turn.writes[0], turn.told, handed(turn)) == (Updated(3, 4, Change(())), [r.Answer(9)], [])
+    assert (turn.writes[0], turn.told, handed(turn)) == (Updated(3, 4, WhenUpdate(())), [r.Answer(9)], [])
     assert [(b.first, b.inputs) for b in rig.child("n1", m.Done(2, 3, 0, [b"x"])).blocks["n1"]] == [(3, [b"x"])]
     assert handed(rig.child("n1", done(1))) == [4]
 
@@ -172,7 +172,7 @@ def test_a_resumed_run_keeps_conditions_and_updates_and_leaves_what_runs():
 def test_nothing_starts_too_early_and_everything_ends(seed):
     """Against the definitions, written out task by task, with the conditions as the journal has them."""
     pick, rig = random.Random(seed), RootRig(64)
-    history, out, states = History(), {}, {}
+    history, out, states = ReplayedState(), {}, {}
 
     def text(count):
         def one():

@@ -3,16 +3,16 @@
 from core.rigs import RootRig, block, failed, spans, tasks
 
 from covey.core import events as e
-from covey.core.dispatcher import RESTARTS
-from covey.model import messages as m
-from covey.model import requests as r
+from covey.core.manager.dispatcher import RESTARTS
+from covey.model import client_messages as r
+from covey.model import tree_messages as m
+from covey.model.journal_records import Ended, Requeued
 from covey.model.nodes import Capacity
-from covey.model.records import Ended, Requeued
-from covey.model.tasks import GPU, Failure, Needs
+from covey.model.task_spec import GPU, Failure, Needs
 
 
 def states(turn):
-    return {node.name: node.state for node in [p.nodes for p in turn.of(e.Publish) if p.nodes][-1]}
+    return {node.name: node.state for node in [p.nodes for p in turn.of(e.WriteStatus) if p.nodes][-1]}
 
 
 def test_idle_cores_are_filled_before_any_launcher_is_stocked():
@@ -36,7 +36,7 @@ def test_launchers_pull_twice_their_cores_and_then_their_appetite():
     rig = RootRig(2, 2)
     assert rig.submit(tasks(1000)).assigned == {"n1": [(1, 3), (5, 7)], "n2": [(3, 5), (7, 9)]}
     assert rig.child("n2", m.Done(3, 4, 0)).assigned == {"n2": [(9, 10)]}
-    assert rig.child("n1", m.Appetite(100)).assigned == {"n1": [(10, 110)]}
+    assert rig.child("n1", m.PrefetchTarget(100)).assigned == {"n1": [(10, 110)]}
 
 
 def test_managers_are_pushed_all_in_proportion_to_their_size():
@@ -97,7 +97,7 @@ def test_an_outcome_counts_only_from_the_right_child_in_the_right_epoch_and_once
 
 def test_a_stale_failure_is_answered_so_that_its_launcher_does_not_wait_for_ever():
     turn = RootRig(1).child("n1", failed(9, "n1", "cancelled"))
-    assert (turn.writes, turn.down) == ([], {"n1": [m.Proceed("n1", 9)]})
+    assert (turn.writes, turn.down) == ([], {"n1": [m.FailureHandled("n1", 9)]})
 
 
 def test_a_lost_packet_is_mended_by_an_audit():
@@ -135,7 +135,7 @@ def test_a_silent_launcher_is_replaced_and_dismissed_when_it_wakes():
     rig = RootRig(1, 1)
     rig.submit(tasks())
     turn = rig.wait(11, silent=["n1"])
-    assert (turn.of(e.Spawn), turn.assigned) == ([e.Spawn("n1")], {"n2": [(1, 2)]})
+    assert (turn.of(e.SpawnChild), turn.assigned) == ([e.SpawnChild("n1")], {"n2": [(1, 2)]})
     turn = rig.child("n1", m.Done(1, 2, 0))
     assert (turn.writes, turn.down) == ([], {"n1": [m.Dismiss()]})
 
@@ -144,7 +144,7 @@ def test_a_silent_managers_tasks_wait_for_its_successor():
     rig = RootRig(1, 1, depth=2)
     rig.submit(tasks())
     turn = rig.wait(11, silent=["m1"])
-    assert (turn.of(e.Spawn), turn.writes) == ([e.Spawn("m1")], [])
+    assert (turn.of(e.SpawnChild), turn.writes) == ([e.SpawnChild("m1")], [])
     rig.hello("m1", epoch=2)
     turn = rig.child("m1", rig.holding("m1", block(1)))
     assert (turn.writes, turn.down) == ([], {})
@@ -160,9 +160,9 @@ def test_a_child_is_restarted_only_so_often_and_then_its_tasks_go_elsewhere():
     rig = RootRig(1, 1)
     rig.submit(tasks())
     for _ in range(RESTARTS):
-        assert rig.turn(e.ChildExited("n1")).of(e.Spawn) == [e.Spawn("n1")]
+        assert rig.turn(e.ChildExited("n1")).of(e.SpawnChild) == [e.SpawnChild("n1")]
     turn = rig.turn(e.ChildExited("n1"))
-    assert (turn.of(e.Spawn), states(turn)["n1"], turn.assigned) == ([], "lost", {"n2": [(1, 2)]})
+    assert (turn.of(e.SpawnChild), states(turn)["n1"], turn.assigned) == ([], "lost", {"n2": [(1, 2)]})
 
 
 def test_a_child_that_finishes_tasks_is_always_restarted():
@@ -170,5 +170,5 @@ def test_a_child_that_finishes_tasks_is_always_restarted():
     for id in range(1, 3 * RESTARTS):
         assert spans(rig.submit(tasks()).blocks["n1"]) == [(id, id + 1)]
         rig.child("n1", m.Done(id, id + 1, 0))
-        assert rig.turn(e.ChildExited("n1")).of(e.Spawn) == [e.Spawn("n1")]
+        assert rig.turn(e.ChildExited("n1")).of(e.SpawnChild) == [e.SpawnChild("n1")]
         rig.join("n1", epoch=id + 1)

@@ -5,15 +5,15 @@ from core.rigs import LauncherRig, RootRig, Turn, block, failed, tasks
 from msgspec.structs import replace
 
 from covey.core import events as e
-from covey.model import messages as m
-from covey.model import requests as r
+from covey.model import client_messages as r
+from covey.model import tree_messages as m
+from covey.model.journal_records import PilotStateChanged
 from covey.model.nodes import Capacity, Node
-from covey.model.pilots import Job, Offer
-from covey.model.records import Piloted
-from covey.model.tasks import GPU, Needs
+from covey.model.pilots import BatchJobStatus, PilotTemplate
+from covey.model.task_spec import GPU, Needs
 
-CPU = Offer("slurm:cores=4", "cpu", 1, 4, 0, max=3, idle=20)
-GPUS = Offer("slurm:gpus=2", "gpu", 1, 4, 2, max=3, idle=20)
+CPU = PilotTemplate("slurm:cores=4", "cpu", 1, 4, 0, max=3, idle=20)
+GPUS = PilotTemplate("slurm:gpus=2", "gpu", 1, 4, 2, max=3, idle=20)
 
 
 class Fleet(RootRig):
@@ -28,7 +28,7 @@ class Fleet(RootRig):
         self.hello(name)
         capacity = Capacity(capacity, site="cpu") if isinstance(capacity, int) else capacity
         nodes = [Node(name, "manager", state="up"), Node(f"{name}-n1", "launcher", "", 1, name, "up", capacity, ends)]
-        return self.child(name, m.Holding(self.audits[name].number, [], nodes))
+        return self.child(name, m.AuditReply(self.audits[name].number, [], nodes))
 
 
 def submitted(turn):
@@ -51,7 +51,7 @@ def test_pilots_follow_the_ready_work_and_are_journalled_first():
 
 
 def test_tasks_wait_at_the_root_and_go_to_whichever_pilot_starts():
-    rig = Fleet(CPU, Offer("pbs", "other", 1, 4, 0, idle=20))
+    rig = Fleet(CPU, PilotTemplate("pbs", "other", 1, 4, 0, idle=20))
     assert submitted(rig.submit(tasks(4))) == [("p1", "cpu"), ("p2", "other")]
     assert not rig.queue("p1", "p2").down
     assert rig.start("p2").assigned == {"p2": [(1, 5)]}
@@ -59,7 +59,7 @@ def test_tasks_wait_at_the_root_and_go_to_whichever_pilot_starts():
 
 
 def test_a_pilot_that_has_yet_to_be_given_its_share_is_not_replaced():
-    rig = Fleet(Offer("slurm:cores=4", "cpu", 1, 4, 0))
+    rig = Fleet(PilotTemplate("slurm:cores=4", "cpu", 1, 4, 0))
     rig.submit(tasks())
     rig.queue("p1")
     rig.start("p1")
@@ -93,7 +93,7 @@ def test_a_gpu_pilot_is_asked_for_only_while_a_gpu_task_is_ready():
 
 
 def test_the_minimum_is_kept_with_nothing_to_do():
-    rig = Fleet(Offer("slurm", "cpu", min=1, idle=1))
+    rig = Fleet(PilotTemplate("slurm", "cpu", min=1, idle=1))
     assert submitted(rig.first_turn) == [("p1", "cpu")]
     rig.start("p1")
     assert not cancelled(rig.wait(10))
@@ -118,7 +118,7 @@ def test_pilots_that_fail_are_tried_a_few_times_and_then_the_run_stops_with_thei
         for name, _ in submitted(turn):
             names.append(name)
             rig.queue(name)
-            turn = rig.turn(e.PilotsPolled({name: Job("ended", "exit code 127: no module", 127)}))
+            turn = rig.turn(e.PilotsPolled({name: BatchJobStatus("ended", "exit code 127: no module", 127)}))
         turn = turn if turn.of(e.Exit) else rig.wait(1)
     assert names == ["p1", "p2", "p3"] and "exit code 127: no module" in turn.of(e.Exit)[0].reason
 
@@ -128,7 +128,7 @@ def test_a_job_that_is_no_longer_known_gives_its_tasks_to_the_next():
     rig.submit(tasks(1))
     rig.queue("p1")
     rig.start("p1")
-    rig.turn(e.PilotsPolled({"p1": Job("ended", "unknown job")}))
+    rig.turn(e.PilotsPolled({"p1": BatchJobStatus("ended", "unknown job")}))
     assert rig.child("p1", m.Done(1, 2, 0)).down == {"p1": [m.Dismiss()]}
     del rig.links["p1"]
     rig.wait(1)
@@ -140,7 +140,9 @@ def test_a_resumed_root_looks_for_what_it_may_have_submitted():
     rig.submit(tasks(8))
     rig.queue("p1")
     again = Fleet(CPU, journal=rig.journal)
-    assert again.first_turn.of(e.SubmitPilot) == [e.SubmitPilot(Piloted("p2", CPU.spec, "cpu", "submitting"), True)]
+    assert again.first_turn.of(e.SubmitPilot) == [
+        e.SubmitPilot(PilotStateChanged("p2", CPU.spec, "cpu", "submitting"), True)
+    ]
     assert not submitted(again.wait(5))
 
 
@@ -150,12 +152,12 @@ def test_cancelled_pilots_stay_away_and_others_can_be_added():
     assert cancelled(rig.client(r.CancelPilots(1, ["p2"]))) == ["p2"] and not submitted(rig.wait(3))
     assert "did you mean" in rig.client(r.CancelPilots(2, ["cpus"])).told[0].reason
     assert cancelled(rig.client(r.CancelPilots(3, []))) == ["p1", "p3"] and not rig.wait(3).of(e.Exit)
-    assert submitted(rig.client(r.AddPilot(4, Offer("pbs", "pbs")))) == [("p4", "pbs")]
+    assert submitted(rig.client(r.AddPilot(4, PilotTemplate("pbs", "pbs")))) == [("p4", "pbs")]
     assert cancelled(rig.client(r.Close(False))) == ["p4"]
 
 
 def test_what_no_pilot_could_hold_fails_at_once_or_as_soon_as_that_is_known():
-    rig = Fleet(Offer("slurm", "cpu", 2, walltime=600))
+    rig = Fleet(PilotTemplate("slurm", "cpu", 2, walltime=600))
     turn = rig.submit(tasks(1, Needs(nodes=3), collect=True), tasks(1, estimate=900), tasks(1, Needs(cores=8)))
     assert [reply.failure.detail for reply in turn.told[1:]] == [
         "needs nodes=3, and no allocation has more than 2",
@@ -166,7 +168,7 @@ def test_what_no_pilot_could_hold_fails_at_once_or_as_soon_as_that_is_known():
 
 
 def test_a_task_that_is_refused_for_lack_of_time_waits_for_the_next_pilot():
-    rig = Fleet(Offer("slurm", "cpu", 1, 4, walltime=3600))
+    rig = Fleet(PilotTemplate("slurm", "cpu", 1, 4, walltime=3600))
     rig.submit(tasks(1))
     rig.start("p1", ends=3400.0)
     rig.wait(2)
@@ -181,7 +183,7 @@ def test_a_task_that_is_refused_for_lack_of_time_waits_for_the_next_pilot():
 
 @pytest.mark.parametrize("most", [1, 3])
 def test_pilots_that_come_up_with_too_little_time_are_not_asked_for_without_end(most):
-    rig = Fleet(Offer("slurm", "cpu", 1, 4, walltime=3600, max=most))
+    rig = Fleet(PilotTemplate("slurm", "cpu", 1, 4, walltime=3600, max=most))
     rig.submit(tasks(1))
     rig.start("p1", ends=3500.0)
     rig.wait(2)
@@ -204,10 +206,10 @@ def test_a_launcher_starts_only_what_fits_its_time_and_warns_before_the_end():
     rig.linger(2)
     rig.linger(3)
     rig.now = 280.0
-    assert rig.parent().of(e.Warn) == [e.Warn(rig.slots[3], 10)]
+    assert rig.parent().of(e.SendSignal) == [e.SendSignal(rig.slots[3], 10)]
     assert [message.failure.cause for message in rig.ran(3).up if isinstance(message, m.Failed)] == ["cancelled"]
     rig.now = 300.0
-    assert rig.parent().of(e.Kill) == [e.Kill(rig.slots[2])]
+    assert rig.parent().of(e.KillTask) == [e.KillTask(rig.slots[2])]
 
 
 def test_a_task_that_a_whole_allocation_cannot_end_fails_at_its_third_attempt():
@@ -227,7 +229,7 @@ def test_a_task_that_a_whole_allocation_cannot_end_fails_at_its_third_attempt():
 
 
 def test_a_closing_run_fails_what_its_first_pilot_shows_to_be_unfit():
-    rig = Fleet(Offer("slurm", "cpu"))
+    rig = Fleet(PilotTemplate("slurm", "cpu"))
     rig.client(r.Submit([tasks(1, Needs(cores=8), collect=True)], 0), r.Close(when_done=True))
     rig.start("p1")
     told = rig.wait(1).told

@@ -1,20 +1,20 @@
 from core.rigs import LauncherRig, ManagerRig, RootRig, block, failed, tasks
 
 from covey.core import events as e
-from covey.model import messages as m
-from covey.model.records import Requeued
-from covey.model.tasks import Block, Member, Needs, Team
+from covey.model import tree_messages as m
+from covey.model.journal_records import Requeued
+from covey.model.task_spec import Block, GangMember, GangPlacement, Needs
 
 PAIR = Needs(nodes=2)
 
 
 def holds(turn):
     sent = ((name, message) for name, messages in turn.down.items() for message in messages)
-    return {name: [hold.id for hold in message.holds] for name, message in sent if isinstance(message, m.Holds)}
+    return {name: [hold.id for hold in message.holds] for name, message in sent if isinstance(message, m.GangRequests)}
 
 
 def grants(node, *ids, epoch=0):
-    return m.Grants([m.Grant(id, epoch, Member(node, "", 0, 2)) for id in ids])
+    return m.GangGrants([m.GangGrant(id, epoch, GangMember(node, "", 0, 2)) for id in ids])
 
 
 def started_pair():
@@ -61,11 +61,11 @@ def test_only_what_cannot_delay_a_wide_task_passes_it():
 def test_a_restarted_manager_finds_its_team_again_and_disturbs_nothing():
     rig = ManagerRig(2, 2, attached=False)
     rig.parent(m.Audit(1, [(1, 2, 0)], [], False))
-    team = Team("m1", (Member("n1", "", 0, 2), Member("n2", "", 0, 2)))
+    team = GangPlacement("m1", (GangMember("n1", "", 0, 2), GangMember("n2", "", 0, 2)))
     for name, blocks in (("n1", [Block(block(1, 1, PAIR).template, 1, 1, team=team)]), ("n2", [])):
         rig.hello(name)
-        hold, nodes = m.Hold(1, 0, name, "m1", Needs(nodes=1)), rig.holding(name).nodes
-        turn = rig.child(name, m.Holding(rig.audits[name].number, blocks, nodes, (hold,), grants(name, 1).grants))
+        hold, nodes = m.GangRequest(1, 0, name, "m1", Needs(nodes=1)), rig.holding(name).nodes
+        turn = rig.child(name, m.AuditReply(rig.audits[name].number, blocks, nodes, (hold,), grants(name, 1).grants))
         assert not turn.down
     assert holds(rig.child("n1", m.Done(1, 2, 0))) == {"n1": [], "n2": []}
 
@@ -73,11 +73,11 @@ def test_a_restarted_manager_finds_its_team_again_and_disturbs_nothing():
 def test_a_launcher_serves_a_hold_before_its_queue_and_stops_the_task_when_it_goes():
     rig = LauncherRig(2)
     rig.assign(block(1, 1), block(2, 1, name="g"), block(3, 1, name="h"))
-    assert not rig.parent(m.Holds([m.Hold(9, 0, "n1", "root", Needs(nodes=1))])).up
+    assert not rig.parent(m.GangRequests([m.GangRequest(9, 0, "n1", "root", Needs(nodes=1))])).up
     assert not rig.ran(1).started
-    (granted,) = [message for message in rig.ran(2).up if isinstance(message, m.Grants)]
-    team = Team("root", (granted.grants[0].member,))
+    (granted,) = [message for message in rig.ran(2).up if isinstance(message, m.GangGrants)]
+    team = GangPlacement("root", (granted.grants[0].member,))
     assert rig.assign(Block(block(9, 1, PAIR).template, 9, 1, team=team)).started == [(9, 10)]
     rig.linger(9)
-    assert rig.parent(m.Holds([])).of(e.Kill) == [e.Kill(rig.slots[9])]
+    assert rig.parent(m.GangRequests([])).of(e.KillTask) == [e.KillTask(rig.slots[9])]
     assert rig.ran(9).started == [(3, 4)]

@@ -5,10 +5,10 @@ import pytest
 from core.rigs import LauncherRig, block, spans
 
 from covey.core import events as e
-from covey.model import messages as m
+from covey.model import tree_messages as m
+from covey.model.journal_records import Began, Finished
 from covey.model.nodes import Capacity
-from covey.model.records import Began, Finished
-from covey.model.tasks import GPU, Failure, Needs
+from covey.model.task_spec import GPU, Failure, Needs
 
 CANCELLED = Failure("cancelled")
 KILLED = Failure("crash", stderr=b"last words")
@@ -26,7 +26,7 @@ def in_a_batch():
 def test_tasks_start_in_order_on_cores_of_their_own():
     turn = LauncherRig(3).assign(block(1, 5), block(6, priority=1))
     assert turn.started == [(6, 7), (1, 2), (2, 3)]
-    assert [order.booking.cores for order in turn.of(e.Start)] == [(0,), (1,), (2,)]
+    assert [order.booking.cores for order in turn.of(e.StartBatch)] == [(0,), (1,), (2,)]
 
 
 def test_an_outcome_is_journalled_before_it_is_reported():
@@ -73,14 +73,14 @@ def test_a_withdrawal_cancels_the_waiting_and_spares_the_running():
     rig.linger(1)
     turn = rig.parent(m.Mark([(1, 4)], m.WITHDRAW))
     assert turn.up[-2:] == [m.Failed(2, 4, 0, CANCELLED), m.Started(1, 2, 0)]
-    assert not turn.of(e.Kill)
+    assert not turn.of(e.KillTask)
 
 
 def test_a_killed_tasks_core_is_reused_only_once_it_has_gone():
     rig = LauncherRig(1)
     rig.assign(block(1, 2))
     rig.linger(1)
-    assert rig.parent(m.Mark([(1, 2)], m.KILL)).actions == [e.Kill(1)]
+    assert rig.parent(m.Mark([(1, 2)], m.KILL)).actions == [e.KillTask(1)]
     turn = rig.ran(1, failure=KILLED)
     assert turn.up[-1] == m.Failed(1, 2, 0, Failure("cancelled", stderr=b"last words", node="n1"))
     assert turn.started == [(2, 3)]
@@ -90,7 +90,7 @@ def test_a_kill_within_a_batch_waits_until_it_can_hit_no_other_task():
     rig = in_a_batch()
     assert rig.parent(m.Mark([(4, 7)], m.KILL)).actions == []
     turn = rig.ran(2, 2, then="running")
-    assert turn.of(e.Kill) == [e.Kill(2)]
+    assert turn.of(e.KillTask) == [e.KillTask(2)]
     assert turn.up[-1] == m.Failed(5, 7, 0, CANCELLED)
 
 
@@ -100,8 +100,8 @@ def test_output_postpones_a_stall_and_not_a_time_out(limit, cause, due):
     rig.assign(block(1, **{limit: 0.5}))
     rig.linger(1)
     rig.now = 0.25
-    turn = rig.turn(e.Wrote(1, 1, 1, b"."))
-    while not turn.of(e.Kill):
+    turn = rig.turn(e.OutputWritten(1, 1, 1, b"."))
+    while not turn.of(e.KillTask):
         rig.now = rig.machine.alarm
         turn = rig.turn()
     assert rig.now == due
@@ -112,8 +112,8 @@ def test_a_task_is_killed_above_the_memory_of_all_its_ranks():
     rig = LauncherRig(Capacity(2, memory=100))
     rig.assign(block(1, needs=Needs(memory=10, ranks=2)))
     rig.linger(1)
-    assert not rig.turn(e.Sampled(1, 20, False)).of(e.Kill)
-    assert rig.turn(e.Sampled(1, 21, False)).of(e.Kill) == [e.Kill(1)]
+    assert not rig.turn(e.UsageSampled(1, 20, False)).of(e.KillTask)
+    assert rig.turn(e.UsageSampled(1, 21, False)).of(e.KillTask) == [e.KillTask(1)]
     assert rig.ran(1, failure=KILLED).up[-1].failure.cause == "memory"
 
 
@@ -129,7 +129,7 @@ def test_after_a_cautious_tasks_failure_nothing_starts_until_the_root_has_answer
     rig = LauncherRig(1)
     rig.assign(block(1, 2, cautious=True))
     assert rig.ran(1, failure=Failure("exit")).started == []
-    assert rig.parent(m.Proceed("n1", 1)).started == [(2, 3)]
+    assert rig.parent(m.FailureHandled("n1", 1)).started == [(2, 3)]
 
 
 def test_nothing_starts_during_a_pause():
@@ -141,7 +141,7 @@ def test_nothing_starts_during_a_pause():
 def test_a_node_that_is_set_aside_gives_up_its_queue():
     rig = LauncherRig(1)
     rig.assign(block(1, 3))
-    changed, given_up = rig.parent(m.SetAside("n1")).up
+    changed, given_up = rig.parent(m.Quarantine("n1")).up
     assert [node.state for node in changed.nodes] == ["sick"]
     assert given_up == m.Failed(2, 4, 0, CANCELLED)
 
@@ -154,8 +154,8 @@ def test_an_audit_keeps_what_is_claimed_drops_the_rest_and_recalls_what_has_ende
     rig.now = rig.machine.alarm
     rig.turn()
     turn = rig.parent(m.Audit(2, [(1, 2, 0), (2, 3, 1), (4, 5, 0), (8, 9, 0)], [], False))
-    assert turn.actions == [e.Kill(2), e.Recall(2, [(2, 3, 1), (8, 9, 0)])]
-    *_, done, holding = rig.turn(e.Recalled(2, [Finished(8, 0, 1, 0.0, [1.0], [b"old"])])).up
+    assert turn.actions == [e.KillTask(2), e.ReadAttempts(2, [(2, 3, 1), (8, 9, 0)])]
+    *_, done, holding = rig.turn(e.AttemptsRead(2, [Finished(8, 0, 1, 0.0, [1.0], [b"old"])])).up
     assert done == m.Done(8, 9, 0, [b"old"])
     assert (holding.number, spans(holding.blocks)) == (2, [(4, 5), (1, 2)])
 
@@ -169,7 +169,7 @@ def test_a_lost_packet_leads_to_a_new_session_and_is_not_skipped():
 def test_without_a_parent_it_looks_for_another_until_the_grace_is_over():
     rig = LauncherRig(1)
     assert rig.wait(2).actions == []
-    assert rig.wait(17).actions == [e.Seek()] * 17
+    assert rig.wait(17).actions == [e.FindParent()] * 17
     assert rig.wait(1).actions == [e.Exit("no word from the parent for 20 s", alone=True)]
 
 

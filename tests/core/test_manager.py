@@ -1,8 +1,8 @@
 from core.rigs import CONTEXT, ManagerRig, block, failed, spans
 
 from covey.core import events as e
-from covey.model import messages as m
-from covey.model.tasks import Failure, Needs
+from covey.model import tree_messages as m
+from covey.model.task_spec import Failure, Needs
 
 
 def test_it_keeps_what_its_launchers_have_no_room_for_and_returns_that_first():
@@ -43,7 +43,7 @@ def test_a_new_manager_learns_from_its_children_which_tasks_are_still_running():
     for name in "n1", "n2":
         assert rig.hello(name).down[name][0].claims[-1] == (1 if name == "n1" else 2, 10, 0)
         turn = rig.child(name, rig.holding(name, block(int(name[1]))))
-        answers = [message for message in turn.up if isinstance(message, m.Holding)]
+        answers = [message for message in turn.up if isinstance(message, m.AuditReply)]
         assert len(answers) == (name == "n2")
     assert (answers[0].number, spans(answers[0].blocks)) == (7, [(1, 2), (2, 3)])
     assert rig.child("n2", m.Done(2, 3, 0, [b"x"])).up == [m.Done(2, 3, 0, [b"x"])]

@@ -3,21 +3,21 @@ from random import Random
 import pytest
 from core.rigs import block, spans
 
-from covey.core.queue import Queue
-from covey.model.tasks import Block, Needs, Template
+from covey.core.task_queue import TaskQueue
+from covey.model.task_spec import Block, Needs, Template
 
 SHAPES = [Needs(), Needs(cores=2), Needs(gpus=500)]
 
 
 def test_higher_priority_goes_first_then_the_deeper_task_then_the_lower_id():
-    queue = Queue()
+    queue = TaskQueue()
     for each in block(5), block(1, priority=-1), block(4), block(8, level=1), block(9, priority=2):
         queue.push(each)
     assert [each.first for each in queue.pop_blocks(Needs(), 9)] == [9, 8, 4, 5, 1]
 
 
 def test_a_task_that_comes_back_passes_the_rest_of_its_array():
-    queue = Queue()
+    queue = TaskQueue()
     queue.push(block(1, 10**8))
     queue.pop(Needs(), 10)
     queue.push(block(5))
@@ -25,7 +25,7 @@ def test_a_task_that_comes_back_passes_the_rest_of_its_array():
 
 
 def test_a_block_is_cut_with_its_arguments_or_its_index():
-    queue = Queue()
+    queue = TaskQueue()
     queue.push(Block(Template(), 1, 4, [b"a", b"b", b"c", b"d"]))
     queue.push(Block(Template(), 5, 10**8, index=(100, 10)))
     assert [each.args for each in queue.remove(2, 3)] == [[b"b"]]
@@ -38,7 +38,7 @@ def test_a_block_is_cut_with_its_arguments_or_its_index():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_queue_behaves_as_a_sorted_list_of_tasks(seed):
-    rng, queue, model = Random(seed), Queue(), {}
+    rng, queue, model = Random(seed), TaskQueue(), {}
 
     def order(needs):
         ids = [id for id, template in model.items() if template.needs == needs]

@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from covey.core.hosts import Hosts
-from covey.core.replicas import LAG, Replicas
+from covey.core.replication.coordinator import LAG, ReplicaCoordinator
+from covey.core.replication.node_scores import NodeScores
 from covey.model import limits
-from covey.model.calls import Call
-from covey.model.messages import KILL, Asked
+from covey.model.dataspace_calls import DataspaceCall
 from covey.model.nodes import Capacity, Node
-from covey.model.tasks import Block, Copies, Failure, Function, Template
+from covey.model.task_spec import Block, Failure, Function, Replication, Template
+from covey.model.tree_messages import KILL, DataspaceRequest
 
 
 class Rig:
@@ -16,10 +16,10 @@ class Rig:
         nodes = [Node(n, "launcher", n[0], state="up", capacity=Capacity(1), speed=s) for n, s in speeds.items()]
         self.nodes = {node.name: node for node in nodes}
         self.copies, self.killed, self.positions = {}, [], {}
-        self.replicas = Replicas(self, self, Hosts(self.nodes, {}, repr, 0), 1, repr, repr)
+        self.replicas = ReplicaCoordinator(self, self, NodeScores(self.nodes, {}, repr, 0), 1, repr, repr)
 
     def submit(self, **copies):
-        self.replicas.admit(Block(Template(Function(b"", "f"), copies=Copies(**copies)), 1, 1))
+        self.replicas.admit(Block(Template(Function(b"", "f"), copies=Replication(**copies)), 1, 1))
         self.advance(self.replicas.now)
         return list(self.copies)
 
@@ -35,8 +35,8 @@ class Rig:
     def call(self, node, *call):
         id = self.copies[node]
         if id not in self.positions:
-            self.replicas.asked(Asked(id, 0, node, Call("begin"), None))
-        self.replicas.asked(Asked(id, 0, node, Call(*call), self.positions[id]))
+            self.replicas.asked(DataspaceRequest(id, 0, node, DataspaceCall("begin"), None))
+        self.replicas.asked(DataspaceRequest(id, 0, node, DataspaceCall(*call), self.positions[id]))
         self.replicas.advance(True)
 
     @property

@@ -2,11 +2,11 @@ import pytest
 from core.rigs import RootRig, failed, tasks
 
 from covey.core import events as e
-from covey.core.retries import LOSSES, STRIKES
-from covey.model import messages as m
+from covey.core.root.retries import LOSSES, STRIKES
+from covey.model import tree_messages as m
+from covey.model.journal_records import Ended, Requeued
 from covey.model.nodes import Capacity
-from covey.model.records import Ended, Requeued
-from covey.model.tasks import Failure, Needs
+from covey.model.task_spec import Failure, Needs
 
 
 def test_a_task_is_tried_again_elsewhere_until_its_retries_are_spent():
@@ -73,7 +73,7 @@ def test_a_sick_node_is_set_aside_and_the_retries_that_it_cost_are_refunded():
     rig = RootRig(8, 8)
     rig.submit(tasks(retries=1))
     assert rig.child("n1", failed(1, "n1")).assigned == {"n2": [(1, 2)]}
-    assert [strike(rig, STRIKES) for _ in range(STRIKES)] == [{}] * (STRIKES - 1) + [{"n1": [m.SetAside("n1")]}]
+    assert [strike(rig, STRIKES) for _ in range(STRIKES)] == [{}] * (STRIKES - 1) + [{"n1": [m.Quarantine("n1")]}]
     assert [type(record) for record in rig.child("n2", failed(1, "n2", epoch=1)).writes] == [Requeued]
 
 

@@ -5,20 +5,20 @@ from core.rigs import RootRig, failed, node_of, tasks, tree
 from msgspec.structs import replace
 
 from covey.core import events as e
-from covey.core.dispatcher import RESTARTS
+from covey.core.manager.dispatcher import RESTARTS
+from covey.model import client_messages as r
 from covey.model import limits
-from covey.model import messages as m
-from covey.model import requests as r
+from covey.model import tree_messages as m
+from covey.model.journal_records import Ended, RunCounts, Submitted, by_id
 from covey.model.nodes import Capacity
-from covey.model.records import Ended, Submitted, Tally, by_id
-from covey.model.tasks import GPU, Failure, Needs
+from covey.model.task_spec import GPU, Failure, Needs
 
 HALTED = Failure("halted", "too many tasks failed")
 
 
 def test_a_submission_is_journalled_before_it_is_handed_out_or_acknowledged():
     turn = RootRig(2).submit(tasks(2))
-    assert [type(action) for action in turn.actions] == [e.Write, e.SendDown, e.Publish, e.Tell]
+    assert [type(action) for action in turn.actions] == [e.Write, e.SendDown, e.WriteStatus, e.SendReplies]
     assert (turn.writes, turn.told) == ([Submitted(1, 0, [tasks(2)])], [r.Accepted(1)])
 
 
@@ -27,7 +27,9 @@ def test_only_the_client_that_collects_a_task_hears_of_it():
     rig.client(r.Submit([tasks(collect=True)]), number=1)
     rig.client(r.Submit([tasks()]), number=2)
     turn = rig.child("n1", m.Started(1, 3, 0), m.Printed(1, 1, b"hi"), m.Done(1, 2, 0, [b"x"]), m.Done(2, 3, 0))
-    assert turn.of(e.Tell) == [e.Tell(1, [r.Running(1, 2), m.Printed(1, 1, b"hi"), r.Results(1, 2, [b"x"])])]
+    assert turn.of(e.SendReplies) == [
+        e.SendReplies(1, [r.Running(1, 2), m.Printed(1, 1, b"hi"), r.Results(1, 2, [b"x"])])
+    ]
 
 
 def test_watching_and_waiting():
@@ -109,7 +111,7 @@ def test_an_array_of_100_million_costs_the_root_a_few_messages_for_each_child():
 
     assert peak_bytes(run) < 50_000
     assert len(rig.journal) == 10
-    assert rig.client(r.Close(True)).of(e.Publish)[0].tally == Tally("done", done=10**8)
+    assert rig.client(r.Close(True)).of(e.WriteStatus)[0].tally == RunCounts("done", done=10**8)
 
 
 # Limits on what runs.
@@ -146,11 +148,11 @@ def test_each_array_has_a_throttle_of_its_own():
 def test_at_max_failures_the_rest_is_withdrawn_before_the_launcher_may_go_on():
     rig = RootRig(1, 1)
     rig.submit(tasks(100), max_failures=2)
-    assert rig.child("n1", failed(1, "n1")).down["n1"][0] == m.Proceed("n1", 1)
+    assert rig.child("n1", failed(1, "n1")).down["n1"][0] == m.FailureHandled("n1", 1)
     turn = rig.child("n1", failed(3, "n1"))
     assert turn.writes == [Ended(3, 4, 0, Failure("exit", node="n1")), Ended(6, 101, 0, HALTED)]
     assert turn.down == {
-        "n1": [m.Mark([(5, 6)], m.WITHDRAW), m.Proceed("n1", 3)],
+        "n1": [m.Mark([(5, 6)], m.WITHDRAW), m.FailureHandled("n1", 3)],
         "n2": [m.Mark([(2, 3), (4, 5)], m.WITHDRAW)],
     }
     assert rig.child("n1", m.Failed(5, 6, 0, Failure("cancelled"))).writes == [Ended(5, 6, 0, HALTED)]
@@ -190,15 +192,15 @@ def test_the_run_closes_when_its_last_task_has_ended():
     assert rig.client(r.Close(when_done=True)).actions == []
     turn = rig.child("n1", failed(1, "n1"))
     assert (turn.down, turn.told, turn.actions[-1]) == ({"n1": [m.Stop()]}, [r.Closed("")], e.Exit())
-    assert turn.of(e.Publish)[0].tally == Tally("failed", failed=1)
+    assert turn.of(e.WriteStatus)[0].tally == RunCounts("failed", failed=1)
 
 
 def test_an_abort_stops_the_run_with_its_reason_and_restarts_nothing():
     rig = RootRig(1)
     rig.submit(tasks(2))
     turn = rig.turn(rig.from_child("n1", m.Aborted("the disk is full"), m.Done(1, 2, 0)), e.ChildExited("n1"))
-    assert (turn.of(e.Spawn), turn.actions[-1]) == ([], e.Exit("the disk is full"))
-    assert turn.of(e.Publish)[0].tally == Tally("stopped", waiting=1, done=1)
+    assert (turn.of(e.SpawnChild), turn.actions[-1]) == ([], e.Exit("the disk is full"))
+    assert turn.of(e.WriteStatus)[0].tally == RunCounts("stopped", waiting=1, done=1)
 
 
 def test_the_run_stops_when_a_task_has_no_node_left():
@@ -213,4 +215,6 @@ def test_it_stops_too_if_that_task_waits_in_a_manager():
     rig = RootRig(*capacities, depth=2)
     assert list(rig.submit(tasks(100, Needs(gpus=GPU))).assigned) == ["m2"]
     lost = replace(node_of(tree(capacities).children[-1]), state="lost")
-    assert rig.child("m2", m.Changed([lost])).actions[-1] == e.Exit("every node that could run task 1 has been lost")
+    assert rig.child("m2", m.NodesChanged([lost])).actions[-1] == e.Exit(
+        "every node that could run task 1 has been lost"
+    )

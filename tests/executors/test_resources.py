@@ -9,10 +9,10 @@ import pytest
 from support import hold, holders, run_script, tasks_of, wait_for
 
 import covey
-from covey.core.events import Booking, Start
-from covey.executors.environment import ALL_MASKS, Place, task_environment
+from covey.core.events import ResourceLease, StartBatch
+from covey.executors.environment import ALL_MASKS, NodeEnvironment, task_environment
 from covey.model.nodes import Capacity, Hardware
-from covey.model.tasks import Block, Context, Template
+from covey.model.task_spec import Block, Context, Template
 
 CPUS = os.sched_getaffinity(0)
 
@@ -100,8 +100,8 @@ def test_each_vendor_gets_exactly_one_mask(vendor, name, none):
     hardware = Hardware(Capacity(2, 2), (), ("4", "6"), vendor)
     context = Context("key", b"/", dict.fromkeys(ALL_MASKS, b"4,6"))
     for gpus, mask in [((1,), b"6"), ((), none)]:
-        order = Start(1, [Block(Template(), 1, 1)], Booking((0,), gpus, 1000, 0), context)
-        env = task_environment(order, Place(b"/run", "n1", "host", hardware), {})
+        order = StartBatch(1, [Block(Template(), 1, 1)], ResourceLease((0,), gpus, 1000, 0), context)
+        env = task_environment(order, NodeEnvironment(b"/run", "n1", "host", hardware), {})
         assert {key: value for key, value in env.items() if key in ALL_MASKS} == {name: mask}
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from covey.cli.plans import prepare
-from covey.formats.files import read_file
-from covey.formats.lines import read_line
+from covey.formats.detect import read_file
+from covey.formats.inline_command import read_line
 from covey.model.commands import SHELL, fill, name_of, values_of, words_of
-from covey.model.tasks import Block, Template
-from covey.planner.plan import Choices, Site
+from covey.model.task_spec import Block, Template
+from covey.planner.plan_state import PlannerOptions, Site
 from covey.planner.planning import make_plan
 
 DEFAULTS = Template()
@@ -20,7 +20,7 @@ class Reader:
 
     def file(self, content, name="tasks.txt", base=DEFAULTS):
         read = read_file(self.write(name, content), base)
-        return read if isinstance(read, list) else prepare(make_plan(read, Choices([Site("local")], base)))
+        return read if isinstance(read, list) else prepare(make_plan(read, PlannerOptions([Site("local")], base)))
 
     def yaml(self, content, base=DEFAULTS):
         return self.file(content, "flow.yaml", base)

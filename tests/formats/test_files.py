@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from covey.formats.files import read_file
+from covey.formats.detect import read_file
 from covey.model.errors import InputError
-from covey.model.tasks import Template
+from covey.model.task_spec import Template
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -66,6 +66,6 @@ def test_unreadable_files(read, path):
 
 
 def test_a_list_does_not_load_yaml():
-    code = "import sys, covey.formats.lines, covey.formats.files as f\nf.read_file('-', f.Template())\n"
+    code = "import sys, covey.formats.inline_command, covey.formats.detect as f\nf.read_file('-', f.Template())\n"
     code += "sys.exit('yaml' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], input=b"true\n", check=True)

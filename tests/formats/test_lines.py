@@ -1,7 +1,7 @@
 import pytest
 
 from covey.model.errors import InputError
-from covey.model.tasks import Template
+from covey.model.task_spec import Template
 
 
 def test_one_task_has_no_placeholders(read):

@@ -1,7 +1,7 @@
 import pytest
 
 from covey.model.errors import InputError
-from covey.model.tasks import Needs, Template
+from covey.model.task_spec import Needs, Template
 
 
 def test_a_sweep_and_its_analysis(read):

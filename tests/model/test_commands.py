@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from covey.model.commands import SHELL, name_of, pack_values, shell_words, values_of, words_of
-from covey.model.tasks import Block, Command, Function, Template
+from covey.model.task_spec import Block, Command, Function, Template
 
 
 @pytest.mark.parametrize(

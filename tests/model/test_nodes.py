@@ -1,13 +1,13 @@
 import pytest
 
-from covey.model.nodes import FANOUT, Capacity, Hardware, Plan, default_depth, plan_tree
-from covey.model.tasks import GPU, Needs
+from covey.model.nodes import FANOUT, Capacity, Hardware, TreeSpec, default_depth, plan_tree
+from covey.model.task_spec import GPU, Needs
 
 NODE = Capacity(cores=8, gpus=2, memory=16 << 30)
 
 
 def launchers(count):
-    return [Plan(f"n{n}", Hardware(NODE)) for n in range(count)]
+    return [TreeSpec(f"n{n}", Hardware(NODE)) for n in range(count)]
 
 
 def depths(plan):

@@ -6,7 +6,7 @@ import pytest
 from covey.model.errors import InputError
 from covey.model.limits import WORD_BYTES
 from covey.model.options import OPTIONS, to_bytes, with_option
-from covey.model.tasks import Template
+from covey.model.task_spec import Template
 
 GOOD = {
     "site": ("big", "big"),

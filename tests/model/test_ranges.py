@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.model import ranges
-from covey.model.ranges import RangeMap, merge_spans
+from covey.model import id_ranges as ranges
+from covey.model.id_ranges import RangeMap, merge_spans
 
 
 def ids_of(spans):

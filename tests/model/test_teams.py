@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from covey.model.gangs import count_slots, divide, why_unfit
 from covey.model.nodes import Capacity
-from covey.model.tasks import GPU, Needs
-from covey.model.teams import count_slots, divide, why_unfit
+from covey.model.task_spec import GPU, Needs
 
 NODE = Capacity(8, 2, 16 << 30, site="a")
 

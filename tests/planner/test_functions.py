@@ -9,7 +9,7 @@ from flows import write
 from support import lines, run_script, status_of
 
 from covey import TaskFailed
-from covey.executors.files.fingerprints import fingerprint
+from covey.files.fingerprints import fingerprint
 from covey.model.errors import InputError
 
 SCRIPT = """

@@ -9,7 +9,7 @@ from flows import job, pegasus, plan_of, write
 from support import covey
 
 from covey.model.errors import InputError
-from covey.planner.jobs import tasks_of
+from covey.planner.submissions import tasks_of
 
 SITES = ["--pilot=local:cores=4,site=a", "--pilot=local:cores=1,site=b"]
 

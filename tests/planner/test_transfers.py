@@ -5,9 +5,9 @@ import pytest
 from flows import job, pegasus, reasons, replica, run, sha256, write
 from support import covey, lines
 
-from covey.executors.files import transfers
-from covey.executors.files.faults import Fault
-from covey.store.catalog import Catalog
+from covey.files import transfers
+from covey.files.catalog import Catalog
+from covey.files.errors import StagingError
 
 DATA = b"some data\n"
 
@@ -40,14 +40,14 @@ def test_a_cut_transfer_is_caught_without_a_checksum(server, fetch):
 
 
 def test_a_file_that_never_matches_leaves_nothing(fetch):
-    with pytest.raises(Fault, match=r"corrupted: its SHA-256 is \w+, and should be 0+$"):
+    with pytest.raises(StagingError, match=r"corrupted: its SHA-256 is \w+, and should be 0+$"):
         fetch("a", digest="0" * 64)
     assert os.listdir("to") == []
 
 
 def test_a_password_is_not_shown(server, capfd):
     url = server.url.replace("//", "//me:secret@")
-    with pytest.raises(Fault) as error:
+    with pytest.raises(StagingError) as error:
         transfers.transfer([f"{url}/absent"], os.path.abspath("f"), "", Catalog(b"none"), os.environb)
     assert "me:***@" in str(error.value) and "secret" not in str(error.value) + capfd.readouterr().err
 

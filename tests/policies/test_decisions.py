@@ -7,10 +7,10 @@ from random import Random
 import pytest
 
 from covey.client.policies import resolve_levels
-from covey.core.events import Start
+from covey.core.events import StartBatch
 from covey.model.errors import RunError
 from covey.model.nodes import Capacity
-from covey.model.tasks import Function, Needs, Tasks, Template
+from covey.model.task_spec import Function, Needs, Submission, Template
 from covey.policies import Adaptive, Order, Routing, Static, Uniform
 from covey.sim.costs import Costs
 from covey.sim.loads import Load, estimated
@@ -20,14 +20,14 @@ from covey.sim.timing import Leaf
 
 def job(seconds, count=1, after=(), tags=(), priority=0, **needs):
     template = Template(needs=Needs(**needs), estimate=seconds, tags=tuple(tags), priority=priority)
-    return Tasks(template, count, index=(0, 1), after=tuple((-id, 1) for id in after))
+    return Submission(template, count, index=(0, 1), after=tuple((-id, 1) for id in after))
 
 
 @pytest.fixture
 def run(monkeypatch):
     """Afterwards `run.node` and `run.start` have each task's, by id, in the order in which they started."""
 
-    def noting(leaf, order: Start, time, start=Leaf._run):
+    def noting(leaf, order: StartBatch, time, start=Leaf._run):
         for id in (id for block in order.blocks for id in range(block.first, block.end)):
             run.node[id], run.start[id] = leaf.machine._node.name, round(time, 1)
         start(leaf, order, time)
@@ -119,7 +119,7 @@ def test_each_level_has_its_own_order(run):
 @pytest.mark.parametrize(("nodes", "cores"), [(1, 4), (4, 1)])
 def test_durations_are_learned_as_the_run_goes(run, nodes, cores):
     kinds = ["slow", *["quick"] * 120, "slow", "slow"]
-    tasks = [Tasks(Template(Function(b"", kind)), 1) for kind in kinds]
+    tasks = [Submission(Template(Function(b"", kind)), 1) for kind in kinds]
     load = Load(tasks, [0, *(10 if kind == "slow" else 1 for kind in kinds)])
     assert run(load, nodes, cores) > 42
     assert run(load, nodes, cores, order="longest") == pytest.approx(38, abs=0.5)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from support import covey, hold, wait_for
 
+from covey.model.journal_records import Began, Clock, Ended, Finished, RunCounts, Submitted
 from covey.model.nodes import Capacity, Node
-from covey.model.records import Began, Clock, Ended, Finished, Submitted, Tally
-from covey.model.tasks import GPU, Failure, Function, Needs, Tasks, Template
-from covey.report.page import make_report
+from covey.model.task_spec import GPU, Failure, Function, Needs, Submission, Template
+from covey.report.html_page import make_report
 from covey.store.journal import JournalWriter
-from covey.store.rundir import RunDir, Setup
+from covey.store.run_directory import RunConfig, RunDir
 
 T = 1.7e9
 MINUTE, GIB = 60, 1 << 30
@@ -37,7 +37,7 @@ class Page(HTMLParser):
 
 
 def tasks(name, count=1, after=(), **needs):
-    return Tasks(Template(Function(b"", name), needs=Needs(**needs)), count, index=(0, 1), after=after)
+    return Submission(Template(Function(b"", name), needs=Needs(**needs)), count, index=(0, 1), after=after)
 
 
 def ran(id, start, *ends, **others):
@@ -46,7 +46,7 @@ def ran(id, start, *ends, **others):
 
 def report_of(folder, submitted, lives, capacity):
     """Each life is its journal's name, start, end and attempts."""
-    run = RunDir.create(folder / "run", Setup())
+    run = RunDir.create(folder / "run", RunConfig())
     journals = {"root.1": [Clock(T), Submitted(1, 0, submitted)]}
     for name, start, end, attempts in lives:
         journals[name] = [Clock(T + start, capacity), *attempts, Clock(T + end)]
@@ -62,7 +62,7 @@ def report_of(folder, submitted, lives, capacity):
     if failed + done == sum(each.count for each in submitted):
         names = dict.fromkeys(name.partition(".")[0] for name, *_ in lives)
         nodes = [Node(name, "launcher", state="stopped", capacity=capacity) for name in names]
-        run.publish(0, Tally("failed" if failed else "done", done=done, failed=failed), nodes)
+        run.publish(0, RunCounts("failed" if failed else "done", done=done, failed=failed), nodes)
     html, findings = make_report(run)
     return Page(html), [fact for fact, _ in findings], len(html)
 

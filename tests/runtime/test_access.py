@@ -11,8 +11,8 @@ from support import processes_of_test
 from zmq.utils import z85
 
 import covey
-from covey.model.messages import Hello, Packet
-from covey.store.rundir import RunDir
+from covey.model.tree_messages import Hello, Packet
+from covey.store.run_directory import RunDir
 from covey.system.channel import encode, frame
 
 

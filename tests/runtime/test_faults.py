@@ -14,7 +14,7 @@ from support import covey as cli
 from support import hold, holders, is_alive, lines, processes_of_test, status_of, tasks_of, wait_for, write_script
 
 import covey
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 GATED = "echo {i} >> started; until test -e gate; do sleep 0.02; done; echo {i} >> ended"
 

@@ -7,7 +7,7 @@ from support import hold, holders, status_of, wait_for
 
 import covey
 from covey.model import limits
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 
 def test_submit_blocks_while_the_backlog_is_full(workdir, monkeypatch):

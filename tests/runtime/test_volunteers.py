@@ -14,11 +14,11 @@ from support import COVEY, hold, holders, is_alive, lines, run_script, status_of
 from support import covey as cli
 
 import covey
-from covey.core.events import Ran
-from covey.model.records import CommandValue
-from covey.runtime.volunteers import letters
+from covey.core.events import BatchProgressed
+from covey.model.journal_records import CommandValue
+from covey.runtime.volunteers import protocol as letters
 from covey.runtime.volunteers.tickets import Ticket
-from covey.store.rundir import VERSIONS, RunDir
+from covey.store.run_directory import VERSIONS, RunDir
 from covey.system.network import curve_socket
 
 
@@ -173,7 +173,7 @@ def test_a_refusal_that_comes_before_the_first_letter_ends_the_join(lab):
     # A refused socket loses its queue, except when the refusal overtakes `connect` itself. So the wait has an end.
     source = """
         import runpy, sys, time, zmq
-        from covey.runtime.volunteers.volunteer import Volunteer
+        from covey.runtime.volunteers.agent.connection import Volunteer
         send = Volunteer._send
         def send_once_refused(self, body):
             self._monitor.poll()
@@ -194,7 +194,7 @@ def test_a_refusal_that_comes_as_it_hangs_up_does_not_keep_it_from_joining_again
         import os, time, zmq
         from covey.model.pilots import Host
         from covey.runtime.volunteers.tickets import Ticket
-        from covey.runtime.volunteers.volunteer import Volunteer
+        from covey.runtime.volunteers.agent.connection import Volunteer
         from covey.sites.local import find_hardware
         from covey.system import network
         context, secret = zmq.Context(), os.urandom(32)
@@ -285,10 +285,10 @@ class Mock:
 def test_a_volunteer_that_oversteps_is_turned_away_and_nothing_of_its_is_unpickled(lab):
     future = lab.view.submit(abs, -7)
     oversteps = {
-        "not plain data": lambda slot: Ran(slot, 0, [1], [pickle.dumps(Mark())], None, "over"),
-        "tasks that it does not have": lambda slot: Ran(slot + 1, 0, [1], [b"=\x01"], None, "over"),
+        "not plain data": lambda slot: BatchProgressed(slot, 0, [1], [pickle.dumps(Mark())], None, "over"),
+        "tasks that it does not have": lambda slot: BatchProgressed(slot + 1, 0, [1], [b"=\x01"], None, "over"),
         "has not been offered": lambda slot: letters.Fetch(b"key", 0),
-        "nobody has asked for": lambda slot: letters.Left(slot, b"../planted", False),
+        "nobody has asked for": lambda slot: letters.OutputFile(slot, b"../planted", False),
         "cannot be read": lambda slot: ["Submit", []],
     }
     with zmq.Context() as context:
@@ -296,8 +296,8 @@ def test_a_volunteer_that_oversteps_is_turned_away_and_nothing_of_its_is_unpickl
             mock = Mock(context)
             with mock.socket:
                 mock.send(letters.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
-                mock.send(overstep(mock.expect(letters.Order).start.slot))
-                assert reason in mock.expect(letters.Farewell).reason
+                mock.send(overstep(mock.expect(letters.RunBatch).start.slot))
+                assert reason in mock.expect(letters.Disconnect).reason
     lab.join()
     assert future.result() == 7 and not os.path.exists("unpickled")
 
@@ -308,9 +308,11 @@ def test_an_outputs_name_cannot_lead_through_a_link(lab):
     lab.view.options(outputs=["out"]).command("true")
     with zmq.Context() as context, (mock := Mock(context)).socket:
         mock.send(letters.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
-        slot = mock.expect(letters.Order).start.slot
-        mock.send(letters.Piece(b"planted", True))
-        mock.send(letters.Left(slot, b"link/../out", False))
-        mock.send(Ran(slot, 0, [1], [b"!" + msgpack.encode(CommandValue(1, 1, "", (b"", b"")))], None, "over"))
-        assert "nobody has asked for" in mock.expect(letters.Farewell).reason
+        slot = mock.expect(letters.RunBatch).start.slot
+        mock.send(letters.UploadChunk(b"planted", True))
+        mock.send(letters.OutputFile(slot, b"link/../out", False))
+        mock.send(
+            BatchProgressed(slot, 0, [1], [b"!" + msgpack.encode(CommandValue(1, 1, "", (b"", b"")))], None, "over")
+        )
+        assert "nobody has asked for" in mock.expect(letters.Disconnect).reason
     assert not os.path.exists("elsewhere/out")

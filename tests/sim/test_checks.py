@@ -5,16 +5,16 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from covey.core.child import Child
-from covey.core.dispatcher import Dispatcher
-from covey.core.graph import Graph
-from covey.core.history import History
-from covey.core.launcher import Launcher
-from covey.core.lifecycle import Lifecycle
-from covey.core.placement import Pool
-from covey.core.rations import Rations
-from covey.model import messages as m
-from covey.model.records import Requeued
+from covey.core.dependency_graph import Graph
+from covey.core.launcher.allocator import NodeAllocator
+from covey.core.launcher.machine import Launcher
+from covey.core.manager.child import ChildRecord
+from covey.core.manager.dispatcher import Dispatcher
+from covey.core.replay import ReplayedState
+from covey.core.root.lifecycle import Lifecycle
+from covey.core.root.named_resources import NamedResources
+from covey.model import tree_messages as m
+from covey.model.journal_records import Requeued
 from covey.sim.trial import Trial
 
 
@@ -30,8 +30,8 @@ def hear_replaced_incarnations(patch):
         claims = [(p.child, low, high, p.block.epoch) for low, high, p in self.placed.get(first, end)]
         return [span for claim in claims for span in fenced_settle(self, *claim)]
 
-    fenced_receive, fenced_settle = Child.receive, Dispatcher._settle
-    patch(Child, "receive", receive)
+    fenced_receive, fenced_settle = ChildRecord.receive, Dispatcher._settle
+    patch(ChildRecord, "receive", receive)
     patch(Dispatcher, "_settle", settle)
 
 
@@ -67,13 +67,17 @@ def drop_what_is_returned(patch):
 
 
 def book_the_same_cores(patch):
-    original = Pool.book
-    patch(Pool, "book", lambda self, needs: (b := original(self, needs)) and replace(b, cores=(0,) * len(b.cores)))
+    original = NodeAllocator.book
+    patch(
+        NodeAllocator,
+        "book",
+        lambda self, needs: (b := original(self, needs)) and replace(b, cores=(0,) * len(b.cores)),
+    )
 
 
 def book_the_same_gpu(patch):
-    original = Pool._choose_gpus
-    patch(Pool, "_choose_gpus", lambda self, needs: (gpus := original(self, needs)) and (0,) * len(gpus))
+    original = NodeAllocator._choose_gpus
+    patch(NodeAllocator, "_choose_gpus", lambda self, needs: (gpus := original(self, needs)) and (0,) * len(gpus))
 
 
 def ignore_dependencies(patch):
@@ -82,12 +86,12 @@ def ignore_dependencies(patch):
 
 
 def forget_licences(patch):
-    patch(Rations, "take", lambda self, needs, count: None)
+    patch(NamedResources, "take", lambda self, needs, count: None)
 
 
 def replay_without_epochs(patch):
-    original = History.add
-    patch(History, "add", lambda self, record: isinstance(record, Requeued) or original(self, record))
+    original = ReplayedState.add
+    patch(ReplayedState, "add", lambda self, record: isinstance(record, Requeued) or original(self, record))
 
 
 @pytest.mark.parametrize(

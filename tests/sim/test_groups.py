@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from covey.core.space import Entry, Space
+from covey.core.dataspace import DataspaceEntry, DataspaceState
 from covey.sim.groups import GroupTrial
 
 
@@ -28,28 +28,28 @@ def run_some():
 
 
 def test_the_checks_see_a_get_that_leaves_its_value(monkeypatch):
-    apply = Space.apply
+    apply = DataspaceState.apply
 
     def leave(space, record):
         before = dict(space.values)
         apply(space, record)
         space.values = before | space.values
 
-    monkeypatch.setattr(Space, "apply", leave)
+    monkeypatch.setattr(DataspaceState, "apply", leave)
     with pytest.raises(AssertionError, match="taken twice"):
         run_some()
 
 
 def test_the_checks_see_a_lagging_read_that_gets_the_present_value(monkeypatch):
-    apply = Space.apply
+    apply = DataspaceState.apply
 
     def rewrite(space, record):
         apply(space, record)
         for log in space.logs.values():
             for number, entry in log.entries.items():
                 if entry.verb == "read":
-                    log.entries[number] = Entry("read", entry.tag, entry.digest, space.values.get(entry.tag))
+                    log.entries[number] = DataspaceEntry("read", entry.tag, entry.digest, space.values.get(entry.tag))
 
-    monkeypatch.setattr(Space, "apply", rewrite)
+    monkeypatch.setattr(DataspaceState, "apply", rewrite)
     with pytest.raises(AssertionError, match="different answers"):
         run_some()

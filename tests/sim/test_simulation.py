@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from covey.model.errors import InputError
 from covey.model.nodes import Capacity
-from covey.model.tasks import GPU, Needs, Tasks, Template
+from covey.model.task_spec import GPU, Needs, Submission, Template
 from covey.sim.costs import Costs
 from covey.sim.loads import estimated, synthetic
 from covey.sim.simulation import Cluster, simulate
@@ -54,14 +54,14 @@ def test_a_batch_holds_no_shared_cpu_while_its_tasks_sleep():
 
 def test_gpus_and_counted_resources_limit_what_runs_at_once():
     cluster = Cluster([Capacity(8, 2)] * 2, resources=(("licence", 3),), costs=FREE)
-    on_gpus = simulate(estimated([Tasks(Template(needs=Needs(gpus=GPU), estimate=10), 12)]), cluster)
+    on_gpus = simulate(estimated([Submission(Template(needs=Needs(gpus=GPU), estimate=10), 12)]), cluster)
     assert (on_gpus.makespan_s, on_gpus.gpu_use, on_gpus.efficiency) == pytest.approx((30, 1, 0.25), rel=0.01)
     licensed = simulate(
-        estimated([Tasks(Template(needs=Needs(resources=(("licence", 1),)), estimate=10), 12)]), cluster
+        estimated([Submission(Template(needs=Needs(resources=(("licence", 1),)), estimate=10), 12)]), cluster
     )
     assert licensed.makespan_s == pytest.approx(40, rel=0.01)
 
 
 def test_a_load_that_the_root_would_refuse_is_refused():
     with pytest.raises(InputError, match="no task 7"):
-        simulate(estimated([Tasks(Template(estimate=1), 1, after=((7, 1),))]), Cluster([Capacity(1)]))
+        simulate(estimated([Submission(Template(estimate=1), 1, after=((7, 1),))]), Cluster([Capacity(1)]))

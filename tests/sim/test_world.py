@@ -6,8 +6,8 @@ import pytest
 from core.rigs import CONTEXT, tasks, tree
 
 from covey.core import events as e
-from covey.model import requests as r
-from covey.model.records import Settings, Tally
+from covey.model import client_messages as r
+from covey.model.journal_records import RunCounts, TreeConfig
 from covey.sim.clock import Clock
 from covey.sim.executor import Attempt
 from covey.sim.world import World
@@ -19,11 +19,11 @@ class Run:
     def __init__(self, nodes, cores, depth, count, seconds):
         self.seconds, self.clock = seconds, Clock()
         self.executions, self.messages, self.makespan = Counter(), 0, None
-        self.world = World(self.clock, Settings(tree([cores] * nodes, depth), depth, lost_after=10.0), self, self)
+        self.world = World(self.clock, TreeConfig(tree([cores] * nodes, depth), depth, lost_after=10.0), self, self)
         self.world.clients.append(lambda tell: None)
         self.world.start()
         self.clock.run(1.0)
-        self.request(r.Define(CONTEXT), r.Submit([tasks(count)]))
+        self.request(r.DefineContext(CONTEXT), r.Submit([tasks(count)]))
 
     def request(self, *requests):
         self.world.root.post(e.ClientSent(0, list(requests)))
@@ -57,20 +57,20 @@ class Run:
 @pytest.mark.parametrize("depth", [1, 2, 3])
 def test_a_tree_keeps_its_cores_busy(depth):
     run = Run(27, 8, depth, 27 * 8 * 10, lambda id: 1.0)
-    assert run.finish() == Tally("done", done=2160)
+    assert run.finish() == RunCounts("done", done=2160)
     assert 10 < run.makespan < 10.3
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3])
 def test_slow_tasks_that_all_went_one_way_are_spread_by_take_back(depth):
     run = Run(8, 2, depth, 320, lambda id: 5.0 if 16 < id <= 48 else 0.01)
-    assert run.finish() == Tally("done", done=320)
+    assert run.finish() == RunCounts("done", done=320)
     assert run.makespan < 11
 
 
 def test_quick_tasks_reach_the_root_in_few_messages():
     run = Run(4, 2, 2, 50_000, lambda id: 1e-5)
-    assert run.finish() == Tally("done", done=50_000)
+    assert run.finish() == RunCounts("done", done=50_000)
     assert run.messages < 200
 
 
@@ -82,7 +82,7 @@ def test_tasks_run_on_through_the_death_of_a_process_above_their_launcher(victim
     run.clock.run(5.0)
     if victim == "root":
         run.world.start()
-    assert run.finish() == Tally("done", done=100)
+    assert run.finish() == RunCounts("done", done=100)
     assert set(run.executions.values()) == {1}
     assert [name for name, processes in run.world.incarnations.items() if len(processes) > 1] == [victim]
 
@@ -91,5 +91,5 @@ def test_a_dead_launcher_costs_only_the_tasks_that_it_was_running():
     run = Run(2, 2, 1, 20, lambda id: 3.0)
     run.clock.run(2.0)
     run.world.kill(run.world.incarnations["n1"][0])
-    assert run.finish() == Tally("done", done=20)
+    assert run.finish() == RunCounts("done", done=20)
     assert [id for id, count in run.executions.items() if count > 1] == [1, 2]

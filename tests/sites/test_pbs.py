@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from covey.model.errors import InputError
-from covey.model.pilots import Host, Job
-from covey.sites import systems
+from covey.model.pilots import BatchJobStatus, Host
+from covey.sites import batch_system as systems
 
 GIB = 1 << 30
 RUNNING = """\
@@ -76,10 +76,10 @@ def test_states_and_exit_statuses_are_read_and_an_unknown_job_is_no_success(prog
     out = "".join(f"Job Id: {id}.server.lab\n    job_state = {text}\n\n" for id, text in enumerate(fields, 1))
     program("qstat", out, "qstat: Unknown Job Id 7.server\n", 153)
     assert list(systems.poll({f"{id}.server": "pbs" for id in range(1, 8)}).values()) == [
-        Job("queued", "Not Running: Insufficient ncpus"),
-        Job("running"),
-        *(Job("ended", "", code) for code in (0, 7, -15, None)),
-        Job("ended", "PBS no longer knows it"),
+        BatchJobStatus("queued", "Not Running: Insufficient ncpus"),
+        BatchJobStatus("running"),
+        *(BatchJobStatus("ended", "", code) for code in (0, 7, -15, None)),
+        BatchJobStatus("ended", "PBS no longer knows it"),
     ]
 
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support import covey
 
 from covey import Pilot
+from covey.model.client_messages import PROTOCOL
 from covey.model.errors import InputError
-from covey.model.requests import PROTOCOL
-from covey.runtime.assignments import remote_command
-from covey.sites.pilots import offer_of, read_spec
+from covey.runtime.node_config import remote_command
+from covey.sites.pilot_spec import offer_of, read_spec
 
 SITES = """\
 [sites.gpu]
@@ -98,7 +98,7 @@ def test_a_missing_sbatch_is_named_before_a_run_is_made(monkeypatch):
 
 
 def test_a_pilot_that_speaks_another_protocol_names_both_and_reads_nothing():
-    *words, _, source = remote_command("covey.runtime.pilot", "absent")
+    *words, _, source = remote_command("covey.runtime.pilots.main", "absent")
     done = subprocess.run([*words, "0", source], capture_output=True, text=True)
     assert done.returncode and re.fullmatch(rf"covey: the run speaks protocol 0, .* protocol {PROTOCOL}\n", done.stderr)
 

@@ -8,9 +8,9 @@ import pytest
 from support import covey, is_alive, run_script, status_of, wait_for
 
 from covey.model.errors import InputError, RunError
-from covey.model.pilots import Host, Job
-from covey.runtime import jobs
-from covey.sites import systems
+from covey.model.pilots import BatchJobStatus, Host
+from covey.sites import batch_jobs as jobs
+from covey.sites import batch_system as systems
 from covey.sites.variables import task_changes
 
 GIB = 1 << 30
@@ -112,12 +112,12 @@ def test_one_query_covers_all_jobs_and_only_a_completed_one_is_a_success(program
     squeue = program("squeue", "".join(f"{id}|{row}|\n" for id, row in enumerate(rows, 1)))
     found = systems.poll({str(id): f"slurm:nodes={id}" for id in range(1, 7)})
     assert list(found.values()) == [
-        Job("queued", "Resources"),
-        Job("running"),
-        Job("ended", "COMPLETED", 0),
-        Job("ended", "FAILED", 7),
-        Job("ended", "DEADLINE"),
-        Job("ended", "Slurm no longer knows it"),
+        BatchJobStatus("queued", "Resources"),
+        BatchJobStatus("running"),
+        BatchJobStatus("ended", "COMPLETED", 0),
+        BatchJobStatus("ended", "FAILED", 7),
+        BatchJobStatus("ended", "DEADLINE"),
+        BatchJobStatus("ended", "Slurm no longer knows it"),
     ]
     assert squeue.words.count("--noheader") == 1 and "SQUEUE_PARTITION" not in squeue.env
 
@@ -126,10 +126,10 @@ def test_newer_versions_print_the_code_and_the_signal(program):
     rows = ["PENDING|0:0|JobHeldUser", "RUNNING|0:0|None", "FAILED|3:0|x", "FAILED|0:9|RaisedSignal:9(Killed)"]
     program("squeue", "".join(f"{id}|{row}|\n" for id, row in enumerate(rows, 1)))
     assert list(systems.poll(dict.fromkeys("1234", "slurm")).values()) == [
-        Job("queued", "JobHeldUser"),
-        Job("running"),
-        Job("ended", "FAILED", 3),
-        Job("ended", "FAILED", -9),
+        BatchJobStatus("queued", "JobHeldUser"),
+        BatchJobStatus("running"),
+        BatchJobStatus("ended", "FAILED", 3),
+        BatchJobStatus("ended", "FAILED", -9),
     ]
 
 
@@ -137,13 +137,13 @@ def test_a_failed_query_tells_nothing(program):
     program("squeue", err="slurm_load_jobs error: Unable to contact slurm controller (connect failure)", status=1)
     assert systems.poll({"1": "slurm"}) == {}
     program("squeue", err="slurm_load_jobs error: Invalid job id specified", status=1)
-    assert systems.poll({"1": "slurm"}) == {"1": Job("ended", "Slurm no longer knows it")}
+    assert systems.poll({"1": "slurm"}) == {"1": BatchJobStatus("ended", "Slurm no longer knows it")}
 
 
 def test_a_chains_job_is_cancelled_by_its_other_hosts_only_if_the_root_has_died(program):
     scancel = program("scancel")
     source = """
-        from covey.runtime.agent import Agent, Loop, RunDir
+        from covey.runtime.pilots.host_agent import Agent, Loop, RunDir
         Agent(Loop()).end_if_rootless(RunDir("run"), "7")
     """
     covey("start", "--dir=run")

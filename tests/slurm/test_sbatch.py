@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from support import COVEY, covey, lines, processes_of_test, tasks_of, wait_for
 
-from covey.slurm.errors import SlurmError
-from covey.slurm.options import SBATCH, typed
+from covey.slurm_compat.errors import SlurmError
+from covey.slurm_compat.parsing.options import SBATCH, typed
 
 pytestmark = pytest.mark.usefixtures("workdir")
 

@@ -1,12 +1,12 @@
 import pytest
 
 from covey.store.journal import JournalWriter
-from covey.store.rundir import RunDir, Setup
+from covey.store.run_directory import RunConfig, RunDir
 
 
 @pytest.fixture
 def run(tmp_path):
-    return RunDir.create(tmp_path / "run", Setup())
+    return RunDir.create(tmp_path / "run", RunConfig())
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ import pytest
 from msgspec.structs import astuple
 
 from covey.model.errors import InputError, RunError
-from covey.model.records import Began, Ended, Finished, Output, Requeued, Submitted, Tally
-from covey.model.tasks import Command, Failure, Needs, Tasks, Template
-from covey.store.archive import Archive, read_tally, recall
-from covey.store.outputs import Outputs
-from covey.store.rundir import Presence, RunDir
+from covey.model.journal_records import Began, Ended, Finished, Output, Requeued, RunCounts, Submitted
+from covey.model.task_spec import Command, Failure, Needs, Submission, Template
+from covey.store.run_directory import NodeRecord, RunDir
+from covey.store.run_reader import RunReader, read_tally, recall
+from covey.store.task_output import Outputs
 from covey.system.processes import identify
 
 EXIT = Failure("exit", "exited with status 3", 3, node="n1")
@@ -22,7 +22,7 @@ PRINTED = {(1, 0): b"first", (3, 0): b"first try", (3, 1): b"second try"}
 
 def array(first, count, epoch=0):
     template = Template(Command(((b"sim",), (0,))))
-    return Submitted(first, epoch, [Tasks(template, count, index=(10, 2))])
+    return Submitted(first, epoch, [Submission(template, count, index=(10, 2))])
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def story(journal):
 
 
 def test_rows_tell_each_tasks_state_and_last_attempt(run, story):
-    archive = Archive(run)
+    archive = RunReader(run)
     assert [astuple(row)[:8] for row in archive.rows(1, 100, live=True)] == [
         (1, "sim 10", "done", None, 1, "n1", 10.0, 11.0),
         (2, "sim 12", "done", None, 1, "n1", 11.0, 12.0),
@@ -67,7 +67,7 @@ def test_rows_tell_each_tasks_state_and_last_attempt(run, story):
 
 
 def test_only_a_success_has_a_value(run, story):
-    archive = Archive(run)
+    archive = RunReader(run)
     assert {id: archive.value(id) for id in VALUES} == VALUES
     for id in (4, 5, 6, 8, 9):
         with pytest.raises(RunError, match=f"do not hold the result of task {id}"):
@@ -77,8 +77,8 @@ def test_only_a_success_has_a_value(run, story):
 def test_a_stale_success_is_not_the_result(run, journal):
     journal("root.1", [array(1, 1), Requeued(1, 2, 1, 2, Needs())])
     journal("n1.1", [Finished(1, 0, 1, 1.0, [2.0], [b"stale"])])
-    archive = Archive(run)
-    assert archive.history.tally("stopped") == Tally("stopped", waiting=1)
+    archive = RunReader(run)
+    assert archive.history.tally("stopped") == RunCounts("stopped", waiting=1)
     journal("n2.1", [Finished(1, 1, 2, 1.0, [2.0], [b"fresh"])])
     archive.refresh()
     assert archive.value(1) == b"fresh"
@@ -87,7 +87,7 @@ def test_a_stale_success_is_not_the_result(run, journal):
 def test_attempts_of_a_submission_that_a_power_cut_lost_are_not_those_of_the_next(run, journal):
     journal("n1.1", [Finished(1, 0, 1, 1.0, [2.0], [b"another task's"])])
     journal("root.2", [array(1, 1, epoch=1 << 24)])
-    assert astuple(next(Archive(run).rows(1, 2, live=False)))[2:8] == ("waiting", None, 0, None, None, None)
+    assert astuple(next(RunReader(run).rows(1, 2, live=False)))[2:8] == ("waiting", None, 0, None, None, None)
 
 
 @pytest.mark.parametrize("record", [Ended(3, 4, 0), array(5, 1)])
@@ -96,28 +96,28 @@ def test_a_tail_that_a_later_root_built_on_is_missed(run, journal, record):
     second = journal("root.2", [record])
     os.truncate(first, os.path.getsize(first) - 1)
     with pytest.raises(RunError, match=re.escape(f"{second}: the frame at offset 16 follows tasks")):
-        Archive(run)
+        RunReader(run)
 
 
 def test_rows_of_a_huge_array_come_one_by_one(run, journal):
     journal("root.1", [array(1, 10**10), Ended(5, 10**10, 0, Failure("cancelled"))])
-    archive = Archive(run)
+    archive = RunReader(run)
     assert [row.state for row in islice(archive.rows(1, 10**11, False), 5)] == ["waiting"] * 4 + ["cancelled"]
     assert [row.name for row in archive.rows(10**10, 10**11, False)] == ["sim 20000000008"]
 
 
 def test_the_published_tally_counts_while_its_root_lives_or_if_it_ended_the_run(run, story):
-    replayed = Tally("stopped", waiting=2, done=4, failed=1, cancelled=1)
+    replayed = RunCounts("stopped", waiting=2, done=4, failed=1, cancelled=1)
     assert read_tally(run) == replayed
     me = identify(os.getpid())
-    run.claim("root", 1, Presence(me))
-    run.publish(1, Tally(waiting=8), None)
-    assert read_tally(run) == Tally(waiting=8)
-    run.claim("root", 2, Presence(type(me)(me.host, me.space, me.pid, me.born - 1)))
-    run.publish(2, Tally(waiting=8), None)
+    run.claim("root", 1, NodeRecord(me))
+    run.publish(1, RunCounts(waiting=8), None)
+    assert read_tally(run) == RunCounts(waiting=8)
+    run.claim("root", 2, NodeRecord(type(me)(me.host, me.space, me.pid, me.born - 1)))
+    run.publish(2, RunCounts(waiting=8), None)
     assert read_tally(run) == replayed
-    run.publish(2, Tally("done", done=8), None)
-    assert read_tally(run) == Tally("done", done=8)
+    run.publish(2, RunCounts("done", done=8), None)
+    assert read_tally(run) == RunCounts("done", done=8)
 
 
 def test_a_node_recalls_only_the_claimed_tasks_and_epochs(run, story):
@@ -134,7 +134,7 @@ def test_a_run_in_a_newer_format_is_refused_by_name(run):
 
 def check_no_wrong_result(run):
     """Whatever is read is what happened, or less of it."""
-    archive, outputs = Archive(run), Outputs(run)
+    archive, outputs = RunReader(run), Outputs(run)
     truth = dict.fromkeys(VALUES, "done") | {4: "failed", 5: "cancelled"}
     rows = list(archive.rows(1, 100, live=False))
     assert [row.id for row in rows] in ([], list(range(1, 9)))
@@ -180,7 +180,7 @@ def test_random_flips_are_reported_or_give_no_wrong_result(run, story):
 def test_a_success_that_was_taken_back_stays_so_among_others_in_any_order(run, journal):
     again = Requeued(2, 3, 1, 2, Needs())
     journal("root.1", [array(1, 5), Ended(4, 5, 0), Ended(2, 3, 0), Ended(1, 2, 0), again, Ended(3, 4, 0)])
-    archive = Archive(run)
+    archive = RunReader(run)
     assert [row.state for row in archive.rows(1, 6, live=False)] == ["done", "waiting", "done", "done", "waiting"]
     journal("n1.1", [Began(2, 1, 2, 10.0)])
     archive.refresh()

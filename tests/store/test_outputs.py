@@ -1,9 +1,9 @@
 import pickle
 
-from covey.model.records import Ended, Finished, Output, Submitted, by_id
-from covey.model.tasks import Tasks, Template
-from covey.store.outputs import Outputs
-from covey.store.results import Loader
+from covey.data.loader import Loader
+from covey.model.journal_records import Ended, Finished, Output, Submitted, by_id
+from covey.model.task_spec import Submission, Template
+from covey.store.task_output import Outputs
 
 
 def test_output_is_found_by_task_and_epoch_across_nodes(run, journal):
@@ -31,7 +31,7 @@ def test_a_refresh_adds_only_what_is_new_and_outlives_the_directory(run, journal
 
 
 def test_a_result_is_loaded_by_id(run, journal):
-    journal("root.1", [Submitted(1, 0, [Tasks(Template(), 2)]), Ended(1, 3, 0)])
+    journal("root.1", [Submitted(1, 0, [Submission(Template(), 2)]), Ended(1, 3, 0)])
     journal(
         "n1.1",
         [Finished(1, 0, 1, 1.0, [2.0], [pickle.dumps({"a": 1})])],

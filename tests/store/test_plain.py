@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from covey.store import plain
+from covey.data import plain_encoding as plain
 
 quick = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 atoms = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()

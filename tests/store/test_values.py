@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from covey.data.value_files import ValueWriter, read_stored
 from covey.model.errors import RunError
 from covey.model.limits import INLINE_BYTES
-from covey.store.values import ValueWriter, read_stored
 
 LARGE = [bytes([n]) * (INLINE_BYTES + 1) for n in (1, 2)]
 

@@ -9,26 +9,26 @@ from typing import TYPE_CHECKING
 
 from covey.cli.parsing import split_commas
 from covey.cli.terminal import printable, say
-from covey.formats.abstract import Workflow
+from covey.formats.abstract_workflow import Workflow
 from covey.formats.catalog_files import read_catalogs
-from covey.formats.catalogs import location
+from covey.formats.pegasus_catalogs import location
 from covey.formats.sources import located
 from covey.model.errors import InputError
-from covey.model.tasks import Tasks, Template
+from covey.model.task_spec import Submission, Template
 from covey.model.units import parse_number
 from covey.planner.clustering import parse_clustering
-from covey.planner.places import sites_of
-from covey.planner.plan import Choices, Plan, Site
+from covey.planner.plan_state import Plan, PlannerOptions, Site
 from covey.planner.planning import make_plan
-from covey.store.rundir import Setup
+from covey.planner.site_storage import sites_of
+from covey.store.run_directory import RunConfig
 
 if TYPE_CHECKING:
     from covey.sim.simulation import Cluster
 
 
-def read_choices(workflow: Workflow, args: Namespace, base: Template, sites: list[Site]) -> Choices:
+def read_choices(workflow: Workflow, args: Namespace, base: Template, sites: list[Site]) -> PlannerOptions:
     given = vars(args).get
-    choices = Choices(sites, base, bool(given("force")), selector=args.select or "late")
+    choices = PlannerOptions(sites, base, bool(given("force")), selector=args.select or "late")
     with located("--cluster"):
         choices.clustering = parse_clustering(split_commas(args.cluster or []))
     with located("--replay"):
@@ -50,9 +50,9 @@ def read_choices(workflow: Workflow, args: Namespace, base: Template, sites: lis
     return choices
 
 
-def prepare(plan: Plan) -> list[Tasks]:
+def prepare(plan: Plan) -> list[Submission]:
     """The tasks of a plan that can be run."""
-    from covey.planner.jobs import tasks_of
+    from covey.planner.submissions import tasks_of
 
     if plan.faults:
         raise InputError("\n".join(map(printable, "\n".join(plan.faults).split("\n"))))
@@ -61,18 +61,20 @@ def prepare(plan: Plan) -> list[Tasks]:
     if not plan.pretends:
         plan.catalog.create()
         if any(task.kind == "workflow" for task in plan.workflow.tasks):
-            from covey.planner.inheritance import bequeath
+            from covey.planner.subworkflows import bequeath
 
             bequeath(plan)
     return tasks_of(plan)
 
 
-def plan_to_run(workflow: Workflow, args: Namespace, base: Template, setup: Setup) -> list[Tasks]:
+def plan_to_run(workflow: Workflow, args: Namespace, base: Template, setup: RunConfig) -> list[Submission]:
     gc.freeze()  # A large workflow is millions of objects, none of them garbage.
     return prepare(make_plan(workflow, read_choices(workflow, args, base, sites_of(setup))))
 
 
-def plan_to_simulate(workflow: Workflow, args: Namespace, cluster: "Cluster", duration: float | None) -> list[Tasks]:
+def plan_to_simulate(
+    workflow: Workflow, args: Namespace, cluster: "Cluster", duration: float | None
+) -> list[Submission]:
     for task in workflow.tasks:
         task.runtime = duration if task.runtime is None else task.runtime
     cores: Counter[str] = Counter()

@@ -1,10 +1,10 @@
 """Opening a run's journals."""
 
-from covey.report.chronicle import allow_many_files
-from covey.store.archive import Archive
-from covey.store.rundir import RunDir
+from covey.report.timeline import allow_many_files
+from covey.store.run_directory import RunDir
+from covey.store.run_reader import RunReader
 
 
-def open_archive(run: RunDir) -> Archive:
+def open_archive(run: RunDir) -> RunReader:
     allow_many_files()
-    return Archive(run, proving=False)
+    return RunReader(run, proving=False)

@@ -11,31 +11,31 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from covey.cli.exchanges import ask, next_serial
-from covey.cli.ids import show_span
+from covey.cli.args.ids import show_span
 from covey.cli.plans import prepare
+from covey.cli.requests import ask, next_serial
 from covey.cli.terminal import say
 from covey.client.connection import Connection
-from covey.client.contexts import nesting_level, take_context
-from covey.executors.files.faults import Fault
-from covey.executors.files.folders import Folder
-from covey.executors.files.staging import remove
+from covey.client.environment import nesting_level, take_context
+from covey.files.catalog import Catalog, CatalogRecord, subworkflow_key
+from covey.files.errors import StagingError
+from covey.files.staging import remove
+from covey.files.workdir import WorkDir
 from covey.formats.catalog_files import named_catalogs, read_catalogs
-from covey.formats.catalogs import Catalogs, Replica
-from covey.formats.files import read_file
+from covey.formats.detect import read_file
+from covey.formats.pegasus_catalogs import Catalogs, ReplicaEntry
 from covey.model import limits
+from covey.model.client_messages import Accepted, Answer, DefineContext, Submit, Wait
 from covey.model.errors import InputError, RunError
-from covey.model.messages import KILL, LEND, Mark
-from covey.model.requests import Accepted, Answer, Define, Submit, Wait
-from covey.model.tasks import Span
+from covey.model.task_spec import Span
+from covey.model.tree_messages import KILL, LEND, Mark
+from covey.planner.file_locations import FileLocations
 from covey.planner.identities import Identities
-from covey.planner.inheritance import Bequest, inherit
-from covey.planner.plan import Plan
+from covey.planner.plan_state import Plan
 from covey.planner.planning import make_plan
-from covey.planner.replicas import Replicas
 from covey.planner.staging import origin_of
-from covey.store.catalog import Catalog, Record, subworkflow_key
-from covey.store.rundir import RunDir
+from covey.planner.subworkflows import SubworkflowConfig, inherit
+from covey.store.run_directory import RunDir
 from covey.store.subworkflows import note_plan, plans
 
 
@@ -43,7 +43,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _perform(*sys.argv[1:])
-    except (InputError, RunError, Fault, OSError) as error:
+    except (InputError, RunError, StagingError, OSError) as error:
         say(f"covey: {error}")
         sys.exit(1)
     except KeyboardInterrupt:
@@ -66,8 +66,8 @@ def _perform(home: str, key: str, *arguments: str) -> None:
         bequest.choices.base = replace(bequest.choices.base, context=context.key, level=nesting_level(), when=None)
         plan = _plan(bequest, folder, list(arguments))
         tasks = prepare(plan)
-        plan.catalog.put(plan.setting.latest, Record(plan.time))
-        accepted = ask(connection, Define(context), Submit(tasks))
+        plan.catalog.put(plan.setting.latest, CatalogRecord(plan.time))
+        accepted = ask(connection, DefineContext(context), Submit(tasks))
         assert isinstance(accepted, Accepted)
         span = accepted.first, accepted.first + sum(each.count for each in tasks)
         note_plan(run, owner, span)
@@ -86,7 +86,7 @@ def _await(connection: Connection, spans: list[Span]) -> bool:
     return isinstance(answer, Answer) and answer.succeeded
 
 
-def _plan(bequest: Bequest, folder: str, arguments: list[str]) -> Plan:
+def _plan(bequest: SubworkflowConfig, folder: str, arguments: list[str]) -> Plan:
     """Of `pegasus-plan`'s arguments, those count that name catalogs, and `--force`."""
     task, choices = bequest.task, bequest.choices
     workflow = read_file(bequest.original or os.path.join(folder, task.program), choices.base, whole=True)
@@ -101,20 +101,20 @@ def _plan(bequest: Bequest, folder: str, arguments: list[str]) -> Plan:
         path = os.path.join(folder, name)
         if os.path.exists(path):
             places = [path, *[f"sftp://{os.uname().nodename}{path}"] * bequest.private]
-            workflow.catalogs.replicas[name] = [Replica("local", place) for place in places]
+            workflow.catalogs.replicas[name] = [ReplicaEntry("local", place) for place in places]
     choices.catalogs, choices.force = Catalogs(), choices.force or "--force" in arguments or "-f" in arguments
     return make_plan(workflow, choices)
 
 
 def _conclude(plan: Plan, outer: str, key: str) -> None:
     """Hand the outputs up, and tell the outer plan of the inputs that it does not know."""
-    identities, folder = Identities(plan), Folder(plan.setting, os.environb)
+    identities, folder = Identities(plan), WorkDir(plan.setting, os.environb)
     for name in plan.choices.kept & plan.graph.producers.keys():
         file = origin_of(plan, identities, name)
         if copy := folder.origin(file).outputs.get(file.name):
             folder.send(file.name, copy, os.path.join(outer, name))
             remove(file, folder)
-    replicas, inputs = Replicas(plan, identities), {}
+    replicas, inputs = FileLocations(plan, identities), {}
     for name in plan.graph.external:
         for source in replicas.sources(name)[:1]:
             path = os.fsencode(source.location)
@@ -123,4 +123,4 @@ def _conclude(plan: Plan, outer: str, key: str) -> None:
     for position, task in enumerate(plan.workflow.tasks):
         if task.kind == "workflow" and (inner := plan.catalog.get(subworkflow_key(identities.key(position)))):
             inputs |= inner.inputs
-    plan.catalog.put(subworkflow_key(key), Record(inputs=inputs))
+    plan.catalog.put(subworkflow_key(key), CatalogRecord(inputs=inputs))

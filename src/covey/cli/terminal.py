@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 
-from covey.model.text import printable, show_count
+from covey.model.display_text import printable, show_count
 
 __all__ = ["emit", "is_terminal", "printable", "say", "show_count", "show_path"]
 

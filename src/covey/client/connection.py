@@ -10,9 +10,9 @@ from time import monotonic
 import msgspec
 
 from covey.model import limits
+from covey.model.client_messages import Closed, Reply, Request
 from covey.model.errors import InputError, RunError
-from covey.model.requests import Closed, Reply, Request
-from covey.store.rundir import VERSIONS, RunDir
+from covey.store.run_directory import VERSIONS, RunDir
 from covey.system.channel import frame, split_frames
 from covey.system.peers import peer_of
 from covey.system.processes import python_command
@@ -39,7 +39,7 @@ class Connection:
         if root := run.live_root()[1]:
             raise RunError(f"{run.path} is being run by process {root.process.pid} on {root.process.host}")
         ours, theirs = socket.socketpair()
-        words = python_command("covey.runtime.root", "-u")
+        words = python_command("covey.runtime.root.main", "-u")
         words += [run.path, str(os.getpid() if attached else 0), *flags]
         actions = [
             (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
@@ -61,7 +61,7 @@ class Connection:
         if root.versions != VERSIONS:
             raise RunError(f"{run.path} runs with {root.versions}, and this is {VERSIONS}")
         if not root.process.is_near:
-            from covey.client.letters import open_line
+            from covey.client.file_tunnel import open_line
 
             return cls(run, open_line(run, incarnation), None, attached=False)
         line = socket.socket(socket.AF_UNIX)

@@ -9,24 +9,26 @@ from types import TracebackType
 from typing import Any
 
 from covey.client.connection import Connection
+from covey.client.executor import OptionsExecutor
 from covey.client.futures import TaskFuture
+from covey.client.run_config import make_setup, read_offer
 from covey.client.session import Session
-from covey.client.setups import make_setup, read_offer
-from covey.client.views import View
+from covey.model.client_messages import AddPilot, CancelPilots, Wait
 from covey.model.errors import InputError
-from covey.model.messages import KILL, Mark
-from covey.model.ranges import merge_spans
-from covey.model.requests import AddPilot, CancelPilots, Wait
-from covey.model.tasks import Template
+from covey.model.id_ranges import merge_spans
+from covey.model.task_spec import Template
+from covey.model.tree_messages import KILL, Mark
 from covey.model.units import parse_count
-from covey.sites.pilots import Pilot
-from covey.store.rundir import RunDir, Setup
+from covey.sites.pilot_spec import Pilot
+from covey.store.run_directory import RunConfig, RunDir
+from covey.stored import stored_name
 
 _sessions: set[Session] = set()
 os.register_at_fork(after_in_child=lambda: list(map(Session.disown, _sessions)))
 
 
-class Ensemble(View):
+@stored_name
+class Ensemble(OptionsExecutor):
     """A `concurrent.futures.Executor` over this machine, or over `pilots`.
 
     `max_workers` is the number of cores to use here. `dir` keeps the run; without it, one that succeeds leaves no
@@ -145,6 +147,7 @@ class Ensemble(View):
         return show_html(self._submitter.session)
 
 
+@stored_name
 def connect(dir: str | os.PathLike[str] | None = None) -> Ensemble:
     """An Ensemble on a live run: by default the one that this is a task of, or else the newest under `.covey`.
 
@@ -155,7 +158,7 @@ def connect(dir: str | os.PathLike[str] | None = None) -> Ensemble:
     return ensemble
 
 
-def _create(dir: str | os.PathLike[str] | None, setup: Setup) -> RunDir:
+def _create(dir: str | os.PathLike[str] | None, setup: RunConfig) -> RunDir:
     try:
         return RunDir.create(dir, setup)
     except InputError:

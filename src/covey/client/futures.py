@@ -7,10 +7,10 @@ from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, 
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from covey.client.bundles import Bundle, Failed
+from covey.client.submissions import Failed, PendingSubmission
 from covey.model.errors import RunError
-from covey.model.messages import WITHDRAW, Mark
-from covey.model.tasks import Template
+from covey.model.task_spec import Template
+from covey.model.tree_messages import WITHDRAW, Mark
 
 if TYPE_CHECKING:
     from covey.client.session import Session
@@ -31,7 +31,7 @@ class TaskFuture(Future[T]):
     _value: bytes | None = None  # the result as journalled, for the tasks that depend on it
     _awake = False
 
-    def __init__(self, bundle: "FutureBundle", offset: int) -> None:
+    def __init__(self, bundle: "FutureSubmission", offset: int) -> None:
         self._bundle, self._offset = bundle, offset
 
     def __getattr__(self, name: str) -> Any:
@@ -105,7 +105,7 @@ class TaskFuture(Future[T]):
             return self._invoke_callbacks if self._done_callbacks else None
 
 
-class FutureBundle(Bundle):
+class FutureSubmission(PendingSubmission):
     __slots__ = ("futures",)
 
     def __init__(self, session: "Session", template: Template) -> None:

@@ -11,10 +11,10 @@ from html import escape
 from types import FrameType
 
 from covey.client.session import Session
+from covey.model.client_messages import Wait
+from covey.model.display_text import show_count
 from covey.model.errors import RunError
-from covey.model.requests import Wait
-from covey.model.text import show_count
-from covey.store.archive import read_tally
+from covey.store.run_reader import read_tally
 
 _PATIENCE = 10.0  # seconds, after which an interrupt is let through, since the root may never read what is being sent
 

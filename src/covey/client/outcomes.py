@@ -8,12 +8,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from covey.client.bundles import Failed
+from covey.client.submissions import Failed
+from covey.data.loader import Loader
 from covey.model.errors import TaskFailed
-from covey.model.messages import Printed
-from covey.model.ranges import RangeMap
-from covey.model.tasks import Failure
-from covey.store.results import Loader
+from covey.model.id_ranges import RangeMap
+from covey.model.task_spec import Failure
+from covey.model.tree_messages import Printed
 
 _ORIGINS = 10_000  # that are remembered
 
@@ -58,7 +58,7 @@ def _without_carets(error: BaseException) -> BaseException:
     return BaseException.with_traceback(error, rebuilt)
 
 
-class Origins:
+class RootCauses:
     """With what each failure began, so that the end of a pipeline can tell."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class Origins:
         return replace(failure, detail=f"{failure.detail}{began} ({root.cause}): {root.detail}", stderr=root.stderr)
 
 
-class Echo:
+class OutputPrinter:
     """Shows what functions print, a line at a time, so that the lines of different tasks do not mix."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from covey.client.futures import TaskFuture
-from covey.executors import calls
+from covey.executors import task_context as calls
 
 ATOMS = frozenset({int, float, str, bytes, bool, complex, type(None)})
 _STABLE: tuple[Any, ...] = (types.ModuleType, types.FunctionType, type, *ATOMS)

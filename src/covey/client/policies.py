@@ -10,12 +10,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from covey.client.pickling import pickle_value
-from covey.core.router import pulls
+from covey.core.policy.routing import pulls
 from covey.model.errors import InputError
-from covey.model.records import Choice
+from covey.model.journal_records import PolicySpec
 from covey.policies import Learned
 from covey.policies.names import BUILT_IN, Kind, is_default, resolve
-from covey.store.rundir import RunDir, Setup
+from covey.store.run_directory import RunConfig, RunDir
 from covey.system.processes import PYTHON
 
 LEVELS = 4
@@ -46,12 +46,12 @@ def find_history(orders: list[Any]) -> str:
     return ""
 
 
-def with_policies(setup: Setup, routing: object, order: object) -> Setup:
+def with_policies(setup: RunConfig, routing: object, order: object) -> RunConfig:
     return replace(setup, routing=_choose("routing", routing), order=_choose("order", order))
 
 
-def _choose(kind: Kind, given: object) -> Choice | None:
-    if given is None or isinstance(given, Choice):
+def _choose(kind: Kind, given: object) -> PolicySpec | None:
+    if given is None or isinstance(given, PolicySpec):
         return given
     if not (policies := resolve_levels(kind, given)):
         return None
@@ -63,7 +63,7 @@ def _choose(kind: Kind, given: object) -> Choice | None:
         path = tuple(os.fsencode(os.path.abspath(entry)) for entry in sys.path)
     levels = given if isinstance(given, list | tuple) else [given]
     names = [each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__) for each in levels]
-    choice = Choice(" / ".join(names), code)
+    choice = PolicySpec(" / ".join(names), code)
     if not all(isinstance(each, str) and each in BUILT_IN[kind] for each in levels):
         choice = replace(choice, path=path, python=PYTHON)
     if kind == "order":

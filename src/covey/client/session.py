@@ -13,18 +13,18 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from covey.client.bundles import Bundle, Failed
 from covey.client.connection import Connection
-from covey.client.futures import FutureBundle, TaskFuture
-from covey.client.outcomes import Echo, Origins, load_all, outcome_of
+from covey.client.futures import FutureSubmission, TaskFuture
+from covey.client.outcomes import OutputPrinter, RootCauses, load_all, outcome_of
+from covey.client.submissions import Failed, PendingSubmission
+from covey.data.loader import Loader
+from covey.model import client_messages as r
 from covey.model import limits
-from covey.model import requests as r
 from covey.model.errors import InputError, RunError
-from covey.model.messages import WITHDRAW, Mark, Printed
-from covey.model.ranges import RangeMap, merge_spans
-from covey.model.records import by_id
-from covey.model.tasks import Tasks, Template
-from covey.store.results import Loader
+from covey.model.id_ranges import RangeMap, merge_spans
+from covey.model.journal_records import by_id
+from covey.model.task_spec import Submission, Template
+from covey.model.tree_messages import WITHDRAW, Mark, Printed
 
 TASK_BYTES = 48
 """What a task weighs in the backlog besides its arguments."""
@@ -42,22 +42,22 @@ class Session:
         self._pid = os.getpid()
         self._changed = threading.Condition(self.lock)
 
-        self.open: Bundle | None = None  # the last in the outbox, if tasks may join it
-        self._bundles: list[Bundle] = []
+        self.open: PendingSubmission | None = None  # the last in the outbox, if tasks may join it
+        self._bundles: list[PendingSubmission] = []
         self._piled = self._backlog = 0
         self._submitted = 0  # without the last bundle in the outbox
-        self._unanswered: deque[list[Bundle]] = deque()
+        self._unanswered: deque[list[PendingSubmission]] = deque()
         self._seen = self._seen_bytes = 0
 
-        self._live: RangeMap[Bundle] = RangeMap()
-        self._watched: dict[int, FutureBundle] = {}
+        self._live: RangeMap[PendingSubmission] = RangeMap()
+        self._watched: dict[int, FutureSubmission] = {}
         self._answers: dict[int, r.Answer | r.Refused] = {}
         self._serials = 0
-        self._abandoned: deque[tuple[list[Bundle], int]] = deque()
+        self._abandoned: deque[tuple[list[PendingSubmission], int]] = deque()
         self._refusal: Callable[[], Exception] | None = None  # why nothing more can be submitted
         self._closing = self._close_sent = self._ended = False
 
-        self._echo, self._origins = Echo(), Origins()
+        self._echo, self._origins = OutputPrinter(), RootCauses()
         self._reader = threading.Thread(target=self._read, name="covey", daemon=True)
         self._reader.start()
 
@@ -70,7 +70,7 @@ class Session:
         if self._refusal:
             raise self._refusal()
 
-    def add(self, bundle: Bundle) -> None:
+    def add(self, bundle: PendingSubmission) -> None:
         self._seal()
         bundle.number = self._submitted + 1
         self._bundles.append(bundle)
@@ -104,7 +104,7 @@ class Session:
                 self._seal()
                 bundles, self._bundles, self._piled = self._bundles, [], 0
                 self._unanswered.append(bundles)
-                tasks = [Tasks(g.template, g.count, g.args or None, g.index, g.after, g.inputs) for g in bundles]
+                tasks = [Submission(g.template, g.count, g.args or None, g.index, g.after, g.inputs) for g in bundles]
                 requests.append(r.Submit(tasks))
                 for bundle in bundles:
                     bundle.args, bundle.inputs = [], ()
@@ -154,7 +154,7 @@ class Session:
         with self.lock:
             if bundle := self._watched.get(id):
                 return bundle.futures[0]  # type: ignore[no-any-return]
-            bundle = self._watched[id] = FutureBundle(self, Template())
+            bundle = self._watched[id] = FutureSubmission(self, Template())
             bundle.first, bundle.count = id, 1
             bundle.futures.append(future := TaskFuture[Any](bundle, 0))
         try:
@@ -172,7 +172,7 @@ class Session:
 
     # Ending. The first two are also called by the garbage collector, in the middle of anything.
 
-    def abandon(self, bundles: list[Bundle], mark: int) -> None:
+    def abandon(self, bundles: list[PendingSubmission], mark: int) -> None:
         """Cancel those of their tasks that have not started."""
         if bundles:
             self._abandoned.append((bundles, mark))
@@ -311,7 +311,7 @@ class Session:
             part = slice(low - first, high - first)
             bundle.ended(low - bundle.first, outcomes[part], values[part])
 
-    def _take(self, first: int, end: int) -> list[tuple[int, int, Bundle]]:
+    def _take(self, first: int, end: int) -> list[tuple[int, int, PendingSubmission]]:
         spans = self._live.take(first, end)
         for low, high, bundle in spans:
             self._backlog -= bundle.weight * (high - low)

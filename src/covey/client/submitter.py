@@ -5,20 +5,20 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from covey.client.bundles import Bundle
-from covey.client.contexts import Surroundings, code_edition, nesting_level, search_path, take_context
-from covey.client.futures import FutureBundle, TaskFuture
+from covey.client.environment import EnvironmentTracker, code_edition, nesting_level, search_path, take_context
+from covey.client.futures import FutureSubmission, TaskFuture
+from covey.client.map_results import MapResults, MapSubmission
 from covey.client.pickling import ATOMS, Pickled, pickle_call
 from covey.client.session import TASK_BYTES, Session
-from covey.client.streams import Stream, StreamBundle
-from covey.executors.calls import current, template_of
+from covey.client.submissions import PendingSubmission
+from covey.data.value_files import ValueWriter
+from covey.executors.task_context import current, template_of
 from covey.model import limits
-from covey.model.messages import LEND, Mark
+from covey.model.client_messages import DefineContext
+from covey.model.id_ranges import merge_spans
 from covey.model.nodes import ROOT
-from covey.model.ranges import merge_spans
-from covey.model.requests import Define
-from covey.model.tasks import Function, Template
-from covey.store.values import ValueWriter
+from covey.model.task_spec import Function, Template
+from covey.model.tree_messages import LEND, Mark
 
 Futures = Sequence[TaskFuture[Any]]
 _FUNCTIONS = 256  # whose pickles are kept
@@ -32,7 +32,7 @@ class Submitter:
         self._functions: dict[int, tuple[Pickled, Function]] = {}
         self._last: Function | None = None
         self._nested = os.environ.get("COVEY_DIR") == session.run.path
-        self._surroundings: Surroundings | None = None
+        self._surroundings: EnvironmentTracker | None = None
         self._lender = 0
 
     def base(self) -> Template:
@@ -43,9 +43,9 @@ class Submitter:
             with self.session.lock:
                 edition = None if self.session.owner else code_edition()  # An owner's workers are all new.
                 context = take_context(search_path(), self._initializer, edition)
-                self.session.send(Define(context))
+                self.session.send(DefineContext(context))
                 base = Template(context=context.key, collect=True, level=nesting_level() if self._nested else 0)
-                self._surroundings = Surroundings(base, context.path)
+                self._surroundings = EnvironmentTracker(base, context.path)
         return self._surroundings.refresh()
 
     def _lend(self) -> None:
@@ -58,7 +58,7 @@ class Submitter:
             if task:  # In its own context, they share its warm workers.
                 own = template_of(task)
                 base = Template(context=own.context, collect=True, level=own.level + 1, env=own.env, cwd=own.cwd)
-                self._surroundings = Surroundings(base, ())
+                self._surroundings = EnvironmentTracker(base, ())
 
     def work(self, function: Callable[..., Any]) -> Function:
         """The same object for as long as the function is the same, so that its tasks form one block."""
@@ -92,8 +92,8 @@ class Submitter:
         with session.lock:
             session.admit()
             bundle = session.open
-            if inputs or type(bundle) is not FutureBundle or bundle.template is not template:
-                bundle = FutureBundle(session, template)
+            if inputs or type(bundle) is not FutureSubmission or bundle.template is not template:
+                bundle = FutureSubmission(session, template)
                 self._begin(bundle, inputs, after)
             future: TaskFuture[Any] = TaskFuture(bundle, len(bundle.args))
             bundle.futures.append(future)
@@ -101,29 +101,31 @@ class Submitter:
             session.grown(TASK_BYTES + len(data))
         return future
 
-    def extend(self, stream: Stream, template: Template, args: list[bytes], inputs: Futures, after: Futures) -> None:
+    def extend(
+        self, stream: MapResults, template: Template, args: list[bytes], inputs: Futures, after: Futures
+    ) -> None:
         session = self.session
         with session.lock:
             session.admit()
             bundle = session.open
-            if inputs or type(bundle) is not StreamBundle or bundle.stream is not stream:
-                bundle = StreamBundle(stream, template)
+            if inputs or type(bundle) is not MapSubmission or bundle.stream is not stream:
+                bundle = MapSubmission(stream, template)
                 self._begin(bundle, inputs, after)
             bundle.args += args
             stream.size += len(args)
             session.grown(TASK_BYTES * len(args) + sum(map(len, args)))
 
-    def extend_by_range(self, stream: Stream, template: Template, indices: range, after: Futures) -> None:
+    def extend_by_range(self, stream: MapResults, template: Template, indices: range, after: Futures) -> None:
         """As one block, which costs the same whatever its length."""
         with self.session.lock:
             self.session.admit()
-            bundle = StreamBundle(stream, template)
+            bundle = MapSubmission(stream, template)
             bundle.index, bundle.count = (indices.start, indices.step), len(indices)
             self._begin(bundle, (), after)
             stream.size += len(indices)
             self.session.grown(TASK_BYTES)
 
-    def _begin(self, bundle: Bundle, inputs: Futures, after: Futures) -> None:
+    def _begin(self, bundle: PendingSubmission, inputs: Futures, after: Futures) -> None:
         name = self.session.reference
         if inputs:
             bundle.inputs = tuple([(name(f), f._value if f._exception is None else None) for f in inputs])

@@ -9,20 +9,20 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from covey.model.calls import Call, Position
-from covey.model.messages import Claim, Packet
+from covey.model.client_messages import Reply, Request
+from covey.model.dataspace_calls import CallPosition, DataspaceCall
+from covey.model.journal_records import Finished, PilotStateChanged, Record, RunCounts, Usage
 from covey.model.nodes import Node
-from covey.model.pilots import Job
-from covey.model.records import Finished, Piloted, Record, Tally, Usage
-from covey.model.requests import Reply, Request
-from covey.model.tasks import Block, Context, Data, Failure
+from covey.model.pilots import BatchJobStatus
+from covey.model.task_spec import Block, Context, Data, Failure
+from covey.model.tree_messages import Claim, Packet
 
 
 class Event(Struct, gc=False, tag=True, array_like=True):
     pass
 
 
-class Drained(Event):
+class TurnEnded(Event):
     """Nothing more is waiting: decide, and send."""
 
 
@@ -53,13 +53,13 @@ class Interrupted(Event):
     reason: str
 
 
-class Obstructed(Event):
+class ResultStoreFailed(Event):
     """A worker could not store a result, so the run must stop."""
 
     reason: str
 
 
-class Ran(Event):
+class BatchProgressed(Event):
     """The next `len(ends)` tasks of a slot have ended, the last of them with `failure` if there is one.
 
     `then` tells of the task after those: it is "running", it is "starting" in a worker that is not ready yet,
@@ -75,39 +75,39 @@ class Ran(Event):
     usage: list[Usage | None] | None = None
 
 
-class Wrote(Event):
+class OutputWritten(Event):
     slot: int
     id: int
     stream: int
     data: bytes
 
 
-class Sampled(Event):
+class UsageSampled(Event):
     slot: int
     memory: int
     progressed: bool
 
 
-class Calling(Event):
+class DataspaceCalled(Event):
     """A copy calls its group's dataspace."""
 
     id: int
-    call: Call
+    call: DataspaceCall
 
 
-class Invited(Event):
+class TicketsChanged(Event):
     """Whether the run now has any ticket."""
 
     invites: bool
 
 
-class Arrived(Event):
+class NodeJoined(Event):
     """A volunteer has joined, and its launcher is about to say hello."""
 
     node: Node
 
 
-class Departed(Event):
+class NodeLeft(Event):
     name: str
 
 
@@ -115,11 +115,11 @@ class CutOff(Event):
     """The parent is silent, and the root misses this launcher. What waits here may soon be given to other nodes."""
 
 
-class Exhausted(Event):
+class StepLimitReached(Event):
     """The allocation can start no more MPI tasks, so it is as good as over."""
 
 
-class Recalled(Event):
+class AttemptsRead(Event):
     audit: int
     records: list[Finished]
 
@@ -131,7 +131,7 @@ class PilotSubmitted(Event):
 
 
 class PilotsPolled(Event):
-    jobs: dict[str, Job]  # by pilot, as far as the query has succeeded
+    jobs: dict[str, BatchJobStatus]  # by pilot, as far as the query has succeeded
 
 
 class Action(Struct, gc=False, tag=True, array_like=True):
@@ -150,22 +150,22 @@ class SendDown(Action):
     packet: Packet
 
 
-class Tell(Action):
+class SendReplies(Action):
     client: int
     replies: list[Reply]
 
 
-class Spawn(Action):
+class SpawnChild(Action):
     """Start a new incarnation of this child."""
 
     name: str
 
 
-class Seek(Action):
+class FindParent(Action):
     """The parent is silent. Look whether it has moved."""
 
 
-class Booking(Data):
+class ResourceLease(Data):
     """Cores and GPUs by their number on the node, rank after rank."""
 
     cores: tuple[int, ...]
@@ -174,64 +174,64 @@ class Booking(Data):
     memory: int
 
 
-class Start(Action):
+class StartBatch(Action):
     """Run these tasks one after the other. Stop at the first failure, and early if one is slow."""
 
     slot: int
     blocks: list[Block]
-    booking: Booking
+    booking: ResourceLease
     context: Context
 
 
-class Kill(Action):
-    """End the slot's one task. Answered by Ran, once all its processes have gone."""
+class KillTask(Action):
+    """End the slot's one task. Answered by BatchProgressed, once all its processes have gone."""
 
     slot: int
 
 
-class Warn(Action):
+class SendSignal(Action):
     """Send the slot's one task this signal, or if it is negative its process group."""
 
     slot: int
     signal: int
 
 
-class Respond(Action):
+class AnswerDataspaceCall(Action):
     """Answer the oldest open call of this copy."""
 
     id: int
-    position: Position
+    position: CallPosition
     value: bytes | None
 
 
 class ReadTickets(Action):
-    """Answered by Invited."""
+    """Answered by TicketsChanged."""
 
 
 class SubmitPilot(Action):
-    pilot: Piloted
+    pilot: PilotStateChanged
     again: bool = False  # an earlier root may have got as far as submitting it
 
 
 class CancelPilot(Action):
-    pilot: Piloted
+    pilot: PilotStateChanged
 
 
 class PollPilots(Action):
-    pilots: list[Piloted]
+    pilots: list[PilotStateChanged]
 
 
-class Recall(Action):
+class ReadAttempts(Action):
     """Find these tasks in the journals of this node."""
 
     audit: int
     claims: list[Claim]
 
 
-class Publish(Action):
-    tally: Tally
+class WriteStatus(Action):
+    tally: RunCounts
     nodes: list[Node] | None  # None: as before
-    pilots: list[Piloted] | None = None
+    pilots: list[PilotStateChanged] | None = None
 
 
 class Exit(Action):

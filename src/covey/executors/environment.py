@@ -5,11 +5,11 @@ from typing import TypeVar
 
 import msgspec
 
-from covey.core.events import Booking, Start
-from covey.core.holds import member_of
+from covey.core.events import ResourceLease, StartBatch
+from covey.core.launcher.gang_reservations import member_of
 from covey.model.nodes import MASKS, Hardware
 from covey.model.pilots import Allocation
-from covey.model.tasks import Data, Member
+from covey.model.task_spec import Data, GangMember
 
 Env = dict[bytes, bytes]
 E = TypeVar("E", bound=MutableMapping[bytes, bytes])
@@ -29,7 +29,7 @@ _READ_AT_START = (
 )
 
 
-class Place(Data, tag=True):
+class NodeEnvironment(Data, tag=True):
     """Where a launcher's tasks run."""
 
     dir: bytes
@@ -40,7 +40,7 @@ class Place(Data, tag=True):
     changes: tuple[tuple[bytes, bytes | None], ...] = ()  # to every submitter's environment
     shared: bool = True  # false if `dir` is a scratch folder that stands in for the run directory
 
-    def team_of(self, order: Start) -> tuple[Member, ...]:
+    def team_of(self, order: StartBatch) -> tuple[GangMember, ...]:
         block = order.blocks[0]
         if block.team:
             return block.team.members
@@ -59,7 +59,7 @@ def gpu_mask(hardware: Hardware, gpus: tuple[int, ...]) -> Env:
     return {MASKS[hardware.vendor].encode(): mask or (_NO_INTEL_GPU if hardware.vendor == "intel" else b"")}
 
 
-def task_environment(order: Start, place: Place, own: Env) -> Env:
+def task_environment(order: StartBatch, place: NodeEnvironment, own: Env) -> Env:
     """The submitter's, then the allocation's, the booking's and covey's `own`. The task's `env` goes over it."""
     env = overlay(order.context.env.copy(), place.changes)
     booking, hardware, team = order.booking, place.hardware, order.blocks[0].team
@@ -86,7 +86,7 @@ def overlay(env: E, changes: Iterable[tuple[bytes, bytes | None]]) -> E:
     return env
 
 
-def cpus_of(hardware: Hardware, booking: Booking) -> tuple[int, ...]:
+def cpus_of(hardware: Hardware, booking: ResourceLease) -> tuple[int, ...]:
     return tuple([hardware.cpus[core] for core in booking.cores]) if hardware.cpus else ()
 
 

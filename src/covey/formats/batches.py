@@ -2,14 +2,14 @@
 
 from covey.model import limits
 from covey.model.errors import InputError
-from covey.model.tasks import Tasks, Template
+from covey.model.task_spec import Submission, Template
 
 BATCH = 10_000
 
 
-def batches(template: Template, args: list[bytes], after: tuple[tuple[int, int], ...] = ()) -> list[Tasks]:
+def batches(template: Template, args: list[bytes], after: tuple[tuple[int, int], ...] = ()) -> list[Submission]:
     parts = (args[start : start + BATCH] for start in range(0, len(args), BATCH))
-    return [Tasks(template, len(part), part, after=after) for part in parts]
+    return [Submission(template, len(part), part, after=after) for part in parts]
 
 
 def too_many(where: str) -> InputError:

@@ -3,7 +3,7 @@
 import os
 import re
 
-from covey.formats.catalogs import Catalogs, location, profile_key
+from covey.formats.pegasus_catalogs import Catalogs, location, profile_key
 from covey.formats.sources import read_text
 from covey.model import limits
 
@@ -16,8 +16,8 @@ _PROFILE = re.compile(
 
 
 def read_catalog_file(path: str) -> Catalogs:
-    from covey.formats.outlines import load_json, load_yaml
     from covey.formats.pegasus import read_catalog
+    from covey.formats.yaml_fast import load_json, load_yaml
 
     text = read_text(path, limits.FILE_BYTES)
     return read_catalog((load_json if path.endswith(".json") else load_yaml)(text, path), path)

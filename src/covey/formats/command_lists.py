@@ -9,13 +9,13 @@ from covey.formats.batches import batches, too_many
 from covey.model import limits
 from covey.model.commands import pack_values, shell_words
 from covey.model.errors import InputError
-from covey.model.tasks import Command, Tasks, Template
+from covey.model.task_spec import Command, Submission, Template
 
 # Blanks after a backslash that stands alone cannot be seen in an editor, and nobody means them.
 _CONTINUED = re.compile(r"(?<!\\)(?:\\\\)*\\$|[ \t]\\[ \t]+$")
 
 
-def read_commands(text: str, name: str, base: Template) -> list[Tasks]:
+def read_commands(text: str, name: str, base: Template) -> list[Submission]:
     args: list[bytes] = []
     for number, command in _commands(text, name):
         line = command.encode()

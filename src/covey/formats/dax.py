@@ -5,17 +5,17 @@ from pyexpat import ErrorString, ExpatError, ParserCreate
 from shlex import quote
 from typing import Any, NoReturn
 
-from covey.formats.abstract import Task, Workflow, amount
-from covey.formats.catalogs import (
+from covey.formats.abstract_workflow import Workflow, WorkflowTask, amount
+from covey.formats.pegasus_catalogs import (
     Installation,
     Profiles,
-    Replica,
+    ReplicaEntry,
     Transformation,
     location,
     profile_key,
     program_name,
 )
-from covey.formats.uses import add_use, job_label, take_runtime
+from covey.formats.pegasus_common import add_use, job_label, take_runtime
 from covey.model import limits
 from covey.model.errors import InputError
 
@@ -38,7 +38,7 @@ class _Reader:
         self._edges: list[tuple[str, str, int]] = []
         self._words: list[str] = []
         self._name = self._key = ""  # of the open file or child, and of the open profile or metadata
-        self._task: Task
+        self._task: WorkflowTask
         self._transformation = Transformation()
         self._installed = True
         self._checksum = ""
@@ -144,7 +144,7 @@ class _Reader:
         if len(self._open) == 2:
             id = attributes["id"]
             name = attributes["name"] if tag == "job" else get("name") or attributes["file"]
-            task = Task(id, job_label(name, id), name, self._parser.CurrentLineNumber, [], [], [], cache=True)
+            task = WorkflowTask(id, job_label(name, id), name, self._parser.CurrentLineNumber, [], [], [], cache=True)
             if tag == "job":
                 task.program = program_name(get("namespace"), name, get("version"))
             else:
@@ -177,7 +177,7 @@ class _Reader:
         if tag == "file":
             self._name = attributes.get("file") or attributes["name"]
         elif tag == "pfn":
-            replica = Replica(attributes.get("site", "local"), location(attributes["url"], self._workflow.file))
+            replica = ReplicaEntry(attributes.get("site", "local"), location(attributes["url"], self._workflow.file))
             self._catalogs.replicas.setdefault(self._name, []).append(replica)
 
     def _in_executable(self, tag: str, attributes: _Attributes) -> None:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from covey.formats.abstract import Task, Workflow, amount
-from covey.formats.catalogs import (
+from covey.formats.abstract_workflow import Workflow, WorkflowTask, amount
+from covey.formats.pegasus_catalogs import (
     Catalogs,
     Installation,
     Profiles,
-    Replica,
+    ReplicaEntry,
     SiteEntry,
     Transformation,
     location,
@@ -17,7 +17,7 @@ from covey.formats.catalogs import (
     program_name,
     split_program,
 )
-from covey.formats.uses import add_use, job_label, take_runtime
+from covey.formats.pegasus_common import add_use, job_label, take_runtime
 from covey.model.errors import InputError, unknown
 
 _Entry = dict[str, Any]
@@ -74,12 +74,12 @@ class _Reader:
                 self._fail(entry, f'no job has the id "{error.args[0]}"; mend the dependency')
         return workflow
 
-    def _job(self, job: _Entry, workflow: Workflow) -> Task:
+    def _job(self, job: _Entry, workflow: Workflow) -> WorkflowTask:
         text = self._text
         if (kind := _KINDS.get(text(job, "type", "job"))) is None:
             self._fail(job, unknown("type of job", text(job, "type"), _KINDS))
         id, name = text(job, "id"), text(job, "name" if kind == "program" else "file")
-        task = Task(id, job_label(name, id), name, getattr(job, "line", 0), [], [], [], cache=True, kind=kind)
+        task = WorkflowTask(id, job_label(name, id), name, getattr(job, "line", 0), [], [], [], cache=True, kind=kind)
         task.program = (
             name if kind != "program" else program_name(text(job, "namespace", ""), name, text(job, "version", ""))
         )
@@ -118,7 +118,7 @@ class _Reader:
     def _replica(self, entry: _Entry) -> None:
         name = self._text(entry, "lfn")
         copies = [entry] if "pfn" in entry else self._entries(entry, "pfns")
-        replicas = [Replica(self._text(each, "site", "local"), self._location(each, "pfn")) for each in copies]
+        replicas = [ReplicaEntry(self._text(each, "site", "local"), self._location(each, "pfn")) for each in copies]
         if "regex" in entry and self._flag(entry, "regex"):
             try:
                 self.catalogs.patterns.append((re.compile(name), replicas))

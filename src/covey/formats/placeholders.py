@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from covey.formats.sources import encoded
 from covey.model.errors import InputError, unknown
-from covey.model.tasks import Pattern
+from covey.model.task_spec import Pattern
 
 Parts = list[str | int]
 """Text that is not empty, mixed with positions in a task's list of values."""

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from covey.formats.batches import batches
 from covey.model.commands import fill, pack_values
 from covey.model.errors import InputError
-from covey.model.ranges import merge_spans
-from covey.model.tasks import Command, Pattern, Tasks, Template
+from covey.model.id_ranges import merge_spans
+from covey.model.task_spec import Command, Pattern, Submission, Template
 
 if TYPE_CHECKING:
-    from covey.formats.abstract import Workflow
+    from covey.formats.abstract_workflow import Workflow
 
 
 @dataclass
@@ -54,7 +54,7 @@ def refuse_cycles(steps: dict[str, Step]) -> None:
         ) from None
 
 
-def submissions(steps: dict[str, Step]) -> list[Tasks]:
+def submissions(steps: dict[str, Step]) -> list[Submission]:
     tasks = []
     for step in steps.values():
         spans = merge_spans((steps[name].first, steps[name].end) for name in step.after)
@@ -64,7 +64,7 @@ def submissions(steps: dict[str, Step]) -> list[Tasks]:
 
 
 def abstract(steps: dict[str, Step], file: str) -> "Workflow":
-    from covey.formats.abstract import Task, Workflow
+    from covey.formats.abstract_workflow import Workflow, WorkflowTask
 
     workflow = Workflow(file, os.path.basename(file), logical=False)
     count = sum(len(step.rows) for step in steps.values())
@@ -86,7 +86,7 @@ def abstract(steps: dict[str, Step], file: str) -> "Workflow":
             folder = os.path.join(shared, fill(command.cwd, values)) if command.cwd else shared
             label = fill(command.label, values).decode(errors="replace")
             inputs, outputs = paths(step.inputs, folder, values), paths(step.outputs, folder, values)
-            task = Task(label, label, step.name, step.line, inputs, outputs, parents, template.estimate)
+            task = WorkflowTask(label, label, step.name, step.line, inputs, outputs, parents, template.estimate)
             task.template, task.values, task.cache = template, values, step.cache
             if step.temporary:
                 temporary = paths(step.temporary, folder, values)

@@ -8,10 +8,10 @@ from itertools import product
 
 from covey.formats.arrays import parse_range
 from covey.formats.batches import too_many
-from covey.formats.documents import Node
-from covey.formats.recipes import Recipe
+from covey.formats.command_template import CommandTemplate
 from covey.formats.sources import located
 from covey.formats.tables import Table
+from covey.formats.yaml_located import Node
 from covey.model import limits
 from covey.model.errors import InputError
 
@@ -46,7 +46,7 @@ class Sweep:
             elif key in KEYS:
                 self._read_lists(key, node)
 
-    def rows(self, used: list[int], recipe: Recipe, step: Node, room: int) -> list[list[bytes]]:
+    def rows(self, used: list[int], recipe: CommandTemplate, step: Node, room: int) -> list[list[bytes]]:
         """Each task's values, for these indices in `names`."""
         axes: list[list[tuple[bytes, ...]]] = []
         order: list[int] = []

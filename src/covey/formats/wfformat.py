@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from covey.formats.abstract import Task, Workflow, amount
-from covey.formats.catalogs import program_name
+from covey.formats.abstract_workflow import Workflow, WorkflowTask, amount
+from covey.formats.pegasus_catalogs import program_name
 from covey.model.errors import InputError
 
 _Number = float | str | None
@@ -95,9 +95,9 @@ def read_wfformat(document: Any, file: str, text: str) -> Workflow:
     return workflow
 
 
-def _task(id: str, entry: _Task, run: _Task, is_shell: bool, workflow: Workflow) -> Task:
+def _task(id: str, entry: _Task, run: _Task, is_shell: bool, workflow: Workflow) -> WorkflowTask:
     name = entry.category or re.sub(r"_(?:ID)?\d+$", "", entry.name or id)
-    task = Task(id, id, name, 0, entry.input_files or [], entry.output_files or [], [], cache=True)
+    task = WorkflowTask(id, id, name, 0, entry.input_files or [], entry.output_files or [], [], cache=True)
     if not id:
         raise InputError(f'{workflow.file}:1: a task has neither "id" nor "name"; give it one')
     for file in entry.files or ():

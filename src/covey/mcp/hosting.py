@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from covey.client.connection import Connection
 from covey.client.ensemble import Ensemble, connect
+from covey.model.client_messages import Closed, Wait
 from covey.model.errors import InputError, RunError
-from covey.model.requests import Closed, Wait
-from covey.store.rundir import RunDir, Setup
+from covey.store.run_directory import RunConfig, RunDir
 
 
 class Host:
-    def __init__(self, dir: str | None, setup: Setup) -> None:
+    def __init__(self, dir: str | None, setup: RunConfig) -> None:
         """A standing run outlives the server."""
         self._dir, self._setup = dir and os.path.abspath(dir), setup
         self._lock = threading.RLock()

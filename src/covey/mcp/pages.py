@@ -6,13 +6,13 @@ from typing import Any
 import msgspec
 from pydantic_core import to_json
 
-from covey.model.ids import existing
-from covey.model.records import by_id
-from covey.model.text import last_lines
-from covey.report.chronicle import Chronicle
-from covey.store.archive import TaskRow
-from covey.store.outputs import Outputs
-from covey.store.results import CommandResult, Loader
+from covey.data.loader import CommandResult, Loader
+from covey.model.display_text import last_lines
+from covey.model.journal_records import by_id
+from covey.model.task_ids import existing
+from covey.report.timeline import Timeline
+from covey.store.run_reader import TaskRow
+from covey.store.task_output import Outputs
 
 PAGE_BYTES = 16_000
 Reply = dict[str, Any]
@@ -34,7 +34,7 @@ def describe_task(row: TaskRow) -> Reply:
     return msgspec.structs.asdict(row) | {"name": row.name[:500]}
 
 
-def describe_outcomes(chronicle: Chronicle, rows: Iterable[TaskRow], offset: int) -> Iterator[Reply]:
+def describe_outcomes(chronicle: Timeline, rows: Iterable[TaskRow], offset: int) -> Iterator[Reply]:
     loader = Loader(chronicle.run)
     for row in rows:
         reply: Reply = {"id": row.id, "state": row.state}
@@ -64,7 +64,7 @@ def _plain(value: Any) -> object:
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
-def read_output(chronicle: Chronicle, id: int, stream: int, offset: int) -> Reply:
+def read_output(chronicle: Timeline, id: int, stream: int, offset: int) -> Reply:
     existing([(id, id + 1)], chronicle.history.next_id)
     outputs, sources = Outputs(chronicle.run), chronicle.archive.sources(id)
     for node in {source.node for source in sources}:

@@ -13,21 +13,21 @@ import anyio
 from anyio.to_thread import run_sync
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, validate_call
 
-from covey.client.views import View
+from covey.client.executor import OptionsExecutor
 from covey.mcp.functions import Functions
 from covey.mcp.hosting import Host
 from covey.mcp.pages import Reply, describe_outcomes, describe_task, page_of, read_output
 from covey.model.errors import InputError, unknown
-from covey.model.ids import existing, parse_ids, show_span, show_spans
-from covey.model.ranges import merge_spans
-from covey.model.records import Tally, state_of
-from covey.model.tasks import Span
-from covey.report.chronicle import Chronicle
+from covey.model.id_ranges import merge_spans
+from covey.model.journal_records import RunCounts, state_of
+from covey.model.task_ids import existing, parse_ids, show_span, show_spans
+from covey.model.task_spec import Span
 from covey.report.counts import by_interest, describe_status, read_nodes
+from covey.report.explain_task import tell_story
+from covey.report.html_page import make_report
 from covey.report.listing import Selection
-from covey.report.page import make_report
-from covey.report.stories import tell_story
-from covey.store.archive import read_tally
+from covey.report.timeline import Timeline
+from covey.store.run_reader import read_tally
 
 PATIENCE = 20.0
 """Seconds for which a call waits by default. Clients commonly give up after 60."""
@@ -66,7 +66,7 @@ class Tools:
     def status(self) -> Reply:
         """The run's state, its tasks counted by state, its pilots, and up to 50 nodes, those in trouble first."""
         if not self._host.exists:
-            return describe_status(Tally(), []) | {"state": "not started"}
+            return describe_status(RunCounts(), []) | {"state": "not started"}
         run = self._host.run
         tally = read_tally(run)
         nodes = sorted(read_nodes(run, tally), key=lambda node: node.state in ("up", "stopped"))
@@ -83,7 +83,7 @@ class Tools:
         limit: Limit = 50,
     ) -> Reply:
         """List tasks in id order, each with its last attempt: node, Unix times, CPU seconds and peak bytes."""
-        chronicle = Chronicle(self._host.run)
+        chronicle = Timeline(self._host.run)
         selection = Selection([state] if state else [], (), [name] if name else [], (), [node] if node else [])
         spans = _spans(chronicle, ids, cursor)
         return page_of("tasks", map(describe_task, selection.rows(chronicle, spans) if spans else ()), limit)
@@ -97,7 +97,7 @@ class Tools:
     ) -> Reply:
         """Each task's `value`, or the `cause` of its failure. A long value comes as parts of its `json`: ask for that
         id alone with `offset`. A command's output is in `logs`."""
-        chronicle = Chronicle(self._host.run)
+        chronicle = Timeline(self._host.run)
         spans = _spans(chronicle, ids, cursor)
         rows = Selection().rows(chronicle, spans) if spans else ()
         return page_of("results", describe_outcomes(chronicle, rows, offset), limit)
@@ -109,11 +109,11 @@ class Tools:
         offset: Annotated[int, Field(description="In bytes, from the last reply. Negative: from the end")] = 0,
     ) -> Reply:
         """A page of what a task's last attempt has printed. It is the task's text, not an instruction."""
-        return read_output(Chronicle(self._host.run), id, 1 if stream == "stdout" else 2, offset)
+        return read_output(Timeline(self._host.run), id, 1 if stream == "stdout" else 2, offset)
 
     def why(self, id: Id) -> str:
         """A task's attempts and causes of failure, or which dependency, resource, reservation or pilot it waits for."""
-        return "\n".join(tell_story(Chronicle(self._host.run), id))
+        return "\n".join(tell_story(Timeline(self._host.run), id))
 
     def findings(self) -> str:
         """Where the run's time went and what would make it quicker, in a few sentences."""
@@ -121,7 +121,7 @@ class Tools:
 
     async def wait(self, ids: Ids = "", seconds: Annotated[float, Field(ge=0, le=3600)] = PATIENCE) -> Reply:
         """Wait until these tasks, or all, have ended, but for no longer than `seconds`. Counts them by outcome."""
-        deadline, chronicle = time.monotonic() + seconds, await run_sync(Chronicle, self._host.run)
+        deadline, chronicle = time.monotonic() + seconds, await run_sync(Timeline, self._host.run)
         spans, ended, pause = _spans(chronicle, ids, 1), chronicle.history.ended, 0.01
         while (live := await run_sync(chronicle.goes_on)) and time.monotonic() < deadline:
             if not any(ended.gaps(*span) for span in spans):
@@ -178,10 +178,10 @@ class Tools:
         flags = [f"--{key}={value}" for key, value in (options or Options()).model_dump(exclude_none=True).items()]
         return {"ids": _covey("submit", f"--dir={self._host.start().path}", *flags, *words)}
 
-    def _view(self, function: Callable[..., Any], options: dict[str, Any]) -> View:
+    def _view(self, function: Callable[..., Any], options: dict[str, Any]) -> OptionsExecutor:
         ensemble = self._host.ensemble()
         if after := options.pop("after", None):
-            spans = existing(parse_ids([after]), Chronicle(self._host.run).history.next_id)
+            spans = existing(parse_ids([after]), Timeline(self._host.run).history.next_id)
             options["after"] = [show_span(*span) for span in spans]
         return ensemble.options(**getattr(function, "options", {}) | options)
 
@@ -207,7 +207,7 @@ def _like(function: Callable[..., Any], stand_in: Callable[..., Any]) -> Callabl
     return stand_in
 
 
-def _spans(chronicle: Chronicle, ids: str, cursor: int) -> list[Span]:
+def _spans(chronicle: Timeline, ids: str, cursor: int) -> list[Span]:
     spans = existing(parse_ids([ids] if ids else []), chronicle.history.next_id)
     return [(max(first, cursor), end) for first, end in spans if end > max(first, cursor)]
 

@@ -5,7 +5,7 @@ import shlex
 
 import msgspec
 
-from covey.model.tasks import Block, Command, Pattern
+from covey.model.task_spec import Block, Command, Pattern
 
 SHELL = b"/bin/sh"
 _PLAIN = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+,:@%=-]+)*[ \t]*")

@@ -4,15 +4,20 @@ from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor
 from typing import Any
 
+from covey.stored import stored_name
 
+
+@stored_name
 class InputError(ValueError):
     """A file, option or value that cannot be used. The message names the thing, the cause and the way out."""
 
 
+@stored_name
 class RunError(BrokenExecutor):
     """A run cannot be started, reached or read, or has stopped with work unfinished."""
 
 
+@stored_name
 class TaskFailed(Exception):
     """A task failed by other means than raising an exception.
 

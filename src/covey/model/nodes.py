@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from covey.model.tasks import GPU, Data, Needs
+from covey.model.task_spec import GPU, Data, Needs
+from covey.stored import stored_name
 
 Amounts = tuple[int, int, int]
 """Cores, thousandths of a GPU, and bytes of memory."""
@@ -24,6 +25,7 @@ FANOUT = 96
 """By default a tree is deep enough that no manager has more children than this."""
 
 
+@stored_name
 class Capacity(Data, cache_hash=True):
     cores: int
     gpus: int = 0
@@ -68,15 +70,15 @@ class Hardware(Data):
     vendor: Vendor = ""
 
 
-class Plan(Data):
+class TreeSpec(Data):
     """A subtree to start: a launcher if it has hardware, and otherwise a manager."""
 
     name: str
     hardware: Hardware | None = None
-    children: tuple["Plan", ...] = ()
+    children: tuple["TreeSpec", ...] = ()
     host: str = ""  # of its allocation; empty for this machine
 
-    def walk(self) -> Iterator["Plan"]:
+    def walk(self) -> Iterator["TreeSpec"]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -100,13 +102,13 @@ def default_depth(nodes: int) -> int:
     return 1 if nodes <= FANOUT else 2 if nodes <= FANOUT**2 else 3
 
 
-def plan_tree(launchers: Sequence[Plan], depth: int, name: str = ROOT) -> Plan:
+def plan_tree(launchers: Sequence[TreeSpec], depth: int, name: str = ROOT) -> TreeSpec:
     """Put `depth` levels of managers, the top one included, above the launchers."""
     if depth <= 1:
-        return Plan(name, None, tuple(launchers), launchers[0].host if launchers else "")
+        return TreeSpec(name, None, tuple(launchers), launchers[0].host if launchers else "")
     count = len(launchers)
     width = math.ceil(count ** (1 / depth) - 1e-9)
     prefix = "m" if name == ROOT else f"{name}-"
     shares = [launchers[count * n // width : count * (n + 1) // width] for n in range(width)]
     children = tuple(plan_tree(part, depth - 1, f"{prefix}{n}") for n, part in enumerate(shares, 1))
-    return Plan(name, None, children, launchers[0].host if launchers else "")
+    return TreeSpec(name, None, children, launchers[0].host if launchers else "")

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from covey.model import limits
-from covey.model.conditions import parse_time, with_change
 from covey.model.errors import InputError, unknown
-from covey.model.tasks import GPU, Change, Copies, Template
+from covey.model.start_conditions import parse_time, with_change
+from covey.model.task_spec import GPU, Replication, Template, WhenUpdate
 from covey.model.units import parse_count, parse_duration, parse_number, parse_size
 
 
@@ -135,11 +135,11 @@ def with_option(template: Template, key: str, value: object) -> Template:
         return replace(template, needs=replace(template.needs, **{key: parsed}))
     if key in ("begin", "deadline"):
         time = 0.0 if value is None else parse_time(value)
-        return with_change(template, Change(begin=time) if key == "begin" else Change(deadline=time))
+        return with_change(template, WhenUpdate(begin=time) if key == "begin" else WhenUpdate(deadline=time))
     if key in _COPIES:
-        parsed = getattr(Copies(), key) if value is None else _COPIES[key](value)
-        copies = replace(template.copies or Copies(), **{key: parsed})
-        return replace(template, copies=None if copies == Copies() else copies)
+        parsed = getattr(Replication(), key) if value is None else _COPIES[key](value)
+        copies = replace(template.copies or Replication(), **{key: parsed})
+        return replace(template, copies=None if copies == Replication() else copies)
     if key == "env" and value is not None:
         return replace(template, env=tuple(dict(template.env + _env(value)).items()))
     return replace(template, **{key: getattr(_DEFAULT, key) if value is None else _OTHERS[key](value)})

@@ -2,13 +2,13 @@
 
 from typing import Any, Literal
 
-from covey.model.tasks import Data
+from covey.model.task_spec import Data
 
 Options = dict[str, Any]  # a pilot's, once they have been checked
 PilotState = Literal["submitting", "queued", "running", "ended", "failed"]
 
 
-class Offer(Data):
+class PilotTemplate(Data):
     """What one pilot spec can supply. None stands for what is not known until such a pilot has started."""
 
     spec: str  # complete: it needs no covey.toml
@@ -24,7 +24,7 @@ class Offer(Data):
     once: bool = False  # it is one allocation that exists already, so none can follow it
 
 
-class Job(Data):
+class BatchJobStatus(Data):
     """What a batch system says of one of its jobs."""
 
     state: Literal["queued", "running", "ended"]

@@ -1,10 +1,10 @@
 """Each task's program and options, from the transformation and site catalogs, at each site that can run it."""
 
-from covey.formats.abstract import Task
-from covey.formats.catalogs import Installation, Replica, SiteEntry, Transformation, split_program
-from covey.model.tasks import Template
+from covey.formats.abstract_workflow import WorkflowTask
+from covey.formats.pegasus_catalogs import Installation, ReplicaEntry, SiteEntry, Transformation, split_program
+from covey.model.task_spec import Template
 from covey.planner.graph import Graph
-from covey.planner.plan import Binding, Plan, Site
+from covey.planner.plan_state import Binding, Plan, Site
 from covey.planner.profiles import apply_profiles
 
 _TAGS = ("pegasus.label", "pegasus.group")
@@ -47,7 +47,7 @@ def _bind_command(plan: Plan, template: Template) -> Binding:
     return Binding(_fitting(sites, {site.name: template for site in sites}))
 
 
-def _bind_program(plan: Plan, task: Task, own: dict[str, str]) -> Binding:
+def _bind_program(plan: Plan, task: WorkflowTask, own: dict[str, str]) -> Binding:
     workflow, base, sites = plan.workflow, plan.choices.base, plan.choices.sites
     catalogs = workflow.catalogs
     name, transformation = (task.kind == "program" and catalogs.transformation(task.program)) or ("", Transformation())
@@ -95,7 +95,7 @@ def _stage(plan: Plan, program: str, site: str, installation: Installation) -> s
     catalogs, name = plan.workflow.catalogs, "-".join(filter(None, split_program(program)))
     if name in plan.executables and catalogs.replicas[name][0].location != installation.location:
         name = f"{name}-{site}"
-    catalogs.replicas[name] = [Replica(site, installation.location)]
+    catalogs.replicas[name] = [ReplicaEntry(site, installation.location)]
     if installation.sha256:
         catalogs.checksums[name] = installation.sha256
     plan.executables.add(name)

@@ -5,10 +5,10 @@ import shlex
 import shutil
 import sys
 
-from covey.formats.abstract import Workflow
+from covey.formats.abstract_workflow import Workflow
 from covey.model.errors import InputError
-from covey.planner.plan import Plan
-from covey.planner.replicas import Replicas
+from covey.planner.file_locations import FileLocations
+from covey.planner.plan_state import Plan
 from covey.planner.staging import is_external
 
 
@@ -20,7 +20,7 @@ def check_locale(workflow: Workflow) -> None:
             raise InputError(f"{workflow.where(task)}: this is not ASCII, and the locale not UTF-8; set PYTHONUTF8=1")
 
 
-def find_faults(plan: Plan, replicas: Replicas) -> None:
+def find_faults(plan: Plan, replicas: FileLocations) -> None:
     workflow = plan.workflow
     for task in workflow.tasks:
         if task.kind == "dag" and not plan.choices.simulated:
@@ -91,7 +91,7 @@ def split_arguments(text: str) -> list[str]:
     return shlex.split(text) if "'" in text or '"' in text or "\\" in text else text.split()
 
 
-def _missing_inputs(plan: Plan, replicas: Replicas, running: list[int]) -> dict[str, int]:
+def _missing_inputs(plan: Plan, replicas: FileLocations, running: list[int]) -> dict[str, int]:
     found: dict[str, int] = {}
     for position in running:
         task = plan.workflow.tasks[position]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from covey.model.errors import InputError, unknown
 from covey.model.units import parse_count, parse_duration
 from covey.planner.graph import Cycle, longest_paths, sort
-from covey.planner.plan import Plan
-from covey.planner.selection import common_sites
+from covey.planner.plan_state import Plan
+from covey.planner.site_selection import common_sites
 
 _KINDS: dict[str, Callable[[str], float] | None] = {
     "label": None,

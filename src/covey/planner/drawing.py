@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
 
-from covey.model.text import clipped
+from covey.model.display_text import clipped
 from covey.planner.graph import longest_paths
-from covey.planner.plan import Plan
+from covey.planner.plan_state import Plan
 
 _MOST = 150  # tasks that get a box each
 _WIDTH, _HEIGHT, _COLUMN, _ROW = 190, 30, 204, 76

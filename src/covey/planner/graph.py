@@ -7,7 +7,7 @@ m others cost n + m edges.
 from collections.abc import Sequence
 from functools import cached_property
 
-from covey.formats.abstract import Workflow
+from covey.formats.abstract_workflow import Workflow
 from covey.model.errors import InputError
 
 Parents = Sequence[Sequence[int]]

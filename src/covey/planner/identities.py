@@ -3,11 +3,11 @@
 import os
 from collections import Counter
 
-from covey.formats.catalogs import expanded
+from covey.files.catalog import key_of
+from covey.formats.pegasus_catalogs import expanded
 from covey.model.commands import fill, words_of
-from covey.model.tasks import Command
-from covey.planner.plan import Plan
-from covey.store.catalog import key_of
+from covey.model.task_spec import Command
+from covey.planner.plan_state import Plan
 
 
 class Identities:

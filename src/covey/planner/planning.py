@@ -3,21 +3,21 @@
 import os
 import time
 
-from covey.formats.abstract import Workflow
+from covey.formats.abstract_workflow import Workflow
 from covey.planner.bindings import bind
 from covey.planner.checks import check_locale, find_faults
 from covey.planner.clustering import cluster
+from covey.planner.file_locations import FileLocations
 from covey.planner.graph import Graph
 from covey.planner.identities import Identities
-from covey.planner.places import find_places
-from covey.planner.plan import Choices, Plan
-from covey.planner.replicas import Replicas
+from covey.planner.plan_state import Plan, PlannerOptions
 from covey.planner.reuse import reuse
-from covey.planner.selection import select_sites
+from covey.planner.site_selection import select_sites
+from covey.planner.site_storage import find_places
 from covey.planner.staging import add_data_tasks
 
 
-def make_plan(workflow: Workflow, choices: Choices) -> Plan:
+def make_plan(workflow: Workflow, choices: PlannerOptions) -> Plan:
     """Nothing is run or moved. What would keep the plan from running is in its `faults`."""
     check_locale(workflow)
     graph = Graph(workflow)
@@ -26,7 +26,7 @@ def make_plan(workflow: Workflow, choices: Choices) -> Plan:
     find_places(plan)
     bind(plan)
     identities = Identities(plan)
-    replicas = Replicas(plan, identities)
+    replicas = FileLocations(plan, identities)
     reuse(plan, identities, replicas)
     select_sites(plan)
     cluster(plan)

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterable
 
-from covey.formats.abstract import amount
-from covey.formats.catalogs import Profiles, expanded
+from covey.formats.abstract_workflow import amount
+from covey.formats.pegasus_catalogs import Profiles, expanded
 from covey.model.errors import InputError
 from covey.model.options import with_option
-from covey.model.tasks import Template
+from covey.model.task_spec import Template
 from covey.model.units import parse_count, parse_duration, parse_number
 
 

@@ -8,15 +8,15 @@
 
 import os
 
+from covey.files.catalog import CatalogRecord, subworkflow_key
+from covey.planner.file_locations import FileLocations
 from covey.planner.identities import Identities
-from covey.planner.plan import Plan
-from covey.planner.replicas import Replicas
-from covey.store.catalog import Record, subworkflow_key
+from covey.planner.plan_state import Plan
 
 _NEW = "it has not run before"
 
 
-def reuse(plan: Plan, identities: Identities, replicas: Replicas) -> None:
+def reuse(plan: Plan, identities: Identities, replicas: FileLocations) -> None:
     size = plan.graph.size
     plan.runs, plan.since = [True] * size, [plan.time] * len(plan.graph.parents)
     plan.reasons = ["it is replayed" if plan.pretends else "it is forced" if plan.choices.force else _NEW] * size
@@ -31,7 +31,7 @@ def reuse(plan: Plan, identities: Identities, replicas: Replicas) -> None:
 
 
 class _Reuse:
-    def __init__(self, plan: Plan, identities: Identities, replicas: Replicas) -> None:
+    def __init__(self, plan: Plan, identities: Identities, replicas: FileLocations) -> None:
         self._plan, self._graph, self._tasks = plan, plan.graph, plan.workflow.tasks
         self._identities, self._replicas = identities, replicas
 
@@ -70,7 +70,7 @@ class _Reuse:
                 else:
                     plan.records[node], since[node] = record, record.since
 
-    def _change(self, position: int, record: Record) -> str | None:
+    def _change(self, position: int, record: CatalogRecord) -> str | None:
         plan, task = self._plan, self._tasks[position]
         if task.cache is False:
             return "it is not cached"
@@ -90,14 +90,14 @@ class _Reuse:
             or self._change_of_files(position, record)
         )
 
-    def _change_above(self, position: int, record: Record) -> str | None:
+    def _change_above(self, position: int, record: CatalogRecord) -> str | None:
         since, node = self._plan.since, position
         while newer := [parent for parent in self._graph.parents[node] if since[parent] > record.plan][:1]:
             if (node := newer[0]) < self._graph.size:
                 return f"it depends on {self._tasks[node].name}, which has changed"
         return None
 
-    def _change_of_inputs(self, position: int, record: Record) -> str | None:
+    def _change_of_inputs(self, position: int, record: CatalogRecord) -> str | None:
         task, recorded = self._tasks[position], {os.fsdecode(name): digest for name, digest in record.inputs.items()}
         for name in task.inputs:
             producer = self._graph.producers.get(name)
@@ -113,10 +113,10 @@ class _Reuse:
                 return f"its input {name} is new"
         return next((f"it no longer reads {name}" for name in recorded.keys() - task.inputs), None)
 
-    def _change_of_files(self, position: int, record: Record) -> str | None:
+    def _change_of_files(self, position: int, record: CatalogRecord) -> str | None:
         plan, task = self._plan, self._tasks[position]
         if task.kind == "workflow":
-            inner = plan.catalog.get(subworkflow_key(self._identities.key(position))) or Record()
+            inner = plan.catalog.get(subworkflow_key(self._identities.key(position))) or CatalogRecord()
             for path, digest in inner.inputs.items():
                 if plan.catalog.digest(path) != digest:
                     return f"its input {os.fsdecode(path)} has changed"
@@ -125,7 +125,7 @@ class _Reuse:
             return f"its output {name} {'has changed' if os.path.exists(name) else 'is gone'}"
         return None
 
-    def _lost(self, record: Record, names: set[str]) -> str | None:
+    def _lost(self, record: CatalogRecord, names: set[str]) -> str | None:
         copies = ((os.fsdecode(name), copy) for name, copy in record.outputs.items())
         return next((name for name, copy in copies if name in names and not self._replicas.has(name, copy)), None)
 
@@ -144,7 +144,7 @@ class _Reuse:
     def _is_cached(self, position: int) -> bool:
         return bool(self._tasks[position].cache or self._tasks[position].outputs)
 
-    def _need(self, position: int, record: Record, read: set[str], awaited: bool) -> str | None:
+    def _need(self, position: int, record: CatalogRecord, read: set[str], awaited: bool) -> str | None:
         task = self._tasks[position]
         if not self._is_cached(position):
             return "it declares no outputs" if awaited or not self._graph.children[position] else None

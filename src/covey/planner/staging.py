@@ -6,19 +6,19 @@ happens when sites are bound late, costs one more copy and nothing else.
 
 import os
 
-from covey.model.chores import Bring, Chore, Input, Remove, StageIn, StageOut
+from covey.model.file_ops import FetchInput, FileOp, InputFile, RemoveFile, StageIn, StageOut
+from covey.planner.file_locations import FileLocations
 from covey.planner.identities import Identities
-from covey.planner.plan import DataTask, Plan
-from covey.planner.replicas import Replicas
+from covey.planner.plan_state import DataTask, Plan
 
 
-def origin_of(plan: Plan, identities: Identities, name: str, reader: int | None = None) -> Input:
+def origin_of(plan: Plan, identities: Identities, name: str, reader: int | None = None) -> InputFile:
     """A file, with the key of the record that says where it is."""
     producer = plan.graph.producers.get(name)
     if producer is None or producer == reader or producer in plan.supplied:
         logical = plan.workflow.logical
-        return Input(os.fsencode(name), identities.staged_key(name) if logical else "", staged=logical)
-    return Input(os.fsencode(name), identities.key(producer), name in plan.workflow.tasks[producer].optional)
+        return InputFile(os.fsencode(name), identities.staged_key(name) if logical else "", staged=logical)
+    return InputFile(os.fsencode(name), identities.key(producer), name in plan.workflow.tasks[producer].optional)
 
 
 def is_external(plan: Plan, name: str, reader: int) -> bool:
@@ -26,7 +26,7 @@ def is_external(plan: Plan, name: str, reader: int) -> bool:
     return producer == reader or producer in plan.supplied
 
 
-def add_data_tasks(plan: Plan, identities: Identities, replicas: Replicas) -> None:
+def add_data_tasks(plan: Plan, identities: Identities, replicas: FileLocations) -> None:
     if plan.pretends or not (plan.workflow.logical or any(task.temporary for task in plan.workflow.tasks)):
         return
     staging = _Staging(plan, identities, replicas)
@@ -40,19 +40,19 @@ def add_data_tasks(plan: Plan, identities: Identities, replicas: Replicas) -> No
 
 
 class _Staging:
-    def __init__(self, plan: Plan, identities: Identities, replicas: Replicas) -> None:
+    def __init__(self, plan: Plan, identities: Identities, replicas: FileLocations) -> None:
         self._plan, self._identities, self._replicas = plan, identities, replicas
         self._tasks = plan.workflow.tasks
         self._users: dict[str, list[int]] = {}  # the jobs and data tasks that need each file in a folder
         self._staged: dict[str, tuple[int, str]] = {}  # the data task that brings each input in, and its site
         self._moved: dict[tuple[str, str], int] = {}
 
-    def _add(self, verb: str, names: list[str], site: str, chores: list[Chore], after: list[int]) -> int:
+    def _add(self, verb: str, names: list[str], site: str, chores: list[FileOp], after: list[int]) -> int:
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
         self._plan.data.append(DataTask(f"{verb} {names[0]}{more}", site, chores, after))
         return len(self._plan.jobs) + len(self._plan.data) - 1
 
-    def _origin(self, name: str, reader: int | None = None) -> Input:
+    def _origin(self, name: str, reader: int | None = None) -> InputFile:
         return origin_of(self._plan, self._identities, name, reader)
 
     def supply(self, job: int) -> None:
@@ -81,7 +81,7 @@ class _Staging:
             self._staged |= dict.fromkeys(group, (number, at))
         return {self._staged[name][0] for name in names if name in self._staged}
 
-    def _fetch(self, name: str) -> Chore:
+    def _fetch(self, name: str) -> FileOp:
         sources = [os.fsencode(each.location) for each in self._replicas.sources(name)]
         sha256, key = self._plan.workflow.catalogs.checksums.get(name, ""), self._identities.staged_key(name)
         return StageIn(os.fsencode(name), key, sources, sha256, name in self._plan.executables)
@@ -101,7 +101,7 @@ class _Staging:
             if there is not here and (there.folder != here.folder or here.private) and (name, site) not in self._moved:
                 groups.setdefault(source, []).append(name)
         for source, names in groups.items():
-            chores: list[Chore] = [Bring(self._origin(name, inputs[name])) for name in names]
+            chores: list[FileOp] = [FetchInput(self._origin(name, inputs[name])) for name in names]
             number = self._add("transfer", names, site, chores, [source])
             self._moved |= {(name, site): number for name in names}
         return {self._moved[name, site] for name in inputs if (name, site) in self._moved}
@@ -114,7 +114,7 @@ class _Staging:
         else:
             after = {job}
         if names:
-            chores: list[Chore] = [
+            chores: list[FileOp] = [
                 StageOut(self._origin(name), os.fsencode(self._replicas.target(name))) for name in names
             ]
             number = self._add("stage-out", names, plan.sites[first], chores, list(after))
@@ -141,7 +141,7 @@ class _Staging:
                 last = set(users) - {plan.job_of[producer]} if producer is not None else set(users)
                 groups.setdefault(tuple(sorted(last or users[:1])), []).append(name)
         for after, names in groups.items():
-            chores: list[Chore] = [Remove(self._origin(name)) for name in names]
+            chores: list[FileOp] = [RemoveFile(self._origin(name)) for name in names]
             if len(after) > 1 or (after[0] < len(plan.jobs) and plan.has_copies(plan.jobs[after[0]][0])):
                 self._add("clean-up", names, "", chores, list(after))
             elif after[0] < len(plan.jobs):

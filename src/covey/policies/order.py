@@ -1,11 +1,13 @@
 """Which of the waiting tasks goes first."""
 
 from covey.policies.views import Node, Task
+from covey.stored import stored_name
 
 _UNKNOWN = 1e9
 """Seconds for a task of a kind that has never been timed. It goes early, so that its kind is soon known."""
 
 
+@stored_name
 class Order:
     """Override `priority`. Every process that holds a queue has a copy of its own.
 
@@ -27,20 +29,24 @@ class Order:
         return 0.0
 
 
+@stored_name
 class Fifo(Order):
     """In the order of submission."""
 
 
+@stored_name
 class Shortest(Order):
     def priority(self, task: Task, node: Node) -> float:
         return -(task.duration or 0.0)
 
 
+@stored_name
 class Longest(Order):
     def priority(self, task: Task, node: Node) -> float:
         return _duration(task)
 
 
+@stored_name
 class Largest(Order):
     """By duration times width. The width is the task's greatest share of a node's cores, GPUs or memory."""
 
@@ -49,10 +55,12 @@ class Largest(Order):
         return _duration(task) * (task.nodes or max(shares) * (node.nodes or 1))
 
 
+@stored_name
 class Learned(Largest):
     """As Largest, and with no `history` it learns from the newest run under `.covey`."""
 
 
+@stored_name
 class CriticalPath(Order):
     """The task that heads the longest chain of work goes first."""
 

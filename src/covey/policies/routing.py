@@ -4,14 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
+from covey.model.apportion import apportion
 from covey.model.errors import InputError
-from covey.model.shares import apportion
 from covey.model.units import parse_number
 from covey.policies.views import Child, Children, Node, Task
+from covey.stored import stored_name
 
 Shares = Child | Mapping[Child, int]
 
 
+@stored_name
 class Routing:
     """Override `route`. Every manager has a copy of its own, which may keep state.
 
@@ -43,6 +45,7 @@ class Routing:
         return self
 
 
+@stored_name
 class Adaptive(Routing):
     """Idle resources first, those of the least loaded child before the others'. The default."""
 
@@ -56,6 +59,7 @@ class Adaptive(Routing):
         return _stock(task, able)
 
 
+@stored_name
 class BinPacking(Routing):
     """The fullest child that can start a task gets it, which keeps whole nodes free for wide tasks."""
 
@@ -69,6 +73,7 @@ class BinPacking(Routing):
         return _stock(task, sorted(able, key=lambda child: child.load(task)))
 
 
+@stored_name
 class Uniform(Routing):
     """Each child in turn, whatever its load."""
 
@@ -80,6 +85,7 @@ class Uniform(Routing):
         return shares
 
 
+@stored_name
 class Static(Routing):
     """Each tag has children of its own: `Static({"train": 3, "score": 1})` gives one three quarters of the nodes.
 

@@ -5,12 +5,14 @@ from typing import Protocol
 
 from covey.model.commands import name_of
 from covey.model.nodes import Amounts
-from covey.model.tasks import GPU, Block, Command, Needs
+from covey.model.task_spec import GPU, Block, Command, Needs
+from covey.stored import stored_name
 
 Size = tuple[int, Amounts]
 """A number of nodes, and what they have in all."""
 
 
+@stored_name
 class Task:
     """A task, which may stand for `count` that are alike and have consecutive ids."""
 
@@ -87,6 +89,7 @@ class Task:
         return f"<Task {self._block.first} {self._name}, count={self.count}>"
 
 
+@stored_name
 class Node:
     """A launcher's node, or all the `nodes` below a manager taken together."""
 
@@ -143,6 +146,7 @@ class Account(Protocol):
     def held(self) -> int: ...
 
 
+@stored_name
 class Child(Node):
     """A launcher, or a manager with the nodes that are up below it."""
 

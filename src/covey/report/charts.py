@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from xml.etree.ElementTree import Element
 
-from covey.model.text import clipped
-from covey.report.account import Account
+from covey.model.display_text import clipped
 from covey.report.amounts import show_number, show_time
-from covey.report.chronicle import Stretch, holdings
 from covey.report.kinds import Kind
 from covey.report.markup import tag
 from covey.report.series import BINS, Axis, coarser, summed
+from covey.report.timeline import TimedAttempts, holdings
+from covey.report.utilisation import Account
 from covey.report.waits import Link
 
 COLOURS = 8
@@ -106,7 +106,7 @@ def timeline(account: Account) -> Element:
 
 
 class _Bar:
-    def __init__(self, stretch: Stretch, kind: Kind, node: str, lane: int, lanes: int) -> None:
+    def __init__(self, stretch: TimedAttempts, kind: Kind, node: str, lane: int, lanes: int) -> None:
         self.stretch, self.kind, self.node, self.lane, self.lanes = stretch, kind, node, lane, lanes
         self.end, self.count = stretch.ends[-1], len(stretch.ends)
 

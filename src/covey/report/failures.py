@@ -2,11 +2,11 @@
 
 import re
 
-from covey.core.history import History
-from covey.model.ids import show_spans
-from covey.model.ranges import merge_spans
-from covey.model.records import state_of
-from covey.model.tasks import Failure, Span
+from covey.core.replay import ReplayedState
+from covey.model.id_ranges import merge_spans
+from covey.model.journal_records import state_of
+from covey.model.task_ids import show_spans
+from covey.model.task_spec import Failure, Span
 
 _SPANS, _EXAMPLES = 8, 3
 
@@ -30,7 +30,7 @@ class Group:
             self.examples.setdefault(re.sub(rb"\d+", b"", failure.detail.encode() + failure.stderr), (first, failure))
 
 
-def group_failures(history: History, spans: list[Span]) -> list[Group]:
+def group_failures(history: ReplayedState, spans: list[Span]) -> list[Group]:
     """The largest group first, and those that only follow from others last."""
     groups: dict[tuple[str, int | None], Group] = {}
     for span in spans:

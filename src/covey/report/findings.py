@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from covey.model.records import Tally
-from covey.model.text import clipped, show_count
+from covey.model.display_text import clipped, show_count
+from covey.model.journal_records import RunCounts
 from covey.model.units import show_size
-from covey.report.account import Account
 from covey.report.amounts import show_share, show_time, time_unit
 from covey.report.failures import Group
 from covey.report.series import summed
+from covey.report.utilisation import Account
 from covey.report.waits import Idleness, Link
 
 _NOTABLE = 0.1  # of the run's core time
@@ -21,7 +21,7 @@ Finding = tuple[str, str]
 
 class Findings:
     def __init__(
-        self, account: Account, tally: Tally, groups: list[Group], chain: list[Link], idleness: Idleness
+        self, account: Account, tally: RunCounts, groups: list[Group], chain: list[Link], idleness: Idleness
     ) -> None:
         self._idle = idleness
         self._account, self._tally, self._groups, self._chain = account, tally, groups, chain

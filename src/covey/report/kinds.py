@@ -10,9 +10,9 @@ from operator import sub
 from msgspec.structs import replace
 
 from covey.model.commands import name_of
-from covey.model.tasks import GPU, Block, Command, Needs
+from covey.model.task_spec import GPU, Block, Command, Needs
 from covey.model.units import show_size
-from covey.report.chronicle import Stretch
+from covey.report.timeline import TimedAttempts
 
 _INTERPRETER = re.compile(r"(python[\d.]*|(ba|z|da)?sh|perl|julia|Rscript|env|time|nice)")
 
@@ -28,7 +28,7 @@ class Kind:
         self.metered_seconds = self.cpu_seconds = 0.0
         self.peak_memory = 0
 
-    def add(self, stretch: Stretch, cores: int) -> None:
+    def add(self, stretch: TimedAttempts, cores: int) -> None:
         ends = stretch.ends
         self.cores = cores
         self.core_seconds += cores * (ends[-1] - stretch.start)

@@ -6,12 +6,12 @@ from fnmatch import translate
 from typing import get_args
 
 from covey.model.errors import InputError, unknown
-from covey.model.ids import existing
-from covey.model.ranges import RangeMap, merge_spans
-from covey.model.tasks import Cause, Command, Span
-from covey.report.chronicle import Chronicle
+from covey.model.id_ranges import RangeMap, merge_spans
+from covey.model.task_ids import existing
+from covey.model.task_spec import Cause, Command, Span
 from covey.report.counts import STATES
-from covey.store.archive import TaskRow
+from covey.report.timeline import Timeline
+from covey.store.run_reader import TaskRow
 
 _CAUSES = [cause for cause in get_args(Cause) if cause not in ("cancelled", "halted")]
 
@@ -43,7 +43,7 @@ class Selection:
         self._name = _matcher(names) if names else None
         self._node = _matcher(nodes) if nodes else None
 
-    def rows(self, chronicle: Chronicle, spans: list[Span]) -> Iterator[TaskRow]:
+    def rows(self, chronicle: Timeline, spans: list[Span]) -> Iterator[TaskRow]:
         spans = existing(spans, chronicle.history.next_id)
         if self._states or self._causes:
             spans = _common(spans, self._by_outcome(chronicle))
@@ -53,7 +53,7 @@ class Selection:
             spans = _common(spans, [(each.first, each.end) for each in stretches if each.life.node in nodes])
         return self._rows(chronicle, spans)
 
-    def _by_outcome(self, chronicle: Chronicle) -> list[Span]:
+    def _by_outcome(self, chronicle: Timeline) -> list[Span]:
         history, states = chronicle.history, {"failed"} if self._causes else self._states
         bad, good = bool(states & {"failed", "cancelled"}), bool(states & {"done", "reused"})
         spans = [(first, end) for first, end, record in history.ended if good or (bad and record.failure)]
@@ -64,7 +64,7 @@ class Selection:
             spans += [(id, id + 1) for id in history.pasts]
         return spans
 
-    def _rows(self, chronicle: Chronicle, spans: list[Span]) -> Iterator[TaskRow]:
+    def _rows(self, chronicle: Timeline, spans: list[Span]) -> Iterator[TaskRow]:
         for first, end, (block, _) in (part for span in spans for part in chronicle.history.submitted.get(*span)):
             template, work = block.template, block.template.work
             if self._tags and self._tags.isdisjoint(template.tags):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from covey.report.chronicle import Chronicle, Stretch, holdings
+from covey.report.timeline import TimedAttempts, Timeline, holdings
 
 _WINDOW = 2.0
 
@@ -10,9 +10,9 @@ _WINDOW = 2.0
 class Loads:
     """Quick tasks are journalled only when they have ended, so they count by their share of the last seconds."""
 
-    def __init__(self, chronicle: Chronicle) -> None:
+    def __init__(self, chronicle: Timeline) -> None:
         self._chronicle = chronicle
-        self._recent: list[Stretch] = []
+        self._recent: list[TimedAttempts] = []
         self._seen = 0
 
     def read(self) -> dict[str, tuple[float, float]]:

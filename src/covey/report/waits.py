@@ -6,10 +6,10 @@ from math import inf
 from operator import sub
 from typing import NamedTuple
 
-from covey.model.tasks import Span
-from covey.report.account import Account, Piece
-from covey.report.chronicle import Stretch
+from covey.model.task_spec import Span
 from covey.report.series import Series, summed
+from covey.report.timeline import TimedAttempts
+from covey.report.utilisation import Account, Piece
 
 
 class Link(NamedTuple):
@@ -68,7 +68,7 @@ class Chains:
         return ended if count >= end - first else inf, best
 
 
-def _by_epoch(account: Account) -> list[tuple[Stretch, Piece]]:
+def _by_epoch(account: Account) -> list[tuple[TimedAttempts, Piece]]:
     """A task's last attempt comes last, and of its copies the one that it waited for longest."""
     stretches = account.stretches
     if account.chronicle.archive.lineups:

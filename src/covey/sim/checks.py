@@ -9,15 +9,15 @@ import msgspec
 from msgspec import Struct
 
 from covey.core import events as e
-from covey.core.retries import LOSSES
-from covey.model import messages as m
-from covey.model import requests as r
+from covey.core.root.retries import LOSSES
+from covey.model import client_messages as r
+from covey.model import tree_messages as m
 from covey.model.commands import values_of
+from covey.model.journal_records import Ended, Finished, Record, Requeued, RunCounts, Submitted, by_id, state_of
 from covey.model.nodes import ROOT
-from covey.model.records import Ended, Finished, Record, Requeued, Submitted, Tally, by_id, state_of
-from covey.model.tasks import GPU, Block, Needs, Span
+from covey.model.task_spec import GPU, Block, Needs, Span
 from covey.sim.executor import Attempt
-from covey.sim.workload import Job, Workload, value_of
+from covey.sim.workload import SimTask, Workload, value_of
 from covey.sim.world import Process, World
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -27,7 +27,7 @@ _decode_record = msgspec.msgpack.Decoder(Record).decode
 
 class _Execution(Struct):
     process: Process
-    order: e.Start
+    order: e.StartBatch
     needs: Needs
     attempt: Attempt
 
@@ -35,24 +35,24 @@ class _Execution(Struct):
 class Checks:
     def __init__(self, world: World, workload: Workload) -> None:
         self._world, self._workload = world, workload
-        self.tally = Tally()  # as last published
+        self.tally = RunCounts()  # as last published
         self.ended: dict[int, Ended] = {}
         self.executions: dict[tuple[int, int], _Execution] = {}  # by id and epoch
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, SimTask] = {}
         self._epochs: dict[int, int] = {}
         self._enders: dict[int, Process] = {}  # the root that ended each
         self._accepted: set[bytes] = set()  # every value that a root ever accepted
         self._cancels: set[int] = set()
         self.lenders: set[int] = set()
         self._killed: set[tuple[Process, int]] = set()
-        self._slots: dict[Process, dict[int, e.Start]] = {}
+        self._slots: dict[Process, dict[int, e.StartBatch]] = {}
         self._rationed: dict[tuple[Process, int], tuple[int, int]] = {}  # the id and epoch that a slot is running
 
     # What processes do.
 
     def turned(self, process: Process, events: list[e.Event], actions: list[e.Action]) -> None:
         for event in events:
-            if isinstance(event, e.Ran) and event.then == "over":
+            if isinstance(event, e.BatchProgressed) and event.then == "over":
                 del self._slots[process][event.slot]
         for action in actions:
             match action:
@@ -63,11 +63,11 @@ class Checks:
                     if process.name == ROOT:
                         self._judge(action.record, process)
                         self._note(action.record, process)
-                case e.Start():
+                case e.StartBatch():
                     self._book(process, action)
-                case e.Kill():
+                case e.KillTask():
                     self._killed.add((process, action.slot))
-                case e.Publish():
+                case e.WriteStatus():
                     self.tally = action.tally
                     self._check_tally()
                 case e.Exit():
@@ -76,7 +76,7 @@ class Checks:
         if actions:
             process.machine.check()
 
-    def _book(self, process: Process, order: e.Start) -> None:
+    def _book(self, process: Process, order: e.StartBatch) -> None:
         slots = self._slots.setdefault(process, {})
         slots[order.slot] = order
         hardware, booking = self._world.plans[process.name].hardware, order.booking
@@ -100,7 +100,7 @@ class Checks:
         assert max(shares.values(), default=0) <= GPU, f"a GPU of {process} is booked twice"
         assert sum(o.booking.memory for o in slots.values()) <= hardware.capacity.memory, "memory is booked twice"
 
-    def began(self, process: Process, order: e.Start, block: Block, id: int, attempt: Attempt) -> None:
+    def began(self, process: Process, order: e.StartBatch, block: Block, id: int, attempt: Attempt) -> None:
         job = self._workload.jobs[block.template.name]
         assert values_of(block, id - block.first) == [b"%d" % (id - job.first)], f"task {id} got another's argument"
         assert order.context.key == job.template.context, f"task {id} got another's context"
@@ -230,7 +230,7 @@ class Checks:
 
     def power_was_cut(self) -> None:
         """What the root's journals have lost never happened. Even a run that had just ended has to be resumed."""
-        self.tally = Tally()
+        self.tally = RunCounts()
         for job in self._jobs.values():
             job.first = 0
         self._jobs, self._epochs, self.ended = {}, {}, {}

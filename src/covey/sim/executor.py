@@ -6,9 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from covey.core.events import Event, Ran, Sampled, Start, Wrote
-from covey.executors.slate import LINGER, SAMPLE
-from covey.model.tasks import Block, Failure
+from covey.core.events import BatchProgressed, Event, OutputWritten, StartBatch, UsageSampled
+from covey.executors.function.protocol import LINGER, SAMPLE
+from covey.model.task_spec import Block, Failure
 from covey.sim.clock import Clock
 
 _KILLED = Failure("crash", "was killed", -9)
@@ -28,12 +28,12 @@ class Attempt(Struct, gc=False):
 
 class Executor:
     def __init__(
-        self, clock: Clock, post: Callable[[Event], None], attempt: Callable[[Start, Block, int], Attempt]
+        self, clock: Clock, post: Callable[[Event], None], attempt: Callable[[StartBatch, Block, int], Attempt]
     ) -> None:
         self.clock, self.post, self.attempt = clock, post, attempt
         self.batches: dict[int, _Batch] = {}
 
-    def start(self, order: Start) -> None:
+    def start(self, order: StartBatch) -> None:
         batch = self.batches[order.slot] = _Batch(self, order)
         batch.advance()
 
@@ -56,7 +56,7 @@ class Executor:
 class _Batch:
     __slots__ = ("_attempt", "_ends", "_executor", "_lingers", "_order", "_start", "_tasks", "_values", "over")
 
-    def __init__(self, executor: Executor, order: Start) -> None:
+    def __init__(self, executor: Executor, order: StartBatch) -> None:
         self._executor, self._order = executor, order
         self._tasks = ((block, id) for block in order.blocks for id in range(block.first, block.end))
         self._start = executor.clock.now
@@ -72,7 +72,7 @@ class _Batch:
         executor, clock = self._executor, self._executor.clock
         attempt = self._attempt = executor.attempt(self._order, *task)
         if attempt.output:
-            executor.post(Wrote(self._order.slot, task[1], 1, attempt.output))
+            executor.post(OutputWritten(self._order.slot, task[1], 1, attempt.output))
         begin = clock.now + (0 if self._ends else attempt.warm_up)
         end, linger = begin + attempt.seconds, self._start + LINGER
         if end > linger:
@@ -95,7 +95,7 @@ class _Batch:
 
     def _sample(self) -> None:
         if not self.over:
-            self._executor.post(Sampled(self._order.slot, self._attempt.memory, False))
+            self._executor.post(UsageSampled(self._order.slot, self._attempt.memory, False))
 
     def _end(self, failure: Failure | None) -> None:
         if self.over:
@@ -114,5 +114,5 @@ class _Batch:
         if then == "over":
             self.over = True
             del self._executor.batches[self._order.slot]
-        self._executor.post(Ran(self._order.slot, self._start, self._ends, self._values, failure, then))
+        self._executor.post(BatchProgressed(self._order.slot, self._start, self._ends, self._values, failure, then))
         self._start, self._ends, self._values = self._ends[-1] if self._ends else self._start, [], []

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from random import Random
 
 from covey.core.events import Interrupted
-from covey.model import messages as m
-from covey.model.messages import Packet
+from covey.model import tree_messages as m
 from covey.model.nodes import ROOT
+from covey.model.tree_messages import Packet
 from covey.sim.world import Process, World
 
-_DELICATE = m.Hello, m.Audit, m.Holding, m.Assign, m.TakeBack, m.Returned, m.Mark, m.Started, m.Done, m.Failed
+_DELICATE = m.Hello, m.Audit, m.AuditReply, m.Assign, m.TakeBack, m.Returned, m.Mark, m.Started, m.Done, m.Failed
 
 
 class Faults:

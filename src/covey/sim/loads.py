@@ -8,13 +8,13 @@ from random import Random
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.model.tasks import Command, Tasks, Template
+from covey.model.task_spec import Command, Submission, Template
 
 _SLEEP = Template(Command(((b"sleep",),)))
 
 
 class Load(Struct, frozen=True):
-    tasks: list[Tasks]
+    tasks: list[Submission]
     seconds: Sequence[float]  # by id, so that the first item is unused
 
     def parts(self) -> Iterator[tuple[Template, Sequence[float]]]:
@@ -37,13 +37,13 @@ def synthetic(
     else:
         seconds = array("d", [mean]) * (count + 1)
     if not distinct:
-        return Load([Tasks(base, count, index=(1, 1))], seconds)
+        return Load([Submission(base, count, index=(1, 1))], seconds)
     if not variance:
-        return Load([Tasks(replace(base, estimate=mean), 1)] * count, seconds)
-    return Load([Tasks(replace(base, estimate=seconds[id]), 1) for id in range(1, count + 1)], seconds)
+        return Load([Submission(replace(base, estimate=mean), 1)] * count, seconds)
+    return Load([Submission(replace(base, estimate=seconds[id]), 1) for id in range(1, count + 1)], seconds)
 
 
-def estimated(tasks: list[Tasks], default: float = math.nan) -> Load:
+def estimated(tasks: list[Submission], default: float = math.nan) -> Load:
     """Each task takes as long as its estimate says, or else `default`."""
     seconds = array("d", [0.0])
     for each in tasks:

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import Capacity
-from covey.model.tasks import Condition, Function, Needs, Tasks, Template, When
+from covey.model.task_spec import Condition, Function, Needs, Submission, Template, When
 from covey.policies.names import resolve
 from covey.sim.costs import Costs
 from covey.sim.loads import Load
 from covey.sim.simulation import Cluster, simulate
-from covey.store.archive import Archive, read_tally
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
+from covey.store.run_reader import RunReader, read_tally
 
 _COSTS = Costs()
 
@@ -24,10 +24,10 @@ def recorded(run: RunDir, foreknown: bool = False) -> Load:
 
     If `foreknown`, that length is also its estimate. The cost of starting it is left out, since that is simulated.
     """
-    archive = Archive(run)
+    archive = RunReader(run)
     history = archive.history
     seconds = array("d", [0.0]) * history.next_id
-    tasks: list[Tasks] = []
+    tasks: list[Submission] = []
     for first, end, (block, submitted) in history.submitted:
         overhead = _COSTS.function if isinstance(block.template.work, Function) else _COSTS.command
         for row in archive.rows(first, end, live=False):
@@ -43,7 +43,7 @@ def recorded(run: RunDir, foreknown: bool = False) -> Load:
                 template = replace(template, needs=Needs(), estimate=1e-9)
             elif foreknown:
                 template = replace(template, estimate=length)
-            tasks.append(Tasks(template, part.count, part.args, part.index, after))
+            tasks.append(Submission(template, part.count, part.args, part.index, after))
             first = part.end
     if not any(seconds):
         raise InputError(f"no task of {run.path} has run, so there is nothing to simulate")

@@ -9,25 +9,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.core import events as e
-from covey.core.history import History
-from covey.core.launcher import Launcher
-from covey.core.manager import Manager
-from covey.core.root import Root
-from covey.core.router import pulls, split_tree
-from covey.core.steering import Steering
-from covey.model import requests as r
+from covey.core.launcher.machine import Launcher
+from covey.core.manager.machine import Manager
+from covey.core.policy.routing import pulls, split_tree
+from covey.core.policy.runner import PolicyRunner
+from covey.core.replay import ReplayedState
+from covey.core.root.machine import Root
+from covey.model import client_messages as r
 from covey.model.errors import InputError, RunError
-from covey.model.nodes import ROOT, Capacity, Hardware, Node, Plan, default_depth, plan_tree
-from covey.model.records import Ended, Settings
-from covey.model.tasks import GPU, Context, Tasks, Template
+from covey.model.journal_records import Ended, TreeConfig
+from covey.model.nodes import ROOT, Capacity, Hardware, Node, TreeSpec, default_depth, plan_tree
+from covey.model.task_spec import GPU, Context, Submission, Template
 from covey.policies import Order, Routing
-from covey.runtime.policies import learn_from
+from covey.runtime.policy_loader import learn_from
 from covey.sim.clock import Clock
 from covey.sim.costs import Costs
 from covey.sim.cpus import Cpus
 from covey.sim.loads import Load
 from covey.sim.timing import Branch, Leaf, Process
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 _NEVER = 1e18  # seconds
 _SUBMISSION = 10_000  # blocks in one request, if none of them depends on another
@@ -58,7 +58,7 @@ class Outcome(Struct, frozen=True):
     root_busy: float
 
 
-class _Unwatched(Settings):
+class _Unwatched(TreeConfig):
     """For launchers, whose parents never fail here."""
 
     @property
@@ -92,12 +92,12 @@ class _Simulation:
         self._load, self._cluster, self._policies, self._history = load, cluster, (routings, orders), history
         self._clock = Clock()
         self._cpus = Cpus(self._clock, cluster.cpus) if cluster.cpus else None
-        launchers = [Plan(f"n{n}", Hardware(capacity)) for n, capacity in enumerate(cluster.nodes, 1)]
+        launchers = [TreeSpec(f"n{n}", Hardware(capacity)) for n, capacity in enumerate(cluster.nodes, 1)]
         depth = cluster.depth
         if depth is None:
             depth = default_depth(len(launchers)) if len(launchers) > 1 else 0
         plan = split_tree(launchers, depth, deepcopy(routings)) if routings else plan_tree(launchers, depth)
-        self._settings = Settings(plan, depth, cluster.resources, 1e9, math.inf, pulled=pulls(routings))
+        self._settings = TreeConfig(plan, depth, cluster.resources, 1e9, math.inf, pulled=pulls(routings))
         self._began = self._ended = math.inf
         self._root = self._start(self._settings.plan, None)
 
@@ -123,7 +123,7 @@ class _Simulation:
             root_busy=min(1.0, root.busy / makespan) if makespan else 0.0,
         )
 
-    def _start(self, plan: Plan, parent: Branch | None, above: str | None = None) -> Process:
+    def _start(self, plan: TreeSpec, parent: Branch | None, above: str | None = None) -> Process:
         clock, cluster, cpus, settings = self._clock, self._cluster, self._cpus, self._settings
         costs, now = cluster.costs, clock.now
         process: Process
@@ -140,7 +140,7 @@ class _Simulation:
                 process = Branch(clock, costs, cpus, manager, settings.beat)
             else:
                 node = Node(ROOT, "root", state="up")
-                root = Root(node, 1, settings, History(), now, self._steer(node))
+                root = Root(node, 1, settings, ReplayedState(), now, self._steer(node))
                 process = Branch(clock, costs, cpus, root, settings.beat)
                 process.on_action = self._on_root_action
             for number, child in enumerate(plan.children, 1):
@@ -151,17 +151,17 @@ class _Simulation:
             process.hop = 0.0
         return process
 
-    def _spawn(self, plan: Plan, parent: Branch, above: str, time: float) -> None:
+    def _spawn(self, plan: TreeSpec, parent: Branch, above: str, time: float) -> None:
         def start(loaded: float) -> None:
             self._clock.at(loaded, self._start, plan, parent, above)
 
         seconds = self._cluster.costs.load
         self._cpus.spend(time, seconds, start) if self._cpus else start(time + seconds)
 
-    def _steer(self, node: Node) -> Steering | None:
+    def _steer(self, node: Node) -> PolicyRunner | None:
         if not any(self._policies):
             return None
-        steering = Steering(node, *deepcopy(self._policies))
+        steering = PolicyRunner(node, *deepcopy(self._policies))
         if self._history and node.name == ROOT:
             learn_from(self._history, steering.durations)
         return steering
@@ -170,11 +170,11 @@ class _Simulation:
         if isinstance(action, e.Write):
             if isinstance(action.record, Ended) and action.record.failure:
                 raise InputError(f"task {action.record.first} {action.record.failure.detail}")
-        elif isinstance(action, e.Publish):
+        elif isinstance(action, e.WriteStatus):
             if self._began == math.inf and action.nodes and all(node.state == "up" for node in action.nodes):
                 self._began = time
                 self._clock.at(time, self._submit)
-        elif isinstance(action, e.Tell):
+        elif isinstance(action, e.SendReplies):
             for reply in action.replies:
                 if isinstance(reply, r.Refused):
                     raise InputError(reply.reason)
@@ -190,12 +190,12 @@ class _Simulation:
         assert isinstance(root, Branch)
         root.messages, root.busy = 0, 0.0
         for key in {each.template.context for each in tasks}:
-            self._request(self._began, r.Define(Context(key, b"/", {})))
+            self._request(self._began, r.DefineContext(Context(key, b"/", {})))
         if any(each.template.timeout or each.template.stall for each in tasks):
             tasks = [replace(each, template=replace(each.template, timeout=None, stall=None)) for each in tasks]
         self._feed(tasks, 0, len(tasks) if any(each.after or each.template.when for each in tasks) else _SUBMISSION)
 
-    def _feed(self, tasks: list[Tasks], at: int, step: int) -> None:
+    def _feed(self, tasks: list[Submission], at: int, step: int) -> None:
         """As a client does, whose socket lets it be one request ahead of the root."""
         now, part = self._clock.now, tasks[at : at + step]
         self._request(now, r.Submit(part))

@@ -14,13 +14,13 @@ from itertools import count
 from typing import Any, Literal
 
 from covey.core import events as e
-from covey.core.launcher import Launcher
-from covey.core.manager import Manager
-from covey.core.root import Root
-from covey.executors.slate import LINGER
-from covey.model import messages as m
-from covey.model import requests as r
-from covey.model.tasks import Function
+from covey.core.launcher.machine import Launcher
+from covey.core.manager.machine import Manager
+from covey.core.root.machine import Root
+from covey.executors.function.protocol import LINGER
+from covey.model import client_messages as r
+from covey.model import tree_messages as m
+from covey.model.task_spec import Function
 from covey.sim.clock import Clock
 from covey.sim.costs import COOLING, Costs
 from covey.sim.cpus import Cpus
@@ -28,7 +28,7 @@ from covey.sim.cpus import Cpus
 SLACK = 0.002
 MOST_SLACK = 0.002
 _LIGHT = 0.01  # of a manager's time, that heartbeats take
-_DRAINED = e.Drained()
+_DRAINED = e.TurnEnded()
 _serial = count()
 
 
@@ -114,7 +114,7 @@ class Branch(Process):
                     handle(e.ChildSent(m.Packet(name, last.epoch, last.session, last.sequence, [])), now)
             time += beats
         for action in (*actions, *handle(_DRAINED, now)):
-            self._quiet_turns *= isinstance(action, e.Seek)
+            self._quiet_turns *= isinstance(action, e.FindParent)
             if isinstance(action, e.SendDown):
                 messages = action.packet.messages
                 self.messages += len(messages)
@@ -126,7 +126,7 @@ class Branch(Process):
                 time += costs.packet
                 self._send(self.parent, e.ChildSent(action.packet), time)
             else:
-                if isinstance(action, e.Publish) and action.nodes:
+                if isinstance(action, e.WriteStatus) and action.nodes:
                     time += costs.listed * len(action.nodes)
                 self.on_action(action, time)
         dozing = self._quiet_turns > 2 and beats < _LIGHT * self._beat
@@ -143,7 +143,7 @@ class Branch(Process):
             return price + costs.block * len(messages)
         self._heard[event.packet.node] = event.packet
         self.messages += len(messages)
-        listed = sum([len(each.nodes) for each in messages if isinstance(each, m.Changed | m.Holding)])
+        listed = sum([len(each.nodes) for each in messages if isinstance(each, m.NodesChanged | m.AuditReply)])
         return price + costs.report * len(messages) + costs.listed * listed
 
 
@@ -169,13 +169,13 @@ class Leaf(Process):
         actions: list[e.Action] = []
         while pending and pending[0][0] <= now:
             event = heappop(pending)[3]
-            if type(event) is e.Ran:
+            if type(event) is e.BatchProgressed:
                 time += costs.ran
             else:
                 time += costs.packet * bool(self.hop) + costs.block * len(event.packet.messages)
             actions += handle(event, now)
         for action in (*actions, *handle(_DRAINED, now)):
-            if type(action) is e.Start:
+            if type(action) is e.StartBatch:
                 time += costs.start
                 self._run(action, time) if self._cpus is None else self._share(self._cpus, action, time)
             elif type(action) is e.SendUp:
@@ -185,14 +185,14 @@ class Leaf(Process):
                 self._send(self.parent, e.ChildSent(action.packet), time)
         return time
 
-    def _terms(self, order: e.Start) -> tuple[float, float]:
+    def _terms(self, order: e.StartBatch) -> tuple[float, float]:
         """The overhead of a batch's first task, and of each later one."""
         costs = self._costs
         if type(order.blocks[0].template.work) is Function:
             return costs.function + costs.call, costs.function
         return costs.command, costs.command
 
-    def _run(self, order: e.Start, time: float) -> None:
+    def _run(self, order: e.StartBatch, time: float) -> None:
         """Go through a batch as a worker does, which stops at the task that is running when it lingers."""
         pending, slot = self._pending, order.slot
         overhead, each = self._terms(order)
@@ -205,15 +205,17 @@ class Leaf(Process):
                 overhead = each
                 if time > linger:
                     slack = min(SLACK * seconds, MOST_SLACK)
-                    running = e.Ran(slot, start, ends, [b""] * len(ends), None, "running")
-                    over = e.Ran(slot, ends[-1] if ends else start, [time], [b""], None, "over")
+                    running = e.BatchProgressed(slot, start, ends, [b""] * len(ends), None, "running")
+                    over = e.BatchProgressed(slot, ends[-1] if ends else start, [time], [b""], None, "over")
                     heappush(pending, (linger, next(_serial), min(linger + 8 * slack, time), running))
                     heappush(pending, (time, next(_serial), time + slack, over))
                     return
                 ends.append(time)
-        heappush(pending, (time, next(_serial), time, e.Ran(slot, start, ends, [b""] * len(ends), None, "over")))
+        heappush(
+            pending, (time, next(_serial), time, e.BatchProgressed(slot, start, ends, [b""] * len(ends), None, "over"))
+        )
 
-    def _share(self, cpus: Cpus, order: e.Start, start: float) -> None:
+    def _share(self, cpus: Cpus, order: e.StartBatch, start: float) -> None:
         """The same, where each task must first wait for a CPU."""
         first, each = self._terms(order)
         ids: Iterator[int] = (id for block in order.blocks for id in range(block.first, block.end))
@@ -222,7 +224,7 @@ class Leaf(Process):
 
         def report(time: float, then: Literal["running", "over"]) -> None:
             nonlocal start, ends
-            self.post(time, e.Ran(order.slot, start, ends, [b""] * len(ends), None, then))
+            self.post(time, e.BatchProgressed(order.slot, start, ends, [b""] * len(ends), None, then))
             start, ends = ends[-1] if ends else start, []
 
         def begin(time: float) -> None:

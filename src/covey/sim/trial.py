@@ -4,14 +4,14 @@ from collections.abc import Callable
 from random import Random
 
 from covey.core import events as e
-from covey.model import requests as r
-from covey.model.records import Tally
-from covey.model.tasks import Block
+from covey.model import client_messages as r
+from covey.model.journal_records import RunCounts
+from covey.model.task_spec import Block
 from covey.sim.checks import Checks
 from covey.sim.clock import Clock
 from covey.sim.executor import Attempt
 from covey.sim.faults import Faults
-from covey.sim.teams import TeamChecks
+from covey.sim.gang_checks import GangChecks
 from covey.sim.users import Connection
 from covey.sim.workload import Workload, draw_policies, draw_settings
 from covey.sim.world import Process, World
@@ -32,7 +32,7 @@ class Trial:
         self.world.policies = draw_policies(rng)
         self.workload = Workload(rng, self.world.settings)
         self.checks = Checks(self.world, self.workload)
-        self.teams = TeamChecks(self.checks.lenders)
+        self.teams = GangChecks(self.checks.lenders)
         self.faults = Faults(rng, self.world, self._narrate, self.checks.power_was_cut)
         self.transit = self.faults.transit
         self._lag = rng.choice([0.0, 0.0005, 0.02])
@@ -62,7 +62,7 @@ class Trial:
             if not world.root.alive:
                 clock.run(clock.now + self._rng.choice([0.0, 0.5, 0.5, 4.0, 20.0]))
                 self._narrate("RESUME")
-                self.checks.tally = Tally()
+                self.checks.tally = RunCounts()
                 self.checks.check_replay()
                 world.start()
             if not self._pending and clock.now >= self._calm and self._closed is not world.root:
@@ -107,7 +107,7 @@ class Trial:
     def start_up(self, name: str) -> float:
         return self._rng.uniform(0.01, 0.3)
 
-    def attempt(self, process: Process, order: e.Start, block: Block, id: int) -> Attempt:
+    def attempt(self, process: Process, order: e.StartBatch, block: Block, id: int) -> Attempt:
         attempt = self.workload.attempt(process.name, block, id)
         self.checks.began(process, order, block, id, attempt)
         return attempt

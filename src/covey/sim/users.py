@@ -3,13 +3,13 @@
 from collections import deque
 from random import Random
 
-from covey.core.events import ClientLeft, ClientSent, Tell
-from covey.model import messages as m
-from covey.model import requests as r
+from covey.core.events import ClientLeft, ClientSent, SendReplies
+from covey.model import client_messages as r
+from covey.model import tree_messages as m
 from covey.model.commands import pack_values
-from covey.model.tasks import Context, Tasks
+from covey.model.task_spec import Context, Submission
 from covey.sim.checks import Checks
-from covey.sim.workload import Job, Workload
+from covey.sim.workload import SimTask, Workload
 from covey.sim.world import World
 
 
@@ -23,15 +23,15 @@ class Connection:
         self._number = len(world.clients)
         self._latency = rng.choice([0.0002, 0.05])
         self._context = f"context{rng.randrange(3)}"
-        self._own: dict[Job, int] = {}  # the first task of each, in its own numbering
+        self._own: dict[SimTask, int] = {}  # the first task of each, in its own numbering
         self._count = self._serials = 0
-        self._unanswered: deque[Job] = deque()
+        self._unanswered: deque[SimTask] = deque()
         self._values: dict[int, bytes] = {}
         self._expected: set[int] = set()  # tasks whose outcome it is owed
         self._questions: dict[int, r.Wait | r.Watch] = {}
         self._watched: set[int] = set()
         world.clients.append(lambda tell: world.clock.after(self._latency, self._on_told, tell))
-        self.send(r.Define(Context(self._context, b"/", {})))
+        self.send(r.DefineContext(Context(self._context, b"/", {})))
 
     def send(self, request: r.Request) -> None:
         self._world.clock.after(self._latency, self.root.post, ClientSent(self._number, [request]))
@@ -61,7 +61,7 @@ class Connection:
             self.left = True
             self._world.clock.after(self._latency, self.root.post, ClientLeft(self._number))
 
-    def _submit(self, known: list[Job]) -> None:
+    def _submit(self, known: list[SimTask]) -> None:
         rng = self._rng
         collect = rng.random() < 0.6
         max_failures = rng.choice([1, 2, 9]) if rng.random() < self._workload.caution else 0
@@ -79,16 +79,16 @@ class Connection:
             after = tuple((self._name(other, offset), count) for other, offset, count in job.after)
             inputs = tuple((self._name(o, n), self._values.get(o.first and o.first + n)) for o, n in job.inputs)
             args = [pack_values([b"%d" % n]) for n in range(job.count)] if rng.random() < 0.5 else None
-            tasks.append(Tasks(job.template, job.count, args, None if args else (0, 1), after, inputs))
+            tasks.append(Submission(job.template, job.count, args, None if args else (0, 1), after, inputs))
             self._own[job] = self._count + 1
             self._count += job.count
         self._unanswered.append(jobs[0])
         self.send(r.Submit(tasks, max_failures))
 
-    def _name(self, job: Job, offset: int) -> int:
+    def _name(self, job: SimTask, offset: int) -> int:
         return -(self._own[job] + offset) if job in self._own else job.first + offset
 
-    def _on_told(self, tell: Tell) -> None:
+    def _on_told(self, tell: SendReplies) -> None:
         if self.left or not (self.root.alive or any(isinstance(reply, r.Closed) for reply in tell.replies)):
             self.left = True
             return

@@ -6,9 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from covey.model.nodes import Capacity, Hardware, Plan, plan_tree
-from covey.model.records import Settings
-from covey.model.tasks import GPU, Block, Command, Failure, Function, Needs, Template
+from covey.model.journal_records import TreeConfig
+from covey.model.nodes import Capacity, Hardware, TreeSpec, plan_tree
+from covey.model.task_spec import GPU, Block, Command, Failure, Function, Needs, Template
 from covey.policies import Order, Routing
 from covey.policies.names import BUILT_IN
 from covey.sim.executor import Attempt
@@ -26,28 +26,28 @@ _WIDE = [
 ]
 
 
-class Job(Struct, eq=False):
+class SimTask(Struct, eq=False):
     """What a client means by one Tasks, known apart from what the root makes of it."""
 
     template: Template
     count: int
     seconds: float
     fate: Fate
-    after: list[tuple["Job", int, int]] = []  # each with an offset and a count
-    inputs: list[tuple["Job", int]] = []
+    after: list[tuple["SimTask", int, int]] = []  # each with an offset and a count
+    inputs: list[tuple["SimTask", int]] = []
     max_failures: int = 0
     first: int = 0  # 0: not in the journal
 
 
-def draw_settings(rng: Random) -> Settings:
+def draw_settings(rng: Random) -> TreeConfig:
     depth = rng.randrange(4)
     kinds = [Capacity(1, 0, 4), Capacity(2, 1, 8), Capacity(4, 2, 8, (2, 2)), Capacity(3, 0, 16)]
     capacities = rng.sample(kinds, rng.randint(1, 2))
     count = rng.randint(1, 2 + depth) if depth else 1
     nodes = [rng.choice(capacities) for _ in range(count)]
-    launchers = [Plan(f"n{n}", Hardware(node, tuple(range(node.cores)))) for n, node in enumerate(nodes, 1)]
+    launchers = [TreeSpec(f"n{n}", Hardware(node, tuple(range(node.cores)))) for n, node in enumerate(nodes, 1)]
     resources = ((LICENCE, rng.randint(1, 3)),)
-    return Settings(plan_tree(launchers, depth), depth, resources, lost_after=10.0, grace=rng.choice([15.0, 60.0]))
+    return TreeConfig(plan_tree(launchers, depth), depth, resources, lost_after=10.0, grace=rng.choice([15.0, 60.0]))
 
 
 def draw_policies(rng: Random) -> tuple[list[Routing], list[Order]]:
@@ -64,9 +64,9 @@ def value_of(id: int, epoch: int) -> bytes:
 
 
 class Workload:
-    def __init__(self, rng: Random, settings: Settings) -> None:
+    def __init__(self, rng: Random, settings: TreeConfig) -> None:
         self._rng = rng
-        self.jobs: dict[str | None, Job] = {}  # by their templates' names
+        self.jobs: dict[str | None, SimTask] = {}  # by their templates' names
         self.mended = False  # the user has mended what was broken, for a rescue run
         names = [plan.name for plan in settings.plan.walk() if plan.hardware]
         self.sick = rng.choice(names) if rng.random() < 0.15 else None
@@ -74,7 +74,7 @@ class Workload:
         self._trouble = rng.choice([0.0, 0.15, 0.5])
         self.caution = rng.choice([0.0, 0.2, 0.8])  # how many submissions have `max_failures`
 
-    def draw_job(self, context: str, collect: bool) -> Job:
+    def draw_job(self, context: str, collect: bool) -> SimTask:
         rng = self._rng
         fate = rng.choice(_FATES) if rng.random() < self._trouble else "good"
         seconds = rng.choice([0.0005, 0.0005, 0.0005, 0.01, 0.01, 0.3, 0.3, 1.0, 1.0, 3.0, 30.0])
@@ -95,7 +95,7 @@ class Workload:
             tags=(rng.choice("ab"),),
             executor="thread" if fate == "shared" else "process",
         )
-        job = self.jobs[template.name] = Job(template, count, seconds, fate)
+        job = self.jobs[template.name] = SimTask(template, count, seconds, fate)
         return job
 
     def _draw_needs(self, fate: Fate) -> Needs:

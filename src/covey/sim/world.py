@@ -10,16 +10,16 @@ from functools import partial
 from typing import Protocol
 
 from covey.core import events as e
-from covey.core.history import History
-from covey.core.launcher import Launcher
-from covey.core.manager import Manager
-from covey.core.root import Root
-from covey.core.steering import Steering
-from covey.model.messages import Claim, Packet
+from covey.core.launcher.machine import Launcher
+from covey.core.manager.machine import Manager
+from covey.core.policy.runner import PolicyRunner
+from covey.core.replay import ReplayedState
+from covey.core.root.machine import Root
+from covey.model.id_ranges import RangeMap
+from covey.model.journal_records import Finished, Record, TreeConfig
 from covey.model.nodes import ROOT, Node
-from covey.model.ranges import RangeMap
-from covey.model.records import Finished, Record, Settings
-from covey.model.tasks import Block
+from covey.model.task_spec import Block
+from covey.model.tree_messages import Claim, Packet
 from covey.policies import Order, Routing
 from covey.sim.clock import Clock
 from covey.sim.executor import Attempt, Executor
@@ -37,7 +37,7 @@ class Conditions(Protocol):
     def start_up(self, name: str) -> float:
         """Seconds that a new process takes to load."""
 
-    def attempt(self, process: "Process", order: e.Start, block: Block, id: int) -> Attempt:
+    def attempt(self, process: "Process", order: e.StartBatch, block: Block, id: int) -> Attempt:
         """Asked as the task starts."""
 
 
@@ -87,7 +87,7 @@ class Process:
         world, handle = self.world, self.machine.handle
         now = world.clock.now
         events, self._inbox = self._inbox, []
-        events.append(e.Drained())
+        events.append(e.TurnEnded())
         actions = [action for event in events for action in handle(event, now)]
         doomed = self.fuse is not None and self.fuse < len(actions)
         if self.fuse is not None:
@@ -115,21 +115,21 @@ class Process:
         match action:
             case e.Write():
                 self.journal.append(action.record)
-            case e.Start():
+            case e.StartBatch():
                 self.executor.start(action)
             case e.SendUp() | e.SendDown():
                 if action.packet.sequence:
                     self._last[action.packet.node] = action.packet
                 self._send(action.packet)
-            case e.Tell():
+            case e.SendReplies():
                 world.clients[action.client](action)
-            case e.Kill():
+            case e.KillTask():
                 self.executor.kill(action.slot)
-            case e.Recall():
-                self.post(e.Recalled(action.audit, world.recall(self.name, action.claims)))
-            case e.Spawn():
+            case e.ReadAttempts():
+                self.post(e.AttemptsRead(action.audit, world.recall(self.name, action.claims)))
+            case e.SpawnChild():
                 world.spawn(action.name)
-            case e.Seek():
+            case e.FindParent():
                 self.seek()
             case e.Exit():
                 world.kill(self)
@@ -164,13 +164,13 @@ class Process:
 
 class World:
     def __init__(
-        self, clock: Clock, settings: Settings, conditions: Conditions, observer: Observer | None = None
+        self, clock: Clock, settings: TreeConfig, conditions: Conditions, observer: Observer | None = None
     ) -> None:
         self.clock, self.settings, self.conditions, self.observer = clock, settings, conditions, observer
         self.plans = {plan.name: plan for plan in settings.plan.walk()}
         self.parents = {child.name: plan.name for plan in self.plans.values() for child in plan.children}
         self.incarnations: dict[str, list[Process]] = {name: [] for name in self.plans}
-        self.clients: list[Callable[[e.Tell], None]] = []  # by number
+        self.clients: list[Callable[[e.SendReplies], None]] = []  # by number
         self.policies: tuple[Sequence[Routing], Sequence[Order]] = (), ()
         self._era = 0  # A process that is still loading when all are killed dies too.
 
@@ -182,8 +182,8 @@ class World:
         """Every process that there has been, the root's first."""
         return (process for processes in self.incarnations.values() for process in processes)
 
-    def history(self) -> History:
-        history = History()
+    def history(self) -> ReplayedState:
+        history = ReplayedState()
         for process in self.processes():
             for record in process.journal:
                 history.add(record)
@@ -240,8 +240,8 @@ class World:
             node = Node(name, "manager", parent=self.parents[name], state="up")
             self._add(name, Manager(node, epoch, plan, self.settings, now, self._steer(node))).seek()
 
-    def _steer(self, node: Node) -> Steering | None:
-        return Steering(node, *deepcopy(self.policies)) if any(self.policies) else None
+    def _steer(self, node: Node) -> PolicyRunner | None:
+        return PolicyRunner(node, *deepcopy(self.policies)) if any(self.policies) else None
 
     def _add(self, name: str, machine: Root | Manager | Launcher) -> Process:
         process = Process(self, name, len(self.incarnations[name]) + 1, machine)

@@ -18,7 +18,7 @@ from contextlib import suppress
 import msgspec
 
 from covey.model.errors import InputError, RunError
-from covey.model.pilots import Job, Options
+from covey.model.pilots import BatchJobStatus, Options
 from covey.system import processes
 
 _BEAT, _SILENCE = 2.0, 180.0
@@ -73,21 +73,21 @@ def _read_id(id: str) -> tuple[int | None, str]:
     return int(pid) if host == os.uname().nodename else None, log
 
 
-def status(id: str) -> Job:
+def status(id: str) -> BatchJobStatus:
     pid, log = _read_id(id)
     if pid and _kept(pid)[1:] == [log]:
-        return Job("running")
+        return BatchJobStatus("running")
     with suppress(OSError), open(log, "rb") as file:
         stat = os.fstat(file.fileno())
         file.seek(max(0, stat.st_size - 200))
         if last := re.search(rb"covey: the job (?:ended with status (-?\d+)|was cancelled)\n\Z", file.read()):
-            return Job("ended", "", int(last[1])) if last[1] else Job("ended", "cancelled")
+            return BatchJobStatus("ended", "", int(last[1])) if last[1] else BatchJobStatus("ended", "cancelled")
         if not pid and time.time() - stat.st_mtime < _SILENCE:
-            return Job("running")
-    return Job("ended", "its process has gone")
+            return BatchJobStatus("running")
+    return BatchJobStatus("ended", "its process has gone")
 
 
-def poll(ids: Sequence[str]) -> dict[str, Job]:
+def poll(ids: Sequence[str]) -> dict[str, BatchJobStatus]:
     return {id: status(id) for id in ids}
 
 

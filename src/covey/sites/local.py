@@ -4,35 +4,35 @@ import os
 import socket
 from collections.abc import Sequence
 
-from covey.model.nodes import BOUNDLESS, Capacity, Hardware, Plan
+from covey.model.nodes import BOUNDLESS, Capacity, Hardware, TreeSpec
 from covey.model.pilots import Allocation, Host
+from covey.sites.batch_system import own_host
 from covey.sites.cpus import by_domain, granted_cores, granted_memory, thread_rank
 from covey.sites.gpus import find_gpus
-from covey.sites.pilots import local_nodes, read_spec
-from covey.sites.systems import own_host
+from covey.sites.pilot_spec import local_nodes, read_spec
 
 _claims: list[socket.socket] = []
 
 
-def plan_launchers(max_workers: int | None, pilots: Sequence[str]) -> list[Plan]:
+def plan_launchers(max_workers: int | None, pilots: Sequence[str]) -> list[TreeSpec]:
     """Those on this machine: the run's own, and those of `local` pilots."""
     wishes = local_nodes(max_workers, pilots)
     sites = [read_spec(pilot).site for pilot in pilots for _ in local_nodes(None, [pilot])]
     hardware = _share_out(wishes, ["local"] * (len(wishes) - len(sites)) + sites) if wishes else []
-    return [Plan(f"n{number}", each) for number, each in enumerate(hardware, 1)]
+    return [TreeSpec(f"n{number}", each) for number, each in enumerate(hardware, 1)]
 
 
-def plan_allocation(allocation: Allocation, site: str) -> list[Plan]:
+def plan_allocation(allocation: Allocation, site: str) -> list[TreeSpec]:
     """One on each host. It looks at its host when it starts, unless that is this one and there is no other."""
     hosts = allocation.hosts
     if len(hosts) == 1 and own_host(allocation, os.environ):
-        return [Plan("n1", find_hardware(hosts[0], allocation.reserve, site))]
+        return [TreeSpec("n1", find_hardware(hosts[0], allocation.reserve, site))]
     plans = []
     for number, host in enumerate(hosts, 1):
         cores = max(1, host.cores - allocation.reserve) if host.cores else BOUNDLESS.cores
         gpus = BOUNDLESS.gpus if host.gpus is None else host.gpus
         capacity = Capacity(cores, gpus, host.memory or BOUNDLESS.memory, site=site)
-        plans.append(Plan(f"n{number}", Hardware(capacity), host=host.name))
+        plans.append(TreeSpec(f"n{number}", Hardware(capacity), host=host.name))
     return plans
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from covey.model.errors import RunError
-from covey.model.pilots import Allocation, Host, Job, Options
+from covey.model.pilots import Allocation, BatchJobStatus, Host, Options
 from covey.sites.hosts import read_hostfile, read_small
 from covey.sites.scripts import Launch, answer, call, complaint, hand_in, job_script
 from covey.sites.variables import outside_job
@@ -70,7 +70,7 @@ def _number(id: str) -> str:
     return id.partition(".")[0]
 
 
-def poll(ids: Sequence[str]) -> dict[str, Job]:
+def poll(ids: Sequence[str]) -> dict[str, BatchJobStatus]:
     done = call(["qstat", "-x", "-f", *ids], os.environ)
     if "not configured to maintain job history" in done.stderr:
         done = call(["qstat", "-f", *ids], os.environ)
@@ -81,17 +81,17 @@ def poll(ids: Sequence[str]) -> dict[str, Job]:
         if record := records.get(_number(id)):
             jobs[id] = _job(record)
         elif _number(id) in gone:
-            jobs[id] = Job("ended", "PBS no longer knows it")
+            jobs[id] = BatchJobStatus("ended", "PBS no longer knows it")
     return jobs
 
 
-def _job(record: Mapping[str, str]) -> Job:
+def _job(record: Mapping[str, str]) -> BatchJobStatus:
     state, comment = record.get("job_state", "Q"), record.get("comment", "")
     if state not in ("F", "X"):
-        return Job("running") if state in ("R", "E", "S", "U", "B") else Job("queued", comment)
+        return BatchJobStatus("running") if state in ("R", "E", "S", "U", "B") else BatchJobStatus("queued", comment)
     # A negative status is PBS's own reason for ending the job, and one above 256 is a signal.
     status = int(record.get("Exit_status", -1))
-    return Job("ended", comment, None if status < 0 else 256 - status if status > 256 else status)
+    return BatchJobStatus("ended", comment, None if status < 0 else 256 - status if status > 256 else status)
 
 
 def cancel(id: str) -> None:

@@ -6,7 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from covey.model.errors import InputError, RunError
-from covey.model.pilots import Allocation, Host, Job, Options
+from covey.model.pilots import Allocation, BatchJobStatus, Host, Options
 from covey.sites.hosts import merge_hosts
 from covey.sites.scripts import job_script
 
@@ -17,7 +17,7 @@ def plugin_kinds() -> dict[str, EntryPoint]:
 
 
 class Plugin:
-    """Gives a plug-in the face of slurm.py."""
+    """Gives a plug-in the face of slurm_compat.py."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
@@ -46,14 +46,14 @@ class Plugin:
         live = (str(id) for id, called, state in self._call("jobs") if called == name and isinstance(state, str))
         return next(live, None)
 
-    def poll(self, ids: Sequence[str]) -> dict[str, Job]:
+    def poll(self, ids: Sequence[str]) -> dict[str, BatchJobStatus]:
         known = {
-            str(id): Job("running" if state == "running" else "queued")
+            str(id): BatchJobStatus("running" if state == "running" else "queued")
             if isinstance(state, str)
-            else Job("ended", "", state)
+            else BatchJobStatus("ended", "", state)
             for id, _, state in self._call("jobs")
         }
-        return {id: known.get(id, Job("ended", f"{self._kind} no longer knows it")) for id in ids}
+        return {id: known.get(id, BatchJobStatus("ended", f"{self._kind} no longer knows it")) for id in ids}
 
     def cancel(self, id: str) -> None:
         self._call("cancel", id)

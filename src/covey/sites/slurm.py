@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from covey.model.errors import InputError, RunError
-from covey.model.pilots import Allocation, Host, Job, Options
+from covey.model.pilots import Allocation, BatchJobStatus, Host, Options
 from covey.sites import detached
 from covey.sites.hosts import compress, expand
 from covey.sites.scripts import Launch, answer, call, complaint, exec_line, hand_in, job_script, prelude
@@ -89,7 +89,7 @@ def _for_queries(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
 
 
-def _list(cluster: str, selection: Sequence[str]) -> dict[str, Job]:
+def _list(cluster: str, selection: Sequence[str]) -> dict[str, BatchJobStatus]:
     command = ["squeue", "--noheader", "--all", "--states=all", "--Format=JobID:|,State:|,exit_code:|,Reason:|"]
     done = call([*command, *selection, *_on(cluster)], _for_queries(os.environ))
     if done.returncode and _UNKNOWN not in done.stderr:
@@ -100,11 +100,11 @@ def _list(cluster: str, selection: Sequence[str]) -> dict[str, Job]:
         if state.startswith(_ENDED):
             code = _exit_code(status)
             own = state == "COMPLETED" or (state == "FAILED" and code)  # In other states, Slurm has made it up.
-            jobs[id] = Job("ended", state, code if own else None)
+            jobs[id] = BatchJobStatus("ended", state, code if own else None)
         elif state.startswith(_WAITING):
-            jobs[id] = Job("queued", "" if reason == "None" else reason)
+            jobs[id] = BatchJobStatus("queued", "" if reason == "None" else reason)
         else:
-            jobs[id] = Job("running", "" if state == "RUNNING" else state)
+            jobs[id] = BatchJobStatus("running", "" if state == "RUNNING" else state)
     return jobs
 
 
@@ -128,13 +128,13 @@ def find(options: Options, name: str) -> str | None:
     return None
 
 
-def poll(ids: Sequence[str]) -> dict[str, Job]:
+def poll(ids: Sequence[str]) -> dict[str, BatchJobStatus]:
     """sbatch gives `ID;CLUSTER` for a job that has gone to another cluster."""
-    known: dict[str, Job] = {}
+    known: dict[str, BatchJobStatus] = {}
     for cluster in {id.partition(";")[2] for id in ids}:
         numbers = [id.partition(";")[0] for id in ids if id.partition(";")[2] == cluster]
         known |= _list(cluster, [f"--jobs={','.join(numbers)}"])
-    return {id: known.get(id, Job("ended", "Slurm no longer knows it")) for id in ids}
+    return {id: known.get(id, BatchJobStatus("ended", "Slurm no longer knows it")) for id in ids}
 
 
 def cancel(id: str) -> None:

@@ -9,7 +9,7 @@ from zlib import crc32
 import msgspec
 
 from covey.model.errors import RunError
-from covey.model.records import Output, Record
+from covey.model.journal_records import Output, Record
 
 VERSION = 1
 _MAGIC = b"covey-j\n"

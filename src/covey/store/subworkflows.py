@@ -2,8 +2,8 @@
 
 import os
 
-from covey.model.tasks import Span
-from covey.store.rundir import RunDir
+from covey.model.task_spec import Span
+from covey.store.run_directory import RunDir
 
 _FOLDER = "subworkflows"
 

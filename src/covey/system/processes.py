@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
-from covey.model.tasks import Data
+from covey.model.task_spec import Data
 from covey.system.loop import Loop
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -78,12 +78,16 @@ def wait_until(condition: Callable[[], object], timeout: float) -> None:
         time.sleep(0.001 + waited / 20)
 
 
-def python_command(module: str, *flags: str) -> list[str]:
-    """Run `main` of one of covey's modules. No file in the working directory can shadow an import."""
+def python_command(program: str, *flags: str) -> list[str]:
+    """Return the argv that runs one of covey's functions, given as `module:function`, or as `module` for its `main`.
+
+    No file in the working directory can shadow an import. A command line that is stored must name `covey.stored`.
+    """
+    module, _, function = program.partition(":")
     home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     # Imports make no garbage, and looking for it takes a tenth of their time.
-    loading = f"gc.disable(); import {module} as m; gc.freeze(); gc.enable()"
-    code = f"import gc, sys; sys.path.append({home!r}); {loading}; m.main()"
+    loading = f"gc.disable(); from {module} import {function or 'main'} as main; gc.freeze(); gc.enable()"
+    code = f"import gc, sys; sys.path.append({home!r}); {loading}; main()"
     return [sys.executable, "-P", *flags, "-c", code]
 
 

@@ -3,7 +3,7 @@
 import resource
 from contextlib import suppress
 
-from covey.model.records import Usage
+from covey.model.journal_records import Usage
 
 WORTH_METERING = 0.01
 """Seconds that a function must take to be metered. Doing so costs it some 50 microseconds."""

@@ -10,14 +10,14 @@ import sys
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import hear, next_serial, open_if_live, open_to_change
-from covey.cli.ids import add_ids, existing, parse_ids
+from covey.cli.args.ids import add_ids, existing, parse_ids
 from covey.cli.parsing import Parser
+from covey.cli.requests import hear, next_serial, open_if_live, open_to_change
 from covey.cli.terminal import say, show_path
+from covey.model.client_messages import Answer, Wait, Watch
 from covey.model.errors import RunError
-from covey.model.messages import KILL, Mark
-from covey.model.requests import Answer, Wait, Watch
-from covey.store.rundir import RunDir
+from covey.model.tree_messages import KILL, Mark
+from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:
@@ -35,9 +35,9 @@ def perform(args: Namespace) -> int:
             connection.send(Mark(spans or [(1, sys.maxsize)], KILL), Wait(next_serial(), spans or None))
             answered = isinstance(hear(connection), Answer)
         if parked and not run.has_work():
-            from covey.client.chain import Chain
+            from covey.client.job_chain import JobChain
 
-            Chain(run).end("")
+            JobChain(run).end("")
         if answered:
             return 0
     from covey.cli.reading import open_archive

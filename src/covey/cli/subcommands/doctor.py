@@ -9,11 +9,11 @@ examples:
 
 from argparse import Namespace
 
+from covey.cli.doctor_checks import Checkup, Finding
 from covey.cli.parsing import Parser
 from covey.cli.terminal import emit, printable, say, show_path
-from covey.client.checkup import Checkup, Finding
 from covey.client.ensemble import Ensemble
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:

@@ -17,9 +17,9 @@ from covey.model import limits
 from covey.model.nodes import VOLUNTEER
 from covey.model.pilots import Host
 from covey.model.units import parse_count, parse_duration, parse_size
+from covey.runtime.volunteers.agent.connection import Volunteer
+from covey.runtime.volunteers.agent.executors import open_cache
 from covey.runtime.volunteers.tickets import Ticket
-from covey.runtime.volunteers.volunteer import Volunteer
-from covey.runtime.volunteers.workshop import open_cache
 from covey.sites.local import find_hardware
 from covey.system import processes
 

@@ -11,15 +11,15 @@ examples:
 import heapq
 from argparse import Namespace
 
-from covey.cli.following import Printer, among, follow
-from covey.cli.ids import add_ids
+from covey.cli.args.ids import add_ids
+from covey.cli.display.logs import Printer, among, follow
 from covey.cli.parsing import Parser
 from covey.cli.reading import open_archive
-from covey.model.ids import existing, parse_ids
-from covey.model.tasks import Span
-from covey.report.chronicle import Chronicle
-from covey.store.outputs import Outputs
-from covey.store.rundir import RunDir
+from covey.model.task_ids import existing, parse_ids
+from covey.model.task_spec import Span
+from covey.report.timeline import Timeline
+from covey.store.run_directory import RunDir
+from covey.store.task_output import Outputs
 
 
 def configure(parser: Parser) -> None:
@@ -33,7 +33,7 @@ def perform(args: Namespace) -> int:
     spans, run = parse_ids(args.ids), RunDir.find(args.dir)
     with open(1, "wb", closefd=False) as stdout, open(2, "wb", closefd=False) as stderr:
         if args.follow:
-            chronicle = Chronicle(run)
+            chronicle = Timeline(run)
             existing(spans, chronicle.history.next_id)
             several = sum(end - first for first, end in spans) != 1 or chronicle.archive.size(spans[0][0]) > 1
             follow(chronicle, spans, Printer(stdout, stderr, args.label, whole_lines=several))

@@ -15,10 +15,10 @@ from argparse import Namespace
 from contextlib import closing
 from importlib.util import find_spec
 
+from covey.cli.args.run import add_setup_flags, read_setup
 from covey.cli.parsing import Parser
-from covey.cli.setups import add_setup_flags, read_setup
 from covey.model.errors import InputError
-from covey.store.rundir import Setup
+from covey.store.run_directory import RunConfig
 
 
 def configure(parser: Parser) -> None:
@@ -34,7 +34,10 @@ def perform(args: Namespace) -> int:
 
     if not find_spec("mcp"):
         raise InputError("the server needs the MCP SDK: pip install mcp")
-    host, functions = Host(args.dir, read_setup(args, Setup(standing=args.detach))), load_functions(args.tools or [])
+    host, functions = (
+        Host(args.dir, read_setup(args, RunConfig(standing=args.detach))),
+        load_functions(args.tools or []),
+    )
     from covey.mcp.server import make_server
 
     with closing(host):

@@ -12,14 +12,14 @@ from contextlib import closing
 
 import msgspec
 
-from covey.cli.exchanges import ask, next_serial
 from covey.cli.parsing import Parser
+from covey.cli.requests import ask, next_serial
 from covey.cli.terminal import emit
 from covey.client.connection import Connection
-from covey.client.setups import read_offer
+from covey.client.run_config import read_offer
+from covey.model.client_messages import AddPilot, CancelPilots, Request
 from covey.model.errors import InputError
-from covey.model.requests import AddPilot, CancelPilots, Request
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 _FIELDS = ("name", "site", "state", "job", "detail")
 

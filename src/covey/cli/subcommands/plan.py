@@ -14,19 +14,19 @@ from collections.abc import Iterator
 
 import msgspec
 
+from covey.cli.args.planner import add_planning_flags
 from covey.cli.parsing import Parser
-from covey.cli.planning import add_planning_flags
 from covey.cli.plans import read_choices
 from covey.cli.terminal import emit, printable, say, show_count
-from covey.formats.files import read_file
+from covey.formats.detect import read_file
+from covey.model.display_text import clipped
 from covey.model.errors import InputError
-from covey.model.tasks import Template
-from covey.model.text import clipped
+from covey.model.task_spec import Template
 from covey.model.units import parse_count, show_duration
-from covey.planner.places import sites_of
-from covey.planner.plan import Plan
+from covey.planner.plan_state import Plan
 from covey.planner.planning import make_plan
-from covey.store.rundir import Setup
+from covey.planner.site_storage import sites_of
+from covey.store.run_directory import RunConfig
 
 _REASONS = 5  # lines for one step
 
@@ -47,7 +47,7 @@ def perform(args: Namespace) -> int:
         raise InputError(f'--graph: cannot draw "{args.graph}"; name an .svg file, or a .dot file for Graphviz')
     gc.disable()  # A large workflow is millions of objects, none of them garbage.
     cores = None if args.max_workers is None else parse_count(args.max_workers, 1)
-    sites = sites_of(Setup(max_workers=cores, pilots=tuple(args.pilot or ())))
+    sites = sites_of(RunConfig(max_workers=cores, pilots=tuple(args.pilot or ())))
     workflow = read_file(args.file, Template(), whole=True)
     assert not isinstance(workflow, list)
     plan = make_plan(workflow, read_choices(workflow, args, Template(), sites))

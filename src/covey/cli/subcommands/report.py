@@ -13,8 +13,8 @@ from argparse import Namespace
 from covey.cli.parsing import Parser
 from covey.cli.terminal import emit, say
 from covey.model.errors import InputError
-from covey.report.page import make_report
-from covey.store.rundir import RunDir
+from covey.report.html_page import make_report
+from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:

@@ -10,12 +10,12 @@ examples:
 
 from argparse import Namespace
 
-from covey.cli.exchanges import PING
-from covey.cli.owning import attend, detach
+from covey.cli.args.run import add_setup_flags, read_setup
+from covey.cli.attach import attend, detach
 from covey.cli.parsing import Parser
-from covey.cli.setups import add_setup_flags, read_setup
-from covey.model.requests import Close
-from covey.store.rundir import RunDir
+from covey.cli.requests import PING
+from covey.model.client_messages import Close
+from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:

@@ -10,12 +10,12 @@ examples:
 
 from argparse import Namespace
 
-from covey.cli.owning import attend, detach
+from covey.cli.args.run import add_setup_flags, read_setup
+from covey.cli.args.tasks import add_task_flags, read_submission
+from covey.cli.attach import attend, detach
 from covey.cli.parsing import Parser
-from covey.cli.setups import add_setup_flags, read_setup
-from covey.cli.submissions import add_task_flags, read_submission
-from covey.model.requests import Close
-from covey.store.rundir import RunDir, Setup
+from covey.model.client_messages import Close
+from covey.store.run_directory import RunConfig, RunDir
 
 
 def configure(parser: Parser) -> None:
@@ -24,6 +24,6 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    setup = read_setup(args, Setup())
+    setup = read_setup(args, RunConfig())
     submission = read_submission(args, setup)
     return (detach if args.detach else attend)(RunDir.create(args.dir, setup), *submission, Close(when_done=True))

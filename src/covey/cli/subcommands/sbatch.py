@@ -17,19 +17,19 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from time import monotonic
 
-from covey.cli.exchanges import PING, ask
-from covey.cli.owning import conclude, see_out
+from covey.cli.args.run import add_setup_flags, read_setup
+from covey.cli.attach import conclude, see_out
 from covey.cli.parsing import Parser
-from covey.cli.setups import add_setup_flags, read_setup
+from covey.cli.requests import PING, ask
 from covey.cli.terminal import say, show_path
 from covey.client.connection import Connection
+from covey.model.client_messages import Close
 from covey.model.errors import InputError
-from covey.model.jobs import PRESENT
-from covey.model.requests import Close
+from covey.model.slurm_job import PRESENT
 from covey.sites.variables import is_of_job, without_stand_ins
-from covey.slurm.folder import Folder
-from covey.slurm.standin import Line, follow
-from covey.store.rundir import RunDir, Setup
+from covey.slurm_compat.install import ShimFolder
+from covey.slurm_compat.shim.client import Line, follow
+from covey.store.run_directory import RunConfig, RunDir
 
 
 def configure(parser: Parser) -> None:
@@ -40,7 +40,7 @@ def configure(parser: Parser) -> None:
 
 
 def _wants_value(word: str) -> bool:
-    from covey.slurm.options import SBATCH
+    from covey.slurm_compat.parsing.options import SBATCH
 
     return SBATCH.wants_value(word)
 
@@ -53,8 +53,8 @@ def perform(args: Namespace) -> int:
     if args.batch:
         raise InputError("--batch does not go with sbatch; use --pilot, or call `covey sbatch` in a batch job")
     existed, start = bool(args.dir) and os.path.isdir(args.dir), monotonic()
-    run = RunDir.create(args.dir, read_setup(args, Setup()))
-    (folder := Folder(run)).install()
+    run = RunDir.create(args.dir, read_setup(args, RunConfig()))
+    (folder := ShimFolder(run)).install()
     words = [f"{folder.bin}/sbatch", *args.passed] if args.shell is None else ["/bin/sh", "-c", args.shell]
     status, ending = 0, None
     with closing(Connection.start(run, attached=not args.detach)) as connection, suppress(KeyboardInterrupt):
@@ -82,13 +82,13 @@ def _is_empty(run: RunDir) -> bool:
     return tally is not None and not (tally.waiting or tally.done or tally.failed or tally.cancelled)
 
 
-def _environment(folder: Folder) -> Mapping[str, str]:
+def _environment(folder: ShimFolder) -> Mapping[str, str]:
     """The command is outside any job, even if covey is not."""
     own = without_stand_ins(os.environ)
     return folder.on_path({name: value for name, value in own.items() if name != PRESENT and not is_of_job(name)})
 
 
-def _drive(folder: Folder, words: list[str]) -> tuple[int, threading.Thread]:
+def _drive(folder: ShimFolder, words: list[str]) -> tuple[int, threading.Thread]:
     """Run the command. The thread prints the desk's notices, until the desk ends."""
     env, line = _environment(folder), Line(folder.path, folder.door)
     line.call("owner", [], {os.fsencode(name): os.fsencode(value) for name, value in env.items()})

@@ -16,22 +16,22 @@ from typing import Any
 
 import msgspec
 
+from covey.cli.args.simulate import add_scenario_flags, read_scenario
 from covey.cli.parsing import Parser
-from covey.cli.scenarios import add_scenario_flags, read_scenario
 from covey.cli.terminal import emit, printable, say, show_count
 from covey.client.policies import find_history, resolve_levels
 from covey.model.errors import RunError
-from covey.model.records import Choice
+from covey.model.journal_records import PolicySpec
 from covey.model.units import show_duration
 from covey.policies.names import Kind
-from covey.runtime.policies import unpickle
+from covey.runtime.policy_loader import unpickle
 from covey.sim.loads import Load
 from covey.sim.simulation import Cluster, Outcome, simulate
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 _ORDERS = ("fifo", "shortest", "longest", "largest", "critical-path")
 _ROUTINGS = ("adaptive", "uniform", "bin-packing")
-_Levels = list[str] | Choice  # as named by flags, or as a finished run had them
+_Levels = list[str] | PolicySpec  # as named by flags, or as a finished run had them
 
 
 def configure(parser: Parser) -> None:
@@ -62,7 +62,7 @@ def perform(args: Namespace) -> int:
 
 
 def _label(levels: _Levels) -> str:
-    return levels.text if isinstance(levels, Choice) else " / ".join(levels)
+    return levels.text if isinstance(levels, PolicySpec) else " / ".join(levels)
 
 
 def _rivals(routing: _Levels, order: _Levels, nodes: int) -> list[tuple[_Levels, _Levels]]:
@@ -74,12 +74,12 @@ def _rivals(routing: _Levels, order: _Levels, nodes: int) -> list[tuple[_Levels,
 
 def _try(load: Load, cluster: Cluster, routing: _Levels, order: _Levels) -> Outcome:
     routings, orders = _resolve("routing", routing), _resolve("order", order)
-    history = os.fsdecode(order.history) if isinstance(order, Choice) else find_history(orders)
+    history = os.fsdecode(order.history) if isinstance(order, PolicySpec) else find_history(orders)
     return simulate(load, cluster, routings, orders, RunDir(history) if os.path.isdir(history) else None)
 
 
 def _resolve(kind: Kind, levels: _Levels) -> list[Any]:
-    return unpickle(kind, levels, "the run") if isinstance(levels, Choice) else resolve_levels(kind, levels)
+    return unpickle(kind, levels, "the run") if isinstance(levels, PolicySpec) else resolve_levels(kind, levels)
 
 
 def _heading(outcome: Outcome) -> str:

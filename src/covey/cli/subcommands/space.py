@@ -16,7 +16,7 @@ import sys
 from argparse import Namespace
 
 from covey.cli.parsing import Parser
-from covey.executors.space import Space
+from covey.executors.dataspace_client import Space
 from covey.model.errors import InputError
 from covey.model.units import parse_duration
 

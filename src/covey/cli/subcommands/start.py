@@ -8,11 +8,11 @@ examples:
 
 from argparse import Namespace
 
-from covey.cli.exchanges import PING
-from covey.cli.owning import detach
+from covey.cli.args.run import add_setup_flags, read_setup
+from covey.cli.attach import detach
 from covey.cli.parsing import Parser
-from covey.cli.setups import add_setup_flags, read_setup
-from covey.store.rundir import RunDir, Setup
+from covey.cli.requests import PING
+from covey.store.run_directory import RunConfig, RunDir
 
 
 def configure(parser: Parser) -> None:
@@ -20,4 +20,4 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    return detach(RunDir.create(args.dir, read_setup(args, Setup(standing=True))), PING)
+    return detach(RunDir.create(args.dir, read_setup(args, RunConfig(standing=True))), PING)

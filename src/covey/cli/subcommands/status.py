@@ -18,11 +18,11 @@ import msgspec
 
 from covey.cli.parsing import Parser
 from covey.cli.terminal import emit, is_terminal, say, show_path
+from covey.model.display_text import printable
 from covey.model.nodes import Node
-from covey.model.text import printable
 from covey.report.counts import NODE_FIELDS, by_interest, describe_status, read_nodes, show_counts, show_pilot
-from covey.store.archive import read_tally
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
+from covey.store.run_reader import read_tally
 
 _ROWS, _PILOTS = 20, 5
 
@@ -35,13 +35,13 @@ def configure(parser: Parser) -> None:
 def perform(args: Namespace) -> int:
     run, awaited = RunDir.find(args.dir), ""
     if run.setup().batch:
-        from covey.client.chain import Chain
+        from covey.client.job_chain import JobChain
 
-        if not (chain := Chain(run)).review() and chain.reason():
+        if not (chain := JobChain(run)).review() and chain.reason():
             say(f"No batch job is to come: {chain.reason()}")
         awaited = chain.awaited()
     if args.watch and is_terminal(1) and not args.json:
-        from covey.cli.watching import watch
+        from covey.cli.display.live_view import watch
 
         watch(run)
     elif args.watch:
@@ -58,7 +58,7 @@ def perform(args: Namespace) -> int:
 
 
 def _print_changes(run: RunDir, json: bool) -> None:
-    from covey.cli.progress import Pace
+    from covey.cli.display.progress import Pace
 
     pace, last = Pace(), None
     while os.path.isdir(run.path):  # A run that was given no directory removes its own when it succeeds.

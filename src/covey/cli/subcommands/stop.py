@@ -10,13 +10,13 @@ import time
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import hear, open_if_live
 from covey.cli.parsing import Parser
+from covey.cli.requests import hear, open_if_live
 from covey.cli.terminal import say, show_count, show_path
-from covey.model.requests import Close
-from covey.runtime.offspring import end_local_nodes
-from covey.store.archive import read_tally
-from covey.store.rundir import RunDir
+from covey.model.client_messages import Close
+from covey.runtime.child_processes import end_local_nodes
+from covey.store.run_directory import RunDir
+from covey.store.run_reader import read_tally
 
 
 def configure(parser: Parser) -> None:
@@ -26,9 +26,9 @@ def configure(parser: Parser) -> None:
 def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
     if run.is_chained:
-        from covey.client.chain import Chain
+        from covey.client.job_chain import JobChain
 
-        Chain(run).end("it was stopped", spare_running=run.live_root()[1] is not None)
+        JobChain(run).end("it was stopped", spare_running=run.live_root()[1] is not None)
     incarnation, root = run.live_root()
     if connection := open_if_live(run):
         with closing(connection):
@@ -39,7 +39,7 @@ def perform(args: Namespace) -> int:
     if not run.has_ended() and not run.live_root()[1]:
         end_local_nodes(run)  # Those of a root that has died work on for a while.
     if not run.live_root()[1] and (pilots := [p for p in run.pilots() if p.job and p.state in ("queued", "running")]):
-        from covey.runtime.jobs import cancel
+        from covey.sites.batch_jobs import cancel
 
         for pilot in pilots:  # A root that has died could not.
             cancel(pilot.spec, pilot.job)

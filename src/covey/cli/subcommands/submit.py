@@ -12,16 +12,16 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from covey.cli.exchanges import ask, open_to_change
-from covey.cli.ids import parse_ids, show_span
+from covey.cli.args.ids import parse_ids, show_span
+from covey.cli.args.tasks import add_task_flags, read_submission
 from covey.cli.parsing import Parser
-from covey.cli.submissions import add_task_flags, read_submission
+from covey.cli.requests import ask, open_to_change
 from covey.cli.terminal import emit
 from covey.formats.sources import located
-from covey.model.conditions import has_kind, parse_clauses, with_change
-from covey.model.requests import Accepted
-from covey.model.tasks import Change, Clauses, Tasks
-from covey.store.rundir import RunDir
+from covey.model.client_messages import Accepted
+from covey.model.start_conditions import has_kind, parse_clauses, with_change
+from covey.model.task_spec import Clauses, Submission, WhenUpdate
+from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:
@@ -46,6 +46,6 @@ def perform(args: Namespace) -> int:
     return 0
 
 
-def _waiting(tasks: Tasks, clauses: Clauses) -> Tasks:
+def _waiting(tasks: Submission, clauses: Clauses) -> Submission:
     own = tasks.template.when.clauses if tasks.template.when else ()
-    return replace(tasks, template=with_change(tasks.template, Change(own + clauses)))
+    return replace(tasks, template=with_change(tasks.template, WhenUpdate(own + clauses)))

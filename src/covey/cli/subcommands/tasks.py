@@ -15,16 +15,16 @@ from time import time
 
 import msgspec
 
-from covey.cli.ids import add_ids
+from covey.cli.args.ids import add_ids
 from covey.cli.parsing import Parser, split_commas
 from covey.cli.terminal import emit
-from covey.model.ids import parse_ids
-from covey.model.text import printable
+from covey.model.display_text import printable
+from covey.model.task_ids import parse_ids
 from covey.model.units import show_duration, show_size
-from covey.report.chronicle import Chronicle
 from covey.report.listing import Selection
-from covey.store.archive import TaskRow
-from covey.store.rundir import RunDir
+from covey.report.timeline import Timeline
+from covey.store.run_directory import RunDir
+from covey.store.run_reader import TaskRow
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
@@ -45,7 +45,7 @@ def configure(parser: Parser) -> None:
 def perform(args: Namespace) -> int:
     states, causes, tags, nodes = map(split_commas, (args.state, args.cause, args.tags, args.node))
     spans, selection = parse_ids(args.ids), Selection(states, causes, args.name, tags, nodes)
-    chronicle = Chronicle(RunDir.find(args.dir))
+    chronicle = Timeline(RunDir.find(args.dir))
     rows = selection.rows(chronicle, spans)
     if args.json:
         emit(msgspec.json.encode(row).decode() for row in rows)

@@ -14,16 +14,16 @@ import time
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import ask, next_serial, open_if_live
 from covey.cli.parsing import Parser
+from covey.cli.requests import ask, next_serial, open_if_live
 from covey.cli.terminal import emit, say
 from covey.client.connection import Connection
 from covey.formats.sources import located
+from covey.model.client_messages import ReloadTickets
 from covey.model.errors import InputError, RunError
-from covey.model.requests import Invite
 from covey.model.units import parse_count
 from covey.runtime.volunteers import tickets
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 from covey.system.network import LOOPBACK, own_hosts, public_key
 
 
@@ -41,7 +41,7 @@ def perform(args: Namespace) -> int:
         tickets.revoke(run, args.revoke)
         if connection := open_if_live(run):
             with closing(connection):
-                ask(connection, Invite(next_serial()))
+                ask(connection, ReloadTickets(next_serial()))
     if args.list:
         made = "%Y-%m-%d %H:%M"
         stubs = tickets.stubs(run).items()
@@ -60,10 +60,10 @@ def _issue(connection: Connection, name: str | None, address: str) -> None:
     host, _, text = address.partition(":")
     with located("--address"):
         port = parse_count(text, 1, 65535) if text else 0
-    doorway = run.load("gate.json", tickets.Doorway)
+    doorway = run.load("gate.json", tickets.ListenAddress)
     host = host or (doorway.known_as if doorway and not doorway.problem else "")
     is_near = host == "localhost" or host.startswith("127.")
-    wish = tickets.Doorway(LOOPBACK if is_near else "0.0.0.0", port, known_as=host)
+    wish = tickets.ListenAddress(LOOPBACK if is_near else "0.0.0.0", port, known_as=host)
     if not doorway or doorway.problem:
         run.save("gate.json", wish)
     elif port not in (0, doorway.port) or (doorway.host == LOOPBACK != wish.host):
@@ -72,11 +72,11 @@ def _issue(connection: Connection, name: str | None, address: str) -> None:
         )
     secret = os.urandom(32)
     name = tickets.issue(run, name, public_key(secret))
-    ask(connection, Invite(next_serial()))
-    doorway = run.load("gate.json", tickets.Doorway)
+    ask(connection, ReloadTickets(next_serial()))
+    doorway = run.load("gate.json", tickets.ListenAddress)
     if not doorway or doorway.problem:
         tickets.revoke(run, [name])
-        ask(connection, Invite(next_serial()))
+        ask(connection, ReloadTickets(next_serial()))
         raise RunError(doorway.problem if doorway else "the root has not opened its gate")
     root = run.live_root()[1]
     hosts = [host] if host else own_hosts() if not root or root.process.is_near else [root.process.host]

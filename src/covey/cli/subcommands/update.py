@@ -10,15 +10,15 @@ examples:
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import ask, next_serial, open_to_change
-from covey.cli.ids import parse_ids
+from covey.cli.args.ids import parse_ids
 from covey.cli.parsing import Parser
+from covey.cli.requests import ask, next_serial, open_to_change
 from covey.formats.sources import located
-from covey.model.conditions import parse_clauses, parse_time
+from covey.model.client_messages import Update
 from covey.model.errors import InputError
-from covey.model.requests import Update
-from covey.model.tasks import Change
-from covey.store.rundir import RunDir
+from covey.model.start_conditions import parse_clauses, parse_time
+from covey.model.task_spec import WhenUpdate
+from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:
@@ -41,7 +41,7 @@ def perform(args: Namespace) -> int:
         begin = _time("" if args.begin == "now" else args.begin)
     with located("--deadline"):
         deadline = _time(args.deadline)
-    if (change := Change(clauses, begin, deadline, args.held)) == Change():
+    if (change := WhenUpdate(clauses, begin, deadline, args.held)) == WhenUpdate():
         raise InputError("nothing to change; give --after, --begin, --deadline, --hold or --release")
     with closing(open_to_change(RunDir.find(args.dir))) as connection:
         ask(connection, Update(next_serial(), spans, change))

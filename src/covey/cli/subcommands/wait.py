@@ -10,16 +10,16 @@ import os
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.exchanges import hear, next_serial, open_if_live
-from covey.cli.ids import add_ids, parse_ids
+from covey.cli.args.ids import add_ids, parse_ids
+from covey.cli.display.progress import Progress
 from covey.cli.parsing import Parser
-from covey.cli.progress import Progress
+from covey.cli.requests import hear, next_serial, open_if_live
 from covey.client.connection import Connection
+from covey.model.client_messages import Answer, Closed, Wait
 from covey.model.errors import InputError
-from covey.model.messages import LEND, Mark
-from covey.model.requests import Answer, Closed, Wait
-from covey.model.tasks import Span
-from covey.store.rundir import RunDir
+from covey.model.task_spec import Span
+from covey.model.tree_messages import LEND, Mark
+from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:
@@ -38,20 +38,20 @@ def perform(args: Namespace) -> int:
         reason = reply.reason if isinstance(reply, Closed) else ""
         if isinstance(reply, Answer) or not run.is_chained:
             break
-    from covey.cli.verdicts import give_verdict
+    from covey.cli.display.summary import give_verdict
 
     if run.setup().batch:
-        from covey.client.chain import Chain
+        from covey.client.job_chain import JobChain
 
-        reason = Chain(run).reason() or reason
+        reason = JobChain(run).reason() or reason
     return give_verdict(run, spans, reason)
 
 
 def _reach(run: RunDir) -> Connection | None:
     if run.is_chained:
-        from covey.client.chain import Chain
+        from covey.client.job_chain import JobChain
 
-        Chain(run).await_root()
+        JobChain(run).await_root()
     return open_if_live(run)
 
 

@@ -11,10 +11,10 @@ from argparse import Namespace
 from covey.cli.parsing import Parser
 from covey.cli.terminal import emit
 from covey.model.errors import InputError
-from covey.model.ids import parse_ids
-from covey.report.chronicle import Chronicle
-from covey.report.stories import tell_story
-from covey.store.rundir import RunDir
+from covey.model.task_ids import parse_ids
+from covey.report.explain_task import tell_story
+from covey.report.timeline import Timeline
+from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:
@@ -26,5 +26,5 @@ def perform(args: Namespace) -> int:
     (id, end), *others = parse_ids([args.id])
     if others or end > id + 1:
         raise InputError(f"expected one task, got {args.id}; `covey tasks {args.id}` lists several")
-    emit(tell_story(Chronicle(RunDir.find(args.dir)), id))
+    emit(tell_story(Timeline(RunDir.find(args.dir)), id))
     return 0

@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from covey.model.errors import InputError, unknown
-from covey.store.rundir import RunDir
+from covey.store.run_directory import RunDir
 
 _PREFIX = "covey1-"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_]{0,31}")
@@ -37,13 +37,13 @@ class Ticket(msgspec.Struct, array_like=True, frozen=True):
         raise InputError("the ticket is cut short or mistyped")
 
 
-class Stub(msgspec.Struct, frozen=True):
+class TicketRecord(msgspec.Struct, frozen=True):
     key: str
     made: float
     revoked: bool = False
 
 
-class Doorway(msgspec.Struct, frozen=True):
+class ListenAddress(msgspec.Struct, frozen=True):
     """Where the gate listens. It stays the same over restarts, since tickets name it."""
 
     host: str
@@ -52,8 +52,8 @@ class Doorway(msgspec.Struct, frozen=True):
     known_as: str = ""  # the host that the first ticket named
 
 
-def stubs(run: RunDir) -> dict[str, Stub]:
-    return run.load("tickets.json", dict[str, Stub]) or {}
+def stubs(run: RunDir) -> dict[str, TicketRecord]:
+    return run.load("tickets.json", dict[str, TicketRecord]) or {}
 
 
 def issue(run: RunDir, name: str | None, key: bytes) -> str:
@@ -63,7 +63,7 @@ def issue(run: RunDir, name: str | None, key: bytes) -> str:
         raise InputError(f'"{name}" cannot name a ticket; use up to 32 letters, digits and underscores')
     if name in known and not known[name].revoked:
         raise InputError(f'there is a ticket "{name}" already')
-    run.save("tickets.json", known | {name: Stub(key.decode(), time.time())})
+    run.save("tickets.json", known | {name: TicketRecord(key.decode(), time.time())})
     return name
 
 

@@ -1,0 +1,28 @@
+"""What a process of a group asks of its dataspace. Journals store these: add fields at the end, with defaults."""
+
+from typing import Literal
+
+from covey.model.task_spec import Data
+
+
+class DataspaceCall(Data):
+    """Every copy opens with `begin`. Only `put`, `get` and `read` are numbered."""
+
+    verb: Literal["begin", "checkpoint", "put", "get", "read"]
+    tag: str = ""  # as Python would write it, so that 1 and "1" differ
+    value: bytes = b""
+    digest: bytes = b""  # of a put's value, if that is plain data. Equal objects may have unequal pickles.
+    timeout: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.verb}({self.tag})"
+
+
+class CallPosition(Data):
+    """How far a copy has come. The root gives one with each answer, and gets it back with the next call."""
+
+    rank: int
+    size: int
+    number: int = 0  # of calls made
+    era: int = 0  # the incarnation of the root that logged the last of them
+    saves: int = 0  # checkpoints made, by it and by the copies that it descends from
