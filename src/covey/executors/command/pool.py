@@ -41,6 +41,9 @@ class CommandExecutor:
             if order.slot in spawner.slots:
                 spawner.channel.send(order)
 
+    def send_signal(self, order: SendSignal) -> None:
+        self.kill(order)
+
     def close(self) -> list[int]:
         for spawner in self._spawners:
             spawner.channel.close()

@@ -66,6 +66,9 @@ class FunctionExecutor:
         if lane := self._busy.get(order.slot):
             lane.process.end() if isinstance(order, KillTask) else send_signal(lane.process.pid, order.signal)
 
+    def send_signal(self, order: SendSignal) -> None:
+        self.kill(order)
+
     def close(self) -> list[int]:
         """Let the idle workers exit in their own time, and give their pids."""
         busy = {lane.process for lane in self._busy.values()}

@@ -1,0 +1,74 @@
+"""Runs batches on this machine, each with the executor for its kind of work. Launchers and volunteers both use it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from covey.core.events import AnswerDataspaceCall, Event, KillTask, SendSignal, StartBatch
+from covey.executors.environment import NodeEnvironment
+from covey.executors.interface import Executor
+from covey.model.task_spec import Function
+from covey.store.run_directory import RunDir
+from covey.system.loop import Loop
+
+if TYPE_CHECKING:
+    from covey.executors.dataspace_server import DataspaceServer
+
+
+class LocalExecutor:
+    """The `NodeExecutor` for this machine.
+
+    Each part is imported and made on first use, which shortens the start of a run that needs only one of them.
+    """
+
+    def __init__(self, loop: Loop, run: RunDir, node: NodeEnvironment, post: Callable[[Event], None]) -> None:
+        self._loop = loop
+        self._run = run
+        self._node = node
+        self._post = post
+        self._in_use: list[Executor] = []
+
+    def start(self, order: StartBatch) -> None:
+        template = order.blocks[0].template
+        if template.origin:
+            order = self._dataspace.introduce(order, self._node.hardware.capacity.cores)
+        if type(template.work) is Function:
+            self._functions.start(order)
+        else:
+            self._commands.start(order)
+
+    def kill(self, order: KillTask) -> None:
+        for executor in self._in_use:
+            executor.kill(order)
+
+    def send_signal(self, order: SendSignal) -> None:
+        for executor in self._in_use:
+            executor.send_signal(order)
+
+    def answer(self, order: AnswerDataspaceCall) -> None:
+        self._dataspace.respond(order)
+
+    def close(self) -> list[int]:
+        return [pid for executor in self._in_use for pid in executor.close()]
+
+    @cached_property
+    def _functions(self) -> Executor:
+        from covey.executors.function.pool import FunctionExecutor
+
+        executor = FunctionExecutor(self._loop, self._run, self._node, self._post)
+        self._in_use.append(executor)
+        return executor
+
+    @cached_property
+    def _commands(self) -> Executor:
+        from covey.executors.command.pool import CommandExecutor
+
+        executor = CommandExecutor(self._loop, self._node, self._post)
+        self._in_use.append(executor)
+        return executor
+
+    @cached_property
+    def _dataspace(self) -> "DataspaceServer":
+        from covey.executors.dataspace_server import DataspaceServer
+
+        return DataspaceServer(self._loop, self._node.node, self._post)
