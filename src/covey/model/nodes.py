@@ -32,6 +32,7 @@ class Capacity(Data, cache_hash=True):
     memory: int = 0
     domains: tuple[int, ...] = ()  # how many of the cores, taken in order, lie in each NUMA domain
     site: str = ""
+    runs_mpi: bool = True  # whether it can start tasks that have ranks
 
     @property
     def amounts(self) -> Amounts:
@@ -53,7 +54,7 @@ class Capacity(Data, cache_hash=True):
         if needs.memory:
             count = min(count, self.memory // needs.memory)
         if needs.ranks:
-            count = 0 if self.site == VOLUNTEER else count // needs.ranks
+            count = count // needs.ranks if self.runs_mpi and self.site != VOLUNTEER else 0
         return min(count, needs.nodes == 1) if needs.nodes else count
 
 

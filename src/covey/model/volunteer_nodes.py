@@ -1,0 +1,15 @@
+"""This module declares what a volunteer's node can do. The scheduler knows volunteers only by these capacities."""
+
+from covey.model.nodes import BOUNDLESS, Capacity
+
+VOLUNTEER = "volunteer"
+"""The site of every machine that has joined by ticket."""
+
+
+def volunteer_capacity(cores: int, gpus: int, memory: int) -> Capacity:
+    """Return the capacity of a volunteer that lends this much."""
+    return Capacity(cores, gpus, memory, site=VOLUNTEER, runs_mpi=False)
+
+
+ANY_VOLUNTEER = volunteer_capacity(BOUNDLESS.cores, BOUNDLESS.gpus, BOUNDLESS.memory)
+"""The most that a volunteer who has yet to join could offer."""
