@@ -39,7 +39,7 @@ _NAMES: dict[str, tuple[str, str]] = {
     "CurrentTask": ("executors.task_context", "executors.calls"),
     "Space": ("executors.dataspace_client", "executors.space"),
     "CommandResult": ("data.loader", "store.results"),
-    "CommandValue": ("model.journal_records", "model.records"),
+    "CommandValue": ("model.value_refs", "model.records"),
     "Pilot": ("sites.pilot_spec", "sites.pilots"),
     "PilotSpec": ("sites.pilot_spec", "sites.pilots:Spec"),
     "InputError": ("model.errors", "model.errors"),
@@ -50,7 +50,8 @@ _NAMES: dict[str, tuple[str, str]] = {
     "StagingError": ("files.errors", "executors.files.faults:Fault"),
     # A task's template, which a CurrentTask and a sub-workflow's settings hold. Fields are pickled by position.
     "Template": ("model.task_spec", "model.tasks"),
-    "Command": ("model.task_spec", "model.tasks"),
+    "Command": ("model.task_spec", ""),
+    "command_from_old_pickle": ("store.format_1", "model.tasks:Command"),
     "Needs": ("model.task_spec", "model.tasks"),
     "When": ("model.task_spec", "model.tasks"),
     "Condition": ("model.task_spec", "model.tasks"),

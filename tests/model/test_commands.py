@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.model.commands import SHELL, name_of, pack_values, shell_words, values_of, words_of
+from covey.model.commands import SHELL, argv_of, name_of, pack_params, params_of, shell_argv
 from covey.model.task_spec import Block, Command, Function, Template
 
 
@@ -27,17 +27,17 @@ from covey.model.task_spec import Block, Command, Function, Template
     ],
 )
 def test_a_line_that_needs_a_shell_gets_one(line):
-    assert shell_words(line) == [SHELL, b"-c", line]
+    assert shell_argv(line) == [SHELL, b"-c", line]
 
 
 def test_a_plain_line_is_only_split():
-    assert shell_words(b" ./sim\t--t=1,5  a@b:c% ") == [b"./sim", b"--t=1,5", b"a@b:c%"]
+    assert shell_argv(b" ./sim\t--t=1,5  a@b:c% ") == [b"./sim", b"--t=1,5", b"a@b:c%"]
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.text("a1 \t./+,:@%=-_~#*!^{é", max_size=6))
 def test_splitting_agrees_with_the_shell(rest):
-    words = shell_words(b"prog " + rest.encode())
+    words = shell_argv(b"prog " + rest.encode())
     if words[0] != SHELL:
         printed = subprocess.check_output([SHELL, "-c", rf"printf '%s\0' prog {rest}"])
         assert printed.split(b"\0")[:-1] == words
@@ -46,7 +46,7 @@ def test_splitting_agrees_with_the_shell(rest):
 def test_a_part_of_an_array_keeps_its_indices():
     command = Command(((b"sim",), (b"--seed=", 0)))
     block = Block(Template(command), 1, 100, index=(10, 5)).part(3, 50)
-    assert words_of(command, values_of(block, 1)) == [b"sim", b"--seed=25"]
+    assert argv_of(command, params_of(block, 1)) == [b"sim", b"--seed=25"]
 
 
 @pytest.mark.parametrize(
@@ -61,4 +61,4 @@ def test_a_part_of_an_array_keeps_its_indices():
     ],
 )
 def test_names(template, values, name):
-    assert name_of(Block(template, 1, 1, [pack_values(values)]), 0) == name
+    assert name_of(Block(template, 1, 1, [pack_params(values)]), 0) == name

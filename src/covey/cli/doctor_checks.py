@@ -15,6 +15,7 @@ from covey.model.units import show_duration, show_size
 from covey.sites import doctor_probes as probes
 from covey.sites.hosts import compress
 from covey.store.run_directory import RunDir
+from covey.system import log
 
 T = TypeVar("T")
 _PATIENCE = 90.0  # seconds for the nodes to join once the first has, and for each check
@@ -94,7 +95,7 @@ class Checkup:
             if os.path.exists(self._run / name):
                 with open(self._run / name, errors="replace") as file:
                     lines += dict.fromkeys(file.read().splitlines())
-        return "\n".join(lines[-8:])
+        return "\n".join(list(log.for_users(lines))[-8:])
 
     def _on(self, node: Node, gpus: int = 0) -> OptionsExecutor:
         needs = Needs(gpus=gpus, spread=True, only=(node.name,))

@@ -14,9 +14,10 @@ from covey.client.futures import TaskFuture
 from covey.client.map_results import MapResults
 from covey.data.loader import CommandResult
 from covey.model import limits
-from covey.model.commands import pack_values, shell_words
+from covey.model.commands import pack_params, shell_argv
 from covey.model.errors import InputError, unknown
-from covey.model.options import OPTIONS, to_bytes, with_option
+from covey.model.option_parsers import to_bytes
+from covey.model.options import OPTIONS, check_options, with_option
 from covey.model.start_conditions import with_after, with_change
 from covey.model.task_spec import Command, Function, Template, WhenUpdate
 
@@ -33,7 +34,7 @@ _NUMBERS = frozenset({int, float, bool})
 
 def _words_to_run(command: str | Sequence[object]) -> list[bytes]:
     if isinstance(command, str | bytes):
-        words = shell_words(to_bytes(command))
+        words = shell_argv(to_bytes(command))
     else:
         items = [command] if isinstance(command, os.PathLike) else list(command)
         if any(isinstance(item, TaskFuture) for item in items):
@@ -106,8 +107,7 @@ class OptionsExecutor(Executor):
             template = replace(own, work=work, context=base.context, collect=True, level=base.level, env=env, cwd=cwd)
             if base.env:
                 template = replace(template, ambient=tuple(dict(base.env).keys() - dict(own.env).keys()))
-            if own.copies and (reason := own.copies.why_not(own.needs)):
-                raise InputError(reason)
+            check_options(template)
             self._templates[id(work)] = template
         return template
 
@@ -126,7 +126,7 @@ class OptionsExecutor(Executor):
         template = self._template(self._submitter.base(), _COMMAND)
         if self._files:
             return self._files.command(self._submitter, template, self._after, words)
-        return self._submitter.submit(template, pack_values(words), (), self._after)
+        return self._submitter.submit(template, pack_params(words), (), self._after)
 
     def group(self, fn: Callable[..., T], /, size: int, *args: Any, **kwargs: Any) -> TaskFuture[list[T]]:
         """Run `fn(space, *args, **kwargs)` as `size` processes that share a dataspace. The result lists theirs."""

@@ -25,13 +25,13 @@ from covey.files.catalog import Catalog, key_of
 from covey.files.fingerprints import fingerprint
 from covey.files.outputs import is_intact
 from covey.model import limits
-from covey.model.commands import name_of, pack_values
+from covey.model.commands import name_of, pack_params, pack_params_and_file_ops
 from covey.model.errors import InputError
 from covey.model.file_ops import FileContext, InputFile, Program, RunProgram, SiteStorage
-from covey.model.journal_records import COMMAND, CommandValue
-from covey.model.options import to_bytes
-from covey.model.task_spec import Block, Command, Template
-from covey.system.channel import encode
+from covey.model.option_parsers import to_bytes
+from covey.model.options import digest_extras
+from covey.model.task_spec import Block, CommandWithFiles, FunctionWithFiles, Template
+from covey.model.value_refs import CommandValue, pack_value
 
 T = TypeVar("T")
 _After = tuple[TaskFuture[Any], ...]
@@ -81,7 +81,8 @@ class Files(msgspec.Struct, frozen=True):
                 values = [future.result() if future.done() else load(_reused[future]) for future in awaited]
                 if result := task.look_up(functions.call_key(task.chore.command, values)):
                     return task.reuse(result)
-        work = replace(submitter.work(functions.call_with_files), name=name, files=encode((task.setting, task.chore)))
+        wrapper = submitter.work(functions.call_with_files)
+        work = FunctionWithFiles(wrapper.code, name, wrapper.path, file_context=task.setting, file_op=task.chore)
         data, inputs = submitter.pack((fn, args, kwargs, awaited), {})
         return task.note(submitter.submit(replace(template, work=work), data, inputs, task.after))
 
@@ -89,16 +90,16 @@ class Files(msgspec.Struct, frozen=True):
         self, submitter: Submitter, template: Template, after: _After, words: list[bytes]
     ) -> TaskFuture[CommandResult]:
         task = _FileTask(self, submitter, template, after)
-        label = os.fsencode(name_of(Block(template, 0, 1, [pack_values(words)]), 0))
-        work = Command(tuple((word,) for word in words), label=(label,), setting=encode(task.setting))
+        label = os.fsencode(name_of(Block(template, 0, 1, [pack_params(words)]), 0))
+        work = CommandWithFiles(tuple((word,) for word in words), label=(label,), file_context=task.setting)
         task.template = replace(template, work=work)
         if self.cache:
             task.identify(key_of(words))
             task.chore = replace(task.chore, key=key_of("command", task.chore.command))
             if result := task.look_up(task.chore.key):
                 streams = msgspec.msgpack.decode(result, type=tuple[bytes, bytes])
-                return task.reuse(COMMAND + encode(CommandValue(0, 0, "", streams)))
-        return task.note(submitter.submit(task.template, pack_values([encode([task.chore])]), (), task.after))
+                return task.reuse(pack_value(CommandValue(0, 0, "", streams)))
+        return task.note(submitter.submit(task.template, pack_params_and_file_ops([], [task.chore]), (), task.after))
 
     def map(self, calls: Iterator[TaskFuture[T]], deadline: float | None, buffersize: int | None) -> Iterator[T]:
         if self.outputs:
@@ -157,7 +158,9 @@ class _FileTask:
     def identify(self, work: str) -> None:
         template, chore = self.template, self.chore
         files = [file.name for file in chore.inputs], chore.outputs
-        digest = key_of(work, files, self.setting.places[0].folder, template.env, template.needs.ranks)
+        digest = key_of(
+            work, files, self.setting.places[0].folder, template.env, template.needs.ranks, *digest_extras(template)
+        )
         self.chore = replace(chore, command=digest)
 
     def look_up(self, key: str) -> bytes | None:

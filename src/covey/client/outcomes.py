@@ -66,17 +66,16 @@ class RootCauses:
         self._count = 0
 
     def explain(self, first: int, end: int, failure: Failure) -> Failure:
-        words = failure.detail.split() if failure.cause == "dependency" else []
-        origin = self._known.at(int(words[1])) if words[::2] == ["task", "failed"] else None
+        origin = self._known.at(failure.blamed_task)
         if (count := self._count + 1) > _ORIGINS:
             self._known, count = RangeMap(), 1
         self._count = count
-        if origin or not words:
+        if origin or failure.cause not in ("dependency", "cancelled", "halted"):
             self._known.assign(first, end, origin or (first, replace(failure, exception=None)))
         if not origin:
             return failure
         id, root = origin
-        began = "" if id == int(words[1]) else f", because task {id} failed"
+        began = "" if id == failure.blamed_task else f", because task {id} failed"
         return replace(failure, detail=f"{failure.detail}{began} ({root.cause}): {root.detail}", stderr=root.stderr)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from covey.model import limits
 from covey.model.errors import InputError
-from covey.model.options import parse_resources
+from covey.model.option_parsers import parse_resources
 from covey.model.pilots import PilotTemplate
 from covey.model.units import parse_count
 from covey.sites.pilot_spec import Pilot, check, local_nodes, offer_of, parse_pilot, read_spec

@@ -22,9 +22,9 @@ from covey.model import client_messages as r
 from covey.model import limits
 from covey.model.errors import InputError, RunError
 from covey.model.id_ranges import RangeMap, merge_spans
-from covey.model.journal_records import by_id
 from covey.model.task_spec import Submission, Template
 from covey.model.tree_messages import WITHDRAW, Mark, Printed
+from covey.model.value_refs import result_of
 
 TASK_BYTES = 48
 """What a task weighs in the backlog besides its arguments."""
@@ -167,7 +167,7 @@ class Session:
             if record and record.failure:
                 bundle.ended(0, [outcome_of(self.loader, id, record.failure)], None)
             else:
-                bundle.ended(0, load_all(self.loader, [by_id(id)]), [by_id(id)])
+                bundle.ended(0, load_all(self.loader, [result_of(id)]), [result_of(id)])
         return future
 
     # Ending. The first two are also called by the garbage collector, in the middle of anything.
@@ -247,7 +247,7 @@ class Session:
     def _take_replies(self, timeout: float | None) -> None:
         for reply in self._connection.receive(timeout):
             if type(reply) is r.Results:
-                values = reply.values or [by_id(id) for id in range(reply.first, reply.end)]
+                values = reply.values or [result_of(id) for id in range(reply.first, reply.end)]
                 self._deliver(reply.first, load_all(self.loader, values), values)
                 self._note_seen(reply)
             elif type(reply) is r.Accepted:

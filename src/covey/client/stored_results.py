@@ -8,7 +8,7 @@ from typing import Any
 from covey.client.outcomes import load_all, outcome_of
 from covey.client.submissions import Failed
 from covey.data.loader import Loader
-from covey.model.journal_records import by_id
+from covey.model.value_refs import result_of
 from covey.store.run_directory import RunDir
 from covey.stored import stored_name
 
@@ -33,7 +33,7 @@ class _Results(Mapping[int, Future[Any]]):
         record, future = self._ended.at(id), Future[Any]()
         assert record
         loader = self._loader
-        outcome = outcome_of(loader, id, record.failure) if record.failure else load_all(loader, [by_id(id)])[0]
+        outcome = outcome_of(loader, id, record.failure) if record.failure else load_all(loader, [result_of(id)])[0]
         if type(outcome) is not Failed:
             future.set_result(outcome)
         elif outcome.error is None:

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from covey.data.value_files import read_stored
-from covey.model.journal_records import BY_ID, COMMAND, GATHERED, PLAIN, STORED, CommandValue
 from covey.model.task_spec import COPIES
+from covey.model.value_refs import (
+    CommandValue,
+    GatheredValues,
+    PlainValue,
+    ResultOf,
+    StoredValue,
+    is_pickle,
+    pack_value,
+    parse_value,
+)
 from covey.store.run_directory import RunDir
 from covey.store.task_output import Outputs
 from covey.stored import stored_name
@@ -63,20 +72,21 @@ class Loader:
         self._lock = threading.Lock()
 
     def load(self, data: bytes) -> Any:
-        tag = data[:1]
-        if tag == STORED:
-            return self.load(read_stored(self._run, data))
-        if tag == GATHERED:
-            return [self.load(part) for part in msgspec.msgpack.decode(data[1:], type=list[bytes])]
-        if tag == COMMAND:
-            return self._command(msgspec.msgpack.decode(data[1:], type=CommandValue))
-        if tag == BY_ID:
-            return self._by_id(int(data[1:]))
-        if tag == PLAIN:
-            from covey.data import plain_encoding as plain
+        if is_pickle(data):
+            return pickle.loads(data)
+        match parse_value(data):
+            case StoredValue() as stored:
+                return self.load(read_stored(self._run, stored))
+            case GatheredValues(parts):
+                return [self.load(part) for part in parts]
+            case CommandValue() as value:
+                return self._command(value)
+            case ResultOf(task_id):
+                return self.load(self.journalled(task_id))
+            case PlainValue():
+                from covey.data import plain_encoding
 
-            return plain.loads(data)
-        return pickle.loads(data)
+                return plain_encoding.loads(data)
 
     def archive(self, id: int) -> "RunReader":
         """The journals, read far enough to hold the end of this task."""
@@ -100,10 +110,7 @@ class Loader:
             return data
         last = archive.last_attempt(id)
         assert last
-        return COMMAND + msgspec.msgpack.encode(CommandValue(id, last[0], last[1].node))
-
-    def _by_id(self, id: int) -> Any:
-        return self.load(self.journalled(id))
+        return pack_value(CommandValue(id, last[0], last[1].node))
 
     def _command(self, value: CommandValue) -> CommandResult:
         if value.streams:

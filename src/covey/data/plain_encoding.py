@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from covey.model import limits
-from covey.model.journal_records import PLAIN
+from covey.model.value_refs import PlainValue, pack_value, parse_value
 from covey.stored import stored_name
 
 _ATOMS = frozenset({type(None), bool, float, str, bytes})
@@ -27,7 +27,7 @@ class NotPlain(ValueError):
 
 def dumps(value: object) -> bytes:
     try:
-        return PLAIN + _encode(_flatten(value, 0))
+        return pack_value(PlainValue(_encode(_flatten(value, 0))))
     except UnicodeEncodeError as error:
         raise NotPlain(f"text with {error.object[error.start]!a} in it is not plain data") from None
 
@@ -37,12 +37,15 @@ def dump_error(error: BaseException, traceback: str) -> bytes:
     ancestor = next(each for each in kind.__mro__ if each.__module__ == "builtins")
     message = str(error) if kind is ancestor else f"{kind.__qualname__}: {error}"
     texts = [text.encode(errors="replace").decode() for text in (ancestor.__name__, message, traceback)]
-    return PLAIN + _encode([_ERROR, *texts])
+    return pack_value(PlainValue(_encode([_ERROR, *texts])))
 
 
 def loads(data: bytes) -> Any:
     try:
-        return _build(_decode(memoryview(data)[1:]), 0)
+        ref = parse_value(data)
+        if not isinstance(ref, PlainValue):
+            raise ValueError("it is of another form")
+        return _build(_decode(ref.body), 0)
     except (msgspec.DecodeError, TypeError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise NotPlain(f"a value is not well-formed plain data: {error}") from None
 

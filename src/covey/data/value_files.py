@@ -4,15 +4,11 @@ import os
 import threading
 from hashlib import sha256
 
-import msgspec
-
 from covey.model import limits
 from covey.model.errors import RunError
-from covey.model.journal_records import STORED
+from covey.model.value_refs import StoredValue, pack_value
 from covey.store.run_directory import RunDir
 from covey.stored import stored_name
-
-_decode = msgspec.msgpack.Decoder(tuple[str, int, int, bytes]).decode
 
 
 @stored_name
@@ -45,12 +41,14 @@ class ValueWriter:
                         file.write(data)
                 except OSError as error:
                     raise Unstorable(f"cannot write {path}: {error.strerror}") from None
-                self._written[digest] = STORED + msgspec.msgpack.encode((self._name, offset, len(data), digest))
+                self._written[digest] = pack_value(StoredValue(self._name, offset, len(data), digest))
             return self._written[digest]
 
 
-def read_stored(run: RunDir, reference: bytes) -> bytes:
-    name, offset, length, digest = _decode(reference[1:])
+def read_stored(run: RunDir, stored: StoredValue) -> bytes:
+    if isinstance(stored, bytes):  # TRANSITIONAL
+        stored = __import__("covey.model.value_refs", fromlist=["x"]).parse_value(stored)
+    name, offset, length, digest = stored.file, stored.offset, stored.length, stored.digest
     try:
         data = run.read(f"values/{name}", offset, length)
     except OSError as error:

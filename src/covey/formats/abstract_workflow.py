@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from covey.formats.pegasus_catalogs import Catalogs, Profiles
 from covey.formats.sources import line_at
-from covey.model.commands import name_of, values_of
+from covey.model.commands import name_of, params_of
 from covey.model.errors import InputError
 from covey.model.task_spec import Block, Submission, Template
 from covey.stored import stored_name
@@ -98,6 +98,6 @@ def of_commands(file: str, submitted: list[Submission]) -> Workflow:
         for offset in range(each.count):
             label, template = name_of(block, offset), each.template
             task = WorkflowTask(label, label, "commands", 1, [], [], [], template.estimate)
-            task.template, task.values = template, values_of(block, offset)
+            task.template, task.values = template, params_of(block, offset)
             workflow.tasks.append(task)
     return workflow

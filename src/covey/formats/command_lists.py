@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from covey.formats.batches import batches, too_many
 from covey.model import limits
-from covey.model.commands import pack_values, shell_words
+from covey.model.commands import pack_params, shell_argv
 from covey.model.errors import InputError
 from covey.model.task_spec import Command, Submission, Template
 
@@ -25,7 +25,7 @@ def read_commands(text: str, name: str, base: Template) -> list[Submission]:
             )
         if len(args) == limits.LISTED_TASKS:
             raise too_many(f"{name}:{number}")
-        args.append(pack_values(shell_words(line)))
+        args.append(pack_params(shell_argv(line)))
     if not args:
         raise InputError(f"{name}:1: there is no command to run; write one on each line")
     return batches(replace(base, work=Command()), args)

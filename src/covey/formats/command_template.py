@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from covey.formats.placeholders import Parts, Placeholders, pattern_of, varies
 from covey.formats.sources import encoded
 from covey.model import limits
-from covey.model.commands import SHELL, fill, shell_words
+from covey.model.commands import SHELL, fill, shell_argv
 from covey.model.errors import InputError
-from covey.model.options import to_bytes
+from covey.model.option_parsers import to_bytes
 from covey.model.task_spec import Command, Pattern, Template
 
 _WHOLE_NUMBER = re.compile(rb"[-+]?[0-9]+")
@@ -80,7 +80,7 @@ class CommandTemplate:
     def _shell(self, parts: Parts) -> list[Parts]:
         if not varies(parts):
             line = encoded("".join(map(str, parts)).lstrip().removesuffix("\n"))
-            return [[word.decode(errors="surrogateescape")] for word in shell_words(line)]
+            return [[word.decode(errors="surrogateescape")] for word in shell_argv(line)]
         words: list[Parts] = [[]]
         for part in self.line:
             first, *others = [part] if isinstance(part, int) else re.split(r"[ \t]+", part)
@@ -88,7 +88,7 @@ class CommandTemplate:
             words += [[other] for other in others]
         words = [[part for part in word if part != ""] for word in words]
         # As the first word, a value could name one of the shell's own commands.
-        if not varies(words[0]) and shell_words(encoded(_sample(self.line)))[0] != SHELL:
+        if not varies(words[0]) and shell_argv(encoded(_sample(self.line)))[0] != SHELL:
             return self._guarded(words)
         return [[SHELL.decode()], ["-c"], self._script(parts)]
 

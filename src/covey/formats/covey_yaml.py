@@ -13,7 +13,7 @@ from covey.formats.steps import Step, abstract, refuse_cycles, submissions
 from covey.formats.yaml_located import Node, compose
 from covey.model import limits
 from covey.model.errors import InputError, unknown
-from covey.model.options import OPTIONS, with_option
+from covey.model.options import OPTIONS, check_options, with_option
 from covey.model.start_conditions import has_kind, with_after
 from covey.model.task_spec import Pattern, Submission, Template
 
@@ -67,6 +67,8 @@ def _step(name: str, nodes: dict[str, Node], base: Template, folder: str, first:
     for column in sweep.listed:
         placeholders.position(column)
     base = _with_options(base, keys, placeholders)
+    with located(node.where):
+        check_options(base)
     with located(run.where):
         recipe = CommandTemplate(command, base, placeholders)
     inputs, outputs, temporary = (_paths(keys.get(key), placeholders) for key in _FILES)
@@ -97,29 +99,29 @@ def _with_options(template: Template, keys: dict[str, Node], placeholders: Place
 
 
 def _option(key: str, node: Node, placeholders: Placeholders) -> object:
-    def checked(node: Node, what: str) -> str:
-        # The recipe would find a wrong placeholder too, but could not name its line.
+    option = OPTIONS[key]
+
+    def text_of(node: Node, what: str) -> str:
         text = node.text(f'"{what}"')
-        _split(node, placeholders)
+        if option.has_placeholders:
+            _split(node, placeholders)  # The command's template would find a wrong one too, but not name its line.
         return text
 
     if node.null:
         return None
     # What goes to the system is given as bytes: the file is UTF-8 whatever the locale is.
-    match key:
-        case "env":
-            entries = node.mapping('"env"', "NAME: value").items()
-            return {name.encode(): None if entry.null else checked(entry, name).encode() for name, entry in entries}
-        case "cwd":
-            return checked(node, key).encode()
-        case "name":
-            return checked(node, key)
-        case "resources":
-            entries = node.mapping('"resources"', "licence: 1").items()
-            return {name: entry.text(f'"{name}"') for name, entry in entries}
-        case "tags":
-            return [item.text("a tag") for item in node.items()]
-    return node.text(f'"{key}"')
+    match option.form:
+        case "variables":
+            entries = node.mapping(f'"{key}"', "NAME: value").items()
+            return {name.encode(): None if entry.null else text_of(entry, name).encode() for name, entry in entries}
+        case "path":
+            return text_of(node, key).encode()
+        case "amounts":
+            entries = node.mapping(f'"{key}"', "licence: 1").items()
+            return {name: text_of(entry, name) for name, entry in entries}
+        case "list":
+            return [item.text(f"a {option.metavar.lower()}") for item in node.items()]
+    return text_of(node, key)
 
 
 def _split(node: Node, placeholders: Placeholders) -> Parts:

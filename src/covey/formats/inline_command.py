@@ -7,7 +7,7 @@ from covey.formats.batches import batches
 from covey.formats.command_template import CommandTemplate, check_command
 from covey.formats.placeholders import Placeholders, mentioned
 from covey.formats.sources import encoded, located
-from covey.model.commands import pack_values, shell_words
+from covey.model.commands import pack_params, shell_argv
 from covey.model.errors import InputError
 from covey.model.task_spec import Command, Submission, Template
 
@@ -23,8 +23,8 @@ def read_line(
     if table is not None:
         return _over_table(command, base, table)
     check_command(command)
-    values = shell_words(encoded(command)) if isinstance(command, str) else list(map(encoded, command))
-    return [Submission(replace(base, work=Command()), 1, [pack_values(values)])]
+    values = shell_argv(encoded(command)) if isinstance(command, str) else list(map(encoded, command))
+    return [Submission(replace(base, work=Command()), 1, [pack_params(values)])]
 
 
 def _over_array(command: str | list[str], base: Template, spec: str) -> list[Submission]:
@@ -55,7 +55,7 @@ def _over_table(command: str | list[str], base: Template, path: str) -> list[Sub
     for line, values in table.rows(placeholders.used):
         if fault := recipe.fault(values):
             raise InputError(f"{table.name}:{line}: {fault}")
-        args.append(pack_values(values))
+        args.append(pack_params(values))
     return batches(_template(recipe, base), args)
 
 

@@ -6,7 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING
 
 from covey.formats.batches import batches
-from covey.model.commands import fill, pack_values
+from covey.model.commands import fill, pack_params
 from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Command, Pattern, Submission, Template
@@ -59,7 +59,7 @@ def submissions(steps: dict[str, Step]) -> list[Submission]:
     for step in steps.values():
         spans = merge_spans((steps[name].first, steps[name].end) for name in step.after)
         after = tuple((-1 - first, end - first) for first, end in spans)
-        tasks += batches(step.template, list(map(pack_values, step.rows)), after)
+        tasks += batches(step.template, list(map(pack_params, step.rows)), after)
     return tasks
 
 

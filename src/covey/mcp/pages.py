@@ -8,8 +8,8 @@ from pydantic_core import to_json
 
 from covey.data.loader import CommandResult, Loader
 from covey.model.display_text import last_lines
-from covey.model.journal_records import by_id
 from covey.model.task_ids import existing
+from covey.model.value_refs import result_of
 from covey.report.timeline import Timeline
 from covey.store.run_reader import TaskRow
 from covey.store.task_output import Outputs
@@ -48,7 +48,7 @@ def describe_outcomes(chronicle: Timeline, rows: Iterable[TaskRow], offset: int)
 
 def _value(loader: Loader, id: int, offset: int) -> Reply:
     try:
-        value = loader.load(by_id(id))
+        value = loader.load(result_of(id))
         if isinstance(value, CommandResult):
             return {"returncode": value.returncode}
         text = to_json(value, fallback=_plain, bytes_mode="base64", inf_nan_mode="strings").decode()

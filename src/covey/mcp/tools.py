@@ -5,13 +5,13 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import anyio
 from anyio.to_thread import run_sync
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, validate_call
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, validate_call
 
 from covey.client.executor import OptionsExecutor
 from covey.mcp.functions import Functions
@@ -20,6 +20,7 @@ from covey.mcp.pages import Reply, describe_outcomes, describe_task, page_of, re
 from covey.model.errors import InputError, unknown
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import RunCounts, state_of
+from covey.model.options import OPTIONS, Form
 from covey.model.task_ids import existing, parse_ids, show_span, show_spans
 from covey.model.task_spec import Span
 from covey.report.counts import by_interest, describe_status, read_nodes
@@ -39,22 +40,51 @@ Cursor = Annotated[int, Field(ge=1, description="The `cursor` of the last reply,
 Limit = Annotated[int, Field(ge=1, le=500, description="The most items in the reply")]
 
 
-class Options(BaseModel):
-    """What each task needs. `env` and `cwd` are left out: with them, a function could be made to run any code."""
+_JSON_TYPES: dict[Form, Any] = {
+    "integer": int,
+    "number": float,
+    "text": str,
+    "path": str,
+    "list": list[str],
+    "amounts": dict[str, int],
+    "variables": dict[str, str],
+}
 
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
-    cores: int | None = None
-    gpus: float | None = None
-    memory: str | None = Field(default=None, description='For each rank, such as "4G"')
-    ranks: int | None = Field(default=None, description="Run as an MPI program with this many ranks")
-    nodes: int | None = Field(default=None, description="Whole nodes")
-    retries: int | None = None
-    timeout: str | None = Field(default=None, description='Such as "90s" or "2h"')
-    estimate: str | None = Field(default=None, description="How long it should take")
-    priority: float | None = None
-    name: str | None = None
-    after: str | None = Field(default=None, description='Ids of tasks that must succeed first, such as "1-100"')
+def _options_model() -> type[BaseModel]:
+    """Return the schema of the task options that a client may set."""
+    fields: dict[str, Any] = {
+        name: (_JSON_TYPES[option.form] | None, Field(default=None, description=option.help))
+        for name, option in OPTIONS.items()
+        if not option.runs_code
+    }
+    after = Field(default=None, description='Ids of tasks that must succeed first, such as "1-100"')
+    withheld = " and ".join(f"`{name}`" for name, option in OPTIONS.items() if option.runs_code)
+    return create_model(
+        "Options",
+        __doc__=f"What each task needs. {withheld} are left out: with them, a function could be made to run any code.",
+        __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True),
+        **fields,
+        after=(str | None, after),
+    )
+
+
+if TYPE_CHECKING:
+    Options = BaseModel
+else:
+    Options = _options_model()
+
+
+def _flags(options: Options | None) -> Iterator[str]:
+    """Yield the command-line flags that set these options."""
+    given = options.model_dump(exclude_none=True) if options else {}
+    for name, value in given.items():
+        if isinstance(value, dict):
+            yield from (f"--{name}={key}={item}" for key, item in value.items())
+        elif isinstance(value, list):
+            yield from (f"--{name}={item}" for item in value)
+        else:
+            yield f"--{name}={value}"
 
 
 class Tools:
@@ -175,8 +205,7 @@ class Tools:
         return self._submit_words(options, path if path.startswith("/") else f"./{path}")
 
     def _submit_words(self, options: Options | None, *words: str) -> Reply:
-        flags = [f"--{key}={value}" for key, value in (options or Options()).model_dump(exclude_none=True).items()]
-        return {"ids": _covey("submit", f"--dir={self._host.start().path}", *flags, *words)}
+        return {"ids": _covey("submit", f"--dir={self._host.start().path}", *_flags(options), *words)}
 
     def _view(self, function: Callable[..., Any], options: dict[str, Any]) -> OptionsExecutor:
         ensemble = self._host.ensemble()

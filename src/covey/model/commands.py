@@ -1,53 +1,99 @@
-"""From a command's template and a task's values to the words that are run."""
+"""How a command's argv, name and file operations follow from its template and from each task's argument.
+
+A task's argument is a MessagePack list of its params. For a `CommandWithFiles`, one more item follows them, which is
+its encoded list of file operations. They stay encoded on their way, since only the task's node reads them.
+"""
 
 import re
 import shlex
 
 import msgspec
 
-from covey.model.task_spec import Block, Command, Pattern
+from covey.model.file_ops import FileOp
+from covey.model.task_spec import Block, Command, CommandWithFiles, Pattern
 
 SHELL = b"/bin/sh"
-_PLAIN = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+,:@%=-]+)*[ \t]*")
-_SHELLS_OWN = frozenset(
+
+_SIMPLE_LINE = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+,:@%=-]+)*[ \t]*")
+_SHELL_BUILTINS = frozenset(
     b". alias bg break case cd command continue do done echo elif else esac eval exec exit export fc fg fi for "
     b"function getopts hash if jobs kill local printf pwd read readonly return set shift source test then time "
     b"times trap type ulimit umask unalias unset until wait while".split()
 )
-pack_values = msgspec.msgpack.Encoder().encode
-_unpack_values = msgspec.msgpack.Decoder(list[bytes]).decode
+_encode = msgspec.msgpack.Encoder().encode
+_decode_argument = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
-def shell_words(line: bytes) -> list[bytes]:
-    """The words that run a shell line. A line that a shell would only split is spared the shell's start-up."""
-    if _PLAIN.fullmatch(line) and (words := line.split())[0] not in _SHELLS_OWN:
-        return words
+def shell_argv(line: bytes) -> list[bytes]:
+    """Return the argv that runs a shell line. A line that a shell would only split is spared the shell's start-up."""
+    if _SIMPLE_LINE.fullmatch(line):
+        argv = line.split()
+        if argv[0] not in _SHELL_BUILTINS:
+            return argv
     return [SHELL, b"-c", line]
 
 
-def values_of(block: Block, offset: int) -> list[bytes]:
+def pack_params(params: list[bytes]) -> bytes:
+    """Return the argument of a command's task that has these params."""
+    return _encode(params)
+
+
+def pack_params_and_file_ops(params: list[bytes], file_ops: list[FileOp]) -> bytes:
+    """Return the argument of a task of a `CommandWithFiles`."""
+    return _encode([*params, _encode(file_ops)])
+
+
+def params_of(block: Block, offset: int) -> list[bytes]:
+    """Return the params of the task at this offset in a block of commands."""
     if block.args:
-        return _unpack_values(block.args[offset])
-    return [b"%d" % (block.index[0] + offset * block.index[1])] if block.index else []
+        if block.template.reused and block.template.collect:  # Its argument is its result.
+            return []
+        items = _decode_argument(block.args[offset])
+        return items[:-1] if type(block.template.work) is CommandWithFiles else items
+    if block.index:
+        start, step = block.index
+        return [b"%d" % (start + offset * step)]
+    return []
 
 
-def fill(pattern: Pattern, values: list[bytes]) -> bytes:
-    return b"".join([values[part] if isinstance(part, int) else part for part in pattern])
+def file_ops_of(block: Block, offset: int) -> list[FileOp]:
+    """Return the file operations of the task at this offset in a block of `CommandWithFiles`."""
+    assert block.args
+    encoded = _decode_argument(block.args[offset])[-1]
+    return msgspec.msgpack.decode(encoded, type=list[FileOp])
 
 
-def words_of(command: Command, values: list[bytes]) -> list[bytes]:
-    return [fill(word, values) for word in command.words] if command.words else values
+def fill(pattern: Pattern, params: list[bytes]) -> bytes:
+    """Return a pattern's text for the task that has these params."""
+    return b"".join([params[part] if isinstance(part, int) else part for part in pattern])
+
+
+def argv_of(command: Command, params: list[bytes]) -> list[bytes]:
+    """Return the argv of the task that has these params."""
+    if not command.words:
+        return params
+    return [fill(pattern, params) for pattern in command.words]
 
 
 def name_of(block: Block, offset: int) -> str:
-    """What a task is called in listings: its `name`, or else its function or command line."""
-    work = block.template.work
+    """Return what listings call the task at this offset: its label or `name`, or else its function or command line."""
+    template = block.template
+    work = template.work
     if not isinstance(work, Command):
-        return block.template.name or work.name
-    values = values_of(block, offset)
+        return template.name or work.name
+    params = params_of(block, offset)
     if work.label:
-        return fill(work.label, values).decode(errors="replace")
-    if block.template.name:
-        return block.template.name
-    words = [word.decode(errors="replace") for word in words_of(work, values)]
-    return words[2] if words[:2] == [SHELL.decode(), "-c"] and len(words) == 3 else shlex.join(words)
+        return fill(work.label, params).decode(errors="replace")
+    if template.name:
+        return template.name
+    argv = [argument.decode(errors="replace") for argument in argv_of(work, params)]
+    if len(argv) == 3 and argv[:2] == [SHELL.decode(), "-c"]:
+        return argv[2]
+    return shlex.join(argv)
+
+
+def values_of(block: Block, offset: int) -> list[bytes]:  # TRANSITIONAL
+    return _decode_argument(block.args[offset]) if block.args else params_of(block, offset)
+
+
+pack_values, words_of, shell_words = pack_params, argv_of, shell_argv  # TRANSITIONAL

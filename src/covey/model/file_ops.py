@@ -1,10 +1,10 @@
-"""What a task that has files does on its node. Journals store these: add fields at the end, with defaults.
+"""The operations that a task with files performs on its node: staging, running its program, and cleaning up.
 
-Such a task is a Command whose `setting` is an encoded Setting, and whose last value is an encoded list of chores.
-A file's name is relative to the folder of the place where the task runs.
+Journals store these as arrays, so keep the order of fields, and add new ones at the end, with defaults.
+A file's name is relative to the folder of the site where the task runs.
 """
 
-from covey.model.task_spec import Data
+from covey.model.base_struct import Data
 
 
 class SiteStorage(Data):
@@ -12,54 +12,58 @@ class SiteStorage(Data):
 
     site: str
     folder: bytes
-    url: str = ""  # of the folder, for hosts that cannot see it
-    private: bool = False  # other hosts may not see it
+    url: str = ""  # The folder's address, for hosts that cannot see it.
+    private: bool = False  # Other hosts may not see the folder.
 
 
 class FileContext(Data):
-    """What the tasks of one plan have in common."""
+    """What the file operations of one plan have in common."""
 
-    catalog: bytes
-    plan: int  # when it was made, in nanoseconds
+    catalog: bytes  # The catalog's folder.
+    plan: int  # When the plan was made, in nanoseconds. Tasks from Python have no plan, and 0 here.
     places: tuple[SiteStorage, ...]
-    scratch: bool = False  # the folders are covey's own, and tasks start in them
-    latest: str = ""  # of a sub-workflow: the key of the record that says which of its plans counts
+    scratch: bool = False  # The folders are covey's own, and tasks start in them.
+    latest: str = ""  # In a sub-workflow, the key of the record that says which of its plans counts.
 
 
 class InputFile(Data):
+    """A file that an operation reads, and how to find it."""
+
     name: bytes
-    origin: str = ""  # the key of the record that says where it is; none if it simply lies in the folder
+    origin: str = ""  # The key of the record that says where it is. Without one, it simply lies in the folder.
     optional: bool = False
-    staged: bool = False  # it came from outside, and its record's `result` is its StageIn
+    staged: bool = False  # It came from outside, and its record's `result` is its StageIn.
 
 
 class Program(Data):
-    words: list[bytes] | None = None  # None: the command's own
+    """How to start a task's program at one site."""
+
+    words: list[bytes] | None = None  # Its argv. None stands for the command's own.
     env: tuple[tuple[bytes, bytes | None], ...] = ()
     cwd: bytes | None = None
-    installed: tuple[str, str] | None = None  # the site and path, in the transformation catalog
+    installed: tuple[str, str] | None = None  # Its site and path in the transformation catalog.
 
 
 class RunProgram(Data, tag="run"):
-    """Run a program, and record what it made of which inputs."""
+    """Run a program, and record which outputs it made of which inputs."""
 
     label: str
-    key: str  # of its record; none if it is not to have one
-    command: str  # a digest of all that it does, apart from its inputs
-    since: int  # the plan in which it last changed
+    key: str  # The key of its record in the catalog. Without one, nothing is recorded.
+    command: str  # A digest of all that it does, apart from its inputs.
+    since: int  # The plan in which it last changed.
     inputs: list[InputFile]
     outputs: list[bytes]
-    programs: dict[str, Program]  # by site; "" stands for any
-    streams: tuple[bytes | None, bytes | None, bytes | None] = (None, None, None)
-    optional: tuple[bytes, ...] = ()  # outputs that it need not write
-    checkpoints: tuple[bytes, ...] = ()  # outputs that its next attempt reads
-    after: tuple[int, ...] = ()  # earlier chores in its list that must have succeeded
-    cached: bool = False  # an earlier record will do, and holds what the program printed
-    warning: int = 0  # the signal that tells the program that its time is nearly up
+    programs: dict[str, Program]  # By site, where "" stands for any.
+    streams: tuple[bytes | None, bytes | None, bytes | None] = (None, None, None)  # Files for stdin, stdout, stderr.
+    optional: tuple[bytes, ...] = ()  # The outputs that it need not write.
+    checkpoints: tuple[bytes, ...] = ()  # The outputs that its next attempt reads.
+    after: tuple[int, ...] = ()  # The positions of earlier operations in its list that must have succeeded.
+    cached: bool = False  # An earlier record will do, and holds what the program printed.
+    warning: int = 0  # The signal that tells the program that its time is nearly up.
 
 
 class Placeholder(Data, tag="stand-in"):
-    """Take a program's time, and write small outputs, in the run directory."""
+    """In a replay, take as long as a program would, and write small outputs in the run directory."""
 
     label: str
     seconds: float
@@ -68,9 +72,11 @@ class Placeholder(Data, tag="stand-in"):
 
 
 class StageIn(Data, tag="stage-in"):
+    """Copy one of the workflow's inputs from outside into the site's folder."""
+
     name: bytes
     key: str
-    sources: list[bytes]  # paths and URLs, the best first
+    sources: list[bytes]  # Paths and URLs, the best first.
     sha256: str = ""
     executable: bool = False
 
@@ -82,11 +88,15 @@ class FetchInput(Data, tag="bring"):
 
 
 class StageOut(Data, tag="stage-out"):
+    """Copy one of the workflow's outputs to the path or URL where the user wants it."""
+
     file: InputFile
     target: bytes
 
 
 class RemoveFile(Data, tag="remove"):
+    """Delete a file that no task needs any longer."""
+
     file: InputFile
 
 

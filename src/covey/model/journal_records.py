@@ -7,40 +7,14 @@ from msgspec import Struct
 from covey.model.dataspace_calls import CallPosition, DataspaceCall
 from covey.model.nodes import Capacity, TreeSpec
 from covey.model.pilots import PilotState, PilotTemplate
-from covey.model.task_spec import Context, Data, Failure, GangMember, Needs, Outcome, Submission, WhenUpdate
-from covey.stored import stored_name
+from covey.model.task_spec import Condition, Context, Data, Failure, GangMember, Needs, Outcome, Submission, WhenUpdate
+from covey.model.value_refs import CommandValue as CommandValue  # TRANSITIONAL
+from covey.model.value_refs import result_of
 
-BY_ID = b"#"
-"""Followed by a task's id, stands for the result that the journals hold for it."""
-
-COMMAND = b"!"
-"""Followed by a CommandValue."""
-
-STORED = b"@"
-"""Followed by the file, offset, length and SHA-256 of a large value."""
-
-GATHERED = b"*"
-"""Followed by a list of values, one from each rank."""
-
-PLAIN = b"="
-"""Followed by plain data. See data/plain_encoding.py."""
-
+BY_ID, COMMAND, STORED, GATHERED, PLAIN, by_id = b"#", b"!", b"@", b"*", b"=", result_of  # TRANSITIONAL
 
 Usage = tuple[float, int]
 """An attempt's CPU seconds, and the peak resident bytes of its largest process, or 0 if that is not known."""
-
-
-def by_id(id: int) -> bytes:
-    return BY_ID + b"%d" % id
-
-
-@stored_name
-class CommandValue(Data):
-    id: int
-    epoch: int
-    node: str
-    streams: tuple[bytes, bytes] | None = None  # stdout and stderr, unless they are long
-    digest: bytes = b""  # of a copy's stdout, for its quorum
 
 
 class PolicySpec(Struct, frozen=True):
@@ -69,6 +43,7 @@ class TreeConfig(Data):
     routing: PolicySpec | None = None  # None: the default
     order: PolicySpec | None = None
     invites: bool = False  # it has tickets, so volunteers may come
+    joinable: Capacity | None = None  # The largest node that may join by itself, with a ticket.
 
     @property
     def beat(self) -> float:
@@ -128,6 +103,7 @@ class Updated(Data, tag="updated"):
     first: int
     end: int
     change: WhenUpdate
+    timed: Condition | None = None  # An `after` condition whose `due` time is now known. `change` is then empty.
 
 
 class Ended(Data, tag="ended"):

@@ -26,6 +26,9 @@ INLINE_BYTES = 64 << 10
 BACKLOG_BYTES = 256 << 20
 """What a client may have unfinished before `submit` blocks, or unread before the run pauses."""
 
+REPLICAS = 1000
+"""Replicas of one task, or of one process of a group."""
+
 GROUP_COPIES = 100_000
 """Copies of the processes of one group, spares included."""
 

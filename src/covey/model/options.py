@@ -1,145 +1,584 @@
-"""A task's options. Python keywords, command-line flags and workflow-file keys all come through here."""
+"""The table of task options, and all that follows from it.
 
-import sys
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+Python keywords, command-line flags, YAML keys, the MCP schema, `covey why`, the planner's clustering, the keys of
+batches, workers and caches, what a volunteer is sent, and the manual's table all read `OPTIONS`. None of them has a
+list of its own. So a new option needs a field in model/task_spec.py, a row here, and the code that acts on it.
+"""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any, Literal
+
+from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.model import limits
-from covey.model.errors import InputError, unknown
-from covey.model.start_conditions import parse_time, with_change
-from covey.model.task_spec import GPU, Replication, Template, WhenUpdate
-from covey.model.units import parse_count, parse_duration, parse_number, parse_size
+from covey.model import option_parsers as parsers
+from covey.model.errors import InputError
+from covey.model.option_parsers import parse_resources as parse_resources  # TRANSITIONAL
+from covey.model.option_parsers import to_bytes as to_bytes  # TRANSITIONAL
+from covey.model.start_conditions import parse_time
+from covey.model.task_spec import GPU, Command, Function, Needs, Replication, Template, When
+from covey.model.units import parse_count, parse_duration, parse_number, parse_size, show_duration, show_size
+
+Form = Literal["integer", "number", "text", "path", "list", "amounts", "variables"]
+"""How a value is written as a flag, in YAML and in JSON. Amounts and variables are names with values."""
+
+Part = Literal["", "needs", "when", "copies"]
+"""The field of a Template within which an option is kept. With "", it is a field of the Template itself."""
+
+Way = Literal["functions", "commands", "tasks with files", "threads", "MPI tasks", "copies", "groups"]
+"""A kind of work or a way of executing. A task may be in several."""
+
+_IS_IN_WAY: dict[Way, Callable[[Template], object]] = {
+    "functions": lambda template: isinstance(template.work, Function),
+    "commands": lambda template: isinstance(template.work, Command),
+    "tasks with files": lambda template: template.has_files,
+    "threads": lambda template: template.executor == "thread" and isinstance(template.work, Function),
+    "MPI tasks": lambda template: template.needs.ranks,
+    "copies": lambda template: template.copies,
+    "groups": lambda template: template.copies and template.copies.size,
+}
+
+_BLANK = Template()
+_BLANK_PARTS: dict[Part, Any] = {"": _BLANK, "needs": Needs(), "when": When(), "copies": Replication()}
+
+Merge = Callable[[list[Any], Any], Any]
+"""Returns a cluster's value of an option, from the values of its members and the value on the command line."""
 
 
-def to_bytes(value: object) -> bytes:
-    """Text, a path or a number as the operating system takes it."""
-    text = value.__fspath__() if hasattr(value, "__fspath__") else value
-    if not isinstance(text, str | bytes) and not hasattr(text, "__float__"):
-        raise InputError(f"expected text, a path or a number, got {value!r}")
-    try:
-        data = text if isinstance(text, bytes) else str(text).encode(sys.getfilesystemencoding(), "surrogateescape")
-    except UnicodeEncodeError as error:
-        raise InputError(f"{error.object[error.start]!a} cannot be passed to a program in {error.encoding}") from None
-    if b"\0" in data:
-        raise InputError(f"a NUL byte cannot be passed to a program: {data[:40]!r}")
-    if len(data) > limits.WORD_BYTES:
-        raise InputError(f"{len(data):,} bytes are too long for one argument; the limit is {limits.WORD_BYTES:,}")
-    return data
+class Option(Struct, frozen=True, kw_only=True):
+    """One row of the table. The defaults are the safe choices: an option is shown, offered and sent."""
+
+    name: str  # The keyword, flag and YAML key, and also the name of its field.
+    part: Part = ""
+    parse: Callable[[object], object]
+    adds_up: bool = False  # A second value adds its names to those of the first, and does not replace it.
+
+    form: Form
+    metavar: str
+    help: str  # One line, for `--help` and the MCP schema.
+    details: str = ""  # What the manual says besides.
+    has_placeholders: bool = False  # In a sweep, `{name}` in its value differs from task to task.
+    show: Callable[[Any], str] | None = str  # How `covey why` writes its value. With None, it leaves it out.
+
+    refused_for: Mapping[Way, str] = {}  # Where it cannot work, each with the error's message.
+    no_effect_on: tuple[Way, ...] = ()  # Where it is accepted and does nothing, which the manual then says.
+
+    merge: Merge | None  # With None, the planner never clusters a task that has this option.
+    splits: Literal["", "batches", "workers"] = ""  # What tasks with different values cannot share.
+    hashed: bool = False  # It can change a task's result, so a cached result is reused only if it is the same.
+    private: bool = False  # It is not sent to an untrusted host.
+    runs_code: bool = False  # It could make a function run other code, so an MCP client may not set it.
+
+    @property
+    def default(self) -> Any:
+        return getattr(_BLANK_PARTS[self.part], self.name)
+
+    def value_in(self, template: Template) -> Any:
+        """Return this option's value in a template."""
+        holder = getattr(template, self.part) if self.part else template
+        return self.default if holder is None else getattr(holder, self.name)
+
+    def is_set_in(self, template: Template) -> bool:
+        """Return whether a template has another value than the default."""
+        return bool(self.value_in(template) != self.default)
+
+    def put(self, template: Template, value: object) -> Template:
+        """Return a template like this one, with a value that has been parsed already."""
+        if not self.part:
+            return replace(template, **{self.name: value})
+        blank = _BLANK_PARTS[self.part]
+        holder = replace(getattr(template, self.part) or blank, **{self.name: value})
+        if holder == blank:
+            holder = getattr(_BLANK, self.part)  # This is None for the parts that most tasks lack.
+        return replace(template, **{self.part: holder})
 
 
-def _pairs(value: object) -> Iterable[tuple[Any, Any]]:
-    if not isinstance(value, Mapping):
-        raise InputError(f"expected names with values, got {value!r}")
-    return value.items()
+# How the values of a cluster's members merge. The members run one after the other, as one task.
 
 
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"expected text, got {value!r}")
-    return value.encode(errors="replace").decode()
+def _largest(values: list[Any], base: Any) -> Any:
+    return max(values)
 
 
-def _gpus(value: object) -> int:
-    number = parse_number(value)
-    if not (0.001 <= number < 1 or (number.is_integer() and 0 <= number <= limits.CORES)):
-        raise InputError(f"expected a whole number, or a fraction from 0.001 to 1, got {value!r}")
-    return int(number * GPU + 1e-6)
+def _largest_of_each(values: list[Any], base: Any) -> Any:
+    amounts: dict[str, int] = {}
+    for pairs in values:
+        for name, amount in pairs:
+            amounts[name] = max(amount, amounts.get(name, 0))
+    return tuple(sorted(amounts.items()))
 
 
-def parse_resources(value: object) -> tuple[tuple[str, int], ...]:
-    resources = tuple(sorted((_text(name), parse_count(amount, 1)) for name, amount in _pairs(value)))
-    for name, _ in resources:
-        if not name.strip() or name.startswith("%"):  # An array's `%4` is a resource of that name.
-            raise InputError(f'"{name}" cannot be the name of a resource')
-    return resources
+def _sum_of_limits(values: list[Any], base: Any) -> Any:
+    """Return the sum, or no limit if any member has none."""
+    return sum(values) if all(values) else None
 
 
-def _env(value: object) -> tuple[tuple[bytes, bytes | None], ...]:
-    env = tuple((to_bytes(name), None if text is None else to_bytes(text)) for name, text in _pairs(value))
-    for name, _ in env:
-        if not name or b"=" in name:
-            raise InputError(f'"{name.decode(errors="replace")}" cannot be the name of a variable')
-    return env
+def _sum_of_known(values: list[Any], base: Any) -> Any:
+    return sum(filter(None, values)) or None
 
 
-def _tags(value: object) -> tuple[str, ...]:
-    return tuple(map(_text, value if isinstance(value, list | tuple | set | frozenset) else [value]))
+def _first(values: list[Any], base: Any) -> Any:
+    return values[0]
 
 
-def _executor(value: object) -> object:
-    if value not in ("process", "thread"):
-        raise InputError(unknown("executor", str(value), ["process", "thread"]))
-    return value
+def _from_command_line(values: list[Any], base: Any) -> Any:
+    """Return the value that all tasks share. Each member's own goes with its program."""
+    return base
 
 
-def _fraction(value: object) -> float:
-    if not 0 <= (number := parse_number(value)) <= 1:
-        raise InputError(f"expected a number from 0 to 1, got {value!r}")
-    return number
+def _unset(values: list[Any], base: Any) -> Any:
+    """Return no value, since each member's own goes with its program."""
+    return None
 
 
-def _signal(value: object) -> tuple[int, float]:
-    """`USR1@60`, as Slurm writes it. The time may have a unit."""
+def _show_signal(warning: tuple[int, float]) -> str:
     import signal
 
-    name, _, lead = str(getattr(value, "name", value)).strip().partition("@")
-    names = {each.name[3:]: each.value for each in signal.Signals if each.name not in ("SIGKILL", "SIGSTOP")}
-    number = int(name) if name.isdecimal() else names.get(name.upper().removeprefix("SIG"))
-    if number not in names.values():
-        raise InputError(f'expected a signal and the time that it needs, such as "USR1@60"; got {value!r}')
-    return int(number or 0), parse_duration(lead or 60)
+    number, seconds = warning
+    return f"{signal.Signals(number).name.removeprefix('SIG')}@{show_duration(seconds)}"
 
 
-_NEEDS: dict[str, Callable[[object], object]] = {
-    "cores": lambda value: parse_count(value, 1),
-    "gpus": _gpus,
-    "memory": parse_size,
-    "ranks": lambda value: parse_count(value, 1),
-    "nodes": lambda value: parse_count(value, 1),
-    "resources": parse_resources,
-    "site": _text,
+def _show_resources(resources: tuple[tuple[str, int], ...]) -> str:
+    return ", ".join(f"{name}={amount}" for name, amount in resources if not name.startswith("%"))
+
+
+_parse_positive = partial(parse_count, least=1)
+_show_number = "{:g}".format
+_COPY_IS_ON_ONE_NODE = "a copy runs on a part of one node, so it cannot have nodes, nor ranks in a group"
+
+_ROWS = [
+    Option(
+        name="cores",
+        part="needs",
+        parse=_parse_positive,
+        form="integer",
+        metavar="N",
+        help="cores for each rank (default: 1)",
+        details="The task is pinned to them, in one NUMA domain where possible, and `OMP_NUM_THREADS` is their number.",
+        merge=_largest,
+    ),
+    Option(
+        name="gpus",
+        part="needs",
+        parse=parsers.parse_gpus,
+        form="number",
+        metavar="N",
+        help="GPUs for each rank: whole, or a fraction of one",
+        details="The task sees only its own NVIDIA, AMD or Intel devices.",
+        show=lambda thousandths: _show_number(thousandths / GPU),
+        merge=_largest,
+    ),
+    Option(
+        name="memory",
+        part="needs",
+        parse=parse_size,
+        form="text",
+        metavar="SIZE",
+        help="memory for each rank, such as 4G; enforced",
+        details="It is booked, and a task that uses more is stopped. For threads, it is booked but not enforced.",
+        show=show_size,
+        merge=_largest,
+    ),
+    Option(
+        name="ranks",
+        part="needs",
+        parse=_parse_positive,
+        form="integer",
+        metavar="N",
+        help="run as an MPI program with this many ranks",
+        refused_for={"groups": _COPY_IS_ON_ONE_NODE},
+        merge=None,
+        splits="workers",
+        hashed=True,
+    ),
+    Option(
+        name="nodes",
+        part="needs",
+        parse=_parse_positive,
+        form="integer",
+        metavar="N",
+        help="whole nodes",
+        refused_for={"copies": _COPY_IS_ON_ONE_NODE},
+        merge=None,
+    ),
+    Option(
+        name="resources",
+        part="needs",
+        parse=parsers.parse_resources,
+        form="amounts",
+        metavar="NAME=N",
+        help="its share of --total-resources, such as licence=1",
+        details='In Python, it is a dict such as `{"licence": 1}`.',
+        show=_show_resources,
+        merge=_largest_of_each,
+    ),
+    Option(
+        name="site",
+        part="needs",
+        parse=parsers.parse_text,
+        form="text",
+        metavar="NAME",
+        help="run only on the nodes of this site",
+        merge=_first,
+    ),
+    Option(
+        name="retries",
+        parse=parse_count,
+        form="integer",
+        metavar="N",
+        help="more attempts after a failure (default: 0)",
+        merge=_largest,
+    ),
+    Option(
+        name="timeout",
+        parse=parse_duration,
+        form="text",
+        metavar="TIME",
+        help="stop an attempt after 90s, 2h, 1:30:00 or the like",
+        show=show_duration,
+        merge=_sum_of_limits,
+    ),
+    Option(
+        name="stall",
+        parse=parse_duration,
+        form="text",
+        metavar="TIME",
+        help="stop an attempt that prints nothing for this long",
+        details="A function may call `covey.current().progress()` instead of printing.",
+        show=show_duration,
+        merge=_sum_of_limits,
+    ),
+    Option(
+        name="estimate",
+        parse=parse_duration,
+        form="text",
+        metavar="TIME",
+        help="how long it should take, for backfill",
+        details="A task that will end in time may pass a wide one that is waiting for its cores.",
+        show=show_duration,
+        merge=_sum_of_known,
+    ),
+    Option(
+        name="signal",
+        parse=parsers.parse_signal,
+        form="text",
+        metavar="NAME@TIME",
+        help="warn it so long before its time is up, as in USR1@60",
+        show=_show_signal,
+        merge=None,
+    ),
+    Option(
+        name="priority",
+        parse=parse_number,
+        form="number",
+        metavar="N",
+        help="higher starts first (default: 0)",
+        show=_show_number,
+        merge=_largest,
+    ),
+    Option(
+        name="name",
+        parse=parsers.parse_text,
+        form="text",
+        metavar="TEXT",
+        help="what to call it in listings",
+        has_placeholders=True,
+        show=None,  # It is in the heading.
+        merge=_first,
+    ),
+    Option(
+        name="tags",
+        parse=parsers.parse_tags,
+        form="list",
+        metavar="TAG",
+        help="labels, separated by commas",
+        details="Listings can filter by them. In Python and YAML, give one or a list.",
+        show=",".join,
+        merge=_first,
+    ),
+    Option(
+        name="env",
+        parse=parsers.parse_variables,
+        adds_up=True,
+        form="variables",
+        metavar="NAME=VALUE",
+        help="set a variable; repeats",
+        details="It goes over the submitter's environment. In Python, it is a dict, where `None` unsets a variable.",
+        has_placeholders=True,
+        show=None,  # It may hold passwords.
+        merge=_from_command_line,
+        splits="batches",
+        hashed=True,
+        runs_code=True,
+    ),
+    Option(
+        name="cwd",
+        parse=parsers.to_bytes,
+        form="path",
+        metavar="DIR",
+        help="where it starts (default: here)",
+        details="It is relative to the submitter's directory. On a volunteer, a task starts in a scratch directory.",
+        has_placeholders=True,
+        show=None,  # A client sets it by itself when its program changes directory.
+        merge=_unset,
+        splits="batches",
+        hashed=True,
+        private=True,
+        runs_code=True,
+    ),
+    Option(
+        name="executor",
+        parse=parsers.parse_executor,
+        form="text",
+        metavar="KIND",
+        help="process or thread; a command is always a process",
+        details="Threads share one process, and so one loaded model, among concurrent tasks.",
+        no_effect_on=("commands", "MPI tasks"),
+        merge=_first,
+        splits="workers",
+    ),
+    Option(
+        name="replicas",
+        part="copies",
+        parse=partial(parse_count, least=1, most=limits.REPLICAS),
+        form="integer",
+        metavar="N",
+        help="run it on this many nodes at once; the first result wins",
+        merge=None,
+    ),
+    Option(
+        name="quorum",
+        part="copies",
+        parse=partial(parse_count, least=1, most=limits.REPLICAS),
+        form="integer",
+        metavar="N",
+        help="replicas whose results must agree (default: 1)",
+        merge=None,
+    ),
+    Option(
+        name="spares",
+        part="copies",
+        parse=partial(parse_count, least=0, most=limits.GROUP_COPIES),
+        form="integer",
+        metavar="N",
+        help="warm processes that wait to replace those of a group",
+        merge=None,
+    ),
+    Option(
+        name="threshold",
+        part="copies",
+        parse=parsers.parse_fraction,
+        form="number",
+        metavar="SCORE",
+        help="keep copies off hosts that score less, from 0 to 1",
+        merge=None,
+    ),
+    Option(
+        name="size",
+        part="copies",
+        parse=partial(parse_count, least=1, most=limits.GROUP_COPIES),
+        form="integer",
+        metavar="N",
+        help="run it as a group of processes that share a dataspace",
+        merge=None,
+    ),
+    Option(
+        name="begin",
+        part="when",
+        parse=parse_time,
+        form="text",
+        metavar="TIME",
+        help="start no sooner: a date, or a delay such as 2h",
+        details="In Python, a date may be a `datetime`.",
+        show=None,  # The start conditions are described together, with times of day.
+        merge=_first,
+    ),
+    Option(
+        name="deadline",
+        part="when",
+        parse=parse_time,
+        form="text",
+        metavar="TIME",
+        help="fail unless it has ended by then",
+        details="It is a date or a delay, as for `begin`.",
+        show=None,
+        merge=_first,
+    ),
+]
+
+OPTIONS: dict[str, Option] = {option.name: option for option in _ROWS}
+"""Every option by its name, in the order of `--help`."""
+
+NOT_OPTIONS: dict[Part, tuple[str, ...]] = {
+    "": ("work", "context", "collect", "level", "cautious", "forecast", "reused", "origin", "plain", "ambient"),
+    "needs": ("avoid", "spread", "seconds", "parts", "only"),
+    "when": ("clauses", "held", "patient"),
+    "copies": (),
 }
-_OTHERS: dict[str, Callable[[object], object]] = {
-    "retries": parse_count,
-    "timeout": parse_duration,
-    "stall": parse_duration,
-    "estimate": parse_duration,
-    "signal": _signal,
-    "priority": parse_number,
-    "name": _text,
-    "tags": _tags,
-    "env": _env,
-    "cwd": to_bytes,
-    "executor": _executor,
-}
-_COPIES: dict[str, Callable[[object], object]] = {
-    "replicas": lambda value: parse_count(value, 1, 1000),
-    "quorum": lambda value: parse_count(value, 1, 1000),
-    "spares": lambda value: parse_count(value, 0, limits.GROUP_COPIES),
-    "threshold": _fraction,
-    "size": lambda value: parse_count(value, 1, limits.GROUP_COPIES),
-}
-OPTIONS = (*_NEEDS, *_OTHERS, *_COPIES, "begin", "deadline")
-_DEFAULT = Template()
+"""The fields of a Template and of its parts that covey sets by itself. A test requires every other to have a row."""
 
 
-def with_option(template: Template, key: str, value: object) -> Template:
-    """Set one option; None restores its default. `env` adds to the variables that are set already.
+def with_option(template: Template, name: str, value: object) -> Template:
+    """Return a template like this one, with an option set to what a user gave. None restores the default.
 
-    The message of the InputError for a bad value does not repeat the key: the caller knows how it was spelt.
+    The InputError for a bad value does not name the option, since only the caller knows how it was spelt.
     """
-    if key in _NEEDS:
-        parsed = getattr(_DEFAULT.needs, key) if value is None else _NEEDS[key](value)
-        return replace(template, needs=replace(template.needs, **{key: parsed}))
-    if key in ("begin", "deadline"):
-        time = 0.0 if value is None else parse_time(value)
-        return with_change(template, WhenUpdate(begin=time) if key == "begin" else WhenUpdate(deadline=time))
-    if key in _COPIES:
-        parsed = getattr(Replication(), key) if value is None else _COPIES[key](value)
-        copies = replace(template.copies or Replication(), **{key: parsed})
-        return replace(template, copies=None if copies == Replication() else copies)
-    if key == "env" and value is not None:
-        return replace(template, env=tuple(dict(template.env + _env(value)).items()))
-    return replace(template, **{key: getattr(_DEFAULT, key) if value is None else _OTHERS[key](value)})
+    option = OPTIONS[name]
+    if value is None:
+        return option.put(template, option.default)
+    parsed: Any = option.parse(value)
+    if option.adds_up:
+        parsed = tuple(dict(option.value_in(template) + parsed).items())
+    return option.put(template, parsed)
+
+
+# Options that cannot go together.
+
+_REFUSALS = [(option, _IS_IN_WAY[way], message) for option in _ROWS for way, message in option.refused_for.items()]
+
+
+def why_refused(template: Template) -> str | None:
+    """Return why a template's options cannot work together or with its kind of work, or None if they can."""
+    if template.copies and (reason := _why_not_replicated(template.copies, template.needs)):
+        return reason
+    for option, is_in_way, message in _REFUSALS:
+        if is_in_way(template) and option.is_set_in(template):
+            return message
+    return None
+
+
+def check_options(template: Template) -> None:
+    """Raise InputError if `why_refused` has a reason."""
+    if reason := why_refused(template):
+        raise InputError(reason)
+
+
+def _why_not_replicated(replication: Replication, needs: Needs) -> str | None:
+    if replication.quorum > replication.replicas:
+        return f"quorum={replication.quorum} needs as many replicas, and it has replicas={replication.replicas}"
+    if replication.spares and not replication.size:
+        return "spares are for the processes of a group; give its size"
+    if needs.spread:
+        return _COPY_IS_ON_ONE_NODE
+    count = replication.size * replication.replicas + replication.spares
+    if count > limits.GROUP_COPIES:
+        return f"{count:,} copies are too many for one group; the limit is {limits.GROUP_COPIES:,}"
+    return None
+
+
+# The keys of batches, workers and caches.
+
+
+def _getter(*splits: str) -> Callable[[Template], object]:
+    """Return a quick function that gives a template's context, and its values of the options that split these."""
+    paths = []
+    for option in _ROWS:
+        if option.splits in splits:
+            # A part that may be None is compared whole.
+            paths.append(f"needs.{option.name}" if option.part == "needs" else option.part or option.name)
+    return attrgetter("context", *paths)
+
+
+_batch_options = _getter("batches", "workers")
+_worker_options = _getter("workers")
+
+
+def batch_key(template: Template) -> object:
+    """Return what is equal for two templates if one process can run their tasks in one batch."""
+    return type(template.work), _batch_options(template)
+
+
+def worker_key(template: Template) -> object:
+    """Return what must be equal for two templates if one warm worker is to run the tasks of both."""
+    return _worker_options(template)
+
+
+_HASHED_BY_POSITION = ("cwd", "env", "ranks")
+
+
+def digest_extras(template: Template) -> list[tuple[str, object]]:
+    """Return what must be appended to the parts of a cache key or a command's digest, for it to count every option.
+
+    `cwd`, `env` and `ranks` have had places of their own in each digest since the first release. Any other hashed
+    option follows by name, and only if it is set, so that the digests in old catalogs stay valid.
+    """
+    return [
+        (option.name, option.value_in(template))
+        for option in _ROWS
+        if option.hashed and option.name not in _HASHED_BY_POSITION and option.is_set_in(template)
+    ]
+
+
+# The planner's clusters.
+
+_NEVER_CLUSTERED = [option for option in _ROWS if not option.merge]
+
+
+def can_be_clustered(template: Template) -> bool:
+    """Return whether a task's options allow it to run with others as one task."""
+    return not any(option.is_set_in(template) for option in _NEVER_CLUSTERED)
+
+
+def merge_for_cluster(members: Sequence[Template], base: Template) -> Template:
+    """Return the template of a task that runs these one after the other. `base` has the command line's options."""
+    merged = members[0]
+    for option in _ROWS:
+        if option.merge:
+            value = option.merge([option.value_in(member) for member in members], option.value_in(base))
+            if value != option.value_in(merged):
+                merged = option.put(merged, value)
+    return merged
+
+
+# What others are told of a template.
+
+
+def for_untrusted_host(template: Template) -> Template:
+    """Return the whole template, less its private options and the variables of the submitter's own environment."""
+    for option in _PRIVATE:
+        template = option.put(template, option.default)
+    env = tuple((name, value) for name, value in template.env if name not in template.ambient)
+    return replace(template, env=env, ambient=())
+
+
+_PRIVATE = [option for option in _ROWS if option.private]
+
+
+def describe_needs(needs: Needs) -> str:
+    """Return the resources that a task asks for in the words of the options, as in `ranks=4, cores=2`."""
+    template = Template(needs=needs)
+    described = dict(_described(template))
+    if not needs.nodes:
+        described.setdefault("cores", f"cores={needs.cores}")
+    widest_first = [described.pop(name, "") for name in ("nodes", "ranks", "cores")]
+    return ", ".join(filter(None, [*widest_first, *described.values()]))
+
+
+def describe_other_options(template: Template) -> list[str]:
+    """Return `name=value` for each option that is set, apart from those in `describe_needs`."""
+    return [text for name, text in _described(template) if OPTIONS[name].part != "needs"]
+
+
+def _described(template: Template) -> Iterator[tuple[str, str]]:
+    for option in _ROWS:
+        if option.show and option.is_set_in(template):
+            text = option.show(option.value_in(template))
+            # Amounts bring their own names.
+            yield option.name, text if option.form == "amounts" else f"{option.name}={text}"
+
+
+def markdown_table() -> str:
+    """Return the manual's table of options."""
+    lines = ["| Option | Flag | Meaning |", "| --- | --- | --- |"]
+    for option in _ROWS:
+        sentences = [f"{option.help[0].upper()}{option.help[1:]}.", option.details]
+        if option.refused_for:
+            sentences.append(f"It is refused for {' and '.join(option.refused_for)}.")
+        if option.no_effect_on:
+            sentences.append(f"It has no effect on {' and '.join(option.no_effect_on)}.")
+        meaning = " ".join(filter(None, sentences))
+        lines.append(f"| `{option.name}` | `--{option.name} {option.metavar}` | {meaning} |")
+    return "\n".join(lines)

@@ -1,85 +1,96 @@
-"""A Slurm job, as the `job` of a task's command. Journals hold these: add fields at the end, with defaults."""
+"""A job of covey's Slurm emulation, as it was submitted.
 
-from typing import Literal
+Journals store these as arrays, so keep the order of fields, and add new ones at the end, with defaults.
+"""
+
+from typing import Any, Literal
 
 import msgspec
 
-from covey.model.pilots import Allocation
-from covey.model.task_spec import Data, GangMember
+from covey.model.base_struct import Data
 
 Variables = tuple[tuple[bytes, bytes], ...]
 
-PRESENT = "COVEY_JOB"
-"""The variable that holds a job's `RunningJob`, as JSON."""
-
 
 class MemberShare(Data):
-    """What one part of a job has of one member of the task's team."""
+    """The cores and GPUs that one part of a job has on one member of the task's gang."""
 
-    member: int
+    member: int  # The member's position in the gang.
     cores: int
     gpus: int
 
 
 class JobPart(Data):
-    """A job has one, unless it is heterogeneous."""
+    """The resources of one component of a job. Only a heterogeneous job has more than one."""
 
-    tasks: int = 0  # 0: the job has not said
+    tasks: int = 0  # With 0, the job has not said.
     cpus_per_task: int = 1
     tasks_per_node: int = 0
-    memory: int = 0  # megabytes on each node
-    nodes: int = 1  # 0: as many as it turns out to need
-    shares: tuple[MemberShare, ...] = ()  # none: all that the task has
-    variables: Variables = ()  # those that repeat what it asked for
+    memory: int = 0  # Megabytes on each node.
+    nodes: int = 1  # With 0, it has as many as it turns out to need.
+    shares: tuple[MemberShare, ...] = ()  # With none, it has all that the task has.
+    variables: Variables = ()  # The SLURM_* variables that repeat what it asked for.
 
 
 class JobArray(Data):
-    """A task's first value is its index. Unless the indices are evenly spaced, its second is its position."""
+    """The indices of a job array.
+
+    Each task's first param is its index. Unless the indices are evenly spaced, its second is its position.
+    """
 
     least: int
     most: int
     step: int
     count: int
-    throttle: int = 0
+    throttle: int = 0  # How many may run at once. With 0, there is no limit.
 
 
 class SlurmJob(Data):
-    kind: Literal["batch", "allocation", "reservation"]  # The last two only hold resources, for salloc or srun.
+    """What `sbatch`, `salloc` or `srun` has asked for, beyond the options that every task has."""
+
+    kind: Literal["batch", "allocation", "reservation"]  # The last two only keep resources, for salloc or srun.
     name: bytes
     parts: tuple[JobPart, ...]
     variables: Variables = ()
-    streams: tuple[bytes, bytes, bytes] = (b"/dev/null", b"/dev/null", b"")  # patterns. No error file: the output's.
+    # Slurm's filename patterns for stdin, stdout and stderr. Without one, stderr goes where stdout does.
+    streams: tuple[bytes, bytes, bytes] = (b"/dev/null", b"/dev/null", b"")
     append: bool = False
     umask: int = 0o22
     array: JobArray | None = None
-    pretended: bool = False  # several nodes are on one host, so they go by covey's names for them
-    warning: tuple[int, int] | None = None  # a signal for its steps, and how many seconds before the limit
+    pretended: bool = False  # Several nodes are on one host, so they go by covey's names for them.
+    warning: tuple[int, int] | None = None  # A signal for its steps, and how many seconds before the limit.
     command: bytes = b""
     comment: bytes = b""
 
-    def position(self, values: list[bytes]) -> int:
+    def position(self, params: list[bytes]) -> int:
+        """Return the position in the job's array of the task with these params, or 0 if it is no array."""
         if not self.array:
             return 0
-        return int(values[1]) if len(values) > 1 else (int(values[0]) - self.array.least) // self.array.step
+        if len(params) > 1:
+            return int(params[1])
+        return (int(params[0]) - self.array.least) // self.array.step
 
 
-class RunningJob(Data):
-    """What a running job knows of itself, and the journals do not."""
+def deal(tasks: int, capacities: list[int]) -> list[int]:
+    """Return how many of a job's tasks each node gets.
 
-    id: int
-    attempt: int
-    member: GangMember | None  # unless it has a team
-    allocation: Allocation | None  # with the job's own hosts only
-
-
-decode_job = msgspec.msgpack.Decoder(SlurmJob).decode
-
-
-def deal(tasks: int, rooms: list[int]) -> list[int]:
-    """Tasks on each node: one after the other to the nodes that have room, and then to all."""
-    counts = [0] * len(rooms)
+    They go in turn to the nodes that have room, where each has room for at least one. Once all are full, all get more.
+    """
+    counts = [0] * len(capacities)
+    every_node = list(range(len(capacities)))
     while tasks:
-        for at in ([at for at, room in enumerate(rooms) if counts[at] < max(room, 1)] or range(len(rooms)))[:tasks]:
-            counts[at] += 1
+        with_room = [node for node in every_node if counts[node] < max(capacities[node], 1)]
+        for node in (with_room or every_node)[:tasks]:
+            counts[node] += 1
             tasks -= 1
     return counts
+
+
+decode_job = msgspec.msgpack.Decoder(SlurmJob).decode  # TRANSITIONAL
+PRESENT = "COVEY_JOB"  # TRANSITIONAL
+
+
+def __getattr__(name: str) -> Any:  # TRANSITIONAL
+    if name != "RunningJob":
+        raise AttributeError(name)
+    return __import__("covey.model.running_slurm_job", fromlist=[name]).RunningJob

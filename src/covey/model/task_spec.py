@@ -1,17 +1,20 @@
-"""What a task is. These structures are stored in journals: add fields at the end, with defaults.
+"""The structures that describe a task: its work, its needs, its options, and why it failed.
 
+Journals store these as arrays, so keep the order of fields, and add new ones at the end, with defaults.
 Whatever reaches the operating system (arguments, paths, the environment) is bytes.
 """
 
-from typing import Literal, dataclass_transform
+from typing import Literal
 
-from msgspec import Struct
+import msgspec  # TRANSITIONAL
 
-from covey.model import limits
+from covey.model.base_struct import Data as Data
+from covey.model.file_ops import FileContext, RunProgram
+from covey.model.slurm_job import SlurmJob
 from covey.stored import stored_name
 
 GPU = 1000
-"""GPUs are counted in thousandths, so that fractions add up exactly."""
+"""One whole GPU. GPUs are counted in thousandths, so that fractions add up exactly."""
 
 COPIES = 1 << 62
 """The copies of replicated tasks have ids from here up. Users never see them."""
@@ -20,10 +23,10 @@ Span = tuple[int, int]
 """Task ids from the first number up to, and without, the second."""
 
 Pattern = tuple[bytes | int, ...]
-"""Literal text, mixed with positions in a task's list of values."""
+"""Text that differs from task to task: literal pieces, mixed with positions in a task's list of params."""
 
 Outcome = Literal["done", "failed", "cancelled"]
-"""How a task can end."""
+"""The ways in which a task can end."""
 
 Cause = Literal[
     "exception",
@@ -39,64 +42,99 @@ Cause = Literal[
     "cancelled",
     "halted",
 ]
-
-
-@dataclass_transform(frozen_default=True)  # Type checkers do not know that msgspec passes `frozen` on.
-class Data(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
-    """Immutable, free of cycles, and encoded as an array."""
+"""The reasons for which a task or an attempt does not succeed. docs/reliability.md explains each."""
 
 
 @stored_name
 class Needs(Data, cache_hash=True):
-    """A resource shape. Cores, GPUs and memory are per rank."""
+    """The resources that a task asks for. Cores, GPUs and memory are for each rank.
+
+    Queues keep tasks with equal needs together, so a value of this class is also called a shape.
+    """
 
     cores: int = 1
-    gpus: int = 0
-    memory: int = 0
-    ranks: int = 0  # 0: not an MPI task
-    nodes: int = 0  # whole nodes; 0: share one
-    resources: tuple[tuple[str, int], ...] = ()  # counted over the whole run
-    avoid: tuple[str, ...] = ()  # nodes where an attempt has failed
+    gpus: int = 0  # In thousandths.
+    memory: int = 0  # In bytes.
+    ranks: int = 0  # With 0, it is not an MPI task.
+    nodes: int = 0  # Whole nodes. With 0, it shares a node.
+    resources: tuple[tuple[str, int], ...] = ()  # Amounts of named resources, which are counted over the whole run.
+    avoid: tuple[str, ...] = ()  # The nodes on which an attempt has failed.
     site: str = ""
-    spread: bool = False  # book the ranks without whole nodes, and run the task once, with no MPI
-    seconds: float = 0  # of its allocation's time. Set once a launcher has refused it for lack of that.
-    parts: tuple["Needs", ...] = ()  # with `spread`, in place of the amounts above: each on so many `nodes` of its own
-    only: tuple[str, ...] = ()  # the nodes that it may use, if not all
+    spread: bool = False  # Book the ranks without whole nodes, and run the task once, with no MPI.
+    seconds: float = 0  # The time that its allocation must have left. Set once a launcher has refused it for that.
+    parts: tuple["Needs", ...] = ()  # With `spread`, these replace the amounts above. Each has `nodes` of its own.
+    only: tuple[str, ...] = ()  # The nodes that it may use. With none, it may use all.
 
 
-class Function(Data, tag="function"):
-    """A pickled callable. A task's argument is its pickled call, or else its index is the sole argument."""
+# The kinds of work. A worker process runs every Function, and a spawner every Command, subclasses included.
+# Journals lay them out differently, and store/format_1.py converts.
+
+
+class Function(Data, tag="function", forbid_unknown_fields=False):
+    """A pickled callable. Each task's argument is its pickled call; a task without one passes its index."""
 
     code: bytes
     name: str
-    path: tuple[bytes, ...] = ()  # what the submitter has added to sys.path since its context was taken
-    files: bytes = b""  # of a task that has some: its encoded Setting and Run (see chores.py)
+    path: tuple[bytes, ...] = ()  # What the submitter has added to sys.path since its context was taken.
+    files: bytes = b""  # TRANSITIONAL
+
+
+class FunctionWithFiles(Function, tag="function-with-files", kw_only=True):
+    """A function that has `inputs`, `outputs` or `cache`, which its worker checks and records."""
+
+    file_context: FileContext
+    file_op: RunProgram
+
+    def __post_init__(self) -> None:  # TRANSITIONAL
+        msgspec.structs.force_setattr(self, "files", msgspec.msgpack.encode((self.file_context, self.file_op)))
 
 
 @stored_name
-class Command(Data, tag="command"):
-    """A program to run. A task's argument is a MessagePack list of values, or else its index is the one value.
+class Command(Data, tag="command", forbid_unknown_fields=False):
+    """A program to run. Each task's argument holds its params; a task without one has its index as the only param.
 
-    With no `words`, the values are the program's arguments as they stand.
+    With no `words`, the params are the program's argv as they stand. model/commands.py packs and reads them.
     """
 
     words: tuple[Pattern, ...] = ()
-    exports: tuple[tuple[bytes, Pattern], ...] = ()  # variables that differ from task to task
-    label: Pattern = ()  # what to call a task: its name or its command line, as the user wrote it
-    cwd: Pattern = ()  # relative to the template's
-    setting: bytes = b""  # of a task that has files; its last value is then its chores (see chores.py)
-    job: bytes = b""  # of a Slurm script (see jobs.py)
+    exports: tuple[tuple[bytes, Pattern], ...] = ()  # The variables that differ from task to task.
+    label: Pattern = ()  # What to call a task: its name or its command line, as the user wrote it.
+    cwd: Pattern = ()  # Relative to the template's.
+    setting: bytes = b""  # TRANSITIONAL
+    job: bytes = b""  # TRANSITIONAL
+
+
+class CommandWithFiles(Command, tag="command-with-files", kw_only=True):
+    """A command that runs as one of a list of file operations. Each task has its own list; see `file_ops_of`."""
+
+    file_context: FileContext
+
+    def __post_init__(self) -> None:  # TRANSITIONAL
+        msgspec.structs.force_setattr(self, "setting", msgspec.msgpack.encode(self.file_context))
+
+
+class SlurmScript(Command, tag="slurm-script", kw_only=True):
+    """A job that was submitted to covey's emulation of Slurm. Its argv starts the job's script."""
+
+    slurm_job: SlurmJob
+
+    def __post_init__(self) -> None:  # TRANSITIONAL
+        msgspec.structs.force_setattr(self, "job", msgspec.msgpack.encode(self.slurm_job))
+
+
+Work = Function | FunctionWithFiles | Command | CommandWithFiles | SlurmScript
+"""What a task does."""
 
 
 class Context(Data):
-    """Where a submitter stood. Sent once to each node, and named by `key` from then on."""
+    """A submitter's directory, environment and module path. It is sent once to each node, and then named by `key`."""
 
     key: str
     cwd: bytes
     env: dict[bytes, bytes]
     path: tuple[bytes, ...] = ()
-    initializer: bytes | None = None
-    python: str = ""  # the version that has pickled its functions
+    initializer: bytes | None = None  # The pickled function and arguments that each new worker calls.
+    python: str = ""  # The version that has pickled its functions.
 
 
 ConditionKind = Literal["after", "afterany", "afterok", "afternotok", "aftercorr", "singleton"]
@@ -104,33 +142,38 @@ ConditionKind = Literal["after", "afterany", "afterok", "afternotok", "aftercorr
 
 @stored_name
 class Condition(Data):
-    """A dependency of one of Slurm's kinds. Ids may be negative, as in `Submission`."""
+    """A dependency of one of Slurm's kinds on `count` tasks from `first`. Ids may be negative, as in `Submission`."""
 
     kind: ConditionKind
     first: int = 0
     count: int = 0
-    delay: float = 0  # after: seconds from when they have all started
-    pairs: tuple[tuple[int, int, int], ...] = ()  # aftercorr: a position among its own tasks, one among these, a count
-    origin: int = 0  # aftercorr: the id at its own position 0. A client sends a negative number, one for each series.
+    # For `after`: the seconds to wait once those tasks have all started.
+    delay: float = 0
+    # For `aftercorr`: each has a position among the waiting tasks, a position among those waited for, and a count.
+    pairs: tuple[tuple[int, int, int], ...] = ()
+    # For `aftercorr`: the id of the waiting task at position 0. A client sends a negative number for each series.
+    origin: int = 0
+    # For `after`: the time at which it is met. The root fills it in once those tasks have all started.
+    due: float = 0
 
 
 Clauses = tuple[tuple[Condition, ...], ...]
-"""Each must hold, and does if any of its conditions is met."""
+"""Dependencies in conjunctive form: every clause must hold, and a clause holds if any of its conditions is met."""
 
 
 @stored_name
 class When(Data):
-    """When tasks may run. A time of 0 is none."""
+    """The conditions under which tasks may start. A time of 0 means that there is none."""
 
     clauses: Clauses = ()
     begin: float = 0
     deadline: float = 0
     held: bool = False
-    patient: bool = False  # if the clauses cannot be met, it waits for others instead of failing
+    patient: bool = False  # If the clauses cannot be met, the task waits for new ones instead of failing.
 
 
 class WhenUpdate(Data):
-    """New values for the fields of a `When`."""
+    """New values for the fields of a `When`. None leaves a field as it is."""
 
     clauses: Clauses | None = None
     begin: float | None = None
@@ -139,102 +182,125 @@ class WhenUpdate(Data):
 
 
 class Forecast(Data):
-    """What those above a task have worked out about it, in a run with an order policy."""
+    """What the managers above a task have worked out about it, in a run with an order policy."""
 
-    tail: float = 0.0  # seconds of the longest chain of tasks that wait for it
-    seconds: float | None = None  # its own, as learned
-    width: int = 3  # of the name under which that was learned; see core/policy/learned_durations.py
+    tail: float = 0.0  # The seconds of the longest chain of tasks that wait for it.
+    seconds: float | None = None  # Its own duration, as learned.
+    width: int = 3  # The width of the name under which that was learned; see core/policy/learned_durations.py.
 
 
 @stored_name
 class Replication(Data):
-    """How a task is replicated, and whether it is a group of processes."""
+    """How many copies of a task run, and whether it is a group of processes."""
 
     replicas: int = 1
     quorum: int = 1
     spares: int = 0
-    threshold: float = 0  # of a host's score, below which it gets no copy
-    size: int = 0  # of the group; 0: none
+    threshold: float = 0  # A node that scores less gets no copy.
+    size: int = 0  # The number of processes in the group. With 0, it is no group.
 
-    def why_not(self, needs: Needs) -> str | None:
-        if self.quorum > self.replicas:
-            return f"quorum={self.quorum} needs as many replicas, and it has replicas={self.replicas}"
-        if self.spares and not self.size:
-            return "spares are for the processes of a group; give its size"
-        if needs.nodes or needs.spread or (needs.ranks and self.size):
-            return "a copy runs on a part of one node, so it cannot have nodes, nor ranks in a group"
-        if (count := self.size * self.replicas + self.spares) > limits.GROUP_COPIES:
-            return f"{count:,} copies are too many for one group; the limit is {limits.GROUP_COPIES:,}"
-        return None
+    def why_not(self, needs: Needs) -> str | None:  # TRANSITIONAL
+        return __import__("covey.model.options", fromlist=["x"]).why_refused(Template(needs=needs, copies=self))  # type: ignore[no-any-return]
 
 
 class CopyOf(Data):
-    """Of a copy."""
+    """Marks a task as one copy of the replicated task with this id."""
 
     id: int
-    crowded: bool = False  # its group has more processes than the run has cores
+    crowded: bool = False  # Its group has more processes than the run has cores.
 
 
 @stored_name
 class Template(Data):
-    """All that the tasks of a block have in common."""
+    """All that the tasks of a block have in common.
 
-    work: Function | Command = Command()
-    context: str = ""
-    needs: Needs = Needs()
-    collect: bool = False  # a client waits for each result
-    priority: float = 0
-    level: int = 0  # how many tasks deep it was submitted
-    retries: int = 0
-    timeout: float | None = None
-    stall: float | None = None
-    estimate: float | None = None
-    name: str | None = None
-    tags: tuple[str, ...] = ()
-    env: tuple[tuple[bytes, bytes | None], ...] = ()  # over the context's; None unsets
-    cwd: bytes | None = None  # relative to the context's
-    executor: Literal["process", "thread"] = "process"
-    cautious: bool = False  # a failure may halt its siblings, so launchers wait for the root's verdict
-    signal: tuple[int, float] | None = None  # which warns it, and how many seconds before its time is up
-    when: When | None = None
+    The order of fields is stored, so users' options and covey's own notes are mixed. Each option is marked, and has a
+    row in model/options.py. That module lists the other fields in `NOT_OPTIONS`.
+    """
+
+    work: Work = Command()
+    context: str = ""  # The key of its Context.
+    needs: Needs = Needs()  # Options.
+    collect: bool = False  # A client waits for each result.
+    priority: float = 0  # Option.
+    level: int = 0  # How many tasks deep it was submitted.
+    retries: int = 0  # Option.
+    timeout: float | None = None  # Option.
+    stall: float | None = None  # Option.
+    estimate: float | None = None  # Option.
+    name: str | None = None  # Option.
+    tags: tuple[str, ...] = ()  # Option.
+    env: tuple[tuple[bytes, bytes | None], ...] = ()  # Option. It goes over the context's, and None unsets.
+    cwd: bytes | None = None  # Option. It is relative to the context's.
+    executor: Literal["process", "thread"] = "process"  # Option.
+    cautious: bool = False  # A failure may halt its siblings, so launchers wait for the root's verdict.
+    signal: tuple[int, float] | None = None  # Option. The signal, and how many seconds before the time is up.
+    when: When | None = None  # Options.
     forecast: Forecast | None = None
-    reused: bool = False  # an earlier run did the work; if it is collected, a task's argument is its result
-    copies: Replication | None = None
+    reused: bool = False  # An earlier run did the work. If it is collected, each task's argument is its result.
+    copies: Replication | None = None  # Options.
     origin: CopyOf | None = None
-    plain: Literal["", "try", "only"] = ""  # whether a function's result is encoded as plain data
-    ambient: tuple[bytes, ...] = ()  # the names in `env` that are the submitter's own, and no option of the task
+    plain: Literal["", "try", "only"] = ""  # Whether a function's result is encoded as plain data.
+    ambient: tuple[bytes, ...] = ()  # The names in `env` that come from the submitter's environment, not the option.
+
+    def __post_init__(self) -> None:  # TRANSITIONAL
+        if type(f := self.work) is FunctionWithFiles:  # HOLD
+            msgspec.structs.force_setattr(self, "work", Function(f.code, f.name, f.path, f.files))  # HOLD
+        if type(work := self.work) is Command and work.job:
+            job = msgspec.msgpack.decode(work.job, type=SlurmJob)
+            script = SlurmScript(work.words, work.exports, work.label, work.cwd, slurm_job=job)
+            msgspec.structs.force_setattr(self, "work", script)
 
     @property
-    def expected(self) -> float | None:
-        """Seconds, as stated or as learned."""
-        return self.estimate or (self.forecast.seconds if self.forecast else None)
-
-    @property
-    def job(self) -> bytes:
-        """Empty, unless the work is a Slurm script."""
+    def job(self) -> bytes:  # TRANSITIONAL
         return self.work.job if isinstance(self.work, Command) else b""
 
     @property
+    def expected(self) -> float | None:
+        """The seconds that a task should take, as the user has stated or else as the run has learned."""
+        if self.estimate:
+            return self.estimate
+        return self.forecast.seconds if self.forecast else None
+
+    @property
     def least_seconds(self) -> float:
-        """The time that must be left for it to start. One that takes a warning can go on in the next allocation."""
-        return self.signal[1] + 1 if self.signal else self.estimate or 0
+        """The time that an allocation must have left for a task to start in it.
+
+        A task that takes a warning signal can go on in the next allocation, so it needs only the time to be warned.
+        """
+        if self.signal:
+            _, warning_seconds = self.signal
+            return warning_seconds + 1
+        return self.estimate or 0
+
+    @property
+    def has_files(self) -> bool:
+        """Whether file operations go with the work."""
+        return isinstance(self.work, FunctionWithFiles | CommandWithFiles)
+
+    @property
+    def reports_start_at_once(self) -> bool:
+        """Whether an attempt's start must be reported at once, and not only after it has run for a moment."""
+        return type(self.work) is SlurmScript  # Its script may ask `squeue` about itself in its first line.
 
 
 class GangMember(Data):
-    """One node's part in a task that has several nodes, or whole ones."""
+    """One node's part in a gang, which is a task that has several nodes, or whole ones."""
 
     node: str
     host: str
-    ranks: int  # 0 if the task is no MPI program
+    ranks: int  # This is 0 if the task is no MPI program.
     cores: int
-    cpus: tuple[int, ...] = ()  # rank after rank; empty if tasks are not pinned there
-    gpus: tuple[str, ...] = ()  # rank after rank, each as the mask names it
+    cpus: tuple[int, ...] = ()  # Rank after rank. There are none if that node does not pin tasks.
+    gpus: tuple[str, ...] = ()  # Rank after rank, each as the vendor's mask variable names it.
     vendor: Literal["", "nvidia", "amd", "intel"] = ""
 
 
 class GangPlacement(Data):
-    owner: str  # the manager that has put it together
-    members: tuple[GangMember, ...]  # the task starts on the first
+    """The nodes that have been reserved for a gang."""
+
+    owner: str  # The manager that has put it together.
+    members: tuple[GangMember, ...]  # The task starts on the first.
 
 
 class Block(Data):
@@ -243,23 +309,29 @@ class Block(Data):
     template: Template
     first: int
     count: int
-    args: list[bytes] | None = None  # one per task
-    index: tuple[int, int] | None = None  # in place of args: the first task's index, and the step
-    epoch: int = 0  # grows each time that the root hands these tasks out anew
+    args: list[bytes] | None = None  # One for each task.
+    index: tuple[int, int] | None = None  # In place of args: the first task's index, and the step to the next.
+    epoch: int = 0  # This grows each time that the root hands these tasks out anew.
     attempt: int = 1
-    inputs: list[bytes] | None = None  # results of the tasks that these depend on
-    team: GangPlacement | None = None  # of a block with one task
+    inputs: list[bytes] | None = None  # The results of the tasks that these take as arguments.
+    team: GangPlacement | None = None  # Only a block with one task has this.
 
     @property
     def end(self) -> int:
+        """The id that follows the last task's."""
         return self.first + self.count
 
     def part(self, first: int, end: int) -> "Block":
+        """Return the tasks from `first` up to `end`, which must lie within this block."""
         if end - first == self.count:
             return self
         skip = first - self.first
-        args = self.args and self.args[skip : end - self.first]
-        index = self.index and (self.index[0] + skip * self.index[1], self.index[1])
+        args, index = self.args, self.index
+        if args:
+            args = args[skip : end - self.first]
+        if index:
+            start, step = index
+            index = (start + skip * step, step)
         return Block(self.template, first, end - first, args, index, self.epoch, self.attempt, self.inputs)
 
 
@@ -273,17 +345,19 @@ class Submission(Data):
     count: int
     args: list[bytes] | None = None
     index: tuple[int, int] | None = None
-    after: tuple[tuple[int, int], ...] = ()  # (first id, count) of tasks that must succeed first
-    inputs: tuple[tuple[int, bytes | None], ...] = ()  # (id, its result if the submitter has it already)
+    after: tuple[tuple[int, int], ...] = ()  # The first id and the count of tasks that must succeed first.
+    inputs: tuple[tuple[int, bytes | None], ...] = ()  # An id, with that task's result if the submitter has it.
 
 
 class Failure(Data):
     """Why an attempt, or a task that never had one, did not succeed."""
 
     cause: Cause
-    detail: str = ""
+    detail: str = ""  # This is for people. What code needs to know has a field of its own.
     returncode: int | None = None
-    exception: bytes | None = None  # pickled
-    stderr: bytes = b""  # its last lines
+    exception: bytes | None = None  # A value, as in model/value_refs.py.
+    stderr: bytes = b""  # Only the last lines.
     node: str = ""
-    shared: bool = False  # other tasks ran in the same process, so the blame is not known
+    shared: bool = False  # Other tasks ran in the same process, so it is not known which is at fault.
+    blamed_task: int = 0  # With the cause "dependency": the task waited for that failed or was cancelled, if one did.
+    could_not_start: bool = False  # The program or worker never ran, so `returncode` is not its own.

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Iterable
 
 from covey.model.errors import InputError, unknown
+from covey.model.options import can_be_clustered
 from covey.model.units import parse_count, parse_duration
 from covey.planner.graph import Cycle, longest_paths, sort
 from covey.planner.plan_state import Plan
@@ -61,8 +62,7 @@ def _joinable(plan: Plan) -> list[int]:
     joinable = []
     for position, task in enumerate(plan.workflow.tasks):
         template = next(iter(plan.bindings[position].templates.values()))
-        apart = template.needs.ranks or template.needs.nodes or template.signal or template.copies
-        apart = apart or position in watched or task.kind == "workflow"
+        apart = not can_be_clustered(template) or position in watched or task.kind == "workflow"
         if plan.runs[position] and not apart and template.when == plan.choices.base.when:
             joinable.append(position)
     return joinable

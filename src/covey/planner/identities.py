@@ -5,7 +5,8 @@ from collections import Counter
 
 from covey.files.catalog import key_of
 from covey.formats.pegasus_catalogs import expanded
-from covey.model.commands import fill, words_of
+from covey.model.commands import argv_of, fill
+from covey.model.options import digest_extras
 from covey.model.task_spec import Command
 from covey.planner.plan_state import Plan
 
@@ -39,12 +40,14 @@ class Identities:
             # Variables that catalogs set differ from site to site, and a move to another site changes nothing.
             profiles = self._plan.workflow.profiles | (task.profiles or {})
             env = sorted(item for item in profiles.items() if item[0].startswith("env."))
-            return key_of(task.program, os.fsencode(expanded(task.arguments)), task.streams, env)
+            arguments = os.fsencode(expanded(task.arguments))
+            return key_of(task.program, arguments, task.streams, env, *digest_extras(self._plan.choices.base))
         template, command, values = task.template, task.template.work, task.values or []
         assert isinstance(command, Command)
         exports = [(name, fill(pattern, values)) for name, pattern in command.exports]
         where = template.cwd, fill(command.cwd, values)
-        digest = key_of(words_of(command, values), exports, template.env, where, template.needs.ranks)
+        argv = argv_of(command, values)
+        digest = key_of(argv, exports, template.env, where, template.needs.ranks, *digest_extras(template))
         barriers = sorted(self._barrier(node) for node in graph.parents[position] if node >= graph.size)
         return " ".join([digest, *barriers])
 

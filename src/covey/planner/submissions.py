@@ -9,15 +9,15 @@ from covey.files.catalog import key_of
 from covey.formats.batches import BATCH
 from covey.formats.pegasus_catalogs import expanded
 from covey.model import file_ops as c
-from covey.model.commands import SHELL, fill, pack_values, words_of
+from covey.model.commands import SHELL, argv_of, fill, pack_params, pack_params_and_file_ops
 from covey.model.id_ranges import merge_spans
-from covey.model.task_spec import Command, Condition, Needs, Span, Submission, Template
+from covey.model.options import merge_for_cluster
+from covey.model.task_spec import Command, CommandWithFiles, Condition, Needs, Span, Submission, Template
 from covey.planner.checks import split_arguments
 from covey.planner.file_locations import FileLocations
 from covey.planner.identities import Identities
 from covey.planner.plan_state import Plan
 from covey.planner.staging import is_external, origin_of
-from covey.system.channel import encode
 from covey.system.processes import python_command
 
 _After = tuple[tuple[int, int], ...]
@@ -40,8 +40,7 @@ class _Builder:
         self._plan, self._tasks = plan, plan.workflow.tasks
         self._identities = Identities(plan)
         self._replicas = FileLocations(plan, self._identities)
-        self._setting = encode(plan.setting)
-        self._named = Command(((0,),), label=(0,), setting=self._setting)  # Its values are its name and its chores.
+        self._named = CommandWithFiles(((0,),), label=(0,), file_context=plan.setting)  # Its one param is its name.
         self._barriers: dict[int, list[Span]] = {}
         self._last: tuple[object, _After] = None, ()
         self._built: list[tuple[Template, _After, list[bytes]]] = []
@@ -55,24 +54,27 @@ class _Builder:
         for task in plan.data:
             needs, name = Needs(site=task.site), task.label.partition(" ")[0]
             after = _counted([(job, job + 1) for job in task.after])
-            self._add(replace(plain, needs=needs, name=name), after, [os.fsencode(task.label), encode(task.chores)])
+            argument = pack_params_and_file_ops([os.fsencode(task.label)], task.chores)
+            self._add(replace(plain, needs=needs, name=name), after, argument)
         return [Submission(template, len(args), args, after=after) for template, after, args in self._built]
 
-    def _add(self, template: Template, after: _After, values: list[bytes]) -> None:
+    def _add(self, template: Template, after: _After, argument: bytes) -> None:
         last = self._built[-1] if self._built else None
         if last and len(last[2]) < BATCH and last[1] == after and last[0] == template:
-            last[2].append(pack_values(values))
+            last[2].append(argument)
         else:
-            self._built.append((template, after, [pack_values(values)]))
+            self._built.append((template, after, [argument]))
 
     def _add_job(self, job: int, members: list[int]) -> None:
         plan, first = self._plan, self._tasks[members[0]]
         template, values = self._template(members), [os.fsencode(job_name(plan, members))]
         if not plan.runs[members[0]]:
-            self._add(replace(template, work=Command(((0,),), label=(0,)), reused=True), (), values)
+            self._add(replace(template, work=Command(((0,),), label=(0,)), reused=True), (), pack_params(values))
             return
         if plan.choices.simulated:
-            self._add(replace(template, work=Command(((0,),), label=(0,))), self._after(job, members), values)
+            self._add(
+                replace(template, work=Command(((0,),), label=(0,))), self._after(job, members), pack_params(values)
+            )
             return
         work = self._named
         own = not plan.pretends and len(members) == 1 and bool(first.template or template.needs.ranks)
@@ -83,12 +85,13 @@ class _Builder:
         else:
             places = {position: at for at, position in enumerate(members)}
             chores = [*(self._run(position, places, own) for position in members), *plan.tails.get(job, ())]
-        self._add(replace(template, work=work), self._after(job, members), [*values, encode(chores)])
+        self._add(replace(template, work=work), self._after(job, members), pack_params_and_file_ops(values, chores))
 
-    def _own_command(self, position: int, name: list[bytes]) -> tuple[Command, list[bytes]]:
+    def _own_command(self, position: int, name: list[bytes]) -> tuple[CommandWithFiles, list[bytes]]:
         task = self._tasks[position]
         if task.template and isinstance(work := task.template.work, Command) and work.words:
-            return replace(work, setting=self._setting), task.values or []
+            patterns = work.words, work.exports, work.label, work.cwd
+            return CommandWithFiles(*patterns, file_context=self._plan.setting), task.values or []
         site = self._plan.sites[position] or next(iter(self._plan.bindings[position].templates))
         return replace(self._named, words=tuple((word,) for word in self._words(position, site))), name
 
@@ -98,7 +101,7 @@ class _Builder:
         plan, choices, site = self._plan, self._plan.choices, self._plan.sites[members[0]]
         every = [plan.bindings[position].templates for position in members]
         templates = [each.get(site) or next(iter(each.values())) for each in every]
-        template = templates[0] if len(members) == 1 else _joined(templates, choices.base)
+        template = templates[0] if len(members) == 1 else merge_for_cluster(templates, choices.base)
         runtimes = [plan.runtime(position, site) for position in members]
         estimate = sum(filter(None, runtimes)) if any(each is not None for each in runtimes) else template.estimate
         needs, timeout = template.needs, template.timeout
@@ -202,7 +205,7 @@ class _Builder:
         task = self._tasks[position]
         if task.template:
             assert isinstance(task.template.work, Command)
-            return words_of(task.template.work, task.values or [])
+            return argv_of(task.template.work, task.values or [])
         if task.kind == "script":
             return [SHELL, b"-c", os.fsencode(task.program)]
         if task.kind == "workflow":
@@ -211,26 +214,6 @@ class _Builder:
             program = self._plan.bindings[position].programs[site]
             words = [f"./{program}" if program in task.inputs else program]
         return list(map(os.fsencode, [*words, *split_arguments(expanded(task.arguments))]))
-
-
-def _joined(templates: list[Template], base: Template) -> Template:
-    """What a cluster needs. Each member has its own variables and directory."""
-    resources: dict[str, int] = {}
-    for name, amount in (item for template in templates for item in template.needs.resources):
-        resources[name] = max(amount, resources.get(name, 0))
-    amounts = {key: max(getattr(each.needs, key) for each in templates) for key in ("cores", "gpus", "memory")}
-    timeouts, stalls = [each.timeout or 0 for each in templates], [each.stall or 0 for each in templates]
-    return replace(
-        templates[0],
-        needs=replace(templates[0].needs, resources=tuple(sorted(resources.items())), **amounts),
-        retries=max(each.retries for each in templates),
-        priority=max(each.priority for each in templates),
-        timeout=sum(timeouts) if all(timeouts) else None,
-        stall=sum(stalls) if all(stalls) else None,
-        estimate=sum(each.estimate or 0 for each in templates) or None,
-        env=base.env,
-        cwd=None,
-    )
 
 
 def _counted(spans: list[Span]) -> _After:

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from covey.model.display_text import clipped, last_lines, printable
 from covey.model.journal_records import state_of
+from covey.model.options import describe_needs, describe_other_options
 from covey.model.start_conditions import show_clauses
 from covey.model.task_ids import existing, show_spans
-from covey.model.task_spec import Failure, Replication, Template
+from covey.model.task_spec import Failure, Template
 from covey.model.units import show_duration, show_size
 from covey.report.counts import show_pilot
 from covey.report.dependencies import dependencies, show_clock
 from covey.report.explain_wait import WaitExplainer
-from covey.report.kinds import show_needs
 from covey.report.timeline import TimedAttempts, Timeline
 
 _ATTEMPTS = 20
@@ -27,14 +27,7 @@ def tell_story(chronicle: Timeline, id: int) -> Iterator[str]:
     template, row = block.template, next(chronicle.archive.rows(id, id + 1, chronicle.live))
     verb = {"done": "is done", "failed": "has failed", "cancelled": "was cancelled", "reused": "was reused"}
     yield f"Task {id} ({clipped(row.name, 200)}) {verb.get(row.state, f'is {row.state}')}."
-    limits = {"retries": template.retries, "priority": template.priority and f"{template.priority:g}"}
-    limits |= {
-        key: show_duration(value) for key in ("estimate", "timeout", "stall") if (value := getattr(template, key))
-    }
-    if copies := template.copies:
-        keys = "size", "replicas", "quorum", "spares", "threshold"
-        limits |= {key: value for key in keys if (value := getattr(copies, key)) != getattr(Replication(), key)}
-    asks = [printable(show_needs(chronicle.needs(id))), *(f"{key}={value}" for key, value in limits.items() if value)]
+    asks = [printable(text) for text in (describe_needs(chronicle.needs(id)), *describe_other_options(template))]
     if spans := dependencies(replace(tasks, template=Template())):
         asks.append(f"after {show_spans(spans)}")
     if when := template.when:

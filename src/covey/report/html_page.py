@@ -9,13 +9,14 @@ from xml.etree.ElementTree import Element, tostring
 
 from covey.model.display_text import clipped, last_lines, printable, show_count
 from covey.model.journal_records import RunCounts
+from covey.model.options import describe_needs
 from covey.model.units import show_size
 from covey.report import charts
 from covey.report.amounts import show_number, show_share, show_time, time_unit
 from covey.report.counts import count_tasks, show_counts
 from covey.report.failures import Group, group_failures
 from covey.report.findings import Finding, Findings
-from covey.report.kinds import Kind, show_needs
+from covey.report.kinds import Kind
 from covey.report.markup import table, tag
 from covey.report.series import summed
 from covey.report.timeline import Timeline
@@ -178,7 +179,7 @@ def _kinds(kinds: list[Kind], count: int) -> Iterator[Element]:
         (
             [
                 _named(kind),
-                printable(show_needs(kind.needs)),
+                printable(describe_needs(kind.needs)),
                 f"{kind.cores or ''}",
                 "" if kind.cores_used is None else f"{kind.cores_used:.2f}",
                 show_size(kind.needs.memory) if kind.needs.memory else "",

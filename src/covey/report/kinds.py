@@ -10,8 +10,8 @@ from operator import sub
 from msgspec.structs import replace
 
 from covey.model.commands import name_of
-from covey.model.task_spec import GPU, Block, Command, Needs
-from covey.model.units import show_size
+from covey.model.options import describe_needs
+from covey.model.task_spec import Block, Command, Needs
 from covey.report.timeline import TimedAttempts
 
 _INTERPRETER = re.compile(r"(python[\d.]*|(ba|z|da)?sh|perl|julia|Rscript|env|time|nice)")
@@ -85,7 +85,7 @@ class Kinds:
         for rank, kind in enumerate(kinds):
             kind.rank = rank
             if names[kind.name] > 1:
-                kind.name += f" ({show_needs(kind.needs)})"
+                kind.name += f" ({describe_needs(kind.needs)})"
         return kinds
 
 
@@ -94,15 +94,4 @@ def _program(line: str) -> str:
     return " ".join(words[:2]) if _INTERPRETER.fullmatch(words[0]) else words[0]
 
 
-def show_needs(needs: Needs) -> str:
-    """In the words of the options."""
-    amounts = {
-        "nodes": needs.nodes,
-        "ranks": needs.ranks,
-        "cores": needs.cores if needs.cores > 1 or not needs.nodes else 0,
-        "gpus": needs.gpus and f"{needs.gpus / GPU:g}",
-        "memory": needs.memory and show_size(needs.memory),
-        "site": needs.site,
-        **{name: amount for name, amount in needs.resources if not name.startswith("%")},
-    }
-    return ", ".join(f"{name}={amount}" for name, amount in amounts.items() if amount)
+show_needs = describe_needs  # TRANSITIONAL

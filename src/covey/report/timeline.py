@@ -54,15 +54,11 @@ class TimedAttempts(Struct, gc=False):
     team: tuple[GangMember, ...] = ()
     running: bool = False  # so its end is the present
     copy: CopyPlaced | None = None  # if this is one of several that its task ran as
+    was_cut_off: bool = False  # so its end is only its node's last sign of life
 
     @property
     def end(self) -> int:
         return self.first + len(self.ends)
-
-    @property
-    def was_cut_off(self) -> bool:
-        """Then its end is only its node's last sign of life."""
-        return bool(self.failure and self.failure.detail == _CUT_OFF)
 
     @property
     def has_failed(self) -> bool:
@@ -172,7 +168,17 @@ class Timeline:
                 ends, running = [max(life.end, began.start)], life in self._present
                 failure = None if running else Failure("lost", _CUT_OFF, node=life.node)
                 stretch = TimedAttempts(
-                    life, id, epoch, began.attempt, began.start, ends, failure, None, began.team, running
+                    life,
+                    id,
+                    epoch,
+                    began.attempt,
+                    began.start,
+                    ends,
+                    failure,
+                    None,
+                    began.team,
+                    running,
+                    was_cut_off=not running,
                 )
                 if id < COPIES or id in self.history.originals:
                     yield self._under_task(stretch)

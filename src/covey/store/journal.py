@@ -9,7 +9,8 @@ from zlib import crc32
 import msgspec
 
 from covey.model.errors import RunError
-from covey.model.journal_records import Output, Record
+from covey.model.journal_records import Output, Record, Submitted
+from covey.store.format_1 import decode_records, to_stored
 
 VERSION = 1
 _MAGIC = b"covey-j\n"
@@ -18,7 +19,6 @@ _CHECK = struct.Struct("<I")
 _HEAD = _FIELDS.size + _CHECK.size
 _FRAME_RECORDS = 4096
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[Record]).decode
 
 
 def _checked(data: bytes) -> bytes:
@@ -52,6 +52,8 @@ class JournalWriter:
     def append(self, record: Record) -> None:
         if isinstance(record, Output):
             self._frames.append(pack_frame(_encode([record]), record.id))
+        elif type(record) is Submitted:
+            self._records.append(to_stored(record))
         else:
             self._records.append(record)
 
@@ -143,7 +145,7 @@ class JournalReader:
 
     def _decode(self, offset: int, payload: bytes) -> list[Record]:
         try:
-            return _decode(payload)
+            return decode_records(payload)
         except msgspec.DecodeError as error:
             raise RunError(f"{self.path}: the frame at offset {offset} cannot be read: {error}") from None
 

@@ -9,11 +9,12 @@ from typing import TypeVar
 
 import msgspec
 
+from covey.model.base_struct import Data
 from covey.model.client_messages import PROTOCOL
 from covey.model.errors import InputError, RunError
 from covey.model.journal_records import PilotStateChanged, PolicySpec, RunCounts
 from covey.model.nodes import ROOT, Node
-from covey.model.task_spec import Data
+from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
 from covey.store.journal import VERSION, pack_frame, unpack_frame
 from covey.system.processes import Identity
 
@@ -169,7 +170,7 @@ class RunDir:
         with suppress(FileNotFoundError):
             for file in sorted(os.listdir(self / "nodes")):
                 with suppress(RunError):  # still being written
-                    if not file.endswith(".new") and (presence := self.load(f"nodes/{file}", NodeRecord)):
+                    if not file.endswith(DRAFT_SUFFIX) and (presence := self.load(f"nodes/{file}", NodeRecord)):
                         yield file.rpartition(".")[0], presence
 
     def has_ended(self) -> bool:
@@ -255,9 +256,7 @@ class RunDir:
         return None
 
     def save(self, name: str, value: object) -> None:
-        with open(self / f"{name}.new", "wb") as file:
-            file.write(msgspec.json.encode(value))
-        os.replace(self / f"{name}.new", self / name)
+        write_atomically(self / name, msgspec.json.encode(value))
 
     def load(self, name: str, kind: type[T]) -> T | None:
         try:

@@ -13,10 +13,8 @@ from covey.model.commands import name_of
 from covey.model.errors import RunError
 from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.journal_records import (
-    COMMAND,
     Began,
     Clock,
-    CommandValue,
     CopyEnded,
     CopyPlaced,
     Ended,
@@ -31,10 +29,10 @@ from covey.model.journal_records import (
 )
 from covey.model.task_spec import Block, Span
 from covey.model.tree_messages import Claim
+from covey.model.value_refs import CommandValue, pack_value
 from covey.store.journal import JournalReader
 from covey.store.run_directory import RunDir
 from covey.store.task_copies import TaskCopies
-from covey.system.channel import encode
 
 
 class TaskRow(Struct):
@@ -201,7 +199,7 @@ class RunReader:
     def value(self, id: int) -> bytes | None:
         """The result of a task that has succeeded. A command that no client collected has none."""
         if (submitted := self.history.submitted.at(id)) and (block := submitted[0]).template.reused:
-            silent = COMMAND + encode(CommandValue(id, block.epoch, "", (b"", b"")))
+            silent = pack_value(CommandValue(id, block.epoch, "", (b"", b"")))
             return block.args[id - block.first] if block.args and block.template.collect else silent
         ended, last = self.history.ended.at(id), self.last_attempt(id)
         if ended and not ended.failure and last and last[0] == ended.epoch:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from covey.cli.parsing import Parser, parse_pairs, split_commas
 from covey.client.run_config import make_setup
 from covey.formats.sources import located
-from covey.model.options import parse_resources
+from covey.model.option_parsers import parse_resources
 from covey.store.run_directory import RunConfig
 
 

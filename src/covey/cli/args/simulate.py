@@ -16,7 +16,7 @@ from covey.model import limits
 from covey.model.commands import name_of
 from covey.model.errors import InputError, unknown
 from covey.model.nodes import Capacity
-from covey.model.options import parse_resources
+from covey.model.option_parsers import parse_resources
 from covey.model.task_spec import Block, Template
 from covey.model.units import parse_count, parse_duration, parse_number, parse_size
 from covey.sim import loads, reruns

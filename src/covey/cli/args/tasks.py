@@ -12,42 +12,16 @@ from covey.client.environment import nesting_level, take_context
 from covey.formats.sources import located
 from covey.model.client_messages import DefineContext, Submit
 from covey.model.errors import InputError
-from covey.model.options import OPTIONS, with_option
+from covey.model.options import OPTIONS, Form, check_options, with_option
 from covey.model.task_spec import Span, Submission, Template
 from covey.model.units import parse_count
 from covey.store.run_directory import RunConfig
 
-_HELP = {
-    "cores": ("N", "cores for each rank (default: 1)"),
-    "gpus": ("N", "GPUs for each rank: whole, or a fraction of one"),
-    "memory": ("SIZE", "memory for each rank, such as 4G; enforced"),
-    "ranks": ("N", "run as an MPI program with this many ranks"),
-    "nodes": ("N", "whole nodes"),
-    "resources": ("NAME=N", "its share of --total-resources, such as licence=1"),
-    "site": ("NAME", "run only on the nodes of this site"),
-    "signal": ("NAME@TIME", "warn it so long before its time is up, as in USR1@60"),
-    "begin": ("TIME", "start no sooner: a date, or a delay such as 2h"),
-    "deadline": ("TIME", "fail unless it has ended by then"),
-    "retries": ("N", "more attempts after a failure (default: 0)"),
-    "timeout": ("TIME", "stop an attempt after 90s, 2h, 1:30:00 or the like"),
-    "stall": ("TIME", "stop an attempt that prints nothing for this long"),
-    "estimate": ("TIME", "how long it should take, for backfill"),
-    "priority": ("N", "higher starts first (default: 0)"),
-    "name": ("TEXT", "what to call it in listings"),
-    "tags": ("TAG", "labels, separated by commas"),
-    "env": ("NAME=VALUE", "set a variable; repeats"),
-    "cwd": ("DIR", "where it starts (default: here)"),
-    "replicas": ("N", "run it on this many nodes at once; the first result wins"),
-    "quorum": ("N", "replicas whose results must agree (default: 1)"),
-    "size": ("N", "run it as a group of processes that share a dataspace"),
-    "spares": ("N", "warm processes that wait to replace those of a group"),
-    "threshold": ("SCORE", "keep copies off hosts that score less, from 0 to 1"),
-    "executor": ("KIND", "process or thread; a command is always a process"),
-}
-_REPEATED: dict[str, Callable[[list[str]], object]] = {
-    "resources": lambda values: parse_pairs(split_commas(values)),
-    "tags": split_commas,
-    "env": parse_pairs,
+# The flags of these forms may be repeated. Each function joins what they were given into one value.
+_REPEATED: dict[Form, Callable[[list[str]], object]] = {
+    "amounts": lambda values: parse_pairs(split_commas(values)),
+    "list": split_commas,
+    "variables": parse_pairs,
 }
 
 
@@ -63,21 +37,22 @@ def add_task_flags(parser: Parser) -> None:
     add("--max-failures", metavar="N", help="start no more of these tasks once N have failed")
     add_planning_flags(parser)
     add = parser.add_argument_group("each task").add_argument
-    for key in OPTIONS:
-        metavar, text = _HELP[key]
-        add(f"--{key}", action="append" if key in _REPEATED else "store", metavar=metavar, help=text)
+    for name, option in OPTIONS.items():
+        action = "append" if option.form in _REPEATED else "store"
+        add(f"--{name}", action=action, metavar=option.metavar, help=option.help)
 
 
 def read_submission(args: Namespace, setup: RunConfig, after: Sequence[Span] = ()) -> tuple[DefineContext, Submit]:
     """All input is checked here, before there is a run to harm."""
     context = take_context()
     template = Template(context=context.key, level=nesting_level())
-    for key in OPTIONS:
-        if (value := getattr(args, key)) is not None:
-            with located(f"--{key}"):
-                template = with_option(template, key, _REPEATED[key](value) if key in _REPEATED else value)
-    if template.copies and (reason := template.copies.why_not(template.needs)):
-        raise InputError(reason)
+    for name, option in OPTIONS.items():
+        if (value := getattr(args, name)) is not None:
+            with located(f"--{name}"):
+                if option.form in _REPEATED:
+                    value = _REPEATED[option.form](value)
+                template = with_option(template, name, value)
+    check_options(template)
     with located("--max-failures"):
         max_failures = 0 if args.max_failures is None else parse_count(args.max_failures, 1)
     # A dependency may yet make the directory, and one with a placeholder differs from task to task.

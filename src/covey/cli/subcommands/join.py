@@ -14,9 +14,9 @@ from covey.cli.parsing import Parser
 from covey.cli.terminal import say
 from covey.formats.sources import located, read_text
 from covey.model import limits
-from covey.model.nodes import VOLUNTEER
 from covey.model.pilots import Host
 from covey.model.units import parse_count, parse_duration, parse_size
+from covey.model.volunteer_nodes import VOLUNTEER
 from covey.runtime.volunteers.agent.connection import Volunteer
 from covey.runtime.volunteers.agent.executors import open_cache
 from covey.runtime.volunteers.tickets import Ticket

@@ -1,0 +1,123 @@
+"""The forms in which a value (an argument, a result or an exception) travels and is journalled.
+
+A value travels as bytes whose first byte tells its form. Only this module knows those tags: all others go through
+`parse_value` and `pack_value`. A pickle needs no tag, so the commonest form is neither wrapped nor copied.
+
+To add a form, give it a class, a tag and a case in both functions, and teach data/loader.py to load it.
+"""
+
+import msgspec
+
+from covey.model.base_struct import Data
+from covey.stored import stored_name
+
+
+class PickledValue(Data):
+    """A pickle. Loading it can run any code."""
+
+    data: bytes
+
+
+class PlainValue(Data):
+    """Data that can be decoded without running anything, in the encoding of data/plain_encoding.py."""
+
+    body: bytes | memoryview
+
+
+class StoredValue(Data):
+    """A large value that lies in a file under the run's `values/`. What lies there is again a value's bytes."""
+
+    file: str
+    offset: int
+    length: int
+    digest: bytes  # Its SHA-256.
+
+
+class GatheredValues(Data):
+    """A list with one value from each rank of an MPI task, or from each process of a group."""
+
+    parts: list[bytes]
+
+
+@stored_name
+class CommandValue(Data):
+    """The result of a command, which is its output or else the way to that in a node's journal."""
+
+    id: int
+    epoch: int
+    node: str
+    streams: tuple[bytes, bytes] | None = None  # Its stdout and stderr, unless they are long.
+    digest: bytes = b""  # For a copy, the SHA-256 of its stdout, which a quorum compares.
+
+
+class ResultOf(Data):
+    """The result that the journals hold for a task."""
+
+    task_id: int
+
+
+ValueRef = PickledValue | PlainValue | StoredValue | GatheredValues | CommandValue | ResultOf
+
+# Journals and catalogs hold these tags. No pickle that covey writes starts with one.
+_PLAIN = b"="
+_STORED = b"@"
+_GATHERED = b"*"
+_COMMAND = b"!"
+_RESULT_OF = b"#"
+_TAGS = frozenset({_PLAIN, _STORED, _GATHERED, _COMMAND, _RESULT_OF})
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_stored = msgspec.msgpack.Decoder(StoredValue).decode
+_decode_parts = msgspec.msgpack.Decoder(list[bytes]).decode
+_decode_command = msgspec.msgpack.Decoder(CommandValue).decode
+
+
+def is_pickle(data: bytes) -> bool:
+    """Return whether `parse_value` would give a `PickledValue`, at less cost."""
+    return data[:1] not in _TAGS
+
+
+def is_plain(data: bytes) -> bool:
+    """Return whether `parse_value` would give a `PlainValue`. The first byte is enough to tell."""
+    return data[:1] == _PLAIN
+
+
+def parse_value(data: bytes) -> ValueRef:
+    """Return the form of a value, with its fields. Nothing is unpickled or read from a file.
+
+    Raise ValueError if the bytes do not fit their tag.
+    """
+    tag = data[:1]
+    if tag not in _TAGS:
+        return PickledValue(data)
+    if tag == _PLAIN:
+        return PlainValue(memoryview(data)[1:])  # It may be large, so it is not copied.
+    if tag == _STORED:
+        return _decode_stored(data[1:])
+    if tag == _GATHERED:
+        return GatheredValues(_decode_parts(data[1:]))
+    if tag == _COMMAND:
+        return _decode_command(data[1:])
+    return ResultOf(int(data[1:]))
+
+
+def pack_value(ref: ValueRef) -> bytes:
+    """Return the bytes that a value travels as. This is the inverse of `parse_value`."""
+    match ref:
+        case CommandValue():
+            return _COMMAND + _encode(ref)
+        case StoredValue():
+            return _STORED + _encode(ref)
+        case GatheredValues():
+            return _GATHERED + _encode(ref.parts)
+        case PlainValue():
+            return _PLAIN + ref.body
+        case ResultOf():
+            return result_of(ref.task_id)
+        case PickledValue():
+            return ref.data
+
+
+def result_of(task_id: int) -> bytes:
+    """Return the bytes of `ResultOf(task_id)`, at less cost than `pack_value`."""
+    return _RESULT_OF + b"%d" % task_id
