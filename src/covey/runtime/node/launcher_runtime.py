@@ -136,7 +136,7 @@ class LauncherRuntime:
         if order.blocks[0].template.job:
             self.scribe.flush()  # `squeue` reads the journal.
         if not self.scribe.failure:
-            (self._functions if type(order.blocks[0].template.work) is Function else self._commands).start(order)
+            (self._functions if isinstance(order.blocks[0].template.work, Function) else self._commands).start(order)
 
     def _kill(self, order: KillTask | SendSignal) -> None:
         for executor in self._executors:
