@@ -4,8 +4,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.model.commands import SHELL, argv_of, name_of, pack_params, params_of, shell_argv
-from covey.model.task_spec import Block, Command, Function, Template
+from covey.model.commands import (
+    SHELL,
+    argv_of,
+    file_ops_of,
+    name_of,
+    pack_params,
+    pack_params_and_file_ops,
+    params_of,
+    shell_argv,
+)
+from covey.model.file_ops import FileContext, InputFile, RemoveFile
+from covey.model.task_spec import Block, Command, CommandWithFiles, Function, Template
+from covey.model.value_refs import CommandValue, pack_value
 
 
 @pytest.mark.parametrize(
@@ -62,3 +73,16 @@ def test_a_part_of_an_array_keeps_its_indices():
 )
 def test_names(template, values, name):
     assert name_of(Block(template, 1, 1, [pack_params(values)]), 0) == name
+
+
+def test_file_operations_are_no_params():
+    file_ops = [RemoveFile(InputFile(b"old"))]
+    work = CommandWithFiles(((0,),), file_context=FileContext(b"", 0, ()))
+    block = Block(Template(work), 1, 1, [pack_params_and_file_ops([b"sim"], file_ops)])
+    assert params_of(block, 0) == [b"sim"]
+    assert file_ops_of(block, 0) == file_ops
+
+
+def test_a_reused_command_has_a_name_though_its_argument_is_its_result():
+    template = Template(Command(label=(b"sim",)), collect=True, reused=True)
+    assert name_of(Block(template, 1, 1, [pack_value(CommandValue(0, 0, "", (b"", b"")))]), 0) == "sim"

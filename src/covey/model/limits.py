@@ -1,4 +1,4 @@
-"""The limits that docs/reliability.md states. Input past one is refused."""
+"""The limits that docs/reference/limits.md states. Input past one is refused."""
 
 ARRAY_TASKS = 10**10
 """Tasks in one array, which costs the same whatever its size."""

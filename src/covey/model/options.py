@@ -5,7 +5,7 @@ batches, workers and caches, what a volunteer is sent, and the manual's table al
 list of its own. So a new option needs a field in model/task_spec.py, a row here, and the code that acts on it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, Literal
@@ -21,6 +21,7 @@ from covey.model.option_parsers import to_bytes as to_bytes  # TRANSITIONAL
 from covey.model.start_conditions import parse_time
 from covey.model.task_spec import GPU, Command, Function, Needs, Replication, Template, When
 from covey.model.units import parse_count, parse_duration, parse_number, parse_size, show_duration, show_size
+from covey.model.volunteer_nodes import VOLUNTEER
 
 Form = Literal["integer", "number", "text", "path", "list", "amounts", "variables"]
 """How a value is written as a flag, in YAML and in JSON. Amounts and variables are names with values."""
@@ -28,7 +29,7 @@ Form = Literal["integer", "number", "text", "path", "list", "amounts", "variable
 Part = Literal["", "needs", "when", "copies"]
 """The field of a Template within which an option is kept. With "", it is a field of the Template itself."""
 
-Way = Literal["functions", "commands", "tasks with files", "threads", "MPI tasks", "copies", "groups"]
+Way = Literal["functions", "commands", "tasks with files", "threads", "replicated tasks", "groups", "volunteers"]
 """A kind of work or a way of executing. A task may be in several."""
 
 _IS_IN_WAY: dict[Way, Callable[[Template], object]] = {
@@ -36,9 +37,9 @@ _IS_IN_WAY: dict[Way, Callable[[Template], object]] = {
     "commands": lambda template: isinstance(template.work, Command),
     "tasks with files": lambda template: template.has_files,
     "threads": lambda template: template.executor == "thread" and isinstance(template.work, Function),
-    "MPI tasks": lambda template: template.needs.ranks,
-    "copies": lambda template: template.copies,
+    "replicated tasks": lambda template: template.copies,
     "groups": lambda template: template.copies and template.copies.size,
+    "volunteers": lambda template: template.needs.site == VOLUNTEER,
 }
 
 _BLANK = Template()
@@ -59,8 +60,10 @@ class Option(Struct, frozen=True, kw_only=True):
     form: Form
     metavar: str
     help: str  # One line, for `--help` and the MCP schema.
-    details: str = ""  # What the manual says besides.
-    has_placeholders: bool = False  # In a sweep, `{name}` in its value differs from task to task.
+    manual: str  # Whole sentences, for the manual's table.
+    has_placeholders: bool = (
+        False  # In a sweep, `{name}` in its value differs from task to task; see command_template.py.
+    )
     show: Callable[[Any], str] | None = str  # How `covey why` writes its value. With None, it leaves it out.
 
     refused_for: Mapping[Way, str] = {}  # Where it cannot work, each with the error's message.
@@ -147,6 +150,7 @@ def _show_resources(resources: tuple[tuple[str, int], ...]) -> str:
 
 _parse_positive = partial(parse_count, least=1)
 _show_number = "{:g}".format
+_NOT_FOR_THREADS: dict[Way, str] = {"threads": 'each copy of a task is a process, so it cannot have executor="thread"'}
 _COPY_IS_ON_ONE_NODE = "a copy runs on a part of one node, so it cannot have nodes, nor ranks in a group"
 
 _ROWS = [
@@ -157,7 +161,7 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="cores for each rank (default: 1)",
-        details="The task is pinned to them, in one NUMA domain where possible, and `OMP_NUM_THREADS` is their number.",
+        manual="The number of cores for each rank. The default is 1.",
         merge=_largest,
     ),
     Option(
@@ -167,7 +171,7 @@ _ROWS = [
         form="number",
         metavar="N",
         help="GPUs for each rank: whole, or a fraction of one",
-        details="The task sees only its own NVIDIA, AMD or Intel devices.",
+        manual="The GPUs for each rank: a whole number, or a fraction such as `0.25` to share one.",
         show=lambda thousandths: _show_number(thousandths / GPU),
         merge=_largest,
     ),
@@ -178,7 +182,7 @@ _ROWS = [
         form="text",
         metavar="SIZE",
         help="memory for each rank, such as 4G; enforced",
-        details="It is booked, and a task that uses more is stopped. For threads, it is booked but not enforced.",
+        manual="The memory for each rank. covey books it, and stops a task that uses more, unless it is a thread.",
         show=show_size,
         merge=_largest,
     ),
@@ -189,7 +193,12 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="run as an MPI program with this many ranks",
-        refused_for={"groups": _COPY_IS_ON_ONE_NODE},
+        manual="Runs the task as an MPI program with this many ranks.",
+        refused_for={
+            "groups": _COPY_IS_ON_ONE_NODE,
+            "threads": 'the ranks of an MPI task are processes, so it cannot have executor="thread"',
+            "volunteers": "volunteers run no MPI tasks, so a task for their site cannot have ranks",
+        },
         merge=None,
         splits="workers",
         hashed=True,
@@ -201,7 +210,11 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="whole nodes",
-        refused_for={"copies": _COPY_IS_ON_ONE_NODE},
+        manual="Gives the task this many whole nodes.",
+        refused_for={
+            "replicated tasks": _COPY_IS_ON_ONE_NODE,
+            "volunteers": "volunteers lend no whole nodes, so a task for their site cannot have nodes",
+        },
         merge=None,
     ),
     Option(
@@ -211,7 +224,7 @@ _ROWS = [
         form="amounts",
         metavar="NAME=N",
         help="its share of --total-resources, such as licence=1",
-        details='In Python, it is a dict such as `{"licence": 1}`.',
+        manual="The amounts of the run's named resources that the task holds while it runs.",
         show=_show_resources,
         merge=_largest_of_each,
     ),
@@ -222,6 +235,7 @@ _ROWS = [
         form="text",
         metavar="NAME",
         help="run only on the nodes of this site",
+        manual="Runs the task only on the nodes of this site.",
         merge=_first,
     ),
     Option(
@@ -230,6 +244,7 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="more attempts after a failure (default: 0)",
+        manual="The number of further attempts after a failure. The default is 0.",
         merge=_largest,
     ),
     Option(
@@ -238,6 +253,7 @@ _ROWS = [
         form="text",
         metavar="TIME",
         help="stop an attempt after 90s, 2h, 1:30:00 or the like",
+        manual="Stops an attempt that runs for longer than this.",
         show=show_duration,
         merge=_sum_of_limits,
     ),
@@ -247,7 +263,7 @@ _ROWS = [
         form="text",
         metavar="TIME",
         help="stop an attempt that prints nothing for this long",
-        details="A function may call `covey.current().progress()` instead of printing.",
+        manual="Stops an attempt that shows no progress for this long.",
         show=show_duration,
         merge=_sum_of_limits,
     ),
@@ -257,7 +273,7 @@ _ROWS = [
         form="text",
         metavar="TIME",
         help="how long it should take, for backfill",
-        details="A task that will end in time may pass a wide one that is waiting for its cores.",
+        manual="The expected duration.",
         show=show_duration,
         merge=_sum_of_known,
     ),
@@ -267,7 +283,11 @@ _ROWS = [
         form="text",
         metavar="NAME@TIME",
         help="warn it so long before its time is up, as in USR1@60",
+        manual="Sends a signal some time before the task's time is up, as in `USR1@60`.",
         show=_show_signal,
+        refused_for={
+            "threads": 'a signal would reach every task of the process, so it cannot go with executor="thread"'
+        },
         merge=None,
     ),
     Option(
@@ -276,6 +296,7 @@ _ROWS = [
         form="number",
         metavar="N",
         help="higher starts first (default: 0)",
+        manual="Tasks with a higher priority start first. The default is 0.",
         show=_show_number,
         merge=_largest,
     ),
@@ -285,6 +306,7 @@ _ROWS = [
         form="text",
         metavar="TEXT",
         help="what to call it in listings",
+        manual="What listings call the task.",
         has_placeholders=True,
         show=None,  # It is in the heading.
         merge=_first,
@@ -295,7 +317,7 @@ _ROWS = [
         form="list",
         metavar="TAG",
         help="labels, separated by commas",
-        details="Listings can filter by them. In Python and YAML, give one or a list.",
+        manual="Labels by which listings and policies can select the task.",
         show=",".join,
         merge=_first,
     ),
@@ -306,7 +328,7 @@ _ROWS = [
         form="variables",
         metavar="NAME=VALUE",
         help="set a variable; repeats",
-        details="It goes over the submitter's environment. In Python, it is a dict, where `None` unsets a variable.",
+        manual="Variables to set on top of the submitter's environment.",
         has_placeholders=True,
         show=None,  # It may hold passwords.
         merge=_from_command_line,
@@ -320,9 +342,10 @@ _ROWS = [
         form="path",
         metavar="DIR",
         help="where it starts (default: here)",
-        details="It is relative to the submitter's directory. On a volunteer, a task starts in a scratch directory.",
+        manual="The directory in which the task starts. The default is the submitter's.",
         has_placeholders=True,
         show=None,  # A client sets it by itself when its program changes directory.
+        no_effect_on=("volunteers",),
         merge=_unset,
         splits="batches",
         hashed=True,
@@ -335,8 +358,8 @@ _ROWS = [
         form="text",
         metavar="KIND",
         help="process or thread; a command is always a process",
-        details="Threads share one process, and so one loaded model, among concurrent tasks.",
-        no_effect_on=("commands", "MPI tasks"),
+        manual="`process`, which is the default, or `thread`.",
+        no_effect_on=("commands",),
         merge=_first,
         splits="workers",
     ),
@@ -347,6 +370,8 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="run it on this many nodes at once; the first result wins",
+        manual="Runs this many copies of the task on different nodes.",
+        refused_for=_NOT_FOR_THREADS,
         merge=None,
     ),
     Option(
@@ -356,6 +381,8 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="replicas whose results must agree (default: 1)",
+        manual="The number of copies whose results must agree. The default is 1.",
+        refused_for=_NOT_FOR_THREADS,
         merge=None,
     ),
     Option(
@@ -365,6 +392,8 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="warm processes that wait to replace those of a group",
+        manual="The number of extra processes that wait to replace those of a group.",
+        refused_for=_NOT_FOR_THREADS,
         merge=None,
     ),
     Option(
@@ -374,6 +403,8 @@ _ROWS = [
         form="number",
         metavar="SCORE",
         help="keep copies off hosts that score less, from 0 to 1",
+        manual="Keeps copies off hosts whose score is below this, from 0 to 1.",
+        refused_for=_NOT_FOR_THREADS,
         merge=None,
     ),
     Option(
@@ -383,6 +414,8 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="run it as a group of processes that share a dataspace",
+        manual="Runs the task as a group of this many processes.",
+        refused_for=_NOT_FOR_THREADS,
         merge=None,
     ),
     Option(
@@ -392,7 +425,7 @@ _ROWS = [
         form="text",
         metavar="TIME",
         help="start no sooner: a date, or a delay such as 2h",
-        details="In Python, a date may be a `datetime`.",
+        manual="The task starts no sooner than this.",
         show=None,  # The start conditions are described together, with times of day.
         merge=_first,
     ),
@@ -403,7 +436,7 @@ _ROWS = [
         form="text",
         metavar="TIME",
         help="fail unless it has ended by then",
-        details="It is a date or a delay, as for `begin`.",
+        manual="The task fails unless it has ended by then.",
         show=None,
         merge=_first,
     ),
@@ -437,16 +470,27 @@ def with_option(template: Template, name: str, value: object) -> Template:
 
 # Options that cannot go together.
 
-_REFUSALS = [(option, _IS_IN_WAY[way], message) for option in _ROWS for way, message in option.refused_for.items()]
+
+def _refusals_by_way() -> dict[Way, list[tuple[Option, str]]]:
+    refusals: dict[Way, list[tuple[Option, str]]] = {}
+    for option in _ROWS:
+        for way, message in option.refused_for.items():
+            refusals.setdefault(way, []).append((option, message))
+    return refusals
+
+
+_REFUSALS = _refusals_by_way()
 
 
 def why_refused(template: Template) -> str | None:
     """Return why a template's options cannot work together or with its kind of work, or None if they can."""
     if template.copies and (reason := _why_not_replicated(template.copies, template.needs)):
         return reason
-    for option, is_in_way, message in _REFUSALS:
-        if is_in_way(template) and option.is_set_in(template):
-            return message
+    for way, refusals in _REFUSALS.items():
+        if _IS_IN_WAY[way](template):
+            for option, message in refusals:
+                if option.is_set_in(template):
+                    return message
     return None
 
 
@@ -574,11 +618,16 @@ def markdown_table() -> str:
     """Return the manual's table of options."""
     lines = ["| Option | Flag | Meaning |", "| --- | --- | --- |"]
     for option in _ROWS:
-        sentences = [f"{option.help[0].upper()}{option.help[1:]}.", option.details]
+        sentences = [option.manual]
         if option.refused_for:
-            sentences.append(f"It is refused for {' and '.join(option.refused_for)}.")
+            sentences.append(f"It is refused for {_listed(option.refused_for)}.")
         if option.no_effect_on:
-            sentences.append(f"It has no effect on {' and '.join(option.no_effect_on)}.")
-        meaning = " ".join(filter(None, sentences))
+            sentences.append(f"It has no effect on {_listed(option.no_effect_on)}.")
+        meaning = " ".join(sentences)
         lines.append(f"| `{option.name}` | `--{option.name} {option.metavar}` | {meaning} |")
     return "\n".join(lines)
+
+
+def _listed(ways: Iterable[Way]) -> str:
+    *others, last = ways
+    return f"{', '.join(others)} and {last}" if others else last

@@ -42,7 +42,7 @@ Cause = Literal[
     "cancelled",
     "halted",
 ]
-"""The reasons for which a task or an attempt does not succeed. docs/reliability.md explains each."""
+"""The reasons for which a task or an attempt does not succeed."""
 
 
 @stored_name

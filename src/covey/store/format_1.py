@@ -6,8 +6,9 @@ Format 1 differs in two ways, and no other module knows of either.
   bytes in trailing fields of a function or a command. Templates appear only in `Submitted` records.
 - Release 0.1.0 wrote no `Failure.blamed_task` or `Failure.could_not_start`, and left those facts in the message.
 
-Plain functions and commands are laid out as they are, and are never converted. `Function` and `Command` forbid
-unknown fields, so the decoder of today's structures rejects exactly the frames that need converting.
+Plain functions and commands are written as they are, since the format lets trailing fields be left out. `Function` and
+`Command` forbid unknown fields, so the decoder of today's structures rejects just the frames that have those trailing
+fields, and only they are converted. If either class gains a field, it must go after them, and so be converted too.
 """
 
 import re
@@ -36,7 +37,7 @@ from covey.model.task_spec import (
 
 
 class _StoredFunction(Data, tag="function"):
-    """A function as format 1 has it. A field that `Function` gains must be added here too, at the end."""
+    """A function as format 1 has it."""
 
     code: bytes
     name: str
@@ -45,7 +46,7 @@ class _StoredFunction(Data, tag="function"):
 
 
 class _StoredCommand(Data, tag="command"):
-    """A command as format 1 has it. A field that `Command` gains must be added here too, at the end."""
+    """A command as format 1 has it."""
 
     argv: tuple[Pattern, ...] = ()
     exports: tuple[tuple[bytes, Pattern], ...] = ()
