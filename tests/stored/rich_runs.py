@@ -173,7 +173,7 @@ EVERY_OPTION = """\
 def make_commands():
     Path("steps.yaml").write_text(COMMAND_STEPS)
     Path("sub").mkdir()
-    setup = ["--routing=uniform", "--routing=adaptive,pull", "--order=learned", "--order=largest,strict"]
+    setup = ["--routing=uniform", "--routing=adaptive", "--order=learned", "--order=largest"]
     cli("start", "--dir=run", "--pilot", TWO_NODES, "--total-resources=licence=5", *setup)
     cli("submit", "--dir=run", "steps.yaml")
     cli("submit", "--dir=run", *EVERY_OPTION.split(), "--shell", "echo {i} $COLOUR ${PWD##*/}; sleep 0.3")

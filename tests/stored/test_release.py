@@ -92,7 +92,8 @@ def test_every_kind_of_pickled_result_is_read(enter):
     check_functions("early")
     counts = {"waiting": 18, "running": 0, "done": 19, "failed": 3, "cancelled": 0, "reused": 0}
     assert status_of("run")["tasks"] == counts
-    assert "cannot pickle" in on_run("why", 11)
+    unpicklable = next(task["id"] for task in tasks_of("run") if task["name"] == "early unpicklable")
+    assert "cannot pickle" in on_run("why", unpicklable)
     assert "early group" in on_run("report", "-o", "-")
 
 

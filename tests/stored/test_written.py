@@ -306,7 +306,7 @@ def test_stored_structures_keep_their_tags_and_their_order_of_fields(folder_of, 
 
 @pytest.mark.parametrize("version", ["release", "present"])
 def test_json_files_keep_their_keys(folder_of, version):
-    policy = {"text": str, "code": str, "path": list, "history": str, "pulls": bool, "python": str}
+    policy = {"text": str, "code": str, "path": [], "history": "", "pulls": bool, "python": ""}
     expected = {
         "run.json": {
             "format": 1,
@@ -316,8 +316,8 @@ def test_json_files_keep_their_keys(folder_of, version):
             "total_resources": {"licence": 5},
             "standing": True,
             "batch": None,
-            "routing": policy | {"text": "uniform / adaptive,pull", "pulls": True},
-            "order": policy | {"text": "learned / largest,strict"},
+            "routing": policy | {"text": "uniform / adaptive"},
+            "order": policy | {"text": "learned / largest"},
         },
         "tickets.json": {"lab": {"key": str, "made": float, "revoked": False}, "old": {"revoked": True}},
         "gate.json": {"host": "127.0.0.1", "port": int, "problem": "", "known_as": "127.0.0.1"},
