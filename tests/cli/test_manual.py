@@ -10,6 +10,7 @@ Each page gets an empty directory with a copy of examples/, and its code blocks 
 | ```sh not-run, others  | left alone                                                                                |
 
 The reference is compared with tests/interface.txt, which another test keeps equal to what covey really offers.
+After a change to the task options, run this file as a script to renew their table in docs/reference/options.md.
 """
 
 import ast
@@ -23,10 +24,12 @@ from pathlib import Path
 import pytest
 
 from covey import policies
+from covey.model.options import markdown_table
 
 ROOT = Path(__file__).parents[2]
 MANUAL = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 OTHER_PAGES = ["CONTRIBUTING.md", "examples/README.md", "benchmarks/README.md", "tests/cluster/README.md"]
+OPTIONS_PAGE = "docs/reference/options.md"
 INTERFACE = (ROOT / "tests/interface.txt").read_text().splitlines()
 COMMANDS = list(dict.fromkeys(line.split()[1] for line in INTERFACE if line.startswith("covey ")))
 INTERPRETERS = {"sh": ["bash", "-eo", "pipefail"], "python": [sys.executable]}
@@ -173,7 +176,18 @@ def test_the_reference_has_every_json_key_under_its_command():
 
 def test_the_reference_has_every_task_option():
     options = {line.removeprefix("option ") for line in INTERFACE if line.startswith("option ")}
-    assert options - set(first_cells(prose("docs/reference/options.md"))) == set()
+    assert options - set(first_cells(prose(OPTIONS_PAGE))) == set()
+
+
+def renewed_options_page():
+    """Return the page of options, with the table that the source gives between its two markers."""
+    before, rest = read(OPTIONS_PAGE).split("<!-- options -->\n")
+    _, after = rest.split("<!-- /options -->\n")
+    return f"{before}<!-- options -->\n{markdown_table()}\n<!-- /options -->\n{after}"
+
+
+def test_the_table_of_options_is_the_one_in_the_source():
+    assert read(OPTIONS_PAGE) == renewed_options_page(), "renew it with: python tests/cli/test_manual.py"
 
 
 def short_name(name):
@@ -277,3 +291,7 @@ def test_every_page_that_the_code_names_exists():
             named = re.findall(r"\bdocs/[\w/-]+\.md", path.read_text())
             missing += [f"{path}: {page}" for page in named if not (ROOT / page).exists()]
     assert missing == []
+
+
+if __name__ == "__main__":
+    (ROOT / OPTIONS_PAGE).write_text(renewed_options_page())
