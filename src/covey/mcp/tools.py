@@ -20,7 +20,8 @@ from covey.mcp.pages import Reply, describe_outcomes, describe_task, page_of, re
 from covey.model.errors import InputError, unknown
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import RunCounts, state_of
-from covey.model.options import OPTIONS, Form
+from covey.model.option_row import Form
+from covey.model.options import OPTIONS
 from covey.model.task_ids import existing, parse_ids, show_span, show_spans
 from covey.model.task_spec import Span
 from covey.report.counts import by_interest, describe_status, read_nodes

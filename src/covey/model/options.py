@@ -5,136 +5,23 @@ batches, workers and caches, what a volunteer is sent, and the manual's table al
 list of its own. So a new option needs a field in model/task_spec.py, a row here, and the code that acts on it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.model import limits
 from covey.model import option_parsers as parsers
+from covey.model import option_row as row
 from covey.model.errors import InputError
 from covey.model.option_parsers import parse_resources as parse_resources  # TRANSITIONAL
 from covey.model.option_parsers import to_bytes as to_bytes  # TRANSITIONAL
+from covey.model.option_row import Option, Part, Way
 from covey.model.start_conditions import parse_time
-from covey.model.task_spec import GPU, Command, Function, Needs, Replication, Template, When
+from covey.model.task_spec import GPU, Needs, Replication, Template
 from covey.model.units import parse_count, parse_duration, parse_number, parse_size, show_duration, show_size
-from covey.model.volunteer_nodes import VOLUNTEER
-
-Form = Literal["integer", "number", "text", "path", "list", "amounts", "variables"]
-"""How a value is written as a flag, in YAML and in JSON. Amounts and variables are names with values."""
-
-Part = Literal["", "needs", "when", "copies"]
-"""The field of a Template within which an option is kept. With "", it is a field of the Template itself."""
-
-Way = Literal["functions", "commands", "tasks with files", "threads", "replicated tasks", "groups", "volunteers"]
-"""A kind of work or a way of executing. A task may be in several."""
-
-_IS_IN_WAY: dict[Way, Callable[[Template], object]] = {
-    "functions": lambda template: isinstance(template.work, Function),
-    "commands": lambda template: isinstance(template.work, Command),
-    "tasks with files": lambda template: template.has_files,
-    "threads": lambda template: template.executor == "thread" and isinstance(template.work, Function),
-    "replicated tasks": lambda template: template.copies,
-    "groups": lambda template: template.copies and template.copies.size,
-    "volunteers": lambda template: template.needs.site == VOLUNTEER,
-}
-
-_BLANK = Template()
-_BLANK_PARTS: dict[Part, Any] = {"": _BLANK, "needs": Needs(), "when": When(), "copies": Replication()}
-
-Merge = Callable[[list[Any], Any], Any]
-"""Returns a cluster's value of an option, from the values of its members and the value on the command line."""
-
-
-class Option(Struct, frozen=True, kw_only=True):
-    """One row of the table. The defaults are the safe choices: an option is shown, offered and sent."""
-
-    name: str  # The keyword, flag and YAML key, and also the name of its field.
-    part: Part = ""
-    parse: Callable[[object], object]
-    adds_up: bool = False  # A second value adds its names to those of the first, and does not replace it.
-
-    form: Form
-    metavar: str
-    help: str  # One line, for `--help` and the MCP schema.
-    manual: str  # Whole sentences, for the manual's table.
-    has_placeholders: bool = (
-        False  # In a sweep, `{name}` in its value differs from task to task; see command_template.py.
-    )
-    show: Callable[[Any], str] | None = str  # How `covey why` writes its value. With None, it leaves it out.
-
-    refused_for: Mapping[Way, str] = {}  # Where it cannot work, each with the error's message.
-    no_effect_on: tuple[Way, ...] = ()  # Where it is accepted and does nothing, which the manual then says.
-
-    merge: Merge | None  # With None, the planner never clusters a task that has this option.
-    splits: Literal["", "batches", "workers"] = ""  # What tasks with different values cannot share.
-    hashed: bool = False  # It can change a task's result, so a cached result is reused only if it is the same.
-    private: bool = False  # It is not sent to an untrusted host.
-    runs_code: bool = False  # It could make a function run other code, so an MCP client may not set it.
-
-    @property
-    def default(self) -> Any:
-        return getattr(_BLANK_PARTS[self.part], self.name)
-
-    def value_in(self, template: Template) -> Any:
-        """Return this option's value in a template."""
-        holder = getattr(template, self.part) if self.part else template
-        return self.default if holder is None else getattr(holder, self.name)
-
-    def is_set_in(self, template: Template) -> bool:
-        """Return whether a template has another value than the default."""
-        return bool(self.value_in(template) != self.default)
-
-    def put(self, template: Template, value: object) -> Template:
-        """Return a template like this one, with a value that has been parsed already."""
-        if not self.part:
-            return replace(template, **{self.name: value})
-        blank = _BLANK_PARTS[self.part]
-        holder = replace(getattr(template, self.part) or blank, **{self.name: value})
-        if holder == blank:
-            holder = getattr(_BLANK, self.part)  # This is None for the parts that most tasks lack.
-        return replace(template, **{self.part: holder})
-
-
-# How the values of a cluster's members merge. The members run one after the other, as one task.
-
-
-def _largest(values: list[Any], base: Any) -> Any:
-    return max(values)
-
-
-def _largest_of_each(values: list[Any], base: Any) -> Any:
-    amounts: dict[str, int] = {}
-    for pairs in values:
-        for name, amount in pairs:
-            amounts[name] = max(amount, amounts.get(name, 0))
-    return tuple(sorted(amounts.items()))
-
-
-def _sum_of_limits(values: list[Any], base: Any) -> Any:
-    """Return the sum, or no limit if any member has none."""
-    return sum(values) if all(values) else None
-
-
-def _sum_of_known(values: list[Any], base: Any) -> Any:
-    return sum(filter(None, values)) or None
-
-
-def _first(values: list[Any], base: Any) -> Any:
-    return values[0]
-
-
-def _from_command_line(values: list[Any], base: Any) -> Any:
-    """Return the value that all tasks share. Each member's own goes with its program."""
-    return base
-
-
-def _unset(values: list[Any], base: Any) -> Any:
-    """Return no value, since each member's own goes with its program."""
-    return None
 
 
 def _show_signal(warning: tuple[int, float]) -> str:
@@ -161,8 +48,9 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="cores for each rank (default: 1)",
-        manual="The number of cores for each rank. The default is 1.",
-        merge=_largest,
+        manual="The number of cores for each rank. The default is 1. The task is pinned to them, within one NUMA "
+        "domain where possible, and `OMP_NUM_THREADS` is set to their number.",
+        merge=row.largest,
     ),
     Option(
         name="gpus",
@@ -171,9 +59,10 @@ _ROWS = [
         form="number",
         metavar="N",
         help="GPUs for each rank: whole, or a fraction of one",
-        manual="The GPUs for each rank: a whole number, or a fraction such as `0.25` to share one.",
+        manual="The GPUs for each rank: a whole number, or a fraction such as `0.25` to share one. The task sees "
+        "only its own devices.",
         show=lambda thousandths: _show_number(thousandths / GPU),
-        merge=_largest,
+        merge=row.largest,
     ),
     Option(
         name="memory",
@@ -182,9 +71,10 @@ _ROWS = [
         form="text",
         metavar="SIZE",
         help="memory for each rank, such as 4G; enforced",
-        manual="The memory for each rank. covey books it, and stops a task that uses more, unless it is a thread.",
+        manual="The memory for each rank. covey books it, and stops a task that uses more. For a task on a thread, "
+        "it is booked but not enforced.",
         show=show_size,
-        merge=_largest,
+        merge=row.largest,
     ),
     Option(
         name="ranks",
@@ -224,9 +114,9 @@ _ROWS = [
         form="amounts",
         metavar="NAME=N",
         help="its share of --total-resources, such as licence=1",
-        manual="The amounts of the run's named resources that the task holds while it runs.",
+        manual="The amounts of the run's named resources that the task holds while it runs, such as `licence=1`.",
         show=_show_resources,
-        merge=_largest_of_each,
+        merge=row.largest_of_each,
     ),
     Option(
         name="site",
@@ -236,7 +126,7 @@ _ROWS = [
         metavar="NAME",
         help="run only on the nodes of this site",
         manual="Runs the task only on the nodes of this site.",
-        merge=_first,
+        merge=row.first,
     ),
     Option(
         name="retries",
@@ -245,7 +135,7 @@ _ROWS = [
         metavar="N",
         help="more attempts after a failure (default: 0)",
         manual="The number of further attempts after a failure. The default is 0.",
-        merge=_largest,
+        merge=row.largest,
     ),
     Option(
         name="timeout",
@@ -255,7 +145,7 @@ _ROWS = [
         help="stop an attempt after 90s, 2h, 1:30:00 or the like",
         manual="Stops an attempt that runs for longer than this.",
         show=show_duration,
-        merge=_sum_of_limits,
+        merge=row.sum_of_limits,
     ),
     Option(
         name="stall",
@@ -263,9 +153,9 @@ _ROWS = [
         form="text",
         metavar="TIME",
         help="stop an attempt that prints nothing for this long",
-        manual="Stops an attempt that shows no progress for this long.",
+        manual="Stops an attempt that, for this long, neither prints nor calls `covey.current().progress()`.",
         show=show_duration,
-        merge=_sum_of_limits,
+        merge=row.sum_of_limits,
     ),
     Option(
         name="estimate",
@@ -273,9 +163,10 @@ _ROWS = [
         form="text",
         metavar="TIME",
         help="how long it should take, for backfill",
-        manual="The expected duration.",
+        manual="The expected duration. A task that will end in time may start ahead of a larger one that is waiting "
+        "for its cores.",
         show=show_duration,
-        merge=_sum_of_known,
+        merge=row.sum_of_known,
     ),
     Option(
         name="signal",
@@ -283,11 +174,10 @@ _ROWS = [
         form="text",
         metavar="NAME@TIME",
         help="warn it so long before its time is up, as in USR1@60",
-        manual="Sends a signal some time before the task's time is up, as in `USR1@60`.",
+        manual="Warns the task before it reaches its `timeout` or the end of its allocation. `USR1@60` sends SIGUSR1 "
+        "60 seconds before.",
         show=_show_signal,
-        refused_for={
-            "threads": 'a signal would reach every task of the process, so it cannot go with executor="thread"'
-        },
+        refused_for={"threads": 'threads share their signals, so signal cannot go with executor="thread"'},
         merge=None,
     ),
     Option(
@@ -298,7 +188,7 @@ _ROWS = [
         help="higher starts first (default: 0)",
         manual="Tasks with a higher priority start first. The default is 0.",
         show=_show_number,
-        merge=_largest,
+        merge=row.largest,
     ),
     Option(
         name="name",
@@ -306,10 +196,10 @@ _ROWS = [
         form="text",
         metavar="TEXT",
         help="what to call it in listings",
-        manual="What listings call the task.",
+        manual="The name under which listings show the task.",
         has_placeholders=True,
         show=None,  # It is in the heading.
-        merge=_first,
+        merge=row.first,
     ),
     Option(
         name="tags",
@@ -319,7 +209,7 @@ _ROWS = [
         help="labels, separated by commas",
         manual="Labels by which listings and policies can select the task.",
         show=",".join,
-        merge=_first,
+        merge=row.first,
     ),
     Option(
         name="env",
@@ -331,7 +221,7 @@ _ROWS = [
         manual="Variables to set on top of the submitter's environment.",
         has_placeholders=True,
         show=None,  # It may hold passwords.
-        merge=_from_command_line,
+        merge=row.from_command_line,
         splits="batches",
         hashed=True,
         runs_code=True,
@@ -342,11 +232,11 @@ _ROWS = [
         form="path",
         metavar="DIR",
         help="where it starts (default: here)",
-        manual="The directory in which the task starts. The default is the submitter's.",
+        manual="The directory in which the task starts, relative to the submitter's. On a volunteer, a task always "
+        "starts in a temporary directory.",
         has_placeholders=True,
         show=None,  # A client sets it by itself when its program changes directory.
-        no_effect_on=("volunteers",),
-        merge=_unset,
+        merge=row.unset,
         splits="batches",
         hashed=True,
         private=True,
@@ -358,9 +248,10 @@ _ROWS = [
         form="text",
         metavar="KIND",
         help="process or thread; a command is always a process",
-        manual="`process`, which is the default, or `thread`.",
+        manual="Either `process`, which is the default, or `thread`. Functions on threads share one process, and so "
+        "can share one loaded model.",
         no_effect_on=("commands",),
-        merge=_first,
+        merge=row.first,
         splits="workers",
     ),
     Option(
@@ -370,7 +261,7 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="run it on this many nodes at once; the first result wins",
-        manual="Runs this many copies of the task on different nodes.",
+        manual="Runs this many copies of the task at once, on different nodes.",
         refused_for=_NOT_FOR_THREADS,
         merge=None,
     ),
@@ -381,7 +272,7 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="replicas whose results must agree (default: 1)",
-        manual="The number of copies whose results must agree. The default is 1.",
+        manual="The number of copies whose results must agree. The default is 1, so the first result wins.",
         refused_for=_NOT_FOR_THREADS,
         merge=None,
     ),
@@ -403,7 +294,7 @@ _ROWS = [
         form="number",
         metavar="SCORE",
         help="keep copies off hosts that score less, from 0 to 1",
-        manual="Keeps copies off hosts whose score is below this, from 0 to 1.",
+        manual="Keeps copies off hosts whose score is below this number, which is from 0 to 1.",
         refused_for=_NOT_FOR_THREADS,
         merge=None,
     ),
@@ -414,7 +305,7 @@ _ROWS = [
         form="integer",
         metavar="N",
         help="run it as a group of processes that share a dataspace",
-        manual="Runs the task as a group of this many processes.",
+        manual="Runs the task as a group of this many processes, which share a dataspace.",
         refused_for=_NOT_FOR_THREADS,
         merge=None,
     ),
@@ -425,9 +316,9 @@ _ROWS = [
         form="text",
         metavar="TIME",
         help="start no sooner: a date, or a delay such as 2h",
-        manual="The task starts no sooner than this.",
+        manual="The earliest time at which the task may start.",
         show=None,  # The start conditions are described together, with times of day.
-        merge=_first,
+        merge=row.first,
     ),
     Option(
         name="deadline",
@@ -436,9 +327,9 @@ _ROWS = [
         form="text",
         metavar="TIME",
         help="fail unless it has ended by then",
-        manual="The task fails unless it has ended by then.",
+        manual="The time by which the task must have ended, or else it fails.",
         show=None,
-        merge=_first,
+        merge=row.first,
     ),
 ]
 
@@ -487,7 +378,7 @@ def why_refused(template: Template) -> str | None:
     if template.copies and (reason := _why_not_replicated(template.copies, template.needs)):
         return reason
     for way, refusals in _REFUSALS.items():
-        if _IS_IN_WAY[way](template):
+        if row.IS_IN_WAY[way](template):
             for option, message in refusals:
                 if option.is_set_in(template):
                     return message

@@ -12,7 +12,8 @@ from covey.client.environment import nesting_level, take_context
 from covey.formats.sources import located
 from covey.model.client_messages import DefineContext, Submit
 from covey.model.errors import InputError
-from covey.model.options import OPTIONS, Form, check_options, with_option
+from covey.model.option_row import Form
+from covey.model.options import OPTIONS, check_options, with_option
 from covey.model.task_spec import Span, Submission, Template
 from covey.model.units import parse_count
 from covey.store.run_directory import RunConfig
