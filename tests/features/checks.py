@@ -1,0 +1,321 @@
+"""The table's rows: checks of the real effect of each task option. Each is written once, and run in every way.
+
+A check takes a `Trial`. It asserts no upper bound on any time, so a slow machine cannot fail it. Its first use of its
+option is the one that a way may refuse.
+"""
+
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+from features import probe
+from features.ways import CORES, GIGABYTES, GPUS
+
+
+class Check(NamedTuple):
+    """One row of the table."""
+
+    option: str
+    function: Callable
+    in_background: bool
+
+
+CHECKS = {}
+"""Every check by the name of its function, in the order in which they run."""
+
+_LONGER_AND_LONGER = (1, 4, 15)
+"""Seconds to give a probe that must act in time. A loaded machine may need a second try; a fault fails them all."""
+
+
+def check(option, in_background=False):
+    """Add a row. One that mostly waits runs in the background, beside the others, and so must use no GPU."""
+
+    def add(function):
+        CHECKS[function.__name__] = Check(option, function, in_background)
+        return function
+
+    return add
+
+
+def _gpus(trial, count):
+    """Return the `gpus` with which a task takes so many of a node's, however many ranks it has."""
+    return count // trial.way.ranks
+
+
+def _assert_one_at_a_time(trial, **options):
+    first = trial.hold(**options)
+    second = trial.submit(**options)
+    trial.assert_waiting(second)
+    first.release().succeeds()
+    second.succeeds()
+
+
+# What a task needs.
+
+
+@check("cores")
+def cores_are_booked_and_set_the_thread_count(trial):
+    cores = (CORES // 2 + 2) // trial.way.ranks
+    reports = trial.submit(cores=cores, gpus=1).succeeds()
+    assert {report["env"]["OMP_NUM_THREADS"] for report in reports} == {str(cores)}
+    _assert_one_at_a_time(trial, cores=cores, gpus=1)
+
+
+@check("gpus")
+def gpus_are_booked_and_only_they_are_visible(trial):
+    gpus = _gpus(trial, GPUS)
+    reports = trial.submit(gpus=gpus).succeeds()
+    masks = [report["env"]["CUDA_VISIBLE_DEVICES"].split(",") for report in reports]
+    assert {len(mask) for mask in masks} == {gpus}
+    assert len({device for mask in masks for device in mask}) == GPUS
+    _assert_one_at_a_time(trial, gpus=gpus)
+
+
+@check("memory")
+def memory_is_booked(trial):
+    gigabytes = (GIGABYTES // 2 + 2) // trial.way.ranks
+    _assert_one_at_a_time(trial, memory=f"{gigabytes}G", gpus=1)
+
+
+@check("memory", in_background=True)
+def memory_is_enforced(trial):
+    trial.task(megabytes=150, hold=True).submit(memory="100M").fails("memory")
+
+
+@check("ranks")
+def ranks_make_one_world(trial):
+    reports = trial.task(mpi=True).submit(ranks=3).succeeds()
+    assert {report["world_size"] for report in reports} == {3}
+    assert sorted(report["rank"] for report in reports) == sorted([0, 1, 2] * trial.way.copies)
+
+
+@check("resources")
+def resources_are_counted_over_the_run(trial):
+    _assert_one_at_a_time(trial, resources={"licence": 1})
+
+
+@check("site")
+def site_chooses_the_nodes(trial):
+    trial.submit(site=trial.way.site).succeeds()  # This asserts that it was not on the root's own node, which is idle.
+    assert "nowhere" in str(trial.submit(site="nowhere").fails("unfit"))
+
+
+# How it runs.
+
+
+@check("retries")
+def retries_give_so_many_more_attempts(trial):
+    trial.task(failures=2).submit(retries=2).succeeds()
+    assert "failing as told" in str(trial.task(failures=2).submit(retries=1).error())
+
+
+@check("timeout", in_background=True)
+def timeout_kills(trial):
+    trial.task(hold=True).submit(timeout=1).fails("timeout")
+
+
+@check("stall", in_background=True)
+def stall_kills_a_silent_task(trial):
+    trial.task(hold=True).submit(stall=1).fails("stalled")
+
+
+@check("stall", in_background=True)
+def stall_spares_a_task_that_shows_progress(trial):
+    for seconds in _LONGER_AND_LONGER:
+        task = trial.task(progress=2 * seconds).submit(stall=seconds)
+        if task.error() is None:
+            break
+    task.succeeds()
+
+
+@check("signal", in_background=True)
+def signal_warns_every_process(trial):
+    processes = trial.way.ranks * trial.way.copies
+    for seconds in _LONGER_AND_LONGER:
+        task = trial.task(warning="SIGUSR1", hold=True).submit(signal="USR1@3600", timeout=3600 + seconds)
+        trial.until(lambda task=task: task.warnings() == processes or task.future.done(), "the signal")
+        if task.release().error() is None:  # A process that is not listening yet dies of the signal.
+            break
+    task.succeeds()
+    assert task.warnings() == processes
+
+
+@check("env")
+def env_sets_and_unsets_variables(trial):
+    for report in trial.submit(env={"COLOUR": "red", "HOME": None}).succeeds():
+        assert report["env"].get("COLOUR") == "red"
+        assert "HOME" not in report["env"]
+    for report in trial.submit().succeeds():
+        assert "COLOUR" not in report["env"]
+        assert "HOME" in report["env"]
+
+
+@check("cwd")
+def cwd_is_where_it_starts(trial):
+    reports = trial.submit(cwd=trial.folder).succeeds()
+    assert {report["cwd"] for report in reports} == {str(trial.folder.resolve())}
+
+
+@check("executor")
+def executor_runs_it_on_a_thread(trial):
+    reports = trial.submit(executor="thread").succeeds()
+    assert all(report["on_thread"] for report in reports)
+
+
+@check("name")
+def name_is_listed(trial):
+    name = trial.folder.name
+    task = trial.submit(name=name)
+    task.succeeds()
+    assert list(trial.listing("--name", name)) == [task.future.id]
+
+
+@check("tags")
+def tags_select_it(trial):
+    tag = trial.folder.name
+    task = trial.submit(tags=["other", tag])
+    task.succeeds()
+    assert list(trial.listing("--tags", tag)) == [task.future.id]
+
+
+# When it runs.
+
+
+@check("priority")
+def priority_orders_waiting_tasks(trial):
+    whole_node = _gpus(trial, GPUS)
+    running = trial.hold(gpus=whole_node)
+    tasks = {priority: trial.submit(priority=priority, gpus=whole_node) for priority in (1, 3, 2)}
+    trial.let_scheduler_act()
+    running.release()
+    starts = {priority: task.succeeds()[0]["time"] for priority, task in tasks.items()}
+    assert sorted(starts, key=starts.get) == [3, 2, 1]
+
+
+@check("estimate")
+def estimate_lets_a_short_task_pass_a_wide_one(trial):
+    half_node = _gpus(trial, GPUS // 2)
+    running = trial.hold(gpus=half_node, estimate="1h")
+    wide = trial.submit(gpus=_gpus(trial, GPUS))
+    long = trial.submit(gpus=half_node, estimate="2h")
+    trial.assert_waiting(long)
+    trial.run.ensemble.cancel(long.future)
+    trial.submit(gpus=half_node, estimate="1m").succeeds()
+    assert not wide.reports()
+    running.release()
+    wide.succeeds()
+
+
+@check("after")
+def after_waits_for_success(trial):
+    first = trial.hold()
+    second = trial.submit(after=first.future)
+    never = trial.submit(after=f"afternotok:{first.future.id}")
+    trial.assert_waiting(second)
+    first.release()
+    second.succeeds()
+    never.fails("dependency")
+    assert not never.reports()
+
+
+@check("begin", in_background=True)
+def begin_delays_the_start(trial):
+    begin = datetime.now() + timedelta(seconds=1)
+    soon = trial.submit(begin=begin)
+    late = trial.submit(begin="1h")
+    assert soon.succeeds()[0]["time"] >= begin.timestamp()
+    assert not late.reports()
+
+
+@check("deadline", in_background=True)
+def deadline_kills(trial):
+    trial.task(hold=True).submit(deadline=2).fails("timeout")
+
+
+# Its files.
+
+
+@check("inputs")
+def inputs_wait_for_their_writer_and_can_be_read(trial):
+    path = str(trial.new_path("input"))
+    writer = trial.task(hold=True, writes=[path])
+    writer.submit(site="local", outputs=[path], ranks=None, replicas=None, quorum=None, executor=None)
+    reader = trial.task(reads=path).submit(inputs=[path])
+    trial.assert_waiting(reader)
+    writer.release()
+    assert {report["read"] for report in reader.succeeds()} == {"written by the task"}
+
+
+@check("outputs")
+def outputs_reach_the_submitter_and_must_exist(trial):
+    path = trial.new_path("folder") / "output"
+    trial.task(writes=[str(path)]).submit(outputs=[path]).succeeds()
+    assert Path(path).read_text() == "written by the task"
+    trial.submit(outputs=[trial.new_path("forgotten")]).fails("output")
+
+
+@check("cache")
+def cache_spares_the_second_execution(trial):
+    task = trial.submit(cache=True)
+    reports = task.succeeds()
+    assert task.submit(cache=True).succeeds() == reports, "it has run again"
+
+
+# Its copies.
+
+
+@check("replicas")
+def replicas_run_on_different_nodes(trial):
+    task = trial.task(hold=True).submit(replicas=3)
+    reports = task.await_processes(3 * trial.way.ranks)
+    assert len({report["node"] for report in reports}) == 3
+    task.release().succeeds()
+
+
+@check("quorum")
+def quorum_needs_results_that_agree(trial):
+    reports = trial.submit(replicas=2, quorum=2).succeeds()
+    assert len({report["node"] for report in reports}) == 2
+    trial.task(probe.disagree).submit(replicas=2, quorum=2).fails("output")
+
+
+@check("size")
+def size_runs_so_many_processes_at_once(trial):
+    task = trial.task(hold=True).submit(size=3)
+    task.await_processes(3 * trial.way.copies)
+    assert len(task.release().succeeds()) == 3 * trial.way.copies
+
+
+@check("spares")
+def spares_start_beside_the_group(trial):
+    task = trial.task(hold=True).submit(size=1, spares=2)
+    task.await_processes(trial.way.copies + 2)
+    task.release().succeeds()
+
+
+@check("threshold")
+def threshold_keeps_copies_off_the_worse_nodes(trial):
+    """The scores of a way's nodes are never all equal, and only the best is 1."""
+    task = trial.task(hold=True).submit(replicas=trial.way.nodes, quorum=1, threshold=1)
+    task.await_processes(trial.way.ranks)
+    trial.let_scheduler_act()
+    assert len({report["node"] for report in task.release().succeeds()}) < trial.way.nodes
+
+
+# These come last, since a whole node is free only once the checks in the background have ended.
+
+
+@check("nodes")
+def nodes_takes_a_whole_node(trial):
+    whole = trial.hold(nodes=1, gpus=1)
+    other = trial.submit(gpus=1)
+    trial.assert_waiting(other)
+    whole.release().succeeds()
+    other.succeeds()
+
+
+@check("nodes")
+def nodes_takes_several_nodes(trial):
+    reports = trial.submit(nodes=2).succeeds()
+    assert {len(report["hosts"]) for report in reports} == {2}

@@ -1,0 +1,84 @@
+"""The copies of a replicated task are scheduled as other tasks are: onto free nodes, and in the run's order."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support import covey as cli
+from support import lines, status_of, wait_for
+
+import covey
+
+NODES = {"n1", "n2", "n3", "n4"}
+
+
+@pytest.fixture
+def start(workdir):
+    """Return a function that starts a run on nodes of one core each, and returns an Ensemble once they are all up."""
+    ensembles = []
+
+    def count_launchers():
+        return sum(node["role"] == "launcher" and node["state"] == "up" for node in status_of("run")["nodes"])
+
+    def start(nodes, *flags):
+        cli("start", "--dir", "run", "--pilot", f"local:nodes={nodes},cores=1", *flags)
+        ensembles.append(covey.connect("run"))
+        wait_for(lambda: count_launchers() == nodes)
+        return ensembles[0]
+
+    yield start
+    cli("stop", "--dir", "run")
+    ensembles[0].shutdown()
+
+
+def occupy(ensemble, label):
+    """Submit a task that adds its node's name to the file `label`, and keeps the node until `label.NODE` exists."""
+    return ensemble.command(f"echo $COVEY_NODE >> {label}; until test -e {label}.$COVEY_NODE; do sleep 0.05; done")
+
+
+@pytest.mark.xfail(strict=True, reason="fault A: copies are placed without regard to other tasks, so on busy nodes")
+def test_copies_take_the_idle_nodes_before_later_tasks_do(start):
+    """A copy that was bound to a busy node would leave an idle one to a later task, which never gives it back."""
+    ensemble = start(len(NODES))
+    # A scheduler that is blind to load has its favourite nodes, so each node is busy in one round.
+    for number, idle in enumerate([{"n3", "n4"}, {"n1", "n2"}]):
+        earlier, later, copies = (f"{label}-{number}" for label in ("earlier", "later", "copies"))
+        holders = {occupy(ensemble, earlier) for _ in NODES}
+        wait_for(lambda earlier=earlier: set(lines(earlier)) == NODES)
+        for node in idle:
+            Path(f"{earlier}.{node}").touch()
+        wait_for(lambda holders=holders: sum(future.done() for future in holders) == 2)
+
+        replicated = ensemble.options(replicas=2, quorum=2).command(f"echo $COVEY_NODE >> {copies}")
+        holders |= {occupy(ensemble, later) for _ in idle}
+        wait_for(lambda later=later: len(lines(later)) == 2)
+        assert sorted(lines(copies)) == sorted(idle)
+        replicated.result(60)
+        story = cli("why", "--dir", "run", replicated.id).stdout
+        assert set(re.findall(r"\bn\d\b", story.partition("\n")[2])) == idle
+        ensemble.cancel(*holders)
+
+
+@pytest.mark.parametrize(
+    "copies",
+    [
+        1,
+        pytest.param(2, marks=pytest.mark.xfail(strict=True, reason="fault B: copies have a queue order of their own")),
+    ],
+)
+def test_the_order_policy_decides_which_task_starts_first(start, copies):
+    ensemble = start(copies, "--order", "longest")
+    # They all become ready at one moment, so the order of their arrival at a node plays no part.
+    first = ensemble.command("until test -e go; do sleep 0.05; done")
+    view = ensemble.options(after=first)
+    if copies > 1:
+        view = view.options(replicas=copies, quorum=copies)
+    futures = [
+        view.options(estimate=seconds).command(f"echo {seconds} >> $COVEY_NODE") for seconds in (1, 10, 100, 1000)
+    ]
+    assert all(future.id for future in futures)  # A task has its id once the root has it.
+    Path("go").touch()
+    for future in futures:
+        future.result(60)
+    for node in sorted(NODES)[:copies]:
+        assert lines(node) == ["1000", "100", "10", "1"]
