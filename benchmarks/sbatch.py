@@ -1,6 +1,6 @@
 """Job scripts under Slurm and under `covey sbatch`: `tests/cluster/testbed once python benchmarks/sbatch.py`.
 
-docs/slurm.md gives the method.
+docs/performance.md gives the method.
 """
 
 import argparse

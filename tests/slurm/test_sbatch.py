@@ -9,7 +9,8 @@ import pytest
 from support import COVEY, covey, lines, processes_of_test, tasks_of, wait_for
 
 from covey.slurm_compat.errors import SlurmError
-from covey.slurm_compat.parsing.options import SBATCH, typed
+from covey.slurm_compat.parsing.grammar import from_command_line
+from covey.slurm_compat.parsing.options import SBATCH
 
 pytestmark = pytest.mark.usefixtures("workdir")
 
@@ -48,11 +49,11 @@ def test_a_failed_job_is_shown_with_its_last_words_and_where_the_rest_is():
 
 
 def test_an_option_can_be_named_to_run_without_it():
-    words = typed(["--container=image", "--site-thing=1", "-N", "9"])
+    arguments = from_command_line(["--container=image", "--site-thing=1", "-N", "9"])
     with pytest.raises(SlurmError, match="COVEY_SBATCH_IGNORE"):
-        SBATCH.read(words, {})
-    options, _ = SBATCH.read(words, {"COVEY_SBATCH_IGNORE": "container,site-thing,nodes"})
-    assert SBATCH.noted(options) == ["container", "site-thing", "nodes"] and "nodes" not in options
+        SBATCH.read(arguments, {})
+    options, _ = SBATCH.read(arguments, {"COVEY_SBATCH_IGNORE": "container,site-thing,nodes"})
+    assert SBATCH.without_effect(options) == ["container", "site-thing", "nodes"] and "nodes" not in options
 
 
 def test_options_without_meaning_are_noted_once_and_own_flags_mix_with_sbatchs():

@@ -1,5 +1,18 @@
-"""The `slurm` folder of a run: the stand-ins, and the scripts as they were when they were submitted."""
+"""Writes the `slurm` folder of a run directory, which holds the shims and the submitted scripts.
 
+    bin/       a shim for each of Slurm's commands; this folder goes first on the PATH
+    scripts/   each batch script as it was when it was submitted
+    hold       the shim that is the program of an allocation, which has no script
+    stepd      the shim that starts a step's tasks
+    shim       the compiled code that all shims run
+    login      what a login shell reads to get `bin` back on its PATH
+    open       a file that is there for as long as a shim should wait for the server
+    gateway    the addresses at which proxies reach the server
+
+Journals hold paths to the first three and to `login`, so those names must stay.
+"""
+
+import marshal
 import os
 import re
 import shlex
@@ -7,58 +20,90 @@ import sys
 from collections.abc import Mapping
 from hashlib import sha256
 from importlib.machinery import SourceFileLoader
-from marshal import dumps
 
 from covey.model.errors import InputError
 from covey.sites.variables import STAND_INS
 from covey.store.run_directory import RunDir
 
-COMMANDS = ("sbatch", "srun", "squeue", "scancel", "scontrol", "salloc", "sacct")
-_OWN = ("hold", "crew")
+SLURM_COMMANDS = ("sbatch", "srun", "squeue", "scancel", "scontrol", "salloc", "sacct")
+_INTERNAL_COMMANDS = ("hold", "stepd")
+
+_SHIM = """\
+{interpreter_line}
+import marshal
+with open({code!a}, 'rb') as file:
+    exec(marshal.loads(file.read()))
+main({command!a}, {folder!a}, {address!a})
+"""
+
+# A login shell makes its PATH anew, and then reads the file that BASH_ENV names.
+_LOGIN = """\
+PATH={bin}:$PATH
+BASH_ENV=$COVEY_BASH_ENV
+[ -z "$BASH_ENV" ] || . "$BASH_ENV"
+"""
 
 
 class ShimFolder:
+    """The `slurm` folder of one run. `folder / name` is the path of a file in it."""
+
     def __init__(self, run: RunDir) -> None:
         self.path = run / "slurm"
         self.bin = f"{self.path}/bin"
+        # The server's socket is in Linux's abstract namespace. The label of the secret is stored, and must stay.
         self.door = f"covey-slurm-{run.secret('desk').hex()[:24]}"
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
 
     def install(self) -> None:
+        """Write the shims for the Python and the covey that run this, over any that are there."""
         if ":" in self.path:
             raise InputError(f"{self.path} cannot be put on the PATH, since it has a colon; name another with --dir")
-        for folder in (self.bin, self / "scripts"):
-            os.makedirs(folder, exist_ok=True)
+        os.makedirs(self.bin, exist_ok=True)
+        os.makedirs(self / "scripts", exist_ok=True)
         source = os.path.join(os.path.dirname(__file__), "shim", "client.py")
-        self.write("standin", dumps(SourceFileLoader("standin", source).get_code("standin")))
-        python = os.path.realpath(sys.executable)
-        # A #! line is short, and has no quotes.
-        plain = re.fullmatch(r"\S{1,120}", python)
-        head = f"#!{python} -IS" if plain else f"#!/bin/sh\n'''exec' {shlex.quote(python)} -IS \"$0\" \"$@\" #'''"
-        for name in (*COMMANDS, *_OWN):
-            lines = [head, "import marshal", f"with open({self / 'standin'!a}, 'rb') as file:"]
-            lines += ["    exec(marshal.loads(file.read()))", f"main({name!a}, {self.path!a}, {self.door!a})", ""]
-            self.write(name if name in _OWN else f"bin/{name}", os.fsencode("\n".join(lines)))
-        # A login shell makes its PATH anew, and then reads the file that BASH_ENV names.
-        lines = [
-            f"PATH={shlex.quote(self.bin)}:$PATH",
-            "BASH_ENV=$COVEY_BASH_ENV",
-            '[ -z "$BASH_ENV" ] || . "$BASH_ENV"',
-        ]
-        self.write("login", os.fsencode("\n".join([*lines, ""])))
+        self.write("shim", marshal.dumps(SourceFileLoader("shim", source).get_code("shim")))
+        for command in SLURM_COMMANDS:
+            self.write(f"bin/{command}", self._shim_for(command))
+        for command in _INTERNAL_COMMANDS:
+            self.write(command, self._shim_for(command))
+        self.write("login", os.fsencode(_LOGIN.format(bin=shlex.quote(self.bin))))
 
-    def write(self, name: str, data: bytes) -> str:
-        with open(os.open(draft := self / f"{name}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "wb") as file:
+    def _shim_for(self, command: str) -> bytes:
+        text = _SHIM.format(
+            interpreter_line=_interpreter_line(),
+            code=self / "shim",
+            command=command,
+            folder=self.path,
+            address=self.door,
+        )
+        return os.fsencode(text)
+
+    def write(self, name: str, data: bytes) -> None:
+        """Write an executable file, so that no reader ever sees a part of it."""
+        draft = self / f"{name}.new"
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "wb") as file:
             file.write(data)
         os.rename(draft, self / name)
+
+    def store_script(self, script: bytes) -> str:
+        """Keep a copy of a batch script, and return the copy's path. Equal scripts share one copy."""
+        name = f"scripts/{sha256(script).hexdigest()[:24]}"
+        if not os.path.exists(self / name):
+            self.write(name, script)
         return self / name
 
-    def keep(self, script: bytes) -> str:
-        name = f"scripts/{sha256(script).hexdigest()[:24]}"
-        return self / name if os.path.exists(self / name) else self.write(name, script)
-
     def on_path(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Return the environment with the shims first on its PATH."""
         others = [folder for folder in env.get("PATH", os.defpath).split(":") if folder != self.bin]
         return {**env, "PATH": ":".join([self.bin, *others]), STAND_INS: self.bin}
+
+
+def _interpreter_line() -> str:
+    """Return the start of a script that runs under this Python, without site-packages or the PYTHON* variables."""
+    python = os.path.realpath(sys.executable)
+    if re.fullmatch(r"\S{1,120}", python):
+        return f"#!{python} -IS"
+    # A #! line must be short, and cannot quote a blank. What follows is a command for sh, and a string for Python.
+    return f"#!/bin/sh\n'''exec' {shlex.quote(python)} -IS \"$0\" \"$@\" #'''"

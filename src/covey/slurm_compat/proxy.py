@@ -1,7 +1,10 @@
-"""Carries stand-ins' lines from other hosts to the desk.
+"""Carries the connections of shims on other hosts to the server.
 
-A launcher on such a host starts a branch, which listens where the desk would. The desk's gateway opens a line to the
-desk for each of the branch's. Between them a message is a line's number and its next bytes, or none at its end.
+A launcher on such a host starts a proxy (`main`), which listens on the socket that the server has on its own host.
+The server runs a gateway in a thread (`open_gateway`), which opens a connection to the server for each of the proxy's.
+
+All connections of one proxy share one encrypted link. On it, a connection's number alone announces a new connection.
+The number with some bytes carries data, and the number with no bytes ends the connection.
 """
 
 import itertools
@@ -10,126 +13,195 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 import zmq
 
 from covey.slurm_compat.install import ShimFolder
 from covey.store.run_directory import RunDir
+from covey.system import log
 from covey.system.network import Socket, bind, check_keys, choose_address, curve_socket, open_guard, public_key
 from covey.system.peers import peer_of
 
-_Key = tuple[bytes, ...]  # the frames that go before the bytes
+# These labels of the run's secrets are stored, and must stay.
+_GATEWAY_SECRET = "gateway"
+_PROXY_SECRET = "branch"
+
+_ADDRESS_FILE = "gateway"
+_ADDRESS_CHECK_MILLISECONDS = 2000
+_CHUNK = 1 << 16
+
+_Key = tuple[bytes, ...]
+"""The frames that identify a connection on the link: its number, and at the gateway the proxy's identity before it."""
 
 
-class _Lines:
+class _Multiplexer:
+    """Copies bytes between the link and many local connections. Its owner polls `poller`, and reads the link."""
+
     def __init__(self, link: Socket) -> None:
         link.sndhwm = link.rcvhwm = 0
-        self.link, self.poller = link, zmq.Poller()
+        self.link = link
+        self.poller = zmq.Poller()
         self.poller.register(link, zmq.POLLIN)
-        self.by_key: dict[_Key, socket.socket] = {}
-        self._keys: dict[int, _Key] = {}
+        self._connections: dict[_Key, socket.socket] = {}
+        self._keys: dict[int, _Key] = {}  # by descriptor
         self._unsent: dict[_Key, bytearray] = {}
 
-    def add(self, key: _Key, line: socket.socket) -> None:
-        line.setblocking(False)
-        self.by_key[key], self._keys[line.fileno()], self._unsent[key] = line, key, bytearray()
-        self.poller.register(line.fileno(), zmq.POLLIN)
+    def add(self, key: _Key, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._connections[key] = connection
+        self._keys[connection.fileno()] = key
+        self._unsent[key] = bytearray()
+        self.poller.register(connection.fileno(), zmq.POLLIN)
 
-    def drop(self, key: _Key) -> None:
-        with self.by_key.pop(key) as line:
-            self.poller.unregister(line.fileno())
-            del self._keys[line.fileno()], self._unsent[key]
-
-    def deliver(self, key: _Key, data: bytes) -> None:
-        if key in self.by_key and data:
-            self._unsent[key] += data
-            self.poller.modify(self.by_key[key].fileno(), zmq.POLLIN | zmq.POLLOUT)
-        elif key in self.by_key:
-            self.drop(key)
-
-    def serve(self, fd: int, events: int) -> None:
-        if (key := self._keys.get(fd)) is None:
+    def on_link_data(self, key: _Key, data: bytes) -> None:
+        """Queue bytes from the link for a local connection, or close it if there are none."""
+        if key not in self._connections:
             return
-        line, unsent = self.by_key[key], self._unsent[key]
-        with suppress(BlockingIOError):
-            try:
-                if unsent and events == zmq.POLLOUT:
-                    del unsent[: line.send(unsent, socket.MSG_NOSIGNAL)]
-                    self.poller.modify(fd, zmq.POLLIN | (zmq.POLLOUT if unsent else 0))
-                    return
-                data = line.recv(1 << 16)
-            except ConnectionError:
-                data = b""
-            self.link.send_multipart([*key, data])
-            if not data:
-                self.drop(key)
+        if data:
+            self._unsent[key] += data
+            self.poller.modify(self._connections[key].fileno(), zmq.POLLIN | zmq.POLLOUT)
+        else:
+            self._drop(key)
+
+    def on_connection_ready(self, fd: int, events: int) -> None:
+        """Write queued bytes to a local connection, or else pass what it has sent to the link."""
+        key = self._keys.get(fd)
+        if key is None:
+            return
+        try:
+            if self._unsent[key] and events == zmq.POLLOUT:
+                self._flush(key)
+                return
+            data = self._connections[key].recv(_CHUNK)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        self.link.send_multipart([*key, data])
+        if not data:
+            self._drop(key)
+
+    def close(self) -> None:
+        for key in list(self._connections):
+            self._drop(key)
+        self.link.close(linger=0)
+
+    def _flush(self, key: _Key) -> None:
+        connection = self._connections[key]
+        unsent = self._unsent[key]
+        del unsent[: connection.send(unsent, socket.MSG_NOSIGNAL)]
+        if not unsent:
+            self.poller.modify(connection.fileno(), zmq.POLLIN)
+
+    def _drop(self, key: _Key) -> None:
+        with self._connections.pop(key) as connection:
+            self.poller.unregister(connection.fileno())
+            del self._keys[connection.fileno()]
+            del self._unsent[key]
+
+
+# The gateway, in the server's process.
 
 
 def open_gateway(run: RunDir) -> None:
-    context, folder = zmq.Context(), ShimFolder(run)
+    """Publish an address for proxies in the run directory, and serve them from a new thread."""
+    context = zmq.Context()
+    folder = ShimFolder(run)
     guard = open_guard(context)
-    lines = _Lines(curve_socket(context, zmq.ROUTER, run.secret("gateway")))
-    lines.poller.register(guard, zmq.POLLIN)
-    known = [public_key(run.secret("branch"))]
-    folder.write("gateway", bind(lines.link, public=True).encode())
+    multiplexer = _Multiplexer(curve_socket(context, zmq.ROUTER, run.secret(_GATEWAY_SECRET)))
+    multiplexer.poller.register(guard, zmq.POLLIN)
+    allowed_keys = [public_key(run.secret(_PROXY_SECRET))]
+    folder.write(_ADDRESS_FILE, bind(multiplexer.link, public=True).encode())
 
     def serve() -> None:
         while True:
-            for source, events in lines.poller.poll():
+            for source, events in multiplexer.poller.poll():
                 if source is guard:
-                    check_keys(guard, known)
-                elif source is not lines.link:
-                    lines.serve(source, events)
-                elif len(frames := lines.link.recv_multipart()) == 2:  # A new line.
-                    (line := socket.socket(socket.AF_UNIX)).connect("\0" + folder.door)
-                    lines.add(tuple(frames), line)
+                    check_keys(guard, allowed_keys)
+                elif source is multiplexer.link:
+                    _receive_from_proxy(multiplexer, folder)
                 else:
-                    lines.deliver(tuple(frames[:2]), frames[2])
+                    multiplexer.on_connection_ready(source, events)
 
     threading.Thread(target=serve, daemon=True).start()
 
 
-def _gateway(folder: ShimFolder) -> str:
-    with suppress(OSError), open(folder / "gateway") as file:
+def _receive_from_proxy(multiplexer: _Multiplexer, folder: ShimFolder) -> None:
+    proxy, number, *data = multiplexer.link.recv_multipart()
+    if data:
+        multiplexer.on_link_data((proxy, number), data[0])
+    else:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect("\0" + folder.door)
+        multiplexer.add((proxy, number), connection)
+
+
+# The proxy, which is a process of its own.
+
+
+def main() -> None:
+    """Serve this host's shims until the launcher that has started this process ends."""
+    log.begin("slurm-proxy")
+    run = RunDir(sys.argv[1])
+    folder = ShimFolder(run)
+    context = zmq.Context()
+    listener = _listen(folder)
+    numbers = itertools.count()
+    while True:  # A resumed run has a new gateway, and so needs a new link.
+        addresses = _gateway_addresses(folder)
+        address = choose_address(addresses, near=False) if addresses else None
+        if not address:
+            time.sleep(0.05)
+            continue
+        link = curve_socket(context, zmq.DEALER, run.secret(_PROXY_SECRET), run.secret(_GATEWAY_SECRET))
+        multiplexer = _Multiplexer(link)
+        multiplexer.poller.register(listener.fileno(), zmq.POLLIN)
+        link.connect(f"tcp://{address}")
+        while _gateway_addresses(folder) == addresses:
+            _serve_until_quiet(multiplexer, listener, numbers)
+        multiplexer.close()
+
+
+def _listen(folder: ShimFolder) -> socket.socket:
+    """Return the socket to which shims connect. Wait while the proxy of another launcher on this host has it."""
+    listener = socket.socket(socket.AF_UNIX)
+    while True:
+        try:
+            listener.bind("\0" + folder.door)
+        except OSError:
+            time.sleep(1)
+        else:
+            listener.listen(4096)
+            return listener
+
+
+def _gateway_addresses(folder: ShimFolder) -> str:
+    with suppress(OSError), open(folder / _ADDRESS_FILE) as file:
         return file.read()
     return ""
 
 
-def main() -> None:
-    """It ends with its launcher."""
-    run = RunDir(sys.argv[1])
-    folder, context, numbers = ShimFolder(run), zmq.Context(), itertools.count()
-    listener = socket.socket(socket.AF_UNIX)
-    while True:
-        with suppress(OSError):  # Another launcher on this host has one, for now.
-            listener.bind("\0" + folder.door)
-            break
-        time.sleep(1)
-    listener.listen(4096)
-    while True:  # A resumed run has a new gateway.
-        addresses = _gateway(folder)
-        if not addresses or not (address := choose_address(addresses, near=False)):
-            time.sleep(0.05)
-            continue
-        lines = _Lines(curve_socket(context, zmq.DEALER, run.secret("branch"), run.secret("gateway")))
-        lines.link.connect(f"tcp://{address}")
-        lines.poller.register(listener.fileno(), zmq.POLLIN)
-        while (ready := lines.poller.poll(2000)) or _gateway(folder) == addresses:
-            for source, events in ready:
-                if source is lines.link:
-                    number, data = lines.link.recv_multipart()
-                    lines.deliver((number,), data)
-                elif source != listener.fileno():
-                    lines.serve(source, events)
-                else:
-                    line, _ = listener.accept()
-                    if peer_of(line)[1] == os.geteuid():
-                        key: _Key = (b"%d" % next(numbers),)
-                        lines.add(key, line)
-                        lines.link.send_multipart(key)
-                    else:
-                        line.close()
-        for key in list(lines.by_key):
-            lines.drop(key)
-        lines.link.close(linger=0)
+def _serve_until_quiet(multiplexer: _Multiplexer, listener: socket.socket, numbers: Iterator[int]) -> None:
+    while ready := multiplexer.poller.poll(_ADDRESS_CHECK_MILLISECONDS):
+        for source, events in ready:
+            if source is multiplexer.link:
+                number, data = multiplexer.link.recv_multipart()
+                multiplexer.on_link_data((number,), data)
+            elif source == listener.fileno():
+                _accept(multiplexer, listener, next(numbers))
+            else:
+                multiplexer.on_connection_ready(source, events)
+
+
+def _accept(multiplexer: _Multiplexer, listener: socket.socket, number: int) -> None:
+    """Take a new connection and announce it to the gateway, unless it is another user's."""
+    connection, _ = listener.accept()
+    _, uid = peer_of(connection)
+    if uid != os.geteuid():
+        connection.close()
+        return
+    key = (b"%d" % number,)
+    multiplexer.add(key, connection)
+    multiplexer.link.send_multipart(key)

@@ -1,69 +1,88 @@
-"""The desk's end of a stand-in's line."""
+"""One call of a Slurm command, as the server sees it. See shim/messages.py for the protocol."""
 
 import asyncio
 import marshal
 import os
-import pwd
 import sys
-from contextlib import suppress
-from functools import cache
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from covey.model.slurm_job import PRESENT, RunningJob
+from covey.model.running_slurm_job import JOB_VARIABLE, RunningJob
 from covey.slurm_compat.errors import SlurmError
 
+Message = tuple[Any, ...]
 
-@cache
-def user_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())
+_HEADER_BYTES = 4
 
 
-async def read_message(reader: asyncio.StreamReader) -> Any:
-    return marshal.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4), "little")))
+async def read_message(reader: asyncio.StreamReader) -> Message:
+    size = int.from_bytes(await reader.readexactly(_HEADER_BYTES), "little")
+    message: Message = marshal.loads(await reader.readexactly(size))
+    return message
+
+
+def encode_env(env: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+
+
+def decode_env(env: Mapping[bytes, bytes]) -> dict[str, str]:
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
 
 
 class Request:
-    def __init__(self, request: tuple[Any, ...], writer: asyncio.StreamWriter) -> None:
-        self.name: str = request[0]
-        self.words = [os.fsdecode(word) for word in request[1]]
-        self.env = {os.fsdecode(name): os.fsdecode(value) for name, value in request[2].items()}
-        self.cwd = os.fsdecode(request[3])
-        self.host: str = request[4]
-        self.umask: int = request[5]
-        self.inbox: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
+    """What a shim was called with, and the server's end of the connection to it."""
+
+    def __init__(self, first_message: Message, writer: asyncio.StreamWriter) -> None:
+        command, argv, env, cwd, host, umask = first_message
+        self.command: str = command
+        self.argv = [os.fsdecode(argument) for argument in argv]  # without the command's name
+        self.env = decode_env(env)
+        self.cwd = os.fsdecode(cwd)  # empty if the directory has been removed
+        self.host: str = host
+        self.umask: int = umask
         self._writer = writer
+        self._inbox: asyncio.Queue[Message] = asyncio.Queue()
 
     @property
-    def presence(self) -> RunningJob | None:
-        """Of the job that the caller is in."""
-        with suppress(KeyError, ValueError, msgspec.DecodeError):
-            return msgspec.json.decode(self.env[PRESENT], type=RunningJob)
-        return None
+    def calling_job(self) -> RunningJob | None:
+        """The job in which the command was called, if any."""
+        try:
+            return msgspec.json.decode(self.env[JOB_VARIABLE], type=RunningJob)
+        except (KeyError, ValueError, msgspec.DecodeError):
+            return None
+
+    def on_message(self, message: Message) -> None:
+        """Keep a message from the shim for `receive`."""
+        self._inbox.put_nowait(message)
+
+    async def receive(self) -> Message:
+        """Wait for the shim's next message. If the shim goes away, the server cancels the command instead."""
+        return await self._inbox.get()
 
     def send(self, *message: Any) -> None:
+        """Send the shim a message, unless it has gone."""
         if not self._writer.is_closing():
             data = marshal.dumps(message)
-            self._writer.write(len(data).to_bytes(4, "little") + data)
+            self._writer.write(len(data).to_bytes(_HEADER_BYTES, "little") + data)
 
     def print(self, *lines: str, fd: int = 1) -> None:
+        """Write lines to the caller's output, or to another of its descriptors."""
         self.send("write", fd, os.fsencode("".join(f"{line}\n" for line in lines)))
 
-    def say(self, text: str) -> None:
-        self.print(f"{self.name}: {text}", fd=2)
+    def report(self, text: str) -> None:
+        """Write a line to the caller's errors, after the command's name."""
+        self.print(f"{self.command}: {text}", fd=2)
 
-    def hand_over(self, module: str, *details: Any) -> None:
-        """The stand-in goes on in that module's `main`."""
-        self.send(module, sys.path, *details)
+    def continue_in(self, module: str, *arguments: Any) -> None:
+        """Have the shim load this module of shim/, and call its `main` with these arguments."""
+        self.send("call", sys.path, f"covey.slurm_compat.shim.{module}", *arguments)
 
-    async def read(self, path: str | None, most: int) -> bytes:
-        """A file as the caller sees it, or with None its input."""
-        self.send("read", path if path is None else os.fsencode(path), most)
-        [data] = await self.inbox.get()
+    async def read_file(self, path: str | None, limit: int) -> bytes:
+        """Return up to `limit` bytes of a file as the caller sees it, or of its input if `path` is None."""
+        self.send("read", None if path is None else os.fsencode(path), limit)
+        [data] = await self.receive()
         if isinstance(data, str):
             raise SlurmError(f"Unable to open file {path}: {data}")
         return bytes(data)

@@ -1,17 +1,18 @@
+"""Answers salloc: gets an allocation, and has the shim run a command in it or leaves it as a reservation."""
+
 import os
 import signal
-from typing import TYPE_CHECKING
 
 from covey.executors.command.slurm_script import id_variables, job_variables
-from covey.slurm_compat.parsing.hetjobs import join_parts, read_parts
-from covey.slurm_compat.parsing.options import SALLOC, Options, variables_for
-from covey.slurm_compat.request import Request
-from covey.slurm_compat.steps.allocations import allocate, release
+from covey.slurm_compat.parsing.grammar import Options, option_variables
+from covey.slurm_compat.parsing.hetjobs import propagate_options, read_components
+from covey.slurm_compat.parsing.options import SALLOC
+from covey.slurm_compat.request import Request, encode_env
+from covey.slurm_compat.request_allocation import relinquish_allocation, request_allocation
+from covey.slurm_compat.services import Services
+from covey.slurm_compat.steps.job_allocation import JobAllocation
 
-if TYPE_CHECKING:
-    from covey.slurm_compat.server import Server
-
-_VARIABLES = variables_for(
+_VARIABLES = option_variables(
     "SALLOC_",
     "account partition qos constraint exclusive gres gpus gpus-per-node gpus-per-task cpus-per-gpu mem-per-cpu "
     "mem-per-gpu overcommit signal immediate",
@@ -20,30 +21,55 @@ _VARIABLES = variables_for(
 )
 
 
-async def perform(desk: "Server", call: Request) -> int:
-    given, words = read_parts(SALLOC, call.words, call.env)
-    parts: list[Options] = []
-    for options in given:
-        parts.append(SALLOC.read_variables(call.env, _VARIABLES))
-        parts[-1].overlay(options)
-    join_parts(parts)
-    desk.note([option for part in parts for option in SALLOC.noted(part)])
-    lasting, say = "no-shell" in parts[0], (lambda _: None) if "quiet" in parts[0] else call.say
-    hall = await allocate(
-        desk, call, parts, *(("reservation", "no-shell") if lasting else ("allocation", "interactive"))
-    )
-    say(f"Granted job allocation {hall.id}")
-    if lasting:
+async def perform(request: Request, services: Services) -> int:
+    components, argv = _read_arguments(request)
+    services.front_end.note_without_effect(SALLOC.without_effect(*components))
+    options = components[0]
+
+    def report(text: str) -> None:
+        if "quiet" not in options:
+            request.report(text)
+
+    if "no-shell" in options:
+        allocation = await request_allocation(request, services, components, "reservation", "no-shell")
+        report(f"Granted job allocation {allocation.job_id}")
         return 0
+
+    allocation = await request_allocation(request, services, components, "allocation", "interactive")
+    report(f"Granted job allocation {allocation.job_id}")
     try:
-        env = {os.fsencode(name): os.fsencode(value) for name, value in call.env.items()}
-        env |= job_variables(hall.job, hall.seats) | id_variables(hall.job, hall.id)
-        call.hand_over("srun", "command", list(map(os.fsencode, words or [call.env.get("SHELL", "/bin/sh")])), env)
-        while (message := await call.inbox.get())[0] != "ended":
-            if message[1] in (signal.SIGTERM, signal.SIGHUP):
-                call.send("signal", message[1])
-        say(f"Job allocation {hall.id} has been revoked." if hall.closed else f"Relinquishing job allocation {hall.id}")
-        await release(desk, hall, message[1])
-        return int(message[1])
+        status = await _run_command(request, allocation, argv or [request.env.get("SHELL", "/bin/sh")])
+        if allocation.is_closed:
+            report(f"Job allocation {allocation.job_id} has been revoked.")
+        else:
+            report(f"Relinquishing job allocation {allocation.job_id}")
+        await relinquish_allocation(services, allocation, status)
+        return status
     finally:
-        hall.close(1)
+        allocation.close(1)
+
+
+def _read_arguments(request: Request) -> tuple[list[Options], list[str]]:
+    """Return the options of each component, from the variables and the command line, and the command to run."""
+    command_line, argv = read_components(SALLOC, request.argv, request.env)
+    components = []
+    for given in command_line:
+        options = SALLOC.read_variables(request.env, _VARIABLES)
+        options.overlay(given)
+        components.append(options)
+    propagate_options(components)
+    return components, argv
+
+
+async def _run_command(request: Request, allocation: JobAllocation, argv: list[str]) -> int:
+    """Have the shim run a command with the job's variables, and return the command's exit status."""
+    env = encode_env(request.env)
+    env |= job_variables(allocation.job, allocation.nodes)
+    env |= id_variables(allocation.job, allocation.job_id)
+    request.continue_in("srun", "command", [os.fsencode(argument) for argument in argv], env)
+    while True:
+        match await request.receive():
+            case ("ended", status, _):
+                return int(status)
+            case ("signal", signal.SIGTERM | signal.SIGHUP as number):
+                request.send("signal", number)

@@ -1,142 +1,223 @@
-import time
-from typing import TYPE_CHECKING
+"""Answers scontrol: shows, updates, holds, releases and requeues jobs, and converts host lists."""
 
-from covey.model.client_messages import Update
-from covey.model.commands import words_of
+import time
+
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Span, WhenUpdate
 from covey.model.tree_messages import INTERRUPT
 from covey.sites.hosts import compress, expand
 from covey.slurm_compat.errors import SlurmError
-from covey.slurm_compat.jobs.fields import JobFields, each_part
-from covey.slurm_compat.jobs.submit import read_dependency
+from covey.slurm_compat.jobs.dependencies import read_dependency
+from covey.slurm_compat.jobs.fields import JobFields
+from covey.slurm_compat.jobs.rows import split_hetjobs
+from covey.slurm_compat.jobs.table import JobTable
 from covey.slurm_compat.parsing import values
-from covey.slurm_compat.parsing.options import Grammar, Options, typed
+from covey.slurm_compat.parsing.grammar import Grammar, Options, from_command_line
 from covey.slurm_compat.request import Request
+from covey.slurm_compat.services import Services
 
-if TYPE_CHECKING:
-    from covey.slurm_compat.server import Server
+_GRAMMAR = Grammar(
+    honoured="o,oneliner Q,quiet h,help",
+    noted="a,all d,details v,verbose M,cluster,clusters= local hide",
+    refused="json yaml",
+)
 
-_GRAMMAR = Grammar("o,oneliner Q,quiet h,help", "a,all d,details v,verbose M,cluster,clusters= local hide", "json yaml")
-_JOB = """\
-JobId={f.id}{f.kinship} JobName={f.name}
-UserId={f.user}({f.uid}) Priority={f.priority} Nice={f.nice} Account={f.account} QOS={f.qos}
-JobState={f.state} Reason={f.reason} Dependency={f.dependency}
-Requeue=1 Restarts={f.restarts} BatchFlag={f.is_batch} Reboot=0 ExitCode={f.exit_code}
-RunTime={f.elapsed} TimeLimit={f.padded_limit} TimeMin=N/A
-SubmitTime={f.submitted} EligibleTime={f.eligible}
-StartTime={f.known_start} EndTime={f.known_end} Deadline={f.deadline}
-Partition={f.partition}
-NodeList={f.node_list}
-BatchHost={f.host}
-NumNodes={f.node_count} NumCPUs={f.cpus} NumTasks={f.tasks} CPUs/Task={f.cpus_per_task}
-MinMemoryNode={f.memory}
-Command={f.command}
-WorkDir={f.cwd}
-Comment={f.comment}
-StdErr={f.errors}
-StdIn={f.input}
-StdOut={f.output}"""
-_KEYS = {"dependency": "dependency", "starttime": "begin", "eligibletime": "begin", "deadline": "deadline"}
-_KEYS |= {"jobname": "name", "name": "name", "comment": "comment"}
-_NOTED = ("partition", "account", "qos", "mailtype", "mailuser", "features", "reservationname", "wckey")
+# `job` is a JobFields.
+_JOB_RECORD = """\
+JobId={job.id}{job.array_or_hetjob_ids} JobName={job.name}
+UserId={job.user}({job.uid}) Priority={job.priority} Nice={job.nice} Account={job.account} QOS={job.qos}
+JobState={job.state} Reason={job.reason} Dependency={job.dependency}
+Requeue=1 Restarts={job.restarts} BatchFlag={job.batch_flag} Reboot=0 ExitCode={job.exit_code}
+RunTime={job.elapsed_padded} TimeLimit={job.time_limit_padded} TimeMin=N/A
+SubmitTime={job.submit_time} EligibleTime={job.eligible_time}
+StartTime={job.start_time_or_unknown} EndTime={job.end_time_or_unknown} Deadline={job.deadline}
+Partition={job.partition}
+NodeList={job.node_list_or_null}
+BatchHost={job.batch_host}
+NumNodes={job.node_count} NumCPUs={job.cpus} NumTasks={job.tasks} CPUs/Task={job.cpus_per_task}
+MinMemoryNode={job.memory}
+Command={job.command}
+WorkDir={job.work_dir}
+Comment={job.comment}
+StdErr={job.stderr}
+StdIn={job.stdin}
+StdOut={job.stdout}"""
+
+# These are the keys of `scontrol update`, each with what it changes. A key may be abbreviated.
+_UPDATE_KEYS = {
+    "dependency": "dependency",
+    "starttime": "begin",
+    "eligibletime": "begin",
+    "deadline": "deadline",
+    "jobname": "name",
+    "name": "name",
+    "comment": "comment",
+}
+_KEYS_WITHOUT_EFFECT = ("partition", "account", "qos", "mailtype", "mailuser", "features", "reservationname", "wckey")
+_MIN_KEY_LENGTH = 3
 
 
-async def perform(desk: "Server", call: Request) -> int:
-    options, rest = _GRAMMAR.read(typed(call.words), call.env, mixed=True)
-    verb, *words = [word for word, _ in rest] or [""]
-    desk.ledger.refresh()
+async def perform(request: Request, services: Services) -> int:
+    options, others = _GRAMMAR.read(from_command_line(request.argv), request.env, intermixed=True)
+    verb = others[0].text if others else ""
+    arguments = [argument.text for argument in others[1:]]
+    services.jobs.refresh()
     match verb.lower():
-        case "show" if words:
-            what, _, value = words[0].partition("=")
-            _show(desk, call, what.lower(), [value] if value else words[1:], "oneliner" in options)
+        case "show" if arguments:
+            _show(request, services, arguments, one_line="oneliner" in options)
         case "update":
-            await _update(desk, words)
-        case "hold" | "uhold" | "release":
-            spans = _live_jobs(desk, words)
-            if waiting := [span for row in desk.ledger.rows(spans) if row.state == "PENDING" for span in row.spans]:
-                await desk.ask(lambda serial: Update(serial, waiting, WhenUpdate(held=verb.lower() != "release")))
+            await _update(services, arguments)
+        case "hold" | "uhold":
+            await _set_held(services, arguments, held=True)
+        case "release":
+            await _set_held(services, arguments, held=False)
         case "requeue":
-            rows = list(desk.ledger.rows(_jobs(desk, words)))
-            if not rows or any(row.entry.job.kind != "batch" for row in rows):
-                raise SlurmError("covey can requeue only a batch job that has not ended")
-            await desk.signal([row.id for row in rows if row.state == "RUNNING"], INTERRUPT)
-        case "write" if len(words) in (2, 3) and words[0] == "batch_script":
-            entry = desk.ledger.entry(_jobs(desk, words[1:2])[0][0])
-            if not entry or entry.job.kind != "batch" or words[2:] != ["-"]:
-                raise SlurmError("covey writes only the script of a batch job, and only to -")
-            with open(words_of(entry.block.template.work, [])[0], "rb") as file:  # type: ignore[arg-type]
-                call.send("write", 1, file.read())
+            await _requeue(services, arguments)
+        case "write" if len(arguments) in (2, 3) and arguments[0] == "batch_script":
+            _write_batch_script(request, services.jobs, *arguments[1:])
         case "ping":
-            call.print(f"Slurmctld(primary) at {desk.ledger.chronicle.nodes['root'].host} is UP")
+            request.print(f"Slurmctld(primary) at {services.jobs.root_host} is UP")
         case _:
-            raise SlurmError(
-                f'covey does not support "scontrol {verb}"; it has show, update, write, hold, release and requeue'
-            )
+            supported = "show, update, write, hold, release and requeue"
+            raise SlurmError(f'covey does not support "scontrol {verb}"; it has {supported}')
     return 0
 
 
-def _jobs(desk: "Server", words: list[str]) -> list[Span]:
-    found = [desk.ledger.select(item) for word in words for item in values.split_list(word.rpartition("=")[2])]
-    if not found or not all(found):
+def _select_jobs(jobs: JobTable, arguments: list[str]) -> list[Span]:
+    """Return the jobs that arguments such as `7,8` or `jobid=7` name. Each must be known."""
+    specs = [spec for argument in arguments for spec in values.split_list(argument.rpartition("=")[2])]
+    selections = [jobs.select(spec) for spec in specs]
+    if not selections or not all(selections):
         raise SlurmError("Invalid job id specified")
-    return merge_spans(span for spans in found for span in spans)
+    return merge_spans(span for spans in selections for span in spans)
 
 
-def _live_jobs(desk: "Server", words: list[str]) -> list[Span]:
-    if not desk.ledger.unended(spans := _jobs(desk, words)):
-        raise SlurmError(f"Job has already finished for job {words[0]}")
+def _select_jobs_to_change(jobs: JobTable, arguments: list[str]) -> list[Span]:
+    """Return the jobs that the arguments name, of which at least one must not have ended."""
+    spans = _select_jobs(jobs, arguments)
+    if not jobs.unended(spans):
+        raise SlurmError(f"Job has already finished for job {arguments[0]}")
     return spans
 
 
-def _show(desk: "Server", call: Request, what: str, words: list[str], one_line: bool) -> None:
-    if what in ("hostname", "hostnames"):
-        if not (text := words[0] if words else call.env.get("SLURM_JOB_NODELIST", "")):
-            raise SlurmError("host list is empty")
-        call.print(*expand(text))
-    elif what in ("hostlist", "hostlistsorted") and words:
-        names = expand(words[0])
-        call.print(compress(sorted(names, key=lambda name: (len(name), name)) if what != "hostlist" else names))
-    elif what in ("job", "jobs", "jobid"):
-        rows = sorted(desk.ledger.rows(_jobs(desk, words) if words else None, ended=True), key=lambda row: row.id)
-        desk.stalls.polled(call, rows)
-        gap, end = (" ", "") if one_line else ("\n   ", "\n")
-        records = [_JOB.replace("\n", gap).format(f=JobFields(desk.ledger, row)) + end for row in each_part(rows)]
-        call.print(*records or ["No jobs in the system"])
-    else:
-        raise SlurmError(f'covey does not support "scontrol show {what}"; it shows job, hostnames and hostlist')
+async def _set_held(services: Services, arguments: list[str], held: bool) -> None:
+    rows = services.jobs.rows(_select_jobs_to_change(services.jobs, arguments))
+    if pending := [span for row in rows if row.state == "PENDING" for span in row.spans]:
+        await services.root.update(pending, WhenUpdate(held=held))
 
 
-async def _update(desk: "Server", words: list[str]) -> None:
-    if len(words) > 1 and words[0].lower() in ("job", "jobid"):
-        words = [f"job={words[1]}", *words[2:]]
-    options, ids = Options(), []
-    for key, equals, value in (word.partition("=") for word in words):
-        names = [name for name in (*_KEYS, *_NOTED) if len(key) > 2 and name.startswith(key.lower())]
+async def _requeue(services: Services, arguments: list[str]) -> None:
+    rows = list(services.jobs.rows(_select_jobs(services.jobs, arguments)))
+    if not rows or not all(row.is_batch for row in rows):
+        raise SlurmError("covey can requeue only a batch job that has not ended")
+    await services.root.signal([row.id for row in rows if row.state == "RUNNING"], INTERRUPT)
+
+
+def _write_batch_script(request: Request, jobs: JobTable, job_spec: str, destination: str = "") -> None:
+    job_id, _ = _select_jobs(jobs, [job_spec])[0]
+    submission = jobs.submission_of(job_id)
+    if not submission or submission.job.kind != "batch" or destination != "-":
+        raise SlurmError("covey writes only the script of a batch job, and only to -")
+    with open(submission.script_path, "rb") as file:
+        request.send("write", 1, file.read())
+
+
+# scontrol show
+
+
+def _show(request: Request, services: Services, arguments: list[str], one_line: bool) -> None:
+    """Show what `ENTITY [VALUE ...]` or `ENTITY=VALUE` names."""
+    entity, _, attached = arguments[0].partition("=")
+    operands = [attached] if attached else arguments[1:]
+    match entity.lower():
+        case "hostname" | "hostnames":
+            host_list = operands[0] if operands else request.env.get("SLURM_JOB_NODELIST", "")
+            if not host_list:
+                raise SlurmError("host list is empty")
+            request.print(*expand(host_list))
+        case "hostlist" if operands:
+            request.print(compress(expand(operands[0])))
+        case "hostlistsorted" if operands:
+            request.print(compress(sorted(expand(operands[0]), key=lambda name: (len(name), name))))
+        case "job" | "jobs" | "jobid":
+            _show_jobs(request, services, operands, one_line)
+        case other:
+            raise SlurmError(f'covey does not support "scontrol show {other}"; it shows job, hostnames and hostlist')
+
+
+def _show_jobs(request: Request, services: Services, arguments: list[str], one_line: bool) -> None:
+    jobs = services.jobs
+    spans = _select_jobs(jobs, arguments) if arguments else None
+    rows = sorted(jobs.rows(spans, with_ended=True), key=lambda row: row.id)
+    services.deadlocks.on_polled(request, rows)
+    if not rows:
+        request.print("No jobs in the system")
+        return
+    layout = _JOB_RECORD.replace("\n", " ") if one_line else _JOB_RECORD.replace("\n", "\n   ") + "\n"
+    request.print(*(layout.format(job=JobFields(jobs, row)) for row in split_hetjobs(rows)))
+
+
+# scontrol update
+
+
+async def _update(services: Services, arguments: list[str]) -> None:
+    job_specs, changes = _read_update(services, arguments)
+    spans = _select_jobs_to_change(services.jobs, job_specs)
+    now = time.time()
+    begin = _read_time(changes, "begin", now)
+    deadline = _read_time(changes, "deadline", now)
+    if labels := {name: changes[name] for name in ("name", "comment") if name in changes}:
+        _relabel(services.jobs, spans, labels)
+    if not changes.has_any("dependency", "begin", "deadline"):
+        return
+    for span in spans:
+        clauses = None
+        if "dependency" in changes:
+            submission = services.jobs.submission_of(span[0])
+            clauses = read_dependency(changes, services.jobs, submission.indices_in(span) if submission else ())
+        await services.root.update([span], WhenUpdate(clauses, begin, deadline))
+
+
+def _read_update(services: Services, arguments: list[str]) -> tuple[list[str], Options]:
+    """Return the jobs that `KEY=VALUE` arguments name, and the changes that they ask for."""
+    if len(arguments) > 1 and arguments[0].lower() in ("job", "jobid"):
+        arguments = [f"job={arguments[1]}", *arguments[2:]]
+    job_specs = []
+    changes = Options()
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        full_key = _complete_key(key.lower())
         if equals and key.lower() in ("job", "jobid"):
-            ids.append(value)
-        elif not equals or not names:
-            others = "Dependency, StartTime, Deadline, Comment and JobName"
-            raise SlurmError(f"covey does not support updating {key}; it updates {others}")
-        elif names[0] in _KEYS:
-            options.put(_KEYS[names[0]], value, "")
+            job_specs.append(value)
+        elif not equals or not full_key:
+            supported = "Dependency, StartTime, Deadline, Comment and JobName"
+            raise SlurmError(f"covey does not support updating {key}; it updates {supported}")
+        elif full_key in _UPDATE_KEYS:
+            changes.put(_UPDATE_KEYS[full_key], value)
         else:
-            desk.note(names[:1])
-    spans, now, times = _live_jobs(desk, ids), time.time(), {}
-    for name in options.keys() & {"begin", "deadline"}:
-        try:
-            times[name] = values.parse_moment(options[name], now)
-        except ValueError as error:
-            raise SlurmError(f'Invalid time specification "{options[name]}": {error}') from None
-    if labels := {name: options.pop(name) for name in options.keys() & {"name", "comment"}}:
-        rows = list(desk.ledger.rows(spans))
-        if "name" in labels and any(row.state == "PENDING" for row in rows):  # Its files and variables would follow.
-            raise SlurmError("covey does not support updating the JobName of a job that has not started")
-        for row in rows:
-            desk.ledger.labels.setdefault(row.id, {}).update(labels)
-    for span in spans if options else ():
-        entry = desk.ledger.entry(span[0])
-        indices = entry.indices[span[0] - entry.first : span[1] - entry.first] if entry else ()
-        clauses = read_dependency(options, desk.ledger, indices) if "dependency" in options else None
-        change = WhenUpdate(clauses, times.get("begin"), times.get("deadline"))
-        await desk.ask(lambda serial: Update(serial, [span], change))  # noqa: B023
+            services.front_end.note_without_effect([full_key])
+    return job_specs, changes
+
+
+def _complete_key(prefix: str) -> str | None:
+    if len(prefix) < _MIN_KEY_LENGTH:
+        return None
+    return next((key for key in (*_UPDATE_KEYS, *_KEYS_WITHOUT_EFFECT) if key.startswith(prefix)), None)
+
+
+def _read_time(changes: Options, name: str, now: float) -> float | None:
+    if name not in changes:
+        return None
+    try:
+        return values.parse_timestamp(changes[name], now)
+    except ValueError as error:
+        raise SlurmError(f'Invalid time specification "{changes[name]}": {error}') from None
+
+
+def _relabel(jobs: JobTable, spans: list[Span], labels: dict[str, str]) -> None:
+    rows = list(jobs.rows(spans))
+    # Under Slurm, the file names and variables of a pending job would follow its new name. Here they could not.
+    if "name" in labels and any(row.state == "PENDING" for row in rows):
+        raise SlurmError("covey does not support updating the JobName of a job that has not started")
+    for row in rows:
+        jobs.relabel(row.id, labels)

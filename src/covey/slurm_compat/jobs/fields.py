@@ -1,20 +1,19 @@
-"""What squeue, scontrol and sacct say of a job, and the filters that they share with scancel."""
+"""The fields that squeue, scontrol and sacct can print for a job, each in the form that Slurm gives it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
-from itertools import groupby
 
 from covey.executors.command.slurm_script import JobNode, file_name, name_fields
-from covey.model.task_spec import GPU, Condition, Needs
-from covey.sites.hosts import compress, expand
-from covey.slurm_compat.errors import SlurmError
-from covey.slurm_compat.jobs.table import JobTable, Row
-from covey.slurm_compat.parsing.options import Options
-from covey.slurm_compat.parsing.values import show_clock, show_memory, show_moment, split_list
-from covey.slurm_compat.request import user_name
+from covey.model.id_ranges import merge_spans
+from covey.model.task_spec import GPU, Condition
+from covey.sites.hosts import compress
+from covey.slurm_compat.jobs.rows import JobRow
+from covey.slurm_compat.jobs.table import JobTable
+from covey.slurm_compat.jobs.user import user_name
+from covey.slurm_compat.parsing.values import show_duration, show_megabytes, show_timestamp
 
-STATES = {
+STATE_CODES = {
     "CANCELLED": "CA",
     "COMPLETED": "CD",
     "COMPLETING": "CG",
@@ -34,257 +33,320 @@ STATES = {
     "BOOT_FAIL": "BF",
     "SPECIAL_EXIT": "SE",
 }
-FILTERS = frozenset({"name", "user", "me", "state", "states", "partition", "account", "qos", "nodelist"})
+"""Slurm's job states and their short forms, in the order in which squeue sorts them."""
+
 _NULL = "(null)"
-
-
-def chosen(ledger: JobTable, rows: Iterable[Row], options: Options) -> Iterator[Row]:
-    wanted = {
-        name: set(split_list(options[name])) for name in ("name", "partition", "account", "qos") if name in options
-    }
-    states = set(split_list(options.get("states", options.get("state", "all")).upper()))
-    if unknown := sorted(states - {"ALL", *STATES, *STATES.values()}):
-        raise SlurmError(f"Invalid job state specified: {unknown[0]}")
-    if "user" in options and not {user_name(), str(os.getuid())} & set(split_list(options["user"])):
-        return
-    nodes = set(expand(options.get("nodelist", "")))
-    for row in rows:
-        facts = JobFields(ledger, row)
-        alike = all(getattr(facts, name) in names for name, names in wanted.items())
-        if (
-            alike
-            and states & {"ALL", row.state, facts.code}
-            and (not nodes or nodes & {seat.name for seat in facts.seats})
-        ):
-            yield row
-
-
-def each_element(rows: Iterable[Row]) -> Iterator[Row]:
-    return (row._replace(spans=[(id, id + 1)], alone=True) for row in rows for span in row.spans for id in range(*span))
-
-
-def each_part(rows: Iterable[Row]) -> Iterator[Row]:
-    return (row._replace(part=number) for row in rows for number in range(len(row.entry.job.parts)))
+_TOP_PRIORITY = 1 << 31
+_MAX_LISTED_INDICES = 32  # More evenly spaced indices than this are written as FIRST-LAST:STEP.
 
 
 class JobFields:
-    """Each is worked out when it is asked for, since a listing may have very many rows."""
+    """The fields of one row. The commands' tables of columns name these attributes.
 
-    null, blank = _NULL, ""
+    Most are worked out only when they are asked for, since a listing may have very many rows.
+    """
 
-    def __init__(self, ledger: JobTable, row: Row) -> None:
-        self._ledger, self.row, self._job = ledger, row, row.entry.job
-        self._part = self._job.parts[row.part]
-        self.id, self.array_id, self.state, self.code = row.id, row.entry.first, row.state, STATES[row.state]
-        self.reason, self.restarts = row.reason, row.attempt - 1
-        labels = ledger.labels.get(row.id, {})
-        variables = dict(self._part.variables)
-        self.name = labels.get("name", os.fsdecode(variables.get(b"SLURM_JOB_NAME", self._job.name)))
-        self.comment = labels.get("comment", os.fsdecode(self._job.comment)) or _NULL
-        self.user, self.uid, self.is_batch = user_name(), os.getuid(), int(self._job.kind == "batch")
-        self.cpus_per_task, self.nice = self._part.cpus_per_task, -int(row.template.priority)
-        self.priority = 0 if row.when.held else max(1, (1 << 31) - row.id - self.nice)
-        self.partition, self.account, self.qos = (
-            os.fsdecode(variables.get(b"SLURM_JOB_" + name, _NULL.encode()))
-            for name in (b"PARTITION", b"ACCOUNT", b"QOS")
-        )
+    # These two fill the columns for which covey has no value.
+    null = _NULL
+    blank = ""
 
-    # Who it is.
+    def __init__(self, jobs: JobTable, row: JobRow) -> None:
+        self._jobs = jobs
+        self._job = row.submission.job
+        self._component = self._job.parts[row.component]
+        self._variables = dict(self._component.variables)
+        self.row = row
+        self.id = row.id
+        self.array_id = row.submission.first
+        self.state = row.state
+        self.state_code = STATE_CODES[row.state]
+        self.reason = row.reason
+        self.restarts = row.attempt - 1
+        self.batch_flag = int(row.is_batch)
+        self.cpus_per_task = self._component.cpus_per_task
+        self.nice = -int(row.template.priority)
+        self.user = user_name()
+        self.uid = os.getuid()
 
-    @property
-    def index(self) -> str:
-        row, array = self.row, self._job.array
-        if not array:
-            return "N/A"
-        runs = [row.entry.indices[first - self.array_id : end - self.array_id] for first, end in row.spans]
-        if row.state != "PENDING" or row.alone:
-            return str(runs[0][0])
-        if len(runs) == 1 and isinstance(run := runs[0], range) and (run.step == 1 or len(run) > 32):
-            text = _span(run[0], run[-1]) + (f":{run.step}" if run.step > 1 else "")
-        else:
-            indices = enumerate(sorted(index for run in runs for index in run))
-            groups = ([index for _, index in group] for _, group in groupby(indices, lambda pair: pair[1] - pair[0]))
-            text = ",".join(_span(group[0], group[-1]) for group in groups)
-        return text + (f"%{array.throttle}" if array.throttle else "")
+    # Which job it is.
 
     @property
     def label(self) -> str:
-        if not self._job.array:
-            return f"{self.id}+{self.row.part}" if len(self._job.parts) > 1 else str(self.id)
-        several = self.state == "PENDING" and not self.row.alone
-        return f"{self.array_id}_[{self.index}]" if several else f"{self.array_id}_{self.index}"
+        """Its id as squeue prints it: `7`, `7+1`, `7_3` or `7_[4-9]`."""
+        if self._stands_for_pending_elements:
+            return f"{self.array_id}_[{self.array_index}]"
+        if self._job.array:
+            return f"{self.array_id}_{self.array_index}"
+        if len(self._job.parts) > 1:
+            return f"{self.id}+{self.row.component}"
+        return str(self.id)
 
     @property
-    def kinship(self) -> str:
+    def _stands_for_pending_elements(self) -> bool:
+        return bool(self._job.array) and self.state == "PENDING" and not self.row.is_single_element
+
+    @property
+    def array_index(self) -> str:
+        """Its index in its array. A row of pending elements has all their indices, and the array's throttle."""
+        array = self._job.array
+        if not array:
+            return "N/A"
+        runs = [self.row.submission.indices_in(span) for span in self.row.spans]
+        if not self._stands_for_pending_elements:
+            return str(runs[0][0])
+        only_run = runs[0] if len(runs) == 1 else None
+        if isinstance(only_run, range) and only_run.step == 1:
+            text = _show_range(only_run[0], only_run[-1])
+        elif isinstance(only_run, range) and len(only_run) > _MAX_LISTED_INDICES:
+            text = f"{only_run[0]}-{only_run[-1]}:{only_run.step}"
+        else:
+            text = _show_indices(index for run in runs for index in run)
+        return f"{text}%{array.throttle}" if array.throttle else text
+
+    @property
+    def array_or_hetjob_ids(self) -> str:
+        """What scontrol prints after the JobId of an array's element or a hetjob's component."""
         if self._job.array:
-            return f" ArrayJobId={self.array_id} ArrayTaskId={self.index}"
-        return f" HetJobId={self.id} HetJobOffset={self.row.part}" if len(self._job.parts) > 1 else ""
+            return f" ArrayJobId={self.array_id} ArrayTaskId={self.array_index}"
+        if len(self._job.parts) > 1:
+            return f" HetJobId={self.id} HetJobOffset={self.row.component}"
+        return ""
+
+    @property
+    def name(self) -> str:
+        submitted = os.fsdecode(self._variables.get(b"SLURM_JOB_NAME", self._job.name))
+        return self._jobs.labels_of(self.id).get("name", submitted)
+
+    @property
+    def comment(self) -> str:
+        return self._jobs.labels_of(self.id).get("comment", os.fsdecode(self._job.comment)) or _NULL
 
     @property
     def command(self) -> str:
         return os.fsdecode(self._job.command) or _NULL
 
-    # What it has.
-
-    @cached_property
-    def seats(self) -> list[JobNode]:
-        return self._ledger.seats(self.row)
+    @property
+    def partition(self) -> str:
+        return self._variable(b"SLURM_JOB_PARTITION")
 
     @property
-    def nodes(self) -> str:
-        return compress(seat.name for seat in self.seats)
+    def account(self) -> str:
+        return self._variable(b"SLURM_JOB_ACCOUNT")
+
+    @property
+    def qos(self) -> str:
+        return self._variable(b"SLURM_JOB_QOS")
+
+    def _variable(self, name: bytes) -> str:
+        return os.fsdecode(self._variables[name]) if name in self._variables else _NULL
+
+    @property
+    def priority(self) -> int:
+        """A number that falls with the id, as it does under Slurm's first-in, first-out order. A held job has 0."""
+        return 0 if self.row.when.held else max(1, _TOP_PRIORITY - self.id - self.nice)
+
+    # What it has, or has asked for.
+
+    @cached_property
+    def nodes(self) -> list[JobNode]:
+        """Its nodes, of which a pending job has none."""
+        components = self._jobs.nodes_of(self.id) if self.state != "PENDING" else []
+        return components[self.row.component] if components else []
 
     @property
     def node_list(self) -> str:
-        return self.nodes or _NULL
+        return compress(node.name for node in self.nodes)
 
     @property
-    def host(self) -> str:
-        return self.seats[0].name if self.seats else "n/a"
+    def node_list_or_null(self) -> str:
+        return self.node_list or _NULL
 
     @property
-    def where(self) -> str:
-        return f"({self.reason})" if self.state in ("PENDING", "FAILED", "TIMEOUT", "DEADLINE") else self.nodes
+    def node_list_or_reason(self) -> str:
+        return f"({self.reason})" if self.state in ("PENDING", "FAILED", "TIMEOUT", "DEADLINE") else self.node_list
+
+    @property
+    def batch_host(self) -> str:
+        return self.nodes[0].name if self.nodes else "n/a"
 
     @property
     def node_count(self) -> int:
-        return len(self.seats) or self._part.nodes or 1
+        return len(self.nodes) or self._component.nodes or 1
 
     @property
     def tasks(self) -> int:
-        return self._part.tasks or self.node_count
+        return self._component.tasks or self.node_count
 
     @property
     def cpus(self) -> int:
-        return sum(seat.member.cores for seat in self.seats) or self.tasks * self.cpus_per_task
+        return sum(node.member.cores for node in self.nodes) or self.tasks * self.cpus_per_task
 
     @property
     def memory(self) -> str:
-        return show_memory(int(dict(self._part.variables).get(b"SLURM_MEM_PER_CPU", self._part.memory)))
+        """Its memory for each CPU, if that is what it has asked for, and otherwise for each node."""
+        return show_megabytes(int(self._variables.get(b"SLURM_MEM_PER_CPU", self._component.memory)))
 
     @property
     def gres(self) -> str:
-        needs: Needs = self.row.template.needs
-        gpus = self._part.shares[0].gpus if self._part.shares else (needs.parts or [needs])[0].gpus // GPU
+        """The GPUs that it needs on its first node."""
+        needs = self.row.template.needs
+        if self._component.shares:
+            gpus = self._component.shares[0].gpus
+        elif needs.parts:
+            gpus = needs.parts[0].gpus // GPU
+        else:
+            gpus = needs.gpus // GPU
         return f"gres:gpu:{gpus}" if gpus else "N/A"
 
     # What it waits for, and how it has ended.
 
     @property
     def dependency(self) -> str:
-        clauses = self.row.when.clauses if self.state == "PENDING" else ()
-        verdicts = [[(each, self._ledger.is_met(each, self.id)) for each in clause] for clause in clauses]
-        unmet = (clause for clause in verdicts if not any(met for _, met in clause))
-        return ",".join("?".join(self._condition(*each) for each in clause) for clause in unmet) or _NULL
+        """The dependencies of a pending job that are not met yet."""
+        if self.state != "PENDING":
+            return _NULL
+        unmet = []
+        for clause in self.row.when.clauses:
+            verdicts = [self._jobs.is_met(condition, self.id) for condition in clause]
+            if not any(verdicts):
+                unmet.append("?".join(map(self._show_condition, clause, verdicts)))
+        return ",".join(unmet) or _NULL
 
-    def _condition(self, condition: Condition, met: bool | None) -> str:
+    def _show_condition(self, condition: Condition, verdict: bool | None) -> str:
         text: str = condition.kind
-        if entry := self._ledger.entry(condition.first):
-            whole = entry.indices and condition.count == len(entry.indices)
-            text += f":{entry.first}_*" if whole else f":{entry.label(condition.first)}"
-        return (
-            text
-            + (f"+{condition.delay / 60:g}" if condition.delay else "")
-            + ("(unfulfilled)" if met is None else "(failed)")
-        )
+        awaited = self._jobs.submission_of(condition.first)
+        if awaited and awaited.indices and condition.count == len(awaited.indices):
+            text += f":{awaited.first}_*"
+        elif awaited:
+            text += f":{awaited.label(condition.first)}"
+        if condition.delay:
+            text += f"+{condition.delay / 60:g}"
+        return text + ("(unfulfilled)" if verdict is None else "(failed)")
 
     @property
     def exit_code(self) -> str:
-        return "{}:{}".format(*self.row.status)
+        return f"{self.row.status.code}:{self.row.status.signal}"
 
     @property
     def wait_status(self) -> int:
-        return self.row.status[0] << 8 | self.row.status[1]
+        """Its exit code and signal in one number, as wait(2) gives them."""
+        return self.row.status.code << 8 | self.row.status.signal
 
-    # Times.
-
-    @property
-    def seconds(self) -> int:
-        return int((self.row.end or self._ledger.chronicle.now) - self.row.start) if self.row.start else 0
+    # Its times. squeue prints durations short and unknown times as N/A; scontrol and sacct pad them, and say Unknown.
 
     @property
-    def used(self) -> str:
-        return show_clock(self.seconds)
+    def elapsed_seconds(self) -> int:
+        if not self.row.start:
+            return 0
+        return int((self.row.end or self._jobs.now) - self.row.start)
 
     @property
     def elapsed(self) -> str:
-        return show_clock(self.seconds, padded=True)
+        return show_duration(self.elapsed_seconds)
 
     @property
-    def limit(self) -> str:
-        return show_clock(limit) if (limit := self.row.template.timeout) else "UNLIMITED"
+    def elapsed_padded(self) -> str:
+        return show_duration(self.elapsed_seconds, padded=True)
 
     @property
-    def padded_limit(self) -> str:
-        return show_clock(limit, padded=True) if (limit := self.row.template.timeout) else "UNLIMITED"
+    def time_limit(self) -> str:
+        limit = self.row.template.timeout
+        return show_duration(limit) if limit else "UNLIMITED"
 
     @property
-    def left(self) -> str:
-        return show_clock(limit - self.seconds) if (limit := self.row.template.timeout) else "UNLIMITED"
+    def time_limit_padded(self) -> str:
+        limit = self.row.template.timeout
+        return show_duration(limit, padded=True) if limit else "UNLIMITED"
 
     @property
-    def submitted(self) -> str:
-        return show_moment(self._ledger.chronicle.submitted_at(self.id), "N/A")
+    def time_left(self) -> str:
+        limit = self.row.template.timeout
+        return show_duration(limit - self.elapsed_seconds) if limit else "UNLIMITED"
 
     @property
-    def eligible(self) -> str:
-        return show_moment(self.row.when.begin, self.submitted)
+    def submit_time(self) -> str:
+        return show_timestamp(self._jobs.submit_time(self.id), "N/A")
+
+    @property
+    def eligible_time(self) -> str:
+        return show_timestamp(self.row.when.begin, self.submit_time)
 
     @property
     def deadline(self) -> str:
-        return show_moment(self.row.when.deadline, "N/A")
+        return show_timestamp(self.row.when.deadline, "N/A")
 
     @property
-    def start(self) -> str:
-        return show_moment(self.row.start or self.row.when.begin, "N/A")
+    def start_time(self) -> str:
+        return show_timestamp(self._expected_start, "N/A")
 
     @property
-    def end(self) -> str:
+    def start_time_or_unknown(self) -> str:
+        return show_timestamp(self._expected_start, "Unknown")
+
+    @property
+    def end_time(self) -> str:
+        return show_timestamp(self._expected_end, "N/A")
+
+    @property
+    def end_time_or_unknown(self) -> str:
+        return show_timestamp(self._expected_end, "Unknown")
+
+    @property
+    def actual_end_time(self) -> str:
+        return show_timestamp(self.row.end, "Unknown")
+
+    @property
+    def _expected_start(self) -> float:
+        return self.row.start or self.row.when.begin
+
+    @property
+    def _expected_end(self) -> float | None:
+        """When it has ended, or else when it will reach its time limit."""
         row = self.row
-        return show_moment(row.end or (row.start and row.template.timeout and row.start + row.template.timeout), "N/A")
+        if not row.end and row.start and row.template.timeout:
+            return row.start + row.template.timeout
+        return row.end
+
+    # Its files.
 
     @property
-    def known_start(self) -> str:
-        return self.start.replace("N/A", "Unknown")
+    def work_dir(self) -> str:
+        return os.fsdecode(self._jobs.work_dir(self.row))
 
     @property
-    def known_end(self) -> str:
-        return self.end.replace("N/A", "Unknown")
+    def stdin(self) -> str:
+        pattern, _, _ = self._job.streams
+        return self._path(pattern)
 
     @property
-    def finish(self) -> str:
-        return show_moment(self.row.end, "Unknown")
-
-    # Files.
+    def stdout(self) -> str:
+        _, pattern, _ = self._job.streams
+        return self._path(pattern)
 
     @property
-    def cwd(self) -> str:
-        contexts = reversed(self._ledger.history.contexts)
-        return next(os.fsdecode(context.cwd) for context in contexts if context.key == self.row.template.context)
+    def stderr(self) -> str:
+        _, _, pattern = self._job.streams
+        return self._path(pattern) if pattern else self.stdout
 
-    def _file(self, pattern: bytes) -> str:
+    def _path(self, pattern: bytes) -> str:
+        """Fill in a file name's pattern. `%N` stays until the job has a node."""
         env = {
             b"SLURM_JOB_ID": b"%d" % self.id,
             b"SLURM_JOB_NAME": self._job.name,
             b"SLURM_JOB_USER": self.user.encode(),
+            b"SLURMD_NODENAME": self.batch_host.encode() if self.nodes else b"%N",
         }
-        env[b"SLURMD_NODENAME"] = self.host.encode() if self.seats else b"%N"
-        indices = self.row.entry.indices
-        fields = name_fields(env, (self.array_id, indices[self.id - self.array_id]) if indices else None)
-        return os.path.join(self.cwd, os.fsdecode(file_name(pattern, fields)))
-
-    @property
-    def input(self) -> str:
-        return self._file(self._job.streams[0])
-
-    @property
-    def output(self) -> str:
-        return self._file(self._job.streams[1])
-
-    @property
-    def errors(self) -> str:
-        return self._file(self._job.streams[2] or self._job.streams[1])
+        indices = self.row.submission.indices
+        array_id_and_index = (self.array_id, indices[self.id - self.array_id]) if indices else None
+        name = file_name(pattern, name_fields(env, array_id_and_index))
+        return os.path.join(self.work_dir, os.fsdecode(name))
 
 
-def _span(first: int, last: int) -> str:
+def _show_range(first: int, last: int) -> str:
     return f"{first}-{last}" if last > first else str(first)
+
+
+def _show_indices(indices: Iterable[int]) -> str:
+    """Return the indices in order, with consecutive ones joined, as in `1-3,7`."""
+    spans = merge_spans((index, index + 1) for index in indices)
+    return ",".join(_show_range(first, end - 1) for first, end in spans)

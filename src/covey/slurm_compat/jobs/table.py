@@ -1,245 +1,284 @@
-"""The run's jobs as the journals have them, in Slurm's terms."""
+"""The job table: the run's jobs and their states in Slurm's terms, as read from the journals.
+
+Nothing here is up to date until `refresh` is called. The table also keeps the few facts that no journal has, such as
+which job has submitted which. Those are lost when the run is resumed.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from signal import SIGTERM
 
 from covey.executors.command.slurm_script import JobNode, seats_of
-from covey.model.commands import values_of
 from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import Began
-from covey.model.slurm_job import RunningJob, SlurmJob, decode_job
-from covey.model.start_conditions import all_met, is_met, partner_of
-from covey.model.task_spec import Block, Condition, Failure, GangMember, Needs, Span, Template, When
+from covey.model.nodes import ROOT
+from covey.model.running_slurm_job import RunningJob
+from covey.model.task_spec import Condition, Failure, GangMember, SlurmScript, Span, Template, When
 from covey.report.timeline import Timeline
 from covey.slurm_compat.errors import SlurmError
-from covey.store.run_directory import RunDir
+from covey.slurm_compat.jobs.pending_reasons import PendingReasons
+from covey.slurm_compat.jobs.rows import ExitStatus, JobRow, JobSubmission, final_state
 
-NEVER = "DependencyNeverSatisfied"
-_STATES = {"cancelled": "CANCELLED", "halted": "CANCELLED", "dependency": "CANCELLED", "lost": "NODE_FAIL"}
-_REASONS = {"FAILED": "NonZeroExitCode", "TIMEOUT": "TimeLimit", "DEADLINE": "DeadLine", "NODE_FAIL": "NodeDown"}
-
-
-class Entry:
-    """One submission: a job, or an array."""
-
-    def __init__(self, block: Block, job: SlurmJob) -> None:
-        self.block, self.job = block, job
-        self.first, self.end = block.first, block.end
-        self.indices: Sequence[int] = ()
-        if array := job.array:
-            listed = [int(values_of(block, at)[0]) for at in range(len(block.args or ()))]
-            self.indices = listed or range(array.least, array.most + 1, array.step)
-
-    def label(self, id: int) -> str:
-        return f"{self.first}_{self.indices[id - self.first]}" if self.indices else str(id)
-
-    def spans_of(self, wanted: range) -> list[Span]:
-        """The tasks that have these indices."""
-        own = self.indices
-        if isinstance(own, range) and own.step == wanted.step == 1:
-            low, high = max(own.start, wanted.start) - own.start, min(own.stop, wanted.stop) - own.start
-            return [(self.first + low, self.first + high)] if low < high else []
-        ids = (id for id, index in enumerate(own, self.first) if index in wanted)
-        return merge_spans((id, id + 1) for id in ids)
-
-
-class Row(NamedTuple):
-    """One job, or elements of an array that wait for the same reason."""
-
-    entry: Entry
-    spans: list[Span]
-    template: Template
-    state: str
-    reason: str = "None"
-    start: float | None = None
-    end: float | None = None
-    status: tuple[int, int] = (0, 0)  # the exit code and the signal
-    attempt: int = 1
-    part: int = 0
-    alone: bool = False  # an element that is listed by itself
-
-    @property
-    def id(self) -> int:
-        return self.spans[0][0]
-
-    @property
-    def when(self) -> When:
-        return self.template.when or When()
+_JOB_SPEC = re.compile(r"(?P<id>[0-9]{1,18})(?:\+[0-9]+|_\*|_(?P<indices>[0-9]+|\[?[0-9,:%-]+\]?))?")
+_REASON_BY_STATE = {
+    "FAILED": "NonZeroExitCode",
+    "TIMEOUT": "TimeLimit",
+    "DEADLINE": "DeadLine",
+    "NODE_FAIL": "NodeDown",
+}
 
 
 class JobTable:
-    def __init__(self, run: RunDir) -> None:
-        self.chronicle = Timeline(run)
-        self.history = self.chronicle.history
-        self.present: dict[int, RunningJob] = {}  # jobs that have called, perhaps before the journal says that they run
-        self.released: set[int] = set()  # reservations, which end as tasks that have succeeded
-        self.labels: dict[int, dict[str, str]] = {}  # names and comments that `scontrol update` has given
-        self._entries: dict[int, Entry | None] = {}
-        self._teams: dict[int, tuple[GangMember, ...]] = {}
-        self._read = 0
+    """Answers the commands' questions about jobs. The run's other tasks, if it has any, are never listed."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._state = timeline.history
+        self._pending_reasons = PendingReasons(timeline)
+        self._submissions: dict[int, JobSubmission] = {}  # by first id
+        self._past_gangs: dict[int, tuple[GangMember, ...]] = {}  # of the attempts that have ended, by job
+        self._attempts_read = 0
+
+        self._callers: dict[int, RunningJob] = {}  # Jobs may call before the journal says that they run.
+        self._parents: dict[int, int] = {}
+        self._labels: dict[int, dict[str, str]] = {}
+        self._released: set[int] = set()
 
     def refresh(self) -> None:
-        self.chronicle.refresh()
-        self._teams |= {each.first: each.team for each in self.chronicle.finished[self._read :] if each.team}
-        self._read = len(self.chronicle.finished)
-        self.present = {id: each for id, each in self.present.items() if each.attempt == self.attempt(id)}
+        """Read what has been added to the journals."""
+        self._timeline.refresh()
+        for attempts in self._timeline.finished[self._attempts_read :]:
+            if attempts.team:
+                self._past_gangs[attempts.first] = attempts.team
+        self._attempts_read = len(self._timeline.finished)
+        self._callers = {job.id: job for job in self._callers.values() if job.attempt == self.current_attempt(job.id)}
 
-    def attempt(self, id: int) -> int:
-        """The one that runs or is to come, or 0 if the task has ended."""
-        blocks = () if self.history.ended.at(id) else self.history.blocks(id, id + 1)
-        return next((block.attempt for block, _ in blocks), 0)
+    # What the journals do not have.
 
-    def entry(self, id: int) -> Entry | None:
-        """None for a task that is no job, too."""
-        if not (found := self.history.submitted.at(id)):
+    def on_call_from(self, job: RunningJob) -> None:
+        """Note that a command was called inside this job, which therefore runs."""
+        self._callers.setdefault(job.id, job)
+
+    def caller(self, job_id: int) -> RunningJob | None:
+        """Return what a job knows of itself, if its current attempt has called a command."""
+        return self._callers.get(job_id)
+
+    def record_parent(self, job_id: int, parent: int) -> None:
+        self._parents[job_id] = parent
+
+    def parent_of(self, job_id: int) -> int | None:
+        """Return the job that has submitted this one, if a job has."""
+        return self._parents.get(job_id)
+
+    def relabel(self, job_id: int, labels: Mapping[str, str]) -> None:
+        """Change the "name" or the "comment" under which a job is listed."""
+        self._labels.setdefault(job_id, {}).update(labels)
+
+    def labels_of(self, job_id: int) -> Mapping[str, str]:
+        return self._labels.get(job_id, {})
+
+    def record_released(self, job_id: int) -> None:
+        """List this reservation as cancelled once it has ended, as Slurm would. Its task ends as a success."""
+        self._released.add(job_id)
+
+    # The run as a whole.
+
+    @property
+    def now(self) -> float:
+        """The time of the last refresh."""
+        return self._timeline.now
+
+    @property
+    def knows_nodes(self) -> bool:
+        return bool(self._timeline.nodes)
+
+    @property
+    def root_host(self) -> str:
+        return self._timeline.nodes[ROOT].host
+
+    @property
+    def submitted_count(self) -> int:
+        return self._state.next_id - 1
+
+    @property
+    def ended_count(self) -> int:
+        return self._state.ended.size
+
+    # Single jobs.
+
+    def submission_of(self, job_id: int) -> JobSubmission | None:
+        """Return the submission that a job is from, or None if the id is unknown or is that of some other task."""
+        found = self._state.submitted.at(job_id)
+        if not found:
             return None
-        block, job = found[0], found[0].template.job
-        if block.first not in self._entries:
-            self._entries[block.first] = Entry(block, decode_job(job)) if job else None
-        return self._entries[block.first]
+        block, _ = found
+        if block.first not in self._submissions and isinstance(block.template.work, SlurmScript):
+            self._submissions[block.first] = JobSubmission(block, block.template.work)
+        return self._submissions.get(block.first)
 
-    def select(self, word: str) -> list[Span]:
-        """From `7`, `7_3`, `7_[1-4,9]` or `7+1`. An array's own id names all of it. Unknown jobs give nothing."""
-        match = re.fullmatch(r"([0-9]{1,18})(?:\+[0-9]+|_\*|_([0-9]+|\[?[0-9,:%-]+\]?))?", word)
+    def current_attempt(self, job_id: int) -> int:
+        """Return the number of the attempt that runs or is to come, or 0 if the job has ended or is unknown."""
+        if self._state.ended.at(job_id):
+            return 0
+        return next((block.attempt for block, _ in self._state.blocks(job_id, job_id + 1)), 0)
+
+    def start_time(self, job_id: int) -> float | None:
+        """Return when the job's current attempt has started, if the journal has that."""
+        record = self._start_record(job_id)
+        return record.start if record else None
+
+    def is_starting(self, job_id: int) -> bool:
+        """Return whether the job has called a command, although the journal does not have its start yet."""
+        return job_id in self._callers and not self._start_record(job_id)
+
+    def _start_record(self, job_id: int) -> Began | None:
+        record = self._state.running.at(job_id)
+        return record if record and record.attempt == self.current_attempt(job_id) else None
+
+    def submit_time(self, job_id: int) -> float:
+        return self._timeline.submitted_at(job_id)
+
+    def work_dir(self, row: JobRow) -> bytes:
+        return next(context.cwd for context in reversed(self._state.contexts) if context.key == row.template.context)
+
+    def is_met(self, condition: Condition, job_id: int) -> bool | None:
+        """Return whether one of a job's dependencies is met, or None if it is too early to tell."""
+        return self._pending_reasons.is_met(condition, job_id)
+
+    def nodes_of(self, job_id: int) -> list[list[JobNode]]:
+        """Return the nodes of each of the job's components, or no list at all if it has not started."""
+        submission = self.submission_of(job_id)
+        gang = self._gang_of(job_id)
+        return seats_of(submission.job, gang) if submission and gang else []
+
+    def _gang_of(self, job_id: int) -> tuple[GangMember, ...]:
+        """Return what the job has on each of its nodes, or had at its end."""
+        caller = self._callers.get(job_id)
+        if caller and caller.member:
+            return (caller.member,)
+        if start_record := self._start_record(job_id):
+            gang = start_record.team
+        elif self.current_attempt(job_id):
+            return ()
+        else:
+            gang = self._past_gangs.get(job_id, ())
+        return gang or self._single_member(job_id)
+
+    def _single_member(self, job_id: int) -> tuple[GangMember, ...]:
+        """Describe the node of a job that is no gang. For such a job, the journal has neither CPU nor GPU numbers."""
+        last = self._timeline.archive.last_attempt(job_id)
+        needs = self._timeline.needs(job_id)
+        if not last or needs.nodes or needs.spread:
+            return ()
+        _, attempt = last
+        node = self._timeline.nodes.get(attempt.node)
+        return (GangMember(attempt.node, node.host if node else "", ranks=0, cores=needs.cores),)
+
+    # Sets of jobs.
+
+    def select(self, job_spec: str) -> list[Span]:
+        """Return the ids that `7`, `7_3`, `7_[1-4,9]` or `7+1` names. An array's own id names all its elements.
+
+        An unknown job gives no ids. Text of any other form raises SlurmError.
+        """
+        match = _JOB_SPEC.fullmatch(job_spec)
         if not match:
-            raise SlurmError(f"Invalid job id {word}")
-        if not (entry := self.entry(id := int(match[1]))):
+            raise SlurmError(f"Invalid job id {job_spec}")
+        job_id = int(match["id"])
+        submission = self.submission_of(job_id)
+        if not submission:
             return []
-        if not match[2]:
-            return [(entry.first, entry.end) if id == entry.first else (id, id + 1)]
+        if not match["indices"]:
+            return [(job_id, submission.end if job_id == submission.first else job_id + 1)]
         from covey.formats.arrays import parse_array
 
         try:
-            ranges = parse_array(match[2])[0]
+            ranges, _ = parse_array(match["indices"])
         except InputError:
-            raise SlurmError(f"Invalid job id {word}") from None
-        return merge_spans(span for each in ranges for span in entry.spans_of(each)) if id == entry.first else []
+            raise SlurmError(f"Invalid job id {job_spec}") from None
+        if job_id != submission.first:
+            return []
+        return merge_spans(span for indices in ranges for span in submission.spans_with_indices(indices))
 
-    def unended(self, spans: list[Span] | None = None) -> list[Span]:
-        every = [(1, self.history.next_id)] if spans is None else spans
-        return [gap for span in every for gap in self.history.ended.gaps(*span)]
+    def unended(self, spans: list[Span]) -> list[Span]:
+        """Return those of these jobs that are pending or running."""
+        return [gap for span in spans for gap in self._state.ended.gaps(*span)]
 
-    def began(self, id: int) -> Began | None:
-        """Of the attempt that runs."""
-        began = self.history.running.at(id)
-        return began if began and began.attempt == self.attempt(id) else None
+    def failures(self, span: Span) -> Iterator[Failure]:
+        """Yield the failure of each of these jobs that has ended with one."""
+        return (record.failure for _, _, record in self._state.ended.get(*span) if record.failure)
 
-    def rows(self, spans: list[Span] | None = None, ended: bool = False) -> Iterator[Row]:
-        """Those that wait or run, and then if asked those that have ended."""
-        waiting: dict[tuple[int, str, When | None], Row] = {}
-        for first, end in self.unended(spans):
-            for low, high, (block, _) in self.history.submitted.get(first, end):
-                if entry := self.entry(low):
-                    for row in self._live_rows(entry, block.template, low, high):
-                        if row.state == "RUNNING":
-                            yield row
-                        elif (same := waiting.setdefault((entry.first, row.reason, row.when), row)) is not row:
-                            same.spans.extend(row.spans)
-        yield from waiting.values()
-        for span in ([(1, self.history.next_id)] if spans is None else spans) if ended else ():
-            for first, end, record in self.history.ended.get(*span):
-                yield from filter(None, (self._ended_row(id, record.failure) for id in range(first, end)))
-
-    def _live_rows(self, entry: Entry, template: Template, first: int, end: int) -> Iterator[Row]:
-        began = {id for id, _, _ in self.history.running.get(first, end) if self.began(id)}
-        called = (
-            self.present.keys() & range(first, end)
-            if end - first < 64
-            else {id for id in self.present if first <= id < end}
-        )
-        for id in [*sorted(began | called), end]:
-            for low, high, reason in self._reasons(entry, template, first, id) if first < id else ():
-                yield Row(entry, [(low, high)], template, "PENDING", reason, attempt=self.attempt(low))
-            if id < end:
-                start = record.start if (record := self.began(id)) else self.chronicle.now
-                yield Row(entry, [(id, id + 1)], template, "RUNNING", start=start, attempt=self.attempt(id))
-            first = id + 1
-
-    def _reasons(self, entry: Entry, template: Template, first: int, end: int) -> Iterator[tuple[int, int, str]]:
-        when = template.when or When()
-        cuts = {id for clause in when.clauses for each in clause for id in self._cuts(each) if first < id < end}
-        for low, high in pairwise([first, *sorted(cuts), end]):
-            met = all_met([[self.is_met(each, low) for each in clause] for clause in when.clauses])
-            if when.held or not met:
-                yield low, high, "JobHeldUser" if when.held else "Dependency" if met is None else NEVER
-            elif when.begin > self.chronicle.now:
-                yield low, high, "BeginTime"
+    def rows(self, spans: list[Span] | None = None, with_ended: bool = False) -> Iterator[JobRow]:
+        """Yield rows for these jobs, or for all: first the running, then the pending, and last the ended."""
+        if spans is None:
+            spans = [(1, self._state.next_id)]
+        pending: dict[tuple[int, str, When], JobRow] = {}
+        for row in self._unended_rows(spans):
+            key = (row.submission.first, row.reason, row.when)
+            if row.state == "RUNNING":
+                yield row
+            elif key in pending:
+                pending[key].spans.extend(row.spans)
             else:
-                throttle = entry.job.array.throttle if entry.job.array else 0
-                full = throttle and len(self.history.running.get(entry.first, entry.end)) >= throttle
-                yield low, high, "JobArrayTaskLimit" if full else "Resources"
+                pending[key] = row
+        yield from pending.values()
+        if with_ended:
+            yield from self._ended_rows(spans)
 
-    def _cuts(self, condition: Condition) -> Iterator[int]:
-        """The ids at which the verdict of an `aftercorr` may change."""
-        for own, other, count in condition.pairs:
-            start, partner = condition.origin + own, condition.first + other
-            yield from (start, start + count)
-            for low, high, _ in self.history.ended.get(partner, partner + count):
-                yield from (start + low - partner, start + high - partner)
+    def _unended_rows(self, spans: list[Span]) -> Iterator[JobRow]:
+        for span in self.unended(spans):
+            for first, end, (block, _) in self._state.submitted.get(*span):
+                submission = self.submission_of(first)
+                if not submission:
+                    continue
+                for job_id in self._running_among(first, end):
+                    yield from self._pending_rows(submission, block.template, first, job_id)
+                    yield self._running_row(submission, block.template, job_id)
+                    first = job_id + 1
+                yield from self._pending_rows(submission, block.template, first, end)
 
-    def is_met(self, condition: Condition, id: int) -> bool | None:
-        """The root's verdict, as far as the journals show it."""
-        history, span = self.history, (condition.first, condition.first + condition.count)
-        if condition.kind == "singleton":
-            earlier = (found for gap in self.unended([(1, id)])[::-1] for found in history.submitted.get(*gap)[::-1])
-            name = history.submitted.get(id, id + 1)[0][2][0].template.name
-            return all(block.template.name != name for _, _, (block, _) in earlier) or None
-        if condition.kind == "after":
-            if any(history.running.gaps(*gap) for gap in self.unended([span])):
-                return None
-            last = self.chronicle.archive.last_attempt(span[1] - 1)
-            return not last or last[1].start + condition.delay <= self.chronicle.now or None
-        if partner := partner_of(condition, id):
-            span = partner, partner + 1
-        bad = any(record.failure for _, _, record in history.ended.get(*span))
-        return is_met(condition.kind, len(self.unended([span])), bad)
+    def _running_among(self, first: int, end: int) -> list[int]:
+        """Return in order the ids from `first` up to `end` of the jobs that run."""
+        running = {job_id for job_id, _, _ in self._state.running.get(first, end) if self._start_record(job_id)}
+        # Both the span and the callers may be very many, so only the fewer are visited.
+        ids = range(first, end)
+        candidates = ids if len(ids) < len(self._callers) else self._callers
+        running.update(job_id for job_id in candidates if job_id in ids and job_id in self._callers)
+        return sorted(running)
 
-    def _ended_row(self, id: int, failure: Failure | None) -> Row | None:
-        if not (entry := self.entry(id)):
-            return None
-        [(_, _, (block, _))] = self.history.submitted.get(id, id + 1)
-        task = next(self.chronicle.archive.rows(id, id + 1, live=False))
-        state, status = ("CANCELLED", (0, 0)) if id in self.released else outcome(failure)
-        if state == "CANCELLED" and task.start and entry.job.kind == "batch":
-            status = 0, 15
-        reason = _REASONS.get(state, "None")
-        return Row(
-            entry, [(id, id + 1)], block.template, state, reason, task.start, task.end, status, task.attempts or 1
+    def _running_row(self, submission: JobSubmission, template: Template, job_id: int) -> JobRow:
+        start = self.start_time(job_id) or self.now
+        attempt = self.current_attempt(job_id)
+        return JobRow(submission, [(job_id, job_id + 1)], template, "RUNNING", start=start, attempt=attempt)
+
+    def _pending_rows(self, submission: JobSubmission, template: Template, first: int, end: int) -> Iterator[JobRow]:
+        if first >= end:
+            return
+        for span, reason in self._pending_reasons.reasons(submission, template.when or When(), (first, end)):
+            yield JobRow(submission, [span], template, "PENDING", reason, attempt=self.current_attempt(span[0]))
+
+    def _ended_rows(self, spans: list[Span]) -> Iterator[JobRow]:
+        for span in spans:
+            for first, end, record in self._state.ended.get(*span):
+                for job_id in range(first, end):
+                    if submission := self.submission_of(job_id):
+                        yield self._ended_row(submission, job_id, record.failure)
+
+    def _ended_row(self, submission: JobSubmission, job_id: int, failure: Failure | None) -> JobRow:
+        [(_, _, (block, _))] = self._state.submitted.get(job_id, job_id + 1)
+        task = next(self._timeline.archive.rows(job_id, job_id + 1, live=False))
+        state, status = ("CANCELLED", ExitStatus()) if job_id in self._released else final_state(failure)
+        if state == "CANCELLED" and task.start and submission.job.kind == "batch":
+            status = ExitStatus(signal=SIGTERM.value)
+        return JobRow(
+            submission,
+            [(job_id, job_id + 1)],
+            block.template,
+            state,
+            reason=_REASON_BY_STATE.get(state, "None"),
+            start=task.start,
+            end=task.end,
+            status=status,
+            attempt=task.attempts or 1,
         )
-
-    def team(self, id: int) -> tuple[GangMember, ...]:
-        """None yet, if the job has not started."""
-        began, presence = self.began(id), self.present.get(id)
-        if presence and presence.member:
-            return (presence.member,)
-        if team := began.team if began else self._teams.get(id) if not self.attempt(id) else None:
-            return team
-        last = self.chronicle.archive.last_attempt(id) if began or not self.attempt(id) else None
-        if not last:
-            return ()
-        node, needs = self.chronicle.nodes.get(last[1].node), self.chronicle.needs(id)
-        return () if needs.nodes or needs.spread else (_alone(last[1].node, node.host if node else "", needs),)
-
-    def seats(self, row: Row) -> list[JobNode]:
-        team = self.team(row.id) if row.state != "PENDING" else ()
-        return seats_of(row.entry.job, team)[row.part] if team else []
-
-
-def _alone(node: str, host: str, needs: Needs) -> GangMember:
-    """The journal does not say which cores and GPUs a task without a team has."""
-    return GangMember(node, host, 0, needs.cores)
-
-
-def outcome(failure: Failure | None) -> tuple[str, tuple[int, int]]:
-    """A job's last state, with its exit code and signal."""
-    if failure is None:
-        return "COMPLETED", (0, 0)
-    if failure.cause == "timeout":
-        return ("TIMEOUT", (0, 15)) if failure.node else ("DEADLINE", (0, 1))
-    if failure.cause in _STATES:
-        return _STATES[failure.cause], (0, 0)
-    code = 1 if failure.detail.startswith("cannot ") else failure.returncode or 1
-    return "FAILED", (code, 0) if code > 0 else (0, -code)

@@ -1,32 +1,43 @@
-"""The parts of a heterogeneous job or step, which a lone colon separates."""
+"""The components of a hetjob (a heterogeneous job), which a lone colon separates on a command line.
+
+An ordinary job is treated as a hetjob with one component.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from covey.slurm_compat.parsing.options import Grammar, Options, typed
+from covey.slurm_compat.parsing.grammar import Grammar, Options, from_command_line
 
-_WHOLE = ("time", "begin", "deadline", "dependency", "hold", "array", "wrap", "wait", "parsable", "no-shell", "signal")
-_SHARED = ("partition", "account", "qos", "job-name")
+_FOR_WHOLE_JOB = (
+    *("time", "begin", "deadline", "dependency", "hold", "array"),
+    *("wrap", "wait", "parsable", "no-shell", "signal"),
+)
+_INHERITED = ("partition", "account", "qos", "job-name")
 
 
-def read_parts(grammar: Grammar, words: Sequence[str], env: Mapping[str, str]) -> tuple[list[Options], list[str]]:
-    """The options of each, and the words that follow the last."""
-    parts, rest = [], typed(words)
+def read_components(grammar: Grammar, argv: Sequence[str], env: Mapping[str, str]) -> tuple[list[Options], list[str]]:
+    """Return the options of each component, and the arguments that follow those of the last."""
+    components = []
+    remaining = from_command_line(argv)
     while True:
-        options, rest = grammar.read(rest, env)
-        parts.append(options)
-        if not rest or rest[0][0] != ":":
-            return parts, [word for word, _ in rest]
-        rest = rest[1:]
+        options, remaining = grammar.read(remaining, env)
+        components.append(options)
+        if not remaining or remaining[0].text != ":":
+            return components, [argument.text for argument in remaining]
+        remaining = remaining[1:]
 
 
-def join_parts(parts: list[Options]) -> None:
-    """The parts start and end together. So the first takes over the options that are for the whole job."""
-    first = parts[0]
-    for before, part in pairwise(parts):
-        for name in part.keys() - first.keys():
-            if name in _WHOLE:
-                first.put(name, part[name], part.where[name])
-        for name in before.keys() - part.keys():
-            if name in _SHARED:
-                part.put(name, before[name], before.where[name])
+def propagate_options(components: list[Options]) -> None:
+    """Copy options between the components of a job, in place.
+
+    The components start and end together, so the first takes over the options that apply to the whole job. Each also
+    inherits its name, partition, account and QOS from the one before it.
+    """
+    first = components[0]
+    for previous, component in pairwise(components):
+        for name in _FOR_WHOLE_JOB:
+            if name in component and name not in first:
+                first.put(name, component[name], component.origin(name))
+        for name in _INHERITED:
+            if name in previous and name not in component:
+                component.put(name, previous[name], previous.origin(name))

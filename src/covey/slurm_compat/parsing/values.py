@@ -1,17 +1,30 @@
-"""Times, sizes, signals and GPU counts as Slurm reads and prints them. A parser raises ValueError."""
+"""Reads and prints counts, times, sizes, signals and GPUs as Slurm does. Every parser raises ValueError."""
 
 import math
 import re
 import signal
 from datetime import datetime, time, timedelta
+from typing import NamedTuple
 
-_UNITS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
+_MINUTE, _HOUR, _DAY = 60, 3600, 86400
+_UNIT_SECONDS = {"second": 1, "minute": _MINUTE, "hour": _HOUR, "day": _DAY, "week": 7 * _DAY}
+_UNIT_MEGABYTES = {"k": 1 / 1024, "m": 1.0, "g": 1024.0, "t": 1024.0**2}
 _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime": 16}
-_MOMENT = re.compile(
-    r"(?:(?P<iso>\d{4}-\d\d?-\d\d?)|(?P<day>today|tomorrow)"
-    r"|(?P<month>\d\d)[/.]?(?P<date>\d\d)(?:[/.]?(?P<year>\d\d))?)?[t -]*"
-    rf"(?:(?P<clock>\d\d?:\d\d(?::\d\d)?) *(?P<half>[ap]m)?|(?P<named>{'|'.join(_NAMED_HOURS)}))?"
+_TIMESTAMP = re.compile(
+    r"(?:(?P<iso_date>\d{4}-\d\d?-\d\d?)|(?P<named_day>today|tomorrow)"
+    r"|(?P<month>\d\d)[/.]?(?P<day>\d\d)(?:[/.]?(?P<year>\d\d))?)?[t -]*"
+    rf"(?:(?P<clock>\d\d?:\d\d(?::\d\d)?) *(?P<am_pm>[ap]m)?|(?P<named_hour>{'|'.join(_NAMED_HOURS)}))?"
 )
+_TIMESTAMP_EXAMPLES = "now+90, now+2hours, 16:00, noon, tomorrow or 2030-01-20T12:34:00"
+_DEFAULT_WARNING_SECONDS = 60
+
+
+class WarningSignal(NamedTuple):
+    """The value of `--signal`: a signal that is sent shortly before a job's time limit."""
+
+    number: int
+    seconds_before: int
+    for_batch_shell: bool  # and otherwise for the job's steps
 
 
 def _match(pattern: str, text: str, expected: str) -> re.Match[str]:
@@ -20,118 +33,149 @@ def _match(pattern: str, text: str, expected: str) -> re.Match[str]:
     raise ValueError(f"expected {expected}")
 
 
-def parse_count(text: str, least: int = 1) -> int:
-    match = _match(r"\+?(\d{1,9})(k?)", text, f"a whole number from {least}")
-    if (count := int(match[1]) * (1024 if match[2] else 1)) < least:
-        raise ValueError(f"expected a whole number from {least}")
+def parse_count(text: str, minimum: int = 1) -> int:
+    """Return a whole number, in which a final `k` stands for 1,024."""
+    expected = f"a whole number from {minimum}"
+    digits, kilo = _match(r"\+?(\d{1,9})(k?)", text, expected).groups()
+    count = int(digits) * 1024 if kilo else int(digits)
+    if count < minimum:
+        raise ValueError(f"expected {expected}")
     return count
 
 
-def parse_nodes(text: str) -> tuple[int, int]:
-    """The least and the most."""
-    least, dash, most = text.partition("-")
-    bounds = max(1, parse_count(least, 0)), max(1, parse_count(most if dash else least, 0))
-    if bounds[1] < bounds[0]:
+def parse_node_range(text: str) -> tuple[int, int]:
+    """Return the least and the most nodes that `2` or `2-4` allows. 0 counts as 1."""
+    first, dash, last = text.partition("-")
+    least = max(1, parse_count(first, minimum=0))
+    most = max(1, parse_count(last, minimum=0)) if dash else least
+    if most < least:
         raise ValueError("the most is less than the least")
-    return bounds
+    return least, most
 
 
-def parse_limit(text: str) -> int:
-    """Seconds, rounded up to whole minutes. No limit is 0."""
+def parse_time_limit(text: str) -> int:
+    """Return a time limit in seconds, rounded up to whole minutes, or 0 if there is no limit."""
     if text.lower() in ("infinite", "unlimited", "-1"):
         return 0
+    if text.endswith("-"):
+        text += "0"
     expected = "minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S"
-    text += "0" * text.endswith("-")
     days, clock = _match(r"(?:(\d{1,5})-)?(\d{1,9}(?::\d{1,9}){0,2})", text, expected).groups()
-    numbers = list(map(int, clock.split(":")))
-    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
-    return 60 * math.ceil((int(days or 0) * 86400 + sum(n * u for n, u in zip(numbers, units, strict=False))) / 60)
+    numbers = [int(number) for number in clock.split(":")]
+    units = (_HOUR, _MINUTE, 1) if days or len(numbers) == 3 else (_MINUTE, 1)
+    seconds = int(days or 0) * _DAY + sum(number * unit for number, unit in zip(numbers, units, strict=False))
+    return math.ceil(seconds / _MINUTE) * _MINUTE
 
 
-def parse_memory(text: str) -> int:
-    """Megabytes."""
-    number, unit = _match(r"(\d{1,12})(?:([kmgt])b?)?", text, "a whole number, with K, M, G, T or no unit").groups()
-    return math.ceil(int(number) * 1024.0 ** ("kmgt".index((unit or "m").lower()) - 1))
+def parse_megabytes(text: str) -> int:
+    """Return an amount of memory in megabytes, rounded up."""
+    number, unit = _match(r"(\d{1,12})(?:([kmgt])b?)?", text, "a whole number, with K, M, G, T or no unit").groups("m")
+    return math.ceil(int(number) * _UNIT_MEGABYTES[unit.lower()])
 
 
-def parse_moment(text: str, now: float) -> float:
-    """Unix time. A time of day that has passed is tomorrow's."""
-    text, expected = text.strip().lower(), "now+90, now+2hours, 16:00, noon, tomorrow or 2030-01-20T12:34:00"
+def parse_timestamp(text: str, now: float) -> float:
+    """Return the Unix time that the value of `--begin` or `--deadline` names."""
+    text = text.strip().lower()
     if text.startswith("now"):
-        amount, word = _match(r"now(?: *([+-]\d{1,9}) *([a-z]*))?", text, expected).groups()
-        if units := [seconds for unit, seconds in _UNITS.items() if (word or "seconds") in (unit, unit[:-1])]:
-            return now + int(amount or 0) * units[0]
-    found = _MOMENT.fullmatch(text)
-    if not found or not any(found.groups()):
-        raise ValueError(f"expected a time such as {expected}")
-    present = datetime.fromtimestamp(now)
-    hour, minute, second = [*map(int, (found["clock"] or "0:0").split(":")), 0][:3]
-    hour = hour % 12 + 12 * (found["half"] == "pm") if found["half"] else _NAMED_HOURS.get(found["named"], hour)
-    moment = datetime.combine(present, time(hour, minute, second))
-    if found["iso"]:
-        year, month, day = map(int, found["iso"].split("-"))
-        moment = moment.replace(year, month, day)
-    elif found["month"]:
-        year = 2000 + int(found["year"]) if found["year"] else present.year
-        moment = moment.replace(year, int(found["month"]), int(found["date"]))
-        if not found["year"] and moment < present:
-            moment = moment.replace(year + 1)
-    elif found["day"] == "tomorrow" or (not found["day"] and moment < present):
-        moment += timedelta(days=1)
-    return moment.timestamp()
+        amount, unit = _match(r"now(?: *([+-]\d{1,9}) *([a-z]*))?", text, _TIMESTAMP_EXAMPLES).groups()
+        unit = (unit or "second").removesuffix("s")
+        if unit in _UNIT_SECONDS:
+            return now + int(amount or 0) * _UNIT_SECONDS[unit]
+    match = _TIMESTAMP.fullmatch(text)
+    if not match or not any(match.groups()):
+        raise ValueError(f"expected a time such as {_TIMESTAMP_EXAMPLES}")
+    return _date_and_time(match, datetime.fromtimestamp(now)).timestamp()
+
+
+def _date_and_time(match: re.Match[str], now: datetime) -> datetime:
+    """Return the moment that a match of `_TIMESTAMP` names. A time without its day or year is the next such time."""
+    today = datetime.combine(now, _time_of_day(match))
+    if match["iso_date"]:
+        year, month, day = map(int, match["iso_date"].split("-"))
+        return today.replace(year, month, day)
+    if match["year"]:
+        return today.replace(2000 + int(match["year"]), int(match["month"]), int(match["day"]))
+    if match["month"]:
+        this_year = today.replace(now.year, int(match["month"]), int(match["day"]))
+        return this_year.replace(now.year + 1) if this_year < now else this_year
+    if match["named_day"] == "tomorrow" or (not match["named_day"] and today < now):
+        return today + timedelta(days=1)
+    return today
+
+
+def _time_of_day(match: re.Match[str]) -> time:
+    if not match["clock"]:
+        return time(_NAMED_HOURS[match["named_hour"] or "midnight"])
+    hour, minute, *seconds = map(int, match["clock"].split(":"))
+    if match["am_pm"]:
+        hour %= 12
+    if match["am_pm"] == "pm":
+        hour += 12
+    return time(hour, minute, seconds[0] if seconds else 0)
 
 
 def parse_signal(text: str) -> int:
+    """Return the number of a signal that is given as `USR1`, `SIGUSR1` or `10`."""
     try:
-        return (
-            signal.Signals(int(text)) if text.isdecimal() else signal.Signals["SIG" + text.upper().removeprefix("SIG")]
-        )
+        if text.isdecimal():
+            return signal.Signals(int(text)).value
+        return signal.Signals["SIG" + text.upper().removeprefix("SIG")].value
     except (KeyError, ValueError):
         raise ValueError("expected a signal, such as USR1 or 10") from None
 
 
-def parse_warning(text: str) -> tuple[bool, int, int]:
-    """`--signal`: whether it is for the batch shell, the signal, and how many seconds before the end it is due."""
-    targets, name, seconds = _match(r"(?:([br]+):)?(\w+)(?:@(\d{1,5}))?", text, "[B:]SIGNAL[@SECONDS]").groups()
-    return "B" in (targets or "").upper(), parse_signal(name), int(seconds or 60)
+def parse_warning_signal(text: str) -> WarningSignal:
+    targets, name, seconds = _match(r"(?:([br]+):)?(\w+)(?:@(\d{1,5}))?", text, "[B:]SIGNAL[@SECONDS]").groups("")
+    return WarningSignal(parse_signal(name), int(seconds or _DEFAULT_WARNING_SECONDS), "B" in targets.upper())
 
 
 def parse_gpus(text: str) -> int:
-    """From `2` or `a100:2`. All GPUs of a run count as one type."""
+    """Return the number of GPUs in `2`, `a100:2` or a list of such. All GPUs of a run count as one type."""
     items = [_match(r"(?:[\w.-]+:)?(\d{1,6})", item, "[TYPE:]COUNT") for item in text.split(",")]
     return sum(int(item[1]) for item in items)
 
 
 def parse_gres(text: str) -> dict[str, int]:
+    """Return how many of each generic resource the value of `--gres` asks for."""
+    if text.lower() in ("", "none"):
+        return {}
+    pattern = r"(?:gres[:/])?([a-z][\w-]*)(?::(?!\d+[kmgt]?$)[\w.-]+)?(?::(\d{1,12})[kmgt]?)?"
     counts: dict[str, int] = {}
-    for item in [] if text.lower() in ("", "none") else text.split(","):
-        pattern = r"(?:gres[:/])?([a-z][\w-]*)(?::(?!\d+[kmgt]?$)[\w.-]+)?(?::(\d{1,12})[kmgt]?)?"
+    for item in text.split(","):
         name, count = _match(pattern, item, "NAME[:TYPE][:COUNT], such as gpu:2").groups()
         counts[name] = counts.get(name, 0) + int(count or 1)
     return counts
 
 
-def show_clock(seconds: float, padded: bool = False) -> str:
-    """As squeue prints a duration, or with `padded` as scontrol does."""
+def split_list(text: str) -> list[str]:
+    """Split at blanks and commas, except those between brackets, as in `7_[1,3],8`."""
+    return re.findall(r"(?:\[[^][]*\]|[^,\s])+", text)
+
+
+def show_duration(seconds: float, padded: bool = False) -> str:
+    """Return a duration as squeue prints it, or with `padded` as scontrol and sacct do."""
     minutes, second = divmod(max(0, int(seconds)), 60)
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
-    if days or padded:
-        return f"{f'{days}-' if days else ''}{hour:02}:{minute:02}:{second:02}"
-    return f"{hour}:{minute:02}:{second:02}" if hour else f"{minute}:{second:02}"
+    if days:
+        return f"{days}-{hour:02}:{minute:02}:{second:02}"
+    if padded:
+        return f"{hour:02}:{minute:02}:{second:02}"
+    if hour:
+        return f"{hour}:{minute:02}:{second:02}"
+    return f"{minute}:{second:02}"
 
 
-def show_moment(moment: float | None, otherwise: str) -> str:
-    return datetime.fromtimestamp(moment).isoformat(timespec="seconds") if moment else otherwise
+def show_timestamp(timestamp: float | None, if_unknown: str) -> str:
+    return datetime.fromtimestamp(timestamp).isoformat(timespec="seconds") if timestamp else if_unknown
 
 
-def show_memory(megabytes: int) -> str:
+def show_megabytes(megabytes: int) -> str:
+    """Return an amount of memory in the largest unit that divides it."""
     if not megabytes:
         return "0"
-    power = max(power for power in range(3) if not megabytes % 1024**power)
-    return f"{megabytes // 1024**power}{'MGT'[power]}"
-
-
-def split_list(text: str) -> list[str]:
-    """At commas, but for those between brackets."""
-    return re.findall(r"(?:\[[^][]*\]|[^,\s])+", text)
+    if megabytes % 1024**2 == 0:
+        return f"{megabytes // 1024**2}T"
+    if megabytes % 1024 == 0:
+        return f"{megabytes // 1024}G"
+    return f"{megabytes}M"

@@ -1,6 +1,7 @@
-"""All that a stand-in does itself. Scripts call these in loops, so it loads nothing but what Python has built in.
+"""The program that every shim runs: it sends its arguments to the server, and does what the server says.
 
-It sends the desk its arguments, and follows orders until one says to exit. A message is a marshalled tuple.
+Scripts call the shims in loops, so this file loads nothing but the modules that are built into Python. install.py
+compiles it into the run directory. See messages.py for the protocol.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -14,109 +15,143 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_PATIENCE = 60  # seconds for which a desk may be starting
+_SERVER_START_TIMEOUT = 60
+_RETRY_SECONDS = 0.005
+_HEADER_BYTES = 4
 
 
 class Line:
-    def __init__(self, folder: str, door: str) -> None:
-        """Raises OSError if there is no desk, and none is to come."""
-        self.folder, self.door = folder, door
-        deadline = time.monotonic() + _PATIENCE
+    """A shim's connection to the server, or to the proxy on its host."""
+
+    def __init__(self, folder: str, socket_name: str) -> None:
+        """Connect, and wait if the server is still starting. Raise OSError if none is there or to come."""
+        self.folder = folder
+        deadline = time.monotonic() + _SERVER_START_TIMEOUT
         while True:
             self.socket = _socket.socket(_socket.AF_UNIX)
             try:
-                self.socket.connect("\0" + door)
+                self.socket.connect("\0" + socket_name)
                 break
             except ConnectionRefusedError:
                 self.socket.close()
                 if time.monotonic() > deadline or not posix.access(f"{folder}/open", posix.F_OK):
                     raise
-                time.sleep(0.005)
-        # Anyone could have taken the name, and what it says would be obeyed.
-        user = self.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)[4:8]
-        if int.from_bytes(user, sys.byteorder) != posix.geteuid():
+                time.sleep(_RETRY_SECONDS)
+        # Any user could have taken the socket's name, and the shim would obey what they say.
+        if self._peer_uid() != posix.geteuid():
             raise ConnectionRefusedError
+
+    def _peer_uid(self) -> int:
+        pid_uid_gid = self.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        return int.from_bytes(pid_uid_gid[4:8], sys.byteorder)
+
+    def call(self, command: str, argv: list[bytes], env: dict[bytes, bytes]) -> None:
+        """Send the request, which is the first message of every connection."""
+        umask = posix.umask(0)
+        posix.umask(umask)
+        try:
+            cwd = posix.getcwdb()
+        except OSError:  # The directory has been removed.
+            cwd = b""
+        self.send(command, argv, env, cwd, posix.uname().nodename, umask)
 
     def send(self, *message: "Any") -> None:
         data = marshal.dumps(message)
-        self.socket.sendall(len(data).to_bytes(4, "little") + data, _socket.MSG_NOSIGNAL)
-
-    def call(self, name: str, words: list[bytes], env: dict[bytes, bytes]) -> None:
-        posix.umask(umask := posix.umask(0))
-        try:
-            cwd = posix.getcwdb()
-        except OSError:
-            cwd = b""
-        self.send(name, words, env, cwd, posix.uname().nodename, umask)
+        self.socket.sendall(len(data).to_bytes(_HEADER_BYTES, "little") + data, _socket.MSG_NOSIGNAL)
 
     def receive(self) -> "tuple[Any, ...]":
-        return marshal.loads(self._read(int.from_bytes(self._read(4), "little")))  # type: ignore[no-any-return]
+        size = int.from_bytes(self._read_exactly(_HEADER_BYTES), "little")
+        message: tuple[Any, ...] = marshal.loads(self._read_exactly(size))
+        return message
 
-    def _read(self, size: int) -> bytes:
+    def _read_exactly(self, size: int) -> bytes:
         data = b""
         while len(data) < size:
-            if not (more := self.socket.recv(size - len(data), _socket.MSG_WAITALL)):
+            more = self.socket.recv(size - len(data), _socket.MSG_WAITALL)
+            if not more:
                 raise ConnectionResetError
             data += more
         return data
 
 
-def own_environment() -> dict[bytes, bytes]:
-    """As it was before Python changed the locale in it."""
+def original_environment() -> dict[bytes, bytes]:
+    """Return the environment with which this process started, before Python changed the locale in it."""
     with open("/proc/self/environ", "rb") as file:
-        return {name: value for name, _, value in (each.partition(b"=") for each in file.read().split(b"\0")) if name}
+        items = [item.partition(b"=") for item in file.read().split(b"\0")]
+    return {name: value for name, _, value in items if name}
 
 
-def write(fd: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
+def shell_status(returncode: int) -> int:
+    """Return an exit status as a shell gives it: 128 plus the number of the signal, if one has ended the process."""
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+def write_all(fd: int, data: bytes) -> None:
+    unwritten = memoryview(data)
+    while unwritten:
         try:
-            rest = rest[posix.write(fd, rest) :]
-        except BlockingIOError:  # Another process that shares the stream has made it so.
-            time.sleep(0.005)
+            unwritten = unwritten[posix.write(fd, unwritten) :]
+        except BlockingIOError:  # Another process that shares the stream has made it non-blocking.
+            time.sleep(_RETRY_SECONDS)
 
 
-def _read_file(path: bytes | None, most: int) -> bytes | str:
+def _read_file(path: bytes | None, limit: int) -> bytes | str:
+    """Return the start of a file, or of the input if `path` is None. If that fails, return the error's text."""
     try:
         with open(0 if path is None else path, "rb", closefd=path is not None) as file:
-            return file.read(most)
+            return file.read(limit)
     except OSError as error:
         return str(error.strerror)
 
 
-def follow(line: Line) -> int:
-    """Give the exit status."""
+def follow(channel: Line) -> int:
+    """Do what the server says until it gives an exit status, and return that."""
     while True:
-        order, *details = line.receive()
-        if order == "exit":
+        kind, *details = channel.receive()
+        if kind == "exit":
             return int(details[0])
-        if order == "write":
-            write(*details)
-        elif order == "read":
-            line.send(_read_file(*details))
-        elif order == "hold":
-            _signal.signal(_signal.SIGTERM, lambda *_: line.send("stop"))
-        else:
+        if kind == "write":
+            write_all(*details)
+        elif kind == "read":
+            channel.send(_read_file(*details))
+        elif kind == "hold":
+            _signal.signal(_signal.SIGTERM, lambda *_: channel.send("stop"))
+        elif kind == "call":
+            # The shim has started without site-packages, so it finds covey through the server's path.
             sys.path[:] = details[0]
-            return int(__import__(f"covey.slurm_compat.shim.{order}", fromlist=["main"]).main(line, *details[1:]))
+            return call_module(channel, *details[1:])
 
 
-def main(name: str, folder: str, door: str) -> None:
-    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-    while (fd := posix.open("/dev/null", posix.O_RDWR)) <= 2:  # mpiexec closes srun's input. The line must not be it.
+def call_module(channel: Line, module: str, *arguments: "Any") -> int:
+    """Load a module and return the exit status that its `main` gives.
+
+    The server names the module, because this file is stored in run directories and must name none that may move.
+    """
+    return int(__import__(module, fromlist=["main"]).main(channel, *arguments))
+
+
+def _open_closed_streams() -> None:
+    """Put /dev/null in place of each standard stream that is closed.
+
+    mpiexec closes srun's input, and the connection to the server must not get that descriptor.
+    """
+    while (fd := posix.open("/dev/null", posix.O_RDWR)) <= 2:
         posix.set_inheritable(fd, True)
     posix.close(fd)
+
+
+def main(command: str, folder: str, socket_name: str) -> None:
+    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    _open_closed_streams()
+    argv = [argument.encode(sys.getfilesystemencoding(), "surrogateescape") for argument in sys.argv[1:]]
     try:
-        line = Line(folder, door)
-        line.call(
-            name,
-            [word.encode(sys.getfilesystemencoding(), "surrogateescape") for word in sys.argv[1:]],
-            own_environment(),
-        )
-        posix._exit(follow(line))
+        channel = Line(folder, socket_name)
+        channel.call(command, argv, original_environment())
+        posix._exit(follow(channel))
     except KeyboardInterrupt:
-        posix._exit(130)
+        posix._exit(shell_status(-_signal.SIGINT))
+    except ConnectionError:
+        sys.exit(f"{command}: error: the covey run that it belongs to has ended")
     except OSError as error:
-        cause = "the covey run that it belongs to has ended" if isinstance(error, ConnectionError) else error
-        sys.exit(f"{name}: error: {cause}")
+        sys.exit(f"{command}: error: {error}")

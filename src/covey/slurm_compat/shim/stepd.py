@@ -1,229 +1,337 @@
-"""Runs a step's tasks on one host, or one rank of an MPI world. Like a stand-in, it loads little."""
+"""covey's slurmstepd: it runs a step's tasks on one host, or one task as a rank of an MPI launcher.
+
+It passes on the tasks' input and output, delivers signals, and tells the server how each task has ended. One starts
+for every step on every host, so this file loads as little as it can.
+"""
 
 import os
 import select
 import signal
 
-from covey.slurm_compat.shim.client import Line, write
+from covey.slurm_compat.shim.client import Line, write_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_BACKLOG = 16 << 20  # bytes of input that a task may leave unread before the others get no more
-_LINE = 1 << 16
-_CAUGHT = [signal.Signals[f"SIG{name}"] for name in ("CHLD", "INT", "QUIT", "HUP", "USR1", "USR2", "PIPE", "TERM")]
+    from covey.slurm_compat.shim.messages import StepdSettings, TaskFile, TaskLaunch
+
+_MAX_UNREAD_INPUT = 16 << 20  # Once one task has left this many bytes unread, the others get no more.
+_MAX_LINE_BYTES = 1 << 16  # A longer line is passed on before its end has come.
+_OUTPUT_CHUNK = 1 << 20
+_STDIN, _STDOUT, _STDERR = 0, 1, 2
+_CAUGHT_SIGNALS = (
+    *(signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGPIPE, signal.SIGTERM),
+)
 
 
-class _Stream:
-    """One task's output or errors. Whole lines are passed on, so that those of different tasks do not mix."""
+class _TaskOutput:
+    """Copies one task's output or errors to a descriptor, with the task's label before each line.
 
-    def __init__(self, sink: int, label: bytes, buffered: bool) -> None:
-        self._sink, self._label, self._buffered = sink, label, buffered
-        self._held, self._fresh = b"", True
+    If it is line-buffered, it passes on only whole lines, so that those of different tasks do not mix.
+    """
 
-    def pass_on(self, data: bytes, last: bool = False) -> None:
-        data, self._held = self._held + data, b""
-        if self._buffered and not last and len(data) - (cut := data.rfind(b"\n") + 1) < _LINE:
-            data, self._held = data[:cut], data[cut:]
+    def __init__(self, destination: int, label: bytes, line_buffered: bool) -> None:
+        self._destination = destination
+        self._label = label
+        self._line_buffered = line_buffered
+        self._partial_line = b""
+        self._at_line_start = True
+
+    def pass_on(self, data: bytes, is_last: bool) -> None:
+        data = self._partial_line + data
+        self._partial_line = b""
+        if self._line_buffered and not is_last:
+            end_of_lines = data.rfind(b"\n") + 1
+            if len(data) - end_of_lines < _MAX_LINE_BYTES:
+                self._partial_line = data[end_of_lines:]
+                data = data[:end_of_lines]
         if data and self._label:
-            data = self._label * self._fresh + data[:-1].replace(b"\n", b"\n" + self._label) + data[-1:]
-            data += b"\n" * (last and not data.endswith(b"\n"))
-            self._fresh = data.endswith(b"\n")
-        write(self._sink, data)
+            data = self._labelled(data, is_last)
+        write_all(self._destination, data)
+
+    def _labelled(self, data: bytes, is_last: bool) -> bytes:
+        # A line break at the very end gets no label yet, since no further line may come.
+        data = data[:-1].replace(b"\n", b"\n" + self._label) + data[-1:]
+        if self._at_line_start:
+            data = self._label + data
+        if is_last and not data.endswith(b"\n"):
+            data += b"\n"
+        self._at_line_start = data.endswith(b"\n")
+        return data
 
 
-class _Crew:
-    def __init__(self, line: Line, settings: "dict[str, Any]") -> None:
-        self._line, self._settings = line, settings
-        self._poll = select.poll()
-        self._poll.register(line.socket, select.POLLIN)
-        self._running: dict[int, int] = {}  # ranks, by pid
-        self._outputs: dict[int, _Stream] = {}
-        self._inputs: dict[int, bytearray] = {}
-        self._input_ended = self._asked = self._terminated = False
-        self._group = 0
-        self._woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._poll.register(self._woken, select.POLLIN)
-        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-        for number in _CAUGHT:
+class _Stepd:
+    """The running tasks of one stepd, with the pipes to and from them."""
+
+    def __init__(self, channel: Line, settings: "StepdSettings") -> None:
+        self._channel = channel
+        self._settings = settings
+        self._ranks: dict[int, int] = {}  # of the running tasks, by pid
+        self._process_group = 0  # of the tasks, once the first has started, if they have their own
+        self._outputs: dict[int, _TaskOutput] = {}  # by the pipe that is read
+        self._unread_input: dict[int, bytearray] = {}  # by the pipe that is written
+        self._input_requested = False
+        self._input_ended = False
+        self._got_sigterm = False
+
+        self._signal_pipe, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        for number in _CAUGHT_SIGNALS:
             signal.signal(number, lambda *_: None)
-        signal.signal(signal.SIGTERM, self._on_terminated)
+        signal.signal(signal.SIGTERM, self._on_sigterm)
 
-    def _on_terminated(self, *_: object) -> None:
-        """Whoever has sent it to this process has sent it to the tasks too."""
-        self._terminated = True
+        self._poll = select.poll()
+        self._poll.register(channel.socket, select.POLLIN)
+        self._poll.register(self._signal_pipe, select.POLLIN)
 
-    def start(
-        self, rank: int, words: list[bytes], env: dict[bytes, bytes], cpus: list[int], files: "list[Any]"
-    ) -> None:
-        """Each of `files` is None for this process's own stream, or a path and whether to truncate it."""
-        settings, fds = self._settings, [0, 1, 2]
-        for number, file in enumerate(() if settings["terminal"] else files):
-            flags = (
-                os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC * bool(file and file[1]) if number else os.O_RDONLY
-            )
-            try:
-                target = os.open(file[0], flags, 0o666) if file else number
-            except OSError as error:
-                write(2, b"srun: error: cannot open %b: %b\n" % (file[0], str(error.strerror).encode()))
-                self._line.send("ended", rank, 1)
-                return
-            if number:
-                source, fds[number] = os.pipe()
-                label = b"%*d: " % (settings["label"], rank) if settings["label"] else b""
-                self._outputs[source] = _Stream(target, label, settings["buffered"])
-                self._poll.register(source, select.POLLIN)
-                os.set_blocking(source, False)
-            elif file:
-                fds[0] = target
-            else:
-                fds[0], sink = os.pipe()
-                self._inputs[sink] = bytearray()
-                os.set_blocking(sink, False)
-        signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)  # A signal for the task must not meet the crew's handlers.
-        if not (pid := os.fork()):
-            self._become(words, settings["env"] | env, cpus, fds)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUGHT)
-        if settings["grouped"]:
-            self._group = self._group or pid
-            try:  # noqa: SIM105
-                os.setpgid(pid, self._group)
-            except OSError:  # It has done so itself, and gone on to its program.
-                pass
-        self._running[pid] = rank
-        for fd in set(fds) - {0, 1, 2}:
+    def _on_sigterm(self, *_: object) -> None:
+        self._got_sigterm = True
+
+    # Starting tasks.
+
+    def start(self, task: "TaskLaunch") -> None:
+        """Start one task. If one of its files cannot be opened, report it as failed instead."""
+        try:
+            fds = self._open_streams(task)
+        except OSError as error:
+            _complain(b"cannot open", os.fsencode(error.filename or ""), error)
+            self._channel.send("ended", task["rank"], 1)
+            return
+        # A signal that is meant for the task must not reach the handlers that it inherits from this process.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT_SIGNALS)
+        pid = os.fork()
+        if not pid:
+            self._exec(task, fds)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUGHT_SIGNALS)
+        if self._settings["own_process_group"]:
+            self._add_to_process_group(pid)
+        self._ranks[pid] = task["rank"]
+        for fd in set(fds) - {_STDIN, _STDOUT, _STDERR}:
             os.close(fd)
 
-    def _become(self, words: list[bytes], env: dict[bytes, bytes], cpus: list[int], fds: list[int]) -> None:
+    def _open_streams(self, task: "TaskLaunch") -> tuple[int, int, int]:
+        """Return the descriptors that are to be the task's input, output and errors."""
+        if self._settings["terminal"]:
+            return _STDIN, _STDOUT, _STDERR
+        input_file, output_file, error_file = task["files"]
+        return (
+            self._open_input(input_file),
+            self._open_output(output_file, _STDOUT, task["rank"]),
+            self._open_output(error_file, _STDERR, task["rank"]),
+        )
+
+    def _open_input(self, file: "TaskFile | None") -> int:
+        if file:
+            return os.open(file["path"], os.O_RDONLY)
+        read_end, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        self._unread_input[write_end] = bytearray()
+        return read_end
+
+    def _open_output(self, file: "TaskFile | None", own_stream: int, rank: int) -> int:
+        """Return a pipe whose contents go to `file`, or without one to this process's own stream."""
+        destination = own_stream
+        if file:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            if file["truncate"]:
+                flags |= os.O_TRUNC
+            destination = os.open(file["path"], flags, 0o666)
+        width = self._settings["label_width"]
+        label = b"%*d: " % (width, rank) if width else b""
+        read_end, write_end = os.pipe()
+        os.set_blocking(read_end, False)
+        self._outputs[read_end] = _TaskOutput(destination, label, self._settings["line_buffered"])
+        self._poll.register(read_end, select.POLLIN)
+        return write_end
+
+    def _add_to_process_group(self, pid: int) -> None:
+        self._process_group = self._process_group or pid
+        try:  # noqa: SIM105 (contextlib would be one more module to load)
+            os.setpgid(pid, self._process_group)
+        except OSError:  # The task has done so itself, and has gone on to its program.
+            pass
+
+    def _exec(self, task: "TaskLaunch", fds: tuple[int, int, int]) -> None:
+        """Turn the forked child into the task. This never returns."""
+        program = task["argv"][0]
         try:
-            for number, fd in enumerate(fds):
-                os.dup2(fd, number)
-            if self._settings["grouped"]:
-                os.setpgid(0, self._group)
-            if cpus:
-                os.sched_setaffinity(0, cpus)
-            for number in (*_CAUGHT, signal.SIGXFSZ):
+            for stream, fd in enumerate(fds):
+                os.dup2(fd, stream)
+            if self._settings["own_process_group"]:
+                os.setpgid(0, self._process_group)
+            if task["cpus"]:
+                os.sched_setaffinity(0, task["cpus"])
+            for number in (*_CAUGHT_SIGNALS, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUGHT)
-            env[b"SLURM_TASK_PID"] = b"%d" % os.getpid()
-            # Unlike a shell, Slurm also looks in the working directory.
-            paths = (os.path.join(folder, words[0]) for folder in (*env.get(b"PATH", b"").split(b":"), b"."))
-            found = (
-                path for path in paths if b"/" not in words[0] and os.access(path, os.X_OK) and os.path.isfile(path)
-            )
-            os.execve(next(found, words[0]), words, env)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUGHT_SIGNALS)
+            env = self._settings["env"] | task["env"] | {b"SLURM_TASK_PID": b"%d" % os.getpid()}
+            os.execve(_find_program(program, env), task["argv"], env)
         except OSError as error:
-            write(2, b"srun: error: execve(): %b: %b\n" % (words[0], str(error.strerror).encode()))
+            _complain(b"execve():", program, error)
             os._exit(error.errno or 1)
         finally:
             os._exit(1)
 
-    def signal(self, number: int) -> None:
-        pids = list(self._running)
-        for pid in pids:
-            try:
-                for thread in os.listdir(f"/proc/{pid}/task"):
-                    with open(f"/proc/{pid}/task/{thread}/children") as file:
-                        pids += map(int, file.read().split())
-            except OSError:
-                pass
-        for pid in pids + [-self._group] * (bool(self._group) and number == signal.SIGKILL):
-            try:  # noqa: SIM105
-                os.kill(pid, number)
-            except OSError:
-                pass
+    # Serving the running tasks.
 
     def serve(self) -> None:
-        while self._running:
-            if not self._asked and all(len(backlog) < _BACKLOG for backlog in self._inputs.values()):
-                self._asked = True
-                self._line.send("more")
+        """Pass on input, output and signals until every task has ended."""
+        while self._ranks:
+            self._request_input()
             for fd, _ in self._poll.poll():
                 if fd in self._outputs:
-                    self._read(fd)
-                elif fd in self._inputs:
-                    self._feed(fd)
-                elif fd == self._woken:
+                    self._pass_output(fd)
+                elif fd in self._unread_input:
+                    self._pass_input(fd)
+                elif fd == self._signal_pipe:
                     os.read(fd, 4096)
                     self._reap()
-                elif fd == self._line.socket.fileno():
-                    self._obey(*self._line.receive())
+                elif fd == self._channel.socket.fileno():
+                    self._obey(*self._channel.receive())
 
-    def _obey(self, order: str, detail: "Any") -> None:
-        if order == "input":
-            self._asked = self._input_ended = not detail
-            for fd, backlog in self._inputs.items():
-                backlog += detail
+    def _request_input(self) -> None:
+        if self._input_requested or self._input_ended:
+            return
+        if all(len(unread) < _MAX_UNREAD_INPUT for unread in self._unread_input.values()):
+            self._input_requested = True
+            self._channel.send("more")
+
+    def _obey(self, kind: str, detail: "Any") -> None:
+        if kind == "input":
+            self._input_requested = False
+            self._input_ended = not detail
+            for fd, unread in self._unread_input.items():
+                unread += detail
                 self._poll.register(fd, select.POLLOUT)
-        elif detail != signal.SIGTERM or not self._terminated:
-            self.signal(detail)
+        elif detail == signal.SIGTERM and self._got_sigterm:
+            pass  # Whoever has sent SIGTERM to this process has sent it to the tasks too.
+        else:
+            self._signal_tasks(detail)
 
-    def _feed(self, fd: int) -> None:
-        backlog, over = self._inputs[fd], self._input_ended
+    def _pass_input(self, fd: int) -> None:
+        unread = self._unread_input[fd]
         try:
-            del backlog[: os.write(fd, backlog)]
+            del unread[: os.write(fd, unread)]
         except BlockingIOError:
             return
         except BrokenPipeError:
-            backlog, over = bytearray(), True
-        if not backlog:
+            self._close_input(fd)
+            return
+        if unread:
+            return
+        if self._input_ended:
+            self._close_input(fd)
+        else:
             self._poll.unregister(fd)
-            if over:
-                del self._inputs[fd]
-                os.close(fd)
 
-    def _read(self, fd: int, last: bool = False) -> None:
+    def _close_input(self, fd: int) -> None:
+        del self._unread_input[fd]
+        self._poll.unregister(fd)
+        os.close(fd)
+
+    def _pass_output(self, fd: int, is_last: bool = False) -> None:
         try:
-            data = os.read(fd, 1 << 20)
+            data = os.read(fd, _OUTPUT_CHUNK)
+            is_last = is_last or not data
         except BlockingIOError:
             data = b""
-        else:
-            last = last or not data
         try:
-            self._outputs[fd].pass_on(data, last)
-        except OSError:  # The task finds its output closed, as it would without a crew.
-            last = True
-        if last:
+            self._outputs[fd].pass_on(data, is_last)
+        except OSError:  # The task then finds its output closed, as it would without a stepd in between.
+            is_last = True
+        if is_last:
             del self._outputs[fd]
             self._poll.unregister(fd)
             os.close(fd)
 
     def _reap(self) -> None:
-        while self._running and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            for fd in list(self._outputs) if ended[1] else ():  # Its last words come before srun's.
-                self._read(fd)
-            if (rank := self._running.pop(ended[0], None)) is not None:
-                self._line.send("ended", rank, os.waitstatus_to_exitcode(ended[1]))
+        while self._ranks:
+            pid, wait_status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            if wait_status:  # What a failed task has printed last must come before srun's message on the failure.
+                for fd in list(self._outputs):
+                    self._pass_output(fd)
+            if pid in self._ranks:
+                self._channel.send("ended", self._ranks.pop(pid), os.waitstatus_to_exitcode(wait_status))
+
+    def _signal_tasks(self, number: int) -> None:
+        """Send a signal to every task and all its descendants. SIGKILL also goes to orphans in the process group."""
+        targets = _with_descendants(list(self._ranks))
+        if self._process_group and number == signal.SIGKILL:
+            targets.append(-self._process_group)
+        for target in targets:
+            try:  # noqa: SIM105
+                os.kill(target, number)
+            except OSError:
+                pass
 
     def close(self) -> None:
-        self.signal(signal.SIGKILL)
+        """Kill whatever still runs, and pass on the last of the output."""
+        self._signal_tasks(signal.SIGKILL)
         for fd in list(self._outputs):
-            self._read(fd, last=True)
+            self._pass_output(fd, is_last=True)
 
 
-def main(line: Line, settings: "dict[str, Any]", tasks: "list[Any]") -> int:
-    """How the tasks have ended is for the desk to tell, so whatever has started this process sees a success."""
-    inherited = [fd for fd in map(int, os.listdir("/proc/self/fd")) if fd > 2 and _is_inheritable(fd)]
+def _complain(action: bytes, path: bytes, error: OSError) -> None:
+    write_all(_STDERR, b"srun: error: %b %b: %b\n" % (action, path, str(error.strerror).encode()))
+
+
+def _find_program(name: bytes, env: dict[bytes, bytes]) -> bytes:
+    """Return the path of a program. Unlike a shell, Slurm looks in the working directory after the PATH."""
+    if b"/" not in name:
+        for folder in (*env.get(b"PATH", b"").split(b":"), b"."):
+            path = os.path.join(folder, name)
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return path
+    return name
+
+
+def _with_descendants(pids: list[int]) -> list[int]:
+    found = list(pids)
+    for pid in found:  # The list grows as children are found, so the loop visits them too.
+        try:
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with open(f"/proc/{pid}/task/{thread}/children") as file:
+                    found += map(int, file.read().split())
+        except OSError:  # The process has ended.
+            pass
+    return found
+
+
+def _inherited_descriptors() -> list[int]:
+    """Return the descriptors, beyond the standard streams, that this process has got from its parent."""
+    inherited = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        try:
+            if fd > _STDERR and os.get_inheritable(fd):
+                inherited.append(fd)
+        except OSError:  # This one was open only for the listing.
+            pass
+    return inherited
+
+
+def main(channel: Line, settings: "StepdSettings", tasks: "list[TaskLaunch]") -> int:
+    """Run the tasks, and return 0.
+
+    The server reports how the tasks have ended, so whatever has started this process must see a success.
+    """
+    inherited = _inherited_descriptors()
     os.umask(settings["umask"])
     os.chdir(settings["cwd"])
-    crew = _Crew(line, settings)
+    stepd = _Stepd(channel, settings)
     try:
         for task in tasks:
-            crew.start(*task)
-        for fd in inherited:  # An MPI launcher learns of a rank's death when its socket closes.
+            stepd.start(task)
+        # An MPI launcher learns of a rank's death when its socket closes, so only the task may keep that open.
+        for fd in inherited:
             os.close(fd)
-        crew.serve()
+        stepd.serve()
     finally:
-        crew.close()
-    line.send("done")
-    while line.receive()[0] != "exit":
+        stepd.close()
+    channel.send("done")
+    while channel.receive()[0] != "exit":
         pass
     return 0
-
-
-def _is_inheritable(fd: int) -> bool:
-    try:
-        return os.get_inheritable(fd)
-    except OSError:  # It was the listing's own.
-        return False

@@ -1,107 +1,138 @@
-"""Jobs that only hold resources, and finding the hall of any job that runs."""
+"""Keeps the allocations of running jobs, and passes a new one to the salloc or srun that waits for it."""
 
 import asyncio
 import os
 import time
-from collections.abc import Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 
-from covey.executors.command.slurm_script import seats_of
-from covey.model.slurm_job import SlurmJob
-from covey.model.tree_messages import KILL, Mark
+from covey.executors.command.slurm_script import JobNode
+from covey.model.pilots import Allocation
 from covey.sites.batch_system import find_allocation
 from covey.slurm_compat.errors import SlurmError
-from covey.slurm_compat.jobs.submit import submit
-from covey.slurm_compat.parsing.options import Options
-from covey.slurm_compat.request import Request
-from covey.slurm_compat.steps.state import JobAllocation
+from covey.slurm_compat.jobs.rows import JobSubmission
+from covey.slurm_compat.jobs.table import JobTable
+from covey.slurm_compat.steps.job_allocation import JobAllocation
 
-if TYPE_CHECKING:
-    from covey.slurm_compat.server import Server
+START_SECONDS = 1.0
+"""A job that has nothing to wait for starts within this time."""
 
-_MOMENT = 1.0  # seconds in which a job starts that has nothing to wait for
-_own_allocation = cache(lambda: find_allocation(os.environ))
+_POLL_SECONDS = 0.01
 
 
-async def hall_of(desk: "Server", id: int) -> JobAllocation:
-    """A job may call before the journal says that it runs, and where."""
-    ledger, deadline = desk.ledger, time.monotonic() + _MOMENT
-    while True:
-        ledger.refresh()
-        entry, attempt, presence = ledger.entry(id), ledger.attempt(id), ledger.present.get(id)
-        if (hall := desk.halls.get(id)) and hall.attempt == attempt:
-            return hall
-        if entry and attempt and (team := ledger.team(id)):
-            break
-        if not (presence and entry) and (time.monotonic() > deadline or (entry and not attempt)):
-            cause = "Job is pending execution" if attempt else "Job/step already completing or completed"
-            raise SlurmError(
-                f"Unable to confirm allocation for job {id}: {cause if entry else 'Invalid job id specified'}"
-            )
-        await asyncio.sleep(0.01)
-    if hall:
-        hall.close()
-    allocation = presence.allocation if presence else _own_allocation()
-    hall = desk.halls[id] = JobAllocation(id, attempt, entry.job, seats_of(entry.job, team), allocation)
-    if (warning := entry.job.warning) and (limit := entry.block.template.timeout):
-        start = began.start if (began := ledger.began(id)) else time.time()
-        # One that is overdue goes to the first step, which has yet to start.
-        asyncio.get_running_loop().call_later(
-            max(_MOMENT, start + limit - warning[1] - time.time()), hall.signal, warning[0]
-        )
-    return hall
+class Allocations:
+    """The allocations by job id. A batch job gets one only at its first step, since most jobs have no steps."""
+
+    def __init__(self, jobs: JobTable) -> None:
+        self._jobs = jobs
+        self._by_job: dict[int, JobAllocation] = {}
+        self._grants: dict[int, asyncio.Future[JobAllocation]] = {}  # for which a salloc or an srun waits
+        self._submissions_under_way = 0  # of allocations whose requesters do not know their job's id yet
+
+    def get(self, job_id: int) -> JobAllocation | None:
+        """Return the job's allocation, if one has been opened."""
+        return self._by_job.get(job_id)
+
+    async def open(self, job_id: int) -> JobAllocation:
+        """Return the allocation of a running job, and make it if need be. Raise SlurmError if the job does not run.
+
+        A job may call before the journal says that it runs, and where. So this waits for a short time, or for as long
+        as it takes if the job itself has called.
+        """
+        deadline = time.monotonic() + START_SECONDS
+        while True:
+            self._jobs.refresh()
+            submission = self._jobs.submission_of(job_id)
+            attempt = self._jobs.current_attempt(job_id)
+            known = self._by_job.get(job_id)
+            if known and known.attempt == attempt:
+                return known
+            if submission and attempt and (nodes := self._jobs.nodes_of(job_id)):
+                return self._create(job_id, submission, attempt, nodes)
+            if submission and not attempt:
+                raise _cannot_confirm(job_id, "Job/step already completing or completed")
+            if time.monotonic() > deadline:
+                if not submission:
+                    raise _cannot_confirm(job_id, "Invalid job id specified")
+                if not self._jobs.caller(job_id):
+                    raise _cannot_confirm(job_id, "Job is pending execution")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _create(
+        self, job_id: int, submission: JobSubmission, attempt: int, nodes: list[list[JobNode]]
+    ) -> JobAllocation:
+        if of_earlier_attempt := self._by_job.get(job_id):
+            of_earlier_attempt.close()
+        caller = self._jobs.caller(job_id)
+        real_allocation = caller.allocation if caller else self._own_real_allocation
+        allocation = JobAllocation(job_id, attempt, submission.job, nodes, real_allocation)
+        self._by_job[job_id] = allocation
+        self._schedule_warning_signal(allocation, submission.time_limit)
+        return allocation
+
+    @cached_property
+    def _own_real_allocation(self) -> Allocation | None:
+        """The batch system's allocation in which the server itself runs, if any."""
+        return find_allocation(os.environ)
+
+    def _schedule_warning_signal(self, allocation: JobAllocation, time_limit: float | None) -> None:
+        """Have the job's steps get the signal of `--signal` before the job's time limit."""
+        if not allocation.job.warning or not time_limit:
+            return
+        number, seconds_before = allocation.job.warning
+        now = time.time()
+        due = (self._jobs.start_time(allocation.job_id) or now) + time_limit - seconds_before
+        # A signal that is overdue is for the first step, which has yet to start.
+        asyncio.get_running_loop().call_later(max(START_SECONDS, due - now), allocation.signal_steps, number)
+
+    def close_ended(self) -> None:
+        """Close and forget the allocations whose attempts are over."""
+        for job_id, allocation in list(self._by_job.items()):
+            if allocation.attempt != self._jobs.current_attempt(job_id):
+                del self._by_job[job_id]
+                allocation.close()
+
+    # Reservations, which are what `salloc --no-shell` leaves.
+
+    def idle_reservations(self) -> set[int]:
+        """Return the ids of the reservations in which no step runs or waits."""
+        return {job_id for job_id, allocation in self._by_job.items() if allocation.is_idle_reservation}
+
+    def release_reservation(self, job_id: int) -> None:
+        """End a reservation, in such a way that the run does not count it as a failure."""
+        self._jobs.record_released(job_id)
+        self._by_job[job_id].close()
+
+    # Passing a new allocation from its holder to its requester.
+
+    @contextmanager
+    def submitting(self) -> Iterator[None]:
+        """Mark the time in which an allocation is being submitted. Its holder may call before the root has answered."""
+        self._submissions_under_way += 1
+        try:
+            yield
+        finally:
+            self._submissions_under_way -= 1
+
+    @contextmanager
+    def awaiting_grant(self, job_id: int) -> Iterator[asyncio.Future[JobAllocation]]:
+        """Give a future for this job's allocation. Enter this straight after `submitting`, with no await between."""
+        self._grants[job_id] = asyncio.Future()
+        try:
+            yield self._grants[job_id]
+        finally:
+            del self._grants[job_id]
+
+    async def grant(self, allocation: JobAllocation) -> bool:
+        """Pass an allocation to the command that waits for it, and return whether one still does."""
+        while self._submissions_under_way and allocation.job_id not in self._grants:
+            await asyncio.sleep(_POLL_SECONDS)
+        if allocation.job_id not in self._grants:
+            return False
+        self._grants[allocation.job_id].set_result(allocation)
+        return True
 
 
-async def allocate(
-    desk: "Server", call: Request, parts: Sequence[Options], kind: Literal["allocation", "reservation"], name: str
-) -> JobAllocation:
-    """Returns once the resources are held. The caller has to close the hall of an allocation."""
-    options = parts[0]
-    job = SlurmJob(kind, os.fsencode(options.get("job-name", name)), ())
-    desk.allocating += 1
-    try:
-        id = await submit(desk, call, parts, job, [desk.folder / "hold"], call.env)
-    finally:
-        desk.allocating -= 1
-    desk.stalls.awaited(id)
-    granted = desk.claims[id] = asyncio.Future[JobAllocation]()
-    ended = asyncio.ensure_future(desk.wait([(id, id + 1)]))
-    patience = max(int(options["immediate"] or 1), 2 * _MOMENT) if "immediate" in options else None
-    say = (lambda _: None) if "quiet" in options else call.say
-
-    async def answered(timeout: float | None) -> bool:
-        either: list[asyncio.Future[Any]] = [granted, ended]
-        return bool((await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0])
-
-    try:
-        # A script that calls salloc in the background learns the id from these lines.
-        queued = bool(options.keys() & {"begin", "deadline", "dependency", "hold"})
-        while not (patience or queued or await answered(_MOMENT)):
-            desk.ledger.refresh()
-            queued = not desk.ledger.began(id)
-        if queued:
-            if call.name == "salloc":
-                say(f"Pending job allocation {id}")
-            say(f"job {id} queued and waiting for resources")
-        await answered(patience)
-        if granted.done():
-            if queued:
-                say(f"job {id} has been allocated resources")
-            return granted.result()
-        if not ended.done():
-            raise SlurmError("Unable to allocate resources: Requested nodes are busy")
-        record = desk.ledger.history.ended.at(id)
-        cause = record.failure.detail if record and record.failure else ""
-        raise SlurmError(f"Job allocation {id} has been revoked{f': it {cause}' if cause else ''}")
-    except BaseException:
-        desk.send(Mark([(id, id + 1)], KILL))
-        raise
-    finally:
-        ended.cancel()
-        del desk.claims[id]
-
-
-async def release(desk: "Server", hall: JobAllocation, status: int) -> None:
-    hall.close(status)
-    await desk.wait([(hall.id, hall.id + 1)])
+def _cannot_confirm(job_id: int, cause: str) -> SlurmError:
+    return SlurmError(f"Unable to confirm allocation for job {job_id}: {cause}")

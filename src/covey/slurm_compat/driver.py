@@ -1,0 +1,42 @@
+"""Runs the driver of a `covey sbatch` run: the command that submits the first jobs.
+
+This code runs in the process of `covey sbatch`. The server's end of the conversation is commands/covey_sbatch.py.
+"""
+
+import os
+import subprocess
+import threading
+from contextlib import suppress
+
+from covey.model.slurm_job import PRESENT
+from covey.sites.variables import is_of_job, without_stand_ins
+from covey.slurm_compat.install import ShimFolder
+from covey.slurm_compat.shim.client import Line, follow, shell_status
+
+
+def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thread]:
+    """Run a command with the shims on its PATH, and wait for it.
+
+    Return its exit status, and a thread that goes on printing the server's notices until the server ends.
+    """
+    env = _environment(folder)
+    channel = Line(folder.path, folder.door)
+    channel.call("owner", [], {os.fsencode(name): os.fsencode(value) for name, value in env.items()})
+    channel.receive()  # The server answers once it knows of the driver.
+
+    def print_notices() -> None:
+        with suppress(OSError):
+            follow(channel)
+
+    printer = threading.Thread(target=print_notices, daemon=True)
+    printer.start()
+    returncode = subprocess.call(argv, env=env, close_fds=False)
+    with suppress(OSError):
+        channel.send("driver ended")
+    return shell_status(returncode), printer
+
+
+def _environment(folder: ShimFolder) -> dict[str, str]:
+    """Return the driver's environment. The driver is outside any job, even if covey itself runs in one."""
+    env = without_stand_ins(os.environ)
+    return folder.on_path({name: value for name, value in env.items() if name != PRESENT and not is_of_job(name)})

@@ -1,0 +1,116 @@
+"""Reads the options that size a job or a step into numbers."""
+
+from collections.abc import Callable, Sequence
+
+from covey.model.errors import InputError
+from covey.sites.hosts import expand
+from covey.slurm_compat.parsing import values
+from covey.slurm_compat.parsing.grammar import MEMORY_OPTIONS, Options
+
+_MAX_TASKS = 1 << 22
+
+
+def divide_up(dividend: int, divisor: int) -> int:
+    """Return the quotient, rounded up."""
+    return -(-dividend // divisor)
+
+
+class ResourceRequest:
+    """What a step, or one component of a job, asks for. An amount that is not given is 0. Memory is in megabytes."""
+
+    def __init__(self, options: Options) -> None:
+        """Raise SlurmError if the options contradict each other, or ask for what covey does not have."""
+        self.options = options
+        self.min_nodes, self.max_nodes = values.parse_node_range(options["nodes"]) if "nodes" in options else (0, 0)
+        self.tasks = self._read("ntasks")
+        self.tasks_per_node = self._read("ntasks-per-node")
+        self.cpus_per_task = self._read("cpus-per-task")
+        self.min_cpus_per_node = self._read("mincpus")
+        self.cpus_per_gpu = self._read("cpus-per-gpu")
+
+        gres_gpus = self._read_gres()
+        self.gpus = self._read("gpus", values.parse_gpus)
+        self.gpus_per_task = self._read("gpus-per-task", values.parse_gpus)
+        self.gpus_per_node = self._read("gpus-per-node", values.parse_gpus) or gres_gpus
+
+        memory_options = [name for name in MEMORY_OPTIONS if name in options]
+        if len(memory_options) > 1:
+            raise options.error(memory_options[-1], "--mem, --mem-per-cpu, and --mem-per-gpu are mutually exclusive.")
+        self.memory_per_node = self._read("mem", values.parse_megabytes)
+        self.memory_per_cpu = self._read("mem-per-cpu", values.parse_megabytes)
+        self.memory_per_gpu = self._read("mem-per-gpu", values.parse_megabytes)
+
+        self.required_nodes = self._read_nodes("nodelist")
+        self.excluded_nodes = self._read_nodes("exclude")
+
+        self._relate_tasks_and_gpus()
+        if max(self.tasks, (self.min_nodes or 1) * (self.tasks_per_node or 1)) > _MAX_TASKS:
+            raise options.error("ntasks", f"more than the limit of {_MAX_TASKS:,} tasks")
+
+    def _read(self, name: str, parse: Callable[[str], int] = values.parse_count) -> int:
+        return parse(self.options[name]) if name in self.options else 0
+
+    def _read_gres(self) -> int:
+        """Return the number of GPUs on each node that `--gres` asks for."""
+        counts = values.parse_gres(self.options.get("gres", ""))
+        if others := sorted(counts.keys() - {"gpu"}):
+            message = f'Invalid generic resource (gres) specification: covey has "gpu" only, and no "{others[0]}"'
+            raise self.options.error("gres", message)
+        return counts.get("gpu", 0)
+
+    def _read_nodes(self, name: str) -> list[str]:
+        host_list = self.options.get(name, "")
+        if "/" in host_list:
+            raise self.options.error(name, f"covey does not support a file for --{name}; list the nodes")
+        try:
+            return list(dict.fromkeys(expand(host_list)))
+        except InputError as error:
+            raise self.options.error(name, f"Invalid --{name} specification: {error}") from None
+
+    def _relate_tasks_and_gpus(self) -> None:
+        """Work out the number of tasks from that of GPUs, or the other way round, if their ratio is given."""
+        if tasks_per_gpu := self._read("ntasks-per-gpu"):
+            if not self.tasks:
+                self.tasks = tasks_per_gpu * (self.gpus or self.gpus_per_node * (self.min_nodes or 1))
+            if not self.gpus and not self.gpus_per_node:
+                self.gpus = divide_up(self.tasks, tasks_per_gpu)
+        if self.gpus and self.gpus_per_task and not self.tasks:
+            self.tasks = max(1, self.gpus // self.gpus_per_task)
+
+    def count_required_nodes(self) -> None:
+        """Ask for at least as many nodes as `--nodelist` names."""
+        self.min_nodes = max(self.min_nodes, len(self.required_nodes))
+
+    def drop_nodes_without_tasks(self) -> list[str]:
+        """Ask for no more nodes than tasks. Return Slurm's warning, if that is a change."""
+        if not 0 < self.tasks < self.min_nodes:
+            return []
+        warning = f"Warning: can't run {self.tasks} processes on {self.min_nodes} nodes, setting nnodes to {self.tasks}"
+        self.min_nodes = self.max_nodes = self.tasks
+        return [warning]
+
+    def drop_conflicting_tasks_per_node(self) -> list[str]:
+        """Ignore `--ntasks-per-node` if it disagrees with the tasks and nodes. Return srun's warning, if it has one."""
+        per_node = self.tasks_per_node
+        if not (per_node and self.tasks and self.min_nodes) or per_node == self.tasks // self.min_nodes:
+            return []
+        self.tasks_per_node = 0
+        if self.tasks <= per_node:
+            return []
+        return [
+            f"Warning: can't honor --ntasks-per-node set to {per_node} which doesn't match the requested tasks "
+            f"{self.tasks} with the number of requested nodes {self.min_nodes}. Ignoring --ntasks-per-node."
+        ]
+
+    def gpus_on_nodes(self, tasks_on_nodes: Sequence[int]) -> list[int]:
+        """Return how many GPUs it needs on each node, given how many tasks it has on each."""
+        if self.gpus_per_node:
+            return [self.gpus_per_node] * len(tasks_on_nodes)
+        if self.gpus_per_task:
+            return [self.gpus_per_task * tasks for tasks in tasks_on_nodes]
+        each, left_over = divmod(self.gpus, len(tasks_on_nodes))
+        return [each + 1] * left_over + [each] * (len(tasks_on_nodes) - left_over)
+
+    def memory_on_node(self, cores: int, gpus: int) -> int:
+        """Return how many megabytes it needs on a node where it has so many cores and GPUs."""
+        return self.memory_per_node + self.memory_per_cpu * cores + self.memory_per_gpu * gpus

@@ -1,0 +1,153 @@
+"""The resources of one running job, and the steps that hold parts of them.
+
+- The steps of a job never hold more than the job has, except for those with `--overlap`, which hold nothing.
+- A step that could never fit is refused at once. One that does not fit now waits, in no particular order.
+- A step's resources are free again only when its srun and all its stepds have gone.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from covey.executors.command.slurm_script import JobNode
+from covey.model.pilots import Allocation
+from covey.model.slurm_job import SlurmJob
+from covey.slurm_compat.errors import SlurmError
+from covey.slurm_compat.jobs.resource_request import ResourceRequest
+from covey.slurm_compat.request import Request
+from covey.slurm_compat.steps.placement import FreeResources, StepShare, cannot_create_step, place_step
+from covey.slurm_compat.steps.step import Step
+
+
+class StepComponent(NamedTuple):
+    """One part of a step: a program, and what it asks of one of the job's components. Most steps have one."""
+
+    job_component: int
+    resources: ResourceRequest
+    argv: list[str]
+
+
+class JobAllocation:
+    """What one attempt at a job has been granted.
+
+    `nodes` has a list for each of the job's components. `real_allocation` is the batch system's, in which covey's own
+    nodes are, if there is one: srun reaches other hosts through it.
+    """
+
+    def __init__(
+        self, job_id: int, attempt: int, job: SlurmJob, nodes: list[list[JobNode]], real_allocation: Allocation | None
+    ) -> None:
+        self.job_id = job_id
+        self.attempt = attempt
+        self.job = job
+        self.nodes = nodes
+        self.real_allocation = real_allocation
+        self._free = self._all_resources()
+        self._steps: dict[int, Step] = {}
+        self._next_step_id = 0
+        self._waiting_steps = 0
+        self._changed = asyncio.Event()  # Each change sets this event, and replaces it.
+        self._holder: Request | None = None
+        self._exit_status: int | None = None  # for the holder, once the allocation is closed
+
+    @property
+    def is_hetjob(self) -> bool:
+        return len(self.nodes) > 1
+
+    @property
+    def is_closed(self) -> bool:
+        return self._exit_status is not None
+
+    @property
+    def is_idle_reservation(self) -> bool:
+        return self.job.kind == "reservation" and not (self._steps or self._waiting_steps or self.is_closed)
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(self._steps.values())
+
+    def step(self, step_id: int) -> Step | None:
+        return self._steps.get(step_id)
+
+    async def create_step(self, srun: Request, name: str, components: Sequence[StepComponent]) -> Step:
+        """Wait until the step fits, and return it with its resources taken."""
+        # Trying the step on a copy of the whole allocation refuses one that could never fit. It also places one that
+        # is to overlap the others.
+        shares = self._take(components, self._all_resources())
+        if "overlap" not in components[0].resources.options:
+            shares = await self._take_when_free(components)
+        if self.is_closed:
+            raise cannot_create_step(self.job_id, "Job/step already completing or completed")
+        step = Step(self._next_step_id, srun, name, shares)
+        self._steps[step.id] = step
+        self._next_step_id += 1
+        return step
+
+    def free_if_over(self, step: Step) -> None:
+        """Free a step's resources, if nothing is left of it. Call this when its srun or one of its stepds has gone."""
+        if step.is_over and step.id in self._steps:
+            del self._steps[step.id]
+            _give_back(step.shares)
+            self._on_change()
+
+    def signal_steps(self, number: int) -> None:
+        for step in self._steps.values():
+            step.signal(number)
+
+    def set_holder(self, holder: Request) -> None:
+        """Note the program of a job that has no script. The job ends when that program is told to exit."""
+        self._holder = holder
+
+    def close(self, exit_status: int = 0) -> None:
+        """End the steps, and then the holder with this status. Only the first call has any effect."""
+        if self.is_closed:
+            return
+        self._exit_status = exit_status
+        for step in self._steps.values():
+            step.terminate()
+        self._on_change()
+
+    def _all_resources(self) -> list[list[FreeResources]]:
+        return [
+            [FreeResources(node, component.memory) for node in nodes]
+            for component, nodes in zip(self.job.parts, self.nodes, strict=True)
+        ]
+
+    async def _take_when_free(self, components: Sequence[StepComponent]) -> list[list[StepShare]]:
+        """Return the shares of each component once they can be taken, or none if the allocation closes first."""
+        self._waiting_steps += 1
+        try:
+            while not self.is_closed:
+                try:
+                    return self._take(components, self._free)
+                except SlurmError:
+                    await self._changed.wait()
+            return []
+        finally:
+            self._waiting_steps -= 1
+
+    def _take(self, components: Sequence[StepComponent], free: list[list[FreeResources]]) -> list[list[StepShare]]:
+        """Take the shares of every component from `free`, or take nothing and raise SlurmError."""
+        taken: list[list[StepShare]] = []
+        try:
+            for component in components:
+                shares = place_step(component.resources, free[component.job_component], self.job_id)
+                for share in shares:
+                    share.source.take(share)
+                taken.append(shares)
+        except SlurmError:
+            for shares in taken:
+                _give_back(shares)
+            raise
+        return taken
+
+    def _on_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+        if self.is_closed and self._holder and not self._steps:
+            self._holder.send("exit", self._exit_status)
+
+
+def _give_back(shares: list[StepShare]) -> None:
+    for share in shares:
+        share.source.give_back(share)
