@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _NAMES: dict[str, tuple[str, str]] = {
     # Programs that job scripts and journalled command lines start.
     "run_pilot": ("runtime.pilots.main:main", "runtime.pilot:main"),
+    "run_host_agent": ("runtime.pilots.host_agent:main", "runtime.agent:main"),
     "run_chained_job": ("client.job_chain:main", "client.chain:main"),
     "run_subworkflow": ("cli.subworkflows:main", "cli.subworkflows:main"),
     # What a pickled call is made of.

@@ -1,1 +1,1 @@
-"""What a Python program uses to submit work."""
+"""The code that runs in a user's program or in a `covey` command, to start or reach a run and submit tasks to it."""

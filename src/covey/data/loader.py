@@ -1,11 +1,14 @@
-"""From a value as it is journalled to the object that it stands for. Only workers and clients come here."""
+"""Turns a value's bytes into the object that they stand for.
+
+That may run any code, so only workers and clients load values. The root only reads their bytes through here.
+"""
 
 import pickle
 import threading
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import msgspec
+from msgspec.structs import replace
 
 from covey.data.value_files import read_stored
 from covey.model.task_spec import COPIES
@@ -26,6 +29,8 @@ from covey.stored import stored_name
 if TYPE_CHECKING:
     from covey.store.run_reader import RunReader
 
+_STDOUT, _STDERR = 1, 2
+
 
 @stored_name
 class CommandResult:
@@ -36,42 +41,50 @@ class CommandResult:
 
     def __init__(self, value: CommandValue, outputs: Outputs | None) -> None:
         self.returncode = 0
-        self._value, self._outputs = value, outputs
+        self._value = value
+        self._outputs = outputs
 
     @cached_property
     def stdout(self) -> str:
-        return self._stream(1).decode(errors="replace")
+        return _read_stream(self._value, self._outputs, _STDOUT).decode(errors="replace")
 
     @cached_property
     def stderr(self) -> str:
-        return self._stream(2).decode(errors="replace")
-
-    def _stream(self, number: int) -> bytes:
-        value = self._value
-        if value.streams:
-            return value.streams[number - 1]
-        assert self._outputs
-        return b"".join(part.data for part in self._outputs.read(value.id, value.epoch) if part.stream == number)
+        return _read_stream(self._value, self._outputs, _STDERR).decode(errors="replace")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CommandResult, (
-            msgspec.structs.replace(self._value, streams=(self._stream(1), self._stream(2))),
-            None,
-        )
+        """Pickle it with all of its output, since the journal may be out of reach where it is loaded."""
+        whole = replace(self._value, streams=_read_streams(self._value, self._outputs))
+        return CommandResult, (whole, None)
 
     def __repr__(self) -> str:
         whose = f"task {self._value.id}" if self._value.id < COPIES else f"a copy on {self._value.node}"
         return f"<CommandResult of {whose}, returncode={self.returncode}>"
 
 
+def _read_stream(value: CommandValue, outputs: Outputs | None, stream: int) -> bytes:
+    if value.streams:
+        stdout, stderr = value.streams
+        return stdout if stream == _STDOUT else stderr
+    assert outputs
+    return b"".join(part.data for part in outputs.read(value.id, value.epoch) if part.stream == stream)
+
+
+def _read_streams(value: CommandValue, outputs: Outputs | None) -> tuple[bytes, bytes]:
+    return _read_stream(value, outputs, _STDOUT), _read_stream(value, outputs, _STDERR)
+
+
 class Loader:
+    """Loads the values of one run, following references into its files and journals. Several threads may use it."""
+
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._outputs = Outputs(run)
-        self._archive: RunReader | None = None
-        self._lock = threading.Lock()
+        self._reader: RunReader | None = None
+        self._reader_lock = threading.Lock()
 
     def load(self, data: bytes) -> Any:
+        """Return the object that a value in any of the forms of model/value_refs.py stands for."""
         if is_pickle(data):
             return pickle.loads(data)
         match parse_value(data):
@@ -82,37 +95,45 @@ class Loader:
             case CommandValue() as value:
                 return self._command(value)
             case ResultOf(task_id):
-                return self.load(self.journalled(task_id))
+                return self._by_id(task_id)
             case PlainValue():
                 from covey.data import plain_encoding
 
                 return plain_encoding.loads(data)
 
     def archive(self, id: int) -> "RunReader":
-        """The journals, read far enough to hold the end of this task."""
+        """Return a reader of the run's journals that has read far enough to hold this task's end, if it has ended."""
         from covey.store.run_reader import RunReader
 
-        with self._lock:
-            if self._archive is None:
-                self._archive = RunReader(self._run)
-            elif self._archive.history.ended.at(id) is None:
-                self._archive.refresh()
-            return self._archive
-
-    def streams(self, value: CommandValue) -> tuple[bytes, bytes]:
-        result = self._command(value)
-        return result._stream(1), result._stream(2)
+        with self._reader_lock:
+            if self._reader is None:
+                self._reader = RunReader(self._run)
+            elif self._reader.history.ended.at(id) is None:
+                self._reader.refresh()
+            return self._reader
 
     def journalled(self, id: int) -> bytes:
-        """The result of a task that has succeeded, as it would have been sent."""
-        archive = self.archive(id)
-        if data := archive.value(id):
+        """Return the result of a task that has succeeded, as it would have been sent to a client."""
+        reader = self.archive(id)
+        if data := reader.value(id):
             return data
-        last = archive.last_attempt(id)
-        assert last
-        return pack_value(CommandValue(id, last[0], last[1].node))
+        # It is a command that no client collected, so only its output is in the journal.
+        attempts = reader.attempt_of(id)
+        assert attempts
+        return pack_value(CommandValue(id, attempts.epoch, attempts.node))
+
+    def streams(self, value: CommandValue) -> tuple[bytes, bytes]:
+        """Return a command's stdout and stderr, however long they are."""
+        if value.streams:
+            return value.streams
+        self._outputs.refresh(value.node)
+        return _read_streams(value, self._outputs)
+
+    def _by_id(self, id: int) -> Any:  # TRANSITIONAL
+        return self.load(self.journalled(id))
 
     def _command(self, value: CommandValue) -> CommandResult:
+        """Return a command's result. A loader that has no journals overrides this, and `journalled`."""
         if value.streams:
             return CommandResult(value, None)
         self._outputs.refresh(value.node)

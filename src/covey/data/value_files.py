@@ -1,4 +1,4 @@
-"""Large arguments and results. They go to a file of their writer's, and a short reference travels in their place."""
+"""Writes and reads large arguments and results. Each goes to its writer's file, and a reference travels instead."""
 
 import os
 import threading
@@ -10,6 +10,8 @@ from covey.model.value_refs import StoredValue, pack_value
 from covey.store.run_directory import RunDir
 from covey.stored import stored_name
 
+_REMEMBERED_VALUES = 1000
+
 
 @stored_name
 class Unstorable(RunError):
@@ -17,42 +19,52 @@ class Unstorable(RunError):
 
 
 class ValueWriter:
+    """Appends values to one new file in a folder under the run's `values/`. Several threads may use it."""
+
     def __init__(self, run: RunDir, folder: str) -> None:
         self._run = run
-        self._name = f"{folder}/{os.urandom(8).hex()}"
+        self._file = f"{folder}/{os.urandom(8).hex()}"
         self._lock = threading.Lock()
-        self._written: dict[bytes, bytes] = {}  # by digest, so that one array passed to many tasks is stored once
+        # These go by digest, so that an array that is passed to many tasks is stored once.
+        self._references: dict[bytes, bytes] = {}
 
     def shrink(self, data: bytes) -> bytes:
-        """The data if it is small, and otherwise a reference to it."""
+        """Return a value as it is if it is small, and otherwise store it and return a reference to it."""
         return data if len(data) <= limits.INLINE_BYTES else self.store(data)
 
     def store(self, data: bytes) -> bytes:
+        """Store a value, and return a reference to it. Raise Unstorable if it cannot be written."""
         digest = sha256(data).digest()
         with self._lock:
-            if digest not in self._written:
-                if len(self._written) > 1000:
-                    self._written.clear()
-                path = self._run / f"values/{self._name}"
-                try:
-                    os.makedirs(os.path.dirname(path), exist_ok=True)
-                    with open(path, "ab") as file:
-                        offset = file.tell()
-                        file.write(data)
-                except OSError as error:
-                    raise Unstorable(f"cannot write {path}: {error.strerror}") from None
-                self._written[digest] = pack_value(StoredValue(self._name, offset, len(data), digest))
-            return self._written[digest]
+            if digest not in self._references:
+                if len(self._references) > _REMEMBERED_VALUES:
+                    self._references.clear()
+                offset = self._append(data)
+                self._references[digest] = pack_value(StoredValue(self._file, offset, len(data), digest))
+            return self._references[digest]
+
+    def _append(self, data: bytes) -> int:
+        """Write at the end of the file, and return the offset."""
+        path = self._run / f"values/{self._file}"
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "ab") as file:
+                offset = file.tell()
+                file.write(data)
+        except OSError as error:
+            raise Unstorable(f"cannot write {path}: {error.strerror}") from None
+        return offset
 
 
 def read_stored(run: RunDir, stored: StoredValue) -> bytes:
+    """Return the value that a reference names. Raise RunError if it cannot be read, or is damaged."""
     if isinstance(stored, bytes):  # TRANSITIONAL
         stored = __import__("covey.model.value_refs", fromlist=["x"]).parse_value(stored)
-    name, offset, length, digest = stored.file, stored.offset, stored.length, stored.digest
+    name = f"values/{stored.file}"
     try:
-        data = run.read(f"values/{name}", offset, length)
+        data = run.read(name, stored.offset, stored.length)
     except OSError as error:
-        raise RunError(f"{run / f'values/{name}'} cannot be read: {error.strerror}") from None
-    if sha256(data).digest() != digest:
-        raise RunError(f"{run / f'values/{name}'} is damaged at offset {offset}: a checksum does not match")
+        raise RunError(f"{run / name} cannot be read: {error.strerror}") from None
+    if sha256(data).digest() != stored.digest:
+        raise RunError(f"{run / name} is damaged at offset {stored.offset}: a checksum does not match")
     return data

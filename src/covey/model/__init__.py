@@ -1,1 +1,4 @@
-"""Plain data: tasks, needs, nodes, id ranges, messages, records and errors."""
+"""The structures that all of covey shares (tasks, nodes, messages and records), and parsers for what users write.
+
+Nothing here does I/O.
+"""

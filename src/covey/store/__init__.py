@@ -1,1 +1,1 @@
-"""The run directory: journals, large values, and what can be read from them."""
+"""The run directory: its layout, its journals, and what can be read from them. Any process may use this package."""

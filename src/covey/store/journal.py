@@ -1,4 +1,8 @@
-"""The journal's file format: a header, then checksummed frames. docs/journal.md is its specification."""
+"""Writes and reads journal files, which are a header followed by checksummed frames. docs/journal.md specifies them.
+
+A frame holds either one piece of a task's output, or a list of other records. Its head tells which, so that a reader
+can skip what it does not want.
+"""
 
 import os
 import struct
@@ -14,32 +18,38 @@ from covey.store.format_1 import decode_records, to_stored
 
 VERSION = 1
 _MAGIC = b"covey-j\n"
-_FIELDS = struct.Struct("<IQI")  # the payload's length, the task whose output it is or 0, the payload's checksum
-_CHECK = struct.Struct("<I")
-_HEAD = _FIELDS.size + _CHECK.size
-_FRAME_RECORDS = 4096
+# A frame's head has these fields, and then their checksum.
+_FIELDS = struct.Struct("<IQI")  # The payload's length, the task whose output it is or 0, and the payload's checksum.
+_UINT32 = struct.Struct("<I")
+_HEAD_BYTES = _FIELDS.size + _UINT32.size
+_RECORDS_PER_FRAME = 4096
+_READ_BYTES = 1 << 20
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def _checked(data: bytes) -> bytes:
-    return data + _CHECK.pack(crc32(data))
+def _with_checksum(data: bytes) -> bytes:
+    return data + _UINT32.pack(crc32(data))
 
 
-_HEADER = _checked(_MAGIC + _CHECK.pack(VERSION))
+_HEADER = _with_checksum(_MAGIC + _UINT32.pack(VERSION))
 
 
 def pack_frame(payload: bytes, task: int = 0) -> bytes:
-    return _checked(_FIELDS.pack(len(payload), task, crc32(payload))) + payload
+    """Return a frame that holds this payload, which is the output of `task` unless that is 0."""
+    return _with_checksum(_FIELDS.pack(len(payload), task, crc32(payload))) + payload
 
 
 def unpack_frame(data: bytes) -> bytes | None:
-    """The payload of the frame that `data` begins with, if it is whole."""
-    payload = data[_HEAD : _HEAD + _FIELDS.unpack_from(data)[0]] if len(data) >= _HEAD else b""
+    """Return the payload of the frame that `data` begins with, or None unless it is whole and no task's output."""
+    if len(data) < _HEAD_BYTES:
+        return None
+    length, _, _ = _FIELDS.unpack_from(data)
+    payload = data[_HEAD_BYTES : _HEAD_BYTES + length]
     return payload if data.startswith(pack_frame(payload)) else None
 
 
 class JournalWriter:
-    """The one writer of a new file."""
+    """Creates a journal, and is its only writer. Records wait in memory until `flush`."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -50,6 +60,7 @@ class JournalWriter:
         self._error: OSError | None = None
 
     def append(self, record: Record) -> None:
+        """Add a record. Within one flush, output is written before all other records."""
         if isinstance(record, Output):
             self._frames.append(pack_frame(_encode([record]), record.id))
         elif type(record) is Submitted:
@@ -58,13 +69,16 @@ class JournalWriter:
             self._records.append(record)
 
     def flush(self) -> None:
-        """Hand all that was appended to the operating system, in one write. After a failure, fail for good."""
+        """Hand all that was appended to the operating system, in one write.
+
+        After one failure, every flush fails, so that nothing is written behind a torn frame.
+        """
         if self._error:
             raise self._error
         if self._records:
             records, self._records = self._records, []
-            for at in range(0, len(records), _FRAME_RECORDS):
-                self._frames.append(pack_frame(_encode(records[at : at + _FRAME_RECORDS])))
+            for start in range(0, len(records), _RECORDS_PER_FRAME):
+                self._frames.append(pack_frame(_encode(records[start : start + _RECORDS_PER_FRAME])))
         if self._frames:
             data = memoryview(b"".join(self._frames))
             self._frames.clear()
@@ -77,7 +91,7 @@ class JournalWriter:
             self._unsynced = True
 
     def sync(self) -> None:
-        """Put what was flushed on the disk. May be called from another thread."""
+        """Put what was flushed on the disk. Another thread may call this. A failure is raised by the next flush."""
         if self._unsynced:
             self._unsynced = False
             try:
@@ -90,7 +104,7 @@ class JournalWriter:
 
 
 class JournalReader:
-    """Reads a file that may still be growing. It keeps the file open, so it outlives the run directory."""
+    """Reads a journal that may still be growing. It keeps the file open, so it outlives the run directory."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -98,48 +112,59 @@ class JournalReader:
             self._file: BinaryIO = open(path, "rb")  # noqa: SIM115
         except OSError as error:
             raise RunError(f"{path} cannot be read: {error.strerror}") from None
-        self._at = 0
+        self._offset = 0  # Where the next frame begins. It is 0 until the header has been read.
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
             self._file.close()
 
     def scan(self, *, output: bool) -> Iterator[tuple[int, int]]:
-        """The offset and task of each frame that is new since the last scan: of output, or of the other records."""
+        """Yield the offset and the task of each frame that is new since the last scan: those of output, or the others.
+
+        The frames of the other kind are skipped for good, so use one reader for one kind.
+        """
         size = os.fstat(self._file.fileno()).st_size
-        if size < len(_HEADER) or not (self._at or self._read_header()):
+        if size < len(_HEADER):
             return
-        while self._at + _HEAD <= size:
-            offset = self._at
+        if not self._offset and not self._read_header():
+            return
+        while self._offset + _HEAD_BYTES <= size:
+            offset = self._offset
             self._file.seek(offset)
-            head = self._file.read(_HEAD)
-            if head != _checked(head[: _FIELDS.size]):
-                self._require_tail(offset, offset + _HEAD)
+            head = self._file.read(_HEAD_BYTES)
+            if head != _with_checksum(head[: _FIELDS.size]):
+                self._require_torn_tail(offset, offset + _HEAD_BYTES)
                 return
             length, task, _ = _FIELDS.unpack_from(head)
-            if offset + _HEAD + length > size:
+            if offset + _HEAD_BYTES + length > size:
                 return
-            self._at += _HEAD + length
+            self._offset += _HEAD_BYTES + length
             if bool(task) == output:
                 yield offset, task
 
     def advance(self) -> Iterator[tuple[int, list[Record]]]:
-        """`scan` for all but output, with each frame's `records`, at no system call for each."""
+        """Yield the offset and the records of each new frame that is not output.
+
+        It is quicker than `scan` with `records`, since it reads through a buffer, with no system call for each frame.
+        """
         read, seek = self._file.read, self._file.seek
         for offset, _ in self.scan(output=False):
             seek(offset)
-            frame = read(self._at - offset)
-            payload = frame[_HEAD:]
-            whole = crc32(payload) == _FIELDS.unpack_from(frame)[2]
-            yield offset, self._decode(offset, payload) if whole else self.records(offset)
+            frame = read(self._offset - offset)
+            payload = frame[_HEAD_BYTES:]
+            _, _, checksum = _FIELDS.unpack_from(frame)
+            if crc32(payload) == checksum:
+                yield offset, self._decode(offset, payload)
+            else:  # The buffer may be stale. This reads the file again, and tells a torn frame from damage.
+                yield offset, self.records(offset)
 
     def records(self, offset: int) -> list[Record]:
-        """Those in a frame that `scan` has found. A torn last frame has none."""
-        head = os.pread(self._file.fileno(), _HEAD, offset)
+        """Return the records in a frame that `scan` has found. A torn last frame has none."""
+        head = os.pread(self._file.fileno(), _HEAD_BYTES, offset)
         length, _, checksum = _FIELDS.unpack_from(head)
-        payload = os.pread(self._file.fileno(), length, offset + _HEAD)
+        payload = os.pread(self._file.fileno(), length, offset + _HEAD_BYTES)
         if crc32(payload) != checksum:
-            self._require_tail(offset, offset + _HEAD + length)
+            self._require_torn_tail(offset, offset + _HEAD_BYTES + length)
             return []
         return self._decode(offset, payload)
 
@@ -150,19 +175,20 @@ class JournalReader:
             raise RunError(f"{self.path}: the frame at offset {offset} cannot be read: {error}") from None
 
     def _read_header(self) -> bool:
+        """Check the header, and return False if its write was cut short."""
         header = os.pread(self._file.fileno(), len(_HEADER), 0)
         if header == _HEADER:
-            self._at = len(_HEADER)
-        elif header.startswith(_MAGIC) and header == _checked(header[: -_CHECK.size]):
-            (version,) = _CHECK.unpack_from(header, len(_MAGIC))
+            self._offset = len(_HEADER)
+        elif header.startswith(_MAGIC) and header == _with_checksum(header[: -_UINT32.size]):
+            (version,) = _UINT32.unpack_from(header, len(_MAGIC))
             raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
         else:
-            self._require_tail(0, len(_HEADER))
-        return bool(self._at)
+            self._require_torn_tail(0, len(_HEADER))
+        return bool(self._offset)
 
-    def _require_tail(self, offset: int, end: int) -> None:
-        """A bad frame is a write that was cut short if only zeros follow it. Anything else is damage."""
-        while data := os.pread(self._file.fileno(), 1 << 20, end):
+    def _require_torn_tail(self, offset: int, end: int) -> None:
+        """Raise RunError unless only zeros follow a bad frame, in which case it is a write that was cut short."""
+        while data := os.pread(self._file.fileno(), _READ_BYTES, end):
             if data.count(0) < len(data):
                 raise RunError(f"{self.path} is damaged at offset {offset}: a checksum does not match")
             end += len(data)

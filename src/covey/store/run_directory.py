@@ -1,4 +1,8 @@
-"""The run directory: where its files lie, and the small ones that say who is running it."""
+"""Creates and finds run directories, and reads and writes the small files that say who runs one and how it is going.
+
+There are no locks, since shared file systems often lack them. An incarnation of a node exists once it has made a file
+under `nodes/` that did not exist before.
+"""
 
 import os
 import sys
@@ -19,59 +23,75 @@ from covey.store.journal import VERSION, pack_frame, unpack_frame
 from covey.system.processes import Identity
 
 HOME = ".covey"
+"""The folder in which runs go that the user has not named."""
+
 PULSE = 10.0
-"""A live root rewrites its tally this often, so that other hosts can tell that it lives."""
+"""A live root rewrites its counts every so many seconds, so that other hosts can tell that it lives."""
+
+ROOT_SILENCE_TIMEOUT = 6 * PULSE
+"""A root on another host counts as dead once it has written nothing for this long."""
 
 VERSIONS = f"protocol {PROTOCOL} on Python {sys.version_info.major}.{sys.version_info.minor}"
 """What two processes must share to work together. Pickled code runs only on the Python that made it."""
+
+_RUN_PREFIX = "run-"
+_KEY_BYTES = 32
+_RECORD_WRITE_SECONDS = 1  # A node's record that is younger than this may be unreadable because it is being written.
+_STATUS_READS = 5
 
 T = TypeVar("T")
 
 
 class RunConfig(msgspec.Struct, frozen=True):
-    """What the user asked of a run. Kept in run.json, for `resume`."""
+    """What the user asked of a run. It is kept in run.json for `covey resume`, by the names of these fields."""
 
     format: int = VERSION
     max_workers: int | None = None
     pilots: tuple[str, ...] = ()
     depth: int | None = None
     total_resources: dict[str, int] = msgspec.field(default_factory=dict)
-    standing: bool = False  # made by `covey start`: it goes on when it has nothing to do
-    batch: str | None = None  # the pilot in whose allocations the root itself runs
+    standing: bool = False  # It was made by `covey start`, and goes on when it has nothing to do.
+    batch: str | None = None  # The pilot in whose allocations the root itself runs.
     routing: PolicySpec | None = None
     order: PolicySpec | None = None
 
 
 class NodeRecord(msgspec.Struct, frozen=True):
-    """One incarnation of a node."""
+    """The process and the addresses of one incarnation of a node, as its file under `nodes/` has them."""
 
     process: Identity
-    address: str = ""  # where its children connect
-    door: str = ""  # where clients on its host connect
+    address: str = ""  # Where its children connect.
+    door: str = msgspec.field(default="", name="door")  # The Unix socket where clients on its host connect.
     versions: str = VERSIONS
-    depot: str = ""  # where hosts connect that do not share the run directory
+    depot: str = msgspec.field(default="", name="depot")  # Where hosts connect that do not share the run directory.
 
 
 class _Status(Data):
+    """The contents of the file `tally`: a root's counts of tasks, and when it wrote them."""
+
     incarnation: int
     time: float
-    tally: RunCounts
+    counts: RunCounts
 
 
 class RunDir:
+    """A run's directory. `run / name` is the path of a file in it."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
-        self._tally_fd: int | None = None
+        self._status_fd: int | None = None
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
 
+    # Creating, finding and removing.
+
     @classmethod
-    def create(cls, path: str | os.PathLike[str] | None, setup: RunConfig) -> "RunDir":
-        """With no path, the next free number under .covey."""
+    def create(cls, path: str | os.PathLike[str] | None, config: RunConfig) -> "RunDir":
+        """Make a run in a new or empty directory. With no path, it gets the next free number under .covey."""
         try:
-            os.path.abspath(path or HOME).encode()
-            run = cls(_new_folder(HOME) if path is None else path)
+            os.path.abspath(path or HOME).encode()  # This raises if the path is not UTF-8.
+            run = cls(_make_numbered_folder(HOME) if path is None else path)
             os.makedirs(run.path, mode=0o700, exist_ok=True)
             if os.path.exists(run / "run.json"):
                 raise InputError(f"{run.path} holds a run already; go on with `covey resume`, or name another")
@@ -81,8 +101,8 @@ class RunDir:
             for folder in ("journal", "mail", "nodes", "values"):
                 os.mkdir(run / folder)
             with open(os.open(run / "key", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(os.urandom(32))
-            run.save_setup(setup)
+                file.write(os.urandom(_KEY_BYTES))
+            run.save_setup(config)
         except OSError as error:
             raise InputError(f"cannot make the run directory {error.filename or path}: {error.strerror}") from None
         except UnicodeEncodeError as error:
@@ -91,37 +111,62 @@ class RunDir:
 
     @classmethod
     def find(cls, path: str | os.PathLike[str] | None) -> "RunDir":
-        """With no path: the run that this is a task of, or else the newest under .covey."""
-        path = path or os.environ.get("COVEY_DIR") or _newest(HOME)
+        """Return an existing run. With no path, it is the one that this is a task of, or the newest under .covey."""
+        path = path or os.environ.get("COVEY_DIR") or _newest_run(HOME)
         if path is None:
             raise InputError(f"no run under {os.path.abspath(HOME)}; start one, or name it with --dir")
         run = cls(path)
         if not os.path.exists(run / "run.json"):
-            if os.path.exists(run / "depot"):
+            if os.path.exists(run / "depot"):  # This is the scratch folder of a host that does not share the run.
                 raise InputError(
                     f"{os.uname().nodename} does not share the run directory, so its tasks cannot reach the run; "
                     "send this task to a site that does, with the option `site`"
                 )
             raise InputError(f"{run.path} is not a run directory that you can read")
-        run.setup()
+        run.setup()  # This raises if the format is too new.
         return run
 
     def remove(self) -> None:
+        """Delete the run, and .covey too if that leaves it empty."""
         import shutil
 
         shutil.rmtree(self.path, ignore_errors=True)
-        if os.path.basename(home := os.path.dirname(self.path)) == HOME:
+        parent = os.path.dirname(self.path)
+        if os.path.basename(parent) == HOME:
             with suppress(OSError):
-                os.rmdir(home)
+                os.rmdir(parent)
+
+    # Its files.
 
     def setup(self) -> RunConfig:
+        """Return what the user asked of the run. Raise RunError if it is in a format that this covey cannot read."""
         version = (self.load("run.json", dict[str, object]) or {}).get("format")
         if version != VERSION:
             raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
         return self.load("run.json", RunConfig) or RunConfig()
 
-    def save_setup(self, setup: RunConfig) -> None:
-        self.save("run.json", setup)
+    def save_setup(self, config: RunConfig) -> None:
+        self.save("run.json", config)
+
+    def save(self, name: str, value: object) -> None:
+        """Write a file as JSON, so that no reader sees half of it."""
+        write_atomically(self / name, msgspec.json.encode(value))
+
+    def load(self, name: str, kind: type[T]) -> T | None:
+        """Return what a JSON file holds, or None if there is no such file. Raise RunError if it is damaged."""
+        try:
+            with open(self / name, "rb") as file:
+                return msgspec.json.decode(file.read(), type=kind)
+        except FileNotFoundError:
+            return None
+        except msgspec.DecodeError as error:
+            raise RunError(f"{self / name} is damaged: {error}") from None
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        """Return a part of a file."""
+        with open(self / name, "rb") as file:
+            file.seek(offset)
+            return file.read(length)
 
     def sync(self, *names: str) -> None:
         """Put files or folders on the disk. A file system that cannot do so is no reason to stop."""
@@ -134,163 +179,195 @@ class RunDir:
                     os.close(fd)
 
     def key(self) -> bytes:
+        """Return the run's random key, which only its owner can read."""
         with open(self / "key", "rb") as file:
             return file.read()
 
     def secret(self, purpose: str) -> bytes:
+        """Return a key for one purpose, derived from the run's. Tickets and job names depend on these labels."""
         from hashlib import sha256
 
         return sha256(self.key() + purpose.encode()).digest()
 
-    def read(self, name: str, offset: int, length: int) -> bytes:
-        with open(self / name, "rb") as file:
-            file.seek(offset)
-            return file.read(length)
-
     def journals(self, node: str | None = None) -> list[tuple[str, str]]:
-        """Each journal's node and path: the root's first, and each node's in the order written."""
-        parts = [name.rpartition(".") for name in os.listdir(self / "journal")]
-        order = sorted((name != ROOT, name, int(n)) for name, _, n in parts if n.isdecimal() and node in (None, name))
-        return [(name, self / f"journal/{name}.{number}") for _, name, number in order]
+        """Return the node and the path of every journal, or of one node's.
 
-    # Who is running it. There are no locks: an incarnation exists once it has made a file that did not.
+        The root's come first, and each node's are in the order written.
+        """
+        found = []
+        for file in os.listdir(self / "journal"):
+            name, _, incarnation = file.rpartition(".")
+            if incarnation.isdecimal() and node in (None, name):
+                found.append((name != ROOT, name, int(incarnation)))
+        return [(name, self / f"journal/{name}.{incarnation}") for _, name, incarnation in sorted(found)]
 
-    def latest(self, node: str) -> tuple[int, NodeRecord | None]:
-        """The node's newest incarnation, or 0. It has no presence while it is being born."""
-        number = 0
-        while os.path.exists(self / f"nodes/{node}.{number + 1}"):
-            number += 1
+    # Who is running it.
+
+    def claim(self, node: str, incarnation: int, record: NodeRecord) -> bool:
+        """Try to become this incarnation of a node. Return False if another process has been quicker."""
         try:
-            return number, self.load(f"nodes/{node}.{number}", NodeRecord)
-        except RunError:
-            return number, None
-
-    def presences(self) -> Iterator[tuple[str, NodeRecord]]:
-        """Every incarnation of every node, in the order of their names."""
-        with suppress(FileNotFoundError):
-            for file in sorted(os.listdir(self / "nodes")):
-                with suppress(RunError):  # still being written
-                    if not file.endswith(DRAFT_SUFFIX) and (presence := self.load(f"nodes/{file}", NodeRecord)):
-                        yield file.rpartition(".")[0], presence
-
-    def has_ended(self) -> bool:
-        """Whether the newest root has closed the run, as opposed to dying or still running it."""
-        number = self.latest(ROOT)[0]
-        tally = self.tally(number)
-        return not number or (tally is not None and tally.state != "running")
-
-    def has_work(self) -> bool:
-        """Whether the newest root has left tasks to run, or has not said."""
-        tally = self.tally(self.latest(ROOT)[0])
-        return tally is None or tally.state in ("running", "stopped")
-
-    def claim(self, node: str, number: int, presence: NodeRecord) -> bool:
-        try:
-            with open(self / f"nodes/{node}.{number}", "xb") as file:
-                file.write(msgspec.json.encode(presence))
+            with open(self / f"nodes/{node}.{incarnation}", "xb") as file:
+                file.write(msgspec.json.encode(record))
         except FileExistsError:
             return False
         return True
 
-    def announce(self, node: str, number: int, presence: NodeRecord) -> None:
-        """The incarnation has new addresses."""
-        self.save(f"nodes/{node}.{number}", presence)
+    def announce(self, node: str, incarnation: int, record: NodeRecord) -> None:
+        """Replace the record of an incarnation that has new addresses."""
+        self.save(f"nodes/{node}.{incarnation}", record)
+
+    def latest(self, node: str) -> tuple[int, NodeRecord | None]:
+        """Return a node's newest incarnation, or 0, and its record. There is none while that is being written."""
+        incarnation = 0
+        while os.path.exists(self / f"nodes/{node}.{incarnation + 1}"):
+            incarnation += 1
+        try:
+            return incarnation, self.load(f"nodes/{node}.{incarnation}", NodeRecord)
+        except RunError:
+            return incarnation, None
+
+    def presences(self) -> Iterator[tuple[str, NodeRecord]]:
+        """Yield the node's name and the record of every incarnation, in the order of their files' names."""
+        try:
+            files = sorted(os.listdir(self / "nodes"))
+        except FileNotFoundError:
+            return
+        for file in files:
+            if file.endswith(DRAFT_SUFFIX):
+                continue
+            try:
+                record = self.load(f"nodes/{file}", NodeRecord)
+            except RunError:  # It is still being written.
+                continue
+            if record:
+                yield file.rpartition(".")[0], record
+
+    def live_root(self) -> tuple[int, NodeRecord | None]:
+        """Return the root's newest incarnation, and its record only if it is alive."""
+        incarnation, root = self.latest(ROOT)
+        while incarnation and root is None and time.time() - self._claimed_at(incarnation) < _RECORD_WRITE_SECONDS:
+            time.sleep(0.05)
+            incarnation, root = self.latest(ROOT)
+        if root is None:
+            return incarnation, None
+        is_alive = root.process.is_alive if root.process.is_near else self._seems_alive(incarnation, root)
+        return incarnation, root if is_alive else None
+
+    def _seems_alive(self, incarnation: int, root: NodeRecord) -> bool:
+        """Judge a root whose process cannot be seen from here by when it last wrote."""
+        status = self._status(incarnation)
+        if status and status.counts.state != "running":
+            return False
+        last_sign = status.time if status else self._claimed_at(incarnation)
+        booted_at = time.time() - time.monotonic()
+        if root.process.host == os.uname().nodename and last_sign < booted_at:
+            return False
+        return time.time() - last_sign <= ROOT_SILENCE_TIMEOUT
+
+    def _claimed_at(self, incarnation: int) -> float:
+        return os.path.getmtime(self / f"nodes/{ROOT}.{incarnation}")
+
+    def has_ended(self) -> bool:
+        """Return whether the newest root has closed the run, as opposed to dying or still running it."""
+        incarnation, _ = self.latest(ROOT)
+        if not incarnation:
+            return True
+        counts = self.tally(incarnation)
+        return counts is not None and counts.state != "running"
+
+    def has_work(self) -> bool:
+        """Return whether the newest root has left tasks to run, or has not said."""
+        counts = self.latest_counts()
+        return counts is None or counts.state in ("running", "stopped")
 
     @property
     def is_chained(self) -> bool:
-        """Whether a batch job is to take the run up, if none has it now."""
+        """Whether a batch job is to take the run up, if none has it now. See client/job_chain.py."""
         return os.path.exists(self / "batch") and not os.path.exists(self / "batch/over")
 
-    def live_root(self) -> tuple[int, NodeRecord | None]:
-        """The root's newest incarnation, with its presence only if it is alive."""
-        number, root = self.latest(ROOT)
-        if number and root is None and time.time() - os.path.getmtime(self / f"nodes/{ROOT}.{number}") < 1:
-            time.sleep(0.05)
-            return self.live_root()
-        if root is None or root.process.is_near:
-            return number, root if root and root.process.is_alive else None
-        status = self._status(number)
-        seen = status.time if status else os.path.getmtime(self / f"nodes/{ROOT}.{number}")
-        rebooted = root.process.host == os.uname().nodename and seen < time.time() - time.monotonic()
-        closed = status is not None and status.tally.state != "running"
-        return number, None if rebooted or closed or time.time() - seen > 6 * PULSE else root
-
-    # What the root publishes. The journals hold the same facts; these files only spare reading them.
+    # What the root publishes. The journals hold the same facts, and these files only spare reading them.
 
     def publish(
         self,
         incarnation: int,
-        tally: RunCounts,
+        counts: RunCounts,
         nodes: list[Node] | None,
         pilots: list[PilotStateChanged] | None = None,
     ) -> None:
+        """Write the root's counts of tasks, and its nodes and pilots unless they are None."""
         if pilots is not None:
             self.save("pilots.json", pilots)
         if nodes is not None:
             self.save("tree.json", nodes)
-        if self._tally_fd is None:
-            self._tally_fd = os.open(self / "tally", os.O_WRONLY | os.O_CREAT, 0o600)
-        os.pwrite(self._tally_fd, pack_frame(msgspec.msgpack.encode(_Status(incarnation, time.time(), tally))), 0)
+        # The counts change often, so they are written in place, with a checksum, and not renamed.
+        if self._status_fd is None:
+            self._status_fd = os.open(self / "tally", os.O_WRONLY | os.O_CREAT, 0o600)
+        status = _Status(incarnation, time.time(), counts)
+        os.pwrite(self._status_fd, pack_frame(msgspec.msgpack.encode(status)), 0)
 
     def tally(self, incarnation: int) -> RunCounts | None:
+        """Return the published counts of tasks, if they are from this incarnation of the root."""
         status = self._status(incarnation)
-        return status.tally if status else None
+        return status.counts if status else None
+
+    def latest_counts(self) -> RunCounts | None:
+        """Return the counts of tasks that the newest root has published, if it has."""
+        incarnation, _ = self.latest(ROOT)
+        return self.tally(incarnation)
 
     def nodes(self) -> list[Node]:
-        try:
-            return self.load("tree.json", list[Node]) or []
-        except RunError:  # emptied by a power cut
-            return []
+        """Return the nodes as the root last published them."""
+        return self._load_published("tree.json", list[Node])
 
     def pilots(self) -> list[PilotStateChanged]:
-        with suppress(RunError):
-            return self.load("pilots.json", list[PilotStateChanged]) or []
-        return []
+        """Return each pilot's state as the root last published it."""
+        return self._load_published("pilots.json", list[PilotStateChanged])
+
+    def _load_published(self, name: str, kind: type[list[T]]) -> list[T]:
+        try:
+            return self.load(name, kind) or []
+        except RunError:  # These files are not synced, so a power cut may empty them.
+            return []
 
     def _status(self, incarnation: int) -> _Status | None:
-        for _ in range(5):  # A read may meet a write halfway.
+        for _ in range(_STATUS_READS):  # A read may meet a write halfway.
             with suppress(FileNotFoundError), open(self / "tally", "rb") as file:
                 if payload := unpack_frame(file.read()):
                     status = msgspec.msgpack.decode(payload, type=_Status)
                     return status if status.incarnation == incarnation else None
         return None
 
-    def save(self, name: str, value: object) -> None:
-        write_atomically(self / name, msgspec.json.encode(value))
 
-    def load(self, name: str, kind: type[T]) -> T | None:
-        try:
-            with open(self / name, "rb") as file:
-                return msgspec.json.decode(file.read(), type=kind)
-        except FileNotFoundError:
-            return None
-        except msgspec.DecodeError as error:
-            raise RunError(f"{self / name} is damaged: {error}") from None
-
-
-def _numbers(home: str) -> list[int]:
+def _run_numbers(home: str) -> list[int]:
+    """Return the numbers of the folders named `run-N`, in order."""
     try:
-        return sorted(int(name[4:]) for name in os.listdir(home) if name.startswith("run-") and name[4:].isdecimal())
+        names = os.listdir(home)
     except (FileNotFoundError, NotADirectoryError):
         return []
+    suffixes = (name.removeprefix(_RUN_PREFIX) for name in names if name.startswith(_RUN_PREFIX))
+    return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
 
-def _newest(home: str) -> str | None:
-    paths = (f"{home}/run-{number}" for number in reversed(_numbers(home)))
-    return next((path for path in paths if os.path.exists(f"{path}/run.json")), None)
+def _newest_run(home: str) -> str | None:
+    for number in reversed(_run_numbers(home)):
+        path = f"{home}/{_RUN_PREFIX}{number}"
+        if os.path.exists(f"{path}/run.json"):
+            return path
+    return None
 
 
-def _new_folder(home: str) -> str:
-    while True:  # Other runs may be making and removing theirs, and `home` with them.
+def _make_numbered_folder(home: str) -> str:
+    """Make the next `run-N`, and return its path. Other runs may be making and removing theirs, and `home` too."""
+    while True:
         with suppress(FileExistsError):
             os.mkdir(home)
-        path = f"{home}/run-{max(_numbers(home), default=0) + 1}"
+        path = f"{home}/{_RUN_PREFIX}{max(_run_numbers(home), default=0) + 1}"
         try:
             os.mkdir(path, 0o700)
         except FileExistsError:
             continue
         except FileNotFoundError:
-            if os.path.islink(home):
+            if os.path.islink(home):  # It dangles, so trying again would not help.
                 raise
             continue
         return path

@@ -1,4 +1,4 @@
-"""A run as its journals tell it, with or without a live root."""
+"""Reads a run's tasks, attempts and results from its journals, with or without a live root."""
 
 from array import array
 from collections import defaultdict
@@ -34,238 +34,309 @@ from covey.store.journal import JournalReader
 from covey.store.run_directory import RunDir
 from covey.store.task_copies import TaskCopies
 
+_CPU_DIGITS = 6
+
 
 class TaskRow(Struct):
-    """A line of `covey tasks --json`."""
+    """One task with its last attempt, as a line of `covey tasks --json` shows it."""
 
     id: int
     name: str
     state: str
-    cause: str | None
-    attempts: int
-    node: str | None
-    start: float | None
-    end: float | None
+    cause: str | None = None
+    attempts: int = 0
+    node: str | None = None
+    start: float | None = None
+    end: float | None = None
     cpu: float | None = None
     memory: int | None = None
 
 
 class AttemptRange(Struct, gc=False):
-    """Consecutive tasks' attempts in one epoch, and where their record lies."""
+    """Attempts at consecutive tasks in one epoch, each starting as the one before it ended.
+
+    It stands for a `Began`, `Finished` or `ReplicaResultChosen` record. Results are left in the journal, at `offset`.
+    """
 
     node: str
     first: int
+    epoch: int
     attempt: int
     start: float
-    ends: Sequence[float]  # none while it runs
-    reader: JournalReader
-    offset: int
+    ends: Sequence[float]  # This is empty for an attempt that has only begun.
     usage: list[Usage | None] | None
+    journal: JournalReader
+    offset: int
+
+    def start_of(self, id: int) -> float:
+        return self.ends[id - self.first - 1] if id > self.first else self.start
+
+    def end_of(self, id: int) -> float | None:
+        return self.ends[id - self.first] if self.ends else None
+
+    def usage_of(self, id: int) -> Usage | None:
+        return self.usage[id - self.first] if self.usage else None
 
 
 class Source(NamedTuple):
-    """Under what a task's output was journalled, or that of one process of a group."""
+    """The id and epoch under which the output of a task, or of one process of a group, was journalled."""
 
     id: int
-    epoch: int | None  # None: any
+    epoch: int | None  # None stands for any.
     node: str | None
     rank: int | None = None
 
 
 class RunReader:
-    """A run of long tasks has several records for each, so what is done for every record is kept small."""
+    """A run as its journals tell it. `refresh` takes in what has been written since.
+
+    A run of long tasks has several records for each, so what is done for every record is kept small.
+    """
 
     def __init__(
         self, run: RunDir, observe: Callable[[str, str, list[Record]], None] | None = None, *, proving: bool = True
     ) -> None:
-        """`observe` is shown every frame but output, after its node and the path of its journal."""
+        """Read the journals.
+
+        `observe` is given the node, the journal's path and the records of every frame but those of output.
+        `proving` is passed to `ReplayedState`; only a reader that is to resume the run needs it.
+        """
         self.history = ReplayedState(proving)
-        self.lineups: dict[int, TaskCopies] = defaultdict(TaskCopies)  # of the tasks that have had copies
+        self.lineups: dict[int, TaskCopies] = defaultdict(TaskCopies)  # For each task that has had copies.
         self._observe = observe
         self._run = run
-        self._readers: dict[str, JournalReader] = {}
-        self._attempts: dict[int, RangeMap[AttemptRange]] = {}  # by epoch
-        self._unindexed: dict[tuple[int, int], AttemptRange] = {}  # by epoch and first id, in the order read
-        self._lock = Lock()  # of those
+        self._journals: dict[str, JournalReader] = {}  # By path.
+        self._attempts: dict[int, RangeMap[AttemptRange]] = {}  # By epoch.
+        self._unindexed: dict[tuple[int, int], AttemptRange] = {}  # By epoch and first id, in the order read.
+        self._attempts_lock = Lock()
         self.refresh()
 
-    def refresh(self) -> None:
-        """The root's journals are read first, so that every accepted outcome finds its attempt."""
-        for node, path in self._run.journals():
-            reader = self._readers[path] = self._readers.get(path) or JournalReader(path)
-            successes: dict[int, list[Span]] = defaultdict(list)  # by epoch
-            try:
-                with self._lock:
-                    self._read(node, reader, successes)
-            finally:
-                self._accept(successes)
+    # Reading the journals.
 
-    def _read(self, node: str, reader: JournalReader, successes: dict[int, list[Span]]) -> None:
-        add, observe, unindexed = self.history.add, self._observe, self._unindexed
-        for offset, records in reader.advance():
+    def refresh(self) -> None:
+        """Read what is new. The root's journals come first, so that every accepted outcome finds its attempt."""
+        for node, path in self._run.journals():
+            if path not in self._journals:
+                self._journals[path] = JournalReader(path)
+            successes: dict[int, list[Span]] = defaultdict(list)  # By epoch.
+            try:
+                with self._attempts_lock:
+                    self._read(node, self._journals[path], successes)
+            finally:
+                self._add_successes(successes)
+
+    def _read(self, node: str, journal: JournalReader, successes: dict[int, list[Span]]) -> None:
+        replay, unindexed = self.history.add, self._unindexed
+        for offset, records in journal.advance():
             for record in records:
                 if type(record) is Clock:
                     continue
                 if type(record) is Finished:
-                    ends, first, usage = array("d", record.ends), record.first, record.usage
-                    unindexed.pop(key := (record.epoch, first), None)
-                    unindexed[key] = AttemptRange(
-                        node, first, record.attempt, record.start, ends, reader, offset, usage
+                    first, epoch, ends = record.first, record.epoch, array("d", record.ends)
+                    unindexed.pop((epoch, first), None)  # This replaces its Began, and must take the later position.
+                    unindexed[epoch, first] = AttemptRange(
+                        node, first, epoch, record.attempt, record.start, ends, record.usage, journal, offset
                     )
                 elif type(record) is Began:
-                    found = AttemptRange(node, record.id, record.attempt, record.start, (), reader, offset, None)
-                    unindexed[record.epoch, record.id] = found
-                elif type(record) is ReplicaResultChosen:
-                    where, ends = record.copies[0][1] if record.copies else "", array("d", [record.end])
-                    found = AttemptRange(where, record.id, record.attempt, record.start, ends, reader, offset, None)
-                    unindexed[record.epoch, record.id] = found
-                    self.lineups[record.id].add(record)
+                    unindexed[record.epoch, record.id] = AttemptRange(
+                        node, record.id, record.epoch, record.attempt, record.start, (), None, journal, offset
+                    )
                 elif self._skips_tasks(record):
                     raise RunError(
-                        f"{reader.path}: the frame at offset {offset} follows tasks that the journals have lost"
+                        f"{journal.path}: the frame at offset {offset} follows tasks that the journals have lost"
                     )
                 elif type(record) is Ended and not record.failure:
                     successes[record.epoch].append((record.first, record.end))
                     continue
                 elif type(record) is Requeued:
-                    self._accept(successes)
-                elif type(record) is CopyPlaced:
-                    self.lineups[record.id].add(record)
-                elif type(record) is CopyEnded:
-                    self.lineups[self.history.originals[record.copy].id].add(record)
-                add(record)
-            if observe:
-                observe(node, reader.path, records)
+                    self._add_successes(successes)  # It may undo one of them, so they must come first.
+                elif isinstance(record, _OF_ONE_TASKS_COPIES):
+                    self._note_copy(record, journal, offset)
+                replay(record)
+            if self._observe:
+                self._observe(node, journal.path, records)
 
-    def _accept(self, successes: dict[int, list[Span]]) -> None:
-        """Tasks end in any order. Their successes are added together, as a few long spans."""
+    def _note_copy(
+        self, record: CopyPlaced | CopyEnded | ReplicaResultChosen, journal: JournalReader, offset: int
+    ) -> None:
+        id = self.history.originals[record.copy].id if isinstance(record, CopyEnded) else record.id
+        self.lineups[id].add(record)
+        if isinstance(record, ReplicaResultChosen):
+            nodes = [node for _copy, node in record.copies] or [""]
+            self._unindexed[record.epoch, id] = AttemptRange(
+                nodes[0], id, record.epoch, record.attempt, record.start, (record.end,), None, journal, offset
+            )
+
+    def _add_successes(self, successes: dict[int, list[Span]]) -> None:
+        """Replay the successes that have been put aside. Tasks end in any order, but merge into a few long spans."""
         for epoch, spans in successes.items():
             for first, end in merge_spans(spans):
                 self.history.add(Ended(first, end, epoch))
         successes.clear()
 
-    def _index(self) -> None:
-        """It is put off until an attempt is looked up, which a report or a resume never does."""
-        for (epoch, first), found in self._unindexed.items():
-            if epoch not in self._attempts:
-                self._attempts[epoch] = RangeMap()
-            self._attempts[epoch].assign(first, first + (len(found.ends) or 1), found)
-        self._unindexed.clear()
-
     def _skips_tasks(self, record: Record) -> bool:
-        """What looked like the torn tail of an earlier journal may have been read, and built on, when it was whole."""
+        """Return whether a record presumes tasks that no journal has.
+
+        What looks like the torn tail of an earlier journal may have been read, and built on, when it was whole.
+        """
         if isinstance(record, (Ended, Requeued)):
             return record.end > self.history.next_id
         return isinstance(record, Submitted) and record.first != self.history.next_id
 
-    def last_attempt(self, id: int) -> tuple[int, AttemptRange] | None:
-        """The epoch and record of the attempt whose outcome was accepted, or else of the latest."""
-        if self._unindexed:
-            with self._lock:
-                self._index()
+    def _index_attempts(self) -> None:
+        """Index the attempts that have been read. This waits for a look-up, which a report or a resume never makes."""
+        if not self._unindexed:
+            return
+        with self._attempts_lock:
+            for attempts in self._unindexed.values():
+                if attempts.epoch not in self._attempts:
+                    self._attempts[attempts.epoch] = RangeMap()
+                end = attempts.first + max(len(attempts.ends), 1)
+                self._attempts[attempts.epoch].assign(attempts.first, end, attempts)
+            self._unindexed.clear()
+
+    # Questions about one task.
+
+    def attempt_of(self, id: int) -> AttemptRange | None:
+        """Return the range that holds a task's accepted attempt, or else its latest, or None if it has had none."""
+        self._index_attempts()
         for epoch in sorted(self._attempts, reverse=True):
-            if (found := self._attempts[epoch].at(id)) and self._may_count(id, epoch):
-                return epoch, found
+            attempts = self._attempts[epoch].at(id)
+            if attempts and self._may_count(id, epoch):
+                return attempts
         return None
 
-    def speakers(self, id: int) -> list[tuple[CopyPlaced, AttemptRange]]:
-        """Of a task that runs as copies, the one that stands for each process that has started."""
-        if not (lineup := self.lineups.get(id)):
-            return []
-        with self._lock:
-            self._index()
-        known = (copy for copy in lineup.copies.values() if copy.epoch in self._attempts)
-        started = {copy: found for copy in known if (found := self._attempts[copy.epoch].at(copy.copy))}
-        return [(copy, started[copy]) for copy in lineup.speakers(started)]
-
-    def size(self, id: int) -> int:
-        """Of its group, or 0 if it is none."""
-        copies = (submitted := self.history.submitted.at(id)) and submitted[0].template.copies
-        return copies.size if copies else 0
-
-    def sources(self, id: int) -> list[Source]:
-        """Those of the last attempt."""
-        if id in self.lineups:
-            ranked = self.size(id)
-            return [Source(c.copy, c.epoch, c.node, c.rank if ranked else None) for c, _ in self.speakers(id)]
-        last = self.last_attempt(id)
-        return [Source(id, last[0], last[1].node) if last else Source(id, None, None)]
+    def last_attempt(self, id: int) -> tuple[int, AttemptRange] | None:  # TRANSITIONAL
+        attempts = self.attempt_of(id)
+        return (attempts.epoch, attempts) if attempts else None
 
     def _may_count(self, id: int, epoch: int) -> bool:
-        """Not an attempt that came after the accepted one, nor one of a lost submission that had the same id."""
-        submitted, ended = self.history.submitted.at(id), self.history.ended.at(id)
-        return submitted is not None and submitted[0].epoch <= epoch and (ended is None or epoch <= ended.epoch)
+        """Rule out an attempt that came after the accepted one, and one of a lost submission that had the same id."""
+        block = self._block_of(id)
+        ended = self.history.ended.at(id)
+        return block is not None and block.epoch <= epoch and (ended is None or epoch <= ended.epoch)
+
+    def _block_of(self, id: int) -> Block | None:
+        """Return the block in which a task was submitted."""
+        submitted = self.history.submitted.at(id)
+        return submitted[0] if submitted else None
+
+    def size(self, id: int) -> int:
+        """Return the number of processes in a task's group, or 0 if it is no group."""
+        block = self._block_of(id)
+        return block.template.copies.size if block and block.template.copies else 0
+
+    def representative_copies(self, id: int) -> list[tuple[CopyPlaced, AttemptRange]]:
+        """Return the copy that stands for each started process of a replicated task, with that copy's attempt."""
+        copies = self.lineups.get(id)
+        if not copies:
+            return []
+        self._index_attempts()
+        started = {}
+        for copy in copies.copies.values():
+            if copy.epoch in self._attempts and (attempts := self._attempts[copy.epoch].at(copy.copy)):
+                started[copy] = attempts
+        return [(copy, started[copy]) for copy in copies.representatives(started)]
+
+    def sources(self, id: int) -> list[Source]:
+        """Return where the output of a task's last attempt is: in one place, or in one for each process of a group."""
+        if id in self.lineups:
+            is_group = self.size(id) > 0
+            copies = [copy for copy, _ in self.representative_copies(id)]
+            return [Source(copy.copy, copy.epoch, copy.node, copy.rank if is_group else None) for copy in copies]
+        if attempts := self.attempt_of(id):
+            return [Source(id, attempts.epoch, attempts.node)]
+        return [Source(id, None, None)]
 
     def value(self, id: int) -> bytes | None:
-        """The result of a task that has succeeded. A command that no client collected has none."""
-        if (submitted := self.history.submitted.at(id)) and (block := submitted[0]).template.reused:
-            silent = pack_value(CommandValue(id, block.epoch, "", (b"", b"")))
-            return block.args[id - block.first] if block.args and block.template.collect else silent
-        ended, last = self.history.ended.at(id), self.last_attempt(id)
-        if ended and not ended.failure and last and last[0] == ended.epoch:
-            for record in last[1].reader.records(last[1].offset):
+        """Return the result of a task that has succeeded. A command that no client collected has none."""
+        block = self._block_of(id)
+        if block and block.template.reused:
+            if block.args and block.template.collect:
+                return block.args[id - block.first]
+            return pack_value(CommandValue(id, block.epoch, "", streams=(b"", b"")))
+        ended = self.history.ended.at(id)
+        attempts = self.attempt_of(id)
+        if ended and not ended.failure and attempts and attempts.epoch == ended.epoch:
+            for record in attempts.journal.records(attempts.offset):
                 if isinstance(record, Finished) and record.epoch == ended.epoch and record.first <= id < record.end:
                     return record.values[id - record.first] if record.values else None
                 if isinstance(record, ReplicaResultChosen) and (record.id, record.epoch) == (id, ended.epoch):
                     return record.value
         raise RunError(f"the journals in {self._run.path} do not hold the result of task {id}")
 
+    # Listings.
+
     def rows(self, first: int, end: int, live: bool) -> Iterator[TaskRow]:
-        blocks = sorted((block for block, _ in self.history.blocks(first, end)), key=lambda block: block.first)
-        for block in blocks:
+        """Yield a row for each of these tasks, in order. Unless the run is `live`, none is shown as running."""
+        blocks = [block for block, _ in self.history.blocks(first, end)]
+        for block in sorted(blocks, key=lambda block: block.first):
             for id in range(block.first, block.end):
                 yield self._row(block, id, live)
 
     def _row(self, block: Block, id: int, live: bool) -> TaskRow:
-        row = TaskRow(id, name_of(block, id - block.first), "waiting", None, 0, None, None, None)
-        if last := self.last_attempt(id):
-            found = last[1]
-            at = id - found.first
-            row.attempts, row.node = found.attempt, found.node or None
-            row.start = found.ends[at - 1] if at else found.start
-            row.end = found.ends[at] if found.ends else None
-            if usage := found.usage and found.usage[at]:
-                row.cpu, row.memory = round(usage[0], 6), usage[1] or None
-        if ended := self.history.ended.at(id):
+        row = TaskRow(id, name_of(block, id - block.first), "waiting")
+        if attempts := self.attempt_of(id):
+            row.attempts = attempts.attempt
+            row.node = attempts.node or None
+            row.start, row.end = attempts.start_of(id), attempts.end_of(id)
+            if usage := attempts.usage_of(id):
+                cpu_seconds, peak_memory = usage
+                row.cpu, row.memory = round(cpu_seconds, _CPU_DIGITS), peak_memory or None
+        ended = self.history.ended.at(id)
+        if ended:
             row.state = "reused" if block.template.reused else state_of(ended.failure)
-            row.cause = ended.failure.cause if ended.failure and row.state == "failed" else None
+            if ended.failure and row.state == "failed":
+                row.cause = ended.failure.cause
         elif live and self.history.running.at(id):
             row.state = "running"
-        if speakers := self.speakers(id):
-            self._add_copies(row, [found for _, found in speakers])
-            if live and not ended and (past := self.history.pasts.get(id)):
-                row.state, row.start, row.end = "running", past.start, None
+        if copies := self.representative_copies(id):
+            _add_copies(row, [attempts for _, attempts in copies])
+            if live and not ended and (running := self.history.pasts.get(id)):
+                row.state = "running"
+                row.start, row.end = running.start, None
         return row
 
-    def _add_copies(self, row: TaskRow, attempts: list[AttemptRange]) -> None:
-        row.attempts, row.node = attempts[0].attempt, row.node or attempts[0].node
-        if row.start is None:  # It has come to no result.
-            row.start = min(each.start for each in attempts)
-            row.end = max(each.ends[0] for each in attempts) if all(each.ends for each in attempts) else None
-        if usages := [usage for each in attempts if (usage := each.usage and each.usage[0])]:
-            row.cpu, row.memory = round(sum(cpu for cpu, _ in usages), 6), max(peak for _, peak in usages) or None
+
+_OF_ONE_TASKS_COPIES = (CopyPlaced, CopyEnded, ReplicaResultChosen)
+
+
+def _add_copies(row: TaskRow, attempts: list[AttemptRange]) -> None:
+    """Complete the row of a replicated task from the attempts of its representative copies."""
+    row.attempts = attempts[0].attempt
+    row.node = row.node or attempts[0].node
+    if row.start is None:  # The copies have come to no result.
+        row.start = min(each.start for each in attempts)
+        if all(each.ends for each in attempts):
+            row.end = max(each.ends[0] for each in attempts)
+    usages = list(filter(None, (each.usage_of(each.first) for each in attempts)))
+    if usages:
+        row.cpu = round(sum(cpu_seconds for cpu_seconds, _ in usages), _CPU_DIGITS)
+        row.memory = max(peak_memory for _, peak_memory in usages) or None
 
 
 def read_tally(run: RunDir) -> RunCounts:
-    """The published counts if they can be trusted. A root that died may have missed its launchers' last results."""
+    """Return a run's counts of tasks: the published ones if they can be trusted, and else those in the journals.
+
+    A root that died may have missed its launchers' last results.
+    """
     incarnation, root = run.live_root()
-    tally = run.tally(incarnation)
-    if tally and (root or tally.state in ("done", "failed")):
-        return tally
+    counts = run.tally(incarnation)
+    if counts and (root or counts.state in ("done", "failed")):
+        return counts
     return RunReader(run, proving=False).history.tally("running" if root or run.is_chained else "stopped")
 
 
 def recall(run: RunDir, node: str, claims: list[Claim]) -> list[Finished]:
-    """What this node's journals hold of the claimed tasks."""
-    wanted: RangeMap[int] = RangeMap()
+    """Return the attempts that a node's journals hold for the claimed tasks, each in its claimed epoch."""
+    claimed_epochs: RangeMap[int] = RangeMap()
     for claim in claims:
-        wanted.put(*claim)
+        claimed_epochs.put(*claim)
     found = []
     for _, path in run.journals(node):
-        reader = JournalReader(path)
-        for offset, _ in reader.scan(output=False):
-            for record in reader.records(offset):
+        for _, records in JournalReader(path).advance():
+            for record in records:
                 if isinstance(record, Finished):
-                    spans = wanted.get(record.first, record.end)
+                    spans = claimed_epochs.get(record.first, record.end)
                     found += [record.part(first, end) for first, end, epoch in spans if epoch == record.epoch]
     return found

@@ -1,31 +1,48 @@
-"""The copies that one task has run as, and which of them speak for it."""
+"""What the journals say of the copies of one replicated task, and which of them stand for it in listings and logs."""
 
 from collections.abc import Container, Iterable
 
 from covey.model.journal_records import CopyEnded, CopyPlaced, ReplicaResultChosen
 
+# How well a copy stands for its process, from the worst to the best.
+_DROPPED, _FAILED, _UNENDED, _SUCCEEDED = range(4)
+
 
 class TaskCopies:
+    """The copies that one task has run as. Each collection goes by the copies' ids."""
+
     def __init__(self) -> None:
-        self.copies: dict[int, CopyPlaced] = {}  # the oldest first
+        self.copies: dict[int, CopyPlaced] = {}  # The oldest comes first.
         self.retired: dict[int, CopyEnded] = {}
-        self.chosen: Container[int] = ()
+        self.chosen: Container[int] = ()  # Those whose outcome became the task's.
 
     def add(self, record: CopyPlaced | CopyEnded | ReplicaResultChosen) -> None:
+        """Take in the next of the task's records."""
         if isinstance(record, CopyPlaced):
-            self.copies[record.copy], self.chosen = record, ()
+            self.copies[record.copy] = record
+            self.chosen = ()  # The task is running again, so an earlier choice is void.
         elif isinstance(record, CopyEnded):
             self.retired[record.copy] = record
         else:
-            self.chosen = {copy for copy, _ in record.copies}
+            self.chosen = {copy for copy, _node in record.copies}
 
-    def speakers(self, started: Iterable[CopyPlaced]) -> list[CopyPlaced]:
-        """One for each rank, in order: the copy whose outcome was taken, or else the likeliest to become that."""
-        best = {copy.rank: copy for copy in sorted(started, key=self._standing) if copy.rank >= 0}
+    def representatives(self, started: Iterable[CopyPlaced]) -> list[CopyPlaced]:
+        """Return one of these for each rank, in order: the copy whose outcome was taken, or else the likeliest."""
+        best: dict[int, CopyPlaced] = {}
+        for copy in sorted(started, key=self._preference):
+            if copy.rank >= 0:  # A spare has no rank.
+                best[copy.rank] = copy
         return [best[rank] for rank in sorted(best)]
 
-    def _standing(self, copy: CopyPlaced) -> tuple[object, ...]:
-        if not (retired := self.retired.get(copy.copy)):
-            return False, copy.epoch, 2, -copy.copy
-        outcome = 3 if retired.value is not None else 1 if retired.failure else 0
-        return copy.copy in self.chosen, copy.epoch, outcome, -copy.copy if outcome == 3 else copy.copy
+    def _preference(self, copy: CopyPlaced) -> tuple[bool, int, int, int]:
+        """Return a key by which the best representative sorts last.
+
+        Among copies that run or have succeeded, the oldest is best. Among the others, the newest is.
+        """
+        ended = self.retired.get(copy.copy)
+        if not ended:
+            return False, copy.epoch, _UNENDED, -copy.copy
+        is_chosen = copy.copy in self.chosen
+        if ended.value is not None:
+            return is_chosen, copy.epoch, _SUCCEEDED, -copy.copy
+        return is_chosen, copy.epoch, _FAILED if ended.failure else _DROPPED, copy.copy

@@ -1,4 +1,4 @@
-"""What tasks have printed, found in the launchers' journals."""
+"""Finds what tasks have printed in the launchers' journals."""
 
 import struct
 import threading
@@ -10,46 +10,52 @@ from covey.model.nodes import ROOT
 from covey.store.journal import JournalReader
 from covey.store.run_directory import RunDir
 
-_PAGE = 32  # tasks
-_ENTRY = struct.Struct("<BIQ")  # the task's place in its page, the journal's number, the frame's offset
+_TASKS_PER_PAGE = 32
+_ENTRY = struct.Struct("<BIQ")  # The task's position in its page, the journal's number, and the frame's offset.
 
 
 class Outputs:
-    """An index from tasks to frames. Building it reads only the frames' heads, and keeps 13 bytes of each."""
+    """An index from tasks to the frames that hold their output. Several threads may use it.
+
+    Building it reads only the frames' heads, and keeps 13 bytes of each. Consecutive tasks share a page of entries,
+    since an object for each task would take far more memory.
+    """
 
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._numbers: dict[str, int] = {}  # by path
+        self._journal_numbers: dict[str, int] = {}  # By path. Each is a position in `_readers`.
         self._readers: list[JournalReader] = []
         self._pages: dict[int, bytearray] = defaultdict(bytearray)
         self._lock = threading.Lock()
 
     def refresh(self, node: str | None = None) -> None:
-        """Take in what is new, on one node or on all."""
+        """Index the output that is new since the last call, on one node or on all."""
         with self._lock:
             for name, path in self._run.journals(node):
                 if name == ROOT:
                     continue
-                if path not in self._numbers:
+                if path not in self._journal_numbers:
                     self._readers.append(JournalReader(path))
-                    self._numbers[path] = len(self._numbers)
-                number = self._numbers[path]
-                for offset, id in self._readers[number].scan(output=True):
-                    self._pages[id // _PAGE] += _ENTRY.pack(id % _PAGE, number, offset)
+                    self._journal_numbers[path] = len(self._readers) - 1
+                journal = self._journal_numbers[path]
+                for offset, id in self._readers[journal].scan(output=True):
+                    page, position = divmod(id, _TASKS_PER_PAGE)
+                    self._pages[page] += _ENTRY.pack(position, journal, offset)
 
     def ids(self) -> Iterator[int]:
-        """The tasks that have printed anything, in order."""
+        """Yield the tasks that have printed anything, in order."""
         for page in sorted(self._pages):
-            yield from sorted({page * _PAGE + place for place, _, _ in self._entries(page)})
+            yield from sorted({page * _TASKS_PER_PAGE + position for position, _, _ in self._entries(page)})
 
     def read(self, id: int, epoch: int | None) -> Iterator[Output]:
-        """The output of the attempt in this epoch, in the order written; or of all attempts, node by node."""
-        page, wanted = divmod(id, _PAGE)
-        for place, number, offset in self._entries(page):
-            if place == wanted:
-                for record in self._readers[number].records(offset):
+        """Yield a task's output in one epoch, in the order written. With None, yield all of it, node by node."""
+        page, wanted = divmod(id, _TASKS_PER_PAGE)
+        for position, journal, offset in self._entries(page):
+            if position == wanted:
+                for record in self._readers[journal].records(offset):
                     if isinstance(record, Output) and epoch in (None, record.epoch):
                         yield record
 
     def _entries(self, page: int) -> Iterator[tuple[int, int, int]]:
-        return _ENTRY.iter_unpack(bytes(self._pages.get(page, b"")))  # a copy, since another thread may add to it
+        snapshot = bytes(self._pages.get(page, b""))  # Another thread may add to the page.
+        return _ENTRY.iter_unpack(snapshot)
