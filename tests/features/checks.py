@@ -4,6 +4,7 @@ A check takes a `Trial`. It asserts no upper bound on any time, so a slow machin
 option is the one that a way may refuse.
 """
 
+import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -134,8 +135,11 @@ def signal_warns_every_process(trial):
     processes = trial.way.ranks * trial.way.copies
     for seconds in _LONGER_AND_LONGER:
         task = trial.task(warning="SIGUSR1", hold=True).submit(signal="USR1@3600", timeout=3600 + seconds)
-        trial.until(lambda task=task: task.warnings() == processes or task.future.done(), "the signal")
-        if task.release().error() is None:  # A process that is not listening yet dies of the signal.
+        give_up = time.monotonic() + 3 * seconds
+        while task.warnings() < processes and not task.future.done() and time.monotonic() < give_up:
+            time.sleep(0.02)
+        # A process that is not listening yet dies of the signal, and one that has not started may miss it.
+        if task.release().error() is None and task.warnings() == processes:
             break
     task.succeeds()
     assert task.warnings() == processes
