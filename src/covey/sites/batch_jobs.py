@@ -10,6 +10,7 @@ from covey.sites import batch_system as systems
 from covey.sites import detached
 from covey.sites.pilot_spec import read_spec
 from covey.store.run_directory import RunDir
+from covey.system.log import for_users
 
 _LINES = 8
 
@@ -56,7 +57,7 @@ def describe(job: BatchJobStatus, log: str) -> BatchJobStatus:
     lines = []
     with suppress(OSError), open(log, "rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - 2000))
-        lines = file.read().decode(errors="replace").splitlines()[-_LINES:]
+        lines = for_users(file.read().decode(errors="replace").splitlines())[-_LINES:]
     code = "" if job.returncode is None else f"exit code {job.returncode}"
     head = ", ".join(filter(None, [job.detail, code])) or "its job has ended"
     if job.returncode and not os.path.exists(log):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -16,7 +16,10 @@ from covey.model.errors import InputError, RunError
 from covey.model.pilots import Allocation, BatchJobStatus
 from covey.model.units import parse_count
 from covey.sites.pilot_spec import PilotSpec, check, read_spec
-from covey.sites.variables import ENDS, HOST, STAND_INS, task_changes
+from covey.sites.variables import ENDS, HOST, JOB, STAND_INS, task_changes
+
+if TYPE_CHECKING:
+    from covey.sites.mpi_support import MpiSupport
 
 __all__ = ["cancel", "fans_out", "find", "find_allocation", "launch", "own_host", "poll", "submit", "task_changes"]
 
@@ -128,6 +131,29 @@ def launch(
     if fans_out(allocation):
         return list(_system("ssh").launch(allocation, hosts, words, own_host(allocation, os.environ)))
     return list(_system(allocation.system).launch(allocation, hosts, words))
+
+
+def allocation_around_task(env: Mapping[str, str]) -> Allocation | None:
+    """Return the batch system's job in which an outer run has started the task that has this environment."""
+    if JOB not in env:
+        return None
+    allocation: Allocation | None = _system("slurm").find_allocation({**env, "SLURM_JOB_ID": env[JOB]})
+    return allocation
+
+
+def mpi_support(allocation: Allocation | None) -> "MpiSupport":
+    """Return how MPI ranks are started in this allocation, or outside any."""
+    if allocation and allocation.system == "slurm":
+        from covey.sites.slurm_mpi import SlurmMpiSupport
+
+        return SlurmMpiSupport(allocation)
+    if allocation and allocation.system == "pbs":
+        from covey.sites.pbs import PbsMpiSupport
+
+        return PbsMpiSupport(allocation)
+    from covey.sites.mpi_support import MpiSupport
+
+    return MpiSupport(allocation)
 
 
 def own_host(allocation: Allocation, env: Mapping[str, str], here: str = "") -> str:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from covey.model.errors import RunError
 from covey.model.pilots import Allocation, BatchJobStatus, Host, Options
 from covey.sites.hosts import read_hostfile, read_small
+from covey.sites.mpi_support import MpiSupport, is_pals
 from covey.sites.scripts import Launch, answer, call, complaint, hand_in, job_script
 from covey.sites.variables import outside_job
 
@@ -140,9 +141,10 @@ def _end(record: Mapping[str, str]) -> float | None:
     return began + 3600 * hours + 60 * minutes + seconds
 
 
-def is_pals(mpiexec: str) -> bool:
-    """Cray's launcher is installed as /opt/cray/pals/VERSION/bin/mpiexec, or under /opt/cray/pe/pals."""
-    return "/pals/" in os.path.realpath(mpiexec)
+class PbsMpiSupport(MpiSupport):
+    """Leaves it to mpiexec, which finds PBS by the job's variables."""
+
+    mpiexec_reads_job = True
 
 
 def launch(allocation: Allocation, names: Sequence[str], words: Sequence[str]) -> list[Launch]:

@@ -1,4 +1,7 @@
-"""Which MPI a program needs, and which launchers can start it as one world."""
+"""Finds out which MPI library a program needs, and which mpiexec can start it as one world.
+
+Doing so runs other programs, such as ldd, which is slow. So each answer is remembered for the life of the process.
+"""
 
 import os
 import re
@@ -7,86 +10,119 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from covey.sites.pbs import is_pals
+from covey.sites.mpi_support import Family, is_pals
 
-Family = Literal["", "Open MPI", "MPICH", "Intel MPI", "Cray MPICH"]
+# A command may be huge, so the search for the programs that it mentions is bounded.
+_MOST_BYTES = 8192  # of one argument or script
+_MOST_WORDS = 32  # of a command, and of those that may name a script
+_MOST_PROGRAMS = 256
 
-_TEXT = 8192  # bytes of a command or a script in which programs are looked for
-_MPI4PY = """\
+_PROBE_TIMEOUT = 30
+_SEARCH_VARIABLES = (b"PATH", b"LD_LIBRARY_PATH", b"PYTHONPATH", b"MPI4PY_LIBMPI", b"MPI4PY_MPIABI", b"SLURM_CONF")
+_LIST_MPI4PY_LIBRARIES = """\
 import mpi4py
 mpi4py.rc.initialize = False
 from mpi4py import MPI
 print(open("/proc/self/maps").read())"""
+_LIBMPI = r"(/\S*)/(libmpi(?:ch|_cray|_gnu|_intel|_nvidia|_amd|_aocc)?(?:_\d+)?)\.so\.(\d\d)"
+_MPICH_ABI = "12"  # MPICH and all its derivatives share this number.
+_VERSION_PATTERNS: dict[Family, str] = {"Open MPI": "Open ?(MPI|RTE)", "Intel MPI": r"Intel\(R\) MPI", "MPICH": "HYDRA"}
 
 
 class Library(NamedTuple):
-    family: Family = ""  # empty if it is not known
-    pmix: bool = False  # whether it is linked to PMIx
-    folder: str = ""  # where its own mpiexec would be
-    sure: bool = False  # False if it is only of some program that the command mentions
+    """The MPI library that a program loads."""
+
+    family: Family = ""
+    links_pmix: bool = False
+    bin_folder: str = ""  # where its own mpiexec would be
+    is_certain: bool = False  # false if it is only that of some program which the command mentions
 
 
 class Mpiexec(NamedTuple):
+    """An mpiexec that is installed."""
+
     path: str
     family: Family
 
 
 class Search(NamedTuple):
-    """The variables that decide what is found. Probes are slow, so their answers are kept for each such set."""
+    """The variables of a task that decide which programs and libraries are found. Answers are remembered by these."""
 
     variables: tuple[tuple[str, str], ...]
 
     @classmethod
     def of(cls, env: Mapping[bytes, bytes]) -> "Search":
-        names = (b"PATH", b"LD_LIBRARY_PATH", b"PYTHONPATH", b"MPI4PY_LIBMPI", b"MPI4PY_MPIABI", b"SLURM_CONF")
-        return cls(tuple((name.decode(), os.fsdecode(env[name])) for name in names if name in env))
+        return cls(tuple((name.decode(), os.fsdecode(env[name])) for name in _SEARCH_VARIABLES if name in env))
 
     @property
     def path(self) -> str:
         return dict(self.variables).get("PATH", os.defpath)
 
-    def output_of(self, *words: str) -> str:
+    def output_of(self, *argv: str) -> str:
+        """Run a program with these variables, and return all that it printed. One that cannot run gives nothing."""
         env = {**os.environ, **dict(self.variables)}
         try:
-            done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, env=env, timeout=30)
+            done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, env=env, timeout=_PROBE_TIMEOUT)
         except (OSError, subprocess.TimeoutExpired):
             return ""
         return os.fsdecode(done.stdout + done.stderr)
 
 
-def library_of(words: Sequence[str], search: Search) -> Library:
-    """The program need not be the first word: it may follow `env A=1` or `cd run &&`, or stand in a script."""
-    first = _program(words[0], search)
-    if first and (library := _library(first, search)).family:
-        return library._replace(sure=True)
-    mentioned = _words_in(" ".join(word[:_TEXT] for word in words[:32]))
-    for word in mentioned[:32]:
-        mentioned += _words_in(_script_text(_program(word, search) or word))
-    programs = filter(None, (_program(word, search) for word in list(dict.fromkeys(mentioned))[:256]))
-    # A Python beside an MPI program is likely to prepare its input, and no more.
-    libraries = (_library(program, search) for program in sorted(programs, key=_is_python))
-    return next((library for library in libraries if library.family), Library())
+@lru_cache(16)
+def remembered_output(search: Search, *argv: str) -> str:
+    return search.output_of(*argv)
 
 
-def _program(word: str, search: Search) -> str | None:
+def library_of(argv: Sequence[str], search: Search) -> Library:
+    """Return the MPI library that a command needs, with no family if none is found.
+
+    The MPI program need not be the first word: it may follow `env A=1` or `cd run &&`, or stand in a script.
+    """
+    if first := _program_path(argv[0], search):
+        library = _library_of_program(first, search)
+        if library.family:
+            return library._replace(is_certain=True)
+    # A Python beside an MPI program is likely to prepare its input, and no more. So Pythons come last.
+    for program in sorted(_programs_mentioned(argv, search), key=_is_python):
+        library = _library_of_program(program, search)
+        if library.family:
+            return library
+    return Library()
+
+
+def _programs_mentioned(argv: Sequence[str], search: Search) -> list[str]:
+    """Return the paths of the programs that a command names, or that a script which it names does."""
+    words = _words_in(" ".join(argument[:_MOST_BYTES] for argument in argv[:_MOST_WORDS]))
+    for word in words[:_MOST_WORDS]:
+        words += _words_in(_script_text(_program_path(word, search) or word))
+    distinct = list(dict.fromkeys(words))[:_MOST_PROGRAMS]
+    paths = [_program_path(word, search) for word in distinct]
+    return [path for path in paths if path]
+
+
+def _program_path(word: str, search: Search) -> str | None:
     found = shutil.which(word, path=search.path)
-    return found and os.path.abspath(found)
+    return os.path.abspath(found) if found else None
 
 
 def _words_in(text: str) -> list[str]:
-    return re.findall(r"(?<![\w./+$-])[\w./][\w./+-]{0,999}", re.sub(r"(?m)^\s*#(?!!).*", "", text))
+    """Return the words of a shell text that could name a program. Comments do not count, but a #! line does."""
+    without_comments = re.sub(r"(?m)^\s*#(?!!).*", "", text)
+    return re.findall(r"(?<![\w./+$-])[\w./][\w./+-]{0,999}", without_comments)
 
 
 def _script_text(path: str) -> str:
-    """A shell script's opening, or another script's #! line."""
+    """Return the opening of a shell script, or the #! line of another script. Any other file gives nothing."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return ""
     with open(path, "rb") as file:
-        text = os.fsdecode(file.read(_TEXT))
-    line = text.partition("\n")[0]
-    return text if re.match(r"#!.*sh\b", line) or path.endswith(".sh") else line if line.startswith("#!") else ""
+        text = os.fsdecode(file.read(_MOST_BYTES))
+    first_line = text.partition("\n")[0]
+    if path.endswith(".sh") or re.match(r"#!.*sh\b", first_line):
+        return text
+    return first_line if first_line.startswith("#!") else ""
 
 
 def _is_python(program: str) -> bool:
@@ -94,57 +130,68 @@ def _is_python(program: str) -> bool:
 
 
 @lru_cache(1024)
-def _library(program: str, search: Search) -> Library:
-    folder = os.path.dirname(program)
+def _library_of_program(program: str, search: Search) -> Library:
     if not _is_python(program):
-        return _read_libraries(search.output_of("ldd", program))
-    # mpi4py prefers an MPI that is installed in its own environment. Asking it takes much longer.
-    beside = shutil.which("mpiexec", path=folder) if os.path.exists(f"{folder}/../pyvenv.cfg") else None
-    if beside and not any(name.startswith("MPI4PY") for name, _ in search.variables):
-        return Library(mpiexec_at(beside, search).family, False, folder)
-    return _read_libraries(search.output_of(program, "-c", _MPI4PY))
+        return _library_in(search.output_of("ldd", program))
+    # mpi4py prefers an MPI that is installed in its own virtual environment. Asking it takes much longer.
+    folder = os.path.dirname(program)
+    is_overridden = any(name.startswith("MPI4PY") for name, _ in search.variables)
+    if not is_overridden and os.path.exists(f"{folder}/../pyvenv.cfg"):
+        beside = shutil.which("mpiexec", path=folder)
+        if beside:
+            return Library(mpiexec_at(beside, search).family, bin_folder=folder)
+    return _library_in(search.output_of(program, "-c", _LIST_MPI4PY_LIBRARIES))
 
 
-def _read_libraries(listing: str) -> Library:
-    match = re.search(r"(/\S*)/(libmpi(?:ch|_cray|_gnu|_intel|_nvidia|_amd|_aocc)?(?:_\d+)?)\.so\.(\d\d)", listing)
+def _library_in(listing: str) -> Library:
+    """Return the MPI library among the shared libraries that ldd or /proc/self/maps lists."""
+    match = re.search(_LIBMPI, listing)
     if not match:
         return Library()
-    folder, name, version = match.groups()
-    family: Family = "MPICH"
-    if version != "12":  # MPICH and its derivatives share that number.
-        family = "Open MPI"
-    elif "_" in name or folder.endswith("/lib-abi-mpich"):  # There it stands in for MPICH, under that one's name.
-        family = "Cray MPICH"
-    elif re.search("/(intel|oneapi|impi)[^/]*/(.*/)?mpi/|/impi/", f"{folder}/"):
-        family = "Intel MPI"
-    return Library(family, "/libpmix" in listing, re.sub(r"/lib(64)?(/release|/debug)?$", "/bin", folder))
+    folder, name, abi = match.groups()
+    bin_folder = re.sub(r"/lib(64)?(/release|/debug)?$", "/bin", folder)
+    return Library(_family_of(folder, name, abi), links_pmix="/libpmix" in listing, bin_folder=bin_folder)
+
+
+def _family_of(folder: str, name: str, abi: str) -> Family:
+    if abi != _MPICH_ABI:
+        return "Open MPI"
+    if "_" in name or folder.endswith("/lib-abi-mpich"):  # In that folder, Cray's library has MPICH's name.
+        return "Cray MPICH"
+    if re.search("/(intel|oneapi|impi)[^/]*/(.*/)?mpi/|/impi/", f"{folder}/"):
+        return "Intel MPI"
+    return "MPICH"
 
 
 @lru_cache(256)
 def mpiexec_at(path: str, search: Search) -> Mpiexec:
+    """Find out which family the mpiexec at this path is of."""
     if is_pals(path):
         return Mpiexec(path, "Cray MPICH")
-    said = search.output_of(path, "--version")
-    marks: dict[str, Family] = {"Open ?(MPI|RTE)": "Open MPI", r"Intel\(R\) MPI": "Intel MPI", "HYDRA": "MPICH"}
-    return Mpiexec(path, next((family for mark, family in marks.items() if re.search(mark, said)), ""))
+    version = search.output_of(path, "--version")
+    for family, pattern in _VERSION_PATTERNS.items():
+        if re.search(pattern, version):
+            return Mpiexec(path, family)
+    return Mpiexec(path, "")
 
 
 @lru_cache(256)
 def find_mpiexec(library: Library, search: Search) -> Mpiexec | None:
-    """The first that suits the library. Failing that, the first of all."""
-    folders = filter(None, [library.folder, *search.path.split(os.pathsep), os.path.dirname(sys.executable)])
-    names = ("mpiexec", "mpiexec.openmpi", "mpiexec.mpich")
-    found = [file for folder in folders for name in names if (file := shutil.which(name, path=folder))]
-    candidates = (mpiexec_at(file, search) for file in found)
-    suitable = next((mpiexec for mpiexec in candidates if agree(library.family, mpiexec.family)), None)
-    return suitable or (mpiexec_at(found[0], search) if found else None)
+    """Return the first mpiexec that suits the library, or failing that the first of all."""
+    folders = [library.bin_folder, *search.path.split(os.pathsep), os.path.dirname(sys.executable)]
+    first = None
+    for folder in filter(None, folders):
+        for name in ("mpiexec", "mpiexec.openmpi", "mpiexec.mpich"):
+            if path := shutil.which(name, path=folder):
+                mpiexec = mpiexec_at(path, search)
+                if are_compatible(library.family, mpiexec.family):
+                    return mpiexec
+                first = first or mpiexec
+    return first
 
 
-def agree(one: Family, other: Family) -> bool:
-    """Open MPI speaks PMIx to its launcher. All the others speak PMI."""
-    return not one or not other or (one == "Open MPI") == (other == "Open MPI")
-
-
-@lru_cache(16)
-def srun_plugins(search: Search) -> list[str]:
-    return search.output_of("srun", "--mpi=list").split()
+def are_compatible(library: Family, mpiexec: Family) -> bool:
+    """Tell whether the two may speak the same protocol. Open MPI speaks PMIx, and all the others speak PMI."""
+    if not library or not mpiexec:
+        return True
+    return (library == "Open MPI") == (mpiexec == "Open MPI")

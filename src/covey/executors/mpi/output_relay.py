@@ -1,7 +1,8 @@
-"""Runs the launcher of a warm MPI world that spans hosts, and tells its leader when a task's output has all arrived.
+"""A process that runs the MPI launcher of workers on several hosts, and tells when a task's output has all arrived.
 
-A launcher forwards what ranks print in its own time, which may be after the result. So each rank ends a task's output
-with a mark. The relay passes on all but the marks, and for each writes a byte to a pipe that the leader reads.
+An MPI launcher forwards what ranks print in its own time, which may be after the result. So each rank ends a task's
+output with a mark. The relay passes on all but the marks, and for each writes a byte, its receipt, to a pipe that the
+leading rank reads.
 """
 
 import os
@@ -9,39 +10,67 @@ import select
 import signal
 import sys
 import threading
+from typing import BinaryIO
 
-from covey.system import processes
+from covey.system.launch_spec import LaunchSpec, spawn
 
 MARK = b"\x1e\x02cvy\x03\n"
-"""It ends a line, since srun holds an unfinished one back."""
+"""Ends a task's output on one stream of one rank. It ends a line too, since srun holds an unfinished one back."""
 
 
-def sift(data: bytes) -> tuple[bytes, int, bytes]:
-    """The output, the number of marks, and an end that may be the start of a mark."""
-    *whole, rest = data.split(MARK)
-    held = next((size for size in range(len(MARK) - 1, 0, -1) if rest.endswith(MARK[:size])), 0)
-    return b"".join([*whole, rest[: len(rest) - held]]), len(whole), rest[len(rest) - held :]
+class _Stream:
+    """The MPI launcher's output or errors, on their way to this process's own."""
+
+    def __init__(self, sink: BinaryIO) -> None:
+        self.read_end, self.write_end = os.pipe()
+        self._sink = sink
+        self._held = b""  # It may be the start of a mark.
+
+    def forward(self) -> int:
+        """Pass on what has come, without the marks, and return how many marks there were."""
+        *marked, rest = (self._held + os.read(self.read_end, 1 << 16)).split(MARK)
+        self._held = _start_of_mark(rest)
+        self._sink.write(b"".join([*marked, rest.removesuffix(self._held)]))
+        self._sink.flush()
+        return len(marked)
 
 
-def _close_after(pid: int, fd: int) -> None:
-    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-    os.close(fd)
+def _start_of_mark(data: bytes) -> bytes:
+    """Return the longest end of the data that a mark begins with."""
+    for size in range(len(MARK) - 1, 0, -1):
+        if data.endswith(MARK[:size]):
+            return MARK[:size]
+    return b""
+
+
+def _watch_exit(pid: int) -> int:
+    """Return a descriptor that becomes readable when this child has ended. The child is not reaped."""
+    read_end, write_end = os.pipe()
+
+    def close_at_exit() -> None:
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        os.close(write_end)
+
+    threading.Thread(target=close_at_exit, daemon=True).start()
+    return read_end
 
 
 def main() -> None:
-    receipts, out, err = os.pipe(), os.pipe(), os.pipe()
-    env = {**os.environb, b"COVEY_RELAY": b"/proc/%d/fd/%d" % (os.getpid(), receipts[0])}
-    actions = processes.descriptors(None, out[1], err[1])
-    pid = os.posix_spawn(sys.argv[1], sys.argv[1:], env, file_actions=actions, setsigdef=[signal.SIGPIPE])
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The launcher gets one too, and may have last words.
-    ended, alive = os.pipe()
-    threading.Thread(target=_close_after, args=(pid, alive), daemon=True).start()
-    sinks, held = {out[0]: sys.stdout.buffer, err[0]: sys.stderr.buffer}, {out[0]: b"", err[0]: b""}
-    while sources := set(select.select([*sinks, ended], [], [])[0]) - {ended}:
-        for source in sources:
-            data, marks, held[source] = sift(held[source] + os.read(source, 1 << 16))
-            sinks[source].write(data)
-            sinks[source].flush()
-            os.write(receipts[1], bytes(marks))
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    sys.exit(code if code >= 0 else 128 - code)
+    receipts_out, receipts_in = os.pipe()
+    stdout, stderr = _Stream(sys.stdout.buffer), _Stream(sys.stderr.buffer)
+    argv = [os.fsencode(word) for word in sys.argv[1:]]
+    env = {**os.environb, b"COVEY_RELAY": b"/proc/%d/fd/%d" % (os.getpid(), receipts_out)}
+    pid = spawn(LaunchSpec(argv, env, streams=(None, stdout.write_end, stderr.write_end)), own_group=False)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The MPI launcher gets one too, and may print as it ends.
+    exited = _watch_exit(pid)
+    while True:
+        readable, _, _ = select.select([stdout.read_end, stderr.read_end, exited], [], [])
+        if readable == [exited]:
+            break
+        for stream in (stdout, stderr):
+            if stream.read_end in readable:
+                marks = stream.forward()
+                os.write(receipts_in, bytes(marks))
+    _, status = os.waitpid(pid, 0)
+    code = os.waitstatus_to_exitcode(status)
+    sys.exit(code if code >= 0 else 128 - code)  # As a shell does, give 128 plus the number of a signal.
