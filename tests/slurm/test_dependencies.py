@@ -1,4 +1,4 @@
-"""Slurm's kinds of dependency, start times and deadlines, for tasks that are no jobs."""
+"""Tests Slurm's kinds of dependency, start times and deadlines on ordinary covey tasks."""
 
 import time
 from pathlib import Path
@@ -39,8 +39,8 @@ def test_in_a_workflow_file(workdir):
 
 
 def test_a_waiting_task_is_changed_from_the_command_line(workdir):
-    def on_run(name, *words, **options):
-        return command(name, "--dir", "run", *words, **options)
+    def on_run(name, *arguments, **options):
+        return command(name, "--dir", "run", *arguments, **options)
 
     on_run("start", "-j2")
     on_run("submit", "--begin", "1h", "--shell", "echo 1 >>log")

@@ -1,4 +1,4 @@
-"""What Slurm has no answer to: covey's messages and exit statuses, and runs that would never end."""
+"""Tests what cannot be compared with Slurm: covey's own messages and exit statuses, and runs that would never end."""
 
 import os
 import signal
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("workdir")
 
 
 def drive(line, *flags, status=0):
+    """Run a shell line as the driver of `covey sbatch`, and check the exit status."""
     return covey("sbatch", "--dir", "run", *flags, "--shell", line, status=status)
 
 
@@ -43,7 +44,7 @@ def test_a_script_that_is_refused_gives_sbatchs_status_and_leaves_no_run():
     assert os.listdir() == ["job.sh"]
 
 
-def test_a_failed_job_is_shown_with_its_last_words_and_where_the_rest_is():
+def test_a_failed_job_is_shown_with_its_last_output_and_where_the_rest_is():
     said = drive("sbatch --wrap 'echo oops; exit 3'", status=1).stderr
     assert "| oops" in said and "slurm-ID.out" in said and lines("slurm-1.out") == ["oops"]
 
@@ -83,10 +84,10 @@ def test_jobs_that_wait_for_their_own_do_not_deadlock_a_full_machine():
 
 def test_an_interrupted_run_leaves_nothing_and_resumes_with_its_steps():
     Path("job.sh").write_text("#!/bin/sh\n#SBATCH -a 1-2\nsrun sh -c 'echo in >>log; [ -e go ] || sleep 600'\n")
-    with subprocess.Popen([*COVEY, "sbatch", "--dir", "run", "-j2", "job.sh"]) as owner:
+    with subprocess.Popen([*COVEY, "sbatch", "--dir", "run", "-j2", "job.sh"]) as front_end:
         wait_for(lambda: len(lines("log")) == 2)
-        owner.send_signal(signal.SIGINT)
-    assert owner.returncode == 130
+        front_end.send_signal(signal.SIGINT)
+    assert front_end.returncode == 130
     wait_for(lambda: not processes_of_test())
     Path("go").touch()
     covey("resume", "--dir", "run")

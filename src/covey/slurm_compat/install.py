@@ -23,6 +23,7 @@ from importlib.machinery import SourceFileLoader
 
 from covey.model.errors import InputError
 from covey.sites.variables import STAND_INS
+from covey.store.atomic_write import write_atomically
 from covey.store.run_directory import RunDir
 
 SLURM_COMMANDS = ("sbatch", "srun", "squeue", "scancel", "scontrol", "salloc", "sacct")
@@ -33,7 +34,7 @@ _SHIM = """\
 import marshal
 with open({code!a}, 'rb') as file:
     exec(marshal.loads(file.read()))
-main({command!a}, {folder!a}, {address!a})
+main({command!a}, {folder!a}, {socket_name!a})
 """
 
 # A login shell makes its PATH anew, and then reads the file that BASH_ENV names.
@@ -76,16 +77,13 @@ class ShimFolder:
             code=self / "shim",
             command=command,
             folder=self.path,
-            address=self.door,
+            socket_name=self.door,
         )
         return os.fsencode(text)
 
     def write(self, name: str, data: bytes) -> None:
         """Write an executable file, so that no reader ever sees a part of it."""
-        draft = self / f"{name}.new"
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o700), "wb") as file:
-            file.write(data)
-        os.rename(draft, self / name)
+        write_atomically(self / name, data, mode=0o700)
 
     def store_script(self, script: bytes) -> str:
         """Keep a copy of a batch script, and return the copy's path. Equal scripts share one copy."""
