@@ -1,8 +1,11 @@
 """Runs batches on this machine, each with the executor for its kind of work. Launchers and volunteers both use it."""
 
+import os
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from covey.core.events import AnswerDataspaceCall, Event, KillTask, SendSignal, StartBatch
 from covey.executors.environment import NodeEnvironment
@@ -30,9 +33,12 @@ class LocalExecutor:
 
     def start(self, order: StartBatch) -> None:
         template = order.blocks[0].template
+        if not self._node.shared and not os.path.isdir(order.context.cwd):
+            # A host that lacks the submitter's directory works in its scratch folder.
+            order = replace(order, context=replace(order.context, cwd=os.fsencode(self._run / "work")))
         if template.origin:
             order = self._dataspace.introduce(order, self._node.hardware.capacity.cores)
-        if type(template.work) is Function:
+        if isinstance(template.work, Function):
             self._functions.start(order)
         else:
             self._commands.start(order)

@@ -1,4 +1,4 @@
-"""The catalog of what covey has made, which outlives runs. docs/workflows.md specifies it.
+"""The catalog of what covey has made, which outlives runs. docs/reference/files.md specifies it.
 
 A record is a file that one process writes under a name of its own and then renames, so there are no locks, and any
 task can look one up. A record that cannot be read is as good as none: the work is done again.

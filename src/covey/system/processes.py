@@ -9,6 +9,8 @@ from functools import cache
 from typing import Any
 
 from covey.model.task_spec import Data
+from covey.system import launch_spec
+from covey.system.launch_spec import LaunchSpec
 from covey.system.loop import Loop
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -89,6 +91,12 @@ def python_command(program: str, *flags: str) -> list[str]:
     loading = f"gc.disable(); from {module} import {function or 'main'} as main; gc.freeze(); gc.enable()"
     code = f"import gc, sys; sys.path.append({home!r}); {loading}; main()"
     return [sys.executable, "-P", *flags, "-c", code]
+
+
+def start_process(argv: list[str], stdin: int | None = None, stdout: int | None = None) -> int:
+    """Start one of covey's own processes, with this one's environment and a process group of its own."""
+    spec = LaunchSpec([os.fsencode(word) for word in argv], dict(os.environb), streams=(stdin, stdout, None))
+    return launch_spec.spawn(spec)
 
 
 def descriptors(*standard: int | None) -> list[tuple[int, int, int]]:
