@@ -61,8 +61,8 @@ class PendingReasons:
         if condition.kind == "after":
             if any(state.running.gaps(*gap) for gap in state.ended.gaps(*span)):
                 return None
-            last = self._timeline.archive.last_attempt(span[1] - 1)
-            return not last or last[1].start + condition.delay <= self._timeline.now or None
+            last = self._timeline.archive.attempt_of(span[1] - 1)
+            return not last or last.start + condition.delay <= self._timeline.now or None
         if partner := partner_of(condition, job_id):
             span = (partner, partner + 1)
         any_failed = any(record.failure for _, _, record in state.ended.get(*span))

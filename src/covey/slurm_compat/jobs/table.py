@@ -167,11 +167,10 @@ class JobTable:
 
     def _single_member(self, job_id: int) -> tuple[GangMember, ...]:
         """Describe the node of a job that is no gang. For such a job, the journal has neither CPU nor GPU numbers."""
-        last = self._timeline.archive.last_attempt(job_id)
+        attempt = self._timeline.archive.attempt_of(job_id)
         needs = self._timeline.needs(job_id)
-        if not last or needs.nodes or needs.spread:
+        if not attempt or needs.nodes or needs.spread:
             return ()
-        _, attempt = last
         node = self._timeline.nodes.get(attempt.node)
         return (GangMember(attempt.node, node.host if node else "", ranks=0, cores=needs.cores),)
 

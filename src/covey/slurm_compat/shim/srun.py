@@ -9,8 +9,8 @@ import re
 import select
 import shutil
 import signal
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -20,35 +20,22 @@ from covey.model.task_spec import GangMember, Template
 from covey.sites import batch_system
 from covey.sites.variables import JOB, is_of_job, without_stand_ins
 from covey.slurm_compat.shim.client import Line, original_environment, shell_status, write_all
+from covey.system.launch_spec import LaunchSpec, spawn
 
 if TYPE_CHECKING:
     from covey.slurm_compat.shim.messages import StepLaunch
+    from covey.system.launch_spec import Streams
 
 _MPI_LAUNCHERS = re.compile(rb"\b(mpirun|mpiexec|orterun|orted|prted|hydra_\w+_proxy)\b")
 _FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_STDIN, _STDOUT, _STDERR = 0, 1, 2
+_STDIN = 0
 _INPUT_CHUNK = 1 << 16
-
-
-class _Child(NamedTuple):
-    """A process to start: a stepd, a launcher that starts stepds on other hosts, or salloc's command."""
-
-    argv: list[str] | list[bytes]
-    env: Mapping[str, str] | Mapping[bytes, bytes]
-    own_process_group: bool = False
-
-    def spawn(self, file_actions: Sequence[tuple[int, int, int]] = ()) -> int:
-        """Start the process, and return its pid."""
-        options: dict[str, Any] = {"file_actions": file_actions, "setsigdef": (signal.SIGXFSZ,)}
-        if self.own_process_group:
-            options["setpgroup"] = 0
-        return os.posix_spawnp(self.argv[0], self.argv, self.env, **options)
 
 
 def main(channel: Line, what: str, *details: Any) -> int:
     """Start a "step" or a "command", and return the exit status that the server gives."""
     signal_pipe = _catch_signals()
-    pids = _start_step(channel.folder, *details) if what == "step" else [_Child(*details).spawn()]
+    pids = _start_step(channel.folder, *details) if what == "step" else [_start_command(*details)]
     return _Relay(channel, signal_pipe, pids).run()
 
 
@@ -117,25 +104,41 @@ class _Relay:
                 os.kill(pid, details[0])
 
 
+def _start_command(argv: list[bytes], env: dict[bytes, bytes]) -> int:
+    """Start salloc's command, which is no task: it shares the caller's streams, process group and PATH."""
+    return os.posix_spawnp(argv[0], argv, env, setsigdef=(signal.SIGXFSZ,))
+
+
 def _start_step(folder: str, step: "StepLaunch") -> list[int]:
-    """Start what runs the step's tasks, and return the pids."""
-    fds = _open_streams(step)
-    file_actions = [(os.POSIX_SPAWN_DUP2, fd, stream) for stream, fd in enumerate(fds) if fd != stream]
+    """Start the step's stepds, or the launchers that start them, and return the pids."""
+    streams = _open_streams(step)
     os.chdir(step["cwd"])
     _leave_emulated_job()
     members, allocation = msgspec.msgpack.decode(step["nodes"], type=tuple[list[GangMember], Allocation | None])
     stepd = [f"{folder}/stepd", str(step["job_id"]), str(step["step_id"])]
     if mpi_program := _find_mpi_program(step):
-        children = [_stepd_for_each_rank(stepd, members, allocation, mpi_program)]
-    else:
-        children = _stepd_for_each_host(stepd, members, allocation, step["terminal"])
-    return [child.spawn(file_actions) for child in children]
+        from covey.executors.mpi.launch import MpiWrapper
+
+        # The MPI launcher is chosen to suit the program, but each rank that it starts is a stepd.
+        mpi_launcher = MpiWrapper(Template(), members, allocation, pin=False, program=mpi_program)
+        return [spawn(_launch_spec([*stepd, "rank"], os.environ, streams), [mpi_launcher], own_group=False)]
+
+    this_host = batch_system.own_host(allocation, dict(os.environ)) if allocation else os.uname().nodename
+    hosts = dict.fromkeys(member.host for member in members)
+    launchers = _remote_launchers([*stepd, "host"], [host for host in hosts if host != this_host], allocation, streams)
+    pids = []
+    if this_host in hosts:
+        # In a process group of its own, the stepd outlives a killed srun for long enough to end its tasks.
+        local_stepd = _launch_spec([*stepd, "host", this_host], os.environ, streams)
+        pids.append(spawn(local_stepd, own_group=not step["terminal"]))
+    return pids + [spawn(launcher, own_group=False) for launcher in launchers]
 
 
-def _open_streams(step: "StepLaunch") -> tuple[int, int, int]:
+def _open_streams(step: "StepLaunch") -> "Streams":
     """Open the files that all tasks share, and return the descriptors for the children's input, output and errors.
 
-    The input reaches the tasks through the server, so the children get none, unless the task is to use the terminal.
+    None stands for this process's own stream. The input reaches the tasks through the server, so the children get
+    none, unless the task is to use the terminal.
     """
     input_path, output_path, error_path = step["streams"]
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -143,10 +146,10 @@ def _open_streams(step: "StepLaunch") -> tuple[int, int, int]:
         flags |= os.O_TRUNC
     if input_path:
         os.dup2(os.open(input_path, os.O_RDONLY), _STDIN)
-    input_fd = _STDIN if step["terminal"] else os.open(os.devnull, os.O_RDONLY)
-    output_fd = os.open(output_path, flags, 0o666) if output_path else _STDOUT
+    input_fd = None if step["terminal"] else os.open(os.devnull, os.O_RDONLY)
+    output_fd = os.open(output_path, flags, 0o666) if output_path else None
     if not error_path:
-        return input_fd, output_fd, _STDERR
+        return input_fd, output_fd, None
     if error_path == output_path:
         return input_fd, output_fd, output_fd
     return input_fd, output_fd, os.open(error_path, flags, 0o666)
@@ -178,33 +181,21 @@ def _find_mpi_program(step: "StepLaunch") -> list[bytes] | None:
     return None
 
 
-def _stepd_for_each_rank(
-    stepd: list[str], members: list[GangMember], allocation: Allocation | None, program: list[bytes]
-) -> _Child:
-    """Return the MPI launcher that suits `program`, set to start a stepd as each of its ranks."""
-    from covey.executors.mpi.launch import launch_ranks
-
-    argv = [os.fsencode(argument) for argument in (*stepd, "rank")]
-    return _Child(*launch_ranks(argv, dict(os.environb), Template(), members, allocation, False, program))
-
-
-def _stepd_for_each_host(
-    stepd: list[str], members: list[GangMember], allocation: Allocation | None, terminal: bool
-) -> list[_Child]:
-    """Return this host's stepd, if the step has tasks here, and the launchers that start those of the other hosts."""
-    env = dict(os.environ)
-    this_host = batch_system.own_host(allocation, env) if allocation else os.uname().nodename
-    hosts = dict.fromkeys(member.host for member in members)
-    other_hosts = [host for host in hosts if host != this_host]
-    children = []
-    if this_host in hosts:
-        # In a process group of its own, the stepd outlives a killed srun for long enough to end its tasks.
-        children.append(_Child([*stepd, "host", this_host], env, own_process_group=not terminal))
-    if not other_hosts:
-        return children
+def _remote_launchers(
+    stepd: list[str], hosts: list[str], allocation: Allocation | None, streams: "Streams"
+) -> list[LaunchSpec]:
+    """Return the programs, such as the real srun or ssh, that start a stepd on each of these other hosts."""
+    if not hosts:
+        return []
     if not allocation:
-        raise OSError(f"cannot reach {other_hosts[0]} from outside that job; use salloc --no-shell to hold the nodes")
-    for argv, launcher_env in batch_system.launch(allocation, other_hosts, [*stepd, "host"]):
-        # A stepd binds its tasks itself. Where Slurm cannot bind, this option would make it say so in the job's output.
-        children.append(_Child([argument for argument in argv if argument != "--cpu-bind=none"], launcher_env))
-    return children
+        raise OSError(f"cannot reach {hosts[0]} from outside that job; use salloc --no-shell to hold the nodes")
+    # A stepd binds its tasks itself. Where Slurm cannot bind, this option would make it say so in the job's output.
+    return [
+        _launch_spec([argument for argument in argv if argument != "--cpu-bind=none"], env, streams)
+        for argv, env in batch_system.launch(allocation, hosts, stepd)
+    ]
+
+
+def _launch_spec(argv: list[str], env: Mapping[str, str], streams: "Streams") -> LaunchSpec:
+    encoded_env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+    return LaunchSpec([os.fsencode(argument) for argument in argv], encoded_env, streams=streams)

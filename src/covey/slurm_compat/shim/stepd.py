@@ -9,6 +9,7 @@ import select
 import signal
 
 from covey.slurm_compat.shim.client import Line, write_all
+from covey.system.launch_spec import LaunchSpec, become
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -155,21 +156,16 @@ class _Stepd:
 
     def _exec(self, task: "TaskLaunch", fds: tuple[int, int, int]) -> None:
         """Turn the forked child into the task. This never returns."""
-        program = task["argv"][0]
         try:
-            for stream, fd in enumerate(fds):
-                os.dup2(fd, stream)
             if self._settings["own_process_group"]:
                 os.setpgid(0, self._process_group)
-            if task["cpus"]:
-                os.sched_setaffinity(0, task["cpus"])
-            for number in (*_CAUGHT_SIGNALS, signal.SIGXFSZ):
+            for number in _CAUGHT_SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _CAUGHT_SIGNALS)
             env = self._settings["env"] | task["env"] | {b"SLURM_TASK_PID": b"%d" % os.getpid()}
-            os.execve(_find_program(program, env), task["argv"], env)
+            become(LaunchSpec(task["argv"], env, cpus=task["cpus"], streams=fds, like_shell=False))
         except OSError as error:
-            _complain(b"execve():", program, error)
+            _complain(b"execve():", task["argv"][0], error)
             os._exit(error.errno or 1)
         finally:
             os._exit(1)
@@ -277,16 +273,6 @@ class _Stepd:
 
 def _complain(action: bytes, path: bytes, error: OSError) -> None:
     write_all(_STDERR, b"srun: error: %b %b: %b\n" % (action, path, str(error.strerror).encode()))
-
-
-def _find_program(name: bytes, env: dict[bytes, bytes]) -> bytes:
-    """Return the path of a program. Unlike a shell, Slurm looks in the working directory after the PATH."""
-    if b"/" not in name:
-        for folder in (*env.get(b"PATH", b"").split(b":"), b"."):
-            path = os.path.join(folder, name)
-            if os.access(path, os.X_OK) and os.path.isfile(path):
-                return path
-    return name
 
 
 def _with_descendants(pids: list[int]) -> list[int]:
