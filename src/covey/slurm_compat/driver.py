@@ -11,7 +11,7 @@ from contextlib import suppress
 from covey.model.slurm_job import PRESENT
 from covey.sites.variables import is_of_job, without_stand_ins
 from covey.slurm_compat.install import ShimFolder
-from covey.slurm_compat.shim.client import Line, follow, shell_status
+from covey.slurm_compat.shim.client import ServerChannel, obey_server, shell_status
 
 
 def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thread]:
@@ -20,13 +20,13 @@ def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thre
     Return its exit status, and a thread that goes on printing the server's notices until the server ends.
     """
     env = _environment(folder)
-    channel = Line(folder.path, folder.door)
-    channel.call("owner", [], {os.fsencode(name): os.fsencode(value) for name, value in env.items()})
+    channel = ServerChannel(folder.path, folder.socket_name)
+    channel.send_request("owner", [], {os.fsencode(name): os.fsencode(value) for name, value in env.items()})
     channel.receive()  # The server answers once it knows of the driver.
 
     def print_notices() -> None:
         with suppress(OSError):
-            follow(channel)
+            obey_server(channel)
 
     printer = threading.Thread(target=print_notices, daemon=True)
     printer.start()

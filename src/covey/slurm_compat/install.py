@@ -52,7 +52,7 @@ class ShimFolder:
         self.path = run / "slurm"
         self.bin = f"{self.path}/bin"
         # The server's socket is in Linux's abstract namespace. The label of the secret is stored, and must stay.
-        self.door = f"covey-slurm-{run.secret('desk').hex()[:24]}"
+        self.socket_name = f"covey-slurm-{run.secret('desk').hex()[:24]}"
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -77,7 +77,7 @@ class ShimFolder:
             code=self / "shim",
             command=command,
             folder=self.path,
-            socket_name=self.door,
+            socket_name=self.socket_name,
         )
         return os.fsencode(text)
 

@@ -134,7 +134,7 @@ def _receive_from_proxy(multiplexer: _Multiplexer, folder: ShimFolder) -> None:
         multiplexer.on_link_data((proxy, number), data[0])
     else:
         connection = socket.socket(socket.AF_UNIX)
-        connection.connect("\0" + folder.door)
+        connection.connect("\0" + folder.socket_name)
         multiplexer.add((proxy, number), connection)
 
 
@@ -169,7 +169,7 @@ def _listen(folder: ShimFolder) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     while True:
         try:
-            listener.bind("\0" + folder.door)
+            listener.bind("\0" + folder.socket_name)
         except OSError:
             time.sleep(1)
         else:

@@ -44,7 +44,7 @@ class Server:
         self._services.root.start_listening()
         folder.install()
         await self._wait_for_nodes()
-        await asyncio.start_unix_server(self._on_connection, "\0" + folder.door, backlog=4096)
+        await asyncio.start_unix_server(self._on_connection, "\0" + folder.socket_name, backlog=4096)
         while True:
             self._keep_house()
             if await self._services.root.has_closed(within=_HOUSEKEEPING_SECONDS):

@@ -20,7 +20,7 @@ _RETRY_SECONDS = 0.005
 _HEADER_BYTES = 4
 
 
-class Line:
+class ServerChannel:
     """A shim's connection to the server, or to the proxy on its host."""
 
     def __init__(self, folder: str, socket_name: str) -> None:
@@ -45,7 +45,7 @@ class Line:
         pid_uid_gid = self.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
         return int.from_bytes(pid_uid_gid[4:8], sys.byteorder)
 
-    def call(self, command: str, argv: list[bytes], env: dict[bytes, bytes]) -> None:
+    def send_request(self, command: str, argv: list[bytes], env: dict[bytes, bytes]) -> None:
         """Send the request, which is the first message of every connection."""
         umask = posix.umask(0)
         posix.umask(umask)
@@ -104,7 +104,7 @@ def _read_file(path: bytes | None, limit: int) -> bytes | str:
         return str(error.strerror)
 
 
-def follow(channel: Line) -> int:
+def obey_server(channel: ServerChannel) -> int:
     """Do what the server says until it gives an exit status, and return that."""
     while True:
         kind, *details = channel.receive()
@@ -122,7 +122,7 @@ def follow(channel: Line) -> int:
             return call_module(channel, *details[1:])
 
 
-def call_module(channel: Line, module: str, *arguments: "Any") -> int:
+def call_module(channel: ServerChannel, module: str, *arguments: "Any") -> int:
     """Load a module and return the exit status that its `main` gives.
 
     The server names the module, because this file is stored in run directories and must name none that may move.
@@ -146,9 +146,9 @@ def main(command: str, folder: str, socket_name: str) -> None:
     _open_closed_streams()
     argv = [argument.encode(sys.getfilesystemencoding(), "surrogateescape") for argument in sys.argv[1:]]
     try:
-        channel = Line(folder, socket_name)
-        channel.call(command, argv, original_environment())
-        posix._exit(follow(channel))
+        channel = ServerChannel(folder, socket_name)
+        channel.send_request(command, argv, original_environment())
+        posix._exit(obey_server(channel))
     except KeyboardInterrupt:
         posix._exit(shell_status(-_signal.SIGINT))
     except ConnectionError:

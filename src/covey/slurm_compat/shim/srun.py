@@ -19,7 +19,7 @@ from covey.model.pilots import Allocation
 from covey.model.task_spec import GangMember, Template
 from covey.sites import batch_system
 from covey.sites.variables import JOB, is_of_job, without_stand_ins
-from covey.slurm_compat.shim.client import Line, original_environment, shell_status, write_all
+from covey.slurm_compat.shim.client import ServerChannel, original_environment, shell_status, write_all
 from covey.system.launch_spec import LaunchSpec, spawn
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _STDIN = 0
 _INPUT_CHUNK = 1 << 16
 
 
-def main(channel: Line, what: str, *details: Any) -> int:
+def main(channel: ServerChannel, what: str, *details: Any) -> int:
     """Start a "step" or a "command", and return the exit status that the server gives."""
     signal_pipe = _catch_signals()
     pids = _start_step(channel.folder, *details) if what == "step" else [_start_command(*details)]
@@ -51,7 +51,7 @@ def _catch_signals() -> int:
 class _Relay:
     """Passes input, signals and the children's exit statuses to the server, and obeys the server's messages."""
 
-    def __init__(self, channel: Line, signal_pipe: int, pids: list[int]) -> None:
+    def __init__(self, channel: ServerChannel, signal_pipe: int, pids: list[int]) -> None:
         self._channel = channel
         self._signal_pipe = signal_pipe
         self._pids = pids

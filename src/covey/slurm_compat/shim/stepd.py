@@ -8,7 +8,7 @@ import os
 import select
 import signal
 
-from covey.slurm_compat.shim.client import Line, write_all
+from covey.slurm_compat.shim.client import ServerChannel, write_all
 from covey.system.launch_spec import LaunchSpec, become
 
 TYPE_CHECKING = False
@@ -66,7 +66,7 @@ class _TaskOutput:
 class _Stepd:
     """The running tasks of one stepd, with the pipes to and from them."""
 
-    def __init__(self, channel: Line, settings: "StepdSettings") -> None:
+    def __init__(self, channel: ServerChannel, settings: "StepdSettings") -> None:
         self._channel = channel
         self._settings = settings
         self._ranks: dict[int, int] = {}  # of the running tasks, by pid
@@ -299,7 +299,7 @@ def _inherited_descriptors() -> list[int]:
     return inherited
 
 
-def main(channel: Line, settings: "StepdSettings", tasks: "list[TaskLaunch]") -> int:
+def main(channel: ServerChannel, settings: "StepdSettings", tasks: "list[TaskLaunch]") -> int:
     """Run the tasks, and return 0.
 
     The server reports how the tasks have ended, so whatever has started this process must see a success.
