@@ -1,6 +1,6 @@
 import pytest
 
-from covey.sites.gpus import find_gpus
+from covey.sites.hardware.gpus import find_gpus
 
 CUDA, ROCR, HIP, ZE = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 PCI = {"nvidia": "0x10de", "amd": "0x1002", "intel": "0x8086"}

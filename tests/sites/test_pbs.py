@@ -8,7 +8,8 @@ import pytest
 
 from covey.model.errors import InputError
 from covey.model.pilots import BatchJobStatus, Host
-from covey.sites import batch_system as systems
+from covey.sites import batch_jobs
+from covey.sites.batch_system import find_allocation, launch
 
 GIB = 1 << 30
 RUNNING = """\
@@ -28,7 +29,7 @@ Job Id: 12.server.lab
 def allocation_in(program, record, status=0):
     program("qstat", record, status=status)
     Path("nodes").write_text("a.lab\na.lab\nb.lab\na.lab\n")
-    return systems.find_allocation({**os.environ, "PBS_JOBID": "12.server", "PBS_NODEFILE": "nodes"})
+    return find_allocation({**os.environ, "PBS_JOBID": "12.server", "PBS_NODEFILE": "nodes"})
 
 
 def test_chunks_add_up_by_host_across_folded_lines(program):
@@ -45,14 +46,14 @@ def test_exclusive_hosts_are_used_whole_and_the_node_file_serves_without_a_serve
 
 
 def test_pbsdsh_is_given_one_line_of_the_node_file_for_each_host(program):
-    [(words, _)] = systems.launch(allocation_in(program, RUNNING), ["a.lab", "b.lab"], ["agent"])
+    [(words, _)] = launch(allocation_in(program, RUNNING), ["a.lab", "b.lab"], ["agent"])
     assert 'pbsdsh -n "$n" --' in words[2] and words[-2:] == ["0", "2"]
 
 
 def test_every_key_reaches_qsub(program):
     qsub = program("qsub", "12.server\n")
     spec = "pbs:nodes=2,cores=8,gpus=4,memory=1G,select=system=x,queue=q,account=a b,walltime=25h,extra=-l fs=home:work"
-    assert systems.submit(spec, "name", ["true"], "log", after="11.server") == "12.server"
+    assert batch_jobs.submit(spec, "name", ["true"], "log", after="11.server") == "12.server"
     assert {
         ("-N", "name"),
         ("-l", "select=2:mpiprocs=1:ncpus=8:ngpus=4:mem=1024mb:system=x"),
@@ -63,11 +64,11 @@ def test_every_key_reaches_qsub(program):
         ("-A", "a b"),
         ("-W", "depend=afterany:11.server"),
     } <= set(zip(qsub.words, qsub.words[1:], strict=False))
-    systems.submit("pbs:nodes=2", "name", ["true"], "log")
+    batch_jobs.submit("pbs:nodes=2", "name", ["true"], "log")
     assert qsub.words[-1] == "place=scatter:exclhost"  # `excl` would leave a host's other vnodes to other jobs.
     program("qsub", err="qsub: Unknown queue\n", status=170)
     with pytest.raises(InputError, match="qsub: Unknown queue"):
-        systems.submit(spec, "name", ["true"], "log")
+        batch_jobs.submit(spec, "name", ["true"], "log")
 
 
 def test_states_and_exit_statuses_are_read_and_an_unknown_job_is_no_success(program):
@@ -75,7 +76,7 @@ def test_states_and_exit_statuses_are_read_and_an_unknown_job_is_no_success(prog
     fields += [f"F\n    Exit_status = {status}" for status in (0, 7, 271, -29)]
     out = "".join(f"Job Id: {id}.server.lab\n    job_state = {text}\n\n" for id, text in enumerate(fields, 1))
     program("qstat", out, "qstat: Unknown Job Id 7.server\n", 153)
-    assert list(systems.poll({f"{id}.server": "pbs" for id in range(1, 8)}).values()) == [
+    assert list(batch_jobs.poll({f"{id}.server": "pbs" for id in range(1, 8)}).values()) == [
         BatchJobStatus("queued", "Not Running: Insufficient ncpus"),
         BatchJobStatus("running"),
         *(BatchJobStatus("ended", "", code) for code in (0, 7, -15, None)),
@@ -88,13 +89,13 @@ def test_states_and_exit_statuses_are_read_and_an_unknown_job_is_no_success(prog
 )
 def test_a_failed_query_tells_nothing(program, said):
     qstat = program("qstat", err=f"qstat: {said}\n", status=1)
-    assert systems.poll({"1.server": "pbs"}) == {}
+    assert batch_jobs.poll({"1.server": "pbs"}) == {}
     assert qstat.words == ["-x", "-f", "1.server", *["-f", "1.server"] * ("history" in said)]
 
 
 def test_a_job_is_found_by_name_and_one_that_has_finished_needs_no_cancelling(program):
     qselect = program("qselect", "12.server\n")
-    assert systems.find("pbs", "name") == "12.server" and qselect.words[:2] == ["-N", "name"]
+    assert batch_jobs.find("pbs", "name") == "12.server" and qselect.words[:2] == ["-N", "name"]
     qdel = program("qdel", err="qdel: Job has finished 12.server\n", status=35)
-    systems.cancel("pbs", "12.server")
+    batch_jobs.cancel("pbs", "12.server")
     assert qdel.words == ["12.server"]

@@ -9,9 +9,9 @@ from support import covey, is_alive, run_script, status_of, wait_for
 
 from covey.model.errors import InputError, RunError
 from covey.model.pilots import BatchJobStatus, Host
-from covey.sites import batch_jobs as jobs
-from covey.sites import batch_system as systems
-from covey.sites.variables import task_changes
+from covey.sites import batch_jobs
+from covey.sites.batch_system import find_allocation, launch
+from covey.sites.job_environment import task_changes
 
 GIB = 1 << 30
 JOB = """\
@@ -36,7 +36,7 @@ JobId=71 HetJobId=70 HetJobOffset=1 JobName=x
 
 def test_uneven_nodes_and_components_are_read_from_slurms_account(program):
     program("scontrol", JOB)
-    allocation = systems.find_allocation({**os.environ, "SLURM_JOB_ID": "70"})
+    allocation = find_allocation({**os.environ, "SLURM_JOB_ID": "70"})
     assert allocation.ends == 2800
     assert allocation.hosts == (
         Host("c08", 8, None, 2 * GIB),
@@ -44,10 +44,10 @@ def test_uneven_nodes_and_components_are_read_from_slurms_account(program):
         Host("c10", 8, None, 2 * GIB),
         Host("g1", 64, 3, 4 * GIB),
     )
-    plain, gpu = (set(words) for words, _ in systems.launch(allocation, ["c08", "c09", "c10", "g1"], ["agent"]))
+    plain, gpu = (set(words) for words, _ in launch(allocation, ["c08", "c09", "c10", "g1"], ["agent"]))
     assert {"--het-group=0", "--nodelist=c[08-10]", "--ntasks=3", "--gres=none"} <= plain
     assert {"--het-group=1", "--nodelist=g1", "--gres=gpu:3"} <= gpu
-    assert systems.launch(allocation, ["g1"], ["agent"])[0][1]["SLURM_OOM_KILL_STEP"] == "0"
+    assert launch(allocation, ["g1"], ["agent"])[0][1]["SLURM_OOM_KILL_STEP"] == "0"
 
 
 def test_the_variables_serve_when_the_controller_does_not_answer(program):
@@ -55,11 +55,11 @@ def test_the_variables_serve_when_the_controller_does_not_answer(program):
     program("srun")
     job = {"ID": "7", "NODELIST": "n[1-3]", "CPUS_PER_NODE": "4(x2),1", "END_TIME": "900"}
     env = {**os.environ, **{f"SLURM_JOB_{name}": value for name, value in job.items()}, "SLURM_MEM_PER_CPU": "1024"}
-    allocation = systems.find_allocation(env)
+    allocation = find_allocation(env)
     assert [(host.cores, host.memory) for host in allocation.hosts] == [(4, 4 * GIB), (4, 4 * GIB), (1, GIB)]
     assert allocation.ends == 900
     program("scontrol", err="slurm_load_jobs error: Invalid job id specified", status=1)
-    assert systems.find_allocation(env) is None
+    assert find_allocation(env) is None
 
 
 def test_every_key_reaches_sbatch_as_one_word_and_the_script_keeps_text_as_text(program):
@@ -67,7 +67,7 @@ def test_every_key_reaches_sbatch_as_one_word_and_the_script_keeps_text_as_text(
     spec = "slurm:nodes=2,cores=8,gpus=1,gres=nvme:1,memory=1.5G,partition=p,account=a $(b),qos=q,constraint=x|y"
     spec += ",begin=now+1hour,deadline=16:00,dependency=afterok:3,walltime=61s,extra=--comment='c d',setup=export A=1"
     words = ["sh", "-c", 'echo "$A $0"', "$(touch x)'\n#SBATCH -N9"]
-    assert systems.submit(spec, "name", words, "a %j.log") == "41;east"
+    assert batch_jobs.submit(spec, "name", words, "a %j.log") == "41;east"
     assert {
         *("--nodes=2", "--cpus-per-task=8", "--gres=gpu:1,nvme:1", "--mem=1536M", "--partition=p", "--account=a $(b)"),
         *("--qos=q", "--constraint=x|y", "--begin=now+1hour", "--deadline=16:00", "--dependency=afterok:3", "--time=2"),
@@ -83,7 +83,7 @@ def test_a_job_passes_on_none_of_its_own_resources_and_keeps_the_sites_variables
     for name in (*own, *kept):
         monkeypatch.setenv(name, "1")
     sbatch = program("sbatch", "41\n")
-    systems.submit("slurm", "name", ["true"], "log")
+    batch_jobs.submit("slurm", "name", ["true"], "log")
     assert {name for name in (*own, *kept) if name in sbatch.env} == set(kept)
 
 
@@ -97,20 +97,20 @@ def test_a_task_gets_the_nodes_job_and_set_up_but_not_its_step():
 def test_a_submission_with_no_answer_is_looked_for_and_a_refusal_is_not(program):
     program("sbatch", err="sbatch: error: Batch job submission failed: Socket timed out on send/recv", status=1)
     program("squeue", "40|CANCELLED|0|None|\n41|PENDING|0|Priority|\n")
-    assert jobs.submit("slurm", "name", ["true"], "log") == "41"
+    assert batch_jobs.submit("slurm", "name", ["true"], "log") == "41"
     program("squeue")
     with pytest.raises(RunError, match="Socket timed out"):
-        jobs.submit("slurm", "name", ["true"], "log")
+        batch_jobs.submit("slurm", "name", ["true"], "log")
     program("sbatch", err="sbatch: error: QOSMaxSubmitJobPerUserLimit", status=1)
     with pytest.raises(InputError, match="QOSMaxSubmitJobPerUserLimit"):
-        jobs.submit("slurm", "name", ["true"], "log")
+        batch_jobs.submit("slurm", "name", ["true"], "log")
 
 
 def test_one_query_covers_all_jobs_and_only_a_completed_one_is_a_success(program, monkeypatch):
     monkeypatch.setenv("SQUEUE_PARTITION", "debug")
     rows = ["PENDING|0|Resources", "RUNNING|0|None", "COMPLETED|0|None", "FAILED|1792|x", "DEADLINE|1|DeadLine"]
     squeue = program("squeue", "".join(f"{id}|{row}|\n" for id, row in enumerate(rows, 1)))
-    found = systems.poll({str(id): f"slurm:nodes={id}" for id in range(1, 7)})
+    found = batch_jobs.poll({str(id): f"slurm:nodes={id}" for id in range(1, 7)})
     assert list(found.values()) == [
         BatchJobStatus("queued", "Resources"),
         BatchJobStatus("running"),
@@ -125,7 +125,7 @@ def test_one_query_covers_all_jobs_and_only_a_completed_one_is_a_success(program
 def test_newer_versions_print_the_code_and_the_signal(program):
     rows = ["PENDING|0:0|JobHeldUser", "RUNNING|0:0|None", "FAILED|3:0|x", "FAILED|0:9|RaisedSignal:9(Killed)"]
     program("squeue", "".join(f"{id}|{row}|\n" for id, row in enumerate(rows, 1)))
-    assert list(systems.poll(dict.fromkeys("1234", "slurm")).values()) == [
+    assert list(batch_jobs.poll(dict.fromkeys("1234", "slurm")).values()) == [
         BatchJobStatus("queued", "JobHeldUser"),
         BatchJobStatus("running"),
         BatchJobStatus("ended", "FAILED", 3),
@@ -135,16 +135,16 @@ def test_newer_versions_print_the_code_and_the_signal(program):
 
 def test_a_failed_query_tells_nothing(program):
     program("squeue", err="slurm_load_jobs error: Unable to contact slurm controller (connect failure)", status=1)
-    assert systems.poll({"1": "slurm"}) == {}
+    assert batch_jobs.poll({"1": "slurm"}) == {}
     program("squeue", err="slurm_load_jobs error: Invalid job id specified", status=1)
-    assert systems.poll({"1": "slurm"}) == {"1": BatchJobStatus("ended", "Slurm no longer knows it")}
+    assert batch_jobs.poll({"1": "slurm"}) == {"1": BatchJobStatus("ended", "Slurm no longer knows it")}
 
 
 def test_a_chains_job_is_cancelled_by_its_other_hosts_only_if_the_root_has_died(program):
     scancel = program("scancel")
     source = """
-        from covey.runtime.pilots.host_agent import Agent, Loop, RunDir
-        Agent(Loop()).end_if_rootless(RunDir("run"), "7")
+        from covey.runtime.pilots.host_agent import HostAgent, Loop, RunDir
+        HostAgent(Loop()).end_if_rootless(RunDir("run"), "7")
     """
     covey("start", "--dir=run")
     covey("stop", "--dir=run")

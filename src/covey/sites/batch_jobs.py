@@ -1,4 +1,7 @@
-"""A run's jobs in batch systems. A `local` pilot that is added to a live run is a job too: a process of its own."""
+"""Submits, follows and cancels a run's jobs, whatever their batch system. Each job comes with its pilot's spec as text.
+
+A refusal is an InputError. A RunError means that the batch system did not answer.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,28 +9,35 @@ from contextlib import suppress
 
 from covey.model.errors import RunError
 from covey.model.pilots import BatchJobStatus
-from covey.sites import batch_system as systems
-from covey.sites import detached
-from covey.sites.pilot_spec import read_spec
+from covey.sites.batch_support.discovery import system_of
+from covey.sites.batch_support.protocol import BatchSystem, JobRequest
+from covey.sites.pilot_spec import LOCAL, check, read_spec
 from covey.store.run_directory import RunDir
 from covey.system.log import for_users
 
-_LINES = 8
+_QUOTED_LINES = 8
+_QUOTED_BYTES = 2000
 
 
 def job_name(run: RunDir, name: str) -> str:
+    """Return the name of the job of one of this run's pilots, which no other run's job has."""
     return f"covey-{run.secret('name').hex()[:8]}-{name}"
 
 
-def _is_local(spec: str) -> bool:
-    return read_spec(spec).kind == "local"
+def passes_stdin(spec: str) -> bool:
+    """Tell whether such a job gets the `stdin` of `submit`. If so, its input stays open for as long as it lasts."""
+    return read_spec(spec).system.passes_stdin
 
 
-def submit(spec: str, name: str, words: Sequence[str], log: str, stdin: bytes = b"", after: str | None = None) -> str:
-    if _is_local(spec):
-        return detached.start(name, words, os.environ, log, after)
+def submit(spec: str, name: str, argv: Sequence[str], log: str, stdin: bytes = b"", after: str | None = None) -> str:
+    """Submit a job that runs the set-up lines and then `argv` on its first host, and return its id.
+
+    It does not start until the job `after` has ended.
+    """
+    check(spec)
+    pilot = read_spec(spec)
     try:
-        return systems.submit(spec, name, words, log, after=after, stdin=stdin)
+        return pilot.system.submit(JobRequest(pilot.options, name, argv, os.path.abspath(log), after, stdin))
     except RunError:  # With no answer, it may have gone through all the same.
         if job := find(spec, name):
             return job
@@ -35,31 +45,56 @@ def submit(spec: str, name: str, words: Sequence[str], log: str, stdin: bytes = 
 
 
 def find(spec: str, name: str) -> str | None:
-    return detached.find({}, name) if _is_local(spec) else systems.find(spec, name)
+    """Return the id of the job of that name, if it is queued or running."""
+    return _tracker(spec).find(read_spec(spec).options, name)
 
 
 def cancel(spec: str, job: str) -> None:
-    if _is_local(spec):
-        detached.cancel(job)
-    else:
-        systems.cancel(spec, job)
+    """End a job. One that has ended already is no error."""
+    _tracker(spec).cancel(job)
 
 
-def poll(jobs: Mapping[str, str]) -> dict[str, BatchJobStatus]:
-    local = [job for job, spec in jobs.items() if _is_local(spec)]
-    return detached.poll(local) | systems.poll({job: spec for job, spec in jobs.items() if job not in local})
+def poll(specs: Mapping[str, str]) -> dict[str, BatchJobStatus]:
+    """Return the state of the jobs whose specs are given by id, with one query to each batch system.
+
+    A job of which nothing could be learnt is left out.
+    """
+    trackers = {spec: _tracker(spec) for spec in set(specs.values())}
+    ids_by_tracker: dict[BatchSystem, list[str]] = {}
+    for id, spec in specs.items():
+        ids_by_tracker.setdefault(trackers[spec], []).append(id)
+    statuses: dict[str, BatchJobStatus] = {}
+    for tracker, ids in ids_by_tracker.items():
+        with suppress(RunError):
+            statuses |= tracker.status(ids)
+    return statuses
+
+
+def _tracker(spec: str) -> BatchSystem:
+    """Return the system that knows what has become of such a job. One that is in no queue is a local process."""
+    pilot = read_spec(spec)
+    return pilot.system if pilot.is_queued else system_of(LOCAL)
 
 
 def describe(job: BatchJobStatus, log: str) -> BatchJobStatus:
-    """Of a job that has ended, add the exit code and the last lines that it wrote."""
+    """Return a status whose detail also has the exit code and the last lines of the log, if the job has ended."""
     if job.state != "ended":
         return job
-    lines = []
-    with suppress(OSError), open(log, "rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - 2000))
-        lines = for_users(file.read().decode(errors="replace").splitlines())[-_LINES:]
-    code = "" if job.returncode is None else f"exit code {job.returncode}"
-    head = ", ".join(filter(None, [job.detail, code])) or "its job has ended"
+    causes = [job.detail] if job.detail else []
+    if job.returncode is not None:
+        causes.append(f"exit code {job.returncode}")
+    summary = ", ".join(causes) or "its job has ended"
     if job.returncode and not os.path.exists(log):
-        head += f"; it left no log, as happens if the nodes cannot see {os.path.dirname(os.path.dirname(log))}"
-    return BatchJobStatus("ended", "\n    | ".join([head, *lines]), job.returncode)
+        run_directory = os.path.dirname(os.path.dirname(log))
+        summary += f"; it left no log, as happens if the nodes cannot see {run_directory}"
+    return BatchJobStatus("ended", "\n    | ".join([summary, *_last_lines(log)]), job.returncode)
+
+
+def _last_lines(log: str) -> list[str]:
+    try:
+        with open(log, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _QUOTED_BYTES))
+            lines = file.read().decode(errors="replace").splitlines()
+    except OSError:
+        return []
+    return for_users(lines)[-_QUOTED_LINES:]

@@ -1,4 +1,7 @@
-"""The CPUs and memory that this process has been granted, whatever the machine has."""
+"""Finds the CPUs and memory that this process has been granted, whatever the machine has, and the CPUs' layout.
+
+`root` is put before every path in /proc and /sys, so that tests can describe other machines.
+"""
 
 import math
 import os
@@ -6,62 +9,73 @@ from collections.abc import Iterator, Sequence
 from glob import glob
 
 
-def read_text(path: str) -> str:
+def read_kernel_file(path: str) -> str:
+    """Return the text of a file in /proc or /sys, or "" if this kernel or this container does not have it."""
     try:
         with open(path) as file:
             return file.read().strip()
-    except OSError:  # not on this kernel, or not in this container
+    except OSError:
         return ""
 
 
-def _parse_list(text: str) -> list[int]:
-    """From the kernel's `0-3,8`."""
-    spans = (part.partition("-") for part in text.split(",") if part)
-    return [cpu for low, _, high in spans for cpu in range(int(low), int(high or low) + 1)]
-
-
-def _cgroups(controller: str, root: str) -> Iterator[str]:
-    """This process's control group and its ancestors, any of which may set a limit."""
-    for line in read_text(f"{root}/proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            parts = path.rstrip("/").split("/")
-            for depth in range(len(parts), 0, -1):
-                yield f"{root}/sys/fs/cgroup/{controllers}" + "/".join(parts[:depth])
-
-
 def granted_memory(root: str = "") -> int:
-    limits = [
-        read_text(f"{g}/{name}") for g in _cgroups("memory", root) for name in ("memory.max", "memory.limit_in_bytes")
-    ]
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([total, *(int(limit) for limit in limits if limit.isdecimal())])
+    """Return the machine's memory in bytes, or the lowest limit of a control group if that is less."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for group in _control_groups("memory", root):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            limit = read_kernel_file(f"{group}/{name}")
+            if limit.isdecimal():
+                memory = min(memory, int(limit))
+    return memory
 
 
 def granted_cores(root: str = "") -> int:
+    """Return the number of CPUs that this process may run on, or fewer if a control group has a quota."""
     cores = len(os.sched_getaffinity(0))
-    for group in _cgroups("cpu", root):
-        text = (
-            read_text(f"{group}/cpu.max")
-            or f"{read_text(f'{group}/cpu.cfs_quota_us')} {read_text(f'{group}/cpu.cfs_period_us')}"
-        )
-        quota, _, period = text.partition(" ")
+    for group in _control_groups("cpu", root):
+        quota, _, period = read_kernel_file(f"{group}/cpu.max").partition(" ")
+        if not quota:  # Version 1 of control groups has a file for each.
+            quota = read_kernel_file(f"{group}/cpu.cfs_quota_us")
+            period = read_kernel_file(f"{group}/cpu.cfs_period_us")
         if quota.isdecimal() and period.isdecimal():
             cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
 
 
 def by_domain(cpus: Sequence[int], root: str = "") -> list[list[int]]:
-    """These CPUs by NUMA domain. In each, the second threads of cores come after all the first."""
-    domains = [
-        set(_parse_list(read_text(path))) for path in sorted(glob(f"{root}/sys/devices/system/node/node*/cpulist"))
-    ]
+    """Return these CPUs grouped by NUMA domain. In each, the second threads of cores come after all the first."""
+    domain_of: dict[int, int] = {}
+    for domain, path in enumerate(sorted(glob(f"{root}/sys/devices/system/node/node*/cpulist"))):
+        for cpu in _read_cpu_list(path):
+            domain_of.setdefault(cpu, domain)
     groups: dict[int, list[int]] = {}
     for cpu in sorted(cpus, key=lambda cpu: thread_rank(cpu, root)):
-        groups.setdefault(next((n for n, members in enumerate(domains) if cpu in members), 0), []).append(cpu)
+        groups.setdefault(domain_of.get(cpu, 0), []).append(cpu)
     return list(groups.values())
 
 
 def thread_rank(cpu: int, root: str = "") -> int:
-    siblings = _parse_list(read_text(f"{root}/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+    """Return which hardware thread of its core a CPU is, counted from 0."""
+    siblings = _read_cpu_list(f"{root}/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
     return siblings.index(cpu) if cpu in siblings else 0
+
+
+def _read_cpu_list(path: str) -> list[int]:
+    """Read a file that lists CPUs as the kernel does: `0-3,8`."""
+    cpus: list[int] = []
+    for span in read_kernel_file(path).split(","):
+        if span:
+            first, _, last = span.partition("-")
+            cpus += range(int(first), int(last or first) + 1)
+    return cpus
+
+
+def _control_groups(controller: str, root: str) -> Iterator[str]:
+    """Yield the folders of this process's control group and its ancestors, any of which may set a limit."""
+    for line in read_kernel_file(f"{root}/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        is_version_2 = not controllers
+        if is_version_2 or controller in controllers.split(","):
+            parts = path.rstrip("/").split("/")
+            for depth in range(len(parts), 0, -1):
+                yield f"{root}/sys/fs/cgroup/{controllers}" + "/".join(parts[:depth])

@@ -1,4 +1,4 @@
-"""What `covey doctor` runs on the nodes, as tasks."""
+"""The functions that `covey doctor` runs on the nodes, as tasks."""
 
 import ctypes
 import os
@@ -9,25 +9,41 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from covey.model.nodes import MASKS
-from covey.sites import slurm
-from covey.sites.variables import JOB
+from covey.sites.batch_system import allocation_around_task, launch
 
-_PATIENCE = 30.0
-_DRIVERS = (("libcuda.so.1", "cuInit", "cuDeviceGetCount"), ("libamdhip64.so", "hipInit", "hipGetDeviceCount"))
+_STEP_START_TIMEOUT = 30.0
 
 
-class Sight(NamedTuple):
+class NodeView(NamedTuple):
+    """What a node has installed, which of the driver's folders it sees, and what its clock says."""
+
     version: str
     sees_run: bool
     sees_folder: bool
     time: float
 
 
-def look(run: str, folder: str) -> Sight:
-    return Sight(version_here(), os.path.exists(f"{run}/run.json"), os.path.isdir(folder), time.time())
+class _GpuDriver(NamedTuple):
+    """A vendor's library, with the names of the functions that start it and count its devices."""
+
+    library: str
+    initialise: str
+    count_devices: str
+
+
+_GPU_DRIVERS = (
+    _GpuDriver("libcuda.so.1", "cuInit", "cuDeviceGetCount"),
+    _GpuDriver("libamdhip64.so", "hipInit", "hipGetDeviceCount"),
+)
+
+
+def look(run: str, folder: str) -> NodeView:
+    """Return this node's view, given the paths of the run directory and of the driver's working directory."""
+    return NodeView(version_here(), os.path.exists(f"{run}/run.json"), os.path.isdir(folder), time.time())
 
 
 def version_here() -> str:
+    """Return the versions of covey and Python in this process."""
     from importlib.metadata import version
     from platform import python_version
 
@@ -35,38 +51,54 @@ def version_here() -> str:
 
 
 def try_steps() -> str | None:
-    """Start two steps on this host, as MPI tasks do. Give what went wrong, or None if this is no Slurm job."""
-    allocation = slurm.find_allocation({**os.environ, "SLURM_JOB_ID": os.environ[JOB]}) if JOB in os.environ else None
+    """Start two steps at once on one host of this task's job, as MPI tasks do, and return what went wrong.
+
+    That is "" if nothing did, and None if the task is in no job in which it could start steps.
+    """
+    allocation = allocation_around_task(os.environ)
     if not allocation:
         return None
-    [(command, env)] = slurm.launch(allocation, [allocation.hosts[0].name], ["sh", "-c", "echo; cat"])
-    with ExitStack() as stack:
+    [(argv, env)] = launch(allocation, [allocation.hosts[0].name], ["sh", "-c", "echo; cat"])
+    with ExitStack() as running:  # A step ends when its input is closed, at the end of this block.
         for number in (1, 2):
             step = subprocess.Popen(
-                command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+                argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
             )
-            stack.enter_context(step)
-            assert step.stdout
-            if not select.select([step.stdout], [], [], _PATIENCE)[0] or not step.stdout.readline():
+            running.enter_context(step)
+            if not _prints_a_line(step):
                 step.terminate()
-                return step.communicate()[1].strip() or f"step {number} did not start within {_PATIENCE:g} s"
+                _, errors = step.communicate()
+                return errors.strip() or f"step {number} did not start within {_STEP_START_TIMEOUT:g} s"
     return ""
 
 
+def _prints_a_line(step: "subprocess.Popen[str]") -> bool:
+    assert step.stdout
+    readable, _, _ = select.select([step.stdout], [], [], _STEP_START_TIMEOUT)
+    return bool(readable and step.stdout.readline())
+
+
 def see_gpus() -> tuple[str, int | None]:
-    """This task's mask, and the number of devices that the driver shows it, if there is one."""
-    mask = next((f"{name}={os.environ[name]}" for name in MASKS.values() if name in os.environ), "")
-    for name, start, ask in _DRIVERS:
+    """Return this task's GPU mask, and how many devices the driver shows it. That is None if there is no driver."""
+    masks = [f"{name}={os.environ[name]}" for name in MASKS.values() if name in os.environ]
+    mask = masks[0] if masks else ""
+    for driver in _GPU_DRIVERS:
         with suppress(OSError):
-            driver, count = ctypes.CDLL(name), ctypes.c_int()
-            if not driver[start](0):
-                driver[ask](ctypes.byref(count))
-            return mask, count.value
+            return mask, _count_devices(driver)
     return mask, None
 
 
+def _count_devices(driver: _GpuDriver) -> int:
+    """Ask a driver for its devices. Raise OSError if it is not installed."""
+    library = ctypes.CDLL(driver.library)
+    count = ctypes.c_int()
+    if library[driver.initialise](0) == 0:
+        library[driver.count_devices](ctypes.byref(count))
+    return count.value
+
+
 def gather_hosts() -> tuple[str, list[str]]:
-    """The MPI library, and the host of every rank in this one's world."""
+    """Return the name of the MPI library, and the host of every rank in this one's world."""
     from mpi4py import MPI
 
     name, version = MPI.get_vendor()

@@ -1,4 +1,4 @@
-"""Lists of hosts: Slurm's `n[1-3,7]`, and the host files of MPI and PBS."""
+"""Reads and writes lists of hosts: the short form `n[1-3,7]`, counts for each host, and the host files of MPI."""
 
 import os
 import re
@@ -12,33 +12,36 @@ from covey.model.pilots import Host
 from covey.model.units import parse_count
 
 MOST_HOSTS = 200_000
-_FILE_BYTES = 32 << 20
-_ENTRY = re.compile(r"(\w[\w.@-]*)(?::(\d+))?")
+_MOST_FILE_BYTES = 32 << 20
+_ENTRY = r"(?P<name>\w[\w.@-]*)(?::(?P<cores>\d+))?"
+_HOSTFILE_LINE = r"(?P<hosts>\S+)(?P<counts>(?: (?:slots|max[_-]slots|cpu|cores)=\d+)*)"
 _EXPECTED = "expected a host, as in n1, n1:8 or n1 slots=8"
 
 
 def expand(text: str) -> list[str]:
-    """Every name in a list such as `a[08-11],b[1,3]-ib`, in the order written."""
+    """Return every name in a list such as `a[08-11],b[1,3]-ib`, in the order written."""
     names: list[str] = []
     for pattern in re.findall(r"(?:\[[^][]*\]|[^,\s])+", text):
-        found = [""]
+        beginnings = [""]
         for position, part in enumerate(re.split(r"\[([\d,-]+)\]", pattern)):
-            choices = _numbers(part) if position % 2 else [part]
-            _check_count(len(names) + len(found) * len(choices))
-            found = [name + choice for name in found for choice in choices]
-        names += found
+            was_in_brackets = position % 2 == 1
+            choices = _expand_ranges(part) if was_in_brackets else [part]
+            _check_count(len(names) + len(beginnings) * len(choices))
+            beginnings = [beginning + choice for beginning in beginnings for choice in choices]
+        names += beginnings
     return names
 
 
-def _numbers(text: str) -> list[str]:
+def _expand_ranges(text: str) -> list[str]:
+    """Return the numbers in `08-11,3`. Each is as wide as the first of its range."""
     numbers: list[str] = []
     for span in text.split(","):
         match = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", span)
         if not match or int(match[2] or match[1]) < int(match[1]):
             raise InputError(f'expected a range such as [1-4], got "[{text}]"')
-        low, high = int(match[1]), int(match[2] or match[1])
-        _check_count(len(numbers) + high - low)
-        numbers += [str(number).zfill(len(match[1])) for number in range(low, high + 1)]
+        first, last = match[1], match[2] or match[1]
+        _check_count(len(numbers) + int(last) - int(first))
+        numbers += [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
     return numbers
 
 
@@ -48,29 +51,74 @@ def _check_count(count: int) -> None:
 
 
 def compress(names: Iterable[str]) -> str:
-    """The inverse of `expand`."""
-    parts = []
-    split = [(name.rstrip("0123456789"), name) for name in names]
-    for stem, group in groupby(split, lambda pair: pair[0] if pair[0] != pair[1] else None):
+    """Return a short text from which `expand` gives these names, in this order."""
+    parts: list[str] = []
+    for stem, neighbours in groupby(names, _stem):
         if stem is None:
-            parts += [name for _, name in group]
+            parts += neighbours
             continue
-        spans: list[list[str]] = []
-        for number in (name[len(stem) :] for _, name in group):
-            if spans and number == str(int(spans[-1][-1]) + 1).zfill(len(spans[-1][0])):
-                spans[-1][1:] = [number]
-            else:
-                spans.append([number])
-        inner = ",".join(map("-".join, spans))
-        parts.append(stem + (inner if inner.isdecimal() else f"[{inner}]"))
+        ranges = _compress_numbers([name.removeprefix(stem) for name in neighbours])
+        parts.append(stem + ranges if ranges.isdecimal() else f"{stem}[{ranges}]")
     return ",".join(parts)
 
 
+def _stem(name: str) -> str | None:
+    """Return a name without the number at its end, or None if it has no number there."""
+    stem = name.rstrip("0123456789")
+    return None if stem == name else stem
+
+
+def _compress_numbers(numbers: list[str]) -> str:
+    """Return the text from which `_expand_ranges` gives these numbers."""
+    spans: list[tuple[str, str]] = []
+    for number in numbers:
+        if spans:
+            first, last = spans[-1]
+            if number == str(int(last) + 1).zfill(len(first)):
+                spans[-1] = (first, number)
+                continue
+        spans.append((number, number))
+    return ",".join(first if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def show_counts(counts: Iterable[int]) -> str:
+    """Return a count for each host in the short form of SLURM_TASKS_PER_NODE: `4(x2),1`."""
+    parts = []
+    for count, equal_counts in groupby(counts):
+        times = len(list(equal_counts))
+        parts.append(f"{count}(x{times})" if times > 1 else str(count))
+    return ",".join(parts)
+
+
+def expand_counts(text: str) -> list[int]:
+    """Return the counts from which `show_counts` gives this text."""
+    counts = []
+    for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text):
+        counts += [int(count)] * int(times or 1)
+    return counts
+
+
+def match_host(names: Sequence[str], hostname: str) -> str:
+    """Return the name that stands for the host which calls itself `hostname`, or "" if none does.
+
+    A name may begin with `user@`, and either side may leave out the domain. As a last resort, `localhost` matches.
+    """
+    by_host = {name.rpartition("@")[2]: name for name in names}
+    if hostname in by_host:
+        return by_host[hostname]
+    for host, name in by_host.items():
+        if host.partition(".")[0] == hostname.partition(".")[0]:
+            return name
+    return by_host.get("localhost", "")
+
+
 def parse_hosts(text: str) -> list[Host]:
+    """Read a list such as `a,b:8,n[1-4]`, in which a number after a colon gives the cores."""
     return merge_hosts(_entries(text))
 
 
 def show_hosts(hosts: Sequence[Host]) -> str:
+    """Return the text from which `parse_hosts` gives these hosts."""
     if not any(host.cores for host in hosts):
         return compress(host.name for host in hosts)
     return ",".join(f"{host.name}:{host.cores}" if host.cores else host.name for host in hosts)
@@ -79,49 +127,64 @@ def show_hosts(hosts: Sequence[Host]) -> str:
 def _entries(text: str) -> list[Host]:
     hosts = []
     for entry in expand(text):
-        if not (match := _ENTRY.fullmatch(entry)):
+        match = re.fullmatch(_ENTRY, entry)
+        if not match:
             raise InputError(f'{_EXPECTED}; got "{entry[:80]}"')
-        hosts.append(Host(match[1], parse_count(match[2], 1, limits.CORES) if match[2] else None))
+        cores = parse_count(match["cores"], 1, limits.CORES) if match["cores"] else None
+        hosts.append(Host(match["name"], cores))
     return hosts
 
 
 def merge_hosts(entries: Sequence[Host]) -> list[Host]:
-    """In a list that names any host twice, each mention stands for one core."""
+    """Return each host once. In a list that names any host twice, each mention stands for one core."""
     if not entries:
         raise InputError("no host is named")
     cores: Counter[str] = Counter()
     for entry in entries:
         cores[entry.name] += entry.cores or 1
-    return list(entries) if len(cores) == len(entries) else [Host(name, count) for name, count in cores.items()]
+    if len(cores) == len(entries):
+        return list(entries)
+    return [Host(name, count) for name, count in cores.items()]
 
 
 def read_hostfile(path: str) -> list[Host]:
+    """Read a host file of MPICH or Open MPI, or a batch system's node file."""
     entries: list[Host] = []
-    text, where = read_small(os.path.expanduser(path)), path
+    for number, line in enumerate(read_small_file(os.path.expanduser(path)).split("\n"), 1):
+        try:
+            entries += _entries_in_line(line)
+        except InputError as error:
+            raise InputError(f"{path}:{number}: {error}") from None
     try:
-        for number, line in enumerate(text.split("\n"), 1):
-            where = f"{path}:{number}"
-            line = re.sub(r"\s*([=:])\s*", r"\1", " ".join(line.partition("#")[0].split()))
-            match = re.fullmatch(r"(\S+)((?: (?:slots|max[_-]slots|cpu|cores)=\d+)*)| *", line)
-            if not match:
-                raise InputError(f'{_EXPECTED}; got "{line[:80]}"')
-            counts = dict(word.split("=") for word in (match[2] or "").split())
-            count = counts.get("slots") or next(iter(counts.values()), None)
-            entries += _entries(f"{match[1]}:{count}" if count else match[1] or "")
-        where = path
         return merge_hosts(entries)
     except InputError as error:
-        raise InputError(f"{where}: {error}") from None
+        raise InputError(f"{path}: {error}") from None
 
 
-def read_small(path: str) -> str:
+def _entries_in_line(line: str) -> list[Host]:
+    without_comment = line.partition("#")[0]
+    tidy = re.sub(r"\s*([=:])\s*", r"\1", " ".join(without_comment.split()))
+    if not tidy:
+        return []
+    match = re.fullmatch(_HOSTFILE_LINE, tidy)
+    if not match:
+        raise InputError(f'{_EXPECTED}; got "{tidy[:80]}"')
+    counts = dict(word.split("=") for word in match["counts"].split())
+    if not counts:
+        return _entries(match["hosts"])
+    first_count = next(iter(counts.values()))
+    return _entries(f"{match['hosts']}:{counts.get('slots', first_count)}")
+
+
+def read_small_file(path: str) -> str:
+    """Return the text of a file that the user has named, or raise InputError with what is wrong with it."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            text = file.read(_FILE_BYTES + 1)
+            text = file.read(_MOST_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}); check the path") from None
     except UnicodeDecodeError:
         raise InputError(f"{path}: this is not UTF-8 text; save it as plain text in UTF-8") from None
-    if len(text) > _FILE_BYTES:
-        raise InputError(f"{path}: larger than the limit of {_FILE_BYTES >> 20}M")
+    if len(text) > _MOST_FILE_BYTES:
+        raise InputError(f"{path}: larger than the limit of {_MOST_FILE_BYTES >> 20}M")
     return text

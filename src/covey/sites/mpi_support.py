@@ -10,6 +10,7 @@ from hashlib import sha256
 from typing import Literal, NamedTuple, Protocol
 
 from covey.model.pilots import Allocation
+from covey.store.atomic_write import write_atomically
 
 Family = Literal["", "Open MPI", "MPICH", "Intel MPI", "Cray MPICH"]
 """A kind of MPI library, with the mpiexec that belongs to it. It is empty if it is not known."""
@@ -20,7 +21,7 @@ LONGEST_ARGUMENT = 32 << 10
 HYDRA_OPTIONS = ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS")
 """The variables from which Hydra takes options for its srun or ssh."""
 
-JOB_MARKS = (
+JOB_MARKS = (  # TRANSITIONAL
     *("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", "SLURM_JOB_NODELIST", "PBS_NODEFILE", "PBS_ENVIRONMENT"),
     *("HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP", *HYDRA_OPTIONS),  # Slurm sets these from 23.11 on.
 )
@@ -82,12 +83,13 @@ class RemoteStart(NamedTuple):
 
 
 class MpiSupport:
-    """How MPI ranks are started in an allocation. These defaults suit hosts that are reached over SSH, or none."""
+    """How MPI ranks are started in an allocation. These defaults suit hosts that are reached over SSH, or none.
 
-    mpiexec_reads_job = False
-    """Whether an mpiexec reaches other hosts by itself, if it is left the job's variables."""
+    With `mpiexec_reads_job`, an mpiexec reaches other hosts by itself, if it is left the job's variables.
+    """
 
-    def __init__(self, allocation: Allocation | None) -> None:
+    def __init__(self, allocation: Allocation | None, mpiexec_reads_job: bool = False) -> None:
+        self.mpiexec_reads_job = mpiexec_reads_job
         self._ssh_options = " ".join(dict(allocation.facts).get("extra", "").split()) if allocation else ""
 
     def own_launcher(self, request: MpiRequest) -> MpiLauncher | None:
@@ -113,10 +115,7 @@ def spill(lines: list[str], env: dict[str, str]) -> str:
     path = os.path.join(folder, sha256(data).hexdigest()[:24])
     if not os.path.exists(path):
         os.makedirs(folder, exist_ok=True)
-        draft = f"{path}.{os.urandom(4).hex()}"
-        with open(draft, "wb") as file:
-            file.write(data)
-        os.rename(draft, path)
+        write_atomically(path, data)
     return path
 
 

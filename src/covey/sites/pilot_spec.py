@@ -1,15 +1,33 @@
-"""Pilots as users write them."""
+"""Pilots as users write them: checking a spec against its batch system, and what can be told from it in advance."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from covey.model.errors import InputError
 from covey.model.pilots import Options, PilotTemplate
-from covey.sites.pilot_keys import KINDS, SHAPE, check_options, check_together, keys_of, show_options, split_options
+from covey.sites.batch_support.discovery import all_kinds, built_in_kinds, built_in_systems, system_of
+from covey.sites.spec_parsing.keys import (
+    SITE_KEYS,
+    SIZE_KEYS,
+    Keys,
+    check_common_keys,
+    in_order,
+    job_keys,
+    matching,
+    parse_values,
+    split_text,
+)
+from covey.sites.spec_parsing.spec_text import show_options
 from covey.stored import stored_name
 
-_PROGRAMS = {"slurm": "sbatch", "pbs": "qsub", "ssh": "ssh"}
+if TYPE_CHECKING:
+    from covey.sites.batch_support.protocol import BatchSystem
+
+LOCAL = "local"
+"""The kind of pilot that is no batch system: its nodes start on this machine, with the run."""
+
+_DEFAULT_IDLE_TIMEOUT = 60.0
 
 
 @stored_name
@@ -23,6 +41,15 @@ class PilotSpec(NamedTuple):
     def site(self) -> str:
         return str(self.options.get("site", self.kind))
 
+    @property
+    def system(self) -> "BatchSystem":
+        return system_of(self.kind)
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether such a pilot is a job that waits in a batch system's queue."""
+        return self.system.is_queued(self.options)
+
     def __str__(self) -> str:
         return f"{self.kind}:{show_options(self.options)}" if self.options else self.kind
 
@@ -35,7 +62,7 @@ class Pilot:
     """
 
     def __init__(self, kind: str, /, **options: object) -> None:
-        self._spec = _resolve(kind, options)
+        self._spec = _with_values(_spec_named(kind), kind, options)
 
     def __str__(self) -> str:
         return str(self._spec)
@@ -44,93 +71,120 @@ class Pilot:
         return f"<Pilot {self}>"
 
 
-def parse_pilot(text: str) -> Pilot:
-    kind, _, rest = text.partition(":")
+def read_spec(text: str) -> PilotSpec:
+    """Parse and check a spec such as `slurm:nodes=4`, which may begin with the name of a site."""
+    name, _, options_text = text.partition(":")
+    name = name.strip()
+    named = _spec_named(name)
     try:
-        options = split_options(rest)
+        given = split_text(_keys_of(named.kind), options_text)
     except InputError as error:
         raise InputError(f'pilot "{text[:200]}": {error}') from None
-    return Pilot(kind.strip(), **options)
+    return _with_values(named, name, given)
 
 
-def read_spec(text: str) -> PilotSpec:
-    return parse_pilot(text)._spec
+parse_pilot = read_spec  # TRANSITIONAL
 
 
-def local_nodes(max_workers: int | None, pilots: Sequence[str]) -> list[dict[str, int]]:
-    """What is asked of each launcher on this machine. With pilots, the run has one of its own only on request."""
-    wishes = [] if pilots and not max_workers else [{"cores": max_workers} if max_workers else {}]
-    for kind, options in map(read_spec, pilots):
-        if kind == "local":
-            wishes += [{key: options[key] for key in SHAPE if key in options}] * options.get("nodes", 1)
-    return wishes
+def _spec_named(name: str) -> PilotSpec:
+    """Return what a kind, or the name of a site, stands for before any more keys are given."""
+    is_kind = name in built_in_kinds() or name in all_kinds()  # The first test spares the slow search for plug-ins.
+    if not is_kind:
+        from covey.sites.spec_parsing.covey_toml import find_site
+
+        kind, options = find_site(name, all_kinds(), _keys_of)
+        return PilotSpec(kind, options)
+    try:
+        system_of(name)  # A plug-in may fail to load.
+    except InputError as error:
+        raise InputError(f"pilot {name}: {error}") from None
+    return PilotSpec(name, {})
 
 
-def offer_of(text: str) -> PilotTemplate | None:
-    spec = read_spec(text)
-    kind, options = spec
-    if kind == "local":
-        return None
-    parts = [options, *options.get("component", ())]
-    nodes: int | None = sum(part.get("nodes", 1) for part in parts)
-    if kind == "ssh":
-        from covey.sites.hosts import parse_hosts
+def _with_values(named: PilotSpec, name: str, given: Mapping[str, object]) -> PilotSpec:
+    """Return a spec in which the given values replace those of its site. `name` is what the user has called it."""
+    keys = _keys_of(named.kind)
+    try:
+        options = named.options | parse_values(keys, given)
+        check_common_keys(options)
+        named.system.check_options(options)
+    except InputError as error:
+        raise InputError(f"pilot {name}: {error}") from None
+    return PilotSpec(named.kind, in_order(keys, options))
 
-        parts = [options | {"cores": host.cores or options.get("cores")} for host in parse_hosts(options["hosts"])]
-        nodes = len(parts)
-    elif "job" in options or re.search(r"(?:^| )(?:-[NnwF]|--n(?:ode|tasks))", " ".join(options.get("extra", ()))):
-        nodes = None
-    least: int = options.get("min", 0)
-    return PilotTemplate(
-        str(spec),
-        spec.site,
-        nodes,
-        cores=_largest(part.get("cores") for part in parts),
-        gpus=_largest(_gpus_of(kind, part) for part in parts),
-        memory=_largest(part.get("memory") for part in parts),
-        walltime=options.get("walltime"),
-        min=least,
-        max=options.get("max", max(1, least)),
-        idle=options.get("idle", 60.0),
-        once="job" in options,
-    )
+
+@cache
+def _keys_of(kind: str) -> Keys:
+    keys = system_of(kind).keys | SITE_KEYS
+    if kind != LOCAL:
+        keys |= job_keys(partial(parse_mpi, kind=kind))
+    return keys
+
+
+def parse_mpi(value: object, kind: str = LOCAL) -> str:
+    """Check a choice of MPI launcher. It is "mpiexec", or that of a built-in batch system or of this kind."""
+    choices = {"mpiexec": '"mpiexec"'}
+    for system in [*built_in_systems(), system_of(kind)]:
+        choices |= system.mpi_launchers
+    return matching("|".join(choices), ", ".join(choices.values()))(value)
 
 
 def check(text: str) -> None:
     """Refuse a pilot that could never be submitted from this machine."""
-    kind, options = read_spec(text)
-    program = "srun" if kind == "slurm" and "job" in options else _PROGRAMS.get(kind)
-    if program:
-        from shutil import which
+    spec = read_spec(text)
+    program = spec.system.required_program(spec.options)
+    if not program:
+        return
+    from shutil import which
 
-        if not which(program):
-            raise InputError(f"pilot {kind}: {program} is not on the PATH; load its module, or run where it is")
-
-
-def _largest(amounts: Iterable[int | None]) -> int | None:
-    known = list(amounts)
-    return None if None in known else max(amount or 0 for amount in known)
+    if not which(program):
+        raise InputError(f"pilot {spec.kind}: {program} is not on the PATH; load its module, or run where it is")
 
 
-def _gpus_of(kind: str, part: Options) -> int | None:
-    counts = re.findall(r"(?:^|,)gpu(?::(?!\d+(?:,|$))[^:,]+)?(?::(\d+))?(?=,|$)", part.get("gres", ""))
-    if counts or "gpus" in part:
-        return int(part.get("gpus", 0)) + sum(int(count or 1) for count in counts)
-    # A whole node comes with whatever it has. A part of one has only what was asked for.
-    return 0 if kind in ("slurm", "pbs") and "cores" in part and not {"extra", "select"} & set(part) else None
+def local_nodes(max_workers: int | None, pilots: Sequence[str]) -> list[dict[str, int]]:
+    """Return the sizes that are asked of each launcher on this machine, with the run's own launcher first.
+
+    A run with pilots has a launcher of its own only if `max_workers` is given.
+    """
+    requests: list[dict[str, int]] = []
+    if max_workers:
+        requests.append({"cores": max_workers})
+    elif not pilots:
+        requests.append({})
+    for kind, options in map(read_spec, pilots):
+        if kind == LOCAL:
+            requests += [in_order(SIZE_KEYS, options)] * options.get("nodes", 1)
+    return requests
 
 
-def _resolve(name: str, given: Mapping[str, object]) -> PilotSpec:
-    kind = name
-    options: Options = {}
-    if name not in KINDS:
-        from covey.sites.config_file import find_site
+def offer_of(text: str) -> PilotTemplate | None:
+    """Return what pilots of this spec can supply, or None for a `local` one, whose nodes start with the run."""
+    spec = read_spec(text)
+    if spec.kind == LOCAL:
+        return None
+    options = spec.options
+    groups = spec.system.node_groups(options)
+    fewest_pilots: int = options.get("min", 0)
+    return PilotTemplate(
+        str(spec),
+        spec.site,
+        nodes=_total([group.nodes for group in groups]),
+        cores=_largest([group.cores for group in groups]),
+        gpus=_largest([group.gpus for group in groups]),
+        memory=_largest([group.memory for group in groups]),
+        walltime=options.get("walltime"),
+        min=fewest_pilots,
+        max=options.get("max", max(1, fewest_pilots)),
+        idle=options.get("idle", _DEFAULT_IDLE_TIMEOUT),
+        once=spec.system.uses_existing_allocation(options),
+    )
 
-        kind, options = find_site(name)
-    try:
-        own = check_options(keys_of(kind), given)
-        options = options | own
-        check_together(kind, options)
-    except InputError as error:
-        raise InputError(f"pilot {name}: {error}") from None
-    return PilotSpec(kind, {key: options[key] for key in keys_of(kind) if key in options})
+
+def _total(amounts: list[int | None]) -> int | None:
+    """Return the sum, which is unknown if any amount is."""
+    return None if None in amounts else sum(amount or 0 for amount in amounts)
+
+
+def _largest(amounts: list[int | None]) -> int | None:
+    """Return the maximum, which is unknown if any amount is."""
+    return None if None in amounts else max(amount or 0 for amount in amounts)

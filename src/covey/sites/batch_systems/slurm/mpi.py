@@ -7,8 +7,8 @@ import shutil
 from typing import Literal
 
 from covey.model.pilots import Allocation
-from covey.sites import slurm
-from covey.sites.hosts import compress
+from covey.sites.batch_systems.slurm.steps import by_component, step_environment, step_options
+from covey.sites.hosts import compress, show_counts
 from covey.sites.mpi_support import (
     LONGEST_ARGUMENT,
     MpiLauncher,
@@ -43,18 +43,18 @@ class SlurmMpiSupport(MpiSupport):
         return [host.name for host in self._allocation.hosts if host.name in given]
 
     def remote_start(self, ranks: dict[str, int], env: dict[str, str]) -> RemoteStart | None:
-        components = slurm.by_component(self._allocation, list(ranks))
+        components = by_component(self._allocation, list(ranks))
         if len(components) > 1:  # The daemons are one step, which cannot span components.
             return super().remote_start(ranks, env)
         [(component, hosts)] = components.items()
-        options = " ".join(slurm.step_options(self._allocation, component, hosts))
+        options = " ".join(step_options(self._allocation, component, hosts))
         options = re.sub(r" --gpus=\d+", "", options)  # Open MPI's step leaves this host out.
-        env = slurm.step_environment(self._allocation, env)
+        env = step_environment(self._allocation, env)
         env |= {
             "SLURM_NNODES": str(len(hosts)),
             "SLURM_JOBID": env["SLURM_JOB_ID"],
             "SLURM_NODELIST": compress(hosts),
-            "SLURM_TASKS_PER_NODE": slurm.show_counts(ranks.values()),
+            "SLURM_TASKS_PER_NODE": show_counts(ranks.values()),
             "I_MPI_HYDRA_BOOTSTRAP": "slurm",
         }
         return RemoteStart("slurm", options, env)
@@ -110,7 +110,7 @@ class Srun:
         return ""
 
     def host_order(self, hosts: list[str]) -> list[str]:
-        return [host for component in slurm.by_component(self._allocation, hosts).values() for host in component]
+        return [host for component in by_component(self._allocation, hosts).values() for host in component]
 
     def hidden_variables(self) -> dict[str, str]:
         return {}
@@ -121,15 +121,15 @@ class Srun:
         if not srun:
             raise FileNotFoundError(errno.ENOENT, "not found on the PATH", "srun")
         command: list[str] = []
-        for component, hosts in slurm.by_component(self._allocation, list(ranks)).items():
+        for component, hosts in by_component(self._allocation, list(ranks)).items():
             command.append(":" if command else srun)
-            command += slurm.step_options(self._allocation, component, hosts)
+            command += step_options(self._allocation, component, hosts)
             if self._plugin:
                 command.append(f"--mpi={self._plugin}")
             command += ["--kill-on-bad-exit=1", "--input=none"]
             command += self._placement({host: ranks[host] for host in hosts})
             command += argv
-        return command, slurm.step_environment(self._allocation, env)
+        return command, step_environment(self._allocation, env)
 
     def _placement(self, ranks: dict[str, int]) -> list[str]:
         """Return the options that put so many ranks on each host, in this order."""

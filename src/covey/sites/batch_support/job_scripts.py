@@ -1,0 +1,43 @@
+"""Writes the shell text that a pilot's job runs: the user's set-up lines, and then covey's own command."""
+
+import math
+import os
+from collections.abc import Sequence
+from shlex import join, quote
+
+from covey.model.pilots import Options
+from covey.sites.variables import LOGIN_PATH, PILOT_ENDS
+
+
+def job_script(options: Options, argv: Sequence[str], log: str, login: bool) -> str:
+    """Return a whole bash script, which appends its output to `log` and works in the present directory."""
+    opening = ["#!/bin/bash", f"exec >>{quote(log)} 2>&1", f"cd {quote(os.getcwd())} || exit"]
+    return "\n".join([*opening, *script_lines(options, argv, login), ""])
+
+
+def script_lines(options: Options, argv: Sequence[str], login: bool) -> list[str]:
+    """Return the shell lines that run the pilot's set-up lines and then become `argv`, whose first word is a Python.
+
+    `login` tells that a login shell has made the environment anew, so that it is not simply the submitter's.
+    """
+    lines = []
+    if login:
+        lines.append(f'export {LOGIN_PATH}="$PATH"')
+    if "walltime" in options:
+        lines.append(f"export {PILOT_ENDS}=$(($(date +%s) + {math.ceil(options['walltime'])}))")
+    lines += map(_checked_setup_line, options.get("setup", ()))
+    python = options.get("python") or argv[0]
+    return [*lines, f"exec {_quote_path(python)} {join(argv[1:])}"]
+
+
+def _checked_setup_line(line: str) -> str:
+    """Wrap a set-up line so that the job says which one has failed, and ends with its status."""
+    message = quote(f"covey: this set-up line failed: {line}")
+    return f'eval {quote(line)} </dev/null || {{ set -- $?; printf "%s\\n" {message} >&2; exit "$1"; }}'
+
+
+def _quote_path(path: str) -> str:
+    """Quote a path, but leave a leading `~/` for the node's shell to expand."""
+    if path.startswith("~/"):
+        return f"~/{quote(path.removeprefix('~/'))}"
+    return quote(path)

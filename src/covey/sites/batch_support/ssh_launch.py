@@ -1,0 +1,54 @@
+"""Starts processes on an allocation's hosts by SSH, which is the way for every batch system that has no other."""
+
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from covey.model.pilots import Allocation, Host, Options
+from covey.sites.batch_support.client_programs import extra_arguments
+from covey.sites.batch_support.job_scripts import script_lines
+from covey.sites.variables import HOST
+
+# ssh takes the first value that it is given for an option, so the user's go before these.
+_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=8")
+
+# Every host needs these keys of the pilot, so the allocation keeps them among its facts.
+_KEPT_KEYS = ("extra", "setup")
+
+
+class Launch(NamedTuple):
+    """A command that starts a process on one or more hosts."""
+
+    argv: list[str]
+    env: dict[str, str]
+
+
+def allocation_over_ssh(hosts: Iterable[Host], options: Options) -> Allocation:
+    """Return an allocation that is only a list of hosts. The pilot's options say what the list does not."""
+    sized = [
+        Host(host.name, host.cores or options.get("cores"), options.get("gpus"), options.get("memory"))
+        for host in hosts
+    ]
+    facts = [(key, "\n".join(options[key])) for key in _KEPT_KEYS if options.get(key)]
+    return Allocation("ssh", tuple(sized), facts=tuple(facts))
+
+
+def launch_over_ssh(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str], own_host: str) -> list[Launch]:
+    """Return one command for each host. The caller's own host needs no SSH, and may not even accept it from itself."""
+    options: Options = {key: value.split("\n") for key, value in allocation.facts if key in _KEPT_KEYS}
+    options["python"] = allocation.python
+    launches = []
+    for host in hosts:
+        command = list(argv) if host == own_host else ssh_command(options, host, argv)
+        launches.append(Launch(command, dict(os.environ)))
+    return launches
+
+
+def ssh_command(options: Options, host: str, argv: Sequence[str]) -> list[str]:
+    """Return the command that runs the pilot's set-up lines and then `argv` on a host, in this directory if it can."""
+    lines = [f"export {HOST}={shlex.quote(host)}", f"cd {shlex.quote(os.getcwd())} 2>/dev/null"]
+    lines += script_lines(options, argv, login=True)
+    shell = ["bash", "-lc"] if options.get("setup") else ["sh", "-c"]  # It takes a login shell to define `module`.
+    flags = [*extra_arguments(options), "-T", *(f"-o{option}" for option in _DEFAULTS)]
+    return ["ssh", *flags, "--", host, shlex.join(["exec", *shell, "; ".join(lines)])]

@@ -1,0 +1,145 @@
+"""Reads which hosts a running Slurm job has, and what it has on each, from scontrol or else from its variables."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from covey.model.errors import RunError
+from covey.model.pilots import Allocation, Host
+from covey.sites.batch_support.client_programs import ALLOCATION_TIMEOUT, run_client
+from covey.sites.batch_systems.slurm.jobs import NO_SUCH_JOB
+from covey.sites.hosts import compress, expand, expand_counts
+
+_GRANT = r"(?m)^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES\S*?=(.*)"
+_GPU_COUNT = r"(?:^|,)gpu(?::[^:,(]+)??(?::|\(CNT:)(\d+)(?=[(),]|$)"  # as in gpu:a100:2(IDX:0-1) or gpu(CNT:2)
+_MULTIPLIERS = {"": 1 << 20, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+
+
+class JobFacts(NamedTuple):
+    """What the steps of a job need to know of it besides its hosts. An allocation keeps this as its `facts`."""
+
+    id: str
+    components: list[str]  # the host list of each, if the job is heterogeneous, and otherwise empty
+    gpus_in_total: bool  # The job has asked with --gpus, and so Slurm refuses a step that asks by the node.
+
+    @classmethod
+    def of(cls, allocation: Allocation) -> "JobFacts":
+        facts = dict(allocation.facts)
+        return cls(facts["job"], facts.get("groups", "").split(), "gpus_in_total" in facts)
+
+    def as_facts(self) -> tuple[tuple[str, str], ...]:
+        facts = {"job": self.id}
+        if self.gpus_in_total:
+            facts["gpus_in_total"] = ""
+        if self.components:
+            facts["groups"] = " ".join(self.components)
+        return tuple(facts.items())
+
+
+def read_allocation(id: str, env: Mapping[str, str]) -> Allocation | None:
+    """Return the allocation of a job, or None if it is not running.
+
+    The controller is asked first, since a step overwrites the variables, and they say little of other nodes.
+    """
+    from shutil import which
+
+    command = ["scontrol", "--details", "show", "job", id]
+    try:
+        done = run_client(command, {**env, "SLURM_JOB_ID": id, "SLURM_TIME_FORMAT": "%s"}, timeout=ALLOCATION_TIMEOUT)
+    except RunError:
+        done = None
+    if done and not done.returncode:
+        return _from_scontrol(id, done.stdout)
+    if done and NO_SUCH_JOB in done.stderr:  # The variables have outlived their job.
+        return None
+    if not which("srun", path=env.get("PATH")):  # In a container there may be no way to the other nodes.
+        return None
+    return _from_variables(id, env)
+
+
+def field(record: str, name: str) -> str:
+    """Return the value of `name=` in what scontrol has printed, or "" if there is none."""
+    match = re.search(rf"(?:^|\s){name}=(\S*)", record)
+    return match[1] if match else ""
+
+
+def _from_scontrol(id: str, text: str) -> Allocation | None:
+    records = _records_of(id, text)
+    if not records or any(field(record, "JobState") != "RUNNING" for record in records):
+        return None
+    end_times = []
+    for record in records:
+        end = field(record, "EndTime")
+        if end.isdecimal() and field(record, "TimeLimit") != "UNLIMITED":
+            end_times.append(float(end))
+    components = [_hosts_in(record) for record in records]
+    gpus_in_total = any("gpu" in field(record, "TresPerJob") for record in records)
+    return _allocation(id, components, min(end_times, default=None), gpus_in_total)
+
+
+def _records_of(id: str, text: str) -> list[str]:
+    """Return the record of each of the job's components. scontrol also lists the other elements of an array.
+
+    A record's first line is left out, since it ends with the job's name, which may be any text.
+    """
+    records = []
+    for record in re.split(r"(?m)^(?=JobId=)", text):
+        before_name = record.partition(" JobName=")[0]
+        if id in (field(record, "JobId"), field(before_name, "HetJobId")):
+            records.append(record.partition("\n")[2])
+    return records
+
+
+def _hosts_in(record: str) -> list[Host]:
+    """Return a component's hosts in Slurm's order. Where Slurm does not manage GPUs, a launcher looks for itself."""
+    names = expand(field(record, "NodeList"))
+    hosts = []
+    for host_list, cpu_ids, memory_text, gres in re.findall(_GRANT, record):
+        cores = len(expand(f"[{cpu_ids}]"))
+        gpus = sum(int(count) for count in re.findall(_GPU_COUNT, gres.strip()))
+        memory = (
+            _bytes_in(memory_text)
+            or _bytes_in(field(record, "MinMemoryNode"))
+            or cores * _bytes_in(field(record, "MinMemoryCPU"))
+        )
+        hosts += [Host(name, cores, gpus or None, memory or None) for name in expand(host_list)]
+    if not hosts:
+        return [Host(name) for name in names]
+    position_of = {name: position for position, name in enumerate(names)}
+    return sorted(hosts, key=lambda host: position_of.get(host.name, 0))
+
+
+def _bytes_in(size: str) -> int:
+    """Read one of Slurm's sizes, in which a bare number means megabytes. Any other text gives 0."""
+    match = re.fullmatch(r"([\d.]+)([MGT]?)", size)
+    return int(float(match[1]) * _MULTIPLIERS[match[2]]) if match else 0
+
+
+def _from_variables(id: str, env: Mapping[str, str]) -> Allocation | None:
+    suffixes = [f"_HET_GROUP_{number}" for number in range(int(env.get("SLURM_HET_SIZE", 0)))]
+    components = []
+    for suffix in suffixes or [""]:
+        names = expand(env.get(f"SLURM_JOB_NODELIST{suffix}", ""))
+        core_counts = expand_counts(env.get(f"SLURM_JOB_CPUS_PER_NODE{suffix}", ""))
+        if not names or len(names) != len(core_counts):
+            return None
+        per_node = _bytes_in(env.get(f"SLURM_MEM_PER_NODE{suffix}", ""))
+        per_cpu = _bytes_in(env.get(f"SLURM_MEM_PER_CPU{suffix}", ""))
+        hosts = []
+        for name, cores in zip(names, core_counts, strict=True):
+            memory = per_node or cores * per_cpu
+            hosts.append(Host(name, cores, None, memory or None))
+        components.append(hosts)
+    end = env.get("SLURM_JOB_END_TIME", "")
+    return _allocation(id, components, float(end) if end.isdecimal() else None, gpus_in_total=False)
+
+
+def _allocation(id: str, components: list[list[Host]], ends: float | None, gpus_in_total: bool) -> Allocation:
+    hosts: dict[str, Host] = {}
+    for component in components:
+        for host in component:
+            hosts.setdefault(host.name, host)  # Components may share a node. One step can reach only one's part of it.
+    host_lists = []
+    if len(components) > 1:
+        host_lists = [compress(host.name for host in component) for component in components]
+    return Allocation("slurm", tuple(hosts.values()), ends, facts=JobFacts(id, host_lists, gpus_in_total).as_facts())

@@ -1,0 +1,83 @@
+"""Builds the srun commands that start processes on the hosts of a Slurm job, beside any other step."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from covey.model.pilots import Allocation
+from covey.sites.batch_support.ssh_launch import Launch
+from covey.sites.batch_systems.slurm.allocation import JobFacts
+from covey.sites.batch_systems.slurm.variables import JOB_NODES, show_job_nodes
+from covey.sites.hosts import compress, expand
+from covey.sites.job_environment import is_of_job
+
+
+def launch(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) -> list[Launch]:
+    """Return the sruns that start `argv` once on each of these hosts.
+
+    There is one for each component at least, since a step across components gives its input to the first alone.
+    """
+    env = step_environment(allocation, os.environ)
+    # Under OOMKillStep, one task that runs out of memory would end every launcher. Older versions lack the option.
+    env["SLURM_OOM_KILL_STEP"] = "0"
+    env[JOB_NODES] = show_job_nodes(allocation)
+    launches = []
+    for component, component_hosts in by_component(allocation, hosts).items():
+        for alike in _by_gpus(allocation, component_hosts):
+            options = [*step_options(allocation, component, alike), "--cpu-bind=none", "--mpi=none", "--input=all"]
+            options += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+            options += [f"--nodes={len(alike)}", f"--ntasks={len(alike)}", f"--nodelist={compress(alike)}"]
+            launches.append(Launch(["srun", *options, *argv], env))
+    return launches
+
+
+def _by_gpus(allocation: Allocation, hosts: Sequence[str]) -> list[list[str]]:
+    """Divide hosts into groups of which one step gets all the GPUs.
+
+    A step that asks for GPUs in total may not get all of each host's, so then a host with GPUs is a group by itself.
+    """
+    gpus_on = {host.name: host.gpus for host in allocation.hosts}
+    gpus_in_total = JobFacts.of(allocation).gpus_in_total
+    groups: dict[str | int | None, list[str]] = {}
+    for host in hosts:
+        key = host if gpus_in_total and gpus_on[host] else gpus_on[host]
+        groups.setdefault(key, []).append(host)
+    return list(groups.values())
+
+
+def by_component(allocation: Allocation, hosts: Sequence[str]) -> dict[int, list[str]]:
+    """Return these hosts by the number of their component, in order. A host that is in several counts for the first."""
+    component_of: dict[str, int] = {}
+    for number, host_list in enumerate(JobFacts.of(allocation).components):
+        for host in expand(host_list):
+            component_of.setdefault(host, number)
+    components: dict[int, list[str]] = {}
+    for host in hosts:
+        components.setdefault(component_of.get(host, 0), []).append(host)
+    return dict(sorted(components.items()))
+
+
+def step_options(allocation: Allocation, component: int, hosts: Sequence[str]) -> list[str]:
+    """Return the options of an srun that may use all that the job has on these hosts, beside any other step."""
+    job = JobFacts.of(allocation)
+    options = [f"--jobid={job.id}", "--overlap", "--whole", "--mem=0", "--export=ALL", "--quiet"]
+    if job.components:
+        options.append(f"--het-group={component}")
+    # By default a step repeats the job's request, which may not mention the GPUs of a whole node, or may not fit here.
+    gpus_on = {host.name: host.gpus or 0 for host in allocation.hosts}
+    counts = [gpus_on[host] for host in hosts]
+    if any(counts):
+        by_node = len(set(counts)) == 1 and not job.gpus_in_total
+        options.append(f"--gres=gpu:{counts[0]}" if by_node else f"--gpus={sum(counts)}")
+    elif any(gpus_on.values()):
+        options.append("--gres=none")
+    return options
+
+
+def step_environment(allocation: Allocation, env: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment for an srun, which would otherwise take options from the job or step that calls it."""
+    job = JobFacts.of(allocation)
+    kept = {name: value for name, value in env.items() if not is_of_job(name) or name.startswith("SLURM_ARRAY_")}
+    kept["SLURM_JOB_ID"] = job.id
+    if job.components:
+        kept["SLURM_HET_SIZE"] = str(len(job.components))
+    return kept
