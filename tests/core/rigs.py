@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from covey.core import events as e
 from covey.core.launcher.machine import Launcher
 from covey.core.manager.machine import Manager
+from covey.core.policy.runner import PolicyRunner
 from covey.core.replay import ReplayedState
 from covey.core.root.machine import Root
 from covey.model import client_messages as r
@@ -14,6 +15,7 @@ from covey.model import tree_messages as m
 from covey.model.journal_records import TreeConfig
 from covey.model.nodes import ROOT, Capacity, Hardware, Node, TreeSpec, plan_tree
 from covey.model.task_spec import Block, Context, Failure, Function, Needs, Submission, Template
+from covey.model.volunteer_nodes import ANY_VOLUNTEER
 
 CONTEXT = Context("here", b"/", {})
 
@@ -99,7 +101,10 @@ class Rig:
     def holding(self, name, *blocks):
         """The answer to the child's last audit."""
         plan = next(plan for plan in self.plan.children if plan.name == name)
-        return m.AuditReply(self.audits[name].number, list(blocks), [node_of(each) for each in plan.walk()])
+        return m.AuditReply(self.audits[name].number, list(blocks), [self.describe(each) for each in plan.walk()])
+
+    def describe(self, spec):
+        return node_of(spec)
 
     def join(self, name, epoch=1):
         self.hello(name, epoch)
@@ -127,13 +132,15 @@ def tree(capacities, depth=1, name=ROOT):
 
 
 class RootRig(Rig):
-    def __init__(self, *capacities, depth=1, resources=(), journal=None, **settings):
+    def __init__(self, *capacities, depth=1, resources=(), journal=None, routings=(), orders=(), **settings):
         """With a journal, the root resumes, and no child has joined it yet."""
         self.plan, history = tree(capacities, depth), ReplayedState()
         for record in journal or ():
             history.add(record)
-        settings = TreeConfig(self.plan, depth, resources, lost_after=10.0, **settings)
-        super().__init__(Root(Node(ROOT, "root", state="up"), 2 if journal else 1, settings, history, 0.0), ROOT)
+        settings = TreeConfig(self.plan, depth, resources, lost_after=10.0, joinable=ANY_VOLUNTEER, **settings)
+        node = Node(ROOT, "root", state="up")
+        policies = PolicyRunner(node, routings, orders) if routings or orders else None
+        super().__init__(Root(node, 2 if journal else 1, settings, history, 0.0, policies), ROOT)
         self.first_turn = self.client(r.DefineContext(CONTEXT))
         for child in () if journal else self.plan.children:
             self.join(child.name)

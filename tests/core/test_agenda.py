@@ -106,7 +106,7 @@ def test_a_deadline_ends_what_cannot_make_it_and_kills_what_has_not():
     rig.submit(waiting(deadline=5.0, estimate=3), waiting(deadline=5.0, estimate=3, held=True))
     rig.child("n1", m.Started(1, 2, 0))
     assert [causes(rig.wait(1)) for _ in range(4)] == [{}, {2: "timeout"}, {}, {}]
-    assert rig.wait(1).down["n1"] == [m.Mark([(1, 2)], m.KILL)]
+    assert rig.wait(1).down["n1"] == [m.Cancel([(1, 2)], "kill")]
     assert causes(rig.child("n1", failed(1, "n1", "cancelled"))) == {1: "timeout"}
 
 
@@ -122,7 +122,7 @@ def test_an_update_is_journalled_and_replaces_dependencies_but_not_inputs():
 def test_a_task_that_was_handed_down_is_called_back_to_be_held():
     rig = RootRig(1)
     rig.submit(tasks(2))
-    assert update(rig, 1, 3, held=True).down["n1"] == [m.Mark([(1, 3)], m.WITHDRAW)]
+    assert update(rig, 1, 3, held=True).down["n1"] == [m.Cancel([(1, 3)], "withdraw")]
     turn = rig.child("n1", m.Started(1, 2, 0), m.Failed(2, 3, 0, Failure("cancelled")))
     assert (causes(turn), handed(turn)) == ({}, [])
     assert not rig.client(r.Close(when_done=True)).of(e.Exit) + rig.child("n1", done(1)).of(e.Exit)

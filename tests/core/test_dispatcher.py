@@ -3,10 +3,10 @@
 from core.rigs import RootRig, block, failed, spans, tasks
 
 from covey.core import events as e
-from covey.core.manager.dispatcher import RESTARTS
+from covey.core.manager.health import RESTARTS
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
-from covey.model.journal_records import Ended, Requeued
+from covey.model.journal_records import Ended, NodeUptime, Requeued
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Failure, Needs
 
@@ -79,7 +79,7 @@ def test_a_child_with_nothing_to_return_is_not_asked_again_at_once():
 
 def test_a_task_that_is_cancelled_on_its_way_back_goes_nowhere():
     rig = one_busy_and_one_idle()
-    assert rig.client(m.Mark([(3, 4)], m.WITHDRAW)).down == {"n1": [m.Mark([(3, 4)], m.WITHDRAW)]}
+    assert rig.client(m.Cancel([(3, 4)], "withdraw")).down == {"n1": [m.Cancel([(3, 4)], "withdraw")]}
     turn = rig.child("n1", m.Returned([block(3, collect=True)]))
     assert (turn.down, turn.told) == ({}, [r.Failures(3, 4, Failure("cancelled"))])
 
@@ -114,9 +114,9 @@ def test_a_lost_packet_is_mended_by_an_audit():
 def test_a_mark_that_may_have_been_lost_is_sent_again_after_the_audit():
     rig = RootRig(1)
     rig.submit(tasks())
-    rig.client(m.Mark([(1, 2)], m.KILL))
+    rig.client(m.Cancel([(1, 2)], "kill"))
     rig.hello("n1", session=2)
-    assert rig.child("n1", rig.holding("n1", block(1))).down == {"n1": [m.Mark([(1, 2)], m.KILL)]}
+    assert rig.child("n1", rig.holding("n1", block(1))).down == {"n1": [m.Cancel([(1, 2)], "kill")]}
 
 
 # Health.
@@ -126,7 +126,7 @@ def test_a_quiet_node_gets_no_new_work_and_keeps_what_it_has():
     rig = RootRig(4, 1)
     assert rig.submit(tasks()).assigned == {"n1": [(1, 2)]}
     turn = rig.wait(4, silent=["n1"])
-    assert (states(turn)["n1"], turn.writes) == ("quiet", [])
+    assert (states(turn)["n1"], turn.writes) == ("quiet", [NodeUptime("n1", up=4.0, losses=1)])
     assert rig.submit(tasks(3)).assigned == {"n2": [(2, 3), (3, 4)]}
     assert rig.child("n1").assigned == {"n1": [(4, 5)]}
 
@@ -144,7 +144,8 @@ def test_a_silent_managers_tasks_wait_for_its_successor():
     rig = RootRig(1, 1, depth=2)
     rig.submit(tasks())
     turn = rig.wait(11, silent=["m1"])
-    assert (turn.of(e.SpawnChild), turn.writes) == ([e.SpawnChild("m1")], [])
+    assert turn.of(e.SpawnChild) == [e.SpawnChild("m1")]
+    assert turn.writes == [NodeUptime("n1", up=4.0, losses=1)]
     rig.hello("m1", epoch=2)
     turn = rig.child("m1", rig.holding("m1", block(1)))
     assert (turn.writes, turn.down) == ([], {})

@@ -10,7 +10,9 @@ PAIR = Needs(nodes=2)
 
 def holds(turn):
     sent = ((name, message) for name, messages in turn.down.items() for message in messages)
-    return {name: [hold.id for hold in message.holds] for name, message in sent if isinstance(message, m.GangRequests)}
+    return {
+        name: [hold.id for hold in message.requests] for name, message in sent if isinstance(message, m.GangRequests)
+    }
 
 
 def grants(node, *ids, epoch=0):

@@ -71,7 +71,7 @@ def test_a_withdrawal_cancels_the_waiting_and_spares_the_running():
     rig = LauncherRig(1)
     rig.assign(block(1, 3))
     rig.linger(1)
-    turn = rig.parent(m.Mark([(1, 4)], m.WITHDRAW))
+    turn = rig.parent(m.Cancel([(1, 4)], "withdraw"))
     assert turn.up[-2:] == [m.Failed(2, 4, 0, CANCELLED), m.Started(1, 2, 0)]
     assert not turn.of(e.KillTask)
 
@@ -80,7 +80,7 @@ def test_a_killed_tasks_core_is_reused_only_once_it_has_gone():
     rig = LauncherRig(1)
     rig.assign(block(1, 2))
     rig.linger(1)
-    assert rig.parent(m.Mark([(1, 2)], m.KILL)).actions == [e.KillTask(1)]
+    assert rig.parent(m.Cancel([(1, 2)], "kill")).actions == [e.KillTask(1)]
     turn = rig.ran(1, failure=KILLED)
     assert turn.up[-1] == m.Failed(1, 2, 0, Failure("cancelled", stderr=b"last words", node="n1"))
     assert turn.started == [(2, 3)]
@@ -88,7 +88,7 @@ def test_a_killed_tasks_core_is_reused_only_once_it_has_gone():
 
 def test_a_kill_within_a_batch_waits_until_it_can_hit_no_other_task():
     rig = in_a_batch()
-    assert rig.parent(m.Mark([(4, 7)], m.KILL)).actions == []
+    assert rig.parent(m.Cancel([(4, 7)], "kill")).actions == []
     turn = rig.ran(2, 2, then="running")
     assert turn.of(e.KillTask) == [e.KillTask(2)]
     assert turn.up[-1] == m.Failed(5, 7, 0, CANCELLED)
@@ -121,7 +121,7 @@ def test_a_task_that_waits_for_its_own_tasks_lends_them_its_cores():
     rig = LauncherRig(1)
     rig.assign(block(1), block(2))
     rig.linger(1)
-    assert rig.parent(m.Mark([(1, 2)], m.LEND)).started == [(2, 3)]
+    assert rig.parent(m.ReleaseCores([(1, 2)])).started == [(2, 3)]
     assert rig.ran(1).started == []
 
 

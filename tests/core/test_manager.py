@@ -33,8 +33,8 @@ def test_results_and_failures_go_up_at_once_and_mere_progress_merged():
 def test_a_mark_reaches_only_those_that_hold_the_tasks():
     rig = ManagerRig(1, 1)
     rig.parent(m.Assign(block(1, 6)))
-    turn = rig.parent(m.Mark([(4, 7)], m.KILL))
-    assert (turn.up, turn.down) == ([m.Failed(5, 7, 0, Failure("cancelled"))], {"n2": [m.Mark([(4, 5)], m.KILL)]})
+    turn = rig.parent(m.Cancel([(4, 7)], "kill"))
+    assert (turn.up, turn.down) == ([m.Failed(5, 7, 0, Failure("cancelled"))], {"n2": [m.Cancel([(4, 5)], "kill")]})
 
 
 def test_a_new_manager_learns_from_its_children_which_tasks_are_still_running():

@@ -37,7 +37,7 @@ def test_nothing_is_handed_out_until_every_child_has_answered():
 def test_a_rescue_runs_what_failed_and_its_dependents_but_not_what_a_user_cancelled():
     old = RootRig(1)
     old.submit(tasks(), tasks(2, after=((-1, 1),)))
-    old.client(m.Mark([(3, 4)], m.KILL))
+    old.client(m.Cancel([(3, 4)], "kill"))
     old.child("n1", failed(1, "n1"))
     rig = RootRig(1, journal=old.journal)
     assert requeued(rig.first_turn) == [(1, 2, 2), (2, 3, 1)]

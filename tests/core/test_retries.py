@@ -2,10 +2,10 @@ import pytest
 from core.rigs import RootRig, failed, tasks
 
 from covey.core import events as e
-from covey.core.root.retries import LOSSES, STRIKES
+from covey.core.root.retries import STRIKES
 from covey.model import tree_messages as m
 from covey.model.journal_records import Ended, Requeued
-from covey.model.nodes import Capacity
+from covey.model.nodes import LOSSES, Capacity
 from covey.model.task_spec import Failure, Needs
 
 

@@ -5,7 +5,7 @@ from core.rigs import RootRig, failed, node_of, tasks, tree
 from msgspec.structs import replace
 
 from covey.core import events as e
-from covey.core.manager.dispatcher import RESTARTS
+from covey.core.manager.health import RESTARTS
 from covey.model import client_messages as r
 from covey.model import limits
 from covey.model import tree_messages as m
@@ -152,19 +152,19 @@ def test_at_max_failures_the_rest_is_withdrawn_before_the_launcher_may_go_on():
     turn = rig.child("n1", failed(3, "n1"))
     assert turn.writes == [Ended(3, 4, 0, Failure("exit", node="n1")), Ended(6, 101, 0, HALTED)]
     assert turn.down == {
-        "n1": [m.Mark([(5, 6)], m.WITHDRAW), m.FailureHandled("n1", 3)],
-        "n2": [m.Mark([(2, 3), (4, 5)], m.WITHDRAW)],
+        "n1": [m.Cancel([(5, 6)], "withdraw"), m.FailureHandled("n1", 3)],
+        "n2": [m.Cancel([(2, 3), (4, 5)], "withdraw")],
     }
     assert rig.child("n1", m.Failed(5, 6, 0, Failure("cancelled"))).writes == [Ended(5, 6, 0, HALTED)]
-    rig.client(m.Mark([(2, 3)], m.KILL))
+    rig.client(m.Cancel([(2, 3)], "kill"))
     assert rig.child("n2", failed(2, "n2", "cancelled")).writes == [Ended(2, 3, 0, Failure("cancelled"))]
 
 
 def test_a_cancel_ends_waiting_tasks_at_once_and_a_running_one_when_it_has_gone():
     rig = RootRig(1)
     rig.submit(tasks(), tasks(after=((-1, 1),)), tasks(after=((-2, 1),)))
-    turn = rig.client(m.Mark([(1, 3)], m.KILL))
-    assert turn.down == {"n1": [m.Mark([(1, 2)], m.KILL)]}
+    turn = rig.client(m.Cancel([(1, 3)], "kill"))
+    assert turn.down == {"n1": [m.Cancel([(1, 2)], "kill")]}
     assert [record.failure for record in turn.writes] == [
         Failure("cancelled"),
         Failure("dependency", "task 2 was cancelled"),

@@ -48,7 +48,6 @@ LIMITS = {
 FAULTS = {
     ("volunteer", "executor", "function"): "`executor` is silently ignored: the function runs as a process",
     ("volunteer", "stall_spares_a_task_that_shows_progress", "function"): "fault C: `progress()` is never sampled",
-    ("replicated", "estimate"): "the scheduler of copies has no backfill",
     ("ssh", "inputs"): "the file is not sent to the host, and the task is not refused",
     ("ssh", "outputs"): "the file stays on the host, and a command counts as a success all the same",
 }

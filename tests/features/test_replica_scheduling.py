@@ -36,10 +36,10 @@ def occupy(ensemble, label):
     return ensemble.command(f"echo $COVEY_NODE >> {label}; until test -e {label}.$COVEY_NODE; do sleep 0.05; done")
 
 
-@pytest.mark.xfail(strict=True, reason="fault A: copies are placed without regard to other tasks, so on busy nodes")
-def test_copies_take_the_idle_nodes_before_later_tasks_do(start):
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_copies_take_the_idle_nodes_before_later_tasks_do(start, depth):
     """A copy that was bound to a busy node would leave an idle one to a later task, which never gives it back."""
-    ensemble = start(len(NODES))
+    ensemble = start(len(NODES), "--depth", depth)
     # A scheduler that is blind to load has its favourite nodes, so each node is busy in one round.
     for number, idle in enumerate([{"n3", "n4"}, {"n1", "n2"}]):
         earlier, later, copies = (f"{label}-{number}" for label in ("earlier", "later", "copies"))
@@ -59,15 +59,9 @@ def test_copies_take_the_idle_nodes_before_later_tasks_do(start):
         ensemble.cancel(*holders)
 
 
-@pytest.mark.parametrize(
-    "copies",
-    [
-        1,
-        pytest.param(2, marks=pytest.mark.xfail(strict=True, reason="fault B: copies have a queue order of their own")),
-    ],
-)
-def test_the_order_policy_decides_which_task_starts_first(start, copies):
-    ensemble = start(copies, "--order", "longest")
+@pytest.mark.parametrize(("copies", "depth"), [(1, 1), (2, 1), (2, 2)])
+def test_the_order_policy_decides_which_task_starts_first(start, copies, depth):
+    ensemble = start(copies, "--order", "longest", "--depth", depth)
     # They all become ready at one moment, so the order of their arrival at a node plays no part.
     first = ensemble.command("until test -e go; do sleep 0.05; done")
     view = ensemble.options(after=first)

@@ -1,12 +1,10 @@
 """Volunteers run no MPI tasks, so a ticket must give such a task no reason to wait."""
 
-import pytest
 from support import covey as cli
 
 import covey
 
 
-@pytest.mark.xfail(strict=True, reason="it waits for ever, since a volunteer of any size is taken to hold ranks too")
 def test_a_ticket_does_not_keep_an_mpi_task_waiting_that_no_other_node_can_hold(workdir):
     with covey.Ensemble(2, dir="run") as ensemble:
         ensemble.submit(abs, -1).result()  # The root is up.

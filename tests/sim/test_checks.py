@@ -5,11 +5,13 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from covey.core.children.link import ChildLink
 from covey.core.dependency_graph import Graph
 from covey.core.launcher.allocator import NodeAllocator
 from covey.core.launcher.machine import Launcher
-from covey.core.manager.child import ChildRecord
 from covey.core.manager.dispatcher import Dispatcher
+from covey.core.manager.distributor import Distributor
+from covey.core.manager.placement_table import PlacementTable
 from covey.core.replay import ReplayedState
 from covey.core.root.lifecycle import Lifecycle
 from covey.core.root.named_resources import NamedResources
@@ -22,17 +24,17 @@ def hear_replaced_incarnations(patch):
     """Fencing has two layers, and either is enough: the incarnation's epoch, and the task's."""
 
     def receive(self, packet, now):
-        if packet.epoch < self._fence:
+        if packet.epoch < self._oldest_allowed:
             return [message for message in packet.messages if isinstance(message, m.Done | m.Failed)]
         return fenced_receive(self, packet, now)
 
     def settle(self, child, first, end, epoch):
-        claims = [(p.child, low, high, p.block.epoch) for low, high, p in self.placed.get(first, end)]
+        claims = [(p.child, low, high, p.block.epoch) for low, high, p in self.entries.get(first, end)]
         return [span for claim in claims for span in fenced_settle(self, *claim)]
 
-    fenced_receive, fenced_settle = ChildRecord.receive, Dispatcher._settle
-    patch(ChildRecord, "receive", receive)
-    patch(Dispatcher, "_settle", settle)
+    fenced_receive, fenced_settle = ChildLink.receive, PlacementTable.settle
+    patch(ChildLink, "receive", receive)
+    patch(PlacementTable, "settle", settle)
 
 
 def hand_out_again_in_the_same_epoch(patch):
@@ -51,15 +53,16 @@ def keep_what_is_returned(patch):
 
 def take_back_without_waiting(patch):
     def take_back(self, needs, count):
-        for child in self.children.values():
-            held = [span for span in self.placed if span[2].child is child and span[2].block.template.needs == needs]
-            if child.ready and child.surplus(needs):
+        for child in self._children.values():
+            held = [span for span in self._table.placed_with(child) if span[2].block.template.needs == needs]
+            if child.is_ready and child.load.waiting(needs):
                 _, end, placed = held[-1]
-                child.send(m.Mark([(end - 1, end)], m.WITHDRAW))
-                self._on_returned(child, m.Returned([placed.block.part(end - 1, end)]))
+                child.link.send(m.Cancel([(end - 1, end)], "withdraw"))
+                self._table.settle(child, end - 1, end, placed.block.epoch)
+                self._queue.push(placed.block.part(end - 1, end))
         return False
 
-    patch(Dispatcher, "take_back", take_back)
+    patch(Distributor, "take_back", take_back)
 
 
 def drop_what_is_returned(patch):

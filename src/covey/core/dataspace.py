@@ -1,4 +1,4 @@
-"""A group's dataspace as the journal tells it: the values, and each process's checkpoint and log of calls.
+"""This module holds a group's dataspace as the journal tells it: the values, and each rank's checkpoint and calls.
 
 The live root and a replay change it through the same two methods, so they cannot come to differ.
 """
@@ -10,63 +10,90 @@ from msgspec import Struct
 from covey.model.dataspace_calls import CallPosition
 from covey.model.journal_records import CheckpointSaved, DataspaceCallApplied
 
-_ENTRY_BYTES = 200
+_ENTRY_BYTES = 200  # An entry takes about this much memory, apart from its tag and its answer.
 
 
 class DataspaceEntry(Struct, frozen=True, gc=False):
+    """One call in a rank's log, with the answer that every copy gets."""
+
     verb: str
     tag: str
     digest: bytes
-    answer: bytes | None  # None: its time ran out
+    answer: bytes | None  # None if its time ran out
 
     @property
-    def weight(self) -> int:
+    def size(self) -> int:
         return _ENTRY_BYTES + len(self.tag) + len(self.answer or b"")
 
 
 class CallLog:
+    """The calls of one rank that some copy may still repeat, and its newest checkpoint."""
+
     def __init__(self) -> None:
         self.entries: dict[int, DataspaceEntry] = {}  # by number, from `base` + 1 to `end`
-        self.base = self.end = 0
-        self.weight = 0
-        self.saved: CheckpointSaved | None = None
-        self._eras = [(0, 0)]  # each with its first number
+        self.base = 0
+        self.end = 0
+        self.size = 0  # in bytes
+        self.checkpoint: CheckpointSaved | None = None
+        self._incarnations = [
+            (0, 0)
+        ]  # the number of the first call that a root has logged, and that root's incarnation
 
-    def era_at(self, number: int) -> int:
-        return next(era for first, era in reversed(self._eras) if first <= number)
+    @property
+    def checkpoint_number(self) -> int | None:
+        """How many calls the checkpoint stands for."""
+        return self.checkpoint.position.number if self.checkpoint else None
+
+    def incarnation_at(self, number: int) -> int:
+        """Return the incarnation of the root that logged this call."""
+        return next(incarnation for first, incarnation in reversed(self._incarnations) if first <= number)
 
     def leads_to(self, position: CallPosition) -> bool:
-        """A power cut can take calls from the journal whose answers a copy on another host has had."""
-        return position.number <= self.end and position.era == self.era_at(position.number)
+        """Tell whether a copy at this position has had the answers that the log holds.
 
-    def append(self, entry: DataspaceEntry, era: int) -> None:
+        It may not have: a power cut can take calls from the journal whose answers a copy on another host has had.
+        """
+        return position.number <= self.end and position.era == self.incarnation_at(position.number)
+
+    def append(self, entry: DataspaceEntry, incarnation: int) -> None:
         self.end += 1
         self.entries[self.end] = entry
-        self.weight += entry.weight
-        if era != self._eras[-1][1]:
-            self._eras.append((self.end, era))
+        self.size += entry.size
+        _, last_incarnation = self._incarnations[-1]
+        if incarnation != last_incarnation:
+            self._incarnations.append((self.end, incarnation))
 
-    def trim(self, needed: int) -> None:
-        """Forget the calls up to this number, as far as a checkpoint stands in for them."""
-        while self.saved and self.base < min(needed, self.saved.position.number):
+    def save(self, checkpoint: CheckpointSaved) -> None:
+        self.checkpoint = checkpoint
+
+    def trim(self, number: int) -> None:
+        """Forget the calls up to this number, as far as the checkpoint stands for them."""
+        while self.checkpoint and self.base < min(number, self.checkpoint.position.number):
             self.base += 1
-            self.weight -= self.entries.pop(self.base).weight
+            self.size -= self.entries.pop(self.base).size
 
 
 class DataspaceState:
+    """The values of one group's dataspace, and the logs of its ranks."""
+
     def __init__(self) -> None:
-        self.values: dict[str, bytes] = {}
+        self.values: dict[str, bytes] = {}  # by tag
         self.logs: dict[int, CallLog] = defaultdict(CallLog)  # by rank
 
     def apply(self, record: DataspaceCallApplied) -> None:
+        """Let a rank's next call take effect, and log its answer."""
         call = record.call
+        answer: bytes | None
         if call.verb == "put":
-            self.values[call.tag], answer = call.value, b""
+            self.values[call.tag] = call.value
+            answer = b""
         elif record.expired:
             answer = None
+        elif call.verb == "get":
+            answer = self.values.pop(call.tag)
         else:
-            answer = self.values.pop(call.tag) if call.verb == "get" else self.values[call.tag]
+            answer = self.values[call.tag]
         self.logs[record.rank].append(DataspaceEntry(call.verb, call.tag, call.digest, answer), record.era)
 
     def save(self, record: CheckpointSaved) -> None:
-        self.logs[record.position.rank].saved = record
+        self.logs[record.position.rank].save(record)

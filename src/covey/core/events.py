@@ -98,7 +98,7 @@ class DataspaceCalled(Event):
 class TicketsChanged(Event):
     """Whether the run now has any ticket."""
 
-    invites: bool
+    any_valid: bool
 
 
 class NodeJoined(Event):

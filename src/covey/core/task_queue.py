@@ -1,147 +1,203 @@
-"""Tasks that wait, grouped by resource shape. No step costs more than the logarithm of their number."""
+"""This module holds the queue of waiting tasks that every dispatcher and launcher has.
+
+- Tasks are grouped by shape, which is their Needs. The shapes are in the order of their first tasks.
+- Higher priority goes first, then the more deeply nested task, then the higher rank, then the lower id. Ranks are all
+  the same unless the run has an order policy (see policy/ranked_queue.py).
+- A copy has the place of the task that it is a copy of.
+- No step costs more than the logarithm of the number of blocks that wait.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from heapq import heappop, heappush
+from typing import Final, Literal
+
+from msgspec.structs import replace
 
 from covey.model.id_ranges import RangeMap
-from covey.model.task_spec import Block, Needs
+from covey.model.task_spec import Block, Needs, Replication
 
 DEPTH = 64
 """How many shapes are looked at in one pass."""
 
-_Key = tuple[
-    float, int, float, int, int, "QueueEntry"
-]  # Flat tuples compare twice as fast. The serial breaks every tie.
+Precedence = tuple[float, int, float, int]
+"""A task's place in the order: its priority, level and rank, all negated, and its id. Lower goes first."""
+
+HeapItem = tuple[float, int, float, int, int, "QueueEntry"]
+"""A precedence, a serial number that breaks every tie, and the entry. It is flat, as that compares twice as fast."""
+
+ENTRY: Final = 5
+"""Where a HeapItem has its entry."""
+
+
+class CopyShape(Needs):
+    """The shape under which replicated tasks wait for copies in the root's queue. It is never sent or stored.
+
+    If the first task of such a shape can have no copy, none of the others can, so none has to be looked at.
+    """
+
+    of_copy: Needs = Needs()  # what each copy needs
+    replication: Replication = Replication()
+    tags: tuple[str, ...] = ()  # A routing policy may choose by these.
+    stage: Literal["new", "short", "essential"] = "new"  # It has had no copy; it lacks some; a process has none.
+    missing_copies: int = 0
+    excluded_nodes: frozenset[str] = frozenset()  # None of the missing copies may go to these.
+    oversubscribed: bool = False
+    group_id: int = 0  # A group that lacks an essential copy has a shape to itself, since it may make its own room.
+
+
+def without_copy_shape(block: Block) -> Block:
+    """Return a block from the root's queue with the needs that it had before it waited for copies."""
+    needs = block.template.needs
+    if type(needs) is CopyShape:
+        return replace(block, template=replace(block.template, needs=needs.of_copy))
+    return block
 
 
 class QueueEntry:
-    """The ids `first` to `end` of a block. Removed from its heap only when it comes up, empty."""
+    """The ids `first` to `end` of a block. An entry that has become empty stays in its heap until it is on top."""
 
     __slots__ = ("block", "end", "first", "rank")
 
     def __init__(self, block: Block, first: int, end: int, rank: float) -> None:
-        self.block, self.first, self.end, self.rank = block, first, end, rank
+        self.block = block
+        self.first = first
+        self.end = end
+        self.rank = rank
 
 
-class _Group:
-    __slots__ = ("count", "heap", "key")
+class _ShapeHeap:
+    """The waiting tasks of one shape."""
+
+    __slots__ = ("count", "heap", "listed_as")
 
     def __init__(self) -> None:
-        self.heap: list[_Key] = []
+        self.heap: list[HeapItem] = []
         self.count = 0
-        self.key: _Key | None = None  # under which it stands in the queue's order
+        self.listed_as: HeapItem | None = None  # in the order of shapes
 
 
 class TaskQueue:
-    """Higher priority goes first, then the more deeply nested task, then the higher rank, then the lower id.
-
-    Ranks are all the same unless the run has an order policy: see ranking.py.
-    """
+    """Waiting tasks, which can be taken by shape and in order, or by id."""
 
     def __init__(self) -> None:
         self._serial = 0
         self.clear()
 
     def clear(self) -> None:
-        self._groups: dict[Needs, _Group] = {}
-        self._order: list[tuple[_Key, Needs]] = []
-        self._index: RangeMap[QueueEntry] = RangeMap()
+        self._heaps: dict[Needs, _ShapeHeap] = {}
+        self._order: list[tuple[HeapItem, Needs]] = []
+        self._by_id: RangeMap[QueueEntry] = RangeMap()
 
     def __len__(self) -> int:
-        return self._index.size
+        return self._by_id.size
 
     def __iter__(self) -> Iterator[Block]:
-        return (entry.block.part(first, end) for first, end, entry in self._index)
+        """Yield all tasks, by id."""
+        return (entry.block.part(first, end) for first, end, entry in self._by_id)
 
     @property
     def version(self) -> tuple[int, int]:
-        """Differs after any change."""
-        return self._serial, self._index.size
+        """A value that differs after any change."""
+        return self._serial, self._by_id.size
 
     def count(self, needs: Needs) -> int:
-        group = self._groups.get(needs)
-        return group.count if group else 0
+        shape = self._heaps.get(needs)
+        return shape.count if shape else 0
 
     def shapes(self) -> list[Needs]:
-        """The shapes whose tasks are next, in order."""
+        """Return the shapes whose tasks are next, in order, and no more than DEPTH."""
         return [needs for _, needs in self._order[:DEPTH]]
 
     def front(self) -> Needs:
+        """Return the shape of the very next task."""
         return self._order[0][1]
 
     def head(self, needs: Needs) -> Block:
-        """The block that the next task of this shape is from."""
-        return self._groups[needs].heap[0][5].block
+        """Return the whole block that the next task of this shape is from. Some of its tasks may have left."""
+        return self._heaps[needs].heap[0][ENTRY].block
+
+    def peek(self, needs: Needs) -> Block:
+        """Return the most that `pop` could give."""
+        entry = self._heaps[needs].heap[0][ENTRY]
+        return entry.block.part(entry.first, entry.end)
+
+    def precedence(self, needs: Needs) -> Precedence:
+        """Return the place in the order of the task that `peek` has just given."""
+        priority, level, rank, _, _, entry = self._heaps[needs].heap[0]
+        return priority, level, rank, entry.first
 
     def push(self, block: Block) -> None:
         self._push(block, block.first, block.first + block.count, 0.0)
 
-    def peek(self, needs: Needs) -> Block:
-        """What `pop` would give at most."""
-        entry = self._groups[needs].heap[0][5]
-        return entry.block.part(entry.first, entry.end)
-
     def pop(self, needs: Needs, most: int) -> Block:
-        """Up to `most` of the next tasks of this shape, from one block."""
-        group = self._groups[needs]
-        entry = group.heap[0][5]
-        first, end = entry.first, min(entry.end, entry.first + most)
+        """Remove up to `most` of the next tasks of this shape, all from one block."""
+        shape = self._heaps[needs]
+        entry = shape.heap[0][ENTRY]
+        first = entry.first
+        end = min(entry.end, first + most)
         entry.first = end
-        group.count -= end - first
-        self._index.take(first, end)
+        shape.count -= end - first
+        self._by_id.take(first, end)
         if end == entry.end:
-            self._settle(needs, group)
+            self._relist(needs, shape)
         return entry.block.part(first, end)
 
     def pop_blocks(self, needs: Needs, most: int) -> list[Block]:
+        """Remove up to `most` of the next tasks of this shape, from as many blocks as that takes."""
         blocks = []
-        while most > 0 and needs in self._groups:
-            blocks.append(self.pop(needs, most))
-            most -= blocks[-1].count
+        while most > 0 and needs in self._heaps:
+            block = self.pop(needs, most)
+            blocks.append(block)
+            most -= block.count
         return blocks
 
     def remove(self, first: int, end: int) -> list[Block]:
+        """Remove and return those of these tasks that wait here."""
         removed = []
-        for low, high, entry in self._index.take(first, end):
-            block, start, rest = entry.block, entry.first, entry.end
-            needs = block.template.needs
-            group = self._groups[needs]
-            group.count -= rest - start
-            entry.first = rest
-            for span in (start, low), (high, rest):
-                if span[0] < span[1]:
-                    self._index.take(*span)
-                    self._push(block, *span, entry.rank)
-            self._settle(needs, group)
-            removed.append(block.part(low, high))
+        for low, high, entry in self._by_id.take(first, end):
+            remainders = [(entry.first, low), (high, entry.end)]
+            self._replace_entry(entry, [(entry.block, *span, entry.rank) for span in remainders if span[0] < span[1]])
+            removed.append(entry.block.part(low, high))
         return removed
+
+    def _replace_entry(self, entry: QueueEntry, parts: list[tuple[Block, int, int, float]]) -> None:
+        """Empty an entry, and push in its place some of its tasks: each a block, first id, end and rank."""
+        needs = entry.block.template.needs
+        shape = self._heaps[needs]
+        self._by_id.take(entry.first, entry.end)
+        shape.count -= entry.end - entry.first
+        entry.first = entry.end
+        for part in parts:
+            self._push(*part)
+        self._relist(needs, shape)
 
     def _push(self, block: Block, first: int, end: int, rank: float) -> QueueEntry:
         template = block.template
-        group = self._groups.get(template.needs)
-        if group is None:
-            group = self._groups[template.needs] = _Group()
+        shape = self._heaps.get(template.needs)
+        if shape is None:
+            shape = self._heaps[template.needs] = _ShapeHeap()
         self._serial += 1
         entry = QueueEntry(block, first, end, rank)
-        # By `end`, which stays as tasks are popped: one that comes back must pass what is left of its block.
-        key = (-template.priority, -template.level, -rank, end, self._serial, entry)
-        heappush(group.heap, key)
-        group.count += end - first
-        self._index.put(first, end, entry)
-        if group.key is None or key < group.key:
-            self._settle(template.needs, group)
+        # Entries are ordered by `end`, which stays as tasks are popped. So one that comes back passes its old block.
+        order_id = template.origin.id + 1 if template.origin else end
+        item = (-template.priority, -template.level, -rank, order_id, self._serial, entry)
+        heappush(shape.heap, item)
+        shape.count += end - first
+        self._by_id.put(first, end, entry)
+        if shape.listed_as is None or item < shape.listed_as:
+            self._relist(template.needs, shape)
         return entry
 
-    def _settle(self, needs: Needs, group: _Group) -> None:
-        """Drop spent entries from the top of a group, and move it to its place among the others."""
-        heap = group.heap
-        while heap and heap[0][5].first >= heap[0][5].end:
+    def _relist(self, needs: Needs, shape: _ShapeHeap) -> None:
+        """Drop empty entries from the top of a shape's heap, and move the shape to its place among the others."""
+        heap = shape.heap
+        while heap and heap[0][ENTRY].first >= heap[0][ENTRY].end:
             heappop(heap)
-        if group.key is not None:
-            del self._order[bisect_left(self._order, (group.key,))]
+        if shape.listed_as is not None:
+            del self._order[bisect_left(self._order, (shape.listed_as,))]
         if heap:
-            group.key = heap[0]
-            insort(self._order, (group.key, needs))
+            shape.listed_as = heap[0]
+            insort(self._order, (heap[0], needs))
         else:
-            del self._groups[needs]
+            del self._heaps[needs]

@@ -1,13 +1,15 @@
-"""Whole shares of a number of tasks."""
+"""This module divides a number of tasks into whole shares."""
 
 
 def apportion(count: int, weights: list[int], capped: bool) -> list[int]:
-    """Shares in proportion to the weights, rounded in favour of the first. If `capped`, none exceeds its weight."""
+    """Return shares in proportion to the weights, rounded in favour of the first. `capped` ones are at most those."""
     total = sum(weights)
     if capped and count >= total:
         return weights
     shares = []
     for weight in weights:
-        shares.append(-(-count * weight // total) if weight else 0)
-        count, total = count - shares[-1], total - weight
+        share = (count * weight + total - 1) // total if weight else 0
+        shares.append(share)
+        count -= share
+        total -= weight
     return shares

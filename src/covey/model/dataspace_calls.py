@@ -1,17 +1,22 @@
-"""What a process of a group asks of its dataspace. Journals store these: add fields at the end, with defaults."""
+"""This module defines what a process of a group asks of its dataspace.
+
+Journals store these structures, so add fields at the end, with defaults.
+"""
 
 from typing import Literal
 
-from covey.model.task_spec import Data
+import msgspec
+
+from covey.model.base_struct import Data
 
 
 class DataspaceCall(Data):
-    """Every copy opens with `begin`. Only `put`, `get` and `read` are numbered."""
+    """One call of a process. Every copy opens with `begin`. Only `put`, `get` and `read` are numbered."""
 
     verb: Literal["begin", "checkpoint", "put", "get", "read"]
     tag: str = ""  # as Python would write it, so that 1 and "1" differ
     value: bytes = b""
-    digest: bytes = b""  # of a put's value, if that is plain data. Equal objects may have unequal pickles.
+    digest: bytes = b""  # of a put's value, but only if that is plain data: equal objects may have unequal pickles
     timeout: float | None = None
 
     def __str__(self) -> str:
@@ -26,3 +31,12 @@ class CallPosition(Data):
     number: int = 0  # of calls made
     era: int = 0  # the incarnation of the root that logged the last of them
     saves: int = 0  # checkpoints made, by it and by the copies that it descends from
+
+
+def pack_final_result(position: CallPosition | None, result: bytes) -> bytes:
+    """Return the result of a group's copy, together with the position at which the copy ended."""
+    return msgspec.msgpack.encode((position, result))
+
+
+def unpack_final_result(data: bytes) -> tuple[CallPosition | None, bytes]:
+    return msgspec.msgpack.decode(data, type=tuple[CallPosition | None, bytes])

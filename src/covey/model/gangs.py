@@ -1,4 +1,7 @@
-"""How a task that has several nodes, or whole ones, is divided among them."""
+"""This module divides a gang, which is a task that has several nodes or whole ones, among nodes.
+
+It also says why no nodes can run a task, since that is the same reckoning.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,108 +11,178 @@ from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Needs
 from covey.model.units import show_size
 
+NodeCounts = Mapping[Capacity, int]
+"""How many nodes of each kind a task may span."""
+
 
 def needs_gang(needs: Needs) -> bool:
-    """Other tasks get one only if no single node can hold their ranks."""
+    """Tell whether a task is always a gang. Any other becomes one only if no single node can run all its ranks."""
     return bool(needs.nodes or needs.spread)
 
 
-def _one_rank(needs: Needs) -> Needs:
-    return Needs(needs.cores, needs.gpus, needs.memory, site=needs.site)
-
-
-def _seats(needs: Needs) -> list[Needs]:
-    return [replace(_one_rank(part), ranks=1, site=needs.site) for part in needs.parts for _ in range(part.nodes or 1)]
-
-
 def parts_of(needs: Needs, ranks: Iterable[int]) -> list[Needs]:
-    """What each member books, given its ranks."""
-    whole = int(bool(needs.nodes) and not needs.spread)
-    return _seats(needs) or [Needs(needs.cores, needs.gpus, needs.memory, count, whole) for count in ranks]
+    """Return what each member of a gang reserves, given how many ranks each has."""
+    if needs.parts:
+        return _members_of_parts(needs)
+    whole_nodes = 1 if needs.nodes and not needs.spread else 0
+    return [Needs(needs.cores, needs.gpus, needs.memory, count, whole_nodes) for count in ranks]
 
 
 def divide(needs: Needs, free: Sequence[Capacity | None]) -> dict[int, int] | None:
-    """Each member's position and ranks, on nodes that have this much free. The earlier a node, the more preferred."""
-    if not needs.parts:
-        rank = _one_rank(needs)
-        return _divide(needs, [capacity.slots(rank) if capacity else 0 for capacity in free])
-    seats, left = _seats(needs), {at: capacity for at, capacity in enumerate(free) if capacity}
-    places = {}
-    for number, seat in sorted(enumerate(seats), key=lambda item: (-item[1].gpus, -item[1].cores, -item[1].memory)):
-        if (at := next((at for at, capacity in left.items() if capacity.slots(seat)), None)) is None:
-            return None
-        places[number] = at
-        del left[at]
-    return {places[number]: 1 for number in range(len(seats))}
+    """Divide a gang among nodes that have this much free, or return None if they cannot run it.
+
+    The result has, for each member in order, the position of its node and its number of ranks. The earlier a node is
+    listed, the more it is preferred.
+    """
+    if needs.parts:
+        return _divide_parts(needs, free)
+    return _divide_ranks(needs, [_rank_slots(capacity, needs) if capacity else 0 for capacity in free])
 
 
-def _divide(needs: Needs, rooms: Sequence[int]) -> dict[int, int] | None:
-    usable = [at for at, room in enumerate(rooms) if room]
-    wanted = needs.ranks or needs.nodes or 1
-    if not needs.nodes:
-        shares, left = {}, wanted
-        for at in [at for at in usable if rooms[at] >= wanted][:1] or usable:
-            shares[at] = min(left, rooms[at])
-            if not (left := left - shares[at]):
-                return shares
-        return None
-    even = -(-wanted // needs.nodes)
-    chosen = sorted(usable, key=lambda at: -min(rooms[at], even))[: needs.nodes]
-    if sum(rooms[at] for at in chosen) < wanted:
-        chosen = sorted(usable, key=lambda at: -rooms[at])[: needs.nodes]
-    if not len(chosen) == needs.nodes <= wanted <= sum(rooms[at] for at in chosen):
-        return None
-    shares = dict.fromkeys(chosen, 0)
-    for done, at in enumerate(sorted(chosen, key=lambda at: (rooms[at], -at))):
-        shares[at] = min(rooms[at], wanted // (needs.nodes - done))
-        wanted -= shares[at]
-    return shares if needs.ranks else dict.fromkeys(chosen, 0)
-
-
-def count_slots(needs: Needs, capacities: Mapping[Capacity, int]) -> int:
-    """About how many such tasks can run at once on these nodes, alone or in teams. It is 0 only if none can."""
+def count_slots(needs: Needs, capacities: NodeCounts) -> int:
+    """Return about how many such tasks can run at once on these nodes, alone or as gangs. It is 0 only if none can."""
     if not needs_gang(needs):
         alone = sum(capacity.slots(needs) * count for capacity, count in capacities.items())
         if alone or needs.ranks < 2:
             return alone
     if needs.parts:
         nodes = [capacity for capacity, count in capacities.items() for _ in range(count)]
-        return len(nodes) // len(shares) if (shares := divide(needs, nodes)) else 0
-    rank = _one_rank(needs)
-    rooms = [room for c, count in capacities.items() if (room := c.slots(rank)) for _ in range(count)]
-    if _divide(needs, rooms) is None:
+        members = _divide_parts(needs, nodes)
+        return len(nodes) // len(members) if members else 0
+    rooms: list[int] = []
+    for capacity, count in capacities.items():
+        if room := _rank_slots(capacity, needs):
+            rooms += [room] * count
+    if _divide_ranks(needs, rooms) is None:
         return 0
-    whole = needs.nodes and not needs.spread
-    return max(1, len(rooms) // needs.nodes if whole else sum(rooms) // (needs.ranks or needs.nodes or 1))
+    if needs.nodes and not needs.spread:
+        return max(1, len(rooms) // needs.nodes)
+    return max(1, sum(rooms) // (needs.ranks or needs.nodes or 1))
 
 
-def why_unfit(needs: Needs, groups: Sequence[Mapping[Capacity, int]]) -> str:
+def _one_rank(needs: Needs) -> Needs:
+    return Needs(needs.cores, needs.gpus, needs.memory, site=needs.site)
+
+
+def _rank_slots(capacity: Capacity, needs: Needs) -> int:
+    """Return how many of a task's ranks fit on one node."""
+    if needs.ranks and not capacity.runs_mpi:
+        return 0
+    return capacity.slots(_one_rank(needs))
+
+
+def _members_of_parts(needs: Needs) -> list[Needs]:
+    """Return what each member needs, for a gang whose parts differ."""
+    return [replace(_one_rank(part), ranks=1, site=needs.site) for part in needs.parts for _ in range(part.nodes or 1)]
+
+
+def _divide_parts(needs: Needs, free: Sequence[Capacity | None]) -> dict[int, int] | None:
+    """Give each member a node of its own. The most demanding choose first."""
+    members = _members_of_parts(needs)
+    unused = {position: capacity for position, capacity in enumerate(free) if capacity}
+    positions = {}  # by member
+    for number, member in sorted(enumerate(members), key=lambda item: (-item[1].gpus, -item[1].cores, -item[1].memory)):
+        position = next((position for position, capacity in unused.items() if capacity.slots(member)), None)
+        if position is None:
+            return None
+        positions[number] = position
+        del unused[position]
+    return {positions[number]: 1 for number in range(len(members))}
+
+
+def _divide_ranks(needs: Needs, rooms: Sequence[int]) -> dict[int, int] | None:
+    """Divide a gang among nodes that have room for so many ranks each."""
+    if not needs.nodes:
+        return _pack(needs.ranks or 1, rooms)
+    shares = _spread(needs.ranks or needs.nodes, needs.nodes, rooms)
+    if shares and not needs.ranks:  # It has the nodes, and is no MPI program.
+        return dict.fromkeys(shares, 0)
+    return shares
+
+
+def _pack(ranks: int, rooms: Sequence[int]) -> dict[int, int] | None:
+    """Put all ranks on one node if any has the room, and otherwise fill the nodes in order."""
+    for position, room in enumerate(rooms):
+        if room >= ranks:
+            return {position: ranks}
+    shares = {}
+    for position, room in enumerate(rooms):
+        if room:
+            shares[position] = min(ranks, room)
+            ranks -= shares[position]
+            if not ranks:
+                return shares
+    return None
+
+
+def _spread(ranks: int, nodes: int, rooms: Sequence[int]) -> dict[int, int] | None:
+    """Divide ranks among exactly so many nodes, as evenly as their room allows."""
+    usable = [position for position, room in enumerate(rooms) if room]
+    even_share = (ranks + nodes - 1) // nodes
+    # Any node that can take an even share is as good as a larger one, unless the others then fall short.
+    chosen = sorted(usable, key=lambda position: -min(rooms[position], even_share))[:nodes]
+    if sum(rooms[position] for position in chosen) < ranks:
+        chosen = sorted(usable, key=lambda position: -rooms[position])[:nodes]
+    if len(chosen) < nodes or not nodes <= ranks <= sum(rooms[position] for position in chosen):
+        return None
+    shares = dict.fromkeys(chosen, 0)
+    # The smallest nodes go first, so that the larger ones can make up for what those cannot take.
+    for position in sorted(chosen, key=lambda position: (rooms[position], -position)):
+        shares[position] = min(rooms[position], ranks // nodes)
+        ranks -= shares[position]
+        nodes -= 1
+    return shares
+
+
+def why_unfit(needs: Needs, groups: Sequence[NodeCounts]) -> str:
     """Name the resource that keeps a task off each of these groups of nodes. No task spans two groups."""
     sites = {capacity.site for group in groups for capacity in group}
     if needs.site and needs.site not in sites:
         return f"needs site={needs.site}, and the run has only {', '.join(sorted(sites))}"
-    groups = [{c: count for c, count in group.items() if needs.site in ("", c.site)} for group in groups]
-    cores, gpus, memory = (max(c.amounts[n] for group in groups for c in group) for n in range(3))
+    groups = [{each: count for each, count in group.items() if needs.site in ("", each.site)} for group in groups]
     if needs.parts:
-        return f"needs {len(_seats(needs))} nodes for its parts, and no allocation has so many that are large enough"
-    if needs.gpus > gpus:
-        return f"needs gpus={needs.gpus / GPU:g}, and no node has {f'more than {gpus // GPU}' if gpus else 'any'}"
+        count = len(_members_of_parts(needs))
+        return f"needs {count} nodes for its parts, and no allocation has so many that are large enough"
+    if needs.ranks:
+        groups = [{each: count for each, count in group.items() if each.runs_mpi} for group in groups]
+        if not any(groups):
+            return "needs ranks, and none of the run's nodes can start an MPI program"
+    return _why_no_node_fits_a_rank(needs, groups) or _why_too_few_nodes(needs, groups)
+
+
+def _why_no_node_fits_a_rank(needs: Needs, groups: Sequence[NodeCounts]) -> str | None:
+    capacities = [capacity for group in groups for capacity in group]
+    gpus = max(capacity.gpus for capacity in capacities)
+    if needs.gpus > gpus * GPU:
+        most = f"more than {gpus}" if gpus else "any"
+        return f"needs gpus={needs.gpus / GPU:g}, and no node has {most}"
+    cores = max(capacity.cores for capacity in capacities)
     if needs.cores > cores:
         return f"needs cores={needs.cores}, and no node has more than {cores}"
+    memory = max(capacity.memory for capacity in capacities)
     if needs.memory > memory:
         return f"needs memory={show_size(needs.memory)}, and no node has more than {show_size(memory)}"
     if not any(count_slots(_one_rank(needs), group) for group in groups):
         return "no one node has the cores, gpus and memory that it needs together"
+    return None
+
+
+def _why_too_few_nodes(needs: Needs, groups: Sequence[NodeCounts]) -> str:
     if 0 < needs.ranks < needs.nodes:
         return f"needs nodes={needs.nodes} for only {needs.ranks} ranks; ranks counts those on all nodes"
-    if needs.nodes > (most := max(sum(group.values()) for group in groups)):
-        return f"needs nodes={needs.nodes}, and no allocation has more than {most}"
-    where = f"{needs.nodes} node{'s' * (needs.nodes > 1)}" if needs.nodes else "the nodes of one allocation"
-    for name, amount, alone in (
-        ("cores", needs.cores * needs.ranks, replace(needs, gpus=0, memory=0)),
-        ("gpus", f"{needs.gpus * needs.ranks / GPU:g}", replace(needs, memory=0)),
-        ("memory", show_size(needs.memory * needs.ranks), needs),
-    ):
-        if needs.ranks and not any(count_slots(alone, group) for group in groups):
-            return f"needs {name}={amount} for its {needs.ranks} ranks, which {where} cannot give"
+    most_nodes = max(sum(group.values()) for group in groups)
+    if needs.nodes > most_nodes:
+        return f"needs nodes={needs.nodes}, and no allocation has more than {most_nodes}"
+    where = "the nodes of one allocation"
+    if needs.nodes:
+        where = "1 node" if needs.nodes == 1 else f"{needs.nodes} nodes"
+    if needs.ranks:
+        # Each test adds a resource, so the first to fail names the one that is short.
+        for total, partial_needs in (
+            (f"cores={needs.cores * needs.ranks}", replace(needs, gpus=0, memory=0)),
+            (f"gpus={needs.gpus * needs.ranks / GPU:g}", replace(needs, memory=0)),
+            (f"memory={show_size(needs.memory * needs.ranks)}", needs),
+        ):
+            if not any(count_slots(partial_needs, group) for group in groups):
+                return f"needs {total} for its {needs.ranks} ranks, which {where} cannot give"
     return f"needs {where} with its cores, gpus and memory, and no allocation has so many"

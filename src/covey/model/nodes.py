@@ -1,32 +1,60 @@
-"""Nodes: what they have, and the tree that they form."""
+"""This module describes nodes: what they have and can do, and the tree that they form.
+
+Journals store Capacity, so add its fields at the end, with defaults.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from covey.model.task_spec import GPU, Data, Needs
+from covey.model.base_struct import Data
+from covey.model.task_spec import GPU, Needs
 from covey.stored import stored_name
 
 Amounts = tuple[int, int, int]
 """Cores, thousandths of a GPU, and bytes of memory."""
 
+NOTHING: Amounts = (0, 0, 0)
+
 NodeState = Literal["starting", "up", "quiet", "lost", "sick", "stopped"]
+"""A node is "quiet" once it has missed some heartbeats, and "sick" once it is quarantined. Users see these words."""
+
 Vendor = Literal["", "nvidia", "amd", "intel"]
+
 MASKS: dict[Vendor, str] = {
     "nvidia": "CUDA_VISIBLE_DEVICES",
     "amd": "ROCR_VISIBLE_DEVICES",
     "intel": "ZE_AFFINITY_MASK",
 }
+"""The variable that tells a process which GPUs it may use."""
+
 ROOT = "root"
-VOLUNTEER = "volunteer"
-"""The site of every machine that has joined by ticket."""
+VOLUNTEER = "volunteer"  # TRANSITIONAL
+
+LOSSES = 10
+"""A task that was running on this many nodes when they were lost is taken to be the reason, and fails."""
 
 FANOUT = 96
 """By default a tree is deep enough that no manager has more children than this."""
 
 
+def add_amounts(parts: Iterable[Amounts]) -> Amounts:
+    cores = gpus = memory = 0
+    for part in parts:
+        cores += part[0]
+        gpus += part[1]
+        memory += part[2]
+    return cores, gpus, memory
+
+
+def scale_amounts(amounts: Amounts, factor: int) -> Amounts:
+    return amounts[0] * factor, amounts[1] * factor, amounts[2] * factor
+
+
 @stored_name
 class Capacity(Data, cache_hash=True):
+    """What a node has, and what it can do. This is all that the scheduler knows of its kind."""
+
     cores: int
     gpus: int = 0
     memory: int = 0
@@ -39,23 +67,28 @@ class Capacity(Data, cache_hash=True):
         return self.cores, self.gpus * GPU, self.memory
 
     def demand(self, needs: Needs) -> Amounts:
-        """What one task takes from this node."""
+        """Return what one task takes from this node."""
         if needs.nodes and not needs.spread:
             return self.amounts
         ranks = needs.ranks or 1
         return needs.cores * ranks, needs.gpus * ranks, needs.memory * ranks
 
     def slots(self, needs: Needs) -> int:
-        """How many such tasks this node can run at once."""
-        count = self.cores // needs.cores if needs.site in ("", self.site) else 0
-        if needs.gpus:
-            whole = needs.gpus >= GPU
-            count = min(count, self.gpus * GPU // needs.gpus if whole else self.gpus * (GPU // needs.gpus))
+        """Return how many such tasks this node can run at once, by itself."""
+        if needs.site not in ("", self.site) or needs.nodes > 1 or (needs.ranks and not self.runs_mpi):
+            return 0
+        if needs.ranks and self.site == VOLUNTEER:  # TRANSITIONAL: until the listener uses volunteer_capacity
+            return 0
+        count = self.cores // needs.cores
+        if needs.gpus >= GPU:
+            count = min(count, self.gpus * GPU // needs.gpus)
+        elif needs.gpus:  # A fraction must lie within one device.
+            count = min(count, self.gpus * (GPU // needs.gpus))
         if needs.memory:
             count = min(count, self.memory // needs.memory)
         if needs.ranks:
-            count = count // needs.ranks if self.runs_mpi and self.site != VOLUNTEER else 0
-        return min(count, needs.nodes == 1) if needs.nodes else count
+            count //= needs.ranks
+        return min(count, 1) if needs.nodes else count
 
 
 BOUNDLESS = Capacity(1 << 16, 1 << 10, 1 << 46)
@@ -72,21 +105,22 @@ class Hardware(Data):
 
 
 class TreeSpec(Data):
-    """A subtree to start: a launcher if it has hardware, and otherwise a manager."""
+    """A subtree to start. Its top is a launcher if it has hardware, and otherwise a manager."""
 
     name: str
     hardware: Hardware | None = None
     children: tuple["TreeSpec", ...] = ()
-    host: str = ""  # of its allocation; empty for this machine
+    host: str = ""  # a host of its allocation; empty for this machine
 
     def walk(self) -> Iterator["TreeSpec"]:
+        """Yield this subtree and all those within it, each parent before its children."""
         yield self
         for child in self.children:
             yield from child.walk()
 
 
 class Node(Data):
-    """What the root knows of one member of the tree."""
+    """What the root knows of one process of the tree."""
 
     name: str
     role: Literal["root", "manager", "launcher"]
@@ -94,22 +128,36 @@ class Node(Data):
     pid: int | None = None
     parent: str | None = None
     state: NodeState = "starting"
-    capacity: Capacity | None = None
+    capacity: Capacity | None = None  # Only a launcher has one.
     ends: float | None = None  # when its launcher stops work, because the allocation is about to end
-    speed: float = 0  # of one core, if it was measured. See system/speed.py.
+    speed: float = 0  # of one core, if it was measured; see system/speed.py
 
 
 def default_depth(nodes: int) -> int:
-    return 1 if nodes <= FANOUT else 2 if nodes <= FANOUT**2 else 3
+    """Return how many levels of managers, the root included, so many nodes get."""
+    if nodes <= FANOUT:
+        return 1
+    return 2 if nodes <= FANOUT**2 else 3
+
+
+def split_evenly(count: int, depth: int) -> list[slice]:
+    """Divide nodes among the children of a manager that has `depth` levels, so that all have the same fan-out."""
+    width = math.ceil(count ** (1 / depth) - 1e-9)  # The root of an exact power may come out a little too large.
+    return [slice(count * n // width, count * (n + 1) // width) for n in range(width)]
+
+
+def manager_name(parent: str, number: int) -> str:
+    """Return the name of a manager, such as `m2` below the root and `m2-1` below that."""
+    return f"m{number}" if parent == ROOT else f"{parent}-{number}"
 
 
 def plan_tree(launchers: Sequence[TreeSpec], depth: int, name: str = ROOT) -> TreeSpec:
     """Put `depth` levels of managers, the top one included, above the launchers."""
+    host = launchers[0].host if launchers else ""
     if depth <= 1:
-        return TreeSpec(name, None, tuple(launchers), launchers[0].host if launchers else "")
-    count = len(launchers)
-    width = math.ceil(count ** (1 / depth) - 1e-9)
-    prefix = "m" if name == ROOT else f"{name}-"
-    shares = [launchers[count * n // width : count * (n + 1) // width] for n in range(width)]
-    children = tuple(plan_tree(part, depth - 1, f"{prefix}{n}") for n, part in enumerate(shares, 1))
-    return TreeSpec(name, None, children, launchers[0].host if launchers else "")
+        return TreeSpec(name, None, tuple(launchers), host)
+    children = [
+        plan_tree(launchers[share], depth - 1, manager_name(name, number))
+        for number, share in enumerate(split_evenly(len(launchers), depth), 1)
+    ]
+    return TreeSpec(name, None, tuple(children), host)

@@ -1,34 +1,65 @@
-"""What a parent and its child say to each other."""
+"""This module defines the messages between a parent and its child in the tree. None of them is stored."""
 
+from typing import Literal
+
+from covey.model.base_struct import Data
 from covey.model.dataspace_calls import CallPosition, DataspaceCall
-from covey.model.nodes import Node
-from covey.model.task_spec import Block, Context, Data, Failure, GangMember, Needs, Span
+from covey.model.nodes import Amounts, Node
+from covey.model.task_spec import Block, Context, Failure, GangMember, Needs, Span
 
 Claim = tuple[int, int, int]
-"""A span of ids, and the epoch in which they were handed out."""
+"""The first id and the end of some tasks, and the epoch in which they were handed out."""
 
-# Marks on a task that has been handed down.
-WITHDRAW = 1  # cancel it unless it has started
-KILL = 2  # cancel it even then
-LEND = 4  # it waits for tasks of its own, which may use its cores
-HALT = 16  # with WITHDRAW: nobody chose to cancel it, so a resumed run takes it up
+CancelMode = Literal["withdraw", "kill"]
+"""A task is withdrawn only if it has not started. It is killed even then."""
+
+# TRANSITIONAL: these four and Mark go once clients send Cancel and ReleaseCores.
+WITHDRAW = 1
+KILL = 2
+LEND = 4
+HALT = 16
 
 
 class Message(Data, tag=True):
-    pass
+    """The base of all messages. On the wire, each is tagged with the name of its class."""
+
+
+class Cancellation(Data):
+    """What a Cancel asks for. It stays with a task until the task has ended."""
+
+    mode: CancelMode
+    resumable: bool = False
+
+    def of(self, spans: list[Span]) -> "Cancel":
+        """Return the message that asks this for these tasks."""
+        return Cancel(spans, self.mode, self.resumable)
+
+    def after(self, earlier: "Cancellation | None") -> "Cancellation":
+        """Return what this adds up to with an earlier request for the same task."""
+        if earlier is None or self.mode == "kill":
+            return self
+        if earlier.mode == "kill":
+            return earlier
+        return Cancellation("withdraw", self.resumable or earlier.resumable)
+
+
+WITHDRAWAL = Cancellation("withdraw")
+KILLING = Cancellation("kill")
 
 
 class GangRequest(Data):
-    """One node's part of a task with a team."""
+    """Asks one node to reserve its member's part of a gang."""
 
     id: int
     epoch: int
     node: str
-    owner: str
+    owner: str  # the manager that puts the gang together
     needs: Needs
 
 
 class GangGrant(Data):
+    """Tells that a node has reserved its member's part of a gang, and which cores and GPUs that is."""
+
     id: int
     epoch: int
     member: GangMember
@@ -38,31 +69,33 @@ class GangGrant(Data):
 
 
 class Audit(Message):
-    """Opens every session: report on these tasks, and drop all others."""
+    """Opens every session. The child is to report on the claimed tasks, and to drop all others."""
 
     number: int
     claims: list[Claim]
     contexts: list[Context]
     paused: bool
-    thorough: bool = False  # hear every child before answering, since some may have holds
+    thorough: bool = False  # A manager must hear all its children first, since some may have reservations for gangs.
 
 
 class Assign(Message):
+    """Hands tasks down."""
+
     block: Block
-    context: Context | None = None  # on its first use
+    context: Context | None = None  # on its first use in the session
 
 
 class TakeBack(Message):
-    """Return up to `count` unstarted tasks. Always answered, by one Returned."""
+    """Asks for up to `count` unstarted tasks of a shape. It is always answered, by one Returned."""
 
     needs: Needs
     count: int
 
 
 class GangRequests(Message):
-    """All that the child's nodes are to hold, the oldest first."""
+    """Lists all that the child's nodes are to reserve for gangs, the oldest first."""
 
-    holds: list[GangRequest]
+    requests: list[GangRequest]
 
 
 class Mark(Message):
@@ -70,91 +103,129 @@ class Mark(Message):
     mark: int
 
 
+class Cancel(Message):
+    """Cancels tasks. Clients send it to the root too."""
+
+    spans: list[Span]
+    mode: CancelMode
+    resumable: bool = False  # Nobody chose to withdraw these tasks, so a resumed run takes them up.
+
+    @property
+    def cancellation(self) -> Cancellation:
+        return Cancellation(self.mode, self.resumable)
+
+
+class ReleaseCores(Message):
+    """Lets other tasks use the cores of these running ones, which wait for them. Clients send it to the root too."""
+
+    spans: list[Span]
+
+
 class Signal(Message):
-    """For those of these commands that have been reported as started. It is not sent again if it is lost."""
+    """Signals those of these commands that have been reported as started. It is not sent again if it is lost."""
 
     spans: list[Span]
     number: int
-    group: bool = False  # for their process groups
+    group: bool = False  # The signal is for their process groups.
 
 
 INTERRUPT = 0
-"""In place of a signal: stop the attempt as if its node had been lost, so that the task starts again."""
+"""In place of a signal's number, this stops the attempt as if its node had been lost, so that the task starts again."""
 
 
 class FailureHandled(Message):
-    """The root has dealt with the failure of a cautious task."""
+    """Tells a launcher that the root has dealt with the failure of a task whose failure may halt others."""
 
     node: str
     id: int
 
 
 class Quarantine(Message):
-    """This node fails tasks that succeed elsewhere, and is to start no more."""
+    """Tells a node to start no more tasks, since it fails those that succeed elsewhere."""
 
     node: str
 
 
 class Pause(Message):
+    """Tells launchers to start no tasks, or to start them again."""
+
     paused: bool
 
 
+class ReportLoads(Message):
+    """Tells a manager to begin sending NodeLoads, or to end that. An audit ends it too."""
+
+    on: bool
+
+
 class DataspaceReply(Message):
-    """To the call that a copy made at `before`. With no value, its time ran out, or there is no checkpoint."""
+    """Answers the call that a copy made at the position `before`."""
 
     id: int
     node: str
     before: CallPosition | None
     after: CallPosition
-    value: bytes | None
+    value: bytes | None  # None if the call's time ran out, or if there is no checkpoint
 
 
 class Stop(Message):
-    """The run is over, for the child and all below it."""
+    """Tells that the run is over, for the child and all below it."""
 
 
 class Reset(Message):
-    """This session is unknown or has lost a packet. Begin another."""
+    """Tells the child to begin another session, since this one is unknown or has lost a packet."""
 
 
 class Dismiss(Message):
-    """This incarnation has been replaced. Its children have not."""
+    """Tells an incarnation that it has been replaced. Its children have not."""
 
 
 # From child to parent.
 
 
 class Hello(Message):
-    pass
+    """Begins a session, and asks for its audit."""
 
 
 class AuditReply(Message):
-    """Answers an audit, after the outcomes of the claimed tasks that have ended. The blocks carry no arguments."""
+    """Lists what the child has. It follows the outcomes of the claimed tasks that have ended."""
 
     number: int
-    blocks: list[Block]
+    blocks: list[Block]  # without their arguments
     nodes: list[Node]
-    holds: tuple[GangRequest, ...] = ()
-    grants: tuple[GangGrant, ...] = ()
+    gang_requests: tuple[GangRequest, ...] = ()
+    gang_grants: tuple[GangGrant, ...] = ()
 
 
 class GangGrants(Message):
-    """All that the child's nodes do hold."""
+    """Lists all that the child's nodes have reserved for gangs."""
 
     grants: list[GangGrant]
 
 
 class NodesChanged(Message):
+    """Describes anew some nodes of the child's subtree."""
+
     nodes: list[Node]
 
 
+class NodeLoads(Message):
+    """Tells, for each node where it has changed, what the tasks take that are not pinned to it."""
+
+    loads: dict[str, Amounts]
+
+
 class Started(Message):
+    """Tells that tasks are running. Quick ones end without this."""
+
     first: int
     end: int
     epoch: int
 
 
 class Done(Message):
+    """Tells that tasks have succeeded, with their results if somebody waits for those."""
+
     first: int
     end: int
     epoch: int
@@ -162,6 +233,8 @@ class Done(Message):
 
 
 class Failed(Message):
+    """Tells that attempts have failed, or with the cause "cancelled" that the child has dropped these tasks."""
+
     first: int
     end: int
     epoch: int
@@ -170,29 +243,33 @@ class Failed(Message):
 
 
 class Returned(Message):
+    """Answers a TakeBack, with the tasks that the child has given up."""
+
     blocks: list[Block]
 
 
 class PrefetchTarget(Message):
-    """How many tasks the child would like to hold, beyond those that fill its cores twice."""
+    """Tells how many tasks the child would like to have, beyond those that fill its cores twice."""
 
     count: int
 
 
 class DurationStats(Message):
-    """More tasks have been timed: of each kind, its width and name, their number, and their seconds in all."""
+    """Tells how long more tasks have taken, for an order policy to learn from."""
 
-    kinds: list[tuple[int, str, int, float]]
+    kinds: list[tuple[int, str, int, float]]  # the width of a name, the name, how many tasks, and their seconds in all
 
 
 class Printed(Message):
+    """Carries a function's output, for its client to show."""
+
     id: int
-    stream: int
+    stream: int  # 1 or 2
     data: bytes
 
 
 class DataspaceRequest(Message):
-    """A copy calls its group's dataspace."""
+    """Carries a copy's call to its group's dataspace."""
 
     id: int
     epoch: int
@@ -202,7 +279,7 @@ class DataspaceRequest(Message):
 
 
 class Aborted(Message):
-    """Something is wrong that no retry mends, such as a full disk. The run stops, and can be resumed."""
+    """Tells of a fault that no retry mends, such as a full disk. The run stops, and can be resumed."""
 
     reason: str
 
@@ -212,24 +289,27 @@ Down = (
     | Assign
     | TakeBack
     | GangRequests
-    | Mark
+    | Cancel
+    | ReleaseCores
     | Signal
     | FailureHandled
     | Quarantine
     | Pause
+    | ReportLoads
     | DataspaceReply
     | Stop
     | Reset
     | Dismiss
 )
-News = NodesChanged | DurationStats | Printed | DataspaceRequest | Aborted
-"""What comes from below, and is no task's outcome."""
 
-Up = Hello | AuditReply | GangGrants | Started | Done | Failed | Returned | PrefetchTarget | News
+News = NodesChanged | DurationStats | Printed | DataspaceRequest | Aborted
+"""What a dispatcher passes on from below, apart from the outcomes of tasks."""
+
+Up = Hello | AuditReply | GangGrants | NodeLoads | Started | Done | Failed | Returned | PrefetchTarget | News
 
 
 class Packet(Data):
-    """One loop turn's messages on a link. In both directions, `node` and `epoch` name the child.
+    """One turn's messages on a link. In both directions, the first two fields name the child and its incarnation.
 
     With no messages it is a heartbeat, and repeats the last sequence number. Number 0 stands outside the sequence.
     """

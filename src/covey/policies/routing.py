@@ -1,11 +1,11 @@
 """How nodes are split among a manager's children, and which child gets which tasks."""
 
-import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
 from covey.model.apportion import apportion
 from covey.model.errors import InputError
+from covey.model.nodes import split_evenly
 from covey.model.units import parse_number
 from covey.policies.views import Child, Children, Node, Task
 from covey.stored import stored_name
@@ -37,8 +37,7 @@ class Routing:
 
     def split(self, nodes: Sequence[Node], depth: int) -> Sequence[Sequence[Node]]:
         """The nodes of each child of a manager that has `depth` levels of managers, itself included."""
-        width = math.ceil(len(nodes) ** (1 / depth) - 1e-9)
-        return [nodes[len(nodes) * n // width : len(nodes) * (n + 1) // width] for n in range(width)]
+        return [nodes[share] for share in split_evenly(len(nodes), depth)]
 
     def below(self) -> "Routing":
         """The policy of the next level down, if the run names none for it."""

@@ -25,7 +25,8 @@ class Task:
     @property
     def id(self) -> int:
         self._singled_out = True
-        return self._block.first
+        copy_of = self._block.template.origin
+        return copy_of.id if copy_of else self._block.first
 
     @property
     def name(self) -> str:

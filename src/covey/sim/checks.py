@@ -9,12 +9,11 @@ import msgspec
 from msgspec import Struct
 
 from covey.core import events as e
-from covey.core.root.retries import LOSSES
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.model.commands import values_of
 from covey.model.journal_records import Ended, Finished, Record, Requeued, RunCounts, Submitted, by_id, state_of
-from covey.model.nodes import ROOT
+from covey.model.nodes import LOSSES, ROOT
 from covey.model.task_spec import GPU, Block, Needs, Span
 from covey.sim.executor import Attempt
 from covey.sim.workload import SimTask, Workload, value_of
@@ -207,8 +206,9 @@ class Checks:
 
     # What clients ask, and are told.
 
-    def marked(self, span: Span, mark: int) -> None:
-        (self.lenders if mark == m.LEND else self._cancels).update(range(*span))
+    def marked(self, span: Span, request: m.Cancel | m.ReleaseCores) -> None:
+        marked = self.lenders if isinstance(request, m.ReleaseCores) else self._cancels
+        marked.update(range(*span))
 
     def told(self, reply: r.Results | r.Failures) -> None:
         for id in range(reply.first, reply.end):

@@ -10,7 +10,19 @@ from covey.model.nodes import ROOT
 from covey.model.tree_messages import Packet
 from covey.sim.world import Process, World
 
-_DELICATE = m.Hello, m.Audit, m.AuditReply, m.Assign, m.TakeBack, m.Returned, m.Mark, m.Started, m.Done, m.Failed
+_DELICATE = (
+    m.ReleaseCores,
+    m.Hello,
+    m.Audit,
+    m.AuditReply,
+    m.Assign,
+    m.TakeBack,
+    m.Returned,
+    m.Cancel,
+    m.Started,
+    m.Done,
+    m.Failed,
+)
 
 
 class Faults:

@@ -37,8 +37,9 @@ class GangChecks:
                     if isinstance(message, m.Hello):
                         self._grants[process] = []
                     elif isinstance(message, m.GangGrants | m.AuditReply):
-                        self._grants[process], told = list(message.grants), True
-                        self._granted.update((grant.id, grant.epoch, grant.member) for grant in message.grants)
+                        grants = message.grants if isinstance(message, m.GangGrants) else list(message.gang_grants)
+                        self._grants[process], told = grants, True
+                        self._granted.update((grant.id, grant.epoch, grant.member) for grant in grants)
         starts = [action for action in actions if isinstance(action, e.StartBatch)]
         for order in starts:
             self._started(process, order, calm)

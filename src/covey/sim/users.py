@@ -47,9 +47,11 @@ class Connection:
         first = job.first + rng.randrange(job.count)
         span = first, rng.randint(first + 1, job.first + job.count)
         if choice < 0.86:
-            mark = rng.choice([m.KILL, m.KILL, m.WITHDRAW, m.WITHDRAW, m.LEND])
-            self._checks.marked(span, mark)
-            self.send(m.Mark([span], mark))
+            kill, withdraw = m.Cancel([span], "kill"), m.Cancel([span], "withdraw")
+            requests: list[m.Cancel | m.ReleaseCores] = [kill, kill, withdraw, withdraw, m.ReleaseCores([span])]
+            request = rng.choice(requests)
+            self._checks.marked(span, request)
+            self.send(request)
         elif choice < 0.98:
             self._serials += 1
             watchable = choice < 0.92 and job not in self._own and first not in self._watched

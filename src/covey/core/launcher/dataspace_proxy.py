@@ -7,10 +7,8 @@ its way at a time. That one is asked again after each audit, since it or its ans
 from collections import deque
 from collections.abc import Callable
 
-import msgspec
-
 from covey.core.events import AnswerDataspaceCall
-from covey.model.dataspace_calls import CallPosition, DataspaceCall
+from covey.model.dataspace_calls import CallPosition, DataspaceCall, pack_final_result
 from covey.model.task_spec import Block
 from covey.model.tree_messages import DataspaceReply, DataspaceRequest
 
@@ -39,7 +37,7 @@ class DataspaceProxy:
 
     def seal(self, id: int, value: bytes) -> bytes:
         """A copy's result, with the position at which it ended."""
-        return msgspec.msgpack.encode((self.remove(id), value))
+        return pack_final_result(self.remove(id), value)
 
     def call(self, id: int, call: DataspaceCall) -> None:
         if caller := self._callers.get(id):
@@ -69,7 +67,3 @@ class DataspaceProxy:
         if caller.calls:
             call = caller.calls[0] if caller.position else DataspaceCall("begin")
             self._send(DataspaceRequest(id, caller.epoch, self._node, call, caller.position))
-
-
-def unseal(data: bytes) -> tuple[CallPosition | None, bytes]:
-    return msgspec.msgpack.decode(data, type=tuple[CallPosition | None, bytes])

@@ -52,7 +52,7 @@ from covey.model import tree_messages as m
 from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import Began, Finished, Output, TreeConfig, Usage
 from covey.model.nodes import Hardware, Node
-from covey.model.task_spec import COPIES, Block, Context, Failure, Function, GangMember, Needs
+from covey.model.task_spec import Block, Context, Failure, Function, GangMember, Needs
 from covey.model.units import show_duration, show_size
 
 _Usages = list[Usage | None] | None
@@ -94,9 +94,9 @@ class Launcher:
         self._pool = NodeAllocator(node.capacity)
         self._held = GangReservations(node, hardware or Hardware(node.capacity), self._pool)
         self._steering = steering
-        self._queue = steering.queue() if steering else TaskQueue()
+        self._queue = steering.new_queue() if steering else TaskQueue()
         if steering:
-            steering.watch(lambda: (1, self._pool.capacity.amounts), lambda: self._pool.free)
+            steering.watch_node(lambda: (1, self._pool.capacity.amounts), lambda: self._pool.free)
         self._batcher = Batcher()
         self._slots: dict[int, _Slot] = {}
         self._serial = 0
@@ -127,7 +127,10 @@ class Launcher:
             m.Assign: self._on_assign,
             m.TakeBack: self._on_take_back,
             m.GangRequests: self._on_holds,
-            m.Mark: self._on_mark,
+            m.Cancel: lambda message, now: self._on_mark(
+                m.Mark(message.spans, m.KILL if message.mode == "kill" else m.WITHDRAW), now
+            ),
+            m.ReleaseCores: lambda message, now: self._on_mark(m.Mark(message.spans, m.LEND), now),
             m.Signal: self._on_signal,
             m.FailureHandled: lambda message, _: self._unjudged.discard(message.id),
             m.Quarantine: self._on_set_aside,
@@ -193,7 +196,7 @@ class Launcher:
         return [block for block in blocks if now + block.template.least_seconds < self._ends]
 
     def _on_holds(self, message: m.GangRequests, now: float) -> None:
-        if gone := self._held.replace(message.holds):
+        if gone := self._held.replace(message.requests):
             for slot in self._slots.values():
                 if slot.blocks[0].team and (slot.blocks[0].first, slot.blocks[0].epoch) in gone:
                     self._interrupt(slot)
@@ -343,7 +346,7 @@ class Launcher:
             self._steering.learn(block, start, ends)
         first, end = block.first, block.first + len(ends)
         if block.template.collect:
-            if first >= COPIES and values and _is_member(block):
+            if block.template.origin and values and _is_member(block):
                 values = [self._callers.seal(first, values[0])]
             self._uplink.send(m.Done(first, end, block.epoch, values))
         else:
@@ -355,7 +358,7 @@ class Launcher:
         if self._has_callers:
             self._callers.remove(block.first)
         self._streak += failure.cause != "cancelled"
-        if block.template.cautious and self._uplink.attached:
+        if block.template.cautious and self._uplink.is_attached:
             self._unjudged.add(block.first)
         self._actions.append(Write(_finished(block, start, ends, None, failure, usage)))
         self._uplink.send(m.Failed(block.first, block.first + 1, block.epoch, failure, self._streak))
@@ -472,10 +475,10 @@ class Launcher:
             self._kill(slot, Failure("unfit", f"did not end in a whole allocation of {show_duration(ran)}; {way_out}"))
 
     def _fill_steered(self, steering: "PolicyRunner", now: float) -> None:
-        steering.revise(now)
+        steering.revise_ranks(now)
         if not (self._paused or self._unjudged or self._cut_off or steering.fault):
             self._fill(now)
-        for message in steering.news():
+        for message in steering.take_news():
             self._uplink.send(message)
 
     def _fill(self, now: float) -> None:
@@ -523,7 +526,7 @@ class Launcher:
             self._callers.add(blocks[0])
         self._serial += 1
         slot = self._slots[self._serial] = _Slot(self._serial, blocks.copy(), booking, now + (template.expected or 0))
-        if template.job and len(blocks) == blocks[0].count == 1:
+        if template.reports_start_at_once and len(blocks) == blocks[0].count == 1:
             self._linger(slot, BatchProgressed(slot.number, now, [], None, None, "starting"), now)
         self._actions.append(StartBatch(self._serial, blocks, booking, self._contexts[template.context]))
 

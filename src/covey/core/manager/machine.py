@@ -1,6 +1,6 @@
-"""A manager below the root: a dispatcher whose tasks come from a parent.
+"""This module holds the machine of a manager below the root: a dispatcher whose tasks come from a parent.
 
-- It stores nothing. Each audit from above makes it forget all, and rebuild its ledger from its children's answers.
+- It stores nothing. Each audit from above makes it forget all tasks, and learn from its children which they have.
 - It passes outcomes up as they come, merged into ranges where nobody waits for a value.
 - It answers a take-back from its own queue, or else with what its children return.
 """
@@ -8,10 +8,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
-
 from covey.core.events import Action, ChildExited, ChildSent, Event, Exit, Interrupted, ParentSent, TurnEnded
-from covey.core.manager.dispatcher import Dispatcher
+from covey.core.manager.dispatcher import ManagerDispatcher
 from covey.core.parent_link import ParentLink
 from covey.model import tree_messages as m
 from covey.model.journal_records import TreeConfig
@@ -23,125 +21,146 @@ if TYPE_CHECKING:
 
 
 class Manager:
+    """One incarnation of a manager. It takes events and returns actions, as events.py describes."""
+
     def __init__(
         self,
         node: Node,
-        epoch: int,
-        plan: TreeSpec,
-        settings: TreeConfig,
+        incarnation: int,
+        spec: TreeSpec,
+        config: TreeConfig,
         now: float,
-        steering: "PolicyRunner | None" = None,
+        policies: "PolicyRunner | None" = None,
     ) -> None:
         self._node = node
-        self._uplink = ParentLink(node.name, epoch, settings, sum(bool(p.hardware) for p in plan.walk()), now)
-        self._below = Dispatcher(plan, settings, self, self._heard, now, steering)
-        self._audit = 0
-        self._owed: m.TakeBack | None = None
-        self._pulls = settings.pulled or bool(settings.routing and settings.routing.pulls)
-        self._grants: list[m.GangGrant] = []  # as last told
-        self._changes: dict[str, Node] = {}
+        launchers = sum(1 for each in spec.walk() if each.hardware)
+        self._parent = ParentLink(node.name, incarnation, config, launchers, now)
+        dispatcher = self._dispatcher = ManagerDispatcher(spec, config, self, self._on_news, now, policies)
+        self._pulls = config.pulled or bool(config.routing and config.routing.pulls)
+        self._audit_number = 0
+        self._unanswered_take_back: m.TakeBack | None = None
+        self._reported_grants: list[m.GangGrant] = []
+        self._changed_nodes: dict[str, Node] = {}
         self._actions: list[Action] = []
         self._handlers: dict[type, Callable[[Any, float], None]] = {
-            TurnEnded: self._on_drained,
+            TurnEnded: self._on_turn_ended,
             ParentSent: self._on_parent_sent,
-            ChildSent: lambda event, now: self._below.receive(event.packet, now),
-            ChildExited: lambda event, now: self._below.child_exited(event.name, now),
+            ChildSent: lambda event, now: dispatcher.receive(event.packet, now),
+            ChildExited: lambda event, now: dispatcher.child_exited(event.name, now),
             Interrupted: lambda event, _: self._actions.append(Exit(event.reason, alone=True)),
             m.Audit: self._on_audit,
             m.Assign: self._on_assign,
             m.TakeBack: self._on_take_back,
-            m.GangRequests: lambda message, _: self._below.inherit(message.holds),
-            m.Mark: lambda message, _: self._below.mark(message.spans, message.mark),
-            m.Signal: lambda message, _: self._below.signal(message),
-            m.FailureHandled: lambda message, _: self._below.send_toward(message),
-            m.Quarantine: lambda message, _: self._below.send_toward(message),
-            m.Pause: lambda message, _: self._below.broadcast(message),
-            m.DataspaceReply: lambda message, _: self._below.answer(message),
+            m.GangRequests: lambda message, _: dispatcher.inherit_gang_requests(message.requests),
+            m.Cancel: lambda message, _: dispatcher.cancel(message.spans, message.cancellation),
+            m.ReleaseCores: lambda message, _: dispatcher.release_cores(message.spans),
+            m.Signal: lambda message, _: dispatcher.signal(message),
+            m.FailureHandled: lambda message, _: dispatcher.send_toward(message),
+            m.Quarantine: lambda message, _: dispatcher.send_toward(message),
+            m.Pause: lambda message, _: dispatcher.set_paused(message.paused),
+            m.ReportLoads: lambda message, _: dispatcher.switch_load_reports(message.on),
+            m.DataspaceReply: lambda message, _: dispatcher.answer_dataspace_call(message),
             m.Stop: self._on_stop,
             m.Dismiss: lambda *_: self._actions.append(Exit("replaced by a newer incarnation", alone=True)),
         }
 
     @property
     def alarm(self) -> float:
-        return min(self._uplink.alarm, self._below.alarm)
+        return min(self._parent.alarm, self._dispatcher.alarm)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         self._handlers[type(event)](event, now)
-        actions, self._actions = self._actions, []
+        actions = self._actions
+        self._actions = []
         return actions
 
     def check(self) -> None:
-        self._below.check()
+        self._dispatcher.check()
 
     # From the parent.
 
     def _on_parent_sent(self, event: ParentSent, now: float) -> None:
-        for message in self._uplink.receive(event.packet, now):
+        for message in self._parent.receive(event.packet, now):
             self._handlers[type(message)](message, now)
 
-    def _on_audit(self, message: m.Audit, now: float) -> None:
-        self._audit, self._owed = message.number, None
-        self._below.contexts.update((context.key, context) for context in message.contexts)
-        self._below.start_over(message.claims, message.paused, message.thorough)
+    def _on_audit(self, audit: m.Audit, now: float) -> None:
+        self._audit_number = audit.number
+        self._unanswered_take_back = None
+        self._dispatcher.begin_recovery(audit)
 
     def _on_assign(self, message: m.Assign, now: float) -> None:
         if message.context:
-            self._below.contexts[message.context.key] = message.context
-        self._below.enqueue(message.block)
+            self._dispatcher.add_context(message.context)
+        self._dispatcher.enqueue(message.block)
 
     def _on_take_back(self, message: m.TakeBack, now: float) -> None:
-        self._owed = message
+        self._unanswered_take_back = message
 
     def _on_stop(self, message: m.Stop, now: float) -> None:
-        self._below.stop()
-        self._below.flush(self._actions)
+        self._dispatcher.stop()
+        self._dispatcher.flush(self._actions)
         self._actions.append(Exit())
 
     # From the dispatcher.
 
     def started(self, block: Block, first: int, end: int) -> None:
         if block.template.collect:
-            self._uplink.send(m.Started(first, end, block.epoch))
+            self._parent.send(m.Started(first, end, block.epoch))
         else:
-            self._uplink.note(m.Started, first, end, block.epoch)
+            self._parent.note(m.Started, first, end, block.epoch)
 
     def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
         if values is None:
-            self._uplink.note(m.Done, first, end, block.epoch)
+            self._parent.note(m.Done, first, end, block.epoch)
         else:
-            self._uplink.send(m.Done(first, end, block.epoch, values))
+            self._parent.send(m.Done(first, end, block.epoch, values))
 
-    def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None:
-        self._uplink.send(m.Failed(first, end, block.epoch, failure, streak))
+    def failed(
+        self, block: Block, first: int, end: int, failure: Failure, cancellation: m.Cancellation | None, streak: int
+    ) -> None:
+        self._parent.send(m.Failed(first, end, block.epoch, failure, streak))
 
-    def _heard(self, message: m.News) -> None:
+    def _on_news(self, message: m.News) -> None:
         if isinstance(message, m.NodesChanged):
-            self._changes.update((node.name, node) for node in message.nodes)
+            self._changed_nodes.update((node.name, node) for node in message.nodes)
         else:
-            self._uplink.send(message)
+            self._parent.send(message)
 
-    # Deciding.
+    # The end of a turn.
 
-    def _on_drained(self, event: TurnEnded, now: float) -> None:
-        below = self._below
-        below.watch(now)
-        if self._changes:
-            self._uplink.send(m.NodesChanged(list(self._changes.values())))
-            self._changes = {}
-        if below.auditing and below.finish_audit() is not None:
-            held = [replace(p.block.part(first, end), args=None, inputs=None) for first, end, p in below.placed]
-            self._grants, holds = below.gangs.grants(), tuple(below.gangs.inherited())
-            self._uplink.send(m.AuditReply(self._audit, held, [self._node, *below.nodes()], holds, tuple(self._grants)))
-        elif (below.gangs.holds or self._grants) and not below.auditing and below.gangs.grants() != self._grants:
-            self._grants = below.gangs.grants()
-            self._uplink.send(m.GangGrants(self._grants))
-        if self._owed:
-            blocks = below.queue.pop_blocks(self._owed.needs, self._owed.count)
-            if blocks or not below.take_back(self._owed.needs, self._owed.count):
-                self._uplink.send(m.Returned(blocks))
-                self._owed = None
-        below.flush(self._actions)
-        if not len(below.queue):
-            self._uplink.hurry(at_once=not below.placed)
-        appetite = 2 * sum([child.appetite for child in below.children.values()]) if self._pulls else 0
-        self._uplink.flush(now, appetite, self._actions)
+    def _on_turn_ended(self, event: TurnEnded, now: float) -> None:
+        dispatcher = self._dispatcher
+        dispatcher.watch(now)
+        if self._changed_nodes:
+            self._parent.send(m.NodesChanged(list(self._changed_nodes.values())))
+            self._changed_nodes = {}
+        if dispatcher.is_recovering:
+            self._answer_audit()
+        else:
+            self._report_grants()
+        if self._unanswered_take_back:
+            self._answer_take_back(self._unanswered_take_back)
+        dispatcher.flush(self._actions)
+        if load_report := dispatcher.next_load_report():
+            self._parent.send(load_report)
+        if not dispatcher.has_waiting_tasks:
+            self._parent.hurry(at_once=not dispatcher.has_placed_tasks)
+        # What its children prefetch, it must have twice: once with them, and once here to replace that.
+        prefetch_target = 2 * dispatcher.prefetch_target() if self._pulls else 0
+        self._parent.flush(now, prefetch_target, self._actions)
+
+    def _answer_audit(self) -> None:
+        if reply := self._dispatcher.finish_recovery(self._audit_number, self._node):
+            self._reported_grants = list(reply.gang_grants)
+            self._parent.send(reply)
+
+    def _report_grants(self) -> None:
+        grants = self._dispatcher.inherited_gang_grants()
+        if grants != self._reported_grants:
+            self._reported_grants = grants
+            self._parent.send(m.GangGrants(grants))
+
+    def _answer_take_back(self, request: m.TakeBack) -> None:
+        if returned := self._dispatcher.answer_take_back(request):
+            self._parent.send(returned)
+            self._unanswered_take_back = None

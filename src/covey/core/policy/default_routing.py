@@ -1,49 +1,63 @@
-"""Which child gets how many of the waiting tasks of one shape, and which child gives some back."""
+"""This module decides, for a run with no routing policy, which child gets how many tasks, and which gives some back.
 
-from covey.core.manager.child import ChildRecord
+It does for whole shapes what policies.Adaptive does for one block at a time, and is faster.
+"""
+
+from typing import Literal
+
+from covey.core.children.record import ChildRecord
 from covey.model.apportion import apportion
 from covey.model.task_spec import Needs
 
+Delivery = Literal["push", "prefetch", "idle_only"]
+"""How many tasks a child may get: its whole share at once; a few more than it can start; or only what it can start."""
+
 
 def share_out(
-    needs: Needs, count: int, priority: float, children: list[ChildRecord], push: bool, lean: bool = False
+    needs: Needs, count: int, priority: float, children: list[ChildRecord], delivery: Delivery
 ) -> list[tuple[ChildRecord, int]]:
-    """Fill idle cores first, the least loaded child's before the others'. Then stock the children up.
-
-    A manager is pushed its whole share at once. A launcher pulls: it holds enough to fill its cores twice, and
-    what its appetite asks for, so that the rest can still go to whichever node turns out to be faster.
-    If `lean`, it holds only what it can start.
-    """
-    if len(children) == 1 and push:
+    """Return children with how many tasks each gets. Idle cores are filled first, the least loaded child's first."""
+    if len(children) == 1 and delivery == "push":
         return [(children[0], count)]
-    children = sorted(children, key=lambda child: child.use(needs))
-    idle = apportion(count, [child.spare(needs) for child in children], capped=True)
-    if push:
-        stock = apportion(count - sum(idle), [child.slots(needs) or 1 for child in children], capped=False)
-    elif lean:
-        stock = [0] * len(children)
+    children = sorted(children, key=lambda child: child.load.utilisation(needs))
+    to_start = apportion(count, [child.load.idle_slots(needs) for child in children], capped=True)
+    shares = [(child, share) for child, share in zip(children, to_start, strict=True) if share]
+    left = count - sum(to_start)
+    if not left or delivery == "idle_only":
+        return shares
+    if delivery == "push":
+        to_wait = apportion(left, [child.subtree.slots(needs) or 1 for child in children], capped=False)
     else:
-        rooms = [room_of(child, needs, priority, given) for child, given in zip(children, idle, strict=True)]
-        stock = apportion(count - sum(idle), rooms, capped=True)
-    return [(child, n) for counts in (idle, stock) for child, n in zip(children, counts, strict=True) if n]
+        rooms = [prefetch_room(child, needs, priority, given) for child, given in zip(children, to_start, strict=True)]
+        to_wait = apportion(left, rooms, capped=True)
+    return shares + [(child, share) for child, share in zip(children, to_wait, strict=True) if share]
 
 
-def room_of(child: ChildRecord, needs: Needs, priority: float, given: int) -> int:
-    slots = child.slots(needs) or 1
-    stock = 2 * slots + child.appetite
-    low, high = child.priorities.get(needs, (priority, priority))
-    # What outranks the child's stock must not wait for that stock to be used up, so it gets a stock of its own.
-    room = (2 * stock if priority > low else stock) - child.held.get(needs, 0) - given
-    return max(room, slots if priority > high else 0)
+def prefetch_room(child: ChildRecord, needs: Needs, priority: float, given: int = 0) -> int:
+    """Return how many more such tasks a child that pulls will take, beyond those just `given`.
+
+    It has enough to fill its cores twice, and what it has asked for. The rest can still go to a faster node.
+    """
+    slots = child.subtree.slots(needs) or 1
+    limit = 2 * slots + child.load.prefetch_target
+    lowest, highest = child.load.priorities.get(needs, (priority, priority))
+    if priority > lowest:  # These must not wait until what they outrank is used up, so they have a limit of their own.
+        limit *= 2
+    room = limit - child.load.assigned.get(needs, 0) - given
+    return max(room, slots if priority > highest else 0)
 
 
 def choose_donors(needs: Needs, count: int, children: list[ChildRecord]) -> list[tuple[ChildRecord, int]]:
-    """Take at least `count` tasks if possible, from those with the most waiting, and half of what each has."""
+    """Return children with how many tasks each is to give back, for at least `count` in all if that is possible.
+
+    Those with the most waiting give first. Each gives half, or all if it can no longer run them.
+    """
     donors = []
-    for child in sorted(children, key=lambda child: -child.surplus(needs)):
-        surplus = child.surplus(needs)
-        if count <= 0 or not surplus:
+    for child in sorted(children, key=lambda child: -child.load.waiting(needs)):
+        waiting = child.load.waiting(needs)
+        if count <= 0 or not waiting:
             break
-        donors.append((child, (surplus + 1) // 2 if child.slots(needs) else surplus))
-        count -= donors[-1][1]
+        share = (waiting + 1) // 2 if child.subtree.slots(needs) else waiting
+        donors.append((child, share))
+        count -= share
     return donors

@@ -1,450 +1,405 @@
-"""Tasks that run as several copies: replicated ones, and groups of processes. Only the root knows of them.
+"""This module, a part of the root, runs the tasks that have several copies: replicated ones and groups.
 
-- Such a task never leaves the root. Each copy is a task of its own, with an id from COPIES up and one node to run
-  on, so managers and launchers treat it as any other.
-- A copy is written to the journal before it is handed down, and again when it gets a rank or ends. It is never
-  handed down twice: a new copy takes its place.
-- Two copies of one process never share a node, and each node has one vote on a result.
-- A task ends once each of its processes has an accepted result, or one of them can no longer get one.
+- Such a task never leaves the root. It waits in the dispatcher's queue as any other does, and when its turn comes, the
+  dispatcher places its copies. The coordinator has no queue, and does not know how busy any node is.
+- A task is "open" from its first copy until its end. Only open tasks are kept here.
+- A task ends once each of its ranks has an accepted result, or one of them can no longer get one.
+- A copy that dies, or loses its node, is replaced at no cost in retries.
+- A cancelled task ends when its copies have gone.
+- A task for which too few nodes are left is "stranded", and does not fail: it keeps its checkpoints for a resumed run.
+
+admission.py says when a task may open, copy_supply.py which copies it gets, copy_table.py journals them, and
+group_calls.py takes their dataspace calls.
 """
 
-import math
-import sys
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from covey.core.dataspace import DataspaceState
-from covey.core.launcher.dataspace_proxy import unseal
+from covey.core.manager.copy_placer import CopyRequest
+from covey.core.manager.placement_table import CANCELLED
+from covey.core.manager.root_dispatcher import RootDispatcher
 from covey.core.replay import ReplayedCopies
-from covey.core.replication.dataspace_calls import DataspaceService
+from covey.core.replication.admission import AdmissionControl
+from covey.core.replication.copy_supply import CopySupply, shape_of
+from covey.core.replication.copy_table import CopyTable, is_copy
+from covey.core.replication.dataspace_service import DataspaceService
+from covey.core.replication.group_calls import GroupCalls, has_sound_history
 from covey.core.replication.node_scores import NodeScores
-from covey.core.replication.placement import DIVERGENCES, ReplicaPlacer
-from covey.core.replication.state import SPARE, Copy, Rank, ReplicatedTask, Vote
-from covey.core.root.retries import LOSSES
-from covey.model import limits
-from covey.model.dataspace_calls import CallPosition
-from covey.model.id_ranges import RangeMap
-from covey.model.journal_records import CopyEnded, CopyPlaced, Record, ReplicaResultChosen
-from covey.model.nodes import Node
-from covey.model.task_spec import COPIES, Block, CopyOf, Failure, Needs, Span
-from covey.model.tree_messages import KILL, LEND, DataspaceReply, DataspaceRequest
+from covey.core.replication.state import DIVERGENCES, SPARE, Copy, Rank, ReplicatedTask, Vote
+from covey.core.task_queue import CopyShape
+from covey.model.dataspace_calls import unpack_final_result
+from covey.model.journal_records import CopyEnded, Record, ReplicaResultChosen
+from covey.model.nodes import LOSSES
+from covey.model.task_spec import Block, Failure, Needs, Replication, Span, Template
+from covey.model.tree_messages import Cancellation, DataspaceRequest
 
-LAG = 10.0
-"""Seconds that a copy has, at the least, to reach a checkpoint that another has made."""
-
-_PATIENCE = 5.0  # seconds that a copy waits behind other tasks, before another node is tried
-_OPEN = 256  # tasks that may wait for more copies, before no further task gets its first
-_SERIALS = 1 << 40  # for each incarnation of the root
-_CANCELLED = Failure("cancelled")
+_MOST_WITHOUT_COPIES = 1024
+"""How many more open tasks than copies there may be. Without a limit, a fast node could open every task of a quorum."""
 
 
-class Tree(Protocol):
-    """The dispatcher."""
+class ReplicationHost(Protocol):
+    """What the coordinator needs of the root. Each block that it passes is one task, unless that is unfit."""
 
-    wanted: dict[Needs, int]
+    def write(self, record: Record) -> None: ...
 
-    def enqueue(self, block: Block) -> None: ...
-    def mark(self, spans: list[Span], mark: int) -> None: ...
-    def answer(self, message: DataspaceReply) -> None: ...
+    def notify(self, text: str) -> None:
+        """Tell the users of the run."""
 
+    def started(self, block: Block, first: int, end: int) -> None:
+        """Note that the first copy of a task has started. A quick task ends without this."""
 
-class Owner(Protocol):
-    """The lifecycle."""
+    def decided(self, block: Block, failure: Failure | None, value: bytes | None) -> None:
+        """End tasks for good, with no retry. There is a value if they have succeeded and a client waits for it."""
 
-    def started(self, block: Block, first: int, end: int) -> None: ...
-    def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None: ...
-    def decided(self, block: Block, failure: Failure | None, value: bytes | None) -> None: ...
-    def expects_nodes(self) -> bool: ...
+    def failed(
+        self, block: Block, first: int, end: int, failure: Failure, cancellation: Cancellation | None, streak: int
+    ) -> None:
+        """Take back a task that has been cancelled, as if from the dispatcher."""
+
+    def may_get_nodes(self, needs: Needs) -> bool:
+        """Tell whether the run may yet get nodes that it does not have, for a task with these needs."""
+
+    def timed(self, template: Template) -> Needs:
+        """Return a task's needs, with the seconds that it needs if some allocations have a limit."""
+
+    def with_more_memory(self, needs: Needs) -> Needs | None:
+        """Return the needs of the attempt after one that ran out of memory, or None if no node could run that."""
 
 
 class ReplicaCoordinator:
-    def __init__(
-        self,
-        owner: Owner,
-        tree: Tree,
-        hosts: NodeScores,
-        incarnation: int,
-        write: Callable[[Record], object],
-        notify: Callable[[str], object],
-    ) -> None:
-        self.hosts = hosts
-        self.parties: dict[int, ReplicatedTask] = {}
-        self.copies: dict[int, Copy] = {}
-        self.waiting: RangeMap[Block] = RangeMap()
-        self.now, self.alarm = 0.0, math.inf
-        self.stranded = 0  # a task for which too few nodes are left. It keeps its checkpoints for a resumed run.
-        self._owner, self._tree, self._era, self._write, self._notify = owner, tree, incarnation, write, notify
-        self._serial = COPIES + incarnation * _SERIALS
-        self._dying: dict[int, ReplicatedTask] = {}
-        self._needy: dict[ReplicatedTask, None] = {}  # those that may have too few copies, or too many
-        self._changed = False
-        self._doomed: deque[int] = deque()  # copies to be killed
+    """Decides what the outcomes of copies mean for their tasks."""
 
-    # From the lifecycle.
+    def __init__(self, host: ReplicationHost, dispatcher: RootDispatcher, nodes: NodeScores, incarnation: int) -> None:
+        """The root keeps `nodes` up to date from its start, so that a loss counts before any task is replicated."""
+        self._host = host
+        self._dispatcher = dispatcher
+        self._incarnation = incarnation
+        self._placer = dispatcher.place_copies_for(self)
+        self._nodes = nodes
+        self._admission = AdmissionControl(self._nodes, host.may_get_nodes)
+        self._copies = CopyTable(self._placer, incarnation, host.write, self._review_later)
+        self._supply = CopySupply(self._copies, self._placer, self._nodes, self._admission)
+        self._calls = GroupCalls(self._copies, self._on_divergence)
+        self._tasks: dict[int, ReplicatedTask] = {}  # the open ones, by id
+        self._to_review: dict[ReplicatedTask, None] = {}
+        self._dying: dict[int, ReplicatedTask] = {}  # the cancelled task that waits for each killed copy
+        self._stranded: set[int] = set()  # of the open tasks
+        self._stranded_in_queue: int | None = None
 
-    def admit(self, block: Block) -> None:
-        self.waiting.put(block.first, block.end, block)
-        self._changed = True
+    # Questions from the root.
 
-    def restore(self, block: Block, pasts: dict[int, ReplayedCopies]) -> list[Block]:
-        """Take up what an earlier root had begun. Give the copies that may still be running."""
-        self.admit(block)
-        suspects = []
-        for id, past in pasts.items():
-            if block.first <= id < block.end:
-                party = self._open(block.part(id, id + 1), past.start, past.space)
-                for record in past.copies.values():
-                    party.crowded |= record.crowded
-                    suspects.append(self._block(self._add(party, record)))
-                for copied, retired in past.retired:
-                    self._count(party, copied.rank, retired, copied.node)
-        return suspects
+    @property
+    def alarm(self) -> float:
+        """The time by which `advance` must be called again."""
+        return self._calls.alarm
 
-    def mark(self, spans: list[Span], mark: int) -> None:
-        for span in spans:
-            for first, end, block in self.waiting.take(*span) if mark != LEND else ():
-                self._owner.failed(block, first, end, _CANCELLED, mark, 0)
-            for party in [party for id, party in self.parties.items() if span[0] <= id < span[1]]:
-                if mark == LEND:
-                    self._tree.mark([(copy.id, copy.id + 1) for copy in party.all_copies()], LEND)
-                elif mark & KILL or not party.started:
-                    party.mark |= mark
-                    for copy in party.all_copies():
-                        party.dying.add(copy.id)
-                        self._dying[copy.id] = party
-                        self.dismiss(copy)
-                    self._review(party)
-        self._changed = True
+    def stranded_task(self) -> int | None:
+        """Return a task that the nodes which are left cannot run, as of the last `advance`."""
+        return min(self._stranded, default=self._stranded_in_queue)
 
-    def nodes_changed(self, nodes: list[Node]) -> None:
-        for node in nodes:
-            self.hosts.note(node, self.now)
-        self._needy, self._changed = dict.fromkeys(self.parties.values()), True
+    def has_tasks(self) -> bool:
+        """Tell whether any replicated task is open, or is among the next in the queue."""
+        return bool(self._tasks) or any(self._placer.waiting())
 
-    def original(self, id: int) -> int | None:
-        """The task for which this copy speaks. Only a process's oldest copy on a node that is up does."""
-        copy = self.copies.get(id)
+    def open_spans(self) -> list[Span]:
+        """Return the open tasks, for checks. The dispatcher's spans leave them out."""
+        return [(id, id + 1) for id in self._tasks]
+
+    def task_behind(self, id: int) -> int | None:
+        """Return the task to show this id's output under, or None if it is not to be shown.
+
+        An ordinary task speaks for itself. For each rank, only its oldest copy on a node that is up does.
+        """
+        if not is_copy(id):
+            return id
+        copy = self._copies.by_id.get(id)
         if not copy or copy.rank == SPARE:
             return None
-        heard = copy.party.processes[copy.rank].live(self.hosts) or [copy]
-        return copy.party.block.first if heard[0] is copy else None
+        live = copy.task.ranks[copy.rank].live_copies(self._nodes)
+        return copy.task.id if not live or live[0] is copy else None
 
-    # From the copies.
+    # Requests from the root.
 
-    def started(self, id: int) -> None:
-        if (copy := self.copies.get(id)) and not copy.started:
-            copy.started, copy.due = True, math.inf
-            if (party := copy.party).crowded:
-                self._tree.mark([(id, id + 1)], LEND)
-            if not party.started:
-                party.started = True
-                self._owner.started(party.block, party.block.first, party.block.end)
+    def admit(self, block: Block) -> None:
+        """Put replicated tasks that are ready in the dispatcher's queue."""
+        options = block.template.copies or Replication()
+        missing = (options.size or 1) * options.replicas + options.spares
+        self._placer.enqueue(block, shape_of(block, "new", missing, seconds=self._host.timed(block.template).seconds))
 
-    def asked(self, asked: DataspaceRequest) -> None:
-        copy = self.copies.get(asked.id)
-        if not copy or copy.epoch != asked.epoch or not (exchange := copy.party.exchange):
+    def restore(self, block: Block, replayed: Mapping[int, ReplayedCopies]) -> list[Block]:
+        """Admit tasks in a resumed run, and return their copies that may be running, for the dispatcher to find."""
+        self.admit(block)
+        unconfirmed = []
+        for id in [id for id in replayed if block.first <= id < block.end]:
+            past = replayed[id]
+            oversubscribed = any(record.crowded for record in past.copies.values())
+            task = self._new_task(block.part(id, id + 1), past.start, past.space, oversubscribed)
+            self._tasks[id] = task
+            self._placer.dequeue(id, id + 1)
+            unconfirmed += [self._copies.restore(task, record) for record in past.copies.values()]
+            for placed, ended in past.retired:
+                self._count_outcome(task, task.ranks[placed.rank], placed.node, ended)
+            self._review_later(task)
+        return unconfirmed
+
+    def cancel(self, spans: list[Span], cancellation: Cancellation) -> None:
+        """Cancel those of these tasks that are open. The dispatcher cancels the others, so ask it too."""
+        for task in self._open_tasks_in(spans):
+            if cancellation.mode == "kill" or not task.has_started:
+                task.cancel(cancellation)
+                for copy in task.all_copies():
+                    self._dying[copy.id] = task
+                    self._copies.dismiss(copy)
+            # The dispatcher drops from its queue even a task that has started, which must then get its place back.
+            self._review_later(task)
+
+    def release_cores(self, spans: list[Span]) -> None:
+        """Let other tasks use the cores of all copies of these tasks."""
+        for task in self._open_tasks_in(spans):
+            self._placer.release_cores([copy.id for copy in task.all_copies()])
+
+    def nodes_changed(self) -> None:
+        """Note that a node has changed in the NodeScores, or that `may_get_nodes` may have another answer."""
+        self._admission.nodes_changed()
+        self._placer.nodes_changed()
+        self._to_review = dict.fromkeys(self._tasks.values())
+
+    def dataspace_called(self, request: DataspaceRequest, now: float) -> None:
+        copy = self._copies.by_id.get(request.id)
+        if copy and copy.epoch == request.epoch and copy.task.dataspace:
+            self.copy_started(copy.id, now)
+            self._calls.handle(copy, request, now)
+            if request.position:
+                self._fail_if_deadlocked(copy.task, now)
+
+    def advance(self, now: float) -> bool:
+        """Act on this turn's events, before the dispatcher's flush. Tell whether any task may have ended."""
+        if now >= self._calls.alarm:
+            self._calls.expire(list(self._tasks.values()), now)
+        has_acted = False
+        if not self._dispatcher.is_recovering:  # Until then, it is not known which copies are there.
+            has_acted = bool(self._to_review)
+            for task in list(self._to_review):
+                self._review(task, now)
+                self._to_review.pop(task, None)
+            if self._judge_queue(now):
+                has_acted = True
+        self._copies.kill_dismissed()
+        return has_acted
+
+    # From the dispatcher, when a task's turn has come.
+
+    def add_copies(self, block: Block, shape: CopyShape, now: float) -> bool:
+        if shape.stage == "new":
+            return self._try_to_open(block, now)
+        task = self._tasks[block.first]
+        added = self._supply.add_copies(task, may_lower_threshold=True, now=now)
+        if added:
+            self._supply.requeue(task)
+        self._copies.kill_dismissed()
+        return added
+
+    def request_for(self, copy_id: int, now: float) -> CopyRequest:
+        copy = self._copies.by_id[copy_id]
+        return self._supply.request_for(copy.task, None if copy.rank == SPARE else copy.task.ranks[copy.rank], now)
+
+    def _try_to_open(self, block: Block, now: float) -> bool:
+        """Give a task its first copies, if it is admitted and has room. A group gets one for each rank, or none."""
+        admission = self._admission.judge(block.template, now)
+        if admission.verdict != "admit" or len(self._tasks) >= len(self._copies.by_id) + _MOST_WITHOUT_COPIES:
+            return False
+        options = block.template.copies or Replication()
+        request = CopyRequest(block, self._nodes.at_least(admission.threshold, now), (), (), admission.oversubscribed)
+        if options.size and not self._placer.claim_room_for_group(request, options.size, now):
+            return False
+        task = self._new_task(block, now, DataspaceState(), admission.oversubscribed)
+        if not self._supply.add_copies(task, admission.threshold < options.threshold, now):
+            return False
+        self._tasks[task.id] = task
+        self._supply.requeue(task)
+        return True
+
+    def _new_task(self, block: Block, start: float, state: DataspaceState, oversubscribed: bool) -> ReplicatedTask:
+        dataspace = None
+        if block.template.copies and block.template.copies.size:
+            send = self._dispatcher.answer_dataspace_call
+            dataspace = DataspaceService(block.first, state, self._incarnation, self._host.write, send)
+        return ReplicatedTask(block, start, dataspace, oversubscribed)
+
+    # From the dispatcher, about copies.
+
+    def copy_started(self, copy_id: int, now: float) -> None:
+        copy = self._copies.by_id.get(copy_id)
+        if not copy or copy.has_started:
             return
-        self.started(copy.id)
-        party, before = copy.party, asked.position
-        if before is None and copy.rank == SPARE:
-            copy.asked = asked
-        elif before is None:
-            position = exchange.begin(asked, copy.rank, len(party.processes))
-            copy.number = position.number if copy.number is None else copy.number
-        elif not self._is_sound(copy, before) or before.number < exchange.space.logs[copy.rank].base:
-            self.dismiss(copy)
-        else:
-            process, log = party.processes[copy.rank], exchange.space.logs[copy.rank]
-            copy.number = before.number
-            if copy.due < math.inf and log.saved and before.number >= log.saved.position.number:
-                copy.due = math.inf
-            if asked.call.verb == "checkpoint":
-                if exchange.checkpoint(asked, before):
-                    process.deaths = 0
-                    self._hurry_laggards(process, before.number)
-            elif before.number == log.end and process.votes:
-                self._diverged(copy, f"it went on with {asked.call} where another copy had ended")
-            else:
-                process.deaths *= before.number < log.end
-                if difference := exchange.call(asked, before, self.now):
-                    self._diverged(copy, difference)
-            self._trim(party, before.rank)
-            self.alarm = min(self.alarm, exchange.alarm)
-            self._check_deadlock(party)
+        copy.note_started()
+        task = copy.task
+        if task.oversubscribed:
+            self._placer.release_cores([copy_id])
+        if not task.has_started:
+            task.note_started()
+            self._host.started(task.block, task.id, task.id + 1)
 
-    def ended(self, id: int, value: bytes | None, failure: Failure | None) -> None:
-        if party := self._dying.pop(id, None):
-            party.dying.remove(id)
-            self._review(party)
-        if not (copy := self.copies.get(id)):
+    def copy_ended(self, copy_id: int, value: bytes | None, failure: Failure | None, now: float) -> None:
+        if cancelled := self._dying.pop(copy_id, None):
+            cancelled.note_gone(copy_id)
+            self._review_later(cancelled)
+        copy = self._copies.by_id.get(copy_id)
+        if copy is None:  # It had been dismissed.
             return
-        party, position = copy.party, None
-        if value and party.exchange:
-            position, value = unseal(value)
-        died = failure and failure.cause in ("lost", "cancelled", *["crash"] * bool(party.exchange))
         if copy.rank == SPARE:
-            party.spares_lost += not failure or not died or failure.cause == "crash"
-            self._retire(copy)
-        elif failure and died:
-            # A copy that loses its node in steps which another has passed cannot have been the cause of that.
-            repeating = party.exchange and copy.number is not None and party.exchange.has_more(copy.rank, copy.number)
-            party.processes[copy.rank].deaths += (copy.started and not repeating) or failure.cause == "crash"
-            self._retire(copy)
-            if party.processes[copy.rank].deaths >= LOSSES * party.copies.replicas:
-                detail = f"lost {party.processes[copy.rank].deaths} copies in a row; the last {failure.detail}"
-                self._conclude(party, [(id, copy.node)], _of_rank(party, copy.rank, replace(failure, detail=detail)))
-        elif position and not self._is_sound(copy, position):
-            self._retire(copy)
-        elif not failure and party.exchange and party.exchange.has_more(copy.rank, position.number if position else 0):
-            self._diverged(copy, "it ended where another copy had gone on")
+            self._on_spare_ended(copy, failure)
+        elif failure is None:
+            self._on_result(copy, value or b"", now)
+        elif failure.cause in ("lost", "cancelled") or (failure.cause == "crash" and copy.task.dataspace):
+            self._on_death(copy, failure, now)
         else:
-            self._count(party, copy.rank, self._retire(copy, value, failure), copy.node)
-            self._check_deadlock(party)
+            self._accept_outcome(copy, None, failure, now)
 
-    # Judging them.
+    def _on_spare_ended(self, spare: Copy, failure: Failure | None) -> None:
+        has_ended_by_itself = failure is None or failure.cause not in ("lost", "cancelled")
+        if has_ended_by_itself:
+            spare.task.note_spare_lost()
+        self._copies.retire(spare)
 
-    def _is_sound(self, copy: Copy, position: CallPosition) -> bool:
-        assert copy.party.exchange
-        return position.rank == copy.rank and copy.party.exchange.space.logs[copy.rank].leads_to(position)
+    def _on_result(self, copy: Copy, value: bytes, now: float) -> None:
+        """Count a copy's result, unless it is of a group and has not made the calls that its rank's log holds."""
+        dataspace = copy.task.dataspace
+        if dataspace:
+            position = None
+            if value:
+                position, value = unpack_final_result(value)
+            if position and not has_sound_history(copy, position):
+                self._copies.retire(copy)
+                return
+            if dataspace.has_calls_after(copy.rank, position.number if position else 0):
+                self._on_divergence(copy, "it ended where another copy had gone on", now)
+                return
+        self._accept_outcome(copy, value, None, now)
 
-    def _hurry_laggards(self, process: Rank, number: int) -> None:
-        """A copy is too far behind if the leader can do the work between two checkpoints before it gets to one."""
-        due = self.now + max(LAG, self.now - process.saved_at)
-        process.saved_at = self.now
-        for copy in process.copies.values():
-            if copy.number is not None and copy.number < number:
-                copy.due = min(copy.due, due)
-                self.alarm = min(self.alarm, copy.due)
+    def _on_death(self, copy: Copy, failure: Failure, now: float) -> None:
+        """Replace a copy that has crashed or lost its node, unless so many have that the task must be the cause."""
+        task = copy.task
+        rank = task.ranks[copy.rank]
+        # A copy that loses its node in steps which another has passed cannot have been the cause of that.
+        was_repeating = False
+        if task.dataspace and copy.calls_made is not None:
+            was_repeating = task.dataspace.has_calls_after(rank.number, copy.calls_made)
+        if failure.cause == "crash" or (copy.has_started and not was_repeating):
+            rank.add_death()
+        self._copies.retire(copy)
+        if rank.deaths >= LOSSES * task.options.replicas:
+            detail = f"lost {rank.deaths} copies in a row; the last {failure.detail}"
+            self._end(task, [(copy.id, copy.node)], task.blame(rank, replace(failure, detail=detail)), now)
 
-    def _trim(self, party: ReplicatedTask, rank: int) -> None:
-        assert party.exchange
-        log, copies = party.exchange.space.logs[rank], party.processes[rank].copies
-        if log.saved and log.base < (saved := log.saved.position.number):
-            if log.weight > limits.LOG_BYTES:
-                for copy in [copy for copy in copies.values() if copy.number is not None and copy.number < saved]:
-                    self.dismiss(copy)
-            log.trim(min((copy.number for copy in copies.values() if copy.number is not None), default=saved))
-
-    def _diverged(self, copy: Copy, how: str) -> None:
-        party, process = copy.party, copy.party.processes[copy.rank]
-        message = f"rank {copy.rank} diverged on {copy.node}: {how}"
-        self._notify(f"task {party.block.first}: {message}")
-        process.divergences += 1
-        process.avoid.add(copy.node)
-        self.dismiss(copy, message)
-        if process.divergences >= DIVERGENCES and not process.copies:
-            if party.exchange and party.exchange.space.logs[copy.rank].saved:
+    def _on_divergence(self, copy: Copy, how: str, now: float) -> None:
+        task = copy.task
+        rank = task.ranks[copy.rank]
+        message = f"rank {rank.number} diverged on {copy.node}: {how}"
+        self._host.notify(f"task {task.id}: {message}")
+        rank.add_divergence(copy.node)
+        self._copies.dismiss(copy, message)
+        if rank.divergences >= DIVERGENCES and not rank.copies:
+            if task.dataspace and task.dataspace.log_of(rank.number).checkpoint:
                 message += "; does it go on from `restored` after a checkpoint?"
-            self._conclude(party, [(copy.id, copy.node)], Failure("output", message, node=copy.node))
+            self._end(task, [(copy.id, copy.node)], Failure("output", message, node=copy.node), now)
 
-    def _count(self, party: ReplicatedTask, rank: int, record: CopyEnded, node: str) -> None:
-        process = party.processes[rank]
-        if record.value is not None and not process.winner:
-            party.unfinished -= not process.votes
-            process.add_vote(Vote(record.copy, node, record.value), party.copies.quorum)
-            party.undecided -= process.winner is not None
+    def _accept_outcome(self, copy: Copy, value: bytes | None, failure: Failure | None, now: float) -> None:
+        task = copy.task
+        self._count_outcome(task, task.ranks[copy.rank], copy.node, self._copies.retire(copy, value, failure))
+        self._fail_if_deadlocked(task, now)
+
+    def _count_outcome(self, task: ReplicatedTask, rank: Rank, node: str, record: CopyEnded) -> None:
+        """Count a result as a vote, or a failure as a try. The live root and a resumed one both come here."""
+        if record.value is not None and not rank.winner:
+            task.add_vote(rank, Vote(record.copy, node, record.value))
         elif record.failure:
-            process.failures.append((record.copy, record.failure))
-            process.avoid.add(node)
+            rank.add_failure(record.copy, node, record.failure)
             if record.failure.cause == "memory":
-                more = replace(party.needs, memory=2 * party.needs.memory)
-                fits = any(node.capacity and node.capacity.slots(more) for node in self.hosts.nodes.values())
-                party.needs = more if fits else party.needs
+                task.change_needs(self._host.with_more_memory(task.needs) or task.needs)
 
-    def _check_deadlock(self, party: ReplicatedTask) -> None:
-        if party.exchange and party.block.first in self.parties and (text := party.exchange.deadlock(party.unfinished)):
-            self._conclude(party, [], Failure("stalled", text))
+    # Deciding the fate of tasks.
 
-    def _conclude(self, party: ReplicatedTask, shown: list[tuple[int, str]], failure: Failure | None) -> None:
-        if self.parties.pop(party.block.first, None) is None:
+    def _review_later(self, task: ReplicatedTask) -> None:
+        if task.id in self._tasks:
+            self._to_review[task] = None
+
+    def _review(self, task: ReplicatedTask, now: float) -> None:
+        """End a task if its fate is known, and otherwise bring it to the copies that it should have."""
+        if self._tasks.get(task.id) is not task:  # The end of another task has ended this one.
             return
-        for copy in party.all_copies():
-            self.dismiss(copy)
-        self._needy.pop(party, None)
-        block = party.block
-        value = None if failure else party.value()
-        self._write(ReplicaResultChosen(block.first, block.epoch, block.attempt, party.start, self.now, shown, value))
-        self._owner.decided(block, failure, value if block.template.collect else None)
-
-    # Starting and stopping them.
-
-    def _open(self, block: Block, start: float, space: DataspaceState | None = None) -> ReplicatedTask:
-        self.waiting.take(block.first, block.end)
-        party = self.parties[block.first] = ReplicatedTask(block, start)
-        if party.copies.size:
-            party.exchange = DataspaceService(
-                block.first, space or DataspaceState(), self._era, self._write, self._tree.answer
-            )
-        self._review(party)
-        return party
-
-    def _add(self, party: ReplicatedTask, record: CopyPlaced) -> Copy:
-        copy = self.copies[record.copy] = Copy(record.copy, record.epoch, record.node, party, record.rank)
-        (party.spares if copy.rank == SPARE else party.processes[copy.rank].copies)[copy.id] = copy
-        self.hosts.book(copy.node, copy.needs, 1)
-        return copy
-
-    def _record(self, party: ReplicatedTask, id: int, epoch: int, rank: int, node: str) -> CopyPlaced:
-        self._write(record := CopyPlaced(id, epoch, party.block.first, rank, node, self.now, party.crowded))
-        return record
-
-    def _block(self, copy: Copy) -> Block:
-        party = copy.party
-        template = replace(
-            party.block.template,
-            needs=replace(copy.needs, only=(copy.node,), resources=(), avoid=()),
-            collect=True,
-            executor="process",
-            cautious=False,
-            when=None,
-            origin=CopyOf(party.block.first, party.crowded),
-            plain="try" if party.copies.quorum > 1 else "",
-        )
-        block = party.block
-        return Block(template, copy.id, 1, block.args, block.index, copy.epoch, block.attempt, block.inputs)
-
-    def recruit(self, party: ReplicatedTask, rank: int, node: str) -> None:
-        self._serial += 1
-        copy = self._add(party, self._record(party, self._serial, party.block.epoch, rank, node))
-        copy.due = self.now + _PATIENCE
-        self.alarm = min(self.alarm, copy.due)
-        self._tree.enqueue(self._block(copy))
-
-    def promote(self, spare: Copy, rank: int) -> None:
-        party = spare.party
-        spare.rank, party.processes[rank].copies[spare.id] = rank, party.spares.pop(spare.id)
-        self._record(party, spare.id, spare.epoch, rank, spare.node)
-        if spare.asked:
-            self.asked(spare.asked)
-
-    def crowd(self, party: ReplicatedTask) -> None:
-        if not party.crowded:
-            party.crowded = True
-            self._tree.mark([(copy.id, copy.id + 1) for copy in party.all_copies() if copy.started], LEND)
-
-    def _retire(
-        self, copy: Copy, value: bytes | None = None, failure: Failure | None = None, note: str = ""
-    ) -> CopyEnded:
-        party = copy.party
-        del self.copies[copy.id], (party.spares if copy.rank == SPARE else party.processes[copy.rank].copies)[copy.id]
-        self.hosts.book(copy.node, copy.needs, -1)
-        if party.exchange:
-            party.exchange.forget(copy.rank, copy.id)
-        self._write(record := CopyEnded(copy.id, value, failure, note))
-        self._review(party)
-        return record
-
-    def dismiss(self, copy: Copy, note: str = "") -> None:
-        self._retire(copy, note=note)
-        self._doomed.append(copy.id)
-
-    # Deciding.
-
-    def _review(self, party: ReplicatedTask) -> None:
-        if party.block.first in self.parties:
-            self._needy[party] = None
-        self._changed = True
-
-    def advance(self, may_recruit: bool) -> bool:
-        """Tell whether there was anything to do. While an audit is on, it is not known which copies are there."""
-        if self.now >= self.alarm:
-            self._ring(may_recruit)
-        if busy := self._changed and may_recruit:
-            self._changed, self.stranded = False, 0
-            recruiter = ReplicaPlacer(self, self.hosts, self._owner.expects_nodes(), self.now)
-            for party in list(self._needy):
-                if self._judge(party) and recruiter.serve(party):
-                    del self._needy[party]
-                elif party in self._needy and (process := recruiter.hopeless(party)):
-                    self._fail(party, process)
-            self._open_more(recruiter)
-            self._tree.wanted = self._demand()
-        while self._doomed:
-            id = self._doomed.popleft()
-            self._tree.mark([(id, id + 1)], KILL)
-        return busy
-
-    def _ring(self, may_recruit: bool) -> None:
-        for copy in [copy for copy in self.copies.values() if copy.due <= self.now]:
-            party = copy.party
-            if copy.started:
-                party.processes[copy.rank].avoid.add(copy.node)
-                self.dismiss(copy)
-            elif may_recruit and ReplicaPlacer(self, self.hosts, True, self.now).could_move(copy):
-                self.hosts.busy[copy.node] = self.now + 4 * _PATIENCE
-                self.dismiss(copy)
-            else:
-                copy.due = self.now + _PATIENCE
-        exchanges = [party.exchange for party in self.parties.values() if party.exchange]
-        for exchange in exchanges:
-            exchange.expire(self.now)
-        alarms = [*(copy.due for copy in self.copies.values()), *(exchange.alarm for exchange in exchanges)]
-        self.alarm = min(alarms, default=math.inf)
-
-    def _judge(self, party: ReplicatedTask) -> bool:
-        """End it if its fate is known. Tell whether it goes on."""
-        block = party.block
-        if party.mark:
-            if not party.dying:
-                del self.parties[block.first], self._needy[party]
-                self._owner.failed(block, block.first, block.end, _CANCELLED, party.mark, 0)
-        elif not party.undecided:
-            self._conclude(party, [(vote.copy, vote.node) for vote in party.winners()], None)
-        elif process := next(filter(party.is_hopeless, party.processes), None):
-            self._fail(party, process)
-        return block.first in self.parties and not party.mark
-
-    def _fail(self, party: ReplicatedTask, process: Rank) -> None:
-        if process.votes or process.failures:
-            copy, failure = party.why_failed(process)
-            failure = _of_rank(party, party.processes.index(process), failure)
-            self._conclude(party, [(copy, failure.node)], failure)
+        self._stranded.discard(task.id)
+        if task.cancellation:
+            self._placer.dequeue(task.id, task.id + 1)
+            if not task.has_dying_copies:
+                self._close(task)
+                self._host.failed(task.block, task.id, task.id + 1, CANCELLED, task.cancellation, 0)
+        elif not task.ranks_without_winner:
+            self._end(task, [(vote.copy_id, vote.node) for vote in task.winners()], None, now)
+        elif rank := next(filter(task.cannot_reach_quorum, task.ranks), None):
+            self._fail_for(task, rank, now)
         else:
-            self.stranded = party.block.first
+            self._adjust_copies(task, now)
 
-    def _open_more(self, recruiter: ReplicaPlacer) -> None:
-        """In the order of priorities and ids. A group that has to wait keeps what is behind it off its nodes."""
-        blocks = sorted((block.part(first, end) for first, end, block in self.waiting), key=_urgency)
-        for block in blocks:
-            for id in range(block.first, block.end):
-                verdict = recruiter.admits(block.template) if len(self._needy) < _OPEN else "full"
-                if verdict in ("roomy", "crowded"):
-                    party = self._open(block.part(id, id + 1), self.now)
-                    party.crowded = verdict == "crowded"
-                    if recruiter.serve(party):
-                        del self._needy[party]
-                elif verdict == "full":
-                    return
-                elif verdict in ("later", "gone"):
-                    self.stranded = id if verdict == "gone" else self.stranded
-                    break
-                else:
-                    self.waiting.take(id, id + 1)
-                    self._owner.decided(block.part(id, id + 1), Failure("unfit", verdict), None)
+    def _adjust_copies(self, task: ReplicatedTask, now: float) -> None:
+        self._supply.dismiss_useless(task)
+        for spare in self._supply.promote_spares(task, now):
+            if spare.begin_request:
+                self._calls.handle(spare, spare.begin_request, now)
+        self._supply.requeue(task)
+        if rank := self._admission.rank_without_prospects(task, now):
+            if rank.votes or rank.failures:
+                self._fail_for(task, rank, now)
+            else:
+                self._stranded.add(task.id)
 
-    def _demand(self) -> dict[Needs, int]:
-        """The copies that have no node, for the pilots to answer."""
-        demand: dict[Needs, int] = {}
-        for first, end, block in self.waiting:
-            if copies := block.template.copies:
-                count = (end - first) * ((copies.size or 1) * copies.replicas + copies.spares)
-                demand[block.template.needs] = demand.get(block.template.needs, 0) + count
-        for party in self._needy:
-            missing = sum(max(0, party.wanted(each) - len(each.copies)) for each in party.processes)
-            demand[party.needs] = demand.get(party.needs, 0) + missing
-        return demand
+    def _judge_queue(self, now: float) -> bool:
+        """Fail the next tasks in the queue that could never run, and tell whether there were any."""
+        self._stranded_in_queue = None
+        unfit: list[tuple[Block, str]] = []
+        for shape, head in self._placer.waiting():
+            if shape.stage == "new":
+                admission = self._admission.judge(head.template, now)
+                if admission.verdict == "stranded":
+                    self._stranded_in_queue = head.first
+                elif admission.verdict == "unfit":
+                    unfit += [(block, admission.reason) for block in self._placer.drop_waiting(shape)]
+        for block, reason in unfit:
+            self._host.decided(block, Failure("unfit", reason), None)
+        return bool(unfit)
 
-    def held(self) -> Iterable[Span]:
-        yield from ((first, end) for first, end, _ in self.waiting.get(0, sys.maxsize))
-        yield from ((id, id + 1) for id in self.parties)
+    def _fail_if_deadlocked(self, task: ReplicatedTask, now: float) -> None:
+        if not task.dataspace or task.id not in self._tasks:
+            return
+        if description := task.dataspace.deadlock(task.ranks_without_result):
+            self._end(task, [], Failure("stalled", description), now)
 
+    def _fail_for(self, task: ReplicatedTask, rank: Rank, now: float) -> None:
+        copy_id, failure = task.why_failed(rank)
+        self._end(task, [(copy_id, failure.node)], failure, now)
 
-def _urgency(block: Block) -> tuple[float, int, int]:
-    return -block.template.priority, -block.template.level, block.first
+    def _end(self, task: ReplicatedTask, shown: list[tuple[int, str]], failure: Failure | None, now: float) -> None:
+        """End a task with the outcome of the `shown` copies, each of which is given with its node."""
+        self._close(task)
+        block = task.block
+        result = None if failure else task.result()
+        self._host.write(ReplicaResultChosen(task.id, block.epoch, block.attempt, task.start, now, shown, result))
+        self._host.decided(block, failure, result if block.template.collect else None)
 
+    def _close(self, task: ReplicatedTask) -> None:
+        del self._tasks[task.id]
+        self._to_review.pop(task, None)
+        self._stranded.discard(task.id)
+        self._placer.dequeue(task.id, task.id + 1)
+        for copy in task.all_copies():
+            self._copies.dismiss(copy)
 
-def _of_rank(party: ReplicatedTask, rank: int, failure: Failure) -> Failure:
-    return replace(failure, detail=f"rank {rank}: {failure.detail}") if party.copies.size else failure
+    def _open_tasks_in(self, spans: list[Span]) -> list[ReplicatedTask]:
+        found = []
+        for first, end in spans:
+            ids = range(first, end) if end - first < len(self._tasks) else self._tasks
+            found += [self._tasks[id] for id in ids if first <= id < end and id in self._tasks]
+        return found

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from covey.core.root.pilots import PilotManager, PilotPool
 from covey.model.gangs import count_slots, why_unfit
-from covey.model.nodes import BOUNDLESS, VOLUNTEER, Capacity, Node
+from covey.model.nodes import Capacity, Node
 from covey.model.pilots import PilotTemplate
 from covey.model.task_spec import Needs, Template
 from covey.model.units import show_duration
@@ -17,11 +17,19 @@ _Source = tuple[Counter[Capacity], float]  # nodes that a task may span, and the
 
 
 class Feasibility:
-    def __init__(self, nodes: dict[str, Node], fleet: PilotManager, chain: PilotTemplate | None, now: float) -> None:
+    def __init__(
+        self,
+        nodes: dict[str, Node],
+        fleet: PilotManager,
+        chain: PilotTemplate | None,
+        joinable: Capacity | None,
+        now: float,
+    ) -> None:
         self._nodes, self._fleet, self._began = nodes, fleet, now
         self._own = [name for name, node in nodes.items() if node.capacity]
         self._chain = [PilotPool(chain)] if chain else []
-        self.invites = False  # volunteers of any size may come
+        self._joinable = joinable  # the largest node that may join by itself
+        self.is_open = False  # such nodes may join now
         self._sources: dict[bool, list[_Source]] = {}
         self._longest: dict[tuple[Needs, bool], float] = {}
 
@@ -32,10 +40,13 @@ class Feasibility:
     def why_unfit(self, needs: Needs, seconds: float) -> str | None:
         """A run that has no nodes and no pilots at all may be given any."""
         longest = self._most_seconds(needs, left=False)
-        if needs.site == VOLUNTEER and (needs.ranks or needs.nodes > 1):
-            return f"needs {'ranks' if needs.ranks else 'several nodes'}, which volunteers do not offer"
-        if needs.site == VOLUNTEER and not self.invites:  # Its ticket may be made next.
-            return None
+        if self._joinable and needs.site == self._joinable.site:
+            if needs.ranks and not self._joinable.runs_mpi:
+                return f"needs ranks, which {needs.site}s do not offer"
+            if needs.nodes > 1:  # Each joins alone, and no task spans two children that have joined.
+                return f"needs several nodes, which {needs.site}s do not offer"
+            if not self.is_open:  # The run may be opened to them next.
+                return None
         if seconds <= longest or not (sources := self._find_sources(left=False)):
             return None
         if longest < 0:
@@ -44,7 +55,11 @@ class Feasibility:
 
     def is_stranded(self, needs: Needs) -> bool:
         """Whether all that could have run it has been lost, given up or cancelled."""
-        return needs.seconds > self._most_seconds(needs, left=True)
+        return not self.waits_for_joiners(needs) and needs.seconds > self._most_seconds(needs, left=True)
+
+    def waits_for_joiners(self, needs: Needs) -> bool:
+        """Tell whether a task asks for the site of the nodes that join by themselves, which can always come later."""
+        return self._joinable is not None and needs.site == self._joinable.site
 
     def timed(self, template: Template) -> Needs:
         """The needs of a task that may have been refused for lack of time. Rounding keeps the shapes few."""
@@ -70,7 +85,8 @@ class Feasibility:
             supplies = (*self._fleet.supplies.values(), *self._chain)
             sources = [(supply.nodes, supply.seconds) for supply in supplies if not (left and supply.spent)]
             sources.append(self._source((self._nodes[name] for name in self._own), left))
-            sources += [(Counter({replace(BOUNDLESS, site=VOLUNTEER): 1}), math.inf)] * self.invites
+            if self._joinable and self.is_open:
+                sources.append((Counter({self._joinable: 1}), math.inf))
             for pilot in self._fleet.live.values():
                 supply = self._fleet.supplies[pilot.spec]
                 sources += [(supply.nodes, supply.seconds)] * bool(supply.spent)

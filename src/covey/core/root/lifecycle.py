@@ -8,7 +8,6 @@
 - A task is cancelled only if a client asked, or its submission ran out of `max_failures`.
 """
 
-import sys
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -17,20 +16,20 @@ from msgspec.structs import replace
 
 from covey.core.dependency_graph import BlockedTasks, Graph
 from covey.core.events import Action, Write
-from covey.core.manager.dispatcher import Dispatcher
+from covey.core.manager.root_dispatcher import RootDispatcher
 from covey.core.replay import ReplayedState
+from covey.core.replication.node_scores import NodeScores
 from covey.core.root.clients import Clients
 from covey.core.root.feasibility import Feasibility
 from covey.core.root.named_resources import NamedResources
 from covey.core.root.pilots import PilotManager
-from covey.core.root.retries import LOSSES, Retries
+from covey.core.root.retries import Retries
 from covey.core.root.start_conditions import StartConditions
 from covey.core.task_queue import TaskQueue
 from covey.model import tree_messages as m
 from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import (
     Ended,
-    NodeUptime,
     Record,
     Requeued,
     Submitted,
@@ -39,8 +38,9 @@ from covey.model.journal_records import (
     by_id,
     state_of,
 )
-from covey.model.nodes import Node
-from covey.model.task_spec import COPIES, Block, Failure, Needs, Span, Submission, WhenUpdate
+from covey.model.nodes import LOSSES, Node
+from covey.model.task_spec import Block, Failure, Needs, Span, Submission, Template, WhenUpdate
+from covey.model.volunteer_nodes import ANY_VOLUNTEER
 
 if TYPE_CHECKING:
     from covey.core.policy.runner import PolicyRunner
@@ -69,48 +69,44 @@ class Lifecycle:
     ) -> None:
         self.graph = Graph()
         self.clients = Clients(self.graph)
-        self.below = Dispatcher(settings.plan, settings, self, heard, now, steering)
+        self.below = RootDispatcher(settings.plan, settings, self, heard, now, steering)
         if steering:
             steering.follow(self.graph)
         self.nodes = {each.name: each for each in (node, *self.below.nodes())}
         self.retries = Retries(self.nodes)
         self.running: RangeMap[None] = RangeMap()
         self.agenda = StartConditions(self, now)
-        self._rations = NamedResources(dict(settings.resources), steering.queue() if steering else TaskQueue())
+        self._rations = NamedResources(dict(settings.resources), steering.new_queue() if steering else TaskQueue())
         self.fleet = PilotManager(self.below, actions, self.clients.notify)
-        self.prospects = Feasibility(self.nodes, self.fleet, settings.chain, now)
+        joinable = settings.joinable or ANY_VOLUNTEER  # TRANSITIONAL: until tree_planning passes it
+        self.prospects = Feasibility(self.nodes, self.fleet, settings.chain, joinable, now)
         self._rescue = settings.rescue
         self._epoch = (incarnation - 1) * _EPOCHS
         self._budgets: RangeMap[_Budget] = RangeMap()
         self._doomed: deque[tuple[BlockedTasks, int]] = deque()  # gates, each with a dependency that did not succeed
         self._actions = actions
         self._incarnation = incarnation
-        self._attendance: dict[str, NodeUptime] = {}
+        self.scores: NodeScores
         self.replicas: ReplicaCoordinator | None = None  # until it is needed
 
     def check(self) -> None:
         below = self.below
         below.check()
-        held = self.graph.blocked.size + len(self._rations.queue) + len(below.queue) + below.placed.size
-        held -= sum(block.first >= COPIES for block in below.queue)
-        held -= sum(end - first for first, end, _ in below.placed.get(COPIES, sys.maxsize))
-        copied = list(self.replicas.held()) if self.replicas else []
-        held += sum(end - first for first, end in copied)
+        handed_down: RangeMap[None] = RangeMap()
+        for span in below.placed_spans() + (self.replicas.open_spans() if self.replicas else []):
+            handed_down.put(*span, None)
+        held = self.graph.blocked.size + len(self._rations.queue) + handed_down.size
+        held += sum(end - first for first, end in below.queued_spans())
         assert held == self.graph.live, "a task is nowhere, or in two places"
-        idle = (gap for span in self.running for gap in below.placed.gaps(*span[:2]))
-        assert all((id, id + 1) in copied for gap in idle for id in range(*gap)), "a task runs, and is not handed down"
+        assert not any(handed_down.gaps(first, end) for first, end, _ in self.running), (
+            "a task runs, and is not handed down"
+        )
 
     def replicate(self) -> "ReplicaCoordinator":
         if self.replicas is None:
             from covey.core.replication.coordinator import ReplicaCoordinator
-            from covey.core.replication.node_scores import NodeScores
 
-            def write(record: Record) -> None:
-                self._actions.append(Write(record))
-
-            hosts = NodeScores(self.nodes, self._attendance, write, self.agenda.now)
-            self.replicas = ReplicaCoordinator(self, self.below, hosts, self._incarnation, write, self.clients.notify)
-        self.replicas.now = self.agenda.now
+            self.replicas = ReplicaCoordinator(self, self.below, self.scores, self._incarnation)
         return self.replicas
 
     # From the root.
@@ -118,8 +114,10 @@ class Lifecycle:
     def resume(self, history: ReplayedState) -> None:
         """Keep what succeeded or was cancelled by a user. What was handed out may still be running: audit it."""
         graph = self.graph
-        graph.next_id, self._attendance = history.next_id, history.attendance
-        self.below.contexts.update((context.key, context) for context in history.contexts)
+        graph.next_id = history.next_id
+        self.scores = NodeScores(self.nodes.values(), history.attendance, self.write, self.agenda.now)
+        for context in history.contexts:
+            self.below.add_context(context)
         self._actions += map(Write, history.adopted)
         for first, end, record in history.ended:
             if record.failure is None or record.failure.cause == "cancelled" or not self._rescue:
@@ -146,10 +144,7 @@ class Lifecycle:
                 copies += self.replicate().restore(block, history.pasts)
             for first, end, _ in history.running.get(block.first, block.end):
                 self.running.put(first, end, None)
-        waiting = list(self.below.queue)
-        self.below.start_over([block for block in suspects if not block.template.copies] + copies, paused=False)
-        for block in waiting:
-            self.below.enqueue(block)
+        self.below.begin_recovery([block for block in suspects if not block.template.copies] + copies)
 
     def submit(self, first: int, submitted: list[Submission], max_failures: int) -> None:
         """The graph has these ids already, and every id within the tasks is absolute."""
@@ -169,27 +164,30 @@ class Lifecycle:
         self.agenda.update(*prepared)
         return None
 
-    def mark(self, spans: list[Span], mark: int) -> None:
-        for span in spans if mark != m.LEND else ():
+    def release_cores(self, spans: list[Span]) -> None:
+        self.below.release_cores(spans)
+        if self.replicas:
+            self.replicas.release_cores(spans)
+
+    def mark(self, spans: list[Span], mark: m.Cancellation) -> None:
+        for span in spans:
             self.agenda.intents.take(*span)
         self.recall(spans, mark)
 
-    def recall(self, spans: list[Span], mark: int) -> None:
-        if mark != m.LEND:
-            for span in spans:
-                blocked = [gate.block.part(first, end) for first, end, gate in self.graph.blocked.take(*span)]
-                for block in blocked + self._rations.queue.remove(*span):
-                    self._cancelled(block, block.first, block.end, mark)
-        self.below.mark(spans, mark)
+    def recall(self, spans: list[Span], mark: m.Cancellation) -> None:
+        for span in spans:
+            blocked = [gate.block.part(first, end) for first, end, gate in self.graph.blocked.take(*span)]
+            for block in blocked + self._rations.queue.remove(*span):
+                self._cancelled(block, block.first, block.end, mark)
+        self.below.cancel(spans, mark)
         if self.replicas:
-            self.replicate().mark(spans, mark)
+            self.replicas.cancel(spans, mark)
 
     def advance(self) -> bool:
         """Do what this turn's events have made possible. Tell whether that may have made more possible."""
         below, graph = self.below, self.graph
-        if below.auditing and (missing := below.finish_audit()) is not None:
-            for block in missing:
-                self.failed(block, block.first, block.end, Failure("lost"), 0, 0)
+        if below.is_recovering:
+            below.try_finish_recovery()
         while self._doomed or self.agenda.advance():
             while self._doomed:
                 gate, id = self._doomed.popleft()
@@ -199,14 +197,13 @@ class Lifecycle:
         if len(self._rations.queue):
             for block in self._rations.release():
                 self._hand_down(block)
-        return bool(self.replicas and self.replicate().advance(not below.auditing))
+        return bool(self.replicas and self.replicas.advance(self.agenda.now))
 
     def drop_unfit(self) -> None:
         """Fail the waiting tasks that the nodes, now that they are known, cannot hold."""
-        queue = self.below.queue
-        for needs in queue.shapes():
-            if queue.head(needs).first < COPIES and (reason := self.prospects.why_unfit(needs, needs.seconds)):
-                for block in queue.pop_blocks(needs, queue.count(needs)):
+        for needs in self.below.waiting_shapes():
+            if reason := self.prospects.why_unfit(needs, needs.seconds):
+                for block in self.below.drop_waiting(needs):
                     self._rations.take(needs, -block.count)
                     self._end(block, block.first, block.end, Failure("unfit", reason))
 
@@ -306,9 +303,9 @@ class Lifecycle:
                 proceed = self.agenda.hold if block.template.when else self._enqueue
                 proceed(replace(block, inputs=gate.inputs) if gate.inputs else block)
 
-    def _cancelled(self, block: Block, first: int, end: int, mark: int) -> None:
+    def _cancelled(self, block: Block, first: int, end: int, mark: m.Cancellation) -> None:
         """A resumed run takes up what was halted, but not what a user has cancelled."""
-        halted = not mark & m.KILL and (mark & m.HALT or self._is_halted(first))
+        halted = mark.mode != "kill" and (mark.resumable or self._is_halted(first))
         for span in self.agenda.returned(block, first, end):
             self._end(block, *span, Failure("halted", "too many tasks failed") if halted else Failure("cancelled"))
 
@@ -318,43 +315,52 @@ class Lifecycle:
 
     # From the replicas.
 
+    def write(self, record: Record) -> None:
+        self._actions.append(Write(record))
+
+    def notify(self, text: str) -> None:
+        self.clients.notify(text)
+
+    def timed(self, template: Template) -> Needs:
+        return self.prospects.timed(template)
+
+    def with_more_memory(self, needs: Needs) -> Needs | None:
+        return self.retries.with_more_memory(needs)
+
     def decided(self, block: Block, failure: Failure | None, value: bytes | None) -> None:
         if failure is None:
             self.done(block, block.first, block.end, None if value is None else [value])
         else:
-            self._rations.take(block.template.needs, -1)
+            self._rations.take(block.template.needs, -block.count)
             self.running.take(block.first, block.end)
             self._fail_for_good(block, failure)
 
-    def expects_nodes(self) -> bool:
+    def may_get_nodes(self, needs: Needs) -> bool:
         supplies = self.fleet.supplies.values()
         coming = any(pilot.state != "running" for pilot in self.fleet.live.values())
         live = Counter(pilot.spec for pilot in self.fleet.live.values())
         more = any(not supply.spent and live[supply.offer.spec] < supply.offer.max for supply in supplies)
-        return coming or more or self.prospects.invites or not any(node.capacity for node in self.nodes.values())
+        joining = self.prospects.is_open or self.prospects.waits_for_joiners(needs)
+        return coming or more or joining or not any(node.capacity for node in self.nodes.values())
 
     # From the dispatcher.
 
     def started(self, block: Block, first: int, end: int) -> None:
-        if first >= COPIES:
-            return self.replicate().started(first)
         self.running.assign(first, end, None)
         self.graph.start(first, end)
         self.clients.started(first, end)
 
     def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
-        if first >= COPIES:
-            return self.replicate().ended(first, values[0] if values else b"", None)
         self.running.take(first, end)
         self._rations.take(block.template.needs, first - end)
         self._end(block, first, end, None, values)
 
-    def failed(self, block: Block, first: int, end: int, failure: Failure, mark: int, streak: int) -> None:
-        if first >= COPIES:
-            return self.replicate().ended(first, None, failure)
+    def failed(
+        self, block: Block, first: int, end: int, failure: Failure, mark: m.Cancellation | None, streak: int
+    ) -> None:
         self._rations.take(block.template.needs, first - end)
         unrun = failure.cause in ("lost", "cancelled")  # A launcher also cancels what it has been told to drop.
-        if mark & m.KILL or (mark & m.WITHDRAW and unrun):
+        if mark and (mark.mode == "kill" or unrun):
             self.running.take(first, end)
             self._cancelled(block, first, end, mark)
         elif unrun:
@@ -389,13 +395,14 @@ class Lifecycle:
     def _fail_for_good(self, block: Block, failure: Failure) -> None:
         self._end(block, block.first, block.end, failure)
         if budget := self._budgets.at(block.first):
-            budget.left -= 1
-            if budget.left == 0:
-                self.mark([budget.span], m.WITHDRAW)
+            had_some_left = budget.left > 0
+            budget.left -= block.count
+            if had_some_left and budget.left <= 0:
+                self.mark([budget.span], m.WITHDRAWAL)
 
     def _retry(self, block: Block, ran: bool, needs: Needs | None = None) -> None:
         if self._is_halted(block.first):
-            self._cancelled(block, block.first, block.end, m.WITHDRAW)
+            self._cancelled(block, block.first, block.end, m.WITHDRAWAL)
         else:
             self._enqueue(self._requeue(block, ran, needs))
 

@@ -40,8 +40,8 @@ from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import ContextDefined, RunCounts, RunState, TreeConfig
-from covey.model.nodes import VOLUNTEER, Hardware, Node
-from covey.model.task_spec import COPIES, Needs, Submission
+from covey.model.nodes import Node
+from covey.model.task_spec import Submission
 
 if TYPE_CHECKING:
     from covey.core.policy.runner import PolicyRunner
@@ -77,30 +77,32 @@ class Root:
             PilotSubmitted: self._fleet.on_submitted,
             PilotsPolled: self._fleet.on_polled,
             ChildExited: lambda event, now: self._below.child_exited(event.name, now),
-            TicketsChanged: lambda event, _: self._on_invited(event.invites),
+            TicketsChanged: lambda event, _: self._on_tickets_changed(event.any_valid),
             NodeJoined: self._on_arrived,
-            NodeLeft: lambda event, _: self._below.remove_pilot(event.name),
+            NodeLeft: lambda event, _: self._below.remove_child(event.name),
             Interrupted: lambda event, _: self._close(event.reason),
         }
         self._requests: dict[type, Callable[[Any, int], None]] = {
             r.Submit: self._on_submit,
             r.Seen: lambda request, client: self._clients.present[client].seen(request.count),
             r.DefineContext: self._on_define,
-            m.Mark: lambda request, _: tasks.mark(request.spans, request.mark),
+            m.Mark: self._on_mark,
+            m.Cancel: lambda request, _: tasks.mark(request.spans, request.cancellation),
+            m.ReleaseCores: lambda request, _: tasks.release_cores(request.spans),
             m.Signal: lambda request, _: self._below.signal(request),
             r.Watch: self._on_watch,
             r.Wait: self._clients.wait,
             r.Update: self._on_update,
             r.Close: self._on_close,
-            r.ReloadTickets: self._on_invite,
+            r.ReloadTickets: self._on_reload_tickets,
             r.AddPilot: self._on_add_pilot,
             r.CancelPilots: self._on_cancel_pilots,
         }
         self._fleet.resume(settings.offers, history, now)
-        self._prospects.invites = settings.invites
+        self._prospects.is_open = settings.invites
         tasks.resume(history)
         if settings.invites:
-            self._on_invited(True)
+            self._on_tickets_changed(True)
 
     @property
     def alarm(self) -> float:
@@ -128,9 +130,17 @@ class Root:
             if not self._over:
                 self._requests[type(request)](request, event.client)
 
+    def _on_mark(self, request: m.Mark, client: int) -> None:  # TRANSITIONAL
+        if request.mark == m.LEND:
+            self._tasks.release_cores(request.spans)
+        elif request.mark & m.KILL:
+            self._tasks.mark(request.spans, m.KILLING)
+        else:
+            self._tasks.mark(request.spans, m.Cancellation("withdraw", bool(request.mark & m.HALT)))
+
     def _on_define(self, request: r.DefineContext, client: int) -> None:
-        if request.context.key not in self._below.contexts:
-            self._below.contexts[request.context.key] = request.context
+        if not self._below.has_context(request.context.key):
+            self._below.add_context(request.context)
             self._actions.append(Write(ContextDefined(request.context)))
 
     def _on_submit(self, request: r.Submit, number: int) -> None:
@@ -183,26 +193,27 @@ class Root:
         reply = r.Refused(refusal, request.serial) if refusal else r.Answer(request.serial)
         self._clients.present[number].outbox.append(reply)
 
-    def _on_invite(self, request: r.ReloadTickets, number: int) -> None:
+    def _on_reload_tickets(self, request: r.ReloadTickets, number: int) -> None:
         self._actions.append(ReadTickets())
         self._clients.present[number].outbox.append(r.Answer(request.serial))
 
-    # From volunteers.
+    # From nodes that join by themselves.
 
-    def _on_invited(self, invites: bool) -> None:
-        self._prospects.invites = invites
+    def _on_tickets_changed(self, any_valid: bool) -> None:
+        self._prospects.is_open = any_valid
         self._prospects.refresh()
-        self._below.pull()
-        self._tasks.replicate().nodes_changed([])
+        self._below.keep_tasks_back()
+        if self._tasks.replicas:
+            self._tasks.replicas.nodes_changed()
 
     def _on_arrived(self, event: NodeJoined, now: float) -> None:
         assert event.node.capacity
-        self._below.add_pilot(event.node.name, now, Hardware(event.node.capacity))
+        self._below.add_child(event.node.name, now, event.node.capacity)
 
     # From below.
 
     def _on_child_sent(self, event: ChildSent, now: float) -> None:
-        if event.packet.node not in self._below.children:
+        if not self._below.has_child(event.packet.node):
             self._fleet.admit(event.packet.node, now)
         self._below.receive(event.packet, now)
 
@@ -210,18 +221,19 @@ class Root:
         if isinstance(message, m.NodesChanged):
             self._on_changed(message.nodes)
         elif isinstance(message, m.Printed):
-            if message.id < COPIES:
+            if not self._tasks.replicas:
                 self._clients.printed(message)
-            elif id := self._tasks.replicate().original(message.id):
+            elif id := self._tasks.replicas.task_behind(message.id):
                 self._clients.printed(replace(message, id=id))
         elif isinstance(message, m.DataspaceRequest):
-            self._tasks.replicate().asked(message)
+            self._tasks.replicate().dataspace_called(message, self._tasks.agenda.now)
         elif isinstance(message, m.Aborted):  # The rest of its packet may hold outcomes, so stop when the turn ends.
             self._aborted = self._aborted or message.reason
 
     def _on_changed(self, nodes: list[Node]) -> None:
         self._nodes_changed = True
         for node in nodes:
+            self._tasks.scores.update(node, self._tasks.agenda.now)
             known, self._nodes[node.name] = self._nodes.get(node.name), node
             if node.state in ("lost", "sick") or node.ends or not known or known.capacity != node.capacity:
                 self._wary = True
@@ -229,7 +241,7 @@ class Root:
             if node.state == "up" and node.name in self._tasks.retries.sick:
                 self._below.send_toward(m.Quarantine(node.name))
         if self._tasks.replicas:
-            self._tasks.replicate().nodes_changed(nodes)
+            self._tasks.replicas.nodes_changed()
 
     # Deciding.
 
@@ -239,21 +251,21 @@ class Root:
             self._wary = True
             self._prospects.refresh()
             if self._tasks.replicas:
-                self._tasks.replicate().nodes_changed([])
+                self._tasks.replicas.nodes_changed()
         if self._wary:
             self._tasks.drop_unfit()
         while self._tasks.advance():
             pass
         if self._closing:
             self._tasks.agenda.give_up_if_stuck()
-        if self._fleet.supplies and not self._below.auditing and not (self._closing and not self._graph.live):
+        if self._fleet.supplies and not self._below.is_recovering and not (self._closing and not self._graph.live):
             self._fleet.advance(now)
             if self._fleet.changed:
                 self._prospects.refresh()
                 self._tasks.drop_unfit()
         if self._paused != self._clients.overfull:
             self._paused = not self._paused
-            self._below.broadcast(m.Pause(self._paused))
+            self._below.set_paused(self._paused)
         self._clients.answer_if_idle()
         if self._closing and not self._graph.live:
             self._close("")
@@ -263,21 +275,22 @@ class Root:
             self._flush("running")
 
     def _stranded(self, now: float) -> str | None:
-        below, queue, supplies = self._below, self._below.queue, self._fleet.supplies.values()
+        below, supplies = self._below, self._fleet.supplies.values()
         replicas = self._tasks.replicas
+        stranded = replicas.stranded_task() if replicas else None
+        waiting = below.waiting_shapes()
         if not self._fleet.live and all(supply.spent for supply in supplies) and self._graph.live:
-            ends = min((child.ends for child in below.children.values()), default=math.inf)
-            idle = not below.placed and (not replicas or replicas.stranded or not any(replicas.held()))
-            stalled = self._closing and idle and not any(map(below.can_start, queue.shapes()))
-            if now >= ends + (4 if below.placed else 0) or (stalled and (self._chained or ends < math.inf)):
+            ends = below.earliest_end()
+            idle = not below.has_placed_tasks and (not replicas or stranded or not replicas.has_tasks())
+            stalled = self._closing and idle and not any(map(below.could_start, waiting))
+            if now >= ends + (4 if below.has_placed_tasks else 0) or (stalled and (self._chained or ends < math.inf)):
                 return _NO_TIME
-        waiting: dict[Needs, int] = {needs: queue.head(needs).first for needs in queue.shapes()}
         if self._nodes_changed:  # A manager's queue may hold some too, and nobody would ask for them back.
-            waiting |= {placed.block.template.needs: first for first, _, placed in self._below.placed if placed.child}
+            waiting |= below.placed_shapes()
         for needs, id in waiting.items():
-            if id < COPIES and needs.site != VOLUNTEER and self._prospects.is_stranded(needs):
+            if self._prospects.is_stranded(needs):
                 return self._why_stranded(id)
-        return self._why_stranded(replicas.stranded) if replicas and replicas.stranded else None
+        return self._why_stranded(stranded) if stranded else None
 
     def _why_stranded(self, id: int) -> str | None:
         if spent := [supply.spent for supply in self._fleet.supplies.values() if supply.spent]:
@@ -285,8 +298,8 @@ class Root:
         states = {node.state for node in self._nodes.values()}
         if states & {"lost", "sick"}:
             return f"every node that could run task {id} has been {'lost' if 'lost' in states else 'set aside'}"
-        if any(child.ends < math.inf and not child.is_pilot for child in self._below.children.values()):
-            return None if self._below.placed or not self._closing else _NO_TIME
+        if self._below.own_allocation_ends():
+            return None if self._below.has_placed_tasks or not self._closing else _NO_TIME
         # Until the run is closing, a user who has cancelled pilots may be about to add others.
         return f"every pilot that could run task {id} has been cancelled" if self._closing else None
 

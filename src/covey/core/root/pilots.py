@@ -15,7 +15,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from covey.core.events import Action, CancelPilot, PilotsPolled, PilotSubmitted, PollPilots, SubmitPilot, Write
-from covey.core.manager.dispatcher import Dispatcher
+from covey.core.manager.root_dispatcher import RootDispatcher
 from covey.core.replay import ReplayedState
 from covey.model.errors import unknown
 from covey.model.gangs import count_slots
@@ -53,7 +53,7 @@ class PilotPool:
 
 
 class PilotManager:
-    def __init__(self, below: Dispatcher, actions: list[Action], notify: Callable[[str], None]) -> None:
+    def __init__(self, below: RootDispatcher, actions: list[Action], notify: Callable[[str], None]) -> None:
         self._below, self._actions, self._notify = below, actions, notify
         self.supplies: dict[str, PilotPool] = {}  # by spec
         self.pilots: dict[str, PilotStateChanged] = {}
@@ -76,11 +76,11 @@ class PilotManager:
             elif not pilot.job:
                 self._actions.append(SubmitPilot(pilot, again=True))
             if pilot.state == "running" and pilot.name in self.live:
-                self._below.add_pilot(pilot.name, now)
+                self._below.add_child(pilot.name, now)
                 self._proven.add(pilot.name)
 
     def _supply(self, offer: PilotTemplate) -> None:
-        self._below.pull()
+        self._below.keep_tasks_back()
         known = self.supplies.get(offer.spec)
         if known and not known.spent:
             offer = replace(offer, min=known.offer.min + offer.min, max=known.offer.max + offer.max)
@@ -143,7 +143,7 @@ class PilotManager:
         """A packet has come from one that is no child."""
         if pilot := self.live.get(name):
             self._note(replace(pilot, state="running", detail=""))
-            self._below.add_pilot(name, now)
+            self._below.add_child(name, now)
 
     def _note(self, pilot: PilotStateChanged) -> None:
         self.pilots[pilot.name] = self.live[pilot.name] = pilot
@@ -155,7 +155,7 @@ class PilotManager:
         del self.live[pilot.name]
         self._busy.pop(pilot.name, None)
         self._proven.discard(pilot.name)
-        self._below.remove_pilot(pilot.name)
+        self._below.remove_child(pilot.name)
         if cancel:
             self._actions.append(CancelPilot(pilot))
         if (supply := self.supplies.get(pilot.spec)) and supply.offer.once and state == "ended":
@@ -195,12 +195,12 @@ class PilotManager:
             self._actions.append(PollPilots(queried))
 
     def _watch(self, pilot: PilotStateChanged, now: float) -> None:
-        child, supply = self._below.children[pilot.name], self.supplies[pilot.spec]
-        launchers = [node for node in child.nodes.values() if node.capacity]
+        child, supply = self._below.child_status(pilot.name), self.supplies[pilot.spec]
+        launchers = [node for node in child.nodes if node.capacity]
         states = {node.state for node in launchers}
-        if child.held or ("up" in states and pilot.name not in self._busy):
+        if child.has_tasks or ("up" in states and pilot.name not in self._busy):
             self._busy[pilot.name] = now
-        if child.held:
+        if child.has_tasks:
             self._prove(pilot, supply)
         if not supply.seen and states == {"up"}:
             supply.nodes, supply.seen = Counter(node.capacity for node in launchers if node.capacity), True
@@ -208,9 +208,9 @@ class PilotManager:
             self.changed = True
         if child.state == "quiet" and self._gap == POLL:
             self._expect(now)
-        if now >= child.ends + (_WIND_UP if child.held else 0):
+        if now >= child.ends + (_WIND_UP if child.has_tasks else 0):
             self._end(pilot, "ended", "its time is up")
-        elif child.state == "lost" or (child.ready and states <= {"lost", "sick"}):
+        elif child.state == "lost" or (child.is_ready and states <= {"lost", "sick"}):
             if pilot.name in self._busy:
                 self._end(pilot, "ended", "it was lost")
             else:
@@ -228,8 +228,10 @@ class PilotManager:
         wanted = math.ceil(sum(load.values()) - 1e-9)
         if wanted >= len(coming):
             supply.wanted = now
-        spare = [] if offer.once else [p for p in own if p not in coming and not self._below.children[p.name].held]
-        unfit = [pilot for pilot in spare if not any(map(self._below.children[pilot.name].slots, load))]
+        spare = (
+            [] if offer.once else [p for p in own if p not in coming and not self._below.child_status(p.name).has_tasks]
+        )
+        unfit = [pilot for pilot in spare if not any(self._below.child_could_run(pilot.name, n) for n in load)]
         for pilot in (pilot for pilot in spare if pilot.name not in self._proven):
             if load and pilot in unfit:  # The next may do no better.
                 return self._fail(pilot, "it came up with too little time or room for the waiting tasks", now)
@@ -250,8 +252,8 @@ class PilotManager:
                 supply.wanted = now
 
     def _is_filling(self, pilot: PilotStateChanged) -> bool:
-        child = self._below.children[pilot.name]
-        return not child.ready or any(node.state in ("starting", "quiet") for node in child.nodes.values())
+        child = self._below.child_status(pilot.name)
+        return not child.is_ready or any(node.state in ("starting", "quiet") for node in child.nodes)
 
     def _slots(self, supply: PilotPool, needs: Needs) -> int:
         """How many of these tasks one more pilot would run. GPUs are asked for only by tasks that need them."""
@@ -264,7 +266,7 @@ class PilotManager:
             suited = [each for each in fitting if each.has_gpus] or fitting
         else:
             suited = [each for each in fitting if not each.has_gpus]
-            suited = suited or ([] if self._below.gangs.could_hold(needs) else fitting)
+            suited = suited or ([] if self._below.own_nodes_could_run(needs) else fitting)
         if supply not in suited:
             return 0
         slots = count_slots(needs, supply.nodes)

@@ -4,11 +4,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from covey.model.nodes import Node
+from covey.model.nodes import LOSSES, Node
 from covey.model.task_spec import Failure, Needs, Template
-
-LOSSES = 10
-"""A task that was running on this many lost nodes is taken to be the reason, and fails."""
 
 STRIKES = 3
 """A node is sick once this many tasks have succeeded elsewhere, each after it was one of as many failures in a row."""
@@ -38,11 +35,15 @@ class Retries:
         needs = template.needs
         launchers = [node for node in self._nodes.values() if node.capacity]
         if failure.cause == "memory":
-            alone = (node.capacity.memory for node in launchers if node.capacity and node.capacity.slots(needs))
-            most = max(alone, default=0) // (needs.ranks or 1)
             # A task that spans nodes takes more of them. If there are too few, it is then unfit, and says why.
-            return replace(needs, memory=min(2 * needs.memory, most or 2 * needs.memory))
+            return self.with_more_memory(needs) or replace(needs, memory=2 * needs.memory)
         return replace(needs, avoid=(failure.node,)) if len(launchers) > 1 else needs
+
+    def with_more_memory(self, needs: Needs) -> Needs | None:
+        """Return the needs with twice the memory, or all that a node has. Return None if no one node fits the task."""
+        capacities = (node.capacity for node in self._nodes.values() if node.capacity)
+        most = max((each.memory for each in capacities if each.slots(needs)), default=0) // (needs.ranks or 1)
+        return replace(needs, memory=min(2 * needs.memory, most)) if most else None
 
     def forget(self, first: int, end: int, succeeded: bool) -> list[str]:
         """These tasks have ended. Give the nodes that this shows to be sick."""

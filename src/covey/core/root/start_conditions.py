@@ -41,7 +41,7 @@ from covey.model.task_spec import (
     When,
     WhenUpdate,
 )
-from covey.model.tree_messages import KILL, WITHDRAW
+from covey.model.tree_messages import KILLING, WITHDRAWAL, Cancellation
 
 _LATE = Failure("timeout", "could not end before its deadline")
 
@@ -52,7 +52,7 @@ class Owner(Protocol):
     graph: Graph
     running: RangeMap[None]
 
-    def recall(self, spans: list[Span], mark: int) -> None: ...
+    def recall(self, spans: list[Span], mark: Cancellation) -> None: ...
     def readmit(self, block: Block, tasks: Submission) -> None: ...
     def release(self, block: Block, stale: bool) -> None: ...
     def give_up(self, block: Block, failure: Failure) -> None: ...
@@ -177,7 +177,7 @@ class StartConditions:
                 self.intents.assign(
                     first, end, intent if isinstance(intent, Failure) else (merged(intent[0], change), None)
                 )
-        self._owner.recall(spans, WITHDRAW)
+        self._owner.recall(spans, WITHDRAWAL)
 
     # What the lifecycle tells.
 
@@ -193,8 +193,8 @@ class StartConditions:
                 self._room = 1024 + sum(map(len, self._named.values()))
         if (when := template.when) and when.deadline:
             self._deadlines.assign(*span, when)
-            self._later(when.deadline - (template.estimate or 0), lambda: self._expire(span, when, WITHDRAW))
-            self._later(when.deadline, lambda: self._expire(span, when, KILL))
+            self._later(when.deadline - (template.estimate or 0), lambda: self._expire(span, when, WITHDRAWAL))
+            self._later(when.deadline, lambda: self._expire(span, when, KILLING))
 
     def hold(self, block: Block) -> None:
         assert block.template.when
@@ -370,15 +370,15 @@ class StartConditions:
         self._serial += 1
         heappush(self._timers, (time, self._serial, then, wait))
 
-    def _expire(self, span: Span, when: When, mark: int) -> None:
-        due = self._deadlines.take(*span) if mark == KILL else self._deadlines.get(*span)
+    def _expire(self, span: Span, when: When, mark: Cancellation) -> None:
+        due = self._deadlines.take(*span) if mark == KILLING else self._deadlines.get(*span)
         spans = []
         for first, end, current in due:
             if current is when:
                 spans += self._graph.ended.gaps(first, end)
-            elif mark == KILL:
+            elif mark == KILLING:
                 self._deadlines.put(first, end, current)
-        if mark == WITHDRAW:
+        if mark == WITHDRAWAL:
             spans = [gap for each in spans for gap in self._owner.running.gaps(*each)]
         for each in spans:
             self.intents.assign(*each, _LATE)

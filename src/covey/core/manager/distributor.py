@@ -1,0 +1,190 @@
+"""This module hands a dispatcher's waiting tasks to its children, and takes back those that are in the wrong place.
+
+- Shapes are served in the order of their first tasks. One that no child has room for does not delay the others.
+- Managers, and an only child, are pushed all tasks at once. Otherwise children pull: each gets what it can start, and
+  prefetches a few more.
+- A task that waits in one child while another could start it is taken back, and handed out again.
+"""
+
+from collections.abc import Mapping
+from itertools import islice
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from msgspec.structs import replace
+
+from covey.core.children.record import ChildRecord
+from covey.core.manager.gang_scheduler import GangScheduler
+from covey.core.manager.placement_table import PlacementTable
+from covey.core.policy.default_routing import Delivery, choose_donors, share_out
+from covey.core.task_queue import DEPTH, CopyShape, TaskQueue
+from covey.model.gangs import needs_gang
+from covey.model.task_spec import Needs
+
+if TYPE_CHECKING:
+    from covey.core.policy.routing import Router
+    from covey.core.policy.runner import PolicyRunner
+
+_Served = Literal["nothing", "next_only", "all_that_fit"]
+"""What a shape's turn has handed out. After "next_only", another shape may have the next task in the order."""
+
+
+class CopyHandler(Protocol):
+    """Places the copies of replicated tasks. Only the root has one; see copy_placer.py."""
+
+    def begin_round(self) -> None: ...
+    def awaits_loads(self, now: float) -> bool: ...
+    def serve_next(self, shape: CopyShape, now: float) -> bool: ...
+    def take_back(self, now: float) -> None: ...
+
+
+class Distributor:
+    """Decides which child gets which of the waiting tasks, under the run's routing policy."""
+
+    def __init__(
+        self,
+        children: Mapping[str, ChildRecord],
+        queue: TaskQueue,
+        table: PlacementTable,
+        gangs: GangScheduler,
+        policies: "PolicyRunner | None",
+        router: "Router | None",
+    ) -> None:
+        self._children = children
+        self._queue = queue
+        self._table = table
+        self._gangs = gangs
+        self._policies = policies
+        self._router = router
+        self._copies: CopyHandler | None = None
+        self._pushes = len(children) == 1 or not any(child.is_launcher for child in children.values())
+
+    def stop_pushing(self) -> None:
+        self._pushes = False
+
+    def serve_copies_with(self, handler: CopyHandler) -> None:
+        self._copies = handler
+
+    def distribute(self, now: float) -> None:
+        """Hand out what the children have room for, and then ask for what should be elsewhere."""
+        ready = [child for child in self._children.values() if child.is_ready]
+        if self._copies:
+            self._copies.begin_round()
+        blocked: set[Needs] = set()
+        gang_shapes: set[Needs] = set()
+        while ready and len(self._queue):
+            if not self._serve_shapes(ready, blocked, gang_shapes, now):
+                break
+        if gang_shapes:
+            self._gangs.form(self._queue, gang_shapes, now)
+        if self._gangs.has_unsent_requests:
+            self._gangs.send_requests()
+        if len(self._children) > 1 or not self._pushes or self._router:
+            self._rebalance(ready)
+        if self._copies:
+            self._copies.take_back(now)
+
+    def has_time_for(self, needs: Needs) -> bool:
+        """Tell whether the allocation in which this dispatcher's own children run lasts long enough for a task."""
+        if not needs.seconds:
+            return True
+        own = (child for child in self._children.values() if not child.is_dynamic)
+        return all(needs.seconds <= child.subtree.seconds_left for child in own)
+
+    # Handing out.
+
+    def _serve_shapes(self, ready: list[ChildRecord], blocked: set[Needs], gang_shapes: set[Needs], now: float) -> bool:
+        """Give each shape its turn, and tell whether any task was handed out. Those with no room join `blocked`."""
+        served_any = False
+        for needs in self._queue.shapes():
+            if needs in blocked:
+                continue
+            if type(needs) is CopyShape:
+                assert self._copies
+                if self._copies.awaits_loads(now):  # Later tasks wait too, or they would take the idle nodes.
+                    break
+                served: _Served = "next_only" if self._copies.serve_next(needs, now) else "nothing"
+            else:
+                served = self._serve(needs, ready, gang_shapes, now)
+            if served == "next_only":
+                return True
+            if served == "nothing":
+                blocked.add(needs)
+            else:
+                served_any = True
+        return served_any
+
+    def _serve(self, needs: Needs, ready: list[ChildRecord], gang_shapes: set[Needs], now: float) -> _Served:
+        """Hand out tasks of one shape. If no child can fit one alone, the shape may join `gang_shapes`."""
+        queue = self._queue
+        able = [child for child in ready if child.subtree.slots(needs)]
+        if not able and needs.avoid:  # A node where it has failed is better than none.
+            able = [child for child in ready if child.subtree.slots(replace(needs, avoid=()))]
+        if not able:
+            if (needs_gang(needs) or needs.ranks > 1) and self.has_time_for(needs):
+                gang_shapes.add(needs)
+            return "nothing"
+
+        delivery = self._delivery(needs, able)
+        most = queue.count(needs)
+        served: _Served = "all_that_fit"
+        if delivery == "idle_only" and most < len(queue):
+            # No launcher will have several tasks to put in order, so the order among the shapes is kept here.
+            most = queue.peek(needs).count
+            served = "next_only"
+
+        if self._router:
+            given = self._router.hand_out(queue, needs, most, able, delivery, self._table.assign, now)
+            return served if given else "nothing"
+        shares = share_out(needs, most, queue.head(needs).template.priority, able, delivery)
+        for child, count in shares:
+            for block in queue.pop_blocks(needs, count):
+                self._table.assign(child, block)
+        return served if shares else "nothing"
+
+    def _delivery(self, needs: Needs, able: list[ChildRecord]) -> Delivery:
+        """Return how many tasks of this shape a child may be given."""
+        pushes = self._pushes
+        if self._router and self._router.pushes is not None:
+            pushes = self._router.pushes
+        if pushes:
+            return "push"
+        if not self._policies or not all(child.is_launcher for child in able):
+            return "prefetch"
+        return "idle_only" if self._policies.forbids_prefetch(self._queue, needs, able) else "prefetch"
+
+    # Taking back.
+
+    def take_back(self, needs: Needs, count: int) -> bool:
+        """Ask children for unstarted tasks, which will land in the queue. Tell whether any answer is to come."""
+        ready = [child for child in self._children.values() if child.is_ready]
+        coming = sum(child.asked_back(needs) for child in ready)
+        donors = [child for child in ready if child.take_back == "possible"]
+        for child, share in choose_donors(needs, count - coming, donors):
+            child.ask_back(needs, share)
+            coming += share
+        return coming > 0
+
+    def _rebalance(self, ready: list[ChildRecord]) -> None:
+        """Take back what waits in one child while another could start it, or in a subtree that no longer can."""
+        shapes: dict[Needs, None] = {}
+        for child in ready:
+            if len(shapes) < DEPTH:
+                shapes.update(dict.fromkeys(islice(child.load.assigned, DEPTH)))
+        may_steal = not self._router or self._router.takes_back
+        for needs in shapes:
+            idle = 0
+            is_pinned = len(needs.only) == 1
+            if may_steal and not is_pinned and not self._queue.count(needs):
+                idle = sum([child.load.idle_slots(needs) for child in ready])
+            if idle:
+                self.take_back(needs, idle)
+            else:
+                self._take_back_unrunnable(needs, ready)
+
+    def _take_back_unrunnable(self, needs: Needs, ready: list[ChildRecord]) -> None:
+        """Ask for all such tasks from each manager that has lost the nodes, or the time, to run them."""
+        for child in ready:
+            if child.is_launcher or needs not in child.load.assigned or child.subtree.slots(needs):
+                continue
+            if child.take_back == "possible" and not child.subtree.slots(replace(needs, avoid=())):
+                child.ask_back(needs, child.load.assigned[needs])

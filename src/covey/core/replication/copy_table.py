@@ -1,0 +1,106 @@
+"""This module makes and ends the copies of replicated tasks, and keeps the journal in step with them.
+
+- Each copy is a task of its own, with an id from COPIES up and one node to run on.
+- A copy is written to the journal, with its node, before it is handed down, and again when it gets a rank or ends.
+- A copy is never handed down twice, not even if it has not started. A new one takes its place.
+"""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from covey.core.manager.copy_placer import CopyPlacer, NodeChoice
+from covey.core.replication.state import Copy, ReplicatedTask
+from covey.model.journal_records import CopyEnded, CopyPlaced, Record
+from covey.model.task_spec import COPIES, Block, CopyOf, Failure
+
+_IDS_PER_INCARNATION = 1 << 40  # A power cut may lose the record of an id, so no later root uses this one's.
+
+
+def is_copy(id: int) -> bool:
+    return id >= COPIES
+
+
+class CopyTable:
+    """The copies that count, by id. One that has been dismissed may still be running, but is not here."""
+
+    def __init__(
+        self,
+        placer: CopyPlacer,
+        incarnation: int,
+        write: Callable[[Record], object],
+        on_removed: Callable[[ReplicatedTask], None],
+    ) -> None:
+        self.by_id: dict[int, Copy] = {}
+        self._placer = placer
+        self._write = write
+        self._on_removed = on_removed
+        self._last_id = COPIES + incarnation * _IDS_PER_INCARNATION
+        self._to_kill: list[int] = []
+
+    def start(self, task: ReplicatedTask, rank: int, choice: NodeChoice, now: float) -> None:
+        """Make a copy, and hand it down."""
+        self._last_id += 1
+        copy = self._add(Copy(self._last_id, task.block.epoch, choice.node, task, rank))
+        self._journal(copy, now)
+        self._placer.assign(_block_of(copy), choice)
+
+    def restore(self, task: ReplicatedTask, record: CopyPlaced) -> Block:
+        """Take up a copy that an earlier root had handed down, and return it as a task."""
+        block = _block_of(self._add(Copy(record.copy, record.epoch, record.node, task, record.rank)))
+        self._placer.adopt(block, NodeChoice(record.node))
+        return block
+
+    def promote(self, spare: Copy, rank: int, now: float) -> None:
+        """Give a spare a rank."""
+        spare.task.remove_copy(spare)
+        spare.take_rank(rank)
+        spare.task.add_copy(spare)
+        self._journal(spare, now)
+
+    def retire(
+        self, copy: Copy, value: bytes | None = None, failure: Failure | None = None, note: str = ""
+    ) -> CopyEnded:
+        """Remove a copy. Give its result or failure only if that counts."""
+        del self.by_id[copy.id]
+        copy.task.remove_copy(copy)
+        self._placer.forget(copy.id)
+        record = CopyEnded(copy.id, value, failure, note)
+        self._write(record)
+        self._on_removed(copy.task)
+        return record
+
+    def dismiss(self, copy: Copy, note: str = "") -> None:
+        """Remove a copy that may be running, and have it killed."""
+        self.retire(copy, note=note)
+        self._to_kill.append(copy.id)
+
+    def kill_dismissed(self) -> None:
+        """Kill the dismissed copies. That is a step of its own, since most are dismissed amid the dispatcher's work."""
+        if self._to_kill:
+            self._placer.kill(self._to_kill)
+            self._to_kill = []
+
+    def _add(self, copy: Copy) -> Copy:
+        self.by_id[copy.id] = copy
+        copy.task.add_copy(copy)
+        return copy
+
+    def _journal(self, copy: Copy, now: float) -> None:
+        self._write(CopyPlaced(copy.id, copy.epoch, copy.task.id, copy.rank, copy.node, now, copy.task.oversubscribed))
+
+
+def _block_of(copy: Copy) -> Block:
+    """Return a copy as the task that managers and launchers see."""
+    task = copy.task
+    template = replace(
+        task.block.template,
+        needs=replace(task.needs, only=(copy.node,), resources=(), avoid=(), seconds=0),
+        collect=True,
+        executor="process",
+        cautious=False,
+        when=None,
+        origin=CopyOf(task.id, task.oversubscribed),
+        plain="try" if task.options.quorum > 1 else "",
+    )
+    return replace(task.block, template=template, first=copy.id, epoch=copy.epoch)
