@@ -9,7 +9,8 @@ import threading
 from contextlib import suppress
 
 from covey.model.slurm_job import PRESENT
-from covey.sites.variables import is_of_job, without_stand_ins
+from covey.sites.job_environment import is_of_job
+from covey.sites.variables import without_shims
 from covey.slurm_compat.install import ShimFolder
 from covey.slurm_compat.shim.client import ServerChannel, obey_server, shell_status
 
@@ -38,5 +39,5 @@ def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thre
 
 def _environment(folder: ShimFolder) -> dict[str, str]:
     """Return the driver's environment. The driver is outside any job, even if covey itself runs in one."""
-    env = without_stand_ins(os.environ)
+    env = without_shims(os.environ)
     return folder.on_path({name: value for name, value in env.items() if name != PRESENT and not is_of_job(name)})

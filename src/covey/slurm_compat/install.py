@@ -22,7 +22,7 @@ from hashlib import sha256
 from importlib.machinery import SourceFileLoader
 
 from covey.model.errors import InputError
-from covey.sites.variables import STAND_INS
+from covey.sites.variables import SHIM_FOLDER
 from covey.store.atomic_write import write_atomically
 from covey.store.run_directory import RunDir
 
@@ -95,7 +95,7 @@ class ShimFolder:
     def on_path(self, env: Mapping[str, str]) -> dict[str, str]:
         """Return the environment with the shims first on its PATH."""
         others = [folder for folder in env.get("PATH", os.defpath).split(":") if folder != self.bin]
-        return {**env, "PATH": ":".join([self.bin, *others]), STAND_INS: self.bin}
+        return {**env, "PATH": ":".join([self.bin, *others]), SHIM_FOLDER: self.bin}
 
 
 def _interpreter_line() -> str:

@@ -18,7 +18,9 @@ from covey.executors.mpi.detect import Search, library_of
 from covey.model.pilots import Allocation
 from covey.model.task_spec import GangMember, Template
 from covey.sites import batch_system
-from covey.sites.variables import JOB, is_of_job, without_stand_ins
+from covey.sites.batch_systems.slurm.variables import REAL_JOB
+from covey.sites.job_environment import is_of_job
+from covey.sites.variables import without_shims
 from covey.slurm_compat.shim.client import ServerChannel, original_environment, shell_status, write_all
 from covey.system.launch_spec import LaunchSpec, spawn
 
@@ -161,9 +163,9 @@ def _leave_emulated_job() -> None:
     The real Slurm, or an MPI launcher, must see neither.
     """
     env = {os.fsdecode(name): os.fsdecode(value) for name, value in original_environment().items()}
-    env = {name: value for name, value in env.items() if name == JOB or not is_of_job(name)}
+    env = {name: value for name, value in env.items() if name == REAL_JOB or not is_of_job(name)}
     os.environ.clear()
-    os.environ.update(without_stand_ins(env))
+    os.environ.update(without_shims(env))
 
 
 def _find_mpi_program(step: "StepLaunch") -> list[bytes] | None:
