@@ -1,32 +1,50 @@
-"""How many tasks a run can hold at once. Dask and joblib keep about that many in flight.
-
-Pilots are asked for only while tasks wait, so those that the run may have count as if they were there.
-"""
+"""Works out how many tasks a run can hold at once. Dask and joblib keep about that many in flight."""
 
 from collections import Counter
 
 from covey.client.session import Session
-from covey.model.client_messages import Wait
 from covey.model.gangs import count_slots
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Needs
 from covey.sites.pilot_spec import offer_of
+from covey.store.run_directory import RunDir
 from covey.system.processes import wait_until
 
-_UNSEEN = Capacity(64, 4, 1 << 39)
-"""Stands for a node whose size is not known yet. If it is too large, some tasks only wait in the run's queue."""
+_UNKNOWN_NODE = Capacity(cores=64, gpus=4, memory=512 << 30)
+"""The guess for a node whose size is not known yet. If it is too large, some tasks only wait in the run's queue."""
+
+_PUBLISHING_TIMEOUT = 10
 
 
-def count_width(session: Session, needs: Needs) -> int:
+def count_concurrent(session: Session, needs: Needs) -> int:
+    """Return how many tasks with these needs fit at once.
+
+    Pilots are asked for only while tasks wait, so those that the run may have count as if they were there.
+    """
     run = session.run
-    session.ask(lambda serial: Wait(serial, []))
-    wait_until(run.nodes, 10)
-    nodes = run.nodes()
-    there = Counter(node.capacity for node in nodes if node.capacity and node.state not in ("lost", "sick", "stopped"))
-    seen = {node.capacity.site: node.capacity for node in nodes if node.capacity}
-    offered: Counter[Capacity] = Counter()
-    for offer in filter(None, map(offer_of, {*run.setup().pilots, *(pilot.spec for pilot in run.pilots())})):
-        gpus = _UNSEEN.gpus if offer.gpus is None else offer.gpus
-        guess = Capacity(offer.cores or _UNSEEN.cores, gpus, offer.memory or _UNSEEN.memory, site=offer.site)
-        offered[seen.get(offer.site, guess)] += (offer.nodes or 1) * offer.max
-    return count_slots(needs, there | offered) or _UNSEEN.cores
+    session.synchronise()
+    wait_until(run.nodes, _PUBLISHING_TIMEOUT)
+    present: Counter[Capacity] = Counter()
+    seen_at_site = {}
+    for node in run.nodes():
+        if node.capacity:
+            seen_at_site[node.capacity.site] = node.capacity
+            if node.state not in ("lost", "sick", "stopped"):
+                present[node.capacity] += 1
+    larger_of_each = present | _nodes_of_pilots(run, seen_at_site)
+    return count_slots(needs, larger_of_each) or _UNKNOWN_NODE.cores
+
+
+def _nodes_of_pilots(run: RunDir, seen_at_site: dict[str, Capacity]) -> Counter[Capacity]:
+    """Return the nodes that the run would have with as many pilots as it may."""
+    nodes: Counter[Capacity] = Counter()
+    specs = {*run.setup().pilots, *(pilot.spec for pilot in run.pilots())}
+    for pilot in filter(None, map(offer_of, specs)):
+        guess = Capacity(
+            cores=pilot.cores or _UNKNOWN_NODE.cores,
+            gpus=_UNKNOWN_NODE.gpus if pilot.gpus is None else pilot.gpus,
+            memory=pilot.memory or _UNKNOWN_NODE.memory,
+            site=pilot.site,
+        )
+        nodes[seen_at_site.get(pilot.site, guess)] += (pilot.nodes or 1) * pilot.max
+    return nodes

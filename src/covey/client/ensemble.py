@@ -1,4 +1,4 @@
-"""The Ensemble: an executor that owns a run, or is connected to one."""
+"""`Ensemble` and `connect`: the executor that owns a run or is connected to one, and what ends it."""
 
 import atexit
 import os
@@ -23,8 +23,10 @@ from covey.sites.pilot_spec import Pilot
 from covey.store.run_directory import RunConfig, RunDir
 from covey.stored import stored_name
 
+_LARGEST_ID = 1 << 53  # Ids are parsed as floats, which are exact up to here.
+
 _sessions: set[Session] = set()
-os.register_at_fork(after_in_child=lambda: list(map(Session.disown, _sessions)))
+"""The sessions of this process that have not ended."""
 
 
 @stored_name
@@ -49,37 +51,34 @@ class Ensemble(OptionsExecutor):
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
     ) -> None:
-        setup = make_setup(max_workers, pilots, depth, total_resources, routing=routing, order=order)
-        pickled = None
-        if initializer is not None:
-            from covey.client.pickling import pickle_initializer
+        config = make_setup(max_workers, pilots, depth, total_resources, routing=routing, order=order)
+        pickled_initializer = _pickle_initializer(initializer, initargs)
+        run = _create_run(dir, config)
+        is_temporary = dir is None
+        flags = ["temporary"] if is_temporary else []
+        connection = Connection.start(run, *flags, attached=True)
+        self._begin_session(connection, pickled_initializer, owner=True, is_temporary=is_temporary)
 
-            if not callable(initializer):
-                raise TypeError("initializer must be a callable")
-            pickled = pickle_initializer(initializer, tuple(initargs))
-        run = _create(dir, setup)
-        connection = Connection.start(run, *["temporary"] * (dir is None), attached=True)
-        self._join(connection, pickled, owner=True, temporary=dir is None)
-
-    def _join(self, connection: Connection, initializer: bytes | None, owner: bool, temporary: bool) -> None:
-        from covey.client.submitter import Submitter  # It loads cloudpickle, while the root starts.
-
-        run = connection.run
+    def _begin_session(
+        self, connection: Connection, initializer: bytes | None, owner: bool, is_temporary: bool
+    ) -> None:
+        from covey.client.submitter import (
+            Submitter,
+        )  # This loads cloudpickle, which is best done while the root starts.
 
         def on_end() -> None:
-            tally = run.tally(1) if temporary else None
-            if tally and not tally.failed and not tally.waiting and tally.state != "running":
-                run.remove()
+            if is_temporary:
+                _remove_if_successful(connection.run)
             _sessions.discard(session)
 
         session = Session(connection, owner, on_end)
         _sessions.add(session)
         if _at_prompt():
-            from covey.client.notebooks import guard
+            from covey.client.notebooks import defer_interrupts_in
 
-            guard(_sessions)
+            defer_interrupts_in(_sessions)
         super().__init__(Submitter(session, initializer), Template(), (), None)
-        weakref.finalize(self, session.close).atexit = False
+        weakref.finalize(self, session.close).atexit = False  # At exit, `_finish_all` does more.
 
     @property
     def dir(self) -> str:
@@ -87,30 +86,32 @@ class Ensemble(OptionsExecutor):
         return self._submitter.session.run.path
 
     def future(self, id: int) -> TaskFuture[Any]:
-        """A future of any task of the run, whoever submitted it."""
-        return self._submitter.session.watch(parse_count(id, 1, 1 << 53))
+        """Return a future of any task of the run, whoever submitted it."""
+        return self._submitter.session.watch(parse_count(id, 1, _LARGEST_ID))
 
     def cancel(self, *futures: TaskFuture[Any]) -> None:
         """Cancel tasks, running ones too, and wait until they have gone. Those that have ended stay as they are."""
-        unended = [future for future in self._futures(futures) if not future.done()]
-        if spans := merge_spans((future.id, future.id + 1) for future in unended):
-            session = self._submitter.session
-            session.send(Mark(spans, KILL))
-            for future in unended:
-                if future._bundle.session is session:
-                    session.wait(future.done)
-                else:
-                    session.ask(lambda serial: Wait(serial, spans))
+        unended = [future for future in self._checked_futures(futures) if not future.done()]
+        if not unended:
+            return
+        spans = merge_spans((future.id, future.id + 1) for future in unended)
+        session = self._submitter.session
+        session.send(Mark(spans, KILL))
+        for future in unended:
+            if future._submission.session is session:
+                session.wait(future.done)
+            else:  # Its end is reported to another session, and would not wake this one.
+                session.ask(lambda serial: Wait(serial, spans))
 
     def add_pilot(self, pilot: Pilot | str) -> None:
         """Let the run have pilots of this kind too."""
-        offer = read_offer(pilot)
-        self._submitter.session.ask(lambda serial: AddPilot(serial, offer))
+        template = read_offer(pilot)
+        self._submitter.session.ask(lambda serial: AddPilot(serial, template))
 
     def pilots(self) -> list[dict[str, str]]:
-        """Every pilot so far: its `name`, `site`, `state`, `job`, `detail` and `spec`."""
+        """Return every pilot so far, with its `name`, `site`, `state`, `job`, `detail` and `spec`."""
         session = self._submitter.session
-        session.ask(lambda serial: Wait(serial, []))
+        session.synchronise()
         return [pilot.describe() for pilot in session.run.pilots()]
 
     def cancel_pilots(self, *names: str) -> None:
@@ -124,18 +125,18 @@ class Ensemble(OptionsExecutor):
             session.cancel_waiting()
         session.close()
         if wait:
-            _finish(session, spare=_at_prompt())
+            _await_end(session, outlive_interrupt=_at_prompt())
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if not isinstance(error, KeyboardInterrupt):
-            self.shutdown()
+        if isinstance(error, KeyboardInterrupt):
+            _on_interrupt(self._submitter.session, outlive_interrupt=_at_prompt())
         else:
-            _interrupted(self._submitter.session, spare=_at_prompt())
+            self.shutdown()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A task that is given the ensemble gets a connection to its run."""
+        """Pickle it so that a task that is given the ensemble gets a connection to its run."""
         return connect, (self.dir,)
 
     def __repr__(self) -> str:
@@ -149,58 +150,84 @@ class Ensemble(OptionsExecutor):
 
 @stored_name
 def connect(dir: str | os.PathLike[str] | None = None) -> Ensemble:
-    """An Ensemble on a live run: by default the one that this is a task of, or else the newest under `.covey`.
+    """Return an Ensemble on a live run: by default the one that this is a task of, or else the newest under `.covey`.
 
     Shutting it down waits for its own tasks, and leaves the run going.
     """
     ensemble = Ensemble.__new__(Ensemble)
-    ensemble._join(Connection.open(RunDir.find(dir)), None, owner=False, temporary=False)
+    ensemble._begin_session(Connection.open(RunDir.find(dir)), None, owner=False, is_temporary=False)
     return ensemble
 
 
-def _create(dir: str | os.PathLike[str] | None, setup: RunConfig) -> RunDir:
+def _pickle_initializer(initializer: Callable[..., object] | None, args: Iterable[Any]) -> bytes | None:
+    if initializer is None:
+        return None
+    if not callable(initializer):
+        raise TypeError("initializer must be a callable")
+    from covey.client.pickling import pickle_value
+
+    return pickle_value((initializer, tuple(args)))
+
+
+def _create_run(dir: str | os.PathLike[str] | None, config: RunConfig) -> RunDir:
     try:
-        return RunDir.create(dir, setup)
+        return RunDir.create(dir, config)
     except InputError:
         if dir is not None:
             raise
         import tempfile  # A process pool works in a directory that cannot be written, and so must this.
 
-        return RunDir.create(tempfile.mkdtemp(prefix="covey-"), setup)
+        return RunDir.create(tempfile.mkdtemp(prefix="covey-"), config)
+
+
+def _remove_if_successful(run: RunDir) -> None:
+    """Delete a run that its first root has ended with nothing left to look into or to resume."""
+    counts = run.tally(1)
+    if counts and not counts.failed and not counts.waiting and counts.state != "running":
+        run.remove()
 
 
 def _at_prompt() -> bool:
-    """IPython and Jupyter set this too."""
+    """Return whether Python is interactive. IPython and Jupyter set `sys.ps1` too."""
     return hasattr(sys, "ps1")
 
 
-def _finish(session: Session, spare: bool = False) -> None:
+def _await_end(session: Session, outlive_interrupt: bool) -> None:
     try:
         session.join()
     except KeyboardInterrupt:
-        _interrupted(session, spare)
+        _on_interrupt(session, outlive_interrupt)
         raise
 
 
-def _interrupted(session: Session, spare: bool) -> None:
-    if spare:
-        from covey.client.notebooks import note_interrupt
-
-        note_interrupt(session)
-    else:
-        session.stop()
-        session.close()
-        _finish(session)
-        if session.owner and os.path.isdir(session.run.path):
-            print(f"covey: interrupted; to go on: covey resume --dir {session.run.path}", file=sys.stderr)
+def _on_interrupt(session: Session, outlive_interrupt: bool) -> None:
+    """Stop a session after Ctrl-C, unless its run is to go on, and tell the user which it is."""
+    path = session.run.path
+    if outlive_interrupt:
+        print(f"covey: the run goes on; to end it: covey stop --dir {path}", file=sys.stderr)
+        return
+    session.stop()
+    session.close()
+    _await_end(session, outlive_interrupt=False)
+    if session.owner and os.path.isdir(path):
+        print(f"covey: interrupted; to go on: covey resume --dir {path}", file=sys.stderr)
 
 
 @atexit.register
 def _finish_all() -> None:
+    """Wait for the tasks of every session, or stop them if the program is ending because of Ctrl-C."""
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not _at_prompt()
     for session in list(_sessions):
         if interrupted:
-            _interrupted(session, spare=False)
+            _on_interrupt(session, outlive_interrupt=False)
         else:
             session.close()
-            _finish(session)
+            _await_end(session, outlive_interrupt=False)
+
+
+def _disown_all() -> None:
+    for session in _sessions:
+        session.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

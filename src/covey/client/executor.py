@@ -1,4 +1,4 @@
-"""The executor interface: `submit`, `map`, `command` and `options`."""
+"""The executor that users call: `submit`, `map`, `command`, `group` and `options`."""
 
 import os
 import pickle
@@ -19,34 +19,26 @@ from covey.model.errors import InputError, unknown
 from covey.model.option_parsers import to_bytes
 from covey.model.options import OPTIONS, check_options, with_option
 from covey.model.start_conditions import with_after, with_change
-from covey.model.task_spec import Command, Function, Template, WhenUpdate
+from covey.model.task_spec import Command, Template, WhenUpdate, Work
 
 if TYPE_CHECKING:
-    from covey.client.file_tasks import Files
+    from covey.client.file_tasks import FileOptions
     from covey.client.submitter import Submitter
 
 T = TypeVar("T")
+
 _COMMAND = Command()
-_OF_FILES = ("inputs", "outputs", "cache")
-_SLICE = 2048  # items of a sequence that are pickled in one go
+_FILE_OPTIONS = ("inputs", "outputs", "cache")
+_KEYWORDS = (*OPTIONS, "after", *_FILE_OPTIONS)
+_REMEMBERED_TEMPLATES = 256
+_ITEMS_AT_ONCE = 2048  # The items of a sequence that `map` pickles in one go.
 _NUMBERS = frozenset({int, float, bool})
-
-
-def _words_to_run(command: str | Sequence[object]) -> list[bytes]:
-    if isinstance(command, str | bytes):
-        words = shell_argv(to_bytes(command))
-    else:
-        items = [command] if isinstance(command, os.PathLike) else list(command)
-        if any(isinstance(item, TaskFuture) for item in items):
-            raise InputError("a future cannot be a word of a command; give its result(), or wait with options(after=)")
-        words = list(map(to_bytes, items))
-    if not words or not words[0]:
-        raise InputError("a command needs a program to run")
-    return words
+_LARGEST_INDEX = 1 << 62  # A range with larger numbers does not fit into a message, and is sent item by item.
+_REFILLS_PER_BUFFER = 4
 
 
 class OptionsExecutor(Executor):
-    """Submits to a run with a set of options."""
+    """An executor that submits to a run with one set of options. `Ensemble.options` returns these."""
 
     def __init__(
         self,
@@ -55,85 +47,88 @@ class OptionsExecutor(Executor):
         after: tuple[TaskFuture[Any], ...],
         parent: "OptionsExecutor | None",
     ) -> None:
-        self._submitter, self._options, self._after = submitter, options, after
-        self._parent = parent  # An ensemble that nobody holds is shut down.
-        self._files: Files | None = None
+        self._submitter = submitter
+        self._options = options
+        self._after = after
+        self._files: FileOptions | None = None
+        self._parent = parent  # This keeps the Ensemble alive, since one that nobody refers to is shut down.
         self._base: Template | None = None
-        self._templates: dict[int, Template] = {}
+        self._templates: dict[int, Template] = {}  # Those made from `_base`, by the identity of their work.
 
     def options(self, **options: Any) -> "OptionsExecutor":
-        """A view whose tasks have these options too. None restores a default; `env` and `after` add up."""
-        template, after, files = self._options, self._after, self._files
-        for key, value in options.items():
-            if key != "after" and key not in OPTIONS and key not in _OF_FILES:
-                raise InputError(unknown("option", key, [*OPTIONS, "after", *_OF_FILES]))
+        """Return an executor whose tasks have these options too. None restores a default; `env` and `after` add up."""
+        executor = OptionsExecutor(self._submitter, self._options, self._after, self)
+        executor._files = self._files
+        for name, value in options.items():
+            if name not in _KEYWORDS:
+                raise InputError(unknown("option", name, _KEYWORDS))
             try:
-                if key == "after" and value is None:
-                    template, after = with_change(template, WhenUpdate(())), ()
-                elif key == "after":
-                    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-                    after += self._futures([item for item in items if not isinstance(item, str)])
-                    for text in (item for item in items if isinstance(item, str)):
-                        template = with_after(template, text)
-                elif key in _OF_FILES:
-                    from covey.client.file_tasks import with_files
-
-                    files = with_files(files, key, value)
-                else:
-                    template = with_option(template, key, value)
+                executor._set_option(name, value)
             except InputError as error:
-                raise InputError(f"{key}: {error}") from None
-        view = OptionsExecutor(self._submitter, template, after, self)
-        view._files = files
-        return view
+                raise InputError(f"{name}: {error}") from None
+        return executor
 
-    def _futures(self, futures: Sequence[Any]) -> tuple[TaskFuture[Any], ...]:
+    def _set_option(self, name: str, value: object) -> None:
+        if name in OPTIONS:
+            self._options = with_option(self._options, name, value)
+        elif name in _FILE_OPTIONS:
+            from covey.client.file_tasks import with_file_option
+
+            self._files = with_file_option(self._files, name, value)
+        elif value is None:
+            self._options = with_change(self._options, WhenUpdate(clauses=()))
+            self._after = ()
+        else:
+            self._add_dependencies(value)
+
+    def _add_dependencies(self, after: object) -> None:
+        """Add futures, or dependencies in Slurm's syntax: one, or a collection of them."""
+        items = list(after) if isinstance(after, Iterable) and not isinstance(after, str) else [after]
+        self._after += self._checked_futures([item for item in items if not isinstance(item, str)])
+        for item in items:
+            if isinstance(item, str):
+                self._options = with_after(self._options, item)
+
+    def _checked_futures(self, futures: Sequence[Any]) -> tuple[TaskFuture[Any], ...]:
+        run_path = self._submitter.session.run.path
         for future in futures:
-            if (
-                not isinstance(future, TaskFuture)
-                or future._bundle.session.run.path != self._submitter.session.run.path
-            ):
+            if not isinstance(future, TaskFuture) or future._submission.session.run.path != run_path:
                 raise InputError(f"expected futures of this run, got {future!r}")
         return tuple(futures)
 
-    def _template(self, base: Template, work: Function | Command) -> Template:
-        if base is not self._base or len(self._templates) > 256:
-            self._base, self._templates = base, {}
+    def _template(self, base: Template, work: Work) -> Template:
+        """Return the template for some work. It is the same object for the same two, so that tasks form one block."""
+        if base is not self._base or len(self._templates) > _REMEMBERED_TEMPLATES:
+            self._base = base
+            self._templates = {}
         template = self._templates.get(id(work))
         if template is None:
-            own = self._options
-            env = tuple(dict(base.env + own.env).items())
-            cwd = os.path.join(base.cwd, own.cwd) if base.cwd and own.cwd else own.cwd or base.cwd
-            template = replace(own, work=work, context=base.context, collect=True, level=base.level, env=env, cwd=cwd)
-            if base.env:
-                template = replace(template, ambient=tuple(dict(base.env).keys() - dict(own.env).keys()))
-            check_options(template)
-            self._templates[id(work)] = template
+            template = self._templates[id(work)] = _combine(base, self._options, work)
         return template
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> TaskFuture[T]:
         """Run `fn(*args, **kwargs)`. Futures among the arguments are waited for, and replaced by their results."""
         submitter = self._submitter
-        template = self._template(submitter.base(), submitter.work(fn))
-        if self._files and (future := self._files.call(submitter, template, self._after, fn, args, kwargs)):
-            return future
-        data, inputs = submitter.pack(args, kwargs)
-        return submitter.submit(template, data, inputs, self._after)
+        template = self._template(submitter.base_template(), submitter.work_for(fn))
+        if self._files:
+            return self._files.submit_call(submitter, template, self._after, fn, args, kwargs)
+        argument, inputs = submitter.pack_call(args, kwargs)
+        return submitter.submit(template, argument, inputs, self._after)
 
     def command(self, command: str | Sequence[object]) -> TaskFuture[CommandResult]:
-        """Run a program: a list as it is, a string in a shell."""
-        words = _words_to_run(command)
-        template = self._template(self._submitter.base(), _COMMAND)
+        """Run a program. A list is its argv, and a string is a line for the shell."""
+        argv = _argv_of(command)
+        template = self._template(self._submitter.base_template(), _COMMAND)
         if self._files:
-            return self._files.command(self._submitter, template, self._after, words)
-        return self._submitter.submit(template, pack_params(words), (), self._after)
+            return self._files.submit_command(self._submitter, template, self._after, argv)
+        return self._submitter.submit(template, pack_params(argv), (), self._after)
 
     def group(self, fn: Callable[..., T], /, size: int, *args: Any, **kwargs: Any) -> TaskFuture[list[T]]:
         """Run `fn(space, *args, **kwargs)` as `size` processes that share a dataspace. The result lists theirs."""
-        from covey.client.pickling import Call
+        from covey.client.pickling import DeferredCall
         from covey.executors.dataspace_client import open_space
 
-        return self.options(size=size).submit(fn, Call(open_space), *args, **kwargs)  # type: ignore[arg-type]
+        return self.options(size=size).submit(fn, DeferredCall(open_space), *args, **kwargs)  # type: ignore[arg-type]
 
     def map(
         self,
@@ -143,70 +138,117 @@ class OptionsExecutor(Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """As the standard `map`, with one task for each item.
+        """Run a task for each item, and return an iterator over their results in order, as the standard `map` does.
 
         With `buffersize`, at most that many items are taken ahead of the results. `chunksize` changes nothing,
         because covey batches tasks by how long they take.
         """
-        if chunksize < 1:
-            raise ValueError("chunksize must be >= 1.")
-        if buffersize is not None and not isinstance(buffersize, int):
-            raise TypeError("buffersize must be an integer or None")
-        if buffersize is not None and buffersize < 1:
-            raise ValueError("buffersize must be None or > 0")
+        _check_sizes(chunksize, buffersize)
         deadline = None if timeout is None else monotonic() + timeout
         if self._files:
-            calls = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
-            return self._files.map(calls, deadline, buffersize)
-        template = self._template(self._submitter.base(), self._submitter.work(fn))
-        stream = MapResults(self._submitter.session)
-        if iterables and all(type(each) is range and each[:buffersize][limits.ARRAY_TASKS :] for each in iterables):
+            futures = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+            return self._files.map(futures, deadline, buffersize)
+        template = self._template(self._submitter.base_template(), self._submitter.work_for(fn))
+        if iterables and all(_is_overlong_range(each, buffersize) for each in iterables):
             raise InputError(f"this range has too many tasks; the limit is {limits.ARRAY_TASKS:,}")
-        feed = self._feeder(stream, template, iterables)
-        feed(buffersize)
+        results = MapResults(self._submitter.session)
+        submit_next = self._map_feeder(results, template, iterables)
+        submit_next(buffersize)
         if buffersize is None:
-            return stream.results(deadline, None, 1 << 30)
-        return stream.results(deadline, feed, max(1, buffersize // 4))
+            return results.iterate(deadline, refill=None, step=limits.ARRAY_TASKS)
+        return results.iterate(deadline, refill=submit_next, step=max(1, buffersize // _REFILLS_PER_BUFFER))
 
-    def _feeder(
-        self, stream: MapResults, template: Template, iterables: tuple[Iterable[Any], ...]
+    def _map_feeder(
+        self, results: MapResults, template: Template, iterables: tuple[Iterable[Any], ...]
     ) -> Callable[[int | None], None]:
-        """What submits the next items, or with None all that are left."""
-        only = iterables[0] if len(iterables) == 1 else None
+        """Return a function that submits so many more of a map's items, or with None all that are left."""
+        submitter, after = self._submitter, self._after
+
+        if whole_range := _sole_range(iterables):
+
+            def submit_indices(count: int | None) -> None:
+                if indices := whole_range[results.size :][:count]:
+                    submitter.extend_map_by_range(results, template, indices, after)
+
+            return submit_indices
+
         calls = zip(*iterables, strict=False)
+        # A generator may take its time over the next item, so each of its items is submitted as it comes.
+        at_once = _ITEMS_AT_ONCE if all(isinstance(each, list | tuple | range) for each in iterables) else 1
 
-        def by_range(count: int | None) -> None:
-            assert isinstance(only, range)
-            if indices := only[stream.size :][:count]:
-                self._submitter.extend_by_range(stream, template, indices, self._after)
-
-        def by_item(count: int | None) -> None:
-            # A generator may take its time over the next item, so each of its items is submitted as it comes.
-            size = _SLICE if all(isinstance(each, list | tuple | range) for each in iterables) else 1
-            items = islice(calls, count)
-            while part := list(islice(items, size)):
-                if _NUMBERS.issuperset(map(type, chain.from_iterable(part))):
-                    self._submitter.extend(stream, template, list(map(pickle.dumps, part, repeat(5))), (), self._after)
+        def submit_items(count: int | None) -> None:
+            wanted = islice(calls, count)
+            while part := list(islice(wanted, at_once)):
+                if _NUMBERS.issuperset(map(type, chain.from_iterable(part))):  # These are pickled with no Python loop.
+                    submitter.extend_map(results, template, list(map(pickle.dumps, part, repeat(5))), (), after)
                     continue
                 for args in part:
-                    data, inputs = self._submitter.pack(args, {})
-                    self._submitter.extend(stream, template, [data], inputs, self._after)
+                    argument, inputs = submitter.pack_call(args, {})
+                    submitter.extend_map(results, template, [argument], inputs, after)
 
-        small = isinstance(only, range) and max(map(abs, (only.start, only.stop, only.step))) < 1 << 62
-        return by_range if small else by_item
+        return submit_items
 
     def joblib(self) -> Any:
-        """A back end for `joblib.parallel_config`, whose calls run as tasks with these options."""
+        """Return a back end for `joblib.parallel_config`, whose calls run as tasks with these options."""
         from covey.client.joblib_backend import Backend
 
-        return Backend(self)
+        return Backend(self, self._submitter.session, self._options)
 
     @property
     def _max_workers(self) -> int:
-        """Dask reads this of any executor."""
-        from covey.client.concurrency import count_width
+        """How many of these tasks the run can hold at once. Dask reads this attribute of any executor."""
+        from covey.client.concurrency import count_concurrent
 
-        return count_width(self._submitter.session, self._options.needs)
+        return count_concurrent(self._submitter.session, self._options.needs)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """A view has nothing of its own to shut down, so `with ens.options(...)` leaves the run going."""
+        """Do nothing, so that `with ens.options(...)` leaves the run going. Only the Ensemble itself shuts down."""
+
+
+def _combine(base: Template, options: Template, work: Work) -> Template:
+    """Return the template for some work, with a user's options on top of the submitter's own state."""
+    env = tuple(dict(base.env + options.env).items())
+    cwd = options.cwd or base.cwd
+    if base.cwd and options.cwd:
+        cwd = os.path.join(base.cwd, options.cwd)
+    template = replace(options, work=work, context=base.context, collect=True, level=base.level, env=env, cwd=cwd)
+    if base.env:
+        template = replace(template, ambient=tuple(dict(base.env).keys() - dict(options.env).keys()))
+    check_options(template)
+    return template
+
+
+def _argv_of(command: str | Sequence[object]) -> list[bytes]:
+    if isinstance(command, str | bytes):
+        argv = shell_argv(to_bytes(command))
+    else:
+        items = [command] if isinstance(command, os.PathLike) else list(command)
+        if any(isinstance(item, TaskFuture) for item in items):
+            raise InputError("a future cannot be a word of a command; give its result(), or wait with options(after=)")
+        argv = list(map(to_bytes, items))
+    if not argv or not argv[0]:
+        raise InputError("a command needs a program to run")
+    return argv
+
+
+def _check_sizes(chunksize: int, buffersize: int | None) -> None:
+    """Raise the errors that the standard executors raise."""
+    if chunksize < 1:
+        raise ValueError("chunksize must be >= 1.")
+    if buffersize is not None and not isinstance(buffersize, int):
+        raise TypeError("buffersize must be an integer or None")
+    if buffersize is not None and buffersize < 1:
+        raise ValueError("buffersize must be None or > 0")
+
+
+def _is_overlong_range(items: Iterable[Any], buffersize: int | None) -> bool:
+    # `len` would overflow on the longest ranges, and slices do not.
+    return type(items) is range and bool(items[:buffersize][limits.ARRAY_TASKS :])
+
+
+def _sole_range(iterables: tuple[Iterable[Any], ...]) -> range | None:
+    """Return a map's only iterable, if it is a range that can travel as a first index and a step."""
+    match iterables:
+        case [range() as items] if max(abs(items.start), abs(items.stop), abs(items.step)) < _LARGEST_INDEX:
+            return items
+    return None

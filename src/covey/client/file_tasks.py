@@ -1,13 +1,12 @@
-"""Tasks that have `inputs`, `outputs` or `cache`.
+"""Submits the tasks of a Python program that have `inputs`, `outputs` or `cache`.
 
-A cached call is looked up here if all that it depends on is known, and is then never sent to a node. Otherwise its
-node looks it up, once its inputs exist.
+A task waits for the earlier ones that list its inputs as their outputs. A cached task is looked up here if all that it
+depends on is known, and is then never sent to a node. Otherwise its node looks it up, once its inputs exist.
 """
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import Any, TypeVar
@@ -20,7 +19,7 @@ from covey.client.environment import working_directory
 from covey.client.futures import TaskFuture
 from covey.client.submitter import Submitter
 from covey.data.loader import CommandResult
-from covey.executors.function import with_files as functions
+from covey.executors.function.with_files import call_key, call_with_files
 from covey.files.catalog import Catalog, key_of
 from covey.files.fingerprints import fingerprint
 from covey.files.outputs import is_intact
@@ -30,157 +29,208 @@ from covey.model.errors import InputError
 from covey.model.file_ops import FileContext, InputFile, Program, RunProgram, SiteStorage
 from covey.model.option_parsers import to_bytes
 from covey.model.options import digest_extras
-from covey.model.task_spec import Block, CommandWithFiles, FunctionWithFiles, Template
+from covey.model.task_spec import Block, CommandWithFiles, FunctionWithFiles, Template, Work
 from covey.model.value_refs import CommandValue, pack_value
 
 T = TypeVar("T")
-_After = tuple[TaskFuture[Any], ...]
+_Futures = tuple[TaskFuture[Any], ...]
+
 _producers: WeakKeyDictionary[Submitter, dict[bytes, TaskFuture[Any]]] = WeakKeyDictionary()
-_reused: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()  # with each one's result, as a run holds it
+"""For each submitter, the last task that lists each absolute path as an output."""
+
+_reused_results: WeakKeyDictionary[Any, bytes] = WeakKeyDictionary()
+"""The results of the futures that were found in the catalog. They are known before the root has answered."""
 
 
-def _paths(value: Any) -> tuple[bytes, ...]:
-    several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-    paths = tuple(map(to_bytes, value if several else [] if value is None else [value]))
+class FileOptions(msgspec.Struct, frozen=True):
+    """An executor's `inputs`, `outputs` and `cache`, and the ways of submitting a task that has them."""
+
+    inputs: tuple[bytes, ...] = ()
+    outputs: tuple[bytes, ...] = ()
+    cache: bool = False
+
+    def submit_call(
+        self, submitter: Submitter, template: Template, after: _Futures, fn: Callable[..., T], args: Any, kwargs: Any
+    ) -> TaskFuture[T]:
+        """Submit `fn(*args, **kwargs)`, wrapped in a call that sees to its files."""
+        name = str(getattr(fn, "__qualname__", None) or type(fn).__qualname__)
+        task = _FileTask(self, submitter, template, after)
+        awaited: list[Any] = []  # The futures among its arguments.
+        if self.cache:
+            try:
+                digest, awaited = fingerprint((fn, args, sorted(kwargs.items())))
+            except Exception:  # It cannot be pickled. Sent as a plain call, it fails with the reason.
+                argument, inputs = submitter.pack_call(args, kwargs)
+                return submitter.submit(template, argument, inputs, after)
+            task.identify(digest)
+            # Each rank of an MPI task has a record of its own, which only its worker looks up.
+            if all(map(_is_known, awaited)) and not template.needs.ranks:
+                awaited_results = [_known_result(submitter, future) for future in awaited]
+                if result := task.look_up(call_key(task.file_op.command, awaited_results)):
+                    return task.reuse(replace(submitter.work_for(fn), name=name), result)
+        wrapper = submitter.work_for(call_with_files)
+        work = FunctionWithFiles(wrapper.code, name, wrapper.path, file_context=task.file_context, file_op=task.file_op)
+        argument, inputs = submitter.pack_call((fn, args, kwargs, awaited), {})
+        return task.submit(work, argument, inputs)
+
+    def submit_command(
+        self, submitter: Submitter, template: Template, after: _Futures, argv: list[bytes]
+    ) -> TaskFuture[CommandResult]:
+        task = _FileTask(self, submitter, template, after)
+        label = os.fsencode(name_of(Block(template, 0, 1, [pack_params(argv)]), 0))
+        patterns = tuple((argument,) for argument in argv)
+        work = CommandWithFiles(patterns, label=(label,), file_context=task.file_context)
+        file_op = task.file_op
+        if self.cache:
+            task.identify(key_of(argv))
+            file_op = replace(task.file_op, key=key_of("command", task.file_op.command))
+            if printed := task.look_up(file_op.key):
+                streams = msgspec.msgpack.decode(printed, type=tuple[bytes, bytes])
+                return task.reuse(work, pack_value(CommandValue(0, 0, "", streams)))
+        return task.submit(work, pack_params_and_file_ops([], [file_op]), ())
+
+    def map(self, futures: Iterator[TaskFuture[T]], deadline: float | None, buffersize: int | None) -> Iterator[T]:
+        """Return an iterator over the results of `futures`, which submits each task as it is asked for its future."""
+        if self.outputs:
+            raise InputError("outputs: every task of a map would write the same files; use submit for each")
+        return _results_in_order(deque(islice(futures, buffersize)), futures, deadline)
+
+
+def with_file_option(files: FileOptions | None, name: str, value: object) -> FileOptions | None:
+    """Return these options with one of them set to what a user gave, or None if all then have their defaults."""
+    parsed = _parse_switch(value) if name == "cache" else _parse_paths(value)
+    changed = replace(files or FileOptions(), **{name: parsed})
+    return None if changed == FileOptions() else changed
+
+
+def _parse_paths(value: object) -> tuple[bytes, ...]:
+    if value is None:
+        return ()
+    items = value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    paths = tuple(map(to_bytes, items))
     if not all(paths):
         raise InputError("a path is empty")
     return paths
 
 
-def _flag(value: object) -> bool:
+def _parse_switch(value: object) -> bool:
     if value is not None and not isinstance(value, bool):
         raise InputError(f"expected True or False, got {value!r}")
     return bool(value)
 
 
-def with_files(files: "Files | None", key: str, value: object) -> "Files | None":
-    changed = replace(files or Files(), **{key: _flag(value) if key == "cache" else _paths(value)})
-    return None if changed == Files() else changed
-
-
-class Files(msgspec.Struct, frozen=True):
-    inputs: tuple[bytes, ...] = ()
-    outputs: tuple[bytes, ...] = ()
-    cache: bool = False
-
-    def call(
-        self, submitter: Submitter, template: Template, after: _After, fn: Callable[..., T], args: Any, kwargs: Any
-    ) -> TaskFuture[T] | None:
-        """None if it cannot be pickled: sent as a plain call, it will fail with the reason."""
-        name = str(getattr(fn, "__qualname__", None) or type(fn).__qualname__)
-        task = _FileTask(self, submitter, replace(template, work=replace(submitter.work(fn), name=name)), after)
-        awaited: list[Any] = []
-        if self.cache:
-            try:
-                digest, awaited = fingerprint((fn, args, sorted(kwargs.items())))
-            except Exception:
-                return None
-            task.identify(digest)
-            if all(map(_is_known, awaited)) and not template.needs.ranks:
-                load = submitter.session.loader.load
-                values = [future.result() if future.done() else load(_reused[future]) for future in awaited]
-                if result := task.look_up(functions.call_key(task.chore.command, values)):
-                    return task.reuse(result)
-        wrapper = submitter.work(functions.call_with_files)
-        work = FunctionWithFiles(wrapper.code, name, wrapper.path, file_context=task.setting, file_op=task.chore)
-        data, inputs = submitter.pack((fn, args, kwargs, awaited), {})
-        return task.note(submitter.submit(replace(template, work=work), data, inputs, task.after))
-
-    def command(
-        self, submitter: Submitter, template: Template, after: _After, words: list[bytes]
-    ) -> TaskFuture[CommandResult]:
-        task = _FileTask(self, submitter, template, after)
-        label = os.fsencode(name_of(Block(template, 0, 1, [pack_params(words)]), 0))
-        work = CommandWithFiles(tuple((word,) for word in words), label=(label,), file_context=task.setting)
-        task.template = replace(template, work=work)
-        if self.cache:
-            task.identify(key_of(words))
-            task.chore = replace(task.chore, key=key_of("command", task.chore.command))
-            if result := task.look_up(task.chore.key):
-                streams = msgspec.msgpack.decode(result, type=tuple[bytes, bytes])
-                return task.reuse(pack_value(CommandValue(0, 0, "", streams)))
-        return task.note(submitter.submit(task.template, pack_params_and_file_ops([], [task.chore]), (), task.after))
-
-    def map(self, calls: Iterator[TaskFuture[T]], deadline: float | None, buffersize: int | None) -> Iterator[T]:
-        if self.outputs:
-            raise InputError("outputs: every task of a map would write the same files; use submit for each")
-        return _results(deque(islice(calls, buffersize)), calls, deadline)
-
-
-def _results(futures: deque[TaskFuture[T]], more: Iterator[TaskFuture[T]], deadline: float | None) -> Iterator[T]:
+def _results_in_order(
+    submitted: deque[TaskFuture[T]], more: Iterator[TaskFuture[T]], deadline: float | None
+) -> Iterator[T]:
+    """Yield each result, and submit one more task for each. Cancel those that are left when the iteration ends."""
     try:
-        while futures:
-            futures.extend(islice(more, 1))
-            value = futures[0].result(deadline and deadline - monotonic())
-            futures.popleft()
-            yield value
+        while submitted:
+            submitted.extend(islice(more, 1))
+            result = submitted[0].result(None if deadline is None else deadline - monotonic())
+            submitted.popleft()
+            yield result
     finally:
-        for future in reversed(futures):
+        for future in reversed(submitted):
             future.cancel()
 
 
 def _is_known(future: Any) -> bool:
-    return future in _reused or (future.done() and not future.cancelled() and future.exception() is None)
+    """Return whether a task has succeeded, or is sure to because it is reused."""
+    return future in _reused_results or (future.done() and not future.cancelled() and future.exception() is None)
+
+
+def _known_result(submitter: Submitter, future: Any) -> Any:
+    return future.result() if future.done() else submitter.session.loader.load(_reused_results[future])
 
 
 class _FileTask:
-    """One task's files."""
+    """One task on its way to being submitted or reused: its file operation, and the tasks that it waits for."""
 
-    def __init__(self, files: Files, submitter: Submitter, template: Template, after: _After) -> None:
-        self.template, self._submitter = template, submitter
+    def __init__(self, files: FileOptions, submitter: Submitter, template: Template, after: _Futures) -> None:
+        """Raise InputError if an input will never exist, or if another task may write an output at the same time."""
+        self._submitter = submitter
+        self._template = template
+        self._producers = _producers.setdefault(submitter, {})
         here = working_directory()
-        folder = os.path.normpath(os.path.join(here, template.cwd or b""))
-        self._path = partial(_absolute, folder)
-        self._producers = _producers.setdefault(self._submitter, {})
+        self._folder = os.path.normpath(os.path.join(here, template.cwd or b""))
         self._catalog = Catalog.beside(here)
-        self.setting = FileContext(self._catalog.folder, 0, (SiteStorage("", folder),))
-        inputs, outputs = list(dict.fromkeys(files.inputs)), list(dict.fromkeys(files.outputs))
-        if template.copies and (outputs or files.cache):
-            raise InputError("copies of a task would write the same files, so it cannot have outputs or cache")
-        self.chore = RunProgram(
-            "", "", "", 0, list(map(InputFile, inputs)), outputs, {"": Program()}, cached=files.cache
-        )
-        if template.signal:  # Its next attempt goes on from what it has written.
-            self.chore = replace(self.chore, checkpoints=tuple(outputs), warning=template.signal[0])
-        makers = {name: self._producers.get(self._path(name)) for name in inputs}
-        self.after = (*after, *dict.fromkeys(filter(None, makers.values())))
-        missing = [name for name, maker in makers.items() if not maker and not os.path.exists(self._path(name))]
-        if missing and not after and not template.when:
-            names = ", ".join(map(os.fsdecode, missing))
-            raise InputError(f"inputs: these do not exist, and no earlier task lists them as outputs: {names}")
-        for name in outputs:
-            other = self._producers.get(self._path(name))
-            if other and not other.done() and other not in _reused and other not in self.after:
-                raise InputError(
-                    f'outputs: "{os.fsdecode(name)}" is an output of task {other.id} too, which has not ended'
-                )
+        self.file_context = FileContext(self._catalog.folder, 0, (SiteStorage("", self._folder),))
+        self.file_op = _file_op(files, template)
 
-    def identify(self, work: str) -> None:
-        template, chore = self.template, self.chore
-        files = [file.name for file in chore.inputs], chore.outputs
-        digest = key_of(
-            work, files, self.setting.places[0].folder, template.env, template.needs.ranks, *digest_extras(template)
-        )
-        self.chore = replace(chore, command=digest)
+        inputs = [file.name for file in self.file_op.inputs]
+        producers = {name: self._producers.get(self._path(name)) for name in inputs}
+        self._after = (*after, *dict.fromkeys(filter(None, producers.values())))
+        if not after and not template.when:  # Any other dependency might yet write them.
+            self._require_to_exist([name for name in inputs if not producers[name]])
+        for name in self.file_op.outputs:
+            self._require_no_other_writer(name)
+
+    def _path(self, name: bytes) -> bytes:
+        return os.path.normpath(os.path.join(self._folder, name))
+
+    def _require_to_exist(self, inputs: list[bytes]) -> None:
+        if missing := [os.fsdecode(name) for name in inputs if not os.path.exists(self._path(name))]:
+            names = ", ".join(missing)
+            raise InputError(f"inputs: these do not exist, and no earlier task lists them as outputs: {names}")
+
+    def _require_no_other_writer(self, output: bytes) -> None:
+        other = self._producers.get(self._path(output))
+        if other and not other.done() and other not in _reused_results and other not in self._after:
+            name = os.fsdecode(output)
+            raise InputError(f'outputs: "{name}" is an output of task {other.id} too, which has not ended')
+
+    def identify(self, work_digest: str) -> None:
+        """Give the file operation its digest. Catalogs hold these, so what is hashed must not change."""
+        template = self._template
+        files = [file.name for file in self.file_op.inputs], self.file_op.outputs
+        digest = key_of(work_digest, files, self._folder, template.env, template.needs.ranks, *digest_extras(template))
+        self.file_op = replace(self.file_op, command=digest)
 
     def look_up(self, key: str) -> bytes | None:
-        if self.template.when or not all(map(_is_known, self.after)):
+        """Return the result in the catalog's record, if it can be told by now that the record is up to date."""
+        if self._template.when or not all(map(_is_known, self._after)):
             return None
         record = self._catalog.get(key)
         if not record or not record.command or len(record.result) > limits.INLINE_BYTES:
             return None
-        same = all(self._catalog.digest(self._path(name)) == digest for name, digest in record.inputs.items())
-        return record.result if same and is_intact(record, self._catalog) else None
+        if any(self._catalog.digest(self._path(name)) != digest for name, digest in record.inputs.items()):
+            return None
+        return record.result if is_intact(record, self._catalog) else None
 
-    def reuse(self, result: bytes) -> TaskFuture[Any]:
-        future = self._submitter.submit(replace(self.template, reused=True), result, (), ())
-        _reused[future] = result
-        return self.note(future)
-
-    def note(self, future: TaskFuture[Any]) -> TaskFuture[Any]:
-        self._producers.update((self._path(name), future) for name in self.chore.outputs)
+    def submit(self, work: Work, argument: bytes, inputs: Iterable[TaskFuture[Any]]) -> TaskFuture[Any]:
+        future = self._submitter.submit(replace(self._template, work=work), argument, tuple(inputs), self._after)
+        self._note_outputs(future)
         return future
 
+    def reuse(self, work: Work, result: bytes) -> TaskFuture[Any]:
+        """Submit a task that the root only records as done, with this result."""
+        future = self._submitter.submit(replace(self._template, work=work, reused=True), result, (), ())
+        _reused_results[future] = result
+        self._note_outputs(future)
+        return future
 
-def _absolute(folder: bytes, name: bytes) -> bytes:
-    return os.path.normpath(os.path.join(folder, name))
+    def _note_outputs(self, future: TaskFuture[Any]) -> None:
+        for name in self.file_op.outputs:
+            self._producers[self._path(name)] = future
+
+
+def _file_op(files: FileOptions, template: Template) -> RunProgram:
+    """Return the operation that runs a task with these files. It has no key or digest yet."""
+    if template.copies and (files.outputs or files.cache):
+        raise InputError("copies of a task would write the same files, so it cannot have outputs or cache")
+    inputs = [InputFile(name) for name in dict.fromkeys(files.inputs)]
+    outputs = list(dict.fromkeys(files.outputs))
+    file_op = RunProgram(
+        label="",
+        key="",
+        command="",
+        since=0,
+        inputs=inputs,
+        outputs=outputs,
+        programs={"": Program()},
+        cached=files.cache,
+    )
+    if template.signal:  # Once it has been warned, its next attempt goes on from what it has written.
+        signal_number, _ = template.signal
+        file_op = replace(file_op, checkpoints=tuple(outputs), warning=signal_number)
+    return file_op

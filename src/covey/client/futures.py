@@ -1,22 +1,25 @@
-"""Futures that cost little until somebody waits for them."""
+"""The futures that `submit` returns. They cost little until somebody waits for them.
+
+`TaskFuture` fills in the standard future's private attributes itself, so that `concurrent.futures.wait`,
+`as_completed` and `asyncio.wrap_future` take it. tests/client/test_private_names.py checks that they still fit.
+"""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from covey.client.submissions import Failed, PendingSubmission
+from covey.client.python_internals import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
+from covey.client.submissions import Failed, PendingSubmission, SessionOfTasks
 from covey.model.errors import RunError
 from covey.model.task_spec import Template
 from covey.model.tree_messages import WITHDRAW, Mark
 
-if TYPE_CHECKING:
-    from covey.client.session import Session
-
 T = TypeVar("T")
-_WAKING = threading.RLock()  # A future gets its condition, or is finished without one, under this.
+
+_CONDITION_LOCK = threading.RLock()
+"""Held while a future gets its condition, and while one that has none is finished, so that no waiter is missed."""
 
 
 class TaskFuture(Future[T]):
@@ -28,21 +31,23 @@ class TaskFuture(Future[T]):
     _state = PENDING
     _result: Any = None
     _exception: BaseException | None = None
-    _value: bytes | None = None  # the result as journalled, for the tasks that depend on it
-    _awake = False
+    _value: bytes | None = None  # The result as it was journalled, for the tasks that take it as an argument.
+    _has_condition = False
 
-    def __init__(self, bundle: "FutureSubmission", offset: int) -> None:
-        self._bundle, self._offset = bundle, offset
+    def __init__(self, submission: "FutureSubmission", offset: int) -> None:
+        self._submission = submission
+        self._offset = offset
 
     def __getattr__(self, name: str) -> Any:
+        """Make the attributes that the standard `__init__` would have, when one is first used."""
         if name not in ("_condition", "_waiters", "_done_callbacks"):
             raise AttributeError(f"a future has no attribute {name!r}")
-        with _WAKING:
-            if not self._awake:
+        with _CONDITION_LOCK:
+            if not self._has_condition:
                 self._waiters = []
                 self._done_callbacks: list[Callable[..., object]] = []
                 self._condition = threading.Condition()
-                self._awake = True
+                self._has_condition = True
         return getattr(self, name)
 
     def __reduce__(self) -> NoReturn:
@@ -51,12 +56,12 @@ class TaskFuture(Future[T]):
     @property
     def id(self) -> int:
         """The task's id in its run. Reading it waits until the task is in the journal."""
-        bundle = self._bundle
-        if not bundle.first:
-            bundle.session.wait(lambda: bundle.first or self.done())
-            if not bundle.first:
+        submission = self._submission
+        if not submission.first:
+            self._wait_until_accepted()
+            if not submission.first:
                 raise RunError("the run stopped before it had taken this task")
-        return bundle.first + self._offset
+        return submission.first + self._offset
 
     def done(self) -> bool:
         return self._state is not PENDING and self._state is not RUNNING
@@ -65,8 +70,9 @@ class TaskFuture(Future[T]):
         if self._state is FINISHED and self._exception is None:
             return self._result  # type: ignore[no-any-return]
         try:
-            if self._bundle.session.is_reader:  # A callback, which would otherwise wait for itself.
-                self._bundle.session.wait(self.done, timeout)
+            session = self._submission.session
+            if session.on_reader_thread:  # The caller is a callback, which would otherwise wait for itself.
+                session.wait(self.done, timeout)
                 timeout = 0
             return super().result(timeout)
         finally:
@@ -75,25 +81,33 @@ class TaskFuture(Future[T]):
     def cancel(self) -> bool:
         """Cancel the task unless it has started. Only its launcher knows, so this waits for an answer."""
         if self._state is PENDING:
-            bundle = self._bundle
-            bundle.session.wait(lambda: bundle.first or self.done())
-            if self._state is PENDING:
-                bundle.session.send(Mark([(self.id, self.id + 1)], WITHDRAW))
-                bundle.session.wait(lambda: self._state is not PENDING)
+            self._wait_until_accepted()
+        if self._state is PENDING:
+            session = self._submission.session
+            session.send(Mark([(self.id, self.id + 1)], WITHDRAW))
+            session.wait(lambda: self._state is not PENDING)
         return self._state is CANCELLED_AND_NOTIFIED
 
-    def _set(self, outcome: Any) -> None:
+    def _wait_until_accepted(self) -> None:
+        """Wait until the root has given the task an id, or the task has ended without one."""
+        submission = self._submission
+        submission.session.wait(lambda: submission.first or self.done())
+
+    def _set_outcome(self, outcome: Any) -> None:
+        """Finish the future. The state changes last, since `result` and `done` read it without a lock."""
         if type(outcome) is not Failed:
-            self._result, self._state = outcome, FINISHED
+            self._result = outcome
+            self._state = FINISHED
         elif outcome.error is None:
             self._state = CANCELLED_AND_NOTIFIED
         else:
-            self._exception, self._state = outcome.error, FINISHED
+            self._exception = outcome.error
+            self._state = FINISHED
 
-    def _announce(self, outcome: Any) -> Callable[[], None] | None:
-        """Finish a future that is being waited for. Give what runs its callbacks, if it has any."""
+    def _finish_and_notify(self, outcome: Any) -> Callable[[], None] | None:
+        """Finish a future that has a condition. Return a function that runs its callbacks, if it has any."""
         with self._condition:
-            self._set(outcome)
+            self._set_outcome(outcome)
             for waiter in self._waiters:
                 if type(outcome) is not Failed:
                     waiter.add_result(self)
@@ -106,34 +120,37 @@ class TaskFuture(Future[T]):
 
 
 class FutureSubmission(PendingSubmission):
+    """A submission that has a future for each task."""
+
     __slots__ = ("futures",)
 
-    def __init__(self, session: "Session", template: Template) -> None:
+    def __init__(self, session: SessionOfTasks, template: Template) -> None:
         super().__init__(session, template)
-        self.futures: list[Any] = []  # None in the place of each that has ended
+        self.futures: list[Any] = []  # None takes the place of each that has ended, so that its result can be freed.
 
-    def started(self, first: int, end: int) -> None:
-        for future in self.futures[first:end]:
+    def on_started(self, offset: int, end_offset: int) -> None:
+        for future in self.futures[offset:end_offset]:
             if future:
                 future._state = RUNNING
 
-    def fail(self, first: int, end: int, outcome: Callable[[int], Failed]) -> None:
-        self.ended(first, [outcome(self.first + offset) for offset in range(first, end)], None)
+    def on_failed(self, offset: int, end_offset: int, outcome_for: Callable[[int], Failed]) -> None:
+        self.on_ended(offset, [outcome_for(self.first + each) for each in range(offset, end_offset)], None)
 
-    def ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
-        end = offset + len(outcomes)
-        futures, self.futures[offset:end] = self.futures[offset:end], [None] * len(outcomes)
-        awake = []
-        with _WAKING:
+    def on_ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
+        end_offset = offset + len(outcomes)
+        futures = self.futures[offset:end_offset]
+        self.futures[offset:end_offset] = [None] * len(outcomes)
+        awaited = []
+        with _CONDITION_LOCK:
             for future, outcome, value in zip(futures, outcomes, values or repeat(None), strict=False):
                 future._value = value
-                if future._awake:
-                    awake.append((future, outcome))
+                if future._has_condition:
+                    awaited.append((future, outcome))
                 elif type(outcome) is Failed:
-                    future._set(outcome)
-                else:
+                    future._set_outcome(outcome)
+                else:  # This is `_set_outcome` written out, to spare the commonest case a call.
                     future._result = outcome
                     future._state = FINISHED
-        for future, outcome in awake:
-            if callbacks := future._announce(outcome):
-                self.session.callbacks.append(callbacks)
+        for future, outcome in awaited:
+            if run_callbacks := future._finish_and_notify(outcome):
+                self.session.callbacks.append(run_callbacks)

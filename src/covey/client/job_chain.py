@@ -1,6 +1,11 @@
-"""A run whose root lives in batch jobs, each of which queues the next before it starts work.
+"""Runs a `--batch` run, whose root lives in a chain of batch jobs, each of which queues the next before it starts work.
 
-The folder `batch` has a file for each job, with its id once that is known, and the file `over` when none is to come.
+`covey` commands use `JobChain` to begin, watch and end a chain, and each job runs `main`. They share the run's folder
+`batch`, where a job that an earlier release queued may also write. It holds these files:
+
+- `N` has the id of the Nth job, once that is known, and `N.log` has its output.
+- `over` exists when no job is to come, and has the reason.
+- `barren` has one byte for each of the latest jobs that got nothing done.
 """
 
 import os
@@ -12,126 +17,200 @@ from covey.client.connection import Connection
 from covey.core.root.pilots import POLL, TRIES
 from covey.model.client_messages import Close, Closed
 from covey.model.errors import InputError, RunError
-from covey.model.nodes import ROOT
+from covey.model.journal_records import RunCounts
 from covey.runtime.node_config import check_protocol, remote_command
-from covey.sites import batch_jobs as jobs
-from covey.store.run_directory import PULSE, RunDir
+from covey.sites import batch_jobs
+from covey.store.run_directory import PULSE, ROOT_SILENCE_TIMEOUT, RunDir
+
+_END_FILE = "over"
+_IDLE_JOBS_FILE = "barren"
+_FILE_POLL_SECONDS = 0.2
 
 
 class JobChain:
+    """The chain of batch jobs of one run."""
+
     def __init__(self, run: RunDir) -> None:
-        self._run, self._spec = run, run.setup().batch or ""
-        self._reviewed, self._queued = -POLL, ""  # when, and what the batch system said then
+        self._run = run
+        self._spec = run.setup().batch or ""
+        self._last_review = -POLL
+        self._queued_job = ""  # A description of the job that was found queued at that review.
 
-    def _read(self, name: object) -> str:
-        with suppress(FileNotFoundError), open(self._run / f"batch/{name}") as file:
-            return file.read()
-        return ""
-
-    def _write(self, name: object, text: str) -> None:
-        with open(self._run / f"batch/{name}", "w") as file:
-            file.write(text)
-
-    def _last(self) -> int:
-        return max((int(name) for name in os.listdir(self._run / "batch") if name.isdecimal()), default=0)
-
-    def _job(self, number: int) -> str | None:
-        return self._read(number) or jobs.find(self._spec, jobs.job_name(self._run, f"b{number}"))
-
-    def _submit(self, number: int, after: str | None) -> str:
-        self._write(number, "")
-        words = remote_command("covey.stored:run_chained_job", self._run.path, str(number))
-        name, log = jobs.job_name(self._run, f"b{number}"), self._run / f"batch/{number}.log"
-        self._write(number, job := jobs.submit(self._spec, name, words, log, after=after))
-        return job
-
-    # From outside.
+    # From a `covey` command.
 
     def begin(self) -> str:
+        """Queue the first job of a new or a resumed chain, and return its id."""
         os.makedirs(self._run / "batch", exist_ok=True)
-        self._write("barren", "")
+        self._set_idle_jobs(0)
         with suppress(FileNotFoundError):
-            os.unlink(self._run / "batch/over")
+            os.unlink(self._path(_END_FILE))
         try:
-            return self._submit(self._last() + 1, None)
+            return self._submit(self._last_number() + 1, after=None)
         except (InputError, RunError) as error:
-            self._write("over", str(error))
+            self._write(_END_FILE, str(error))
             raise
 
     def end(self, reason: str, spare_running: bool = False) -> None:
-        """A job that is running ends by itself once its root has."""
-        self._write("over", reason)
-        last = self._last()
-        for number in range(last, max(0, last - (1 if spare_running else 2)), -1):
-            with suppress(RunError):  # One that starts all the same finds the chain over.
-                if job := self._job(number):
-                    jobs.cancel(self._spec, job)
+        """Let no more jobs come, and cancel the last, which is queued, and the one before it, which may be running.
+
+        With `spare_running`, that one is left to end by itself once its root has.
+        """
+        self._write(_END_FILE, reason)
+        last = self._last_number()
+        numbers = [last] if spare_running else [last, last - 1]
+        for number in numbers:
+            with suppress(RunError):  # A job that starts all the same finds the chain over.
+                if number > 0 and (job_id := self._job_id(number)):
+                    batch_jobs.cancel(self._spec, job_id)
 
     def reason(self) -> str:
-        return self._read("over")
+        """Return why no job is to come, or "" if one is or the run has simply finished."""
+        return self._read(_END_FILE)
 
     def review(self) -> bool:
-        """Tell whether the run goes on. A job that has failed before it got as far as covey could not say so."""
-        self._queued = ""
-        if self._run.is_chained and not self._run.live_root()[1] and (id := self._read(number := self._last())):
-            job, self._reviewed = jobs.poll({id: self._spec}).get(id), time.monotonic()
-            if job and job.state == "queued":
-                self._queued = f"batch job {id.partition(' ')[0]}, which is queued{job.detail and f': {job.detail}'}"
-            if job and job.state == "ended" and number == self._last() and self._run.is_chained:
-                detail = jobs.describe(job, self._run / f"batch/{number}.log").detail
-                self._write("over", f"job {id} has ended: {detail}")
+        """Return whether the run goes on. If no root lives, first ask the batch system about the last job."""
+        self._queued_job = ""
+        if self._run.is_chained and not self._has_live_root():
+            self._check_last_job()
         return self._run.is_chained
 
+    def _check_last_job(self) -> None:
+        """End the chain if its last job has ended. One that failed before it got as far as covey could not say so."""
+        number = self._last_number()
+        job_id = self._read(str(number))
+        if not job_id:
+            return
+        status = batch_jobs.poll({job_id: self._spec}).get(job_id)
+        self._last_review = time.monotonic()
+        if status and status.state == "queued":
+            self._queued_job = f"batch job {job_id.partition(' ')[0]}, which is queued"
+            if status.detail:
+                self._queued_job += f": {status.detail}"
+        # While the batch system was asked, the job may have queued another, or ended the chain itself.
+        elif status and status.state == "ended" and number == self._last_number() and self._run.is_chained:
+            detail = batch_jobs.describe(status, self._path(f"{number}.log")).detail
+            self._write(_END_FILE, f"job {job_id} has ended: {detail}")
+
     def awaited(self) -> str:
-        """The job that is to take the run up, while none has it. Few of these calls reach the batch system."""
-        if self._run.live_root()[1]:
-            self._queued = ""
+        """Describe the job that is to take the run up, or return "" if a root lives or no job is to come.
+
+        It may be called often, since few of these calls reach the batch system.
+        """
+        if self._has_live_root():
+            self._queued_job = ""
             return ""
-        goes_on = self.review() if time.monotonic() > self._reviewed + POLL else self._run.is_chained
-        return (self._queued or "its next batch job") if goes_on else ""
+        if time.monotonic() > self._last_review + POLL:
+            self.review()
+        if not self._run.is_chained:
+            return ""
+        return self._queued_job or "its next batch job"
 
     def await_root(self) -> None:
-        """Or the end of the chain."""
-        gap, due = 1.0, time.monotonic() + 1
-        while self._run.is_chained and not self._run.live_root()[1]:
-            time.sleep(0.2)
-            if time.monotonic() > due and self.review():
-                gap = min(2 * gap, POLL)
-                due = time.monotonic() + gap
+        """Wait until a root lives or the chain has ended. The batch system is asked less and less often."""
+        interval = 1.0
+        next_review = time.monotonic() + interval
+        while self._run.is_chained and not self._has_live_root():
+            time.sleep(_FILE_POLL_SECONDS)
+            if time.monotonic() > next_review and self.review():
+                interval = min(2 * interval, POLL)
+                next_review = time.monotonic() + interval
 
     # In a job.
 
     def serve(self, number: int) -> None:
-        run = self._run
-        if len(barren := self._read("barren")) >= TRIES:
-            self._write("over", f"{TRIES} jobs in a row got nothing done; see {run / 'batch'}")
+        """Do the work of the job with this number: queue the next, and run a root until it or the allocation ends."""
+        idle_jobs = self._idle_jobs()
+        if idle_jobs >= TRIES:
+            self._write(_END_FILE, f"{TRIES} jobs in a row got nothing done; see {self._run / 'batch'}")
             return
-        self._write("barren", barren + "x")
+        self._set_idle_jobs(
+            idle_jobs + 1
+        )  # This job may be killed at any time, so it is idle until it proves not to be.
         try:
-            self._submit(number + 1, self._job(number))
+            self._submit(number + 1, after=self._job_id(number))
         except (InputError, RunError) as error:
-            self._write("over", f"the next job could not be queued: {error}")
+            self._write(_END_FILE, f"the next job could not be queued: {error}")
             print(f"covey: {self.reason()}", file=sys.stderr)
-        deadline = time.monotonic() + 7 * PULSE  # by when a root that died on another host counts as dead
-        while run.live_root()[1] and time.monotonic() < deadline:
-            time.sleep(0.2)
-        before, worked = run.tally(run.latest(ROOT)[0]), False
-        with closing(Connection.start(run, "as-is", attached=True)) as connection:
-            connection.send(Close(when_done=True))
-            reply = None
-            while not isinstance(reply, Closed):
-                reply = next(reversed(connection.receive(1)), None)
-                # A task that has only run may have got as far as a checkpoint.
-                tally = None if worked else run.tally(run.latest(ROOT)[0])
-                if tally and (tally.running or (before and tally.waiting < before.waiting)):
-                    worked = True
-                    self._write("barren", "")
-        print(f"covey: {reply.reason or 'the run has ended'}", file=sys.stderr)
-        if not run.has_work():
+        self._await_death_of_last_root()
+        reason = self._run_root()
+        print(f"covey: {reason or 'the run has ended'}", file=sys.stderr)
+        if not self._run.has_work():
             self.end("", spare_running=True)
+
+    def _await_death_of_last_root(self) -> None:
+        """Wait for as long as it takes a root that died on another host to count as dead."""
+        deadline = time.monotonic() + ROOT_SILENCE_TIMEOUT + PULSE
+        while self._has_live_root() and time.monotonic() < deadline:
+            time.sleep(_FILE_POLL_SECONDS)
+
+    def _run_root(self) -> str:
+        """Run a root until it closes, and return the reason. Once it gets something done, no job counts as idle."""
+        counts_before = self._run.latest_counts()
+        is_idle = True
+        with closing(Connection.start(self._run, "as-is", attached=True)) as connection:
+            connection.send(Close(when_done=True))
+            while True:
+                replies = connection.receive(timeout=1)
+                if is_idle and _has_progressed(counts_before, self._run.latest_counts()):
+                    is_idle = False
+                    self._set_idle_jobs(0)
+                if replies and isinstance(replies[-1], Closed):
+                    return replies[-1].reason
+
+    # The folder, and the batch system.
+
+    def _has_live_root(self) -> bool:
+        _, root = self._run.live_root()
+        return root is not None
+
+    def _idle_jobs(self) -> int:
+        """Return how many jobs in a row, up to the latest, have got nothing done."""
+        return len(self._read(_IDLE_JOBS_FILE))
+
+    def _set_idle_jobs(self, count: int) -> None:
+        self._write(_IDLE_JOBS_FILE, "x" * count)
+
+    def _last_number(self) -> int:
+        return max((int(name) for name in os.listdir(self._run / "batch") if name.isdecimal()), default=0)
+
+    def _job_name(self, number: int) -> str:
+        return batch_jobs.job_name(self._run, f"b{number}")
+
+    def _job_id(self, number: int) -> str | None:
+        """Return a job's id. If its submitter died before writing that down, the batch system is asked by name."""
+        return self._read(str(number)) or batch_jobs.find(self._spec, self._job_name(number))
+
+    def _submit(self, number: int, after: str | None) -> str:
+        """Queue the job with this number, to start once the job `after` has ended. Return its id."""
+        self._write(str(number), "")
+        argv = remote_command("covey.stored:run_chained_job", self._run.path, str(number))
+        job_id = batch_jobs.submit(self._spec, self._job_name(number), argv, self._path(f"{number}.log"), after=after)
+        self._write(str(number), job_id)
+        return job_id
+
+    def _path(self, name: str) -> str:
+        return self._run / f"batch/{name}"
+
+    def _read(self, name: str) -> str:
+        """Return a file's text, or "" if there is no such file."""
+        with suppress(FileNotFoundError), open(self._path(name)) as file:
+            return file.read()
+        return ""
+
+    def _write(self, name: str, text: str) -> None:
+        with open(self._path(name), "w") as file:
+            file.write(text)
+
+
+def _has_progressed(before: RunCounts | None, now: RunCounts | None) -> bool:
+    """Return whether a root has got something done. A task that has only run counts: it may write a checkpoint."""
+    if now is None:
+        return False
+    return now.running > 0 or (before is not None and now.waiting < before.waiting)
 
 
 def main() -> None:
+    """Run one job of a chain. Job scripts start this as `covey.stored:run_chained_job`."""
     protocol, path, number = sys.argv[1:]
     check_protocol(protocol)
     run = RunDir(path)

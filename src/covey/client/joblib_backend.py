@@ -1,67 +1,85 @@
-"""A joblib back end, and with it scikit-learn's `n_jobs`."""
+"""A joblib back end, through which scikit-learn's `n_jobs` and `joblib.Parallel` run their calls as tasks."""
 
 import operator
 import sys
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from joblib import ParallelBackendBase
-from joblib._parallel_backends import AutoBatchingMixin
+from joblib._parallel_backends import AutoBatchingMixin  # tests/client/test_private_names.py checks this private name.
 
+from covey.client.concurrency import count_concurrent
 from covey.client.futures import TaskFuture
+from covey.client.session import Session
 from covey.model.id_ranges import merge_spans
+from covey.model.task_spec import Template
 from covey.model.tree_messages import KILL, Mark
 
-if TYPE_CHECKING:
-    from covey.client.executor import OptionsExecutor
+_LARGE_BYTES = 1 << 20
 
-_LARGE = 1 << 20
+
+class _Executor(Protocol):
+    """What the back end needs of an `OptionsExecutor`."""
+
+    def options(self, **options: Any) -> "_Executor": ...
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> TaskFuture[Any]: ...
 
 
 class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """Each of joblib's batches is a task, named after the function that it calls."""
+    """Runs each of joblib's batches as a task, which is named after the function that it calls."""
 
     default_n_jobs = -1
     supports_retrieve_callback = True
 
-    def __init__(self, view: "OptionsExecutor") -> None:
+    def __init__(self, executor: _Executor, session: Session, options: Template) -> None:
+        """`session` and `options` are the executor's."""
         super().__init__()
-        self._view = view
-        self._named: dict[str, OptionsExecutor] = {}
+        self._executor = executor
+        self._session = session
+        self._options = options
+        self._executors_by_name: dict[str, _Executor] = {}
         self._unended: set[Any] = set()
-        self._large: dict[int, tuple[weakref.ref[Any], TaskFuture[Any] | None]] = {}  # by identity
+        # The large arguments that have been seen, by identity. Each that has come twice has a future that gives it.
+        self._large: dict[int, tuple[weakref.ref[Any], TaskFuture[Any] | None]] = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
+        """Return how many batches joblib is to keep in flight. -1 stands for all that fit, and -2 for one less."""
         if n_jobs == 0:
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
         if n_jobs is not None and n_jobs > 0:
             return n_jobs
+        fitting = count_concurrent(self._session, self._options.needs)
         # Told of one job, joblib would make the calls here, without the task's GPUs or node.
-        return max(2, self._view._max_workers + 1 + (n_jobs or -1))
+        return max(2, fitting + 1 + (n_jobs or -1))
 
     def submit(self, func: Any, callback: Callable[..., object]) -> TaskFuture[Any]:
+        """Submit a batch. `func` is joblib's `BatchedCalls`, whose items are a function, its args and its kwargs."""
         func.items = [
             (function, tuple(map(self._shared, args)), {key: self._shared(value) for key, value in kwargs.items()})
             for function, args, kwargs in func.items
         ]
-        name = self._view._options.name or getattr(func.items[0][0], "__name__", "joblib")
-        if name not in self._named:
-            self._named[name] = self._view.options(name=name)
-        future = self._named[name].submit(operator.call, func)
+        first_function, _, _ = func.items[0]
+        name = self._options.name or getattr(first_function, "__name__", "joblib")
+        if name not in self._executors_by_name:
+            self._executors_by_name[name] = self._executor.options(name=name)
+        future = self._executors_by_name[name].submit(operator.call, func)
         self._unended.add(future)
         future.add_done_callback(self._unended.discard)
         future.add_done_callback(callback)
         return future
 
     def _shared(self, value: Any) -> Any:
-        """A large argument that comes again becomes a task's result, so that it is not stored with every call."""
+        """Return an argument, or a future of it if it is large and has come before, so that it is stored only once."""
         key = id(value)
-        if (known := self._large.get(key)) and known[0]() is value:
-            future = known[1] or self._view.options(name="share", ranks=None).submit(operator.getitem, [value], 0)
-            self._large[key] = known[0], future
+        reference, future = self._large.get(key, (None, None))
+        if reference and reference() is value:
+            if future is None:
+                future = self._executor.options(name="share", ranks=None).submit(operator.getitem, [value], 0)
+                self._large[key] = reference, future
             return future
-        if type(value).__weakrefoffset__ and _size(value) > _LARGE:
+        takes_weak_references = type(value).__weakrefoffset__
+        if takes_weak_references and _size(value) > _LARGE_BYTES:
             self._large[key] = weakref.ref(value, lambda _: self._large.pop(key, None)), None
         return value
 
@@ -76,10 +94,10 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if spans := merge_spans((future.id, future.id + 1) for future in list(self._unended) if not future.done()):
-            self._view._submitter.session.send(Mark(spans, KILL))
+            self._session.send(Mark(spans, KILL))
 
 
 def _size(value: Any) -> int:
-    """Of an array, a sparse matrix or a data frame."""
+    """Return about how many bytes an array, a sparse matrix or a data frame has."""
     sizes = getattr(value, "nbytes", 0), getattr(value, "nnz", 0), sys.getsizeof(value)
     return max(size for size in sizes if isinstance(size, int))

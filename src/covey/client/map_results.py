@@ -1,4 +1,4 @@
-"""The results of `map`, in order, with no future for each."""
+"""Yields the results of `map` in order, with no future for each task."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -12,59 +12,86 @@ from covey.model.tree_messages import HALT, WITHDRAW
 
 
 class MapResults:
+    """The outcomes of one call of `map`. A position counts its tasks from 0."""
+
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.size = 0  # tasks submitted
-        self.runs: dict[int, list[Any]] = {}  # outcomes that have come, by the position of their first
-        self.bundles: dict[PendingSubmission, None] = {}  # that have unended tasks
-        self.wanted = True
+        self.size = 0  # The tasks submitted so far.
+        self._arrived: dict[int, list[Any]] = {}  # Lists of consecutive outcomes, by the position of their first.
+        self._unended: dict[PendingSubmission, None] = {}  # The submissions that still have tasks, in order.
+        self._is_wanted = True
 
-    def results(self, deadline: float | None, refill: Callable[[int], object] | None, step: int) -> Iterator[Any]:
-        """`refill` is told how many results have been taken, at least once in every `step` of them."""
-        position, runs, mark = 0, self.runs, WITHDRAW
+    def note_submission(self, submission: PendingSubmission) -> None:
+        self._unended[submission] = None
+
+    def note_end_of(self, submission: PendingSubmission) -> None:
+        del self._unended[submission]
+
+    def add_outcomes(self, position: int, outcomes: list[Any]) -> None:
+        if self._is_wanted:
+            self._arrived[position] = outcomes
+
+    def iterate(self, deadline: float | None, refill: Callable[[int], object] | None, step: int) -> Iterator[Any]:
+        """Yield the results in order, and raise at the first failure. Tasks that are left then are cancelled.
+
+        `refill` is told how many results have been taken, at least once in every `step` of them.
+        """
+        position = 0
+        arrived = self._arrived
+        mark = WITHDRAW  # With HALT, the tasks that are left stay for `covey resume` to run.
         try:
             while position < self.size:
-                left = None if deadline is None else deadline - monotonic()
-                if position not in runs and not self.session.wait(lambda: position in runs, left):  # noqa: B023
-                    raise TimeoutError
-                run = runs.pop(position)
-                if len(run) > step:
-                    run, runs[position + step] = run[:step], run[step:]
-                position += len(run)
-                for outcome in run:
+                if position not in arrived:
+                    self._wait_for(position, deadline)
+                outcomes = arrived.pop(position)
+                if len(outcomes) > step:
+                    arrived[position + step] = outcomes[step:]
+                    outcomes = outcomes[:step]
+                position += len(outcomes)
+                for outcome in outcomes:
                     if type(outcome) is Failed:
-                        mark |= HALT if outcome.error else 0
-                        raise CancelledError if outcome.error is None else outcome.error
+                        if outcome.error is None:
+                            raise CancelledError
+                        mark |= HALT
+                        raise outcome.error
                     yield outcome
                 if refill:
-                    refill(len(run))
+                    refill(len(outcomes))
         except KeyboardInterrupt:
             mark |= HALT
             raise
         finally:
-            self.wanted = False
-            runs.clear()
-            self.session.abandon(list(self.bundles), mark)
+            self._is_wanted = False
+            arrived.clear()
+            self.session.abandon(list(self._unended), mark)
+
+    def _wait_for(self, position: int, deadline: float | None) -> None:
+        timeout = None if deadline is None else deadline - monotonic()
+        if not self.session.wait(lambda: position in self._arrived, timeout):
+            raise TimeoutError
 
 
 class MapSubmission(PendingSubmission):
-    __slots__ = ("_ended", "_position", "stream")
+    """A submission whose tasks are consecutive items of one `map`."""
 
-    def __init__(self, stream: MapResults, template: Template) -> None:
-        super().__init__(stream.session, template)
-        self.stream, self._position, self._ended = stream, stream.size, 0
-        stream.bundles[self] = None
+    __slots__ = ("_ended_count", "_position", "results")
 
-    def ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
-        self._take(offset, len(outcomes), outcomes)
+    def __init__(self, results: MapResults, template: Template) -> None:
+        super().__init__(results.session, template)
+        self.results = results
+        self._position = results.size  # That of its first task.
+        self._ended_count = 0
+        results.note_submission(self)
 
-    def fail(self, first: int, end: int, outcome: Callable[[int], Failed]) -> None:
-        """The stream ends at its first failure, so one stands for them all."""
-        self._take(first, end - first, [outcome(self.first + first)])
+    def on_ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
+        self._pass_on(offset, len(outcomes), outcomes)
 
-    def _take(self, offset: int, count: int, outcomes: list[Any]) -> None:
-        if self.stream.wanted:
-            self.stream.runs[self._position + offset] = outcomes
-        self._ended += count
-        if self._ended == self.count:
-            del self.stream.bundles[self]
+    def on_failed(self, offset: int, end_offset: int, outcome_for: Callable[[int], Failed]) -> None:
+        """Pass on only the first task's failure, since the iteration ends there."""
+        self._pass_on(offset, end_offset - offset, [outcome_for(self.first + offset)])
+
+    def _pass_on(self, offset: int, count: int, outcomes: list[Any]) -> None:
+        self.results.add_outcomes(self._position + offset, outcomes)
+        self._ended_count += count
+        if self._ended_count == self.count:
+            self.results.note_end_of(self)

@@ -1,8 +1,6 @@
-"""From what the root reports of a task to what its future holds, and to what its client shows."""
+"""Turns what the root reports of a task into its outcome, which is its result or else a `Failed`."""
 
 import pickle
-import sys
-from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
@@ -12,20 +10,22 @@ from covey.client.submissions import Failed
 from covey.data.loader import Loader
 from covey.model.errors import TaskFailed
 from covey.model.id_ranges import RangeMap
+from covey.model.journal_records import state_of
 from covey.model.task_spec import Failure
-from covey.model.tree_messages import Printed
+from covey.model.value_refs import result_of
 
-_ORIGINS = 10_000  # that are remembered
+_REMEMBERED_FAILURES = 10_000
 
 
-def load_all(loader: Loader, values: list[bytes]) -> list[Any]:
+def load_outcomes(loader: Loader, values: list[bytes]) -> list[Any]:
+    """Return the outcomes of tasks that have succeeded. One whose result cannot be loaded is a `Failed`."""
     try:
         return list(map(pickle.loads, values))
-    except Exception:  # One is stored elsewhere, is a command's, or is at fault.
-        return [_load(loader, value) for value in values]
+    except Exception:  # One of them is no pickle, or cannot be unpickled.
+        return [_load_outcome(loader, value) for value in values]
 
 
-def _load(loader: Loader, value: bytes) -> Any:
+def _load_outcome(loader: Loader, value: bytes) -> Any:
     try:
         return loader.load(value)
     except Exception as error:
@@ -33,23 +33,32 @@ def _load(loader: Loader, value: bytes) -> Any:
         return Failed(error)
 
 
-def outcome_of(loader: Loader, id: int, failure: Failure) -> Failed:
-    if failure.cause in ("cancelled", "halted"):
+def failed_outcome(loader: Loader, id: int, failure: Failure) -> Failed:
+    """Return the outcome of a task that has failed or was cancelled, with the exception that its future is to raise."""
+    if state_of(failure) == "cancelled":
         return Failed(None)
     stderr = failure.stderr.decode(errors="replace")
     if failure.exception is None:
         message = f"task {id} failed ({failure.cause}): {failure.detail}\n{stderr}".rstrip()
         return Failed(TaskFailed(message, failure.cause, id, failure.returncode, stderr))
     try:
-        return Failed(_without_carets(loader.load(failure.exception)))
+        return Failed(_without_columns(loader.load(failure.exception)))
     except Exception as problem:
         error = pickle.UnpicklingError(f"task {id} raised {failure.detail}, which cannot be unpickled: {problem!r}")
         error.add_note(stderr)
         return Failed(error)
 
 
-def _without_carets(error: BaseException) -> BaseException:
-    """A traceback that has travelled has lost its columns, and Python would underline the wrong ones."""
+def journalled_outcome(loader: Loader, id: int) -> Any:
+    """Return the outcome of a task that has ended, read from the journals."""
+    ended = loader.archive(id).history.ended.at(id)
+    if ended and ended.failure:
+        return failed_outcome(loader, id, ended.failure)
+    return _load_outcome(loader, result_of(id))
+
+
+def _without_columns(error: BaseException) -> BaseException:
+    """Drop the columns from an error's traceback. They are wrong once it has travelled, and Python underlines them."""
     from traceback import walk_tb
 
     rebuilt = None
@@ -59,47 +68,30 @@ def _without_carets(error: BaseException) -> BaseException:
 
 
 class RootCauses:
-    """With what each failure began, so that the end of a pipeline can tell."""
+    """Remembers with which task each failure began, so that the error at the end of a pipeline can say so."""
 
     def __init__(self) -> None:
-        self._known: RangeMap[tuple[int, Failure]] = RangeMap()
+        self._known: RangeMap[tuple[int, Failure]] = RangeMap()  # For failed tasks, the task where it began, and how.
         self._count = 0
 
     def explain(self, first: int, end: int, failure: Failure) -> Failure:
-        origin = self._known.at(failure.blamed_task)
-        if (count := self._count + 1) > _ORIGINS:
-            self._known, count = RangeMap(), 1
-        self._count = count
-        if origin or failure.cause not in ("dependency", "cancelled", "halted"):
-            self._known.assign(first, end, origin or (first, replace(failure, exception=None)))
-        if not origin:
+        """Note the failure of these tasks. Return it, with its root cause added if it follows from a known one."""
+        root_cause = self._known.at(failure.blamed_task)
+        if not root_cause:
+            if failure.cause not in ("dependency", "cancelled", "halted"):
+                self._remember(first, end, (first, replace(failure, exception=None)))
             return failure
-        id, root = origin
-        began = "" if id == failure.blamed_task else f", because task {id} failed"
-        return replace(failure, detail=f"{failure.detail}{began} ({root.cause}): {root.detail}", stderr=root.stderr)
+        self._remember(first, end, root_cause)
+        root_id, root_failure = root_cause
+        detail = failure.detail
+        if root_id != failure.blamed_task:
+            detail += f", because task {root_id} failed"
+        detail += f" ({root_failure.cause}): {root_failure.detail}"
+        return replace(failure, detail=detail, stderr=root_failure.stderr)
 
-
-class OutputPrinter:
-    """Shows what functions print, a line at a time, so that the lines of different tasks do not mix."""
-
-    def __init__(self) -> None:
-        self.unfinished: dict[tuple[int, int], bytes] = {}  # by task and stream
-
-    def show(self, printed: Printed) -> None:
-        key = printed.id, printed.stream
-        data = self.unfinished.pop(key, b"") + printed.data
-        cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1 or (len(data) if len(data) > 1 << 16 else 0)
-        if cut < len(data):
-            self.unfinished[key] = data[cut:]
-        _write(printed.stream, data[:cut])
-
-    def finish(self, first: int, end: int) -> None:
-        for key in [key for key in self.unfinished if first <= key[0] < end]:
-            _write(key[1], self.unfinished.pop(key))
-
-
-def _write(number: int, data: bytes) -> None:
-    stream = sys.stdout if number == 1 else sys.stderr
-    with suppress(OSError, ValueError, AttributeError):  # Closed or missing. The journal has it.
-        stream.write(data.decode(errors="replace"))
-        stream.flush()
+    def _remember(self, first: int, end: int, root_cause: tuple[int, Failure]) -> None:
+        if self._count >= _REMEMBERED_FAILURES:
+            self._known = RangeMap()
+            self._count = 0
+        self._count += 1
+        self._known.assign(first, end, root_cause)

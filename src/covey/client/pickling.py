@@ -1,4 +1,4 @@
-"""Functions and their arguments as bytes. What cannot be pickled becomes a task that fails with the reason."""
+"""Pickles functions and their arguments. What cannot be pickled becomes a task that fails with the reason."""
 
 import io
 import marshal
@@ -7,22 +7,27 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
-from functools import _lru_cache_wrapper, cache, lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import cloudpickle
 
 from covey.client.futures import TaskFuture
-from covey.executors import task_context as calls
+from covey.client.python_internals import LruCacheWrapper
+from covey.data.cloudpickle_internals import global_names, is_importable
+from covey.executors.task_context import call_afresh, main_globals, reraise, take_input
 
 ATOMS = frozenset({int, float, str, bytes, bool, complex, type(None)})
-_STABLE: tuple[Any, ...] = (types.ModuleType, types.FunctionType, type, *ATOMS)
-_COMPARED_BYTES = 1 << 20
+"""The types that the standard pickler can take, and that can hold neither a future nor anything that changes."""
+
+_UNCHANGING: tuple[Any, ...] = (types.ModuleType, types.FunctionType, type, *ATOMS)
+_PROTOCOL = 5
+_COMPARED_BYTES = 1 << 20  # The objects that a function with a larger pickle uses are not checked for changes.
 _ABSENT = object()
 
 
-class Call:
-    """Unpickles as the result of a call."""
+class DeferredCall:
+    """An object that unpickles as the result of a call, which is thus made in the worker."""
 
     def __init__(self, function: Callable[..., Any], *args: object) -> None:
         self._reduced = function, args
@@ -31,142 +36,160 @@ class Call:
         return self._reduced
 
 
-@cache
-def _make_portable(name: str) -> None:
-    """Send by value what is in a module that was loaded from a path, since no worker could import it by name."""
-    module, top = sys.modules.get(name), str(name).partition(".")[0]
-    if top != "__main__" and (file := getattr(module, "__file__", None)):
-        spec = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
-        if spec is None or (top == name and spec.has_location and spec.origin != file):
-            cloudpickle.register_pickle_by_value(module)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, run: str | None) -> None:
-        """Futures of this run may be among what is pickled."""
-        self._file = io.BytesIO()
-        super().__init__(self._file, 5)
-        self.globals_ref[id(vars(sys.modules["__main__"]))] = Call(calls.main_globals)
-        self._run = run
-        self.futures: list[TaskFuture[Any]] = []
-        self.by_value: list[types.FunctionType] = []
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is TaskFuture and self._run:
-            if value._bundle.session.run.path != self._run:
-                raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
-            self.futures.append(value)
-            return calls.take_input, (len(self.futures) - 1,)
-        if type(value) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, types.FunctionType | type | _lru_cache_wrapper):
-            _make_portable(value.__module__)
-        if type(value) is _lru_cache_wrapper and not cloudpickle.cloudpickle._lookup_module_and_qualname(value):
-            return operator.call, (Call(lru_cache, *value.cache_parameters().values()), value.__wrapped__)
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and type(value) is types.FunctionType:
-            self.by_value.append(value)
-        return reduced
-
-    def dumps(self, value: object) -> bytes:
-        self.dump(value)
-        return self._file.getvalue()
-
-
-def _failing(error: Exception, what: str) -> bytes:
-    error.add_note(f"This happened while {what} being pickled.")
-    try:
-        data = pickle.dumps(Call(calls.reraise, error), 5)
-        pickle.loads(pickle.dumps(error, 5))
-    except Exception:
-        data = pickle.dumps(Call(calls.reraise, pickle.PicklingError(f"{what} not picklable: {error!r}")), 5)
-    return data
-
-
-def pickle_call(args: tuple[Any, ...], kwargs: dict[str, Any], run: str) -> tuple[bytes, list[TaskFuture[Any]]]:
-    """The arguments, and the futures that were among them."""
-    pickler = _Pickler(run)
-    try:
-        return pickler.dumps([args, kwargs] if kwargs else args), pickler.futures
-    except Exception as error:
-        return _failing(error, "the task's arguments were"), []
-
-
-def pickle_initializer(initializer: Callable[..., object], args: tuple[Any, ...]) -> bytes:
-    return pickle_value((initializer, args))
-
-
 def pickle_value(value: object) -> bytes:
+    """Pickle a value that holds no futures, with the functions and classes in it that workers cannot import."""
     return _Pickler(None).dumps(value)
 
 
-def _is_plain(function: object) -> bool:
-    """Whether it is code alone, with no object of its own that a call could change."""
-    if isinstance(function, types.BuiltinFunctionType):
-        return isinstance(function.__self__, types.ModuleType)
-    return isinstance(function, types.FunctionType | type | _lru_cache_wrapper)
+def pickle_call(args: tuple[Any, ...], kwargs: dict[str, Any], run_path: str) -> tuple[bytes, list[TaskFuture[Any]]]:
+    """Return the pickle of a call's arguments, and the futures of this run that were among them."""
+    pickler = _Pickler(run_path)
+    try:
+        return pickler.dumps([args, kwargs] if kwargs else args), pickler.futures
+    except Exception as error:
+        return _pickle_that_raises(error, "the task's arguments were"), []
 
 
-def _isolated(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A worker unpickles a callable once. What a partial, a method or an object holds must be new for each task."""
-    if _is_plain(function):
-        return function
-    held = function if type(function) is partial else partial(operator.call, function)
-    inner, args, kwargs = held.func, held.args, held.keywords
-    if not _is_plain(inner):
-        inner, args = operator.call, (inner, *args)
-    if ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
-        return function
-    return partial(calls.call_afresh, inner, _Pickler(None).dumps((args, kwargs)))
-
-
-class Pickled:
-    """A callable's pickle, and whether pickling it again would give another.
+class PickledFunction:
+    """A callable's pickle, and the means to tell whether pickling it again would give another.
 
     A function that workers cannot import travels with the globals and closure that it uses. A name that is bound
     anew is always noticed. A change inside an object is noticed if these objects are small enough to compare.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+        self._function = function  # While it is kept alive, no other object can have its identity.
         self.name = str(getattr(function, "__qualname__", None) or type(function).__qualname__)
+        self.is_reusable = False  # Whether `is_current` can tell. If not, it must be pickled for every task.
         pickler = _Pickler(None)
         try:
             self.code = pickler.dumps(_isolated(function))
         except Exception as error:
-            self.code, self.is_reusable = _failing(error, "the task's function was"), False
-            return
-        self.is_reusable = _is_plain(function)
-        self._globals = [
-            (each.__globals__, name, each.__globals__.get(name, _ABSENT))
-            for each in pickler.by_value
-            for name in _names(each.__code__)
-        ]
-        self._cells = [(cell, _content(cell)) for each in pickler.by_value for cell in each.__closure__ or ()]
-        used = [value for *_, value in (*self._globals, *self._cells)]
-        for each in pickler.by_value:
-            used += [*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values(), *filter(None, [vars(each)])]
-        self._objects = [value for value in used if value is not _ABSENT and not isinstance(value, _STABLE)]
-        self._state = self._look() if self._objects and len(self.code) <= _COMPARED_BYTES else None
+            self.code = _pickle_that_raises(error, "the task's function was")
+        else:
+            self.is_reusable = _is_code_alone(function)
+            self._remember_state(pickler.functions_by_value)
 
-    def _look(self) -> object:
+    def _remember_state(self, functions: list[types.FunctionType]) -> None:
+        """Note what these functions take along: their globals, closures, defaults and attributes."""
+        self._globals: list[tuple[dict[str, Any], str, object]] = []
+        self._cells: list[tuple[types.CellType, object]] = []
+        used: list[object] = []
+        for function in functions:
+            namespace = function.__globals__
+            self._globals += [
+                (namespace, name, namespace.get(name, _ABSENT)) for name in global_names(function.__code__)
+            ]
+            self._cells += [(cell, _content(cell)) for cell in function.__closure__ or ()]
+            used += function.__defaults__ or ()
+            used += (function.__kwdefaults__ or {}).values()
+            if attributes := vars(function):
+                used.append(attributes)
+        used += [value for _, _, value in self._globals]
+        used += [value for _, value in self._cells]
+        self._mutable = [value for value in used if value is not _ABSENT and not isinstance(value, _UNCHANGING)]
+        self._snapshot = self._take_snapshot() if self._mutable and len(self.code) <= _COMPARED_BYTES else None
+
+    def _take_snapshot(self) -> object:
         try:
-            return pickle.dumps(self._objects, 5)
-        except Exception:  # Only cloudpickle can, so there is no cheaper test than pickling it all again.
-            return object()
+            return pickle.dumps(self._mutable, _PROTOCOL)
+        except Exception:  # Only cloudpickle can, so there is no cheaper test than pickling the function again.
+            return object()  # This equals no other snapshot.
 
     def is_current(self) -> bool:
+        """Return whether nothing that the pickle holds is seen to have changed."""
         for namespace, name, value in self._globals:
             if namespace.get(name, _ABSENT) is not value:
                 return False
         for cell, value in self._cells:
             if _content(cell) is not value:
                 return False
-        return self._state is None or self._state == self._look()
+        return self._snapshot is None or self._snapshot == self._take_snapshot()
 
 
-def _names(code: types.CodeType) -> set[str]:
-    return set(cloudpickle.cloudpickle._extract_code_globals(code))
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value, and notes the futures in it and the functions that it takes by value."""
+
+    def __init__(self, run_path: str | None) -> None:
+        """With a `run_path`, futures of that run may be among what is pickled."""
+        self._file = io.BytesIO()
+        super().__init__(self._file, _PROTOCOL)
+        # The functions of `__main__` get their globals from the worker, which adds what its initializer has set.
+        self.globals_ref[id(vars(sys.modules["__main__"]))] = DeferredCall(main_globals)
+        self._run_path = run_path
+        self.futures: list[TaskFuture[Any]] = []
+        self.functions_by_value: list[types.FunctionType] = []
+
+    def dumps(self, value: object) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is TaskFuture and self._run_path:
+            if value._submission.session.run.path != self._run_path:
+                raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
+            self.futures.append(value)
+            return take_input, (len(self.futures) - 1,)
+        if type(value) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, types.FunctionType | type | LruCacheWrapper):
+            _send_by_value_if_unimportable(value.__module__)
+        if type(value) is LruCacheWrapper and not is_importable(value):  # The worker decorates the function anew.
+            decorator = DeferredCall(lru_cache, *value.cache_parameters().values())
+            return operator.call, (decorator, value.__wrapped__)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and type(value) is types.FunctionType:
+            self.functions_by_value.append(value)
+        return reduced
+
+
+@cache
+def _send_by_value_if_unimportable(module_name: str) -> None:
+    """Have cloudpickle copy what is in a module that was loaded from a path, since no worker could import it."""
+    module = sys.modules.get(module_name)
+    package = str(module_name).partition(".")[0]
+    file = getattr(module, "__file__", None)
+    if package == "__main__" or not file:
+        return
+    specs = (finder.find_spec(package, None) for finder in sys.meta_path)
+    spec = next(filter(None, specs), None)
+    finds_another_file = spec and package == module_name and spec.has_location and spec.origin != file
+    if spec is None or finds_another_file:
+        cloudpickle.register_pickle_by_value(module)
+
+
+def _pickle_that_raises(error: Exception, what: str) -> bytes:
+    """Return a pickle whose loading raises this error, or a description of it if it would not survive the journey."""
+    error.add_note(f"This happened while {what} being pickled.")
+    try:
+        pickle.loads(pickle.dumps(error, _PROTOCOL))
+    except Exception:
+        error = pickle.PicklingError(f"{what} not picklable: {error!r}")
+    return pickle.dumps(DeferredCall(reraise, error), _PROTOCOL)
+
+
+def _is_code_alone(function: object) -> bool:
+    """Return whether a callable has no object of its own that a call could change."""
+    if isinstance(function, types.BuiltinFunctionType):
+        return isinstance(function.__self__, types.ModuleType)
+    return isinstance(function, types.FunctionType | type | LruCacheWrapper)
+
+
+def _isolated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a callable that does the same, and whose calls cannot affect each other.
+
+    A worker unpickles a callable once, but what a partial, a method or an object holds must be new for each task.
+    """
+    if _is_code_alone(function):
+        return function
+    as_partial = function if type(function) is partial else partial(operator.call, function)
+    inner, args, kwargs = as_partial.func, as_partial.args, as_partial.keywords
+    if not _is_code_alone(inner):
+        args = (inner, *args)
+        inner = operator.call
+    if ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
+        return function
+    return partial(call_afresh, inner, pickle_value((args, kwargs)))
 
 
 def _content(cell: types.CellType) -> object:

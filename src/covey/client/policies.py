@@ -1,10 +1,10 @@
-"""The policies that a user asks for, checked and pickled before anything starts."""
+"""Checks and pickles the routing and order policies that a user asks for, before anything starts."""
 
 import os
 import pickle
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,63 +18,80 @@ from covey.policies.names import BUILT_IN, Kind, is_default, resolve
 from covey.store.run_directory import RunConfig, RunDir
 from covey.system.processes import PYTHON
 
-LEVELS = 4
+_MOST_LEVELS = 4
 
 
 def resolve_levels(kind: Kind, given: object) -> list[Any]:
-    """One policy, or one for each level from the root down. None at all stands for the default."""
-    levels = list(given) if isinstance(given, list | tuple) else [given]
-    if len(levels) > LEVELS:
-        raise InputError(f"{kind}: a tree has at most {LEVELS} levels, and got {len(levels)} policies")
+    """Return the policies for what a user gave: one for the whole tree, or one for each level from the root down.
+
+    The list is empty if all of them are the default.
+    """
+    levels = _as_levels(given)
+    if len(levels) > _MOST_LEVELS:
+        raise InputError(f"{kind}: a tree has at most {_MOST_LEVELS} levels, and got {len(levels)} policies")
     with _importing_from_here():
         policies = [resolve(kind, each) for each in levels]
     return [] if all(map(is_default, policies)) else policies
 
 
 def find_history(orders: list[Any]) -> str:
-    """The directory of the earlier run that these orders learn from, if any."""
+    """Return the directory of the earlier run that these orders learn from, or "" if there is none."""
     if named := next((order.history for order in orders if order.history), None):
         try:
             return RunDir.find(named).path
         except InputError as error:
             raise InputError(f"order: history: {error}") from None
     if any(isinstance(order, Learned) for order in orders):
-        try:
+        with suppress(InputError):  # This may be the first run.
             return RunDir.find(None).path
-        except InputError:  # This is the first run.
-            pass
     return ""
 
 
-def with_policies(setup: RunConfig, routing: object, order: object) -> RunConfig:
-    return replace(setup, routing=_choose("routing", routing), order=_choose("order", order))
+def with_policies(config: RunConfig, routing: object, order: object) -> RunConfig:
+    """Return a run's configuration with the policies that a user gave, by name, class or instance."""
+    return replace(config, routing=_spec_of("routing", routing), order=_spec_of("order", order))
 
 
-def _choose(kind: Kind, given: object) -> PolicySpec | None:
+def _spec_of(kind: Kind, given: object) -> PolicySpec | None:
+    """Return policies as the run stores them, or None for the default."""
     if given is None or isinstance(given, PolicySpec):
         return given
-    if not (policies := resolve_levels(kind, given)):
+    policies = resolve_levels(kind, given)
+    if not policies:
         return None
     with _importing_from_here():
         try:
-            pickle.loads(code := pickle_value(policies))
+            code = pickle_value(policies)
+            pickle.loads(code)
         except Exception as error:
             raise InputError(f"{kind}: a policy is sent to other processes, and cannot be pickled: {error}") from error
         path = tuple(os.fsencode(os.path.abspath(entry)) for entry in sys.path)
-    levels = given if isinstance(given, list | tuple) else [given]
-    names = [each if isinstance(each, str) else getattr(each, "__name__", type(each).__name__) for each in levels]
-    choice = PolicySpec(" / ".join(names), code)
-    if not all(isinstance(each, str) and each in BUILT_IN[kind] for each in levels):
-        choice = replace(choice, path=path, python=PYTHON)
+    levels = _as_levels(given)
+    spec = PolicySpec(" / ".join(map(_name_of, levels)), code)
+    if not all(isinstance(level, str) and level in BUILT_IN[kind] for level in levels):
+        spec = replace(spec, path=path, python=PYTHON)  # The user's own code needs its modules, and this Python.
     if kind == "order":
-        return replace(choice, history=os.fsencode(find_history(policies)))
-    return replace(choice, pulls=pulls(policies))
+        return replace(spec, history=os.fsencode(find_history(policies)))
+    return replace(spec, pulls=pulls(policies))
+
+
+def _as_levels(given: object) -> list[object]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _name_of(policy: object) -> str:
+    if isinstance(policy, str):
+        return policy
+    return getattr(policy, "__name__", type(policy).__name__)
 
 
 @contextmanager
 def _importing_from_here() -> Iterator[None]:
-    sys.path.append(here := os.getcwd())
+    """Put the working directory at the end of the module path for a while, so that `module:name` may lie there."""
+    here = os.getcwd()
+    sys.path.append(here)
     try:
         yield
     finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]
+        # What was imported may have changed the path, and the directory may have been on it before.
+        del sys.path[max(position for position, entry in enumerate(sys.path) if entry == here)]

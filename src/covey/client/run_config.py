@@ -1,4 +1,4 @@
-"""What a user asks of a run, checked before anything starts."""
+"""Checks what a user asks of a run, from Python or the command line, before anything starts."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,6 +9,8 @@ from covey.model.pilots import PilotTemplate
 from covey.model.units import parse_count
 from covey.sites.pilot_spec import Pilot, check, local_nodes, offer_of, parse_pilot, read_spec
 from covey.store.run_directory import RunConfig
+
+_GREATEST_DEPTH = 3
 
 
 def make_setup(
@@ -22,46 +24,65 @@ def make_setup(
     routing: object = None,
     order: object = None,
 ) -> RunConfig:
+    """Return the configuration of a new run. Raise InputError if a value is bad, or if some cannot go together."""
     given = [pilots] if isinstance(pilots, Pilot | str) else pilots
-    specs = tuple(map(_checked, given))
-    max_workers, depth = _count("max_workers", max_workers, 1, limits.CORES), _count("depth", depth, 0, 3)
+    specs = tuple(map(_checked_spec, given))
+    max_workers = _optional_count("max_workers", max_workers, 1, limits.CORES)
+    depth = _optional_count("depth", depth, 0, _GREATEST_DEPTH)
     try:
         totals = dict(parse_resources(total_resources or {}))
     except InputError as error:
         raise InputError(f"total_resources: {error}") from None
-    if depth == 0 and (nodes := len(local_nodes(max_workers, specs))) > 1:
-        raise InputError(f"depth 0 is one launcher alone, and this run has {nodes} nodes; leave the depth out")
-    if depth == 0 and any(map(offer_of, specs)):
-        raise InputError("depth 0 is one launcher alone, and this run has pilots; leave the depth out")
+    if depth == 0:
+        _require_one_node(max_workers, specs)
     if batch is not None:
-        if read_spec(batch).kind in ("local", "ssh") or "job" in read_spec(batch).options:
-            raise InputError("--batch needs a pilot that a batch system queues, such as slurm:nodes=4,walltime=1h")
+        _require_queued(batch)
         if max_workers or specs or standing:
             raise InputError("--batch runs on its own allocations, until its tasks are done; leave -j and --pilot out")
-        batch = _checked(batch)
-    setup = RunConfig(
+        batch = _checked_spec(batch)
+    config = RunConfig(
         max_workers=max_workers, pilots=specs, depth=depth, total_resources=totals, standing=standing, batch=batch
     )
     if routing is None and order is None:
-        return setup
+        return config
     from covey.client.policies import with_policies
 
-    return with_policies(setup, routing, order)
-
-
-def _checked(pilot: Pilot | str) -> str:
-    check(spec := str(parse_pilot(str(pilot))))
-    return spec
+    return with_policies(config, routing, order)
 
 
 def read_offer(pilot: Pilot | str) -> PilotTemplate:
-    """For a live run. A `local` pilot starts at once and stays, as it would have with the run."""
-    spec = read_spec(text := _checked(pilot))
+    """Return the template of a pilot that is added to a live run."""
+    text = _checked_spec(pilot)
+    if template := offer_of(text):
+        return template
+    # It is a `local` pilot. With min=1, it starts at once and stays, as it would have if the run had begun with it.
+    spec = read_spec(text)
     cores, gpus, memory = map(spec.options.get, ("cores", "gpus", "memory"))
-    return offer_of(text) or PilotTemplate(text, spec.site, spec.options.get("nodes", 1), cores, gpus, memory, min=1)
+    return PilotTemplate(text, spec.site, spec.options.get("nodes", 1), cores, gpus, memory, min=1)
 
 
-def _count(name: str, value: object, least: int, most: int) -> int | None:
+def _checked_spec(pilot: Pilot | str) -> str:
+    """Return a pilot's spec in its normal spelling."""
+    spec = str(parse_pilot(str(pilot)))
+    check(spec)
+    return spec
+
+
+def _require_one_node(max_workers: int | None, specs: tuple[str, ...]) -> None:
+    nodes = len(local_nodes(max_workers, specs))
+    if nodes > 1:
+        raise InputError(f"depth 0 is one launcher alone, and this run has {nodes} nodes; leave the depth out")
+    if any(map(offer_of, specs)):
+        raise InputError("depth 0 is one launcher alone, and this run has pilots; leave the depth out")
+
+
+def _require_queued(batch: str) -> None:
+    spec = read_spec(batch)
+    if spec.kind in ("local", "ssh") or "job" in spec.options:
+        raise InputError("--batch needs a pilot that a batch system queues, such as slurm:nodes=4,walltime=1h")
+
+
+def _optional_count(name: str, value: object, least: int, most: int) -> int | None:
     try:
         return None if value is None else parse_count(value, least, most)
     except InputError as error:

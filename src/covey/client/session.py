@@ -1,24 +1,27 @@
 """A client's conversation with the root: an outbox that any thread fills, and a thread that reads the replies.
 
-- One submission is unanswered at a time. What is submitted meanwhile piles up, and leaves with the answer. So a task
-  alone leaves at once, and a flood leaves in large blocks.
+- One Submit request is unanswered at a time. What is submitted meanwhile piles up in the outbox, and leaves with the
+  answer. So a task alone leaves at once, and a flood leaves in large blocks.
 - The root gives the ids. Until then a task is known by its number among the session's own.
-- Only the reader ends futures. Their callbacks run on it too, after the replies that have come.
+- Only the reader thread ends futures. Their callbacks run on it too, after the replies that have come.
 """
 
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from time import monotonic
 from typing import Any
 
 from covey.client.connection import Connection
 from covey.client.futures import FutureSubmission, TaskFuture
-from covey.client.outcomes import OutputPrinter, RootCauses, load_all, outcome_of
+from covey.client.outcomes import RootCauses, failed_outcome, journalled_outcome, load_outcomes
+from covey.client.output_printer import OutputPrinter
+from covey.client.python_internals import is_held_by_this_thread
 from covey.client.submissions import Failed, PendingSubmission
 from covey.data.loader import Loader
-from covey.model import client_messages as r
+from covey.model import client_messages as messages
 from covey.model import limits
 from covey.model.errors import InputError, RunError
 from covey.model.id_ranges import RangeMap, merge_spans
@@ -27,311 +30,381 @@ from covey.model.tree_messages import WITHDRAW, Mark, Printed
 from covey.model.value_refs import result_of
 
 TASK_BYTES = 48
-"""What a task weighs in the backlog besides its arguments."""
+"""What a task counts for in the backlog, besides its arguments."""
 
-_PILE_BYTES = 1 << 20  # leave without waiting for the answer
+_FLUSH_BYTES = 1 << 20  # This much in the outbox, or read and not acknowledged, is sent without waiting for an answer.
+_BEYOND_ALL_IDS = 1 << 63
+
+_Part = tuple[int, int, PendingSubmission]
+"""The first id and the end of some tasks, and the submission that they belong to."""
 
 
 class Session:
+    """One client's tasks and requests in one run.
+
+    `lock` guards the outbox and the backlog. A session that is the run's `owner` ends the run when it ends.
+    """
+
     def __init__(self, connection: Connection, owner: bool, on_end: Callable[[], object]) -> None:
+        """Start the reader thread, which calls `on_end` last of all."""
         self.run = connection.run
-        self.lock = threading.RLock()
-        self.callbacks: deque[Callable[[], None]] = deque()
+        self.owner = owner
         self.loader = Loader(self.run)
-        self._connection, self.owner, self._on_end = connection, owner, on_end
+        self.lock = threading.RLock()
+        self.callbacks: deque[Callable[[], None]] = deque()  # For the reader thread to run.
+        self._connection = connection
+        self._on_end = on_end
         self._pid = os.getpid()
         self._changed = threading.Condition(self.lock)
 
-        self.open: PendingSubmission | None = None  # the last in the outbox, if tasks may join it
-        self._bundles: list[PendingSubmission] = []
-        self._piled = self._backlog = 0
-        self._submitted = 0  # without the last bundle in the outbox
-        self._unanswered: deque[list[PendingSubmission]] = deque()
-        self._seen = self._seen_bytes = 0
+        # On their way to the root.
+        self.growing: PendingSubmission | None = None  # The last submission in the outbox, if tasks may join it.
+        self._outbox: list[PendingSubmission] = []
+        self._outbox_bytes = 0
+        self._unanswered: deque[list[PendingSubmission]] = deque()  # One list for each Submit request.
+        self._sealed_tasks = 0  # All that have been submitted, less those of an unsealed last submission.
+        self._backlog_bytes = 0  # What the sealed tasks that have not ended count for.
 
-        self._live: RangeMap[PendingSubmission] = RangeMap()
-        self._watched: dict[int, FutureSubmission] = {}
-        self._answers: dict[int, r.Answer | r.Refused] = {}
-        self._serials = 0
-        self._abandoned: deque[tuple[list[PendingSubmission], int]] = deque()
-        self._refusal: Callable[[], Exception] | None = None  # why nothing more can be submitted
-        self._closing = self._close_sent = self._ended = False
+        # At the root.
+        self._unended: RangeMap[PendingSubmission] = RangeMap()
+        self._watched: dict[int, FutureSubmission] = {}  # By id. These tasks may be anyone's.
+        self._abandoned: deque[tuple[list[PendingSubmission], int]] = deque()  # Each with the mark that is to be sent.
+        self._last_serial = 0
+        self._answers: dict[int, messages.Answer | messages.Refused] = {}  # By serial.
+        # The root pauses the run while a client has much to read, so it is told what has been.
+        self._unacknowledged_replies = 0
+        self._unacknowledged_bytes = 0
 
-        self._echo, self._origins = OutputPrinter(), RootCauses()
+        self._refusal: Callable[[], Exception] | None = None  # Makes the error that says why no task is taken.
+        self._is_closing = False
+        self._has_sent_close = False
+        self._has_ended = False
+
+        self._printer = OutputPrinter()
+        self._root_causes = RootCauses()
         self._reader = threading.Thread(target=self._read, name="covey", daemon=True)
         self._reader.start()
 
     # Submitting. The caller holds the lock.
 
     def admit(self) -> None:
-        """Raise if the session takes no more tasks, and wait while it has too many."""
-        if self._backlog > limits.BACKLOG_BYTES and not self.is_reader:
-            self.wait(lambda: self._backlog <= limits.BACKLOG_BYTES)
+        """Wait while the session has too many tasks, and raise if it takes no more."""
+        if self._backlog_bytes > limits.BACKLOG_BYTES and not self.on_reader_thread:
+            self.wait(lambda: self._backlog_bytes <= limits.BACKLOG_BYTES)
         if self._refusal:
             raise self._refusal()
 
-    def add(self, bundle: PendingSubmission) -> None:
+    def add(self, submission: PendingSubmission) -> None:
+        """Put a submission in the outbox. The caller then gives it tasks, and calls `note_growth`."""
         self._seal()
-        bundle.number = self._submitted + 1
-        self._bundles.append(bundle)
-        self.open = None if bundle.inputs or bundle.index else bundle
+        submission.number = self._sealed_tasks + 1
+        self._outbox.append(submission)
+        if not submission.inputs and not submission.index:
+            self.growing = submission
 
-    def grown(self, size: int) -> None:
-        """The last bundle has gained tasks of this weight."""
-        self._piled += size
-        if not self._unanswered or self._piled > _PILE_BYTES:
+    def note_growth(self, size: int) -> None:
+        """Note that the last submission has gained tasks of so many bytes, and send the outbox if it is time."""
+        self._outbox_bytes += size
+        if not self._unanswered or self._outbox_bytes > _FLUSH_BYTES:
             self._flush()
 
-    def reference(self, future: TaskFuture[Any]) -> int:
-        """What to call a task of this run in a submission."""
-        bundle = future._bundle
-        return future.id if bundle.first or bundle.session is not self else -(bundle.number + future._offset)
+    def reference_to(self, future: TaskFuture[Any]) -> int:
+        """Return what a submission calls a task of this run: its id, or its negated number if it has no id yet."""
+        submission = future._submission
+        if submission.first or submission.session is not self:
+            return future.id
+        return -(submission.number + future._offset)
 
     def _seal(self) -> None:
-        if self._bundles and (bundle := self._bundles[-1]).number > self._submitted:
-            if bundle.args:
-                bundle.count = len(bundle.args)
-                bundle.weight = TASK_BYTES + sum(map(len, bundle.args)) // bundle.count
-            self._submitted += bundle.count
-            self._backlog += bundle.weight * bundle.count
-        self.open = None
+        """Let no more tasks join the last submission, and count those that it has."""
+        self.growing = None
+        if not self._outbox:
+            return
+        submission = self._outbox[-1]
+        if submission.number <= self._sealed_tasks:  # It has been sealed already.
+            return
+        if submission.args:
+            submission.count = len(submission.args)
+            submission.weight = TASK_BYTES + sum(map(len, submission.args)) // submission.count
+        self._sealed_tasks += submission.count
+        self._backlog_bytes += submission.weight * submission.count
 
-    def _flush(self, *more: r.Request) -> None:
-        """Seen goes after the submission, which may depend on results that it did not have."""
+    def _flush(self, *more: messages.Request) -> None:
+        """Send the outbox, then the acknowledgement of replies, then these requests.
+
+        The acknowledgement lets the root forget results, so it must follow the tasks that may depend on them.
+        """
         try:
-            requests: list[r.Request] = []
-            if self._bundles:
-                self._seal()
-                bundles, self._bundles, self._piled = self._bundles, [], 0
-                self._unanswered.append(bundles)
-                tasks = [Submission(g.template, g.count, g.args or None, g.index, g.after, g.inputs) for g in bundles]
-                requests.append(r.Submit(tasks))
-                for bundle in bundles:
-                    bundle.args, bundle.inputs = [], ()
-            if self._seen:
-                requests.append(r.Seen(self._seen))
-                self._seen = self._seen_bytes = 0
+            requests: list[messages.Request] = []
+            if self._outbox:
+                requests.append(self._take_outbox())
+            if self._unacknowledged_replies:
+                requests.append(messages.Seen(self._unacknowledged_replies))
+                self._unacknowledged_replies = self._unacknowledged_bytes = 0
             self._connection.send(*requests, *more)
         except BaseException:  # Interrupted halfway, the two ends would never agree again.
             self._connection.hang_up()
             raise
 
+    def _take_outbox(self) -> messages.Submit:
+        self._seal()
+        outbox, self._outbox = self._outbox, []
+        self._outbox_bytes = 0
+        self._unanswered.append(outbox)
+        tasks = []
+        for each in outbox:
+            tasks.append(Submission(each.template, each.count, each.args or None, each.index, each.after, each.inputs))
+            each.args = []
+            each.inputs = ()
+        return messages.Submit(tasks)
+
     # Asking.
 
     @property
-    def is_reader(self) -> bool:
+    def on_reader_thread(self) -> bool:
+        """Whether the caller is the reader thread, as a future's callback is."""
         return threading.get_ident() == self._reader.ident
 
-    def send(self, request: r.Request) -> None:
+    def send(self, request: messages.Request) -> None:
+        """Send a request, after all that has been submitted. It is dropped if the session has ended."""
         with self.lock:
-            if not self._ended:
+            if not self._has_ended:
                 self._flush(request)
 
     def wait(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Wait until replies have made the condition true, or the session has ended."""
-        if self.is_reader:
-            deadline = None if timeout is None else monotonic() + timeout
-            while not (condition() or self._ended) and (deadline is None or monotonic() < deadline):
-                self._take_replies(None if deadline is None else deadline - monotonic())
+        """Wait until replies have made the condition true, or the session has ended. Return whether it is true."""
+        if self.on_reader_thread:
+            self._read_until(condition, timeout)
         else:
             with self.lock:
-                self._changed.wait_for(lambda: condition() or self._ended, timeout)
+                self._changed.wait_for(lambda: condition() or self._has_ended, timeout)
         return bool(condition())
 
-    def ask(self, question: Callable[[int], r.Request]) -> r.Answer:
+    def ask(self, question: Callable[[int], messages.Request]) -> messages.Answer:
+        """Send the request that `question` makes of a new serial, and return the root's answer to it."""
         with self.lock:
-            self._serials += 1
-            serial = self._serials
+            self._last_serial += 1
+            serial = self._last_serial
         self.send(question(serial))
         if not self.wait(lambda: serial in self._answers):
             raise RunError(f"the run in {self.run.path} has ended")
-        if isinstance(answer := self._answers.pop(serial), r.Refused):
+        answer = self._answers.pop(serial)
+        if isinstance(answer, messages.Refused):
             raise InputError(answer.reason)
         return answer
 
+    def synchronise(self) -> None:
+        """Wait until the root has started, and has handled all that was sent."""
+        self.ask(lambda serial: messages.Wait(serial, []))
+
     def watch(self, id: int) -> TaskFuture[Any]:
-        """A future of any task of the run."""
+        """Return a future of any task of the run."""
         with self.lock:
-            if bundle := self._watched.get(id):
-                return bundle.futures[0]  # type: ignore[no-any-return]
-            bundle = self._watched[id] = FutureSubmission(self, Template())
-            bundle.first, bundle.count = id, 1
-            bundle.futures.append(future := TaskFuture[Any](bundle, 0))
+            if submission := self._watched.get(id):
+                future: TaskFuture[Any] = submission.futures[0]
+                return future
+            submission = self._watched[id] = FutureSubmission(self, Template())
+            submission.first = id
+            submission.count = 1
+            future = TaskFuture(submission, 0)
+            submission.futures.append(future)
         try:
-            ended = self.ask(lambda serial: r.Watch(serial, id)).ended
+            answer = self.ask(lambda serial: messages.Watch(serial, id))
         except BaseException:
             self._watched.pop(id, None)
             raise
-        if ended and self._watched.pop(id, None) is bundle:
-            record = self.loader.archive(id).history.ended.at(id)
-            if record and record.failure:
-                bundle.ended(0, [outcome_of(self.loader, id, record.failure)], None)
-            else:
-                bundle.ended(0, load_all(self.loader, [result_of(id)]), [result_of(id)])
+        # The root will say no more of a task that had ended before, so its outcome must be read from the journals.
+        if answer.ended and self._watched.pop(id, None) is submission:
+            outcome = journalled_outcome(self.loader, id)
+            submission.on_ended(0, [outcome], None if type(outcome) is Failed else [result_of(id)])
         return future
 
-    # Ending. The first two are also called by the garbage collector, in the middle of anything.
+    # Ending. The garbage collector may call the first two, in the middle of anything.
 
-    def abandon(self, bundles: list[PendingSubmission], mark: int) -> None:
-        """Cancel those of their tasks that have not started."""
-        if bundles:
-            self._abandoned.append((bundles, mark))
-        self._tidy_if_safe()
+    def abandon(self, submissions: list[PendingSubmission], mark: int) -> None:
+        """Cancel those of their tasks that have not started, with this kind of `Mark`."""
+        if submissions:
+            self._abandoned.append((submissions, mark))
+        self._send_due_if_safe()
 
     def close(self) -> None:
         """Take no more tasks, and end once those that there are have ended."""
         self._refusal = self._refusal or (lambda: RuntimeError("cannot schedule new futures after shutdown"))
-        self._closing = True
-        self._tidy_if_safe()
+        self._is_closing = True
+        self._send_due_if_safe()
 
     def cancel_waiting(self) -> None:
-        self.wait(lambda: not self._unanswered and not self._bundles)
+        """Cancel all of the session's tasks that have not started."""
+        self.wait(lambda: not self._unanswered and not self._outbox)
         with self.lock:
-            spans = merge_spans((first, end) for first, end, _ in self._live)
+            spans = merge_spans((first, end) for first, end, _ in self._unended)
             self.send(Mark(spans, WITHDRAW))
 
     def stop(self) -> None:
-        """End at once, and with it the run if this session owns it."""
+        """End at once, and end the run too if this session owns it."""
         if os.getpid() == self._pid:
             self._connection.hang_up()
 
     def disown(self) -> None:
-        """In a forked child, where the line to the root is still the parent's."""
-        self.lock, self._ended, self._backlog = threading.RLock(), True, 0
+        """Make the session useless in a forked child, where the connection to the root is still the parent's."""
+        self.lock = threading.RLock()  # A thread that does not exist here may have held the old one.
         self._changed = threading.Condition(self.lock)
+        self._has_ended = True
+        self._backlog_bytes = 0
         self._refusal = lambda: RunError("a forked process cannot use its parent's Ensemble; call covey.connect(dir)")
 
     def join(self) -> None:
-        if os.getpid() == self._pid and not self.is_reader:
-            # Not Thread.join, which takes the thread for dead once it has been interrupted.
+        """Wait until the session has ended."""
+        if os.getpid() == self._pid and not self.on_reader_thread:
+            # Thread.join alone would not do: once it has been interrupted, it takes the thread for dead.
             self.wait(lambda: False)
             self._reader.join()
 
-    def _tidy_if_safe(self) -> None:
-        """A thread that holds the lock is about to cause a reply or is handling one, and the reader tidies then."""
-        if os.getpid() == self._pid and not self.lock._is_owned():  # type: ignore[attr-defined]
-            with self.lock:
-                self._tidy()
+    def _send_due_if_safe(self) -> None:
+        """Call `_send_due`, unless this thread is in the middle of changing the session.
 
-    def _tidy(self) -> None:
-        if self._ended:
+        In that case it is about to cause a reply or is handling one, and the reader thread makes the call afterwards.
+        """
+        if os.getpid() == self._pid and not is_held_by_this_thread(self.lock):
+            with self.lock:
+                self._send_due()
+
+    def _send_due(self) -> None:
+        """Send what had to wait for the root's answers: the outbox, cancellations, and the request to close."""
+        if self._has_ended:
             return
-        if (self._bundles and not self._unanswered) or self._seen_bytes > _PILE_BYTES:
+        if (self._outbox and not self._unanswered) or self._unacknowledged_bytes > _FLUSH_BYTES:
             self._flush()
         while self._abandoned and not self._unanswered:
-            bundles, mark = self._abandoned.popleft()
-            self._flush(Mark(merge_spans(bundle.span for bundle in bundles), mark))
-        if self._closing and not self._close_sent and not self._unanswered:
+            submissions, mark = self._abandoned.popleft()
+            self._flush(Mark(merge_spans(submission.span for submission in submissions), mark))
+        if self._is_closing and not self._has_sent_close and not self._unanswered:
             if self.owner:
-                self._close_sent = True
-                self._flush(r.Close(when_done=True))
-            elif not self._live:
-                self._close_sent = True
+                self._has_sent_close = True
+                self._flush(messages.Close(when_done=True))
+            elif not self._unended:
+                self._has_sent_close = True
                 self._connection.hang_up()
 
-    # The reader.
+    # The reader thread.
 
     def _read(self) -> None:
         try:
-            while not self._ended:
+            while not self._has_ended:
                 self._take_replies(None)
                 while self.callbacks:
                     self.callbacks.popleft()()
         except BaseException as error:
-            self._on_closed(r.Closed(f"its client failed: {error!r}"))
+            self._on_closed(messages.Closed(f"its client failed: {error!r}"))
             raise
         finally:
             self._connection.close()
             self._on_end()
 
+    def _read_until(self, condition: Callable[[], object], timeout: float | None) -> None:
+        """Go on taking replies on behalf of a callback that waits, since no other thread would."""
+        deadline = None if timeout is None else monotonic() + timeout
+        while not condition() and not self._has_ended:
+            seconds_left = None if deadline is None else deadline - monotonic()
+            if seconds_left is not None and seconds_left <= 0:
+                return
+            self._take_replies(seconds_left)
+
     def _take_replies(self, timeout: float | None) -> None:
         for reply in self._connection.receive(timeout):
-            if type(reply) is r.Results:
-                values = reply.values or [result_of(id) for id in range(reply.first, reply.end)]
-                self._deliver(reply.first, load_all(self.loader, values), values)
-                self._note_seen(reply)
-            elif type(reply) is r.Accepted:
+            if type(reply) is messages.Results:
+                self._on_results(reply)
+                self._note_read(reply)
+            elif type(reply) is messages.Accepted:
                 self._on_accepted(reply.first)
-            elif type(reply) is r.Running:
+            elif type(reply) is messages.Running:
                 self._on_running(reply.first, reply.end)
-            elif type(reply) is r.Failures:
+            elif type(reply) is messages.Failures:
                 self._on_failures(reply)
             elif type(reply) is Printed:
-                self._echo.show(reply)
-                self._note_seen(reply)
-            elif type(reply) is r.Notice:
-                self._echo.show(Printed(0, 2, f"covey: {reply.text}\n".encode()))
-            elif type(reply) is r.Closed:
+                self._printer.show(reply)
+                self._note_read(reply)
+            elif type(reply) is messages.Notice:
+                self._printer.show_notice(reply.text)
+            elif type(reply) is messages.Closed:
                 self._on_closed(reply)
-            elif isinstance(reply, r.Answer | r.Refused):
+            elif isinstance(reply, messages.Answer | messages.Refused):
                 self._answers[reply.serial] = reply
         with self.lock:
-            self._tidy()
+            self._send_due()
             self._changed.notify_all()
 
-    def _note_seen(self, reply: r.Results | Printed) -> None:
+    def _note_read(self, reply: messages.Results | Printed) -> None:
         with self.lock:
-            self._seen += 1
-            self._seen_bytes += r.weight(reply)
+            self._unacknowledged_replies += 1
+            self._unacknowledged_bytes += messages.weight(reply)
 
     def _on_accepted(self, first: int) -> None:
+        """Give ids to the tasks of the oldest unanswered request, and send those that have piled up since."""
         with self.lock:
-            for bundle in self._unanswered.popleft():
-                bundle.first = first
-                first += bundle.count
-                self._live.put(bundle.first, first, bundle)
-            if self._bundles and not self._unanswered:
+            for submission in self._unanswered.popleft():
+                submission.first = first
+                first += submission.count
+                self._unended.put(submission.first, first, submission)
+            if self._outbox and not self._unanswered:
                 self._flush()
 
     def _on_running(self, first: int, end: int) -> None:
-        for low, high, bundle in self._live.get(first, end):
-            bundle.started(low - bundle.first, high - bundle.first)
+        for low, high, submission in self._unended.get(first, end):
+            submission.on_started(low - submission.first, high - submission.first)
         for id in self._watched_among(first, end):
-            self._watched[id].started(0, 1)
+            self._watched[id].on_started(0, 1)
 
-    def _on_failures(self, reply: r.Failures) -> None:
-        if self._echo.unfinished:
-            self._echo.finish(reply.first, reply.end)
-        with self.lock:
-            spans = self._take(reply.first, reply.end)
-        spans += [(id, id + 1, self._watched.pop(id)) for id in self._watched_among(reply.first, reply.end)]
-        failure = self._origins.explain(reply.first, reply.end, reply.failure)
-        for first, end, bundle in spans:
-            bundle.fail(first - bundle.first, end - bundle.first, lambda id: outcome_of(self.loader, id, failure))
-
-    def _deliver(self, first: int, outcomes: list[Any], values: list[bytes]) -> None:
-        end = first + len(outcomes)
-        if self._echo.unfinished:
-            self._echo.finish(first, end)
-        with self.lock:
-            spans = self._take(first, end)
-        if self._watched:
-            spans += [(id, id + 1, self._watched.pop(id)) for id in self._watched_among(first, end)]
-        for low, high, bundle in spans:
+    def _on_results(self, reply: messages.Results) -> None:
+        first = reply.first
+        values = reply.values or [result_of(id) for id in range(first, reply.end)]
+        outcomes = load_outcomes(self.loader, values)
+        for low, high, submission in self._take_ended(first, first + len(outcomes)):
             part = slice(low - first, high - first)
-            bundle.ended(low - bundle.first, outcomes[part], values[part])
+            submission.on_ended(low - submission.first, outcomes[part], values[part])
 
-    def _take(self, first: int, end: int) -> list[tuple[int, int, PendingSubmission]]:
-        spans = self._live.take(first, end)
-        for low, high, bundle in spans:
-            self._backlog -= bundle.weight * (high - low)
-        return spans
+    def _on_failures(self, reply: messages.Failures) -> None:
+        parts = self._take_ended(reply.first, reply.end)
+        failure = self._root_causes.explain(reply.first, reply.end, reply.failure)
+        _fail(parts, lambda id: failed_outcome(self.loader, id, failure))
+
+    def _take_ended(self, first: int, end: int) -> list[_Part]:
+        """Forget these tasks, which have ended, and return the submissions that wait for them."""
+        if self._printer.unfinished_lines:
+            self._printer.finish(first, end)
+        with self.lock:
+            parts = self._unended.take(first, end)
+            for low, high, submission in parts:
+                self._backlog_bytes -= submission.weight * (high - low)
+        if self._watched:
+            parts += [(id, id + 1, self._watched.pop(id)) for id in self._watched_among(first, end)]
+        return parts
 
     def _watched_among(self, first: int, end: int) -> list[int]:
-        ids = range(first, end) if end - first < len(self._watched) else list(self._watched)
-        return [id for id in ids if first <= id < end and id in self._watched]
+        # Either the span or the watched tasks may be many, so this goes through the fewer.
+        candidates = range(first, end) if end - first < len(self._watched) else list(self._watched)
+        return [id for id in candidates if first <= id < end and id in self._watched]
 
-    def _on_closed(self, reply: r.Closed) -> None:
-        message = f"the run in {self.run.path} has ended" + (f": {reply.reason}" if reply.reason else "")
+    def _on_closed(self, reply: messages.Closed) -> None:
+        """Fail every task that has not ended, wherever it has got to, and end the session."""
+        message = f"the run in {self.run.path} has ended"
+        if reply.reason:
+            message += f": {reply.reason}"
         with self.lock:
             self._refusal = self._refusal or (lambda: RunError(message))
             self._seal()
-            parts = [(g, low - g.first, high - g.first) for low, high, g in self._live.take(0, 1 << 63)]
-            whole = [*self._watched.values(), *self._bundles, *(g for bundles in self._unanswered for g in bundles)]
-            self._watched, self._bundles = {}, []
+            parts = self._unended.take(0, _BEYOND_ALL_IDS)
+            for submission in chain(self._watched.values(), self._outbox, *self._unanswered):
+                parts.append((*submission.span, submission))
+            self._watched = {}
+            self._outbox = []
             self._unanswered.clear()
-        for bundle, first, end in parts + [(bundle, 0, bundle.count) for bundle in whole]:
-            bundle.fail(first, end, lambda _: Failed(RunError(message)))
+        _fail(parts, lambda _: Failed(RunError(message)))
         with self.lock:
-            self._ended = True
+            self._has_ended = True
             self._changed.notify_all()
+
+
+def _fail(parts: list[_Part], outcome_for: Callable[[int], Failed]) -> None:
+    for first, end, submission in parts:
+        submission.on_failed(first - submission.first, end - submission.first, outcome_for)

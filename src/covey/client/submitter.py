@@ -1,14 +1,17 @@
-"""Turns calls and commands into tasks, as seen from where the program stands."""
+"""Turns a program's calls and commands into tasks, and puts them in its session's outbox.
+
+`base_template`, `work_for`, `pack_call` and `submit` run once for every task, so they are kept short.
+"""
 
 import os
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from covey.client.environment import EnvironmentTracker, code_edition, nesting_level, search_path, take_context
+from covey.client.environment import EnvironmentTracker, code_version, nesting_level, search_path, take_context
 from covey.client.futures import FutureSubmission, TaskFuture
 from covey.client.map_results import MapResults, MapSubmission
-from covey.client.pickling import ATOMS, Pickled, pickle_call
+from covey.client.pickling import ATOMS, PickledFunction, pickle_call
 from covey.client.session import TASK_BYTES, Session
 from covey.client.submissions import PendingSubmission
 from covey.data.value_files import ValueWriter
@@ -21,120 +24,145 @@ from covey.model.task_spec import Function, Template
 from covey.model.tree_messages import LEND, Mark
 
 Futures = Sequence[TaskFuture[Any]]
-_FUNCTIONS = 256  # whose pickles are kept
+
+_REMEMBERED_FUNCTIONS = 256
 
 
 class Submitter:
+    """Submits to one session. An Ensemble and all the executors that its `options` makes share one."""
+
     def __init__(self, session: Session, initializer: bytes | None) -> None:
         self.session = session
         self._values = ValueWriter(session.run, ROOT)
-        self._initializer = initializer and self._values.shrink(initializer)
-        self._functions: dict[int, tuple[Pickled, Function]] = {}
-        self._last: Function | None = None
-        self._nested = os.environ.get("COVEY_DIR") == session.run.path
-        self._surroundings: EnvironmentTracker | None = None
-        self._lender = 0
+        self._initializer = self._values.shrink(initializer) if initializer else None
+        self._functions: dict[int, tuple[PickledFunction, Function]] = {}  # By the callable's identity.
+        self._last_work: Function | None = None
+        self._environment: EnvironmentTracker | None = None
+        self._is_nested = os.environ.get("COVEY_DIR") == session.run.path  # This process runs tasks of the same run.
+        self._parent_task = 0  # The last of those tasks that has submitted any.
 
-    def base(self) -> Template:
-        """What every task that is submitted now starts from. The same object for as long as that is the same."""
-        if self._nested:
-            self._lend()
-        if self._surroundings is None:
-            with self.session.lock:
-                edition = None if self.session.owner else code_edition()  # An owner's workers are all new.
-                context = take_context(search_path(), self._initializer, edition)
-                self.session.send(DefineContext(context))
-                base = Template(context=context.key, collect=True, level=nesting_level() if self._nested else 0)
-                self._surroundings = EnvironmentTracker(base, context.path)
-        return self._surroundings.refresh()
+    def base_template(self) -> Template:
+        """Return what every task submitted now starts from. It is the same object for as long as nothing changes."""
+        if self._is_nested:
+            self._note_parent_task()
+        if self._environment is None:
+            self._environment = self._define_context()
+        return self._environment.refresh()
 
-    def _lend(self) -> None:
-        """A task that submits tasks is going to wait for them, so they may use its cores."""
+    def _define_context(self) -> EnvironmentTracker:
+        """Tell the root this program's directory, environment and module path."""
+        with self.session.lock:
+            version = None if self.session.owner else code_version()  # An owner's workers are all new.
+            context = take_context(search_path(), self._initializer, version)
+            self.session.send(DefineContext(context))
+            level = nesting_level() if self._is_nested else 0
+            return EnvironmentTracker(Template(context=context.key, collect=True, level=level), context.path)
+
+    def _note_parent_task(self) -> None:
+        """Release the cores of the task that is submitting, since it is going to wait for what it submits."""
         task = current()
         id = task.id if task else int(os.environ.get("COVEY_TASK_ID", 0))
-        if id and id != self._lender:
-            self._lender = id
-            self.session.send(Mark([(id, id + 1)], LEND))
-            if task:  # In its own context, they share its warm workers.
-                own = template_of(task)
-                base = Template(context=own.context, collect=True, level=own.level + 1, env=own.env, cwd=own.cwd)
-                self._surroundings = EnvironmentTracker(base, ())
+        if not id or id == self._parent_task:
+            return
+        self._parent_task = id
+        self.session.send(Mark([(id, id + 1)], LEND))
+        if task:  # In the parent's own context, its tasks share its warm workers.
+            parent = template_of(task)
+            base = Template(
+                context=parent.context, collect=True, level=parent.level + 1, env=parent.env, cwd=parent.cwd
+            )
+            self._environment = EnvironmentTracker(base, ())
 
-    def work(self, function: Callable[..., Any]) -> Function:
-        """The same object for as long as the function is the same, so that its tasks form one block."""
-        known = self._functions.get(id(function))
-        if known and known[0].is_current():
-            return known[1]
+    def work_for(self, function: Callable[..., Any]) -> Function:
+        """Return a callable as work. It is the same object while the callable is unchanged, so tasks form one block."""
+        if known := self._functions.get(id(function)):
+            pickled, work = known
+            if pickled.is_current():
+                return work
         if isinstance(function, str | list):
             raise TypeError(f"expected a function, got {function!r}; run a program with command()")
-        assert self._surroundings
-        pickled = Pickled(function)
-        path = tuple(entry for entry in search_path() if entry not in self._surroundings.path)
-        work = Function(self._values.shrink(pickled.code), pickled.name, path)
-        work = self._last = self._last if self._last and work == self._last else work
-        if len(self._functions) >= _FUNCTIONS:
+        assert self._environment
+        pickled = PickledFunction(function)
+        added_path = tuple(entry for entry in search_path() if entry not in self._environment.path)
+        work = Function(self._values.shrink(pickled.code), pickled.name, added_path)
+        if self._last_work and work == self._last_work:  # A lambda in a loop is a new object with the same pickle.
+            work = self._last_work
+        self._last_work = work
+        if len(self._functions) >= _REMEMBERED_FUNCTIONS:
             self._functions.clear()
         if pickled.is_reusable:
             self._functions[id(function)] = pickled, work
         return work
 
-    def pack(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Futures]:
+    def pack_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Futures]:
+        """Return a call's arguments as a value, and the futures that were among them."""
         inputs: Futures = ()
         if ATOMS.issuperset(map(type, args)) and (not kwargs or ATOMS.issuperset(map(type, kwargs.values()))):
             data = pickle.dumps([args, kwargs] if kwargs else args, 5)
         else:
             data, inputs = pickle_call(args, kwargs, self.session.run.path)
-        return data if len(data) <= limits.INLINE_BYTES else self._values.store(data), inputs
+        if len(data) > limits.INLINE_BYTES:
+            data = self._values.store(data)
+        return data, inputs
 
-    def submit(self, template: Template, data: bytes, inputs: Futures, after: Futures) -> TaskFuture[Any]:
-        """Tasks with the very same template have the same `after` too."""
+    def submit(self, template: Template, argument: bytes, inputs: Futures, after: Futures) -> TaskFuture[Any]:
+        """Submit one task, which takes the results of `inputs` and also waits for `after`.
+
+        Tasks with the very same template object must have the same `after`, since they may join one submission.
+        """
         session = self.session
         with session.lock:
             session.admit()
-            bundle = session.open
-            if inputs or type(bundle) is not FutureSubmission or bundle.template is not template:
-                bundle = FutureSubmission(session, template)
-                self._begin(bundle, inputs, after)
-            future: TaskFuture[Any] = TaskFuture(bundle, len(bundle.args))
-            bundle.futures.append(future)
-            bundle.args.append(data)
-            session.grown(TASK_BYTES + len(data))
+            submission = session.growing
+            if inputs or type(submission) is not FutureSubmission or submission.template is not template:
+                submission = FutureSubmission(session, template)
+                self._begin(submission, inputs, after)
+            future: TaskFuture[Any] = TaskFuture(submission, len(submission.args))
+            submission.futures.append(future)
+            submission.args.append(argument)
+            session.note_growth(TASK_BYTES + len(argument))
         return future
 
-    def extend(
-        self, stream: MapResults, template: Template, args: list[bytes], inputs: Futures, after: Futures
+    def extend_map(
+        self, results: MapResults, template: Template, args: list[bytes], inputs: Futures, after: Futures
     ) -> None:
+        """Submit the next tasks of a map, one for each of `args`."""
         session = self.session
         with session.lock:
             session.admit()
-            bundle = session.open
-            if inputs or type(bundle) is not MapSubmission or bundle.stream is not stream:
-                bundle = MapSubmission(stream, template)
-                self._begin(bundle, inputs, after)
-            bundle.args += args
-            stream.size += len(args)
-            session.grown(TASK_BYTES * len(args) + sum(map(len, args)))
+            submission = session.growing
+            if inputs or type(submission) is not MapSubmission or submission.results is not results:
+                submission = MapSubmission(results, template)
+                self._begin(submission, inputs, after)
+            submission.args += args
+            results.size += len(args)
+            session.note_growth(TASK_BYTES * len(args) + sum(map(len, args)))
 
-    def extend_by_range(self, stream: MapResults, template: Template, indices: range, after: Futures) -> None:
-        """As one block, which costs the same whatever its length."""
+    def extend_map_by_range(self, results: MapResults, template: Template, indices: range, after: Futures) -> None:
+        """Submit the next tasks of a map over a range, as one block that costs the same whatever its length."""
         with self.session.lock:
             self.session.admit()
-            bundle = MapSubmission(stream, template)
-            bundle.index, bundle.count = (indices.start, indices.step), len(indices)
-            self._begin(bundle, (), after)
-            stream.size += len(indices)
-            self.session.grown(TASK_BYTES)
+            submission = MapSubmission(results, template)
+            submission.index = indices.start, indices.step
+            submission.count = len(indices)
+            self._begin(submission, (), after)
+            results.size += len(indices)
+            self.session.note_growth(TASK_BYTES)
 
-    def _begin(self, bundle: PendingSubmission, inputs: Futures, after: Futures) -> None:
-        name = self.session.reference
-        if inputs:
-            bundle.inputs = tuple([(name(f), f._value if f._exception is None else None) for f in inputs])
-        if after:
-            ids = [name(future) for future in after]
-            spans = merge_spans((id, id + 1) for id in ids if id > 0)
-            own = merge_spans((-id, 1 - id) for id in ids if id < 0)
-            bundle.after = (
-                *((first, end - first) for first, end in spans),
-                *((-first, end - first) for first, end in own),
+    def _begin(self, submission: PendingSubmission, inputs: Futures, after: Futures) -> None:
+        """Give a new submission its dependencies, and put it in the outbox."""
+        reference_to = self.session.reference_to
+        if inputs:  # A result that is here already goes along, which spares the root looking for it.
+            submission.inputs = tuple(
+                [(reference_to(future), future._value if future._exception is None else None) for future in inputs]
             )
-        self.session.add(bundle)
+        if after:
+            submission.after = _as_runs([reference_to(future) for future in after])
+        self.session.add(submission)
+
+
+def _as_runs(references: list[int]) -> tuple[tuple[int, int], ...]:
+    """Return the first and the count of each run of consecutive ids, and likewise of negated numbers."""
+    ids = merge_spans((id, id + 1) for id in references if id > 0)
+    numbers = merge_spans((-negated, -negated + 1) for negated in references if negated < 0)
+    return (*((first, end - first) for first, end in ids), *((-first, end - first) for first, end in numbers))

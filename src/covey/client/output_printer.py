@@ -1,0 +1,44 @@
+"""Shows what functions print on their client's own stdout and stderr."""
+
+import sys
+from contextlib import suppress
+
+from covey.model.tree_messages import Printed
+
+_STDOUT, _STDERR = 1, 2
+_LONGEST_LINE = 1 << 16  # More than this is shown without waiting for the line's end.
+
+
+class OutputPrinter:
+    """Prints tasks' output a line at a time, so that the lines of different tasks do not mix."""
+
+    def __init__(self) -> None:
+        self.unfinished_lines: dict[tuple[int, int], bytes] = {}  # By task and stream.
+
+    def show(self, printed: Printed) -> None:
+        """Print the lines that this output completes, and keep the rest."""
+        key = printed.id, printed.stream
+        data = self.unfinished_lines.pop(key, b"") + printed.data
+        whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if not whole and len(data) > _LONGEST_LINE:
+            whole = len(data)
+        if whole < len(data):
+            self.unfinished_lines[key] = data[whole:]
+        _write(printed.stream, data[:whole])
+
+    def show_notice(self, text: str) -> None:
+        """Print a line from covey itself."""
+        _write(_STDERR, f"covey: {text}\n".encode())
+
+    def finish(self, first: int, end: int) -> None:
+        """Print what is left of the output of these tasks, which have ended."""
+        for id, stream in list(self.unfinished_lines):
+            if first <= id < end:
+                _write(stream, self.unfinished_lines.pop((id, stream)))
+
+
+def _write(stream: int, data: bytes) -> None:
+    file = sys.stdout if stream == _STDOUT else sys.stderr
+    with suppress(OSError, ValueError, AttributeError):  # It may be closed or missing. The journal has the output.
+        file.write(data.decode(errors="replace"))
+        file.flush()
