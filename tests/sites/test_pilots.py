@@ -11,6 +11,7 @@ from covey import Pilot
 from covey.model.client_messages import PROTOCOL
 from covey.model.errors import InputError
 from covey.runtime.node_config import remote_command
+from covey.sites.local import plan_launchers
 from covey.sites.pilot_spec import offer_of, read_spec
 
 SITES = """\
@@ -139,3 +140,9 @@ def test_a_bad_site_is_refused_with_its_line(old, new, message):
     Path("covey.toml").write_text(SITES.replace(old, new))
     with pytest.raises(InputError, match=re.escape(message)):
         Pilot("gpu")
+
+
+def test_the_runs_own_launcher_comes_before_the_nodes_of_local_pilots():
+    plans = plan_launchers(3, ["slurm", "local:nodes=2,cores=5,gpus=1,memory=1G,site=a"])
+    sizes = [(plan.name, plan.hardware.capacity.cores, plan.hardware.capacity.site) for plan in plans]
+    assert sizes == [("n1", 3, "local"), ("n2", 5, "a"), ("n3", 5, "a")]

@@ -8,8 +8,8 @@ from covey.model.errors import InputError
 from covey.model.pilots import Options, PilotTemplate
 from covey.sites.batch_support.discovery import all_kinds, built_in_kinds, built_in_systems, system_of
 from covey.sites.spec_parsing.keys import (
+    NODE_SIZE_KEYS,
     SITE_KEYS,
-    SIZE_KEYS,
     Keys,
     check_common_keys,
     in_order,
@@ -153,7 +153,7 @@ def local_nodes(max_workers: int | None, pilots: Sequence[str]) -> list[dict[str
         requests.append({})
     for kind, options in map(read_spec, pilots):
         if kind == LOCAL:
-            requests += [in_order(SIZE_KEYS, options)] * options.get("nodes", 1)
+            requests += [in_order(NODE_SIZE_KEYS, options)] * options.get("nodes", 1)
     return requests
 
 
