@@ -46,8 +46,6 @@ LIMITS = {
 """The manual says that these have no effect. A task with the options that are given must succeed all the same."""
 
 FAULTS = {
-    ("volunteer", "executor", "function"): "`executor` is silently ignored: the function runs as a process",
-    ("volunteer", "stall_spares_a_task_that_shows_progress", "function"): "fault C: `progress()` is never sampled",
     ("ssh", "inputs"): "the file is not sent to the host, and the task is not refused",
     ("ssh", "outputs"): "the file stays on the host, and a command counts as a success all the same",
 }

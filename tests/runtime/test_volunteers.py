@@ -15,8 +15,8 @@ from support import covey as cli
 
 import covey
 from covey.core.events import BatchProgressed
-from covey.model.journal_records import CommandValue
-from covey.runtime.volunteers import protocol as letters
+from covey.model.value_refs import CommandValue
+from covey.runtime.volunteers import protocol
 from covey.runtime.volunteers.tickets import Ticket
 from covey.store.run_directory import VERSIONS, RunDir
 from covey.system.network import curve_socket
@@ -168,7 +168,7 @@ def test_a_revoked_ticket_turns_its_machines_away_and_their_work_goes_elsewhere(
     assert future.result() != worker
 
 
-def test_a_refusal_that_comes_before_the_first_letter_ends_the_join(lab):
+def test_a_refusal_that_comes_before_the_first_message_ends_the_join(lab):
     cli("ticket", "--dir", "run", "--revoke", "lab")
     # A refused socket loses its queue, except when the refusal overtakes `connect` itself. So the wait has an end.
     source = """
@@ -198,8 +198,8 @@ def test_a_refusal_that_comes_as_it_hangs_up_does_not_keep_it_from_joining_again
         from covey.sites.local import find_hardware
         from covey.system import network
         context, secret = zmq.Context(), os.urandom(32)
-        guard, gate = network.open_guard(context), network.curve_socket(context, zmq.ROUTER, secret)
-        ticket = Ticket(network.bind(gate, public=False), network.public_key(secret), os.urandom(32))
+        guard, listener = network.open_guard(context), network.curve_socket(context, zmq.ROUTER, secret)
+        ticket = Ticket(network.bind(listener, public=False), network.public_key(secret), os.urandom(32))
         volunteer = Volunteer(ticket, find_hardware(Host(""), 0, "volunteer"), os.getcwd(), 60, print)
         volunteer._join(ticket.addresses)
         guard.poll()
@@ -267,7 +267,7 @@ class Mock:
     def __init__(self, context):
         ticket = Ticket.parse(lines("lab")[0])
         self.socket = curve_socket(context, zmq.DEALER, ticket.secret)
-        self.socket.curve_server, self.socket.curve_serverkey, self.socket.linger = False, ticket.gate, 0
+        self.socket.curve_server, self.socket.curve_serverkey, self.socket.linger = False, ticket.server_key, 0
         self.socket.connect(f"tcp://{ticket.addresses}")
         self.process, self.sent = int.from_bytes(os.urandom(4)), 0
 
@@ -276,7 +276,7 @@ class Mock:
         self.socket.send(msgpack.encode((self.process, 1, self.sent, body)))
 
     def expect(self, kind):
-        while not isinstance(body := msgpack.decode(self.socket.recv(), type=letters.ToVolunteer).body, kind):
+        while not isinstance(body := msgpack.decode(self.socket.recv(), type=protocol.ToVolunteer).body, kind):
             if body is None:
                 self.send(None)
         return body
@@ -287,17 +287,17 @@ def test_a_volunteer_that_oversteps_is_turned_away_and_nothing_of_its_is_unpickl
     oversteps = {
         "not plain data": lambda slot: BatchProgressed(slot, 0, [1], [pickle.dumps(Mark())], None, "over"),
         "tasks that it does not have": lambda slot: BatchProgressed(slot + 1, 0, [1], [b"=\x01"], None, "over"),
-        "has not been offered": lambda slot: letters.Fetch(b"key", 0),
-        "nobody has asked for": lambda slot: letters.OutputFile(slot, b"../planted", False),
+        "has not been offered": lambda slot: protocol.Fetch(b"key", 0),
+        "nobody has asked for": lambda slot: protocol.OutputFile(slot, b"../planted", False),
         "cannot be read": lambda slot: ["Submit", []],
     }
     with zmq.Context() as context:
         for reason, overstep in oversteps.items():
             mock = Mock(context)
             with mock.socket:
-                mock.send(letters.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
-                mock.send(overstep(mock.expect(letters.RunBatch).start.slot))
-                assert reason in mock.expect(letters.Disconnect).reason
+                mock.send(protocol.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
+                mock.send(overstep(mock.expect(protocol.RunBatch).start.slot))
+                assert reason in mock.expect(protocol.Disconnect).reason
     lab.join()
     assert future.result() == 7 and not os.path.exists("unpickled")
 
@@ -307,12 +307,12 @@ def test_an_outputs_name_cannot_lead_through_a_link(lab):
     os.symlink("elsewhere/deep", "link")
     lab.view.options(outputs=["out"]).command("true")
     with zmq.Context() as context, (mock := Mock(context)).socket:
-        mock.send(letters.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
-        slot = mock.expect(letters.RunBatch).start.slot
-        mock.send(letters.UploadChunk(b"planted", True))
-        mock.send(letters.OutputFile(slot, b"link/../out", False))
+        mock.send(protocol.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
+        slot = mock.expect(protocol.RunBatch).start.slot
+        mock.send(protocol.UploadChunk(b"planted", True))
+        mock.send(protocol.OutputFile(slot, b"link/../out", False))
         mock.send(
             BatchProgressed(slot, 0, [1], [b"!" + msgpack.encode(CommandValue(1, 1, "", (b"", b"")))], None, "over")
         )
-        assert "nobody has asked for" in mock.expect(letters.Disconnect).reason
+        assert "nobody has asked for" in mock.expect(protocol.Disconnect).reason
     assert not os.path.exists("elsewhere/out")

@@ -144,7 +144,7 @@ def test_a_chains_job_is_cancelled_by_its_other_hosts_only_if_the_root_has_died(
     scancel = program("scancel")
     source = """
         from covey.runtime.pilots.host_agent import HostAgent, Loop, RunDir
-        HostAgent(Loop()).end_if_rootless(RunDir("run"), "7")
+        HostAgent(Loop()).end_if_rootless(RunDir("run"), "slurm", "7")
     """
     covey("start", "--dir=run")
     covey("stop", "--dir=run")

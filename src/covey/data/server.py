@@ -1,10 +1,12 @@
-"""The root's service to hosts that do not share the run directory. data/client.py is the other end.
+"""Serves the run directory, from the root's process, to hosts that do not share it. data/client.py is the other end.
 
 It has a thread and a socket of its own, so that large values pass neither the managers nor the root's loop.
+Its peers hold the run's key, and are trusted as the owner is. Volunteers never come here.
 """
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,66 +14,82 @@ import msgspec
 import zmq
 
 from covey.data.loader import Loader
+from covey.data.own_modules import is_own_path
 from covey.model.errors import RunError
-from covey.model.journal_records import CommandValue
+from covey.model.value_refs import CommandValue
 from covey.store.run_directory import NodeRecord, RunDir
 from covey.system.channel import encode
 from covey.system.network import Socket
 
-_INSTALLED = ("site-packages", "dist-packages", "lib-dynload")
-
 
 class DataServer:
+    """Answers requests on a bound ROUTER socket, which it owns, until that socket's context is terminated.
+
+    A request is a method's name and its parameters. An answer is a pair: what went wrong or None, and the result.
+    """
+
     def __init__(self, run: RunDir, listener: Socket) -> None:
-        self._run, self._listener, self._loader = run, listener, Loader(run)
+        self._run = run
+        self._listener = listener
+        self._loader = Loader(run)
+        self._methods: dict[str, Callable[..., object]] = {
+            "latest": run.latest,
+            "claim": self._claim,
+            "has_ended": run.has_ended,
+            "read": run.read,
+            "append": self._append,
+            "result": self._loader.journalled,
+            "streams": self._streams,
+            "module": _find_module,
+        }
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
         with suppress(zmq.ContextTerminated):
-            self._answer()
+            while True:
+                peer, request = self._listener.recv_multipart()
+                self._listener.send_multipart([peer, encode(self._answer(request))])
         self._listener.close(linger=0)
 
-    def _answer(self) -> None:
-        while True:
-            route, request = self._listener.recv_multipart()
-            verb, *words = msgspec.msgpack.decode(request)
-            try:
-                answer = None, getattr(self, f"_on_{verb}")(*words)
-            except (OSError, RunError) as error:
-                answer = str(error), None  # type: ignore[assignment]
-            self._listener.send_multipart([route, encode(answer)])
+    def _answer(self, request: bytes) -> tuple[str | None, object]:
+        method, *params = msgspec.msgpack.decode(request)
+        try:
+            return None, self._methods[method](*params)
+        except (OSError, RunError) as error:
+            return str(error), None
 
-    def _on_latest(self, node: str) -> tuple[int, NodeRecord | None]:
-        return self._run.latest(node)
+    def _claim(self, node: str, incarnation: int, record: Any) -> bool:
+        return self._run.claim(node, incarnation, msgspec.convert(record, NodeRecord))
 
-    def _on_claim(self, node: str, number: int, presence: Any) -> bool:
-        return self._run.claim(node, number, msgspec.convert(presence, NodeRecord))
+    def _append(self, name: str, offset: int, data: bytes) -> int:
+        """Add to a file whatever it lacks of the data at this offset, and return its size, where the sender goes on.
 
-    def _on_has_ended(self) -> bool:
-        return self._run.has_ended()
-
-    def _on_read(self, name: str, offset: int, length: int) -> bytes:
-        return self._run.read(name, offset, length)
-
-    def _on_write(self, name: str, offset: int, data: bytes) -> int:
-        """Files only grow, so what is sent twice does no harm. Give the size, from which the sender goes on."""
-        os.makedirs(os.path.dirname(self._run / name), exist_ok=True)
-        with open(os.open(self._run / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
-            if offset <= (size := os.fstat(file.fileno()).st_size):
+        Files only grow, so what is sent twice does no harm.
+        """
+        path = self._run / name
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
+            size = os.fstat(file.fileno()).st_size
+            if offset <= size:
                 size += file.write(data[size - offset :])
         return size
 
-    def _on_value(self, id: int) -> bytes:
-        return self._loader.journalled(id)
-
-    def _on_streams(self, value: Any) -> tuple[bytes, bytes]:
+    def _streams(self, value: Any) -> tuple[bytes, bytes]:
         return self._loader.streams(msgspec.convert(value, CommandValue))
 
-    def _on_module(self, name: str, path: list[str]) -> tuple[str, bytes | None] | None:
-        """A module's file and text, or a folder that is a package without a file. Libraries are not sent."""
-        own = [folder for folder in path if not any(part in _INSTALLED for part in folder.split("/"))]
-        for file in (f"{folder}/{name}{ending}" for folder in own for ending in ("/__init__.py", ".py")):
-            if os.path.isfile(file):
-                with open(file, "rb") as source:
-                    return file, source.read()
-        return next(((f"{folder}/{name}", None) for folder in own if os.path.isdir(f"{folder}/{name}")), None)
+
+def _find_module(name: str, search_path: list[str]) -> tuple[str, bytes | None] | None:
+    """Return the file and the source of one of the user's own modules. Libraries are not sent.
+
+    For a namespace package, return its folder and no source. Return None if there is neither.
+    """
+    folders = list(filter(is_own_path, search_path))
+    for folder in folders:
+        for path in (f"{folder}/{name}/__init__.py", f"{folder}/{name}.py"):
+            if os.path.isfile(path):
+                with open(path, "rb") as file:
+                    return path, file.read()
+    for folder in folders:
+        if os.path.isdir(f"{folder}/{name}"):
+            return f"{folder}/{name}", None
+    return None

@@ -1,1 +1,1 @@
-"""The processes of a live run. They perform the core's actions."""
+"""The processes of a live run. They feed events to the state machines of `core`, and perform their actions."""

@@ -1,4 +1,4 @@
-"""The processes of a manager's children: starting them, adopting them, and noticing when they end."""
+"""The processes of a manager's children: starting them, adopting them, noticing when they end, and ending them."""
 
 import os
 import signal
@@ -6,69 +6,100 @@ from collections.abc import Callable, Mapping, Sequence
 
 from covey.core.events import ChildExited, Event, SpawnChild
 from covey.model.nodes import ROOT
-from covey.runtime.node_config import NodeConfig, remote_command
+from covey.runtime.node_config import STDIN, NodeConfig, remote_command
 from covey.store.run_directory import RunDir
-from covey.system import processes
+from covey.system import log, processes
 from covey.system.channel import encode, frame
 from covey.system.loop import Loop
 from covey.system.processes import Identity
 
-_PAUSE = 2.0  # seconds before a host that could not be reached is tried again
+DO_NOT_RESTART = 3
+"""The exit status of a node that a restart would not help."""
+
+# These are the seconds before a child is reported as ended, upon which it is started again.
+_UNREACHABLE_HOST_DELAY = 2.0
+_FAILED_START_DELAY = 1.0
 
 
-def start_node(assignment: NodeConfig) -> int:
-    words = [*processes.python_command("covey.runtime.node.main", "-u"), assignment.settings.plan.name]
-    return _start(words, os.environb, encode(assignment))
+def start_node(config: NodeConfig) -> int:
+    """Start a manager or a launcher on this host, and return its pid."""
+    argv = [*processes.python_command("covey.runtime.node.main", "-u"), config.name]  # The name is for `ps`.
+    return _spawn_with_input(argv, os.environb, encode(config))
 
 
-def start_agents(assignment: NodeConfig, hosts: Sequence[str], fresh: bool) -> list[int]:
-    """One on each host, for the nodes that the plan puts there. Unless `fresh`, it takes over those that are alive."""
-    from covey.sites.batch_system import fans_out, launch
+def start_whole_tree(top: NodeConfig) -> None:
+    """Start the agents of all hosts in a subtree, if its batch system does that with one command.
 
-    assert assignment.allocation
-    source = "-" if fans_out(assignment.allocation) else assignment.save()
-    words = remote_command("covey.runtime.pilots.host_agent", source, "fresh" if fresh else "adopt")
-    data = frame(assignment) if source == "-" else b""
+    Otherwise each manager starts those of its own children, in `ChildSupervisor`.
+    """
+    hosts = dict.fromkeys(plan.host for plan in top.plan.walk() if plan.host)
+    if top.allocation and hosts and not starts_hosts_one_by_one(top):
+        _start_host_agents(top, list(hosts), fresh=False)
+
+
+def starts_hosts_one_by_one(config: NodeConfig) -> bool:
+    """Return whether each host of the node's allocation takes a command of its own, as it does with SSH."""
+    if not config.allocation:
+        return False
+    from covey.sites.batch_system import fans_out
+
+    return fans_out(config.allocation)
+
+
+def _start_host_agents(config: NodeConfig, hosts: Sequence[str], fresh: bool) -> list[int]:
+    """Start an agent on each host, for the nodes that the plan puts there, and return the pids of the commands.
+
+    Unless it is `fresh`, an agent adopts those of its nodes that are alive.
+    """
+    from covey.sites.batch_system import launch
+
+    assert config.allocation
+    if starts_hosts_one_by_one(config):
+        source = STDIN
+        stdin = frame(config)
+    else:
+        source = config.save()
+        stdin = b""
+    agent = remote_command("covey.stored:run_host_agent", source, "fresh" if fresh else "adopt")
     return [
-        _start(command, {os.fsencode(name): os.fsencode(value) for name, value in env.items()}, data)
-        for command, env in launch(assignment.allocation, hosts, words)
+        _spawn_with_input(argv, {os.fsencode(name): os.fsencode(value) for name, value in env.items()}, stdin)
+        for argv, env in launch(config.allocation, hosts, agent)
     ]
 
 
-def start_tree(top: NodeConfig) -> list[int]:
-    """Where one command can start a process on every host, the top of the tree starts them all with it."""
-    if not top.allocation or not (hosts := {plan.host: None for plan in top.settings.plan.walk() if plan.host}):
-        return []
-    from covey.sites.batch_system import fans_out
-
-    return [] if fans_out(top.allocation) else start_agents(top, list(hosts), fresh=False)
-
-
-def _start(words: list[str], env: Mapping[bytes, bytes], data: bytes) -> int:
+def _spawn_with_input(argv: list[str], env: Mapping[bytes, bytes], stdin: bytes) -> int:
+    """Start a program whose standard input is a file in memory. Unlike a pipe, that never makes the writer wait."""
     with open(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600), "w+b") as file:
-        file.write(data)
+        file.write(stdin)
         file.seek(0)
-        return os.posix_spawnp(words[0], words, env, file_actions=processes.descriptors(file.fileno()), setpgroup=0)
+        return os.posix_spawnp(argv[0], argv, env, file_actions=processes.descriptors(file.fileno()), setpgroup=0)
 
 
 def live_process(run: RunDir, name: str) -> Identity | None:
-    """The node's newest incarnation, if it is alive on this host."""
-    presence = run.latest(name)[1]
-    return presence.process if presence and presence.process.is_near and presence.process.is_alive else None
+    """Return the process of a node's newest incarnation, if that is alive on this host."""
+    _, record = run.latest(name)
+    if record and record.process.is_near and record.process.is_alive:
+        return record.process
+    return None
 
 
 class ChildSupervisor:
-    def __init__(self, loop: Loop, own: NodeConfig, post: Callable[[Event], None]) -> None:
-        self._loop, self._own, self._post = loop, own, post
-        self._plans = {plan.name: plan for plan in own.settings.plan.children}
-        self._started: dict[str, int] = {}
+    """Starts the children of the root or of a manager, and posts `ChildExited` when one ends.
+
+    A child on this host that has outlived an earlier incarnation of its parent is adopted, and keeps its tasks.
+    """
+
+    def __init__(self, loop: Loop, config: NodeConfig, post: Callable[[Event], None]) -> None:
+        self._loop = loop
+        self._config = config
+        self._post = post
+        self._plans = {plan.name: plan for plan in config.plan.children}
+        self._started: dict[str, int] = {}  # the pid of each child, or of the command that reaches its host
         self._adopted: dict[str, Identity] = {}
-        run = own.open_run()
+        run = config.open_run()
         for name, plan in self._plans.items():
             if plan.host:
-                from covey.sites.batch_system import fans_out
-
-                if own.allocation and fans_out(own.allocation):
+                if starts_hosts_one_by_one(config):
                     self._start(name, fresh=False)
             elif process := live_process(run, name):
                 self._adopted[name] = process
@@ -76,63 +107,83 @@ class ChildSupervisor:
                 self._start(name, fresh=True)
         self._watch_adopted()
 
-    def spawn(self, order: SpawnChild) -> None:
-        self._adopted.pop(order.name, None)
-        if (plan := self._plans[order.name]).host and (pid := self._started.get(plan.name)) in self._loop.children:
-            processes.send_signal(pid or 0, signal.SIGTERM)  # It is still trying to reach that host.
-        self._start(order.name, fresh=True)
+    def restart(self, order: SpawnChild) -> None:
+        """Start a new incarnation of a child."""
+        name = order.name
+        self._adopted.pop(name, None)
+        earlier = self._started.get(name)
+        if self._plans[name].host and earlier and earlier in self._loop.children:
+            processes.send_signal(earlier, signal.SIGTERM)  # It is still trying to reach that host.
+        self._start(name, fresh=True)
 
     def _start(self, name: str, fresh: bool) -> None:
-        """A manager that is started anew runs here, since its own host may have gone."""
         plan = self._plans[name]
-        assignment, afar = self._own.for_child(plan), plan.host and (plan.hardware or not fresh)
+        config = self._config.for_child(plan)
+        # A manager that is started anew runs here, since its own host may have gone.
+        is_remote = bool(plan.host) and (config.is_launcher or not fresh)
         try:
-            pid = start_agents(assignment, [plan.host], fresh)[0] if afar else start_node(assignment)
+            pid = _start_host_agents(config, [plan.host], fresh)[0] if is_remote else start_node(config)
         except OSError as error:
-            print(f"cannot start {name}: {error}")
-            self._loop.later(1, lambda: self._post(ChildExited(name)))
+            log.error(f"cannot start {name}: {error}")
+            self._loop.later(_FAILED_START_DELAY, lambda: self._post(ChildExited(name)))
             return
 
         def report() -> None:
-            if self._started[name] == pid:
+            if self._started[name] == pid:  # Otherwise a newer incarnation has been started already.
                 self._post(ChildExited(name))
 
+        def on_exit(status: int) -> None:
+            if status:
+                log.warning(f"the process of {name} {processes.describe_exit(status)}")
+            if is_remote:
+                self._loop.later(_UNREACHABLE_HOST_DELAY, report)
+            else:
+                report()
+
         self._started[name] = pid
-        self._loop.children[pid] = lambda _: self._loop.later(_PAUSE, report) if afar else report()
+        self._loop.children[pid] = on_exit
 
     def _watch_adopted(self) -> None:
+        """Poll the adopted children, whose end sends this process no SIGCHLD."""
         for name in [name for name, process in self._adopted.items() if not process.is_alive]:
             del self._adopted[name]
             self._post(ChildExited(name))
         if self._adopted:
-            self._loop.later(self._own.settings.beat / 2, self._watch_adopted)
+            self._loop.later(self._config.tree.beat / 2, self._watch_adopted)
 
 
 def live_local_nodes(run: RunDir) -> list[Identity]:
-    """Those on this host other than the caller, be they paused, replaced, or an earlier root's children."""
-    found = [presence.process for name, presence in run.presences() if name != ROOT]
+    """Return the run's managers and launchers on this host, be they paused, replaced, or an earlier root's children.
+
+    The calling process is left out.
+    """
+    found = [record.process for name, record in run.presences() if name != ROOT]
     return [process for process in found if process.is_near and process.is_alive and process.pid != os.getpid()]
 
 
 def end_local_nodes(run: RunDir) -> None:
-    alive = live_local_nodes(run)
-    for process in alive:  # Managers come first, or they would restart their launchers.
+    """End the run's managers and launchers on this host, and then all descendants of this process."""
+    nodes = live_local_nodes(run)
+    for process in nodes:  # Managers come first by their names, and must, or they would restart their launchers.
         processes.send_signal(process.pid, signal.SIGTERM)
         processes.send_signal(process.pid, signal.SIGCONT)
-    processes.wait_until(lambda: not any(process.is_alive for process in alive), 2 * processes.GRACE)
-    for process in alive:
+    processes.wait_until(lambda: not any(process.is_alive for process in nodes), 2 * processes.GRACE)
+    for process in nodes:
         if process.is_alive:
             processes.send_signal(process.pid, signal.SIGKILL)
     processes.kill_descendants()
 
 
-def end_children(patience: float) -> None:
-    """Nodes on other hosts that have been told to stop take a moment. Those that have not go with their srun or ssh."""
+def end_children(timeout: float) -> None:
+    """Give this process's children `timeout` seconds to exit, and then end them and all their descendants.
+
+    Nodes on other hosts that have been told to stop take a moment. Those that have not go with their srun or ssh.
+    """
 
     def running() -> list[int]:
         return [pid for pid in processes.children_of(os.getpid()) if processes.is_running(pid)]
 
-    processes.wait_until(lambda: not running(), patience)
+    processes.wait_until(lambda: not running(), timeout)
     for pid in running():
         processes.send_signal(pid, signal.SIGTERM)
     processes.wait_until(lambda: not running(), 2 * processes.GRACE)

@@ -1,4 +1,4 @@
-"""A node's journal while it runs: written before anything is reported, and synced in the background."""
+"""The journal of a live node, which is written before anything is reported, and synced to disk in the background."""
 
 import os
 import threading
@@ -12,34 +12,46 @@ from covey.model.nodes import Capacity
 from covey.store.journal import JournalWriter
 from covey.store.run_directory import RunDir
 
-SYNC = 5.0
-"""Seconds between syncs, which is what a power cut can cost."""
+_SYNC_INTERVAL = 5.0
+"""The seconds between syncs, which is what a power cut can cost."""
+
+_CLOCK_INTERVAL = 0.1
+"""Every record is written within this many seconds of the `Clock` before it."""
 
 
 class NodeJournal:
-    def __init__(self, run: RunDir, node: str, number: int, on_failure: Callable[[str], object]) -> None:
-        self._run, self._node, self._on_failure = run, node, on_failure
-        self._writer = JournalWriter(run / f"journal/{node}.{number}")
-        self._unsynced = ["run.json", "key", "nodes", "journal", "."]
-        self._sizes: dict[str, int] = {}
+    """Writes the journal of one incarnation of a node.
+
+    After the first write that fails, `failure` says why, `on_failure` is told once, and nothing more is written.
+    """
+
+    def __init__(self, run: RunDir, node: str, incarnation: int, on_failure: Callable[[str], object]) -> None:
+        self._run = run
+        self._node = node
+        self._on_failure = on_failure
         self.failure = ""
-        self._stamped = 0.0
+        self._writer = JournalWriter(run / f"journal/{node}.{incarnation}")
+        self._last_clock = 0.0
+        self._unsynced = ["run.json", "key", "nodes", "journal", "."]
+        self._synced_sizes: dict[str, int] = {}  # by the name of each file of large values
         self._closing = threading.Event()
         threading.Thread(target=self._keep_syncing, daemon=True).start()
 
     def write(self, action: Write) -> None:
-        if time.time() - self._stamped > 0.1:
-            self.stamp()
+        """Add a record to those that the next `flush` writes."""
+        if time.time() - self._last_clock > _CLOCK_INTERVAL:
+            self.write_clock()
         if not self.failure:
             self._writer.append(action.record)
 
-    def stamp(self, capacity: Capacity | None = None) -> None:
-        self._stamped = time.time()
+    def write_clock(self, capacity: Capacity | None = None) -> None:
+        """Record that the node is alive now. A launcher gives its capacity the first time."""
+        self._last_clock = time.time()
         if not self.failure:
-            self._writer.append(Clock(self._stamped, capacity))
+            self._writer.append(Clock(self._last_clock, capacity))
 
     def flush(self) -> bool:
-        """Tell whether the journal holds all that was written, so that it may be reported."""
+        """Write the waiting records, and return whether the file holds them all, so that they may be reported."""
         if not self.failure:
             try:
                 self._writer.flush()
@@ -49,25 +61,25 @@ class NodeJournal:
         return not self.failure
 
     def sync(self) -> None:
-        """Large values go first, so that no record on the disk names one that is not."""
-        names, self._unsynced = self._unsynced, []
+        """Put the journal on the disk. Large values go first, so that no record there names one that is not."""
+        names = self._unsynced
+        self._unsynced = []
         folder = f"values/{self._node}"
-        with suppress(OSError):  # It is made with the first large value.
+        with suppress(OSError):  # The folder is made with the first large value.
             for entry in os.scandir(self._run / folder):
-                if self._sizes.get(entry.name) != (size := entry.stat().st_size):
-                    self._sizes[entry.name] = size
+                size = entry.stat().st_size
+                if size != self._synced_sizes.get(entry.name):
+                    self._synced_sizes[entry.name] = size
                     names += [f"{folder}/{entry.name}", folder, "values"]
         self._run.sync(*dict.fromkeys(names))
         self._writer.sync()
 
+    def close(self) -> None:
+        """Have the background thread sync the file once more and close it, for a node whose process goes on."""
+        self._closing.set()
+
     def _keep_syncing(self) -> None:
-        while not self._closing.wait(SYNC):
+        while not self._closing.wait(_SYNC_INTERVAL):
             self.sync()
         self.sync()
         self._writer.close()
-
-    def close(self) -> None:
-        """For a node that ends while its process goes on."""
-        self.stamp()
-        self.flush()
-        self._closing.set()

@@ -1,4 +1,4 @@
-"""What a new node is told, and how that gets to another host."""
+"""What a new node is told, and how that reaches a process on another host."""
 
 import os
 import sys
@@ -6,81 +6,106 @@ import sys
 import msgspec
 from msgspec.structs import replace
 
+from covey.model.base_struct import Data
 from covey.model.client_messages import PROTOCOL
 from covey.model.journal_records import TreeConfig
 from covey.model.nodes import TreeSpec
 from covey.model.pilots import Allocation
-from covey.model.task_spec import Data
 from covey.store.run_directory import RunDir
 from covey.system import processes
 from covey.system.channel import encode, receive_blocking
 from covey.system.processes import Identity
 
+STDIN = "-"
+"""In place of a file's path, this says that the `NodeConfig` comes on standard input."""
+
+_DATA_SERVER_TIMEOUT = 5.0
+
 
 class NodeConfig(Data):
-    """The plan in its settings is the node's own subtree."""
+    """All that one node must know to start. The plan in its `tree` is the node's own subtree."""
 
     dir: str
     parent: str
-    settings: TreeConfig
-    root: Identity | None  # of an attached run, which no node outlives
-    temporary: bool
+    tree: TreeConfig
+    attached_root: Identity | None  # the root's process, if the run is attached, so that no node may outlive it
+    temporary: bool  # the run directory is deleted at the end, so it need not be synced
     allocation: Allocation | None = None
     site: str = "local"
-    reference: dict[bytes, bytes] | None = None  # the root's environment
-    began: float = 0  # when the allocation was found
-    spec: str = ""  # for a pilot that has yet to find its allocation
-    depot: str = ""  # its addresses, for hosts that do not share `dir`
-    key: bytes = b""  # the run's, for the same
-    scratch: str = ""  # what stands in for `dir` on such a host
+    root_env: dict[bytes, bytes] | None = None  # from which a launcher tells what its allocation has changed
+    allocation_found: float = 0  # Unix seconds
+    pilot_spec: str = ""  # for a pilot that has yet to find its allocation
+    data_addresses: str = ""  # where the root serves the run directory to hosts that do not share it
+    key: bytes = b""  # the run's key, for those hosts
+    scratch: str = ""  # the local folder that such a host uses in place of `dir`
+
+    @property
+    def plan(self) -> TreeSpec:
+        return self.tree.plan
+
+    @property
+    def name(self) -> str:
+        return self.tree.plan.name
+
+    @property
+    def is_launcher(self) -> bool:
+        return self.tree.plan.hardware is not None
 
     def for_child(self, plan: TreeSpec) -> "NodeConfig":
-        return replace(self, parent=self.settings.plan.name, settings=replace(self.settings, plan=plan))
+        return replace(self, parent=self.name, tree=replace(self.tree, plan=plan))
 
     def open_run(self) -> RunDir:
+        """Return the run directory, which is reached through the root if this host does not share it."""
         if not self.scratch:
             return RunDir(self.dir)
         from covey.data.client import RemoteRun
 
-        return RemoteRun(self.scratch, patience=5)
+        return RemoteRun(self.scratch, _DATA_SERVER_TIMEOUT)
 
     def save(self) -> str:
-        """For the many processes that one command starts."""
+        """Write this to a new file in the run directory, without the key, and return the file's path.
+
+        That is how it reaches a batch job, or the many processes that one command starts.
+        """
         run = RunDir(self.dir)
         os.makedirs(run / "pilots", exist_ok=True)
-        with open(path := run / f"pilots/{self.settings.plan.name}.{os.urandom(4).hex()}", "wb") as file:
+        path = run / f"pilots/{self.name}.{os.urandom(4).hex()}"
+        with open(path, "wb") as file:
             file.write(encode(replace(self, key=b"")))
         return path
 
 
-def remote_command(module: str, *words: str) -> list[str]:
-    """Run a module's `main` with a Python that may be another, and refuse it before anything else can go wrong."""
-    version = "{}.{}".format(*sys.version_info)
-    code = (
+def remote_command(program: str, *args: str) -> list[str]:
+    """Return the argv that runs one of covey's programs on another host, whose Python may be another.
+
+    The wrong version of Python is refused before anything is imported. The program gets the number of this covey's
+    protocol as its first argument, for `check_protocol`.
+    """
+    version = processes.PYTHON
+    preamble = (
         "import os, sys; v = '%d.%d' % sys.version_info[:2]; "
         f"v == '{version}' or sys.exit('covey: the run has Python {version}, and %s on %s is Python %s' "
         "% (sys.executable, os.uname()[1], v)); sys.path[:] = filter(None, sys.path); "
     )
-    return [sys.executable, "-u", "-c", code + processes.python_command(module)[-1], str(PROTOCOL), *words]
+    *_, code = processes.python_command(program)
+    return [sys.executable, "-u", "-c", preamble + code, str(PROTOCOL), *args]
 
 
 def check_protocol(protocol: str) -> None:
+    """Exit with a message unless this covey speaks the protocol of the run that has started it."""
     if protocol != str(PROTOCOL):
-        sys.exit(
-            f"covey: the run speaks protocol {protocol}, and the covey on {os.uname().nodename} protocol {PROTOCOL}"
-        )
+        host = os.uname().nodename
+        sys.exit(f"covey: the run speaks protocol {protocol}, and the covey on {host} protocol {PROTOCOL}")
 
 
-def receive(protocol: str, source: str) -> NodeConfig:
-    """From a file, or with "-" from standard input."""
+def read_config(protocol: str, source: str) -> NodeConfig:
+    """Read the configuration of a process that `remote_command` has started, from a file or from `STDIN`."""
     check_protocol(protocol)
-    host = os.uname().nodename
-    if source == "-":
+    if source == STDIN:
         return msgspec.msgpack.decode(receive_blocking(sys.stdin.buffer) or b"", type=NodeConfig)
     try:
         with open(source, "rb") as file:
             return msgspec.msgpack.decode(file.read(), type=NodeConfig)
     except OSError as error:
-        sys.exit(
-            f"covey: {host} cannot read {source}: {error.strerror}; put the run on a shared file system with --dir"
-        )
+        problem = f"{os.uname().nodename} cannot read {source}: {error.strerror}"
+        sys.exit(f"covey: {problem}; put the run on a shared file system with --dir")

@@ -1,65 +1,80 @@
-"""What the root, managers and launchers all do as processes."""
+"""The steps of starting up that the processes of the root, of managers and of launchers have in common."""
 
 import gc
 import os
 import resource
 import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Literal
 
 from covey.core.events import Event, Interrupted
 from covey.model.journal_records import TreeConfig
 from covey.model.nodes import Node
 from covey.store.run_directory import NodeRecord, RunDir
 from covey.system.loop import Loop
-from covey.system.processes import Identity, descriptors, python_command, spawn
+from covey.system.processes import Identity, python_command, start_process
 
 if TYPE_CHECKING:
     from covey.core.policy.runner import PolicyRunner
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
-def begin(post: Callable[[Event], None]) -> Loop:
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    # Tasks inherit this limit, and some programs loop over all descriptors below it.
-    wanted = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], min(most, 1 << 16))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+_OPEN_FILES = 1 << 16
+"""The limit is raised no further, because tasks inherit it, and some programs loop over all descriptors below it."""
+
+_LIVENESS_INTERVAL = 0.5
+
+
+def open_loop(post: Callable[[Event], None]) -> Loop:
+    """Tune this process for serving a node, and return its event loop. A signal to stop is posted as `Interrupted`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     # Queues hold millions of small objects and no cycles, so frequent collections would find nothing.
     gc.set_threshold(100_000, 20, 100)
     loop = Loop()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        event = Interrupted(f"process {os.getpid()} got {number.name}")
-        loop.on_signal(number, lambda event=event: post(event))  # type: ignore[misc]
+    for number in STOP_SIGNALS:
+        loop.on_signal(number, partial(post, Interrupted(f"process {os.getpid()} got {number.name}")))
     return loop
 
 
-def incarnate(run: RunDir, name: str, presence: NodeRecord) -> int:
-    """Become the node's newest incarnation, and give its number."""
-    while not run.claim(name, number := run.latest(name)[0] + 1, presence):
+def claim_incarnation(run: RunDir, name: str, record: NodeRecord) -> int:
+    """Become the node's newest incarnation, and return its number."""
+    while True:
+        latest, _ = run.latest(name)
+        if run.claim(name, latest + 1, record):
+            return latest + 1
+
+
+def start_slurm_service(run: RunDir, module: Literal["server", "proxy"]) -> None:
+    """In a run of `covey sbatch`, start the process that answers the Slurm shims on this host."""
+    if not os.path.exists(run / "slurm"):
+        return
+    with open(run / "slurm/open", "w"):  # A shim waits for an answer only while this file is there.
         pass
-    return number
+    argv = [*python_command(f"covey.slurm_compat.{module}"), run.path]
+    with open(os.devnull) as null:
+        start_process(argv, stdin=null.fileno())
 
 
-def serve_stand_ins(run: RunDir, module: str) -> None:
-    """In a run of `covey sbatch`, start the process that answers Slurm's commands on this host."""
-    if os.path.exists(run / "slurm"):
-        with open(run / "slurm/open", "w"):  # A stand-in waits for an answer only while this file is there.
-            pass
-        words = [*python_command(f"covey.slurm_compat.{module}"), run.path]
-        with open(os.devnull) as null:
-            spawn(words[0], words, os.environb, descriptors(null.fileno()))
+def when_ended(loop: Loop, process: Identity, callback: Callable[[], object]) -> None:
+    """Call back once a process on this host has ended. It need not be a child of this one."""
+    if process.is_alive:
+        loop.later(_LIVENESS_INTERVAL, lambda: when_ended(loop, process, callback))
+    else:
+        callback()
 
 
 def end_with(loop: Loop, process: Identity, post: Callable[[Event], None], reason: str) -> None:
-    if process.is_alive:
-        loop.later(0.5, lambda: end_with(loop, process, post, reason))
-    else:
-        post(Interrupted(reason))
+    """Post `Interrupted` with this reason once another process on this host has ended."""
+    when_ended(loop, process, lambda: post(Interrupted(reason)))
 
 
-def steering_of(node: Node, settings: TreeConfig, run: RunDir | None = None) -> "PolicyRunner | None":
-    """With the default policies, none of their code is loaded."""
-    if not settings.order and (not settings.routing or node.role == "launcher"):
+def load_policies_if_any(node: Node, tree: TreeConfig, run: RunDir | None = None) -> "PolicyRunner | None":
+    """Return the runner of a node's policies, or None if it has only the defaults, whose code is then not imported."""
+    has_routing = tree.routing and node.role != "launcher"
+    if not tree.order and not has_routing:
         return None
-    from covey.runtime.policy_loader import steer
+    from covey.runtime.policy_loader import make_runner
 
-    return steer(node, settings, run)
+    return make_runner(node, tree, run)

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 
 import msgspec
 import zmq
@@ -21,74 +20,86 @@ from covey.system.loop import Loop
 from covey.system.network import Socket, bind, check_keys, choose_address, curve_socket, open_guard, public_key
 
 _decode = msgspec.msgpack.Decoder(Packet).decode
-# As plain numbers, because arithmetic on enums is slow.
-_EVENTS, _IN, _NOW, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_QUEUE = 10_000  # packets. Beyond that they are dropped, and the gap leads to an audit.
+
+# These are plain numbers, because arithmetic on enums is slow.
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+_LAST_PART = int(zmq.DONTWAIT)
+_FIRST_PART = int(zmq.DONTWAIT | zmq.SNDMORE)
+
+_QUEUED_PACKETS = 10_000
+"""A socket drops the packets beyond this many, and the gap leads to an audit."""
+
+_PACKETS_PER_POLL = 1000
+_TRIES_PER_ADDRESS = 5
+_LINGER_MS = 500
 
 
-class Links:
+class TreeLinks:
+    """Sends the packets of a node, and posts those that it receives as `ParentSent` and `ChildSent`."""
+
     def __init__(self, loop: Loop, run: RunDir, beat: float, post: Callable[[Event], None]) -> None:
-        self._loop, self._post = loop, post
+        self._loop = loop
+        self._post = post
         self._context = zmq.Context()
-        self._parent_key, self._child_key = run.secret("parent"), run.secret("child")
+        self._parent_key = run.secret("parent")
+        self._child_key = run.secret("child")
+        self._authenticator: Socket | None = None
+
+        # The heartbeat thread shares these, under the lock.
         self._lock = threading.Lock()
         self._up: Socket | None = None
         self._down: Socket | None = None
         self._last_up: Packet | None = None
-        self._last_down: dict[str, Packet] = {}
-        self.parent_address = ""
-        self.has_heard = self._answered = False  # from any parent, and from the present one
-        self._tries, self._chosen = 0, ""
+        self._heartbeats_down: dict[str, Packet] = {}  # by child
+
+        self.parent_addresses = ""
+        self.has_heard_from_parent = False  # from any of its incarnations
+        self._parent_has_answered = False  # at `parent_addresses`
+        self._tries = 0
+        self._chosen_address = ""
         threading.Thread(target=self._keep_beating, args=(beat,), daemon=True).start()
 
-    def _watch(self, socket: Socket) -> Socket:
-        socket.sndhwm = socket.rcvhwm = _QUEUE
-        self._loop.on_readable(socket.fileno(), self.poll)
-        return socket
-
     def listen(self, public: bool) -> str:
-        """Give the addresses at which children can connect."""
+        """Open a port for children, on loopback unless it is `public`, and return its addresses."""
         with self._lock:
             if not self._down:
-                self._down = self._watch(self._server())
+                self._down = self._register(self.server_socket())
                 self._down.router_handover = True
             return bind(self._down, public)
 
-    def open_depot(self, earlier: str) -> tuple[Socket, str]:
-        listener = self._server()
-        return listener, bind(listener, True, earlier)
-
-    def _server(self) -> Socket:
-        self._guard  # noqa: B018
+    def server_socket(self) -> Socket:
+        """Return a new ROUTER socket, not yet bound, which admits only the holders of the run's key."""
+        if not self._authenticator:
+            authenticator = open_guard(self._context)
+            admitted = [public_key(self._child_key)]
+            self._loop.on_readable(authenticator.fileno(), lambda: check_keys(authenticator, admitted))
+            check_keys(authenticator, admitted)  # Its descriptor signals nothing until it has been polled once.
+            self._authenticator = authenticator
         return curve_socket(self._context, zmq.ROUTER, self._parent_key)
 
-    @cached_property
-    def _guard(self) -> Socket:
-        guard, known = open_guard(self._context), [public_key(self._child_key)]
-        self._loop.on_readable(guard.fileno(), lambda: check_keys(guard, known))
-        check_keys(guard, known)
-        return guard
+    def connect(self, addresses: str, near: bool, node: str, incarnation: int) -> None:
+        """Connect to the parent that has these addresses. What an earlier parent has not taken is dropped.
 
-    def connect(self, addresses: str, near: bool, node: str, epoch: int) -> None:
-        """Leave the present parent, if any, with all that it has not taken. Or try another of its addresses."""
-        known = addresses == self.parent_address
-        if known and (self._answered or near):
+        If this is called again and again for a parent that has never answered, its addresses are tried in turn.
+        """
+        is_same_parent = addresses == self.parent_addresses
+        if is_same_parent and (self._parent_has_answered or near):
             return
-        self._tries = self._tries + 1 if known else 0
-        self.parent_address, self._answered = addresses, False
-        address = choose_address(addresses, near, self._tries // 5)
-        if address is None or (known and address == self._chosen):
+        self._tries = self._tries + 1 if is_same_parent else 0
+        self.parent_addresses = addresses
+        self._parent_has_answered = False
+        address = choose_address(addresses, near, self._tries // _TRIES_PER_ADDRESS)
+        if address is None or (is_same_parent and address == self._chosen_address):
             return
-        self._chosen = address
+        self._chosen_address = address
         with self._lock:
-            if self._up:
-                self._loop.forget(self._up.fileno())
-                self._up.close(linger=0)
-            self._up = self._watch(curve_socket(self._context, zmq.DEALER, self._child_key, self._parent_key))
-            self._up.routing_id = _route(node, epoch)
+            self._close_socket(self._up)
+            self._up = self._register(curve_socket(self._context, zmq.DEALER, self._child_key, self._parent_key))
+            self._up.routing_id = _routing_id(node, incarnation)
             self._up.connect(f"tcp://{address}")
         if self._last_up:
-            self.send_up(_heartbeat(self._last_up))
+            self.send_up(heartbeat_after(self._last_up))
 
     def send_up(self, packet: Packet) -> None:
         with self._lock:
@@ -96,65 +107,81 @@ class Links:
             self._send_up(packet)
 
     def send_down(self, action: SendDown) -> None:
+        packet = action.packet
         with self._lock:
-            if action.packet.sequence:
-                self._last_down[action.packet.node] = _heartbeat(action.packet)
-            self._send_down(action.packet)
+            if packet.sequence:
+                self._heartbeats_down[packet.node] = heartbeat_after(packet)
+            self._send_down(packet)
+
+    def poll(self) -> None:
+        """Post the packets that have come.
+
+        Call this after every turn. A socket's descriptor signals only changes, and a send can swallow one.
+        """
+        with self._lock:
+            up = self._up
+            down = self._down
+            for _ in range(_PACKETS_PER_POLL):
+                is_idle = True
+                if up is not None and _is_readable(up):
+                    is_idle = False
+                    self.has_heard_from_parent = self._parent_has_answered = True
+                    self._post(ParentSent(_decode(up.recv())))
+                if down is not None and _is_readable(down):
+                    is_idle = False
+                    down.recv()  # The first part is the sender's routing id, which the packet repeats.
+                    self._post(ChildSent(_decode(down.recv())))
+                if is_idle:
+                    return
+
+    def close(self) -> None:
+        """Close all sockets, and give the last packets to children a moment to leave."""
+        with self._lock:
+            self._close_socket(self._down, _LINGER_MS)
+            self._close_socket(self._up)
+            self._close_socket(self._authenticator)
+            self._up = self._down = None
+            self._context.term()
+
+    def _register(self, socket: Socket) -> Socket:
+        socket.sndhwm = socket.rcvhwm = _QUEUED_PACKETS
+        self._loop.on_readable(socket.fileno(), self.poll)
+        return socket
+
+    def _close_socket(self, socket: Socket | None, linger_ms: int = 0) -> None:
+        if socket:
+            self._loop.forget(socket.fileno())
+            socket.close(linger=linger_ms)
 
     def _send_up(self, packet: Packet) -> None:
         if self._up:
             with suppress(zmq.Again):
-                self._up.send(encode(packet), _NOW)
+                self._up.send(encode(packet), _LAST_PART)
 
     def _send_down(self, packet: Packet) -> None:
         if self._down:
-            self._down.send(_route(packet.node, packet.epoch), _MORE)
-            self._down.send(encode(packet), _NOW)
-
-    def poll(self) -> None:
-        """A socket's descriptor signals only changes, and a send can swallow one. So call this after every turn."""
-        with self._lock:
-            for _ in range(1000):
-                up, down = self._up and _readable(self._up), self._down and _readable(self._down)
-                if up and self._up:
-                    self.has_heard = self._answered = True
-                    self._post(ParentSent(_decode(self._up.recv())))
-                if down and self._down:
-                    self._down.recv()
-                    self._post(ChildSent(_decode(self._down.recv())))
-                if not up and not down:
-                    return
+            self._down.send(_routing_id(packet.node, packet.epoch), _FIRST_PART)
+            self._down.send(encode(packet), _LAST_PART)
 
     def _keep_beating(self, beat: float) -> None:
         while True:
             time.sleep(beat)
             with self._lock:
                 if self._last_up:
-                    self._send_up(_heartbeat(self._last_up))
-                for packet in self._last_down.values():
-                    self._send_down(packet)
-            self._loop.wake()
-
-    def close(self) -> None:
-        """Give the last packets to children a moment to leave."""
-        with self._lock:
-            if self._down:
-                self._loop.forget(self._down.fileno())
-                self._down.close(linger=500)
-            for socket in filter(None, [self._up, vars(self).get("_guard")]):
-                self._loop.forget(socket.fileno())
-                socket.close(linger=0)
-            self._up = self._down = None
-            self._context.term()
+                    self._send_up(heartbeat_after(self._last_up))
+                for heartbeat in self._heartbeats_down.values():
+                    self._send_down(heartbeat)
+            self._loop.wake()  # These sends may have swallowed the signal of a packet that has come.
 
 
-def _readable(socket: Socket) -> bool:
-    return bool(socket.get(_EVENTS) & _IN)  # type: ignore[operator]
-
-
-def _route(node: str, epoch: int) -> bytes:
-    return f"{node}.{epoch}".encode()
-
-
-def _heartbeat(last: Packet) -> Packet:
+def heartbeat_after(last: Packet) -> Packet:
+    """Return a packet without messages, which repeats the numbers of the last one that was sent."""
     return Packet(last.node, last.epoch, last.session, last.sequence, [])
+
+
+def _is_readable(socket: Socket) -> bool:
+    return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+
+def _routing_id(node: str, incarnation: int) -> bytes:
+    return f"{node}.{incarnation}".encode()

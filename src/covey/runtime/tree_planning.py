@@ -1,70 +1,111 @@
-"""From what a user has asked of a run, and where its root finds itself, to the tree and the pilots."""
+"""Plans a run's tree and its pilots, from what the user has asked for and from where the root finds itself."""
 
 import os
 from collections.abc import Collection
 from time import time
-from typing import Any
+
+from msgspec.structs import replace
 
 from covey.model.errors import InputError
 from covey.model.journal_records import PolicySpec, TreeConfig
 from covey.model.nodes import ROOT, TreeSpec, default_depth, plan_tree
+from covey.model.pilots import Allocation, PilotTemplate
 from covey.model.units import parse_duration
+from covey.model.volunteer_nodes import ANY_VOLUNTEER
 from covey.runtime.child_processes import live_local_nodes
 from covey.runtime.node_config import NodeConfig
 from covey.sites.batch_system import find_allocation
 from covey.sites.local import plan_allocation, plan_launchers
 from covey.sites.pilot_spec import offer_of
-from covey.store.run_directory import RunDir
+from covey.store.run_directory import RunConfig, RunDir
 from covey.system.processes import Identity
 
 
 def plan_subtree(launchers: list[TreeSpec], depth: int, routing: PolicySpec | None, name: str) -> TreeSpec:
+    """Put `depth` levels of managers above the launchers. The one at the top is called `name`."""
     if routing is None:
         return plan_tree(launchers, depth, name)
-    from covey.runtime.policy_loader import plan_routed
+    from covey.runtime.policy_loader import plan_routed_tree
 
-    return plan_routed(launchers, depth, routing, name)
+    return plan_routed_tree(launchers, depth, routing, name)
 
 
-def plan_run(run: RunDir, attached: Identity | None, flags: Collection[str]) -> NodeConfig:
-    """The root's own assignment. `flags` are those of `Connection.start`."""
-    setup = run.setup()
-    offers = tuple(filter(None, map(offer_of, setup.pilots)))
-    chain = offer_of(setup.batch) if setup.batch else None
-    allocation = None if "parked" in flags else find_allocation(os.environ, setup.batch)
-    site = chain.site if chain else allocation.system if allocation else "local"
-    if "parked" in flags:
-        launchers = []
-    elif allocation and not setup.max_workers and not setup.pilots:
-        launchers = plan_allocation(allocation, site)
-    else:
-        launchers = plan_launchers(setup.max_workers, setup.pilots)
-    # A launcher in a process of its own outlives the root. Only a detached run has use for that, or leaves one.
-    alone = len(launchers) == 1 and not launchers[0].host
-    depth = setup.depth
-    if depth is None or (depth == 0 and not alone):
-        depth = 0 if alone and attached and not offers and not live_local_nodes(run) else default_depth(len(launchers))
-    times: dict[str, Any] = {}
-    for name in ("lost_after", "grace"):
-        if text := os.environ.get(variable := f"COVEY_{name.upper()}"):
-            try:
-                times[name] = parse_duration(text)
-            except InputError as error:
-                raise InputError(f"{variable}: {error}") from None
-    if attached:  # Nodes on other hosts cannot see the root die, and nobody will come back for them.
-        times.setdefault("grace", 2 * times.get("lost_after", 30.0) if offers or allocation else 600.0)
-    settings = TreeConfig(
-        plan_subtree(launchers, depth, setup.routing, ROOT) if launchers else TreeSpec(ROOT),
+def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]) -> NodeConfig:
+    """Return the root's own configuration. `flags` are those of `Connection.start`."""
+    asked = run.setup()
+    pilots = tuple(filter(None, map(offer_of, asked.pilots)))
+    chain = offer_of(asked.batch) if asked.batch else None
+    is_parked = "parked" in flags
+    allocation = None if is_parked else find_allocation(os.environ, asked.batch)
+    site = _site_of(chain, allocation)
+    launchers = [] if is_parked else _plan_own_launchers(asked, allocation, site)
+    depth = _choose_depth(run, asked.depth, launchers, is_attached=bool(attached_root), has_pilots=bool(pilots))
+    tree = TreeConfig(
+        plan_subtree(launchers, depth, asked.routing, ROOT) if launchers else TreeSpec(ROOT),
         depth,
-        tuple(setup.total_resources.items()),
-        routing=setup.routing,
-        order=setup.order,
-        offers=offers,
+        tuple(asked.total_resources.items()),
+        routing=asked.routing,
+        order=asked.order,
+        offers=pilots,
         chain=chain,
         rescue="as-is" not in flags,
-        pulled=bool(offers),
+        pulled=bool(pilots),
         invites=os.path.exists(run / "tickets.json"),
-        **times,
+        joinable=ANY_VOLUNTEER,
     )
-    reference = dict(os.environb) if allocation else None
-    return NodeConfig(run.path, "", settings, attached, "temporary" in flags, allocation, site, reference, time())
+    tree = replace(tree, lost_after=_read_duration("COVEY_LOST_AFTER", tree.lost_after))
+    if attached_root and (pilots or allocation):
+        # Nodes on other hosts cannot see the root die, and nobody will come back for them.
+        tree = replace(tree, grace=2 * tree.lost_after)
+    tree = replace(tree, grace=_read_duration("COVEY_GRACE", tree.grace))
+    return NodeConfig(
+        run.path,
+        parent="",
+        tree=tree,
+        attached_root=attached_root,
+        temporary="temporary" in flags,
+        allocation=allocation,
+        site=site,
+        root_env=dict(os.environb) if allocation else None,
+        allocation_found=time(),
+    )
+
+
+def _site_of(chain: PilotTemplate | None, allocation: Allocation | None) -> str:
+    """Return the site of the launchers that the root starts itself."""
+    if chain:
+        return chain.site
+    return allocation.system if allocation else "local"
+
+
+def _plan_own_launchers(asked: RunConfig, allocation: Allocation | None, site: str) -> list[TreeSpec]:
+    """Return the launchers that the root starts itself. They fill its allocation, unless the user has named others."""
+    if allocation and not asked.max_workers and not asked.pilots:
+        return plan_allocation(allocation, site)
+    return plan_launchers(asked.max_workers, asked.pilots)
+
+
+def _choose_depth(
+    run: RunDir, asked: int | None, launchers: list[TreeSpec], is_attached: bool, has_pilots: bool
+) -> int:
+    """Return the levels of managers, the root included. With 0, the one launcher shares the root's process."""
+    if asked:
+        return asked
+    has_one_local_launcher = len(launchers) == 1 and not launchers[0].host
+    if has_one_local_launcher and asked == 0:
+        return 0
+    # A launcher in a process of its own outlives the root. Only a detached run has use for that, or leaves one.
+    if has_one_local_launcher and is_attached and not has_pilots and not live_local_nodes(run):
+        return 0
+    return default_depth(len(launchers))
+
+
+def _read_duration(variable: str, default: float) -> float:
+    """Return the seconds that an environment variable gives, or the default if it is not set."""
+    text = os.environ.get(variable)
+    if not text:
+        return default
+    try:
+        return parse_duration(text)
+    except InputError as error:
+        raise InputError(f"{variable}: {error}") from None

@@ -1,107 +1,137 @@
-"""The process of a manager or a launcher."""
+"""The process of a manager or a launcher. Its parent gives it a `NodeConfig` on standard input."""
 
 import os
 import sys
 from contextlib import suppress
+from typing import NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from covey.core.events import CutOff, Exit, FindParent, Interrupted, SendDown, SendUp, SpawnChild
 from covey.model.errors import RunError
 from covey.model.nodes import ROOT, Node
-from covey.runtime import process_setup as service
-from covey.runtime.child_processes import ChildSupervisor
+from covey.model.tree_messages import Packet
+from covey.runtime import process_setup
+from covey.runtime.child_processes import DO_NOT_RESTART, ChildSupervisor
 from covey.runtime.machine_driver import HostedMachine, drive, now
 from covey.runtime.node_config import NodeConfig
-from covey.runtime.tree_links import Links
+from covey.runtime.tree_links import TreeLinks
 from covey.store.run_directory import NodeRecord
-from covey.system import processes
+from covey.system import log, processes
 
-GIVEN_UP = 3
-"""The exit status of a node that a restart would not help."""
+_FIRST_CONTACT_TIMEOUT = 30.0
+"""The seconds, beyond the run's `lost_after`, in which a node in an allocation must first hear from its parent."""
 
 
-class _Member:
-    def __init__(self, own: NodeConfig) -> None:
-        self._own, self._plan = own, own.settings.plan
-        self.run = own.open_run()
-        self._seat = HostedMachine()
-        self._loop = service.begin(self._seat.post)
-        self._links = Links(self._loop, self.run, own.settings.beat, self._seat.post)
-        address = "" if self._plan.hardware else self._links.listen(public=bool(self._plan.host))
-        self._epoch = service.incarnate(self.run, self._plan.name, NodeRecord(processes.identify(os.getpid()), address))
-        self._seek(FindParent())
-        self._loop.later(own.settings.lost_after + 30, self._insist)
-        if own.root and own.root.is_near:
-            service.end_with(self._loop, own.root, self._seat.post, "the root of this attached run has gone")
+class _NodeProcess:
+    """Becomes the node's newest incarnation, keeps it linked to its parent, and runs its state machine."""
 
-    def _seek(self, _: FindParent) -> None:
-        with suppress(RunError):  # The run directory is on the root's host, and that does not answer.
-            parent = self.run.latest(self._own.parent)[1]
-            if self.run.has_ended():
-                self._seat.post(Interrupted(""))
-            elif self.run.latest(self._plan.name)[0] > self._epoch:
-                self._seat.post(Interrupted("replaced by a newer incarnation"))
-            elif parent and parent.address:
-                self._links.connect(parent.address, parent.process.is_near, self._plan.name, self._epoch)
-
-    def _look(self, order: FindParent) -> None:
-        """A launcher that has lost the network may still have the run directory."""
-        self._seek(order)
-        if self._own.allocation and not self._own.scratch:
-            states = {node.name: node.state for node in self.run.nodes()}
-            if states.get(self._plan.name, "up") != "up":
-                self._seat.post(CutOff())
-
-    def _insist(self) -> None:
-        """An allocation is too dear to spend the grace period on a parent that has never been reached."""
-        if self._own.allocation and not self._links.has_heard:
-            tried = self._links.parent_address or "any address"
-            print(f"covey: {os.uname().nodename} cannot reach {self._own.parent} at {tried}; see `covey doctor`")
-            os._exit(GIVEN_UP)
+    def __init__(self, config: NodeConfig) -> None:
+        self._config = config
+        self.run = config.open_run()
+        self._hosted = HostedMachine()
+        self._loop = process_setup.open_loop(self._hosted.post)
+        self._links = TreeLinks(self._loop, self.run, config.tree.beat, self._hosted.post)
+        address = "" if config.is_launcher else self._links.listen(public=bool(config.plan.host))
+        record = NodeRecord(processes.identify(os.getpid()), address)
+        self._incarnation = process_setup.claim_incarnation(self.run, config.name, record)
+        self._find_parent()
+        self._loop.later(config.tree.lost_after + _FIRST_CONTACT_TIMEOUT, self._exit_if_never_connected)
+        root = config.attached_root
+        if root and root.is_near:
+            process_setup.end_with(self._loop, root, self._hosted.post, "the root of this attached run has gone")
 
     def serve_as_launcher(self) -> Exit:
-        from covey.runtime.node.launcher_runtime import LauncherRuntime
+        from covey.runtime.node.local_launcher import LocalLauncher
 
-        station = LauncherRuntime(
-            self._loop, self.run, self._seat, self._own, self._epoch, self._links.send_up, self._look
+        config = self._config
+        if config.scratch:
+            os.makedirs(self.run / f"values/{config.name}", exist_ok=True)
+        send_up = self._upload_and_send_up if config.scratch else self._links.send_up
+        launcher = LocalLauncher(
+            self._loop, self.run, self._hosted, config, self._incarnation, send_up, self._on_parent_silent
         )
-        if not self._own.scratch and (root := self.run.latest(ROOT)[1]) and not root.process.is_near:
-            service.serve_stand_ins(self.run, "proxy")
-        ending = drive(self._loop, [self._seat], [station.scribe.flush, self._links.poll])
-        station.close()
+        if not config.scratch:
+            _, root = self.run.latest(ROOT)
+            if root and not root.process.is_near:
+                process_setup.start_slurm_service(self.run, "proxy")
+        ending = drive(self._loop, [self._hosted], [launcher.journal.flush, self._links.poll])
+        launcher.close()
         return ending
 
     def serve_as_manager(self) -> Exit:
         from covey.core.manager.machine import Manager
 
-        own, links, seat = self._own, self._links, self._seat
-        node = Node(self._plan.name, "manager", os.uname().nodename, os.getpid(), own.parent, "up")
-        seat.machine = Manager(
-            node, self._epoch, self._plan, own.settings, now(), service.steering_of(node, own.settings)
-        )
-        seat.performers = {
-            SendUp: lambda action: links.send_up(action.packet),
-            SendDown: links.send_down,
-            SpawnChild: ChildSupervisor(self._loop, own, seat.post).spawn,
-            FindParent: self._seek,
+        config = self._config
+        node = Node(config.name, "manager", os.uname().nodename, os.getpid(), config.parent, "up")
+        policies = process_setup.load_policies_if_any(node, config.tree)
+        self._hosted.machine = Manager(node, self._incarnation, config.plan, config.tree, now(), policies)
+        self._hosted.performers = {
+            SendUp: lambda action: self._links.send_up(action.packet),
+            SendDown: self._links.send_down,
+            SpawnChild: ChildSupervisor(self._loop, config, self._hosted.post).restart,
+            FindParent: lambda _: self._find_parent(),
         }
-        ending = drive(self._loop, [seat], [links.poll])
-        links.close()
+        ending = drive(self._loop, [self._hosted], [self._links.poll])
+        self._links.close()
         return ending
+
+    def _find_parent(self) -> None:
+        """Connect to the parent's newest incarnation, or end this node if the run no longer has a use for it."""
+        name = self._config.name
+        with suppress(RunError):  # The run directory is on the root's host, and that does not answer.
+            _, parent = self.run.latest(self._config.parent)
+            if self.run.has_ended():
+                self._hosted.post(Interrupted(""))
+            elif self.run.latest(name)[0] > self._incarnation:
+                self._hosted.post(Interrupted("replaced by a newer incarnation"))
+            elif parent and parent.address:
+                self._links.connect(parent.address, parent.process.is_near, name, self._incarnation)
+
+    def _on_parent_silent(self) -> None:
+        """Look for a launcher's parent, and tell the launcher if the root misses it.
+
+        A launcher that has lost the network may still see the run directory, where the root says so.
+        """
+        self._find_parent()
+        if self._config.allocation and not self._config.scratch:
+            states = {node.name: node.state for node in self.run.nodes()}
+            if states.get(self._config.name, "up") != "up":
+                self._hosted.post(CutOff())
+
+    def _upload_and_send_up(self, packet: Packet) -> None:
+        """Send a packet from a host that does not share the run directory, once that holds what the packet tells."""
+        from covey.data.client import RemoteRun
+
+        assert isinstance(self.run, RemoteRun)
+        try:
+            self.run.upload_files_of(self._config.name)
+        except RunError:
+            packet = replace(packet, messages=[])  # The parent sees a gap, and audits this node.
+        self._links.send_up(packet)
+
+    def _exit_if_never_connected(self) -> None:
+        """Give up on a parent that has never answered. An allocation is too dear to wait out the grace period."""
+        if self._config.allocation and not self._links.has_heard_from_parent:
+            _exit_unreachable(f"{self._config.parent} at {self._links.parent_addresses or 'any address'}")
+
+
+def _exit_unreachable(what: str) -> NoReturn:
+    log.error(f"{os.uname().nodename} cannot reach {what}; see `covey doctor`")
+    os._exit(DO_NOT_RESTART)
 
 
 def main() -> None:
-    own = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=NodeConfig)
-    plan = own.settings.plan
-    if plan.hardware:
+    config = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=NodeConfig)
+    log.begin(config.name)
+    if config.is_launcher:
         processes.fork_guardian()
     try:
-        member = _Member(own)
+        node = _NodeProcess(config)
     except RunError as error:
-        print(f"covey: {os.uname().nodename} cannot reach the run at {own.depot}: {error}; see `covey doctor`")
-        os._exit(GIVEN_UP)
-    ending = member.serve_as_launcher() if plan.hardware else member.serve_as_manager()
-    if ending.reason and (own.scratch or not member.run.has_ended()):
-        print(f"{plan.name} ended: {ending.reason}")
+        _exit_unreachable(f"the run at {config.data_addresses}: {error}")
+    ending = node.serve_as_launcher() if config.is_launcher else node.serve_as_manager()
+    if ending.reason and (config.scratch or not node.run.has_ended()):
+        log.warning(f"{config.name} ended: {ending.reason}")
     os._exit(0)

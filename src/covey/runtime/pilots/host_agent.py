@@ -1,121 +1,161 @@
 """The process that a batch system or SSH starts on a host. It starts that host's nodes, and restarts one that dies.
 
-A parent on another host would learn of that death only from silence, and would need a new step to mend it.
+A parent on another host would learn of that death only from silence, and would need a new job step to mend it.
 """
 
 import os
 import shutil
-import signal
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from time import monotonic
+from typing import NoReturn
 
 from msgspec.structs import replace
 
-from covey.core.manager.dispatcher import RESTARTS
+from covey.core.manager.health import RESTARTS
 from covey.model.errors import RunError
-from covey.runtime.child_processes import end_children, live_process, start_node
-from covey.runtime.node.main import GIVEN_UP
-from covey.runtime.node_config import NodeConfig, receive
-from covey.sites.batch_system import cancel, fans_out, own_host
+from covey.runtime.child_processes import (
+    DO_NOT_RESTART,
+    end_children,
+    live_process,
+    start_node,
+    starts_hosts_one_by_one,
+)
+from covey.runtime.node_config import NodeConfig, read_config
+from covey.runtime.process_setup import STOP_SIGNALS, when_ended
+from covey.sites import batch_jobs
+from covey.sites.batch_system import lingering_job, own_host
 from covey.store.run_directory import PULSE, RunDir
-from covey.system import processes
+from covey.system import log, processes
 from covey.system.loop import Loop
 from covey.system.processes import Identity
 
+_STEADY_SECONDS = 60.0
+"""The earlier deaths of a node no longer count once it has lived this long."""
+
+_ROOT_DEATH_TIMEOUT = 7 * PULSE
+"""Within these seconds, a root that has died on another host counts as dead."""
+
+_ROOT_CHECK_INTERVAL = 0.2
+_UNKNOWN_FAILURE = 1
+
 
 class HostAgent:
+    """Supervises nodes on this host, until all have ended for good or it is told to stop."""
+
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._kept = self._status = 0
-        self._ending = False
+        self._live_nodes = 0
+        self._last_status = 0  # of the node that ended last
+        self._is_stopping = False
         processes.adopt_orphans()
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            loop.on_signal(number, self.end)
+        for number in STOP_SIGNALS:
+            loop.on_signal(number, self.stop)
 
-    def keep(self, assignment: NodeConfig, alive: Identity | None = None, deaths: int = 0) -> None:
-        self._kept += 1
-        born = monotonic()
+    def supervise(self, config: NodeConfig, running: Identity | None = None, deaths: int = 0) -> None:
+        """Start a node, or adopt its `running` process, and restart it if it fails, up to `RESTARTS` times in a row."""
+        self._live_nodes += 1
+        started = monotonic()
 
         def on_exit(status: int) -> None:
-            self._kept -= 1
-            self._status = status
-            count = deaths + 1 if monotonic() - born < 60 else 1
-            if status not in (0, GIVEN_UP) and count <= RESTARTS and not self._ending:
-                self.keep(assignment, None, count)
-
-        def watch() -> None:
-            if alive and alive.is_alive:
-                self._loop.later(0.5, watch)
-            else:
-                on_exit(1)
-
-        if alive:
-            watch()
-        else:
-            self._loop.children[start_node(assignment)] = on_exit
-
-    def end(self) -> None:
-        self._ending = True
-
-    def _wait(self) -> None:
-        while self._kept and not self._ending:
-            self._loop.turn(3600)
-
-    def end_if_rootless(self, run: RunDir, job: str) -> None:
-        """Slurm keeps a job whose first host has failed, and the chain's next job would wait for its walltime."""
-        self._wait()
-        deadline = monotonic() + 7 * PULSE  # by when a root that died on another host counts as dead
-        while not self._ending and monotonic() < deadline and not run.has_ended():
-            if not run.live_root()[1]:
-                with suppress(RunError):
-                    cancel("slurm", job)
+            self._live_nodes -= 1
+            self._last_status = status
+            if status in (0, DO_NOT_RESTART) or self._is_stopping:
                 return
-            self._loop.turn(0.2)
+            deaths_in_a_row = deaths + 1 if monotonic() - started < _STEADY_SECONDS else 1
+            how = "has gone" if running else processes.describe_exit(status)
+            if deaths_in_a_row > RESTARTS:
+                log.error(f"{config.name} {how}, and is given up after {RESTARTS} restarts")
+            else:
+                log.warning(f"{config.name} {how}, and is restarted")
+                self.supervise(config, None, deaths_in_a_row)
 
-    def serve(self, scratch: str) -> None:
-        self._wait()
-        end_children(0 if self._ending or self._status else 2 * processes.GRACE)
+        if running:  # Only its parent could learn its exit status.
+            when_ended(self._loop, running, lambda: on_exit(_UNKNOWN_FAILURE))
+        else:
+            self._loop.children[start_node(config)] = on_exit
+
+    def stop(self) -> None:
+        self._is_stopping = True
+
+    def end_if_rootless(self, run: RunDir, system: str, job: str) -> None:
+        """Wait until this host's nodes have ended, and then cancel a chain's job if its root has died.
+
+        Slurm, for one, keeps a job whose first host has failed, and the chain's next job would wait for its walltime.
+        """
+        self._wait_for_nodes()
+        deadline = monotonic() + _ROOT_DEATH_TIMEOUT
+        while not self._is_stopping and monotonic() < deadline and not run.has_ended():
+            _, root = run.live_root()
+            if not root:
+                log.warning(f"the root has died, so job {job} is cancelled")
+                with suppress(RunError):
+                    batch_jobs.cancel(system, job)
+                return
+            self._loop.turn(_ROOT_CHECK_INTERVAL)
+
+    def serve(self, scratch: str) -> NoReturn:
+        """Wait until this host's nodes have ended, remove the scratch folder if there is one, and exit."""
+        self._wait_for_nodes()
+        ended_well = not self._is_stopping and not self._last_status
+        end_children(2 * processes.GRACE if ended_well else 0)
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
-        os._exit(self._status and 1)
+        os._exit(1 if self._last_status else 0)
+
+    def _wait_for_nodes(self) -> None:
+        while self._live_nodes and not self._is_stopping:
+            self._loop.turn(3600)
 
 
-def settle(assignment: NodeConfig) -> NodeConfig:
-    """If this host does not see the run directory, make a scratch folder to stand in for it."""
-    with suppress(OSError), open(RunDir(assignment.dir) / "key", "rb") as file:
-        if assignment.key in (b"", file.read()):
-            return replace(assignment, scratch="")
+def add_scratch_if_needed(config: NodeConfig) -> NodeConfig:
+    """Return the configuration for this host: with a new scratch folder, unless the host sees the run directory.
+
+    The folder holds what `RemoteRun` needs to reach the root.
+    """
+    with suppress(OSError):
+        key_here = RunDir(config.dir).key()
+        if config.key in (b"", key_here):  # Otherwise this host has another run at the same path.
+            return replace(config, scratch="")
     scratch = RunDir(tempfile.mkdtemp(prefix="covey-"))
     for folder in ("journal", "values", "work"):
         os.mkdir(scratch / folder)
-    for name, data in (("key", assignment.key), ("depot", assignment.depot.encode())):
-        with open(scratch / name, "wb") as out:
-            out.write(data)
-    return replace(assignment, scratch=scratch.path)
+    for name, data in (("key", config.key), ("depot", config.data_addresses.encode())):
+        with open(scratch / name, "wb") as file:
+            file.write(data)
+    return replace(config, scratch=scratch.path)
 
 
-def _on_host(own: NodeConfig, host: str) -> Iterator[NodeConfig]:
-    for plan in own.settings.plan.children:
+def _descendants_on(host: str, config: NodeConfig) -> Iterator[NodeConfig]:
+    """Yield the configuration of each node below this one that the plan puts on the host."""
+    for plan in config.plan.children:
         if any(each.host == host for each in plan.walk()):
-            child = own.for_child(plan)
-            yield from [child] * (plan.host == host)
-            yield from _on_host(child, host)
+            child = config.for_child(plan)
+            if plan.host == host:
+                yield child
+            yield from _descendants_on(host, child)
 
 
 def main() -> None:
+    """Run the agent. Its mode is "fresh" to start a node anew, or "adopt" to take over those that are alive."""
     protocol, source, mode = sys.argv[1:]
-    own = settle(receive(protocol, source))
-    assert own.allocation
-    alone = mode == "fresh" or fans_out(own.allocation)
-    agent, run = HostAgent(Loop()), own.open_run()
-    for assignment in [own] if alone else _on_host(own, own_host(own.allocation, os.environ)):
-        alive = None
-        with suppress(RunError):  # The node will say that it cannot reach the root.
-            alive = live_process(run, assignment.settings.plan.name) if mode == "adopt" else None
-        agent.keep(assignment, alive)
-    if own.settings.chain and own.allocation.system == "slurm":
-        agent.end_if_rootless(run, dict(own.allocation.facts)["job"])
-    agent.serve(own.scratch)
+    log.begin(f"agent@{os.uname().nodename}")
+    config = add_scratch_if_needed(read_config(protocol, source))
+    assert config.allocation
+    if mode == "fresh" or starts_hosts_one_by_one(config):
+        nodes = [config]
+    else:  # One command has started all agents, and given each the whole tree.
+        nodes = list(_descendants_on(own_host(config.allocation, os.environ), config))
+    agent = HostAgent(Loop())
+    run = config.open_run()
+    for node in nodes:
+        running = None
+        if mode == "adopt":
+            with suppress(RunError):  # The node will say that it cannot reach the root.
+                running = live_process(run, node.name)
+        agent.supervise(node, running)
+    if config.tree.chain and (job := lingering_job(config.allocation)):
+        agent.end_if_rootless(run, config.allocation.system, job)
+    agent.serve(config.scratch)

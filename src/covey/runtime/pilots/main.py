@@ -1,4 +1,4 @@
-"""What a pilot's job runs: it finds the allocation, plans a subtree over it, and keeps that subtree's manager."""
+"""The program that a pilot's job runs. It finds the allocation, plans a subtree over it, and supervises its manager."""
 
 import os
 import sys
@@ -8,47 +8,63 @@ from msgspec.structs import replace
 
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import default_depth
-from covey.runtime.child_processes import start_tree
-from covey.runtime.node_config import NodeConfig, receive
-from covey.runtime.pilots.host_agent import HostAgent, settle
+from covey.runtime.child_processes import start_whole_tree
+from covey.runtime.node_config import STDIN, NodeConfig, read_config
+from covey.runtime.pilots.host_agent import HostAgent, add_scratch_if_needed
 from covey.runtime.tree_planning import plan_subtree
 from covey.sites.batch_system import find_allocation
 from covey.sites.local import plan_allocation, plan_launchers
 from covey.sites.pilot_spec import read_spec
+from covey.system import log
 from covey.system.loop import Loop
 
+_HANG_UP_DELAY = 1.0
+"""The seconds that a pilot stays after SSH has hung up, since an orderly `Stop` may be on its way down the tree."""
 
-def _plan(own: NodeConfig) -> NodeConfig:
-    name, spec = own.settings.plan.name, read_spec(own.spec)
-    if allocation := find_allocation(os.environ, own.spec):
+
+def _plan_pilot(config: NodeConfig) -> NodeConfig:
+    """Return the configuration of the pilot's manager, with a launcher below it for each host of the allocation."""
+    spec = read_spec(config.pilot_spec)
+    allocation = find_allocation(os.environ, config.pilot_spec)
+    if allocation:
         launchers = plan_allocation(allocation, spec.site)
     elif spec.kind == "local":
-        launchers = plan_launchers(None, [own.spec])
+        launchers = plan_launchers(None, [config.pilot_spec])
     else:
         raise RunError(f"this job has none of the variables of a {spec.kind} allocation")
-    launchers = [replace(plan, name=f"{name}-{plan.name}") for plan in launchers]
-    depth = max(1, own.settings.depth - 1) if own.settings.depth else default_depth(len(launchers))
-    plan = plan_subtree(launchers, depth, own.settings.routing, name)
-    settings = replace(own.settings, plan=plan, depth=depth + 1)
-    return replace(own, settings=settings, allocation=allocation, site=spec.site, began=time())
+    launchers = [replace(plan, name=f"{config.name}-{plan.name}") for plan in launchers]
+    # The depth that the user may have asked for counts the root, which is above this subtree.
+    depth = max(1, config.tree.depth - 1) if config.tree.depth else default_depth(len(launchers))
+    plan = plan_subtree(launchers, depth, config.tree.routing, config.name)
+    tree = replace(config.tree, plan=plan, depth=depth + 1)
+    return replace(config, tree=tree, allocation=allocation, site=spec.site, allocation_found=time())
+
+
+def _stop_on_hang_up(loop: Loop, agent: HostAgent) -> None:
+    """Stop the agent when standard input closes. When SSH ends, it does that and leaves its command running."""
+    stdin = sys.stdin.fileno()
+
+    def on_hang_up() -> None:
+        loop.forget(stdin)
+        loop.later(_HANG_UP_DELAY, agent.stop)
+
+    loop.on_readable(stdin, on_hang_up)
 
 
 def main() -> None:
     protocol, source = sys.argv[1:]
     loop = Loop()
+    config = read_config(protocol, source)
+    log.begin(f"agent@{os.uname().nodename}")
     try:
-        own = _plan(receive(protocol, source))
+        config = _plan_pilot(config)
     except (InputError, RunError) as error:
-        sys.exit(f"covey: {error}")
-    own, agent = settle(own), HostAgent(loop)
-
-    def on_hang_up() -> None:
-        """SSH leaves its command running, but closes its input. A Stop may be on its way down, so wait a moment."""
-        loop.forget(0)
-        loop.later(1, agent.end)
-
-    if source == "-":
-        loop.on_readable(0, on_hang_up)
-    start_tree(own)
-    agent.keep(own)
-    agent.serve(own.scratch)
+        log.error(str(error))
+        sys.exit(1)
+    config = add_scratch_if_needed(config)
+    agent = HostAgent(loop)
+    if source == STDIN:
+        _stop_on_hang_up(loop, agent)
+    start_whole_tree(config)
+    agent.supervise(config)
+    agent.serve(config.scratch)

@@ -1,6 +1,7 @@
-"""The process that talks to batch systems for the root. They can take a minute to answer, and the root cannot wait.
+"""The process that submits, polls and cancels pilots for the root, and the root's end of the pipes to it.
 
-It does what it was told even if the root dies. If the run was attached, it then cancels every pilot.
+A batch system can take a minute to answer, and the root cannot wait. The process does what it was told even if the
+root dies. If the run was attached, it then cancels every pilot.
 """
 
 import os
@@ -15,134 +16,167 @@ from covey.core.events import Action, CancelPilot, Event, PilotsPolled, PilotSub
 from covey.model.errors import InputError, RunError
 from covey.model.journal_records import PilotStateChanged
 from covey.model.nodes import TreeSpec
-from covey.runtime.node_config import NodeConfig, remote_command
-from covey.sites.batch_jobs import cancel, describe, find, job_name, submit
-from covey.sites.batch_jobs import poll as poll_jobs
-from covey.sites.pilot_spec import read_spec
+from covey.runtime.node_config import STDIN, NodeConfig, remote_command
+from covey.sites import batch_jobs
 from covey.store.run_directory import RunDir
-from covey.system import processes
+from covey.system import log, processes
 from covey.system.channel import Channel, frame, receive_blocking, send_blocking
 from covey.system.loop import Loop
 
 
 class Configure(Action):
-    own: NodeConfig
+    """Start pilots with this configuration from now on. It is the first message that the submitter gets."""
+
+    config: NodeConfig
 
 
-Order = SubmitPilot | CancelPilot | PollPilots
-_decode_order = msgspec.msgpack.Decoder(Order | Configure).decode
-_decode_event = msgspec.msgpack.Decoder(PilotSubmitted | PilotsPolled).decode
+PilotOrder = SubmitPilot | CancelPilot | PollPilots
+
+_decode_order = msgspec.msgpack.Decoder(PilotOrder | Configure).decode
+_decode_answer = msgspec.msgpack.Decoder(PilotSubmitted | PilotsPolled).decode
+_RESTART_DELAY = 1.0
+_LAST_ORDERS_TIMEOUT = 60.0
+_EXIT_TIMEOUT = 120.0
 
 
 class SubmitterClient:
-    """The root's end."""
+    """Runs in the root. It starts the submitter, restarts it if it dies, and posts its answers."""
 
-    def __init__(self, loop: Loop, own: NodeConfig, post: Callable[[Event], None]) -> None:
-        self._loop, self._own, self._post = loop, own, post
-        self._unanswered: dict[str, PilotStateChanged] = {}
-        self._polling = self._closing = False
+    def __init__(self, loop: Loop, config: NodeConfig, post: Callable[[Event], None]) -> None:
+        self._loop = loop
+        self._config = config
+        self._post = post
+        self._being_submitted: dict[str, PilotStateChanged] = {}  # by name
+        self._is_polling = False
+        self._is_closing = False
         self._start()
 
-    def _start(self) -> None:
-        orders, answers = os.pipe(), os.pipe()
-        words = processes.python_command("covey.runtime.pilots.submitter")
-        self._pid = processes.spawn(words[0], words, os.environb, processes.descriptors(orders[0], answers[1]))
-        self._loop.children[self._pid] = lambda _: self._loop.later(1, self._restart)
-        os.close(orders[0])
-        os.close(answers[1])
-        self._channel = Channel(self._loop, answers[0], orders[1], self._on_answer, lambda: None)
-        self._channel.send(Configure(self._own))
+    def configure(self, config: NodeConfig) -> None:
+        """Change what new pilots are told."""
+        self._config = config
+        self._channel.send(Configure(config))
 
-    def _restart(self) -> None:
-        if not self._closing:
-            self._polling = False
-            self._start()
-            for pilot in self._unanswered.values():
-                self._channel.send(SubmitPilot(pilot, again=True))
-
-    def send(self, order: Order, own: NodeConfig | None) -> None:
-        """`own` is given when what pilots are told has changed."""
-        if own:
-            self._own = own
-            self._channel.send(Configure(own))
+    def send(self, order: PilotOrder) -> None:
+        """Pass on an order. A poll is dropped while the one before it is unanswered."""
         if isinstance(order, SubmitPilot):
-            self._unanswered[order.pilot.name] = order.pilot
+            self._being_submitted[order.pilot.name] = order.pilot
         elif isinstance(order, CancelPilot):
-            self._unanswered.pop(order.pilot.name, None)
-        elif self._polling:
+            self._being_submitted.pop(order.pilot.name, None)
+        elif self._is_polling:
             return
         else:
-            self._polling = True
+            self._is_polling = True
         self._channel.send(order)
 
-    def _on_answer(self, data: bytes) -> None:
-        event = _decode_event(data)
-        if isinstance(event, PilotSubmitted):
-            self._unanswered.pop(event.name, None)
-        else:
-            self._polling = False
-        self._post(event)
-
     def close(self) -> None:
-        self._closing = True
-        self._loop.run_until(lambda: self._channel.flushed, 60)
+        """Wait until the submitter has carried out its last orders and exited."""
+        self._is_closing = True
+        self._loop.run_until(lambda: self._channel.flushed, _LAST_ORDERS_TIMEOUT)
         self._channel.close()
-        self._loop.run_until(lambda: self._pid not in self._loop.children, 120)
+        self._loop.run_until(lambda: self._pid not in self._loop.children, _EXIT_TIMEOUT)
+
+    def _start(self) -> None:
+        read_orders, write_orders = os.pipe()
+        read_answers, write_answers = os.pipe()
+        argv = processes.python_command("covey.runtime.pilots.submitter")
+        self._pid = processes.start_process(argv, stdin=read_orders, stdout=write_answers)
+        self._loop.children[self._pid] = lambda status: self._loop.later(_RESTART_DELAY, lambda: self._restart(status))
+        os.close(read_orders)
+        os.close(write_answers)
+        self._channel = Channel(self._loop, read_answers, write_orders, self._on_answer, lambda: None)
+        self._channel.send(Configure(self._config))
+
+    def _restart(self, status: int) -> None:
+        if self._is_closing:
+            return
+        log.warning(f"the process that submits pilots {processes.describe_exit(status)}, and is restarted")
+        self._is_polling = False
+        self._start()
+        for pilot in self._being_submitted.values():
+            self._channel.send(SubmitPilot(pilot, again=True))
+
+    def _on_answer(self, data: bytes) -> None:
+        event = _decode_answer(data)
+        if isinstance(event, PilotSubmitted):
+            self._being_submitted.pop(event.name, None)
+        else:
+            self._is_polling = False
+        self._post(event)
 
 
 class _Submitter:
-    def __init__(self, own: NodeConfig) -> None:
-        self.own, self._run = own, RunDir(own.dir)
-        self.live: dict[str, PilotStateChanged] = {}
+    """Runs in the submitter's process, and carries out one order at a time."""
 
-    def submit(self, pilot: PilotStateChanged, again: bool) -> PilotSubmitted:
-        name = job_name(self._run, pilot.name)
-        own = replace(self.own.for_child(TreeSpec(pilot.name)), spec=pilot.spec)
-        source = "-" if read_spec(pilot.spec).kind == "ssh" else own.save()
+    def __init__(self, config: NodeConfig) -> None:
+        self._config = config
+        self._run = RunDir(config.dir)
+        self._live: dict[str, PilotStateChanged] = {}  # by name
+
+    def perform(self, order: PilotOrder | Configure) -> Event | None:
+        """Carry out an order, and return the answer to it, if it has one."""
+        match order:
+            case SubmitPilot():
+                return self._submit(order.pilot, order.again)
+            case PollPilots():
+                return self._poll(order.pilots)
+            case CancelPilot():
+                self._cancel(order.pilot)
+            case Configure():
+                self._config = order.config
+        return None
+
+    def cancel_all(self) -> None:
+        for pilot in list(self._live.values()):
+            self._cancel(pilot)
+
+    def _submit(self, pilot: PilotStateChanged, again: bool) -> PilotSubmitted:
+        """Submit a pilot's job. With `again`, first look whether an earlier try has got that far."""
+        job_name = batch_jobs.job_name(self._run, pilot.name)
+        config = replace(self._config.for_child(TreeSpec(pilot.name)), pilot_spec=pilot.spec)
+        source = STDIN if batch_jobs.passes_stdin(pilot.spec) else config.save()
         os.makedirs(self._run / "pilots", exist_ok=True)
         try:
             # A job that has already ended would be missed here. It does no harm to ask for that one again.
-            job = find(pilot.spec, name) if again else None
-            words = remote_command("covey.stored:run_pilot", source)
-            job = job or submit(pilot.spec, name, words, self._log(pilot), frame(own))
+            job = batch_jobs.find(pilot.spec, job_name) if again else None
+            if not job:
+                argv = remote_command("covey.stored:run_pilot", source)
+                job = batch_jobs.submit(pilot.spec, job_name, argv, self._log_path(pilot), frame(config))
         except (InputError, RunError) as error:
             return PilotSubmitted(pilot.name, "", str(error))
-        self.live[pilot.name] = replace(pilot, job=job)
+        self._live[pilot.name] = replace(pilot, job=job)
         return PilotSubmitted(pilot.name, job)
 
-    def cancel(self, pilot: PilotStateChanged) -> None:
-        pilot = self.live.pop(pilot.name, pilot)
+    def _cancel(self, pilot: PilotStateChanged) -> None:
+        pilot = self._live.pop(pilot.name, pilot)  # The root may not have learned its job yet.
         try:
-            if job := pilot.job or find(pilot.spec, job_name(self._run, pilot.name)):
-                cancel(pilot.spec, job)
+            job = pilot.job or batch_jobs.find(pilot.spec, batch_jobs.job_name(self._run, pilot.name))
+            if job:
+                batch_jobs.cancel(pilot.spec, job)
         except RunError as error:
-            print(f"cannot cancel pilot {pilot.name}: {error}", file=sys.stderr)
+            log.error(f"cannot cancel pilot {pilot.name}: {error}")
 
-    def poll(self, pilots: list[PilotStateChanged]) -> PilotsPolled:
-        self.live.update((pilot.name, pilot) for pilot in pilots)
-        jobs = poll_jobs({pilot.job: pilot.spec for pilot in pilots})
-        found = {pilot.name: describe(jobs[pilot.job], self._log(pilot)) for pilot in pilots if pilot.job in jobs}
-        for name in (name for name, job in found.items() if job.state == "ended"):
-            del self.live[name]
-        return PilotsPolled(found)
+    def _poll(self, pilots: list[PilotStateChanged]) -> PilotsPolled:
+        self._live.update((pilot.name, pilot) for pilot in pilots)
+        by_job = batch_jobs.poll({pilot.job: pilot.spec for pilot in pilots})
+        by_pilot = {}
+        for pilot in pilots:
+            if status := by_job.get(pilot.job):
+                by_pilot[pilot.name] = batch_jobs.describe(status, self._log_path(pilot))
+                if status.state == "ended":
+                    del self._live[pilot.name]
+        return PilotsPolled(by_pilot)
 
-    def _log(self, pilot: PilotStateChanged) -> str:
+    def _log_path(self, pilot: PilotStateChanged) -> str:
         return self._run / f"pilots/{pilot.name}.log"
 
 
 def main() -> None:
-    own = msgspec.msgpack.decode(receive_blocking(sys.stdin.buffer) or b"", type=Configure).own
-    clerk = _Submitter(own)
+    log.begin("submitter")
+    config = msgspec.msgpack.decode(receive_blocking(sys.stdin.buffer) or b"", type=Configure).config
+    submitter = _Submitter(config)
     while data := receive_blocking(sys.stdin.buffer):
-        order = _decode_order(data)
-        with suppress(BrokenPipeError):
-            if isinstance(order, SubmitPilot):
-                send_blocking(1, clerk.submit(order.pilot, order.again))
-            elif isinstance(order, PollPilots):
-                send_blocking(1, clerk.poll(order.pilots))
-            elif isinstance(order, Configure):
-                clerk.own = order.own
-            else:
-                clerk.cancel(order.pilot)
-    for pilot in list(clerk.live.values()) if own.root else ():
-        clerk.cancel(pilot)
+        with suppress(BrokenPipeError):  # The root has died, but its orders still stand.
+            if answer := submitter.perform(_decode_order(data)):
+                send_blocking(sys.stdout.fileno(), answer)
+    if config.attached_root:
+        submitter.cancel_all()

@@ -1,242 +1,330 @@
-"""The root's process. Its descriptor 0 is a socket to the client that started it."""
+"""The root's process. Its descriptor 0 is a socket to the owner, which is the client that started it.
+
+Its arguments are the run directory, the owner's pid if the run is attached and otherwise 0, and the flags of
+`Connection.start`. Links, pilots and volunteers are imported on first use, since a small run needs none of them.
+"""
 
 import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.core import events as e
+from covey.core import events
 from covey.core.replay import ReplayedState
 from covey.core.root.machine import Root
 from covey.model.client_messages import Answer, Closed
 from covey.model.errors import InputError, RunError
+from covey.model.journal_records import PilotStateChanged
 from covey.model.nodes import ROOT, Node
-from covey.runtime import process_setup as service
-from covey.runtime.child_processes import ChildSupervisor, end_children, end_local_nodes, start_tree
+from covey.model.tree_messages import Packet
+from covey.runtime import process_setup
+from covey.runtime.child_processes import ChildSupervisor, end_children, end_local_nodes, start_whole_tree
 from covey.runtime.journal_writer import NodeJournal
 from covey.runtime.machine_driver import HostedMachine, drive, now
 from covey.runtime.node_config import NodeConfig
 from covey.runtime.root.client_server import OWNER, ClientServer
+from covey.runtime.root.event_log import EventLog
 from covey.runtime.root.file_tunnel_server import FileTunnelServer
 from covey.runtime.root.status_writer import StatusWriter
 from covey.runtime.tree_planning import plan_run
 from covey.store.run_directory import NodeRecord, RunDir
-from covey.system import processes
+from covey.system import log, processes
 from covey.system.channel import send_blocking
 
 if TYPE_CHECKING:
-    from covey.runtime.pilots.submitter import Order, SubmitterClient
-    from covey.runtime.tree_links import Links
+    from covey.runtime.node.local_launcher import LocalLauncher
+    from covey.runtime.pilots.submitter import PilotOrder, SubmitterClient
+    from covey.runtime.tree_links import TreeLinks
     from covey.runtime.volunteers.server.listener import VolunteerListener
 
+_OWNER_FD = 0
 _OWNER_GONE = "its owner has gone"
+_DIRECTORY_CHECK_INTERVAL = 2.0
 
 
 class _RootProcess:
-    def __init__(self, run: RunDir, own: NodeConfig, owner: int) -> None:
-        self._run, self._own, settings = run, own, own.settings
-        self._seat = seat = HostedMachine()
-        self._seats = [seat]
-        self._loop = loop = service.begin(seat.post)
-        self._door = ClientServer(loop, run.secret("door"), seat.post)
-        self._chores: list[Callable[[], object]] = []
-        self._endings: list[Callable[[], object]] = []
-        self._hosted: dict[str, HostedMachine] = {}  # the launcher that shares this process, if any
-        self._public = False
-        self._gate: VolunteerListener | None = None
-        self._earlier = run.latest(ROOT)[1]
-        me = processes.identify(os.getpid())
-        self._presence = NodeRecord(me, door=self._door.name)
-        self._incarnation = incarnation = self._claim()
-        history = self._history()
-        self._scribe = NodeJournal(run, ROOT, incarnation, lambda reason: seat.post(e.Interrupted(reason)))
-        self._bulletin = StatusWriter(loop, run, incarnation)
-        self._mailroom = FileTunnelServer(run, incarnation, self._door.name)
-        self._chores.append(self._scribe.flush)
-        self._end_with_directory()
-        spawn: Callable[[e.SpawnChild], object] = lambda _: None  # noqa: E731
-        if settings.depth:
-            running = (pilot.spec for pilot in history.pilots.values() if pilot.state not in ("ended", "failed"))
-            self._listen(bool(settings.plan.host) or not all(spec.startswith("local") for spec in running))
-            start_tree(self._own)
-            spawn = ChildSupervisor(loop, self._own, seat.post).spawn
-        else:
-            self._host_launcher()
-        service.serve_stand_ins(run, "server")
-        node = Node(ROOT, "root", me.host, me.pid, None, "up")
-        seat.machine = Root(node, incarnation, settings, history, now(), service.steering_of(node, settings, run))
-        seat.performers = {
-            e.Write: self._scribe.write,
-            e.SendDown: self._on_send_down,
-            e.SendReplies: self._on_tell,
-            e.WriteStatus: self._on_publish,
-            e.SpawnChild: spawn,
-            e.ReadTickets: lambda _: self._read_tickets(),
-            **dict.fromkeys((e.SubmitPilot, e.CancelPilot, e.PollPilots), self._on_pilot_order),
-        }
-        if settings.invites:
+    """Becomes the run's root, and performs the actions of the root's state machine."""
+
+    def __init__(self, run: RunDir, config: NodeConfig, owner_pid: int) -> None:
+        self._run = run
+        self._config = config
+        self._root = HostedMachine()
+        self._machines = [self._root]
+        self._loop = process_setup.open_loop(self._root.post)
+
+        # Each of these parts is made when the run first needs it.
+        self._links: TreeLinks | None = None
+        self._submitter: SubmitterClient | None = None
+        self._volunteers: VolunteerListener | None = None
+        self._launcher: LocalLauncher | None = None
+        self._hosted_children: dict[str, HostedMachine] = {}  # by name; only that launcher is ever here
+        self._is_public = False  # a port is open to other hosts
+
+        token = run.secret("door")
+        self._clients = ClientServer(self._loop, token, self._root.post)
+        _, self._earlier_record = run.latest(ROOT)
+        self._record = NodeRecord(processes.identify(os.getpid()), door=self._clients.socket_name)
+        self._incarnation = self._claim_run()
+        history = self._replay_journals()
+        self._journal = NodeJournal(run, ROOT, self._incarnation, self._interrupt)
+        self._after_turn: list[Callable[[], object]] = [self._journal.flush]
+        self._status = StatusWriter(self._loop, run, self._incarnation)
+        self._event_log = EventLog(config.plan)
+        self._file_tunnels = FileTunnelServer(run, self._incarnation, self._clients.socket_name, token)
+        self._watch_directory()
+
+        restart_child = self._start_children(history)
+        process_setup.start_slurm_service(run, "server")
+        self._start_machine(history, restart_child)
+        if config.tree.invites:
             self._read_tickets()
-        self._door.admit(OWNER, os.dup(0), lambda: owner and seat.post(e.Interrupted(_OWNER_GONE)))
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        if owner:  # Its socket stays open in any process that it has forked.
-            service.end_with(loop, processes.identify(owner), seat.post, _OWNER_GONE)
+        self._serve_owner(owner_pid)
 
-    def _end_with_directory(self) -> None:
-        """Without it, nobody could reach this run to stop it."""
-        try:
-            os.stat(self._run / "key")
-        except FileNotFoundError:
-            self._seat.post(e.Interrupted("its directory has been removed"))
-        except OSError:  # The file system may come back.
-            pass
-        self._loop.later(2, self._end_with_directory)
+    def serve(self) -> None:
+        """Run until the root's machine exits, and then end everything that this process has started."""
+        ending = drive(self._loop, self._machines, self._after_turn)
+        if self._journal.flush():
+            self._status.flush()
+        if ending.reason:
+            log.warning(f"the run stopped: {ending.reason}")
+        for part in (self._links, self._submitter, self._launcher, self._volunteers):
+            if part:
+                part.close()
+        if not self._config.temporary:
+            self._journal.sync()
+        if self._is_public:
+            end_children(2 * processes.GRACE)
+        end_local_nodes(self._run)
+        self._clients.close()
+        self._file_tunnels.close()
 
-    def _claim(self) -> int:
-        number, other = self._run.live_root()
-        if other or not self._run.claim(ROOT, number + 1, self._presence):
+    def _interrupt(self, reason: str) -> None:
+        self._root.post(events.Interrupted(reason))
+
+    # Starting up.
+
+    def _claim_run(self) -> int:
+        """Become the root's newest incarnation, and return its number. Raise RunError if another root is alive."""
+        latest, live_root = self._run.live_root()
+        if live_root or not self._run.claim(ROOT, latest + 1, self._record):
             raise RunError(f"{self._run.path} is being run by another process")
-        return number + 1
+        return latest + 1
 
-    def _history(self) -> ReplayedState:
+    def _replay_journals(self) -> ReplayedState:
+        """Return the state in which earlier roots have left the run, unless its functions need another Python."""
         if self._incarnation == 1:
             return ReplayedState()
         from covey.store.run_reader import RunReader
 
         history = RunReader(self._run).history
-        pythons = {each.key: each.python for each in history.contexts if each.python != processes.PYTHON}
-        for block in history.functions_to_run() if pythons else ():
-            if python := pythons.get(block.template.context):
-                raise RunError(f"task {block.first} is a function of Python {python}; resume the run with that version")
+        other_pythons = {each.key: each.python for each in history.contexts if each.python != processes.PYTHON}
+        if other_pythons:
+            for block in history.functions_to_run():
+                if python := other_pythons.get(block.template.context):
+                    raise RunError(
+                        f"task {block.first} is a function of Python {python}; resume the run with that version"
+                    )
         return history
 
-    @cached_property
-    def _links(self) -> "Links":
-        from covey.runtime.tree_links import Links
+    def _watch_directory(self) -> None:
+        """Stop the run if its directory is removed, since nobody could then reach it to stop it."""
+        try:
+            os.stat(self._run / "key")
+        except FileNotFoundError:
+            self._interrupt("its directory has been removed")
+        except OSError:  # The file system may come back.
+            pass
+        self._loop.later(_DIRECTORY_CHECK_INTERVAL, self._watch_directory)
 
-        links = Links(self._loop, self._run, self._own.settings.beat, self._seat.post)
-        self._chores.append(links.poll)
-        self._endings.insert(0, links.close)
-        return links
-
-    def _listen(self, public: bool) -> None:
-        """No outside port is opened until a node on another host needs one."""
-        if self._presence.address and public <= self._public:
-            return
-        self._public, depot = public, ""
-        if public:
-            from covey.data.server import DataServer
-
-            # Hosts that cannot read the run directory look for a new root where the last one was.
-            listener, depot = self._links.open_depot(self._earlier.depot if self._earlier else "")
-            DataServer(self._run, listener)
-            self._mailroom.pause = 0.2
-            self._own = replace(self._own, depot=depot, key=self._run.key())
-        self._presence = replace(self._presence, address=self._links.listen(public), depot=depot)
-        self._run.announce(ROOT, self._incarnation, self._presence)
-
-    def _on_pilot_order(self, order: "Order") -> None:
-        if self._scribe.flush() or not isinstance(order, e.SubmitPilot):
-            pilots = order.pilots if isinstance(order, e.PollPilots) else [order.pilot]
-            public = self._public
-            self._listen(not all(pilot.spec.startswith("local") for pilot in pilots))
-            self._clerk.send(order, None if public == self._public else self._for_pilots())
-
-    def _for_pilots(self) -> NodeConfig:
-        settings = replace(self._own.settings, depth=self._run.setup().depth or 0, offers=(), pulled=True)
-        return replace(self._own, settings=settings, allocation=None, reference=dict(os.environb))
-
-    @cached_property
-    def _clerk(self) -> "SubmitterClient":
-        from covey.runtime.pilots.submitter import SubmitterClient
-
-        clerk = SubmitterClient(self._loop, self._for_pilots(), self._seat.post)
-        self._endings.insert(1, clerk.close)
-        return clerk
-
-    def _read_tickets(self) -> None:
-        if not self._gate:
-            from covey.runtime.volunteers.server.listener import VolunteerListener
-
-            self._gate = VolunteerListener(self._loop, self._run, self._own.settings, self._seats, self._seat.post)
-            self._chores.append(self._gate.poll)
-            self._endings.append(self._gate.close)
-        self._gate.read_tickets()
+    def _start_children(self, history: ReplayedState) -> Callable[[events.SpawnChild], object]:
+        """Start or adopt the nodes of the root's own plan, and return the function that restarts one."""
+        if self._config.tree.depth == 0:
+            self._host_launcher()
+            return lambda _: None
+        live_pilots = [pilot for pilot in history.pilots.values() if pilot.state not in ("ended", "failed")]
+        self._listen(public=bool(self._config.plan.host) or _any_remote(live_pilots))
+        start_whole_tree(self._config)
+        return ChildSupervisor(self._loop, self._config, self._root.post).restart
 
     def _host_launcher(self) -> None:
-        from covey.runtime.node.launcher_runtime import LauncherRuntime
+        """Run the only launcher in this process, which spares a small run a process and a link."""
+        from covey.runtime.node.local_launcher import LocalLauncher
 
-        seat, own = HostedMachine(), self._own.for_child(self._own.settings.plan.children[0])
+        def send_up(packet: Packet) -> None:
+            self._root.post(events.ChildSent(packet))
+
         end_local_nodes(self._run)  # With no link to this root, they could report nothing.
-        epoch = service.incarnate(self._run, own.settings.plan.name, NodeRecord(self._presence.process))
-        station = LauncherRuntime(
-            self._loop, self._run, seat, own, epoch, lambda packet: self._seat.post(e.ChildSent(packet)), lambda _: None
-        )
-        self._hosted[own.settings.plan.name] = seat
-        self._seats.append(seat)
-        self._chores.append(station.scribe.flush)
-        self._endings.append(station.close)
+        config = self._config.for_child(self._config.plan.children[0])
+        incarnation = process_setup.claim_incarnation(self._run, config.name, NodeRecord(self._record.process))
+        hosted = HostedMachine()
+        self._launcher = LocalLauncher(self._loop, self._run, hosted, config, incarnation, send_up)
+        self._hosted_children[config.name] = hosted
+        self._machines.append(hosted)
+        self._after_turn.append(self._launcher.journal.flush)
 
-    def _on_send_down(self, action: e.SendDown) -> None:
-        """Even if the journal has failed: children must hear that the run stops, and a new root has new epochs."""
-        self._scribe.flush()
-        if seat := self._hosted.get(action.packet.node):
-            seat.post(e.ParentSent(action.packet))
-        elif not (self._gate and self._gate.deliver(action.packet)):
-            self._links.send_down(action)
+    def _start_machine(self, history: ReplayedState, restart_child: Callable[[events.SpawnChild], object]) -> None:
+        tree = self._config.tree
+        node = Node(ROOT, "root", self._record.process.host, self._record.process.pid, None, "up")
+        policies = process_setup.load_policies_if_any(node, tree, self._run)
+        self._root.machine = Root(node, self._incarnation, tree, history, now(), policies)
+        self._root.performers = {
+            events.Write: self._journal.write,
+            events.SendDown: self._send_down,
+            events.SendReplies: self._send_replies,
+            events.WriteStatus: self._write_status,
+            events.SpawnChild: restart_child,
+            events.ReadTickets: lambda _: self._read_tickets(),
+            events.SubmitPilot: self._send_pilot_order,
+            events.CancelPilot: self._send_pilot_order,
+            events.PollPilots: self._send_pilot_order,
+        }
 
-    def _on_publish(self, action: e.WriteStatus) -> None:
-        if action.tally.state == "running" or self._scribe.flush():
-            self._bulletin.note(action)
+    def _serve_owner(self, owner_pid: int) -> None:
+        """Take the owner as the first client. An attached run ends when its owner does."""
 
-    def _on_tell(self, action: e.SendReplies) -> None:
+        def on_owner_left() -> None:
+            if owner_pid:
+                self._interrupt(_OWNER_GONE)
+
+        self._clients.add_owner(os.dup(_OWNER_FD), on_owner_left)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), _OWNER_FD)
+        if owner_pid:  # The owner's socket stays open in any process that it has forked, so its pid is watched too.
+            process_setup.end_with(self._loop, processes.identify(owner_pid), self._root.post, _OWNER_GONE)
+
+    # Ports.
+
+    def _open_links(self) -> "TreeLinks":
+        if not self._links:
+            from covey.runtime.tree_links import TreeLinks
+
+            self._links = TreeLinks(self._loop, self._run, self._config.tree.beat, self._root.post)
+            self._after_turn.append(self._links.poll)
+        return self._links
+
+    def _listen(self, public: bool) -> None:
+        """Make sure that children can connect. No outside port is opened until a node on another host needs one."""
+        is_listening = bool(self._record.address)
+        if is_listening and (self._is_public or not public):
+            return
+        if public:
+            self._serve_other_hosts()
+        address = self._open_links().listen(public)
+        self._record = replace(self._record, address=address, depot=self._config.data_addresses)
+        self._run.announce(ROOT, self._incarnation, self._record)
+
+    def _serve_other_hosts(self) -> None:
+        """Start the data server, and add its addresses and the run's key to what new nodes are told."""
+        from covey.data.server import DataServer
+        from covey.system.network import bind
+
+        # Hosts that cannot read the run directory look for a new root where the last one was.
+        earlier_addresses = self._earlier_record.depot if self._earlier_record else ""
+        listener = self._open_links().server_socket()
+        addresses = bind(listener, True, earlier_addresses)
+        DataServer(self._run, listener)
+        self._file_tunnels.expect_clients()
+        self._config = replace(self._config, data_addresses=addresses, key=self._run.key())
+        self._is_public = True
+
+    # The machine's actions.
+
+    def _send_down(self, action: events.SendDown) -> None:
+        """Send a packet to a child, even if the journal has failed.
+
+        Children must hear that the run stops, and a new root hands its tasks out in new epochs.
+        """
+        self._journal.flush()
+        if hosted := self._hosted_children.get(action.packet.node):
+            hosted.post(events.ParentSent(action.packet))
+        elif self._volunteers and self._volunteers.knows(action.packet.node):
+            self._volunteers.deliver(action.packet)
+        else:
+            self._open_links().send_down(action)
+
+    def _send_replies(self, action: events.SendReplies) -> None:
         replies = action.replies
-        if not self._scribe.flush():
-            replies = [Closed(self._scribe.failure)] if isinstance(replies[-1], Closed) else []
-        elif action.client != OWNER or not self._own.root or isinstance(replies[-1], Closed | Answer):
-            self._bulletin.flush()  # The next thing that this client does may be to read it.
-        self._door.tell(action.client, replies)
+        if not self._journal.flush():
+            # Nothing may be acknowledged that the journal lacks. The client hears only of the run's end.
+            replies = [Closed(self._journal.failure)] if isinstance(replies[-1], Closed) else []
+        elif action.client != OWNER or not self._config.attached_root or isinstance(replies[-1], Closed | Answer):
+            # The client may read the status next. Only an attached owner's stream of results is spared this write.
+            self._status.flush()
+        self._clients.send(action.client, replies)
 
-    def serve(self) -> None:
-        ending = drive(self._loop, self._seats, self._chores)
-        if self._scribe.flush():
-            self._bulletin.flush()
-        if ending.reason:
-            with suppress(OSError):
-                print(f"the run stopped: {ending.reason}")
-        for step in self._endings:
-            step()
-        if not self._own.temporary:
-            self._scribe.sync()
-        if self._public:
-            end_children(2 * processes.GRACE)
-        end_local_nodes(self._run)
-        self._door.close()
-        self._mailroom.close()
+    def _write_status(self, action: events.WriteStatus) -> None:
+        """Pass on a change of status. The run is not shown as over unless its journal is whole."""
+        if action.nodes or action.pilots:
+            self._event_log.update(action)
+        if action.tally.state == "running" or self._journal.flush():
+            self._status.update(action)
+
+    def _send_pilot_order(self, order: "PilotOrder") -> None:
+        is_journalled = self._journal.flush()
+        if isinstance(order, events.SubmitPilot) and not is_journalled:
+            return  # A later root would not know of this pilot.
+        was_public = self._is_public
+        pilots = order.pilots if isinstance(order, events.PollPilots) else [order.pilot]
+        self._listen(public=_any_remote(pilots))
+        if not self._submitter:
+            from covey.runtime.pilots.submitter import SubmitterClient
+
+            self._submitter = SubmitterClient(self._loop, self._config_for_pilots(), self._root.post)
+        elif self._is_public != was_public:
+            self._submitter.configure(self._config_for_pilots())
+        self._submitter.send(order)
+
+    def _config_for_pilots(self) -> NodeConfig:
+        tree = replace(self._config.tree, depth=self._run.setup().depth or 0, offers=(), pulled=True)
+        return replace(self._config, tree=tree, allocation=None, root_env=dict(os.environb))
+
+    def _read_tickets(self) -> None:
+        if not self._volunteers:
+            from covey.runtime.volunteers.server.listener import VolunteerListener
+
+            tree = self._config.tree
+            self._volunteers = VolunteerListener(self._loop, self._run, tree, self._machines, self._root.post)
+            self._after_turn.append(self._volunteers.poll)
+        self._volunteers.read_tickets()
 
 
-def main() -> None:
-    # Ctrl-C is for the owner alone. Conda's posix_spawn cannot start a session, so SIGINT has been blocked until now.
+def _any_remote(pilots: list[PilotStateChanged]) -> bool:
+    """Return whether any of these pilots may have nodes on other hosts."""
+    return not all(pilot.spec.startswith("local") for pilot in pilots)
+
+
+def _leave_owners_session() -> None:
+    """Start a new session, so that Ctrl-C reaches the owner alone, and close what was inherited from the owner.
+
+    Conda's posix_spawn cannot start a session, so SIGINT has been blocked until now. Any that has come is dropped.
+    """
     os.setsid()
     signal.sigtimedwait([signal.SIGINT], 0)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     os.closerange(3, 1 << 16)
-    path, owner, *flags = sys.argv[1:]
-    run = RunDir(path)
+
+
+def _become_root(run: RunDir, owner_pid: int, flags: list[str]) -> _RootProcess:
+    config = plan_run(run, processes.identify(os.getpid()) if owner_pid else None, flags)
+    if config.tree.depth:
+        processes.adopt_orphans()
+    else:
+        processes.fork_guardian()  # This process will run tasks, as a launcher does.
+        if owner_pid:  # The fork has changed its pid.
+            config = replace(config, attached_root=processes.identify(os.getpid()))
+    return _RootProcess(run, config, owner_pid)
+
+
+def main() -> None:
+    _leave_owners_session()
+    log.begin(ROOT)
+    path, owner_pid, *flags = sys.argv[1:]
     try:
-        own = plan_run(run, processes.identify(os.getpid()) if owner != "0" else None, flags)
-        if own.settings.depth:
-            processes.adopt_orphans()
-        else:
-            processes.fork_guardian()
-            own = replace(own, root=own.root and processes.identify(os.getpid()))
-        root = _RootProcess(run, own, int(owner))
+        root = _become_root(RunDir(path), int(owner_pid), flags)
     except (RunError, InputError, OSError) as error:
-        send_blocking(0, [Closed(str(error))])
+        send_blocking(_OWNER_FD, [Closed(str(error))])
         os._exit(1)
     root.serve()
     os._exit(0)

@@ -8,33 +8,46 @@ from covey.model.nodes import Node
 from covey.store.run_directory import PULSE, RunDir
 from covey.system.loop import Loop
 
-_DELAY = 0.05
+_WRITE_DELAY = 0.05
 
 
 class StatusWriter:
-    def __init__(self, loop: Loop, run: RunDir, incarnation: int) -> None:
-        self._loop, self._run, self._incarnation = loop, run, incarnation
-        self._tally = RunCounts()
-        self._nodes: list[Node] | None = None
-        self._pilots: list[PilotStateChanged] | None = None
-        self._stale = False
-        loop.later(PULSE, self._pulse)
+    """Gathers the root's changes of status for a moment, and then writes the latest.
 
-    def note(self, action: WriteStatus) -> None:
-        self._tally, self._nodes = action.tally, action.nodes or self._nodes
-        self._pilots = action.pilots or self._pilots
-        if not self._stale:
-            self._stale = True
-            self._loop.later(_DELAY, self.flush)
+    It also writes every `PULSE` seconds, which is how other hosts tell that the root is alive.
+    """
+
+    def __init__(self, loop: Loop, run: RunDir, incarnation: int) -> None:
+        self._loop = loop
+        self._run = run
+        self._incarnation = incarnation
+        self._counts = RunCounts()
+        self._unwritten_nodes: list[Node] | None = None
+        self._unwritten_pilots: list[PilotStateChanged] | None = None
+        self._is_stale = False
+        loop.later(PULSE, self._keep_writing)
+
+    def update(self, status: WriteStatus) -> None:
+        self._counts = status.tally
+        if status.nodes:
+            self._unwritten_nodes = status.nodes
+        if status.pilots:
+            self._unwritten_pilots = status.pilots
+        if not self._is_stale:
+            self._is_stale = True
+            self._loop.later(_WRITE_DELAY, self.flush)
 
     def flush(self) -> None:
-        if self._stale:
-            nodes, self._nodes, self._stale = self._nodes, None, False
-            pilots, self._pilots = self._pilots, None
-            with suppress(OSError):  # A full disk shows in the journal, which is what counts.
-                self._run.publish(self._incarnation, self._tally, nodes, pilots)
+        """Write now whatever has changed."""
+        if not self._is_stale:
+            return
+        with suppress(OSError):  # A full disk shows in the journal, which is what counts.
+            self._run.publish(self._incarnation, self._counts, self._unwritten_nodes, self._unwritten_pilots)
+        self._unwritten_nodes = None
+        self._unwritten_pilots = None
+        self._is_stale = False
 
-    def _pulse(self) -> None:
-        self._stale = True
+    def _keep_writing(self) -> None:
+        self._is_stale = True
         self.flush()
-        self._loop.later(PULSE, self._pulse)
+        self._loop.later(PULSE, self._keep_writing)

@@ -1,1 +1,5 @@
-"""Machines that are lent by ticket. Their launchers run in the root's process, and only their executors far away."""
+"""Volunteers, which are machines that are lent to a run by ticket.
+
+A volunteer's launcher runs in the root's process (server/), and only its executor runs on the volunteer's machine
+(agent/). Neither folder imports the other. What both need is in this one.
+"""

@@ -1,10 +1,14 @@
-"""Tickets. The run directory keeps each one's public key, and the ticket's text holds the only copy of its secret."""
+"""The tickets with which volunteers join a run, and the run's records of them.
+
+The run directory keeps each ticket's public key. The ticket's text holds the only copy of its secret.
+"""
 
 import base64
 import re
 import time
 import zlib
 from contextlib import suppress
+from itertools import count
 
 import msgspec
 
@@ -12,66 +16,81 @@ from covey.model.errors import InputError, unknown
 from covey.store.run_directory import RunDir
 
 _PREFIX = "covey1-"
+_CHECKSUM_BYTES = 4
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_]{0,31}")
 
 
 class Ticket(msgspec.Struct, array_like=True, frozen=True):
+    """All that a machine needs to join. `str` gives the text that people pass on."""
+
     addresses: str
-    gate: bytes  # its public key
+    server_key: bytes  # the public key of the run's listener, by which the volunteer knows the run
     secret: bytes
 
     def __str__(self) -> str:
         data = msgspec.msgpack.encode(self)
-        return _PREFIX + base64.urlsafe_b64encode(zlib.crc32(data).to_bytes(4) + data).decode().rstrip("=")
+        return _PREFIX + base64.urlsafe_b64encode(_checksum(data) + data).decode().rstrip("=")
 
     @classmethod
     def parse(cls, text: str) -> "Ticket":
-        """Mail may have broken it into lines."""
+        """Return the ticket that has this text, which mail may have broken into lines."""
         text = "".join(text.split())
         if not text.startswith(_PREFIX):
             raise InputError(f'this is no ticket, since it does not begin with "{_PREFIX}"')
         with suppress(ValueError):
-            data = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "==")
-            if data[:4] == zlib.crc32(data[4:]).to_bytes(4):
-                return msgspec.msgpack.decode(data[4:], type=cls)
+            decoded = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "==")
+            data = decoded[_CHECKSUM_BYTES:]
+            if decoded[:_CHECKSUM_BYTES] == _checksum(data):
+                return msgspec.msgpack.decode(data, type=cls)
         raise InputError("the ticket is cut short or mistyped")
 
 
 class TicketRecord(msgspec.Struct, frozen=True):
-    key: str
+    """What tickets.json holds for one ticket."""
+
+    key: str  # its public key
     made: float
     revoked: bool = False
 
 
 class ListenAddress(msgspec.Struct, frozen=True):
-    """Where the gate listens. It stays the same over restarts, since tickets name it."""
+    """Where the run listens for volunteers, as gate.json holds it. Tickets name it, so it outlasts restarts."""
 
     host: str
-    port: int = 0  # 0: any, until the gate has chosen
-    problem: str = ""
+    port: int = 0  # 0 stands for any port, until the listener has chosen one
+    problem: str = ""  # why the listener could not bind it
     known_as: str = ""  # the host that the first ticket named
 
 
 def stubs(run: RunDir) -> dict[str, TicketRecord]:
+    """Return the records of all the run's tickets by name, revoked ones included."""
     return run.load("tickets.json", dict[str, TicketRecord]) or {}
 
 
 def issue(run: RunDir, name: str | None, key: bytes) -> str:
-    known = stubs(run)
-    name = name or next(name for number in range(1, len(known) + 2) if (name := f"t{number}") not in known)
+    """Record a new ticket's public key, and return its name, which by default is the first free one of t1, t2, ..."""
+    records = stubs(run)
+    if not name:
+        name = next(f"t{number}" for number in count(1) if f"t{number}" not in records)
     if not _NAME.fullmatch(name):
         raise InputError(f'"{name}" cannot name a ticket; use up to 32 letters, digits and underscores')
-    if name in known and not known[name].revoked:
+    if name in records and not records[name].revoked:
         raise InputError(f'there is a ticket "{name}" already')
-    run.save("tickets.json", known | {name: TicketRecord(key.decode(), time.time())})
+    records[name] = TicketRecord(key.decode(), time.time())
+    run.save("tickets.json", records)
     return name
 
 
 def revoke(run: RunDir, names: list[str]) -> None:
-    known = stubs(run)
+    """Mark these tickets as revoked, so durably that a power cut cannot make them valid again."""
+    records = stubs(run)
     for name in names:
-        if name not in known:
-            raise InputError(unknown("ticket", name, known))
-        known[name] = msgspec.structs.replace(known[name], revoked=True)
-    run.save("tickets.json", known)
+        if name not in records:
+            raise InputError(unknown("ticket", name, records))
+        records[name] = msgspec.structs.replace(records[name], revoked=True)
+    run.save("tickets.json", records)
     run.sync("tickets.json", ".")
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES)

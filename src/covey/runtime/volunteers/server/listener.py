@@ -1,192 +1,293 @@
-"""Where volunteers connect. It has its own socket and keys, so that a ticket opens no link of the tree."""
+"""The port at which volunteers connect to the root, and the session with each of them.
 
+It has its own socket and keys, so that a ticket opens no link of the tree.
+"""
+
+import math
 import re
 from collections import deque
 from collections.abc import Callable
+from itertools import count
 from time import monotonic
+from typing import NamedTuple
 
 import msgspec
 import zmq
 from msgspec.structs import replace
 
 from covey.core.events import Event, ParentSent, TicketsChanged
-from covey.model import limits
 from covey.model.journal_records import TreeConfig
-from covey.model.nodes import ROOT, VOLUNTEER, Capacity, Node
+from covey.model.nodes import ROOT, Node
 from covey.model.tree_messages import Packet
+from covey.model.volunteer_nodes import volunteer_capacity
 from covey.runtime.machine_driver import HostedMachine
 from covey.runtime.volunteers import tickets
-from covey.runtime.volunteers.protocol import LETTER_BYTES, Disconnect, FromVolunteer, Join, Leave, ToVolunteer, Welcome
-from covey.runtime.volunteers.server.proxy import ServerContext, VolunteerProxy
-from covey.runtime.volunteers.server.validation import ProtocolViolation
+from covey.runtime.volunteers.protocol import (
+    MESSAGE_BYTES,
+    Disconnect,
+    FromVolunteer,
+    Join,
+    Leave,
+    ProtocolViolation,
+    RunMessage,
+    ToVolunteer,
+    Welcome,
+)
+from covey.runtime.volunteers.server.blobs import RunFiles
+from covey.runtime.volunteers.server.validation import check_join
+from covey.runtime.volunteers.server.volunteer_node import ServerContext, VolunteerNode
+from covey.runtime.volunteers.session import Session
 from covey.store.run_directory import VERSIONS, RunDir
+from covey.system import log
 from covey.system.channel import encode
 from covey.system.loop import Loop
 from covey.system.network import Socket, check_keys, curve_socket, open_guard
 
-GUESTS = 1000
-"""Volunteers at one time."""
+MAX_VOLUNTEERS = 1000
+
+_MESSAGES_PER_POLL = 200
+_LINGER_MS = 500
+_HOST_NAME_LENGTH = 40
+
+_REFUSAL_LOG_INTERVAL = 10.0
+"""One refusal of a ticket is logged in this many seconds, so that its holder cannot flood the log."""
 
 _GIVEN_UP = Disconnect("the run has given it up", "join")
+_LOST_TRACK = Disconnect("the run has lost track of it", "join")
 _REVOKED = Disconnect("its ticket has been revoked", "fail")
+_UNREADABLE = Disconnect(f"its messages cannot be read; the run speaks {VERSIONS}", "fail")
+_RUN_ENDED = Disconnect("the run has ended", "leave")
 _decode = msgspec.msgpack.Decoder(FromVolunteer).decode
 
 
-class _Line:
-    """One session with one volunteer."""
+class _Peer(NamedTuple):
+    """Names one `covey join`. CURVE has proved the key, so no holder of another ticket can pose as it."""
 
-    def __init__(self, socket: Socket, route: bytes, ticket: str, session: int) -> None:
-        self.socket, self.route, self.ticket, self.session = socket, route, ticket, session
-        self.sent = self.received = 0
-        self.heard = monotonic()
-        self.guest: VolunteerProxy
+    ticket_key: bytes
+    process: int
 
-    def send(self, body: object) -> None:
-        self.sent += 1
-        self.socket.send_multipart([self.route, encode((self.session, self.sent, body))], zmq.DONTWAIT)
+
+class _Link:
+    """The way to one volunteer, for the length of one session."""
+
+    def __init__(self, socket: Socket, route: bytes, session: int) -> None:
+        self._socket = socket
+        self.route = route  # ZeroMQ's name for the connection, which changes if it reconnects
+        self.session = Session(session)
+
+    def send(self, body: RunMessage | None) -> None:
+        message = ToVolunteer(self.session.id, self.session.next_number(), body)
+        self._socket.send_multipart([self.route, encode(message)], zmq.DONTWAIT)
+
+
+class _Volunteer(NamedTuple):
+    """A volunteer that has joined."""
+
+    link: _Link
+    node: VolunteerNode
 
 
 class VolunteerListener:
+    """Admits the holders of tickets, gives each a launcher among the root's `machines`, and passes messages on."""
+
     def __init__(
-        self, loop: Loop, run: RunDir, settings: TreeConfig, seats: list[HostedMachine], post: Callable[[Event], None]
+        self, loop: Loop, run: RunDir, tree: TreeConfig, machines: list[HostedMachine], post: Callable[[Event], None]
     ) -> None:
-        self._loop, self._run, self._settings, self._seats, self._post = loop, run, settings, seats, post
-        self._chores: deque[Callable[[], object]] = deque()
-        self._home = ServerContext(run, settings, post, self._soon)
-        self._lines: dict[tuple[bytes, int], _Line] = {}  # by the ticket's key and the process
-        self._guests: dict[str, VolunteerProxy] = {}
-        self._names: dict[bytes, str] = {}  # of the tickets, by their keys
-        self._context = zmq.Context()
-        self._guard = open_guard(self._context)
-        self._socket = curve_socket(self._context, zmq.ROUTER, run.secret("gate"))
-        self._socket.maxmsgsize, self._socket.rcvhwm, self._socket.sndhwm = LETTER_BYTES, 16, 100_000
-        self._bound = False
-        for socket in (self._guard, self._socket):
+        self._loop = loop
+        self._run = run
+        self._tree = tree
+        self._machines = machines
+        self._post = post
+        self._callbacks: deque[Callable[[], object]] = deque()
+        self._context = ServerContext(loop, run, tree, RunFiles(run), post, self._call_in_loop)
+        self._ticket_names: dict[bytes, str] = {}  # of the valid tickets, by their public keys
+        self._volunteers: dict[_Peer, _Volunteer] = {}
+        self._nodes: dict[str, VolunteerNode] = {}  # the same, by name
+        self._names_ever_used: set[str] = set()
+        self._refusal_logged: dict[bytes, float] = {}  # when, by ticket key
+
+        self._zmq = zmq.Context()
+        self._authenticator = open_guard(self._zmq)
+        self._socket = curve_socket(self._zmq, zmq.ROUTER, run.secret("gate"))
+        self._socket.maxmsgsize = MESSAGE_BYTES
+        self._socket.rcvhwm = 16  # Few messages of that size may wait in memory for each volunteer.
+        self._socket.sndhwm = 100_000
+        self._is_bound = False
+        for socket in (self._authenticator, self._socket):
             loop.on_readable(socket.fileno(), self.poll)
-        self._beat()
+        self._last_beat = monotonic()
+        self._keep_beating()
 
     def read_tickets(self) -> None:
-        self._names = {stub.key.encode(): name for name, stub in tickets.stubs(self._run).items() if not stub.revoked}
-        for key in [key for key in self._lines if key[0] not in self._names]:
-            self._dismiss(key, _REVOKED)
-        if not self._bound and (doorway := self._run.load("gate.json", tickets.ListenAddress)):
-            try:
-                self._socket.bind(f"tcp://{doorway.host}:{doorway.port or '*'}")
-                port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-                self._bound, doorway = True, replace(doorway, port=port, problem="")
-            except zmq.ZMQError as error:
-                doorway = replace(doorway, problem=f"cannot listen on {doorway.host}:{doorway.port}: {error.strerror}")
-                print(doorway.problem)
-            self._run.save("gate.json", doorway)
-        self._post(TicketsChanged(bool(self._names)))
+        """Read the run's tickets anew, disconnect the holders of revoked ones, and open the port if it is not open."""
+        records = tickets.stubs(self._run)
+        self._ticket_names = {record.key.encode(): name for name, record in records.items() if not record.revoked}
+        for peer in list(self._volunteers):
+            if peer.ticket_key not in self._ticket_names:
+                self._disconnect(peer, _REVOKED)
+        if not self._is_bound:
+            self._bind()
+        self._post(TicketsChanged(bool(self._ticket_names)))
 
-    def deliver(self, packet: Packet) -> bool:
-        """Tell whether it was for a volunteer's launcher."""
-        if guest := self._guests.get(packet.node):
-            guest.seat.post(ParentSent(packet))
-        return guest is not None or packet.node in self._home.known
+    def knows(self, node: str) -> bool:
+        """Return whether this is the name of a volunteer, present or past."""
+        return node in self._names_ever_used
+
+    def deliver(self, packet: Packet) -> None:
+        """Give the root's packet to a volunteer's launcher, unless that volunteer has left."""
+        if node := self._nodes.get(packet.node):
+            node.hosted.post(ParentSent(packet))
 
     def poll(self) -> None:
-        """Call this after every turn, as with the tree's links."""
-        while self._chores:
-            self._chores.popleft()()
-        check_keys(self._guard, self._names)
-        for _ in range(200):
+        """Handle the messages that have come. Call this after every turn, as with the tree's links."""
+        while self._callbacks:
+            callback = self._callbacks.popleft()
+            callback()
+        check_keys(self._authenticator, self._ticket_names)
+        for _ in range(_MESSAGES_PER_POLL):
             if not self._socket.poll(0):
                 break
-            route, letter, *_ = self._socket.recv_multipart(copy=False)
-            self._receive(route.bytes, str(letter["User-Id"]).encode(), letter.bytes)
+            route, frame, *_ = self._socket.recv_multipart(copy=False)
+            self._receive(route.bytes, str(frame["User-Id"]).encode(), frame.bytes)
         else:
-            self._loop.wake()
-        for guest in self._guests.values():
-            guest.scribe.flush()
+            self._loop.wake()  # More may be waiting, and the descriptor will not say so again.
+        for node in self._nodes.values():
+            node.journal.flush()
 
     def close(self) -> None:
-        for key in list(self._lines):
-            self._dismiss(key, Disconnect("the run has ended", "leave"))
-        for socket in (self._guard, self._socket):
+        """Tell the volunteers that the run has ended, and close the port."""
+        for peer in list(self._volunteers):
+            link, _ = self._remove(peer)
+            self._send_disconnect(link.route, link.session.id, _RUN_ENDED)
+        for socket in (self._authenticator, self._socket):
             self._loop.forget(socket.fileno())
-            socket.close(linger=500)
-        self._context.term()
+            socket.close(linger=_LINGER_MS)
+        self._zmq.term()
 
-    def _soon(self, chore: Callable[[], object]) -> None:
-        """From any thread."""
-        self._chores.append(chore)
+    def _bind(self) -> None:
+        """Listen where gate.json says. Write back the port or the problem, for `covey ticket` to read."""
+        address = self._run.load("gate.json", tickets.ListenAddress)
+        if not address:
+            return
+        try:
+            self._socket.bind(f"tcp://{address.host}:{address.port or '*'}")
+        except zmq.ZMQError as error:
+            address = replace(address, problem=f"cannot listen on {address.host}:{address.port}: {error.strerror}")
+            log.error(address.problem)
+        else:
+            port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
+            address = replace(address, port=int(port), problem="")
+            self._is_bound = True
+        self._run.save("gate.json", address)
+
+    def _call_in_loop(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
         self._loop.wake()
 
-    def _receive(self, route: bytes, ticket: bytes, data: bytes) -> None:
-        try:
-            letter = _decode(data)
-        except (ValueError, RecursionError):
-            self._turn_away(route, 0, Disconnect(f"its letters cannot be read; the run speaks {VERSIONS}", "fail"))
-            return
-        key = ticket, letter.process
-        line = self._lines.get(key)
-        if ticket not in self._names:
-            self._turn_away(route, letter.session, _REVOKED)
-        elif line and letter.session < line.session:
-            pass
-        elif isinstance(letter.body, Join) and (not line or letter.session > line.session):
-            self._dismiss(key, None)
-            self._admit(key, _Line(self._socket, route, self._names[ticket], letter.session), letter.body)
-        elif isinstance(letter.body, Leave):
-            self._dismiss(key, None)
-        elif not line or (letter.session, letter.number) != (line.session, line.received + 1):
-            self._dismiss(key, None)
-            self._turn_away(route, letter.session, Disconnect("the run has lost track of it", "join"))
-        else:
-            line.route, line.received, line.heard = route, letter.number, monotonic()
-            try:
-                line.guest.receive(letter.body)
-            except ProtocolViolation as breach:
-                print(f"{line.guest.name} is turned away: {breach}")
-                self._dismiss(key, Disconnect(str(breach), "fail"))
-
-    def _admit(self, key: tuple[bytes, int], line: _Line, join: Join) -> None:
-        sound = 0 < join.cores <= limits.CORES and 0 <= join.gpus <= 1024 and 0 < join.memory < 1 << 50
-        if join.versions != VERSIONS:
-            refusal = f"the run has {VERSIONS}, and this machine {join.versions[:80]}"
-        elif len(self._lines) >= GUESTS:
-            refusal = f"the run has {GUESTS:,} volunteers, which is the limit"
-        else:
-            refusal = "" if sound and 0 < join.speed < 1e4 else "no machine has what it offers"
-        if refusal:
-            self._turn_away(line.route, line.session, Disconnect(refusal, "fail"))
-            return
-        host = re.sub(r"[^A-Za-z0-9_-]", "_", join.host.partition(".")[0])[:40] or "host"
-        names = (f"v-{line.ticket}-{host}" + f"-{n}" * (n > 1) for n in range(1, GUESTS + 2))
-        name = next(name for name in names if name not in self._guests)
-        capacity = Capacity(join.cores, join.gpus, join.memory, site=VOLUNTEER)
-        node = Node(name, "launcher", host, None, ROOT, "up", capacity, speed=join.speed)
-        line.received = 1
-        line.send(Welcome(name, self._settings.beat, self._settings.lost_after))
-
-        def give_up() -> None:
-            if self._lines.get(key) is line:
-                self._dismiss(key, _GIVEN_UP)
-
-        line.guest = VolunteerProxy(self._home, node, line.send, give_up)
-        self._lines[key], self._guests[name] = line, line.guest
-        self._seats.append(line.guest.seat)
-
-    def _dismiss(self, key: tuple[bytes, int], farewell: Disconnect | None) -> None:
-        if line := self._lines.pop(key, None):
-            del self._guests[line.guest.name]
-            self._seats.remove(line.guest.seat)
-            line.guest.close()
-            if farewell:
-                self._turn_away(line.route, line.session, farewell)
-
-    def _turn_away(self, route: bytes, session: int, farewell: Disconnect) -> None:
-        self._socket.send_multipart([route, encode(ToVolunteer(session, 0, farewell))], zmq.DONTWAIT)
-
-    def _beat(self, last: float = 0.0) -> None:
-        """Time in which this process did not run says nothing of the volunteers."""
-        now, beat = monotonic(), self._settings.beat
-        for key, line in list(self._lines.items()):
-            line.heard = min(now, line.heard + max(0.0, now - last - 2 * beat))
-            if now - line.heard > self._settings.lost_after:
-                self._dismiss(key, _GIVEN_UP)
+    def _keep_beating(self) -> None:
+        """Send each volunteer a heartbeat, and give up those that have been silent for too long."""
+        now = monotonic()
+        for peer, (link, _) in list(self._volunteers.items()):
+            link.session.allow_for_pause(self._last_beat, now, self._tree.beat)
+            if link.session.is_silent_for(self._tree.lost_after):
+                self._disconnect(peer, _GIVEN_UP)
             else:
-                line.send(None)
-        self._loop.later(beat, lambda: self._beat(now))
+                link.send(None)
+        self._last_beat = now
+        self._loop.later(self._tree.beat, self._keep_beating)
+
+    # Messages.
+
+    def _receive(self, route: bytes, ticket_key: bytes, data: bytes) -> None:
+        try:
+            message = _decode(data)
+        except (ValueError, RecursionError):
+            self._refuse(route, ticket_key, 0, _UNREADABLE)
+            return
+        if ticket_key not in self._ticket_names:
+            self._send_disconnect(route, message.session, _REVOKED)
+            return
+        peer = _Peer(ticket_key, message.process)
+        volunteer = self._volunteers.get(peer)
+        if volunteer is None:
+            if isinstance(message.body, Join):
+                self._admit(peer, route, message, message.body)
+            elif not isinstance(message.body, Leave):
+                self._send_disconnect(route, message.session, _LOST_TRACK)
+        elif message.session >= volunteer.link.session.id:  # A late message of an earlier session means nothing.
+            self._receive_from(peer, volunteer, route, message)
+
+    def _receive_from(self, peer: _Peer, volunteer: _Volunteer, route: bytes, message: FromVolunteer) -> None:
+        link, node = volunteer
+        if isinstance(message.body, Join) and message.session > link.session.id:
+            log.warning(f"{node.name} has begun a new session, and dropped its tasks")
+            self._remove(peer)
+            self._admit(peer, route, message, message.body)
+        elif isinstance(message.body, Leave):
+            log.info(f"{node.name} has left")
+            self._remove(peer)
+        elif not link.session.accept(message.session, message.number):
+            log.warning(f"{node.name} is turned away: one of its messages was lost")
+            self._remove(peer)
+            self._send_disconnect(route, message.session, _LOST_TRACK)
+        else:
+            link.route = route
+            try:
+                node.receive(message.body)
+            except ProtocolViolation as violation:
+                self._disconnect(peer, Disconnect(str(violation), "fail"))
+
+    # Joining and leaving.
+
+    def _admit(self, peer: _Peer, route: bytes, message: FromVolunteer, join: Join) -> None:
+        try:
+            check_join(join)
+            if len(self._volunteers) >= MAX_VOLUNTEERS:
+                raise ProtocolViolation(f"the run has {MAX_VOLUNTEERS:,} volunteers, which is the limit")
+        except ProtocolViolation as refusal:
+            self._refuse(route, peer.ticket_key, message.session, Disconnect(str(refusal), "fail"))
+            return
+        description = self._describe_node(peer, join)
+        link = _Link(self._socket, route, message.session)
+        link.session.accept(message.session, 1)  # A `Join` is the first message of its session.
+        link.send(Welcome(description.name, self._tree.beat, self._tree.lost_after))
+        node = VolunteerNode(self._context, description, link.send, on_exit=lambda: self._disconnect(peer, _GIVEN_UP))
+        self._volunteers[peer] = _Volunteer(link, node)
+        self._nodes[node.name] = node
+        self._names_ever_used.add(node.name)
+        self._machines.append(node.hosted)
+
+    def _describe_node(self, peer: _Peer, join: Join) -> Node:
+        """Return the node for a volunteer. It is called v-TICKET-HOST, with a number after that if it is taken."""
+        short_host = join.host.partition(".")[0]
+        host = re.sub(r"[^A-Za-z0-9_-]", "_", short_host)[:_HOST_NAME_LENGTH] or "host"
+        name = f"v-{self._ticket_names[peer.ticket_key]}-{host}"
+        if name in self._nodes:
+            name = next(f"{name}-{number}" for number in count(2) if f"{name}-{number}" not in self._nodes)
+        capacity = volunteer_capacity(join.cores, join.gpus, join.memory)
+        return Node(name, "launcher", host, None, ROOT, "up", capacity, speed=join.speed)
+
+    def _refuse(self, route: bytes, ticket_key: bytes, session: int, why: Disconnect) -> None:
+        """Turn away a machine that has no session here, or whose message does not say which."""
+        if monotonic() - self._refusal_logged.get(ticket_key, -math.inf) > _REFUSAL_LOG_INTERVAL:
+            self._refusal_logged[ticket_key] = monotonic()
+            ticket = self._ticket_names.get(ticket_key, "(revoked)")
+            log.warning(f"a volunteer with ticket {ticket} is refused: {why.reason}")
+        self._send_disconnect(route, session, why)
+
+    def _disconnect(self, peer: _Peer, why: Disconnect) -> None:
+        """End a volunteer's session, and tell it why."""
+        link, node = self._remove(peer)
+        log.warning(f"{node.name} is turned away: {why.reason}")
+        self._send_disconnect(link.route, link.session.id, why)
+
+    def _remove(self, peer: _Peer) -> _Volunteer:
+        """Close a volunteer's launcher, so that the root gives its tasks to others, and forget the volunteer."""
+        volunteer = self._volunteers.pop(peer)
+        del self._nodes[volunteer.node.name]
+        self._machines.remove(volunteer.node.hosted)
+        volunteer.node.close()
+        return volunteer
+
+    def _send_disconnect(self, route: bytes, session: int, why: Disconnect) -> None:
+        self._socket.send_multipart([route, encode(ToVolunteer(session, 0, why))], zmq.DONTWAIT)

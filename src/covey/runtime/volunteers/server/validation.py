@@ -1,163 +1,197 @@
-"""What a volunteer reports, made safe to act on. Nothing that it says reaches a launcher unchecked.
+"""Checks what a volunteer reports, and makes it safe to act on. Nothing that it says reaches a launcher unchecked.
 
 - It may speak only of the tasks that it has been given, in their order.
 - Every value must be plain data, so that no worker and no client ever unpickles it.
-- Its clock is not trusted. Only the lengths of its tasks are taken from it.
+- Its clock is not trusted. Only the durations of its tasks are taken from it.
+- Events are built anew from the fields that were checked, so a field that is added later does not slip through.
 """
 
 import math
-import os
-from collections import deque
-from contextlib import suppress
+from collections import defaultdict, deque
 from hashlib import sha256
 from itertools import accumulate, pairwise
 from time import time
-from typing import IO
-
-import msgspec
+from typing import TYPE_CHECKING, NamedTuple
 
 from covey.core.events import BatchProgressed, DataspaceCalled, OutputWritten, StartBatch, UsageSampled
 from covey.executors.function.protocol import TAIL
 from covey.model import limits
 from covey.model.dataspace_calls import DataspaceCall
-from covey.model.journal_records import COMMAND, PLAIN, STORED, CommandValue
+from covey.model.journal_records import Usage
 from covey.model.task_spec import Block, Command, Failure
-from covey.store.run_directory import RunDir
-from covey.system.channel import encode
+from covey.model.value_refs import CommandValue, StoredValue, pack_value, parse_value
+from covey.runtime.volunteers.protocol import Join, ProtocolViolation
+from covey.runtime.volunteers.server.uploads import Uploads
+from covey.store.run_directory import VERSIONS
 
-_CAUSES = ("exception", "exit", "crash", "output", "lost")
-_UPLOADS = 4096  # that are whole and have not been named
-_YEAR = 3.2e7
+if TYPE_CHECKING:
+    from hashlib import _Hash
 
+_EXECUTOR_CAUSES = ("exception", "exit", "crash", "output", "lost")
+"""These are the causes of failure that an executor can know. The others are for the launcher or the root to find."""
 
-class ProtocolViolation(Exception):
-    """No covey would have said that."""
+_STDOUT = 1
+_STDERR = 2
+_CALL_DIGEST_BYTES = 16
 
-
-class Uploads:
-    """Each is a file of its own among the node's values."""
-
-    def __init__(self, run: RunDir, node: str) -> None:
-        self._run, self._node = run, node
-        self._whole: deque[tuple[str, int, bytes]] = deque()
-        self._file: IO[bytes] | None = None
-        self._name, self._hash, self._unclaimed = "", sha256(), 0
-
-    def add(self, data: bytes, last: bool) -> None:
-        self._unclaimed += len(data)
-        if self._unclaimed > limits.LENT_BYTES or len(self._whole) >= _UPLOADS:
-            raise ProtocolViolation(f"it sends more than {limits.LENT_BYTES:,} bytes at once, which is the limit")
-        if not self._file:
-            self._name, self._hash = f"{self._node}/{os.urandom(8).hex()}", sha256()
-            os.makedirs(self._run / f"values/{self._node}", exist_ok=True)
-            self._file = open(self._run / f"values/{self._name}", "xb")  # noqa: SIM115
-        self._file.write(data)
-        self._hash.update(data)
-        if last:
-            self._whole.append((self._name, self._file.tell(), self._hash.digest()))
-            self._file.close()
-            self._file = None
-
-    def take(self) -> tuple[str, int, bytes]:
-        """Its name under `values`, its size and its hash."""
-        if not self._whole:
-            raise ProtocolViolation("it names a value that it has not sent")
-        self._unclaimed -= self._whole[0][1]
-        return self._whole.popleft()
-
-    def value(self, data: bytes) -> bytes:
-        if data == STORED:
-            name, size, digest = self.take()
-            data, reference = self._run.read(f"values/{name}", 0, 1), STORED + encode((name, 0, size, digest))
-        else:
-            reference = data
-        if data[:1] != PLAIN or len(data) > limits.INLINE_BYTES:
-            raise ProtocolViolation("it sends a value that is not plain data")
-        return reference
-
-    def close(self) -> None:
-        names = [name for name, _, _ in self._whole]
-        if self._file:
-            self._file.close()
-            names.append(self._name)
-        for name in names:
-            with suppress(OSError):
-                os.unlink(self._run / f"values/{name}")
+# No honest machine comes near these bounds.
+_MAX_GPUS = 1024
+_MAX_MEMORY = 1 << 50
+_MAX_MEMORY_USED = 1 << 60
+_MAX_SPEED = 1e4
+_MAX_DURATION = 3.2e7  # a year
+_MAX_RETURNCODE = 1 << 16
+_MAX_DETAIL_LENGTH = 300
+_MAX_VERSIONS_LENGTH = 80
 
 
-class RemoteBatch:
-    """The tasks of one slot that the volunteer has yet to answer for."""
+def check_join(join: Join) -> None:
+    """Raise ProtocolViolation unless the machine has the run's versions, and offers what a machine can have."""
+    if join.versions != VERSIONS:
+        versions = _printable(join.versions[:_MAX_VERSIONS_LENGTH])
+        raise ProtocolViolation(f"the run has {VERSIONS}, and this machine {versions}")
+    is_plausible = (
+        0 < join.cores <= limits.CORES
+        and 0 <= join.gpus <= _MAX_GPUS
+        and 0 < join.memory < _MAX_MEMORY
+        and 0 < join.speed < _MAX_SPEED
+    )
+    if not is_plausible:
+        raise ProtocolViolation("no machine has what it offers")
 
-    def __init__(self, order: StartBatch, node: str, uploads: Uploads) -> None:
-        self._node, self._uploads = node, uploads
-        self._left = deque((block, id) for block in order.blocks for id in range(block.first, block.end))
-        self._start = time()
-        self._stdout: dict[int, "sha256"] = {}  # type: ignore[valid-type]  # noqa: UP037
 
-    def block_of(self, id: int) -> Block | None:
-        return next((block for block, each in self._left if each == id), None)
-
-    def wrote(self, event: OutputWritten) -> OutputWritten:
-        if not (block := self.block_of(event.id)) or event.stream not in (1, 2):
-            raise ProtocolViolation("it sends the output of a task that it does not have")
-        if event.stream == 1 and block.template.origin:
-            self._stdout.setdefault(event.id, sha256()).update(event.data)  # type: ignore[attr-defined]
-        return event
-
-    def sampled(self, event: UsageSampled) -> UsageSampled:
-        return UsageSampled(event.slot, min(max(event.memory, 0), 1 << 60), event.progressed)
-
-    def ran(self, event: BatchProgressed) -> BatchProgressed:
-        count, failure, values = len(event.ends), event.failure, event.values or []
-        good, over = count - (failure is not None), event.then == "over"
-        if count + (not over) > len(self._left) or good < 0 or (failure and not over) or len(values) < good:
-            raise ProtocolViolation("it answers for tasks that it does not have")
-        ended = [self._left.popleft() for _ in range(count)]
-        if not over:
-            self._left = deque([self._left[0]])
-        lengths = [b - a if 0 <= b - a < _YEAR else 0.0 for a, b in pairwise([event.start, *event.ends])]
-        start = max(self._start, time() - sum(lengths)) if count else self._start
-        ends = [min(end, time()) for end in accumulate(lengths, initial=start)][1:]
-        self._start = ends[-1] if ends else start
-        usage = [
-            each if each and 0 <= each[0] < math.inf and 0 <= each[1] < 1 << 60 else None for each in event.usage or ()
-        ]
-        return BatchProgressed(
-            event.slot,
-            start,
-            ends,
-            [self._value(*task, value) for task, value in zip(ended[:good], values, strict=False)],
-            failure and self._failure(failure),
-            event.then,
-            usage if len(usage) == count else None,
-        )
-
-    def _value(self, block: Block, id: int, value: bytes) -> bytes:
-        if not isinstance(block.template.work, Command):
-            return self._uploads.value(value)
-        if not block.template.collect:
-            return b""
-        try:
-            streams = msgspec.msgpack.decode(value[1:], type=CommandValue).streams
-        except (ValueError, RecursionError):
-            raise ProtocolViolation("it answers for a command with something else") from None
-        digest = sha256(streams[0]) if streams else self._stdout.get(id, sha256())
-        return COMMAND + encode(CommandValue(id, block.epoch, self._node, streams, digest.digest()))
-
-    def _failure(self, failure: Failure) -> Failure:
-        cause = failure.cause if failure.cause in _CAUSES else "crash"
-        returncode = failure.returncode if failure.returncode and abs(failure.returncode) < 1 << 16 else None
-        detail = "".join(each if each.isprintable() else " " for each in failure.detail[:300])
-        exception = self._uploads.value(failure.exception) if failure.exception else None
-        return Failure(cause, detail, returncode, exception, failure.stderr[-TAIL:])
+def check_usage(event: UsageSampled) -> UsageSampled:
+    return UsageSampled(event.slot, min(max(event.memory, 0), _MAX_MEMORY_USED), event.progressed)
 
 
 def check_call(event: DataspaceCalled, uploads: Uploads) -> DataspaceCalled:
+    """Return a dataspace call with its value checked, and with the digest of that value worked out here."""
     call = event.call
-    if len(call.tag) > limits.TAG_LENGTH or not call.tag.isprintable() or not 0 <= (call.timeout or 0) < math.inf:
+    has_valid_tag = len(call.tag) <= limits.TAG_LENGTH and call.tag.isprintable()
+    has_valid_timeout = call.timeout is None or 0 <= call.timeout < math.inf
+    if not has_valid_tag or not has_valid_timeout:
         raise ProtocolViolation("it makes a call that no program can")
-    value = uploads.value(call.value) if call.verb in ("put", "checkpoint") else b""
-    digest = msgspec.msgpack.decode(value[1:])[3] if value[:1] == STORED else sha256(value).digest()
-    return DataspaceCalled(
-        event.id, DataspaceCall(call.verb, call.tag, value, digest[:16] * (call.verb == "put"), call.timeout)
-    )
+    value = uploads.accept_value(call.value) if call.verb in ("put", "checkpoint") else b""
+    digest = _digest_of(value)[:_CALL_DIGEST_BYTES] if call.verb == "put" else b""
+    return DataspaceCalled(event.id, DataspaceCall(call.verb, call.tag, value, digest, call.timeout))
+
+
+class _Task(NamedTuple):
+    """One task of a batch."""
+
+    block: Block
+    id: int
+
+
+class RemoteBatch:
+    """The tasks of one slot that the volunteer has yet to answer for, against which its reports are checked."""
+
+    def __init__(self, order: StartBatch, node: str, uploads: Uploads) -> None:
+        self._node = node
+        self._uploads = uploads
+        self._pending = deque(_Task(block, id) for block in order.blocks for id in range(block.first, block.end))
+        self._earliest_start = time()  # of the next task, by the run's clock
+        self._stdout_hashes: defaultdict[int, _Hash] = defaultdict(sha256)  # of copies, by id, for their quorum
+
+    def block_of(self, id: int) -> Block | None:
+        """Return the block of a task, if the task is pending here."""
+        return next((task.block for task in self._pending if task.id == id), None)
+
+    def check_output(self, event: OutputWritten) -> OutputWritten:
+        block = self.block_of(event.id)
+        if not block or event.stream not in (_STDOUT, _STDERR):
+            raise ProtocolViolation("it sends the output of a task that it does not have")
+        if event.stream == _STDOUT and block.template.origin:
+            self._stdout_hashes[event.id].update(event.data)
+        return OutputWritten(event.slot, event.id, event.stream, event.data)
+
+    def check_progress(self, event: BatchProgressed) -> BatchProgressed:
+        """Return the event as the launcher may be told it, and strike off the tasks that it ends."""
+        ended = self._take_ended(event)
+        succeeded = ended[:-1] if event.failure else ended
+        start, ends = self._place_in_time(event)
+        values = [self._check_result(task, value) for task, value in zip(succeeded, event.values or (), strict=False)]
+        failure = self._check_failure(ended[-1], event.failure) if event.failure else None
+        usage = [_plausible_usage(each) for each in event.usage or ()]
+        return BatchProgressed(
+            event.slot, start, ends, values, failure, event.then, usage if len(usage) == len(ended) else None
+        )
+
+    def _take_ended(self, event: BatchProgressed) -> list[_Task]:
+        """Remove and return the tasks that an event ends, if the batch can have got that far."""
+        count = len(event.ends)
+        is_over = event.then == "over"
+        tasks_named = count if is_over else count + 1  # Unless the batch is over, another task is under way.
+        successes = count - 1 if event.failure else count
+        is_possible = (
+            tasks_named <= len(self._pending)
+            and 0 <= successes <= len(event.values or ())
+            and (is_over or not event.failure)
+        )
+        if not is_possible:
+            raise ProtocolViolation("it answers for tasks that it does not have")
+        ended = [self._pending.popleft() for _ in range(count)]
+        if not is_over:  # The launcher takes back the tasks behind the one that is under way.
+            self._pending = deque([self._pending[0]])
+        return ended
+
+    def _place_in_time(self, event: BatchProgressed) -> tuple[float, list[float]]:
+        """Return the start and the ends of an event's tasks by the run's clock, as if the last had ended just now."""
+        if not event.ends:
+            return self._earliest_start, []
+        now = time()
+        durations = [_plausible_duration(end - start) for start, end in pairwise([event.start, *event.ends])]
+        start = max(self._earliest_start, now - sum(durations))
+        ends = [min(start + elapsed, now) for elapsed in accumulate(durations)]
+        self._earliest_start = ends[-1]
+        return start, ends
+
+    def _check_result(self, task: _Task, value: bytes) -> bytes:
+        template = task.block.template
+        if not isinstance(template.work, Command):
+            return self._uploads.accept_value(value)
+        if not template.collect:
+            return b""
+        try:
+            reported = parse_value(value)
+        except (ValueError, RecursionError):
+            reported = None
+        if not isinstance(reported, CommandValue):
+            raise ProtocolViolation("it answers for a command with something else")
+        stdout_hash = sha256(reported.streams[0]) if reported.streams else self._stdout_hashes[task.id]
+        return pack_value(CommandValue(task.id, task.block.epoch, self._node, reported.streams, stdout_hash.digest()))
+
+    def _check_failure(self, task: _Task, failure: Failure) -> Failure:
+        has_returncode = failure.returncode and abs(failure.returncode) < _MAX_RETURNCODE
+        return Failure(
+            failure.cause if failure.cause in _EXECUTOR_CAUSES else "crash",
+            _printable(failure.detail[:_MAX_DETAIL_LENGTH]),
+            returncode=failure.returncode if has_returncode else None,
+            exception=self._uploads.accept_value(failure.exception) if failure.exception else None,
+            stderr=failure.stderr[-TAIL:],
+            # This earns a free retry. That is in a process of its own, so it cannot be claimed a second time.
+            shared=failure.shared and task.block.template.executor == "thread",
+            could_not_start=failure.could_not_start,
+        )
+
+
+def _plausible_duration(seconds: float) -> float:
+    return seconds if 0 <= seconds < _MAX_DURATION else 0.0
+
+
+def _plausible_usage(usage: Usage | None) -> Usage | None:
+    if usage is None:
+        return None
+    cpu_seconds, peak_memory = usage
+    return usage if 0 <= cpu_seconds < math.inf and 0 <= peak_memory < _MAX_MEMORY_USED else None
+
+
+def _digest_of(value: bytes) -> bytes:
+    """Return the SHA-256 of a value's bytes, wherever those lie."""
+    stored = parse_value(value)
+    return stored.digest if isinstance(stored, StoredValue) else sha256(value).digest()
+
+
+def _printable(text: str) -> str:
+    """Return the text with spaces in place of control characters, which could drive the user's terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
