@@ -1,4 +1,4 @@
-"""A PBS pilot on the test bed's hosts. The batch system is a stand-in; the tree and MPI are real."""
+"""A PBS pilot on the test bed's hosts. The batch system is a mock; the tree and MPI are real."""
 
 import os
 import socket
@@ -10,14 +10,15 @@ from support import status_of
 
 from covey import Ensemble
 
-STAND_IN = Path(__file__).with_name("pbs_stand_in.py")
+MOCK_PBS = Path(__file__).with_name("mock_pbs.py")
 
 
 @pytest.mark.parametrize("launcher", ["pbsdsh", "mpiexec"])
 def test_a_pilot_starts_its_tree_and_runs_mpi_across_hosts(cluster, monkeypatch, launcher):
-    (home := Path("pals/bin").absolute()).mkdir(parents=True)
+    home = Path("pals/bin").absolute()
+    home.mkdir(parents=True)
     for name in ("qsub", "qstat", "qdel", launcher):
-        (home / name).write_text(f'#!/bin/sh\nPBS_HOME={home} exec {sys.executable} {STAND_IN} {name} "$@"\n')
+        (home / name).write_text(f'#!/bin/sh\nPBS_HOME={home} exec {sys.executable} {MOCK_PBS} {name} "$@"\n')
         (home / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(home), prepend=":")
     env = {"COVEY_MPIEXEC": "mpiexec", "HYDRA_RMK": "user", "HYDRA_LAUNCHER": "ssh"}

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from covey.sites.variables import is_of_job
+from covey.sites.job_environment import is_of_job
 
 
 class Program:
-    """Stands in for one of a batch system's programs: it gives a set answer, and keeps what it was given."""
+    """A mock of one of a batch system's programs: it gives a set answer, and keeps what it was given."""
 
     def __init__(self, path, out, err, status):
         self._path = path
@@ -22,7 +22,7 @@ class Program:
 
     @property
     def words(self):
-        """Of all calls, one after the other."""
+        """The arguments of all calls, one after the other."""
         return Path(f"{self._path}.words").read_text().split("\0")[:-1]
 
     @property

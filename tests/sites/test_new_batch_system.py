@@ -71,12 +71,12 @@ def test_its_keys_are_checked_and_its_refusals_are_quoted(toy):
     assert "queue closed takes no jobs" in covey("run", "--pilot", "toy:queue=closed", "--", "true", status=1).stderr
 
 
-def test_a_plain_machine_loads_no_batch_system_and_looks_for_no_plug_in():
+def test_a_plain_machine_loads_no_batch_system_and_looks_for_no_plug_in(workdir):
     run_script("""
         import sys
         from covey.sites.batch_system import find_allocation
         from covey.sites.local import plan_launchers
 
         assert find_allocation({"PATH": "/bin", "HOME": "/"}) is None and plan_launchers(None, [])
-        assert not [name for name in sys.modules if name.startswith(("covey.sites.batch_systems", "importlib.metadata"))]
+        assert not {"covey.sites.batch_systems", "importlib.metadata"} & set(sys.modules)
     """)

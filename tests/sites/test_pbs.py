@@ -1,4 +1,4 @@
-"""PBS and PALS, on the formats that their manuals give. tests/cluster/test_pbs.py starts a tree through stand-ins."""
+"""PBS and PALS, on the formats that their manuals give. tests/cluster/test_pbs.py starts a tree through mocks."""
 
 import os
 import time
@@ -90,7 +90,8 @@ def test_states_and_exit_statuses_are_read_and_an_unknown_job_is_no_success(prog
 def test_a_failed_query_tells_nothing(program, said):
     qstat = program("qstat", err=f"qstat: {said}\n", status=1)
     assert batch_jobs.poll({"1.server": "pbs"}) == {}
-    assert qstat.words == ["-x", "-f", "1.server", *["-f", "1.server"] * ("history" in said)]
+    second_call = ["-f", "1.server"] if "history" in said else []
+    assert qstat.words == ["-x", "-f", "1.server", *second_call]
 
 
 def test_a_job_is_found_by_name_and_one_that_has_finished_needs_no_cancelling(program):

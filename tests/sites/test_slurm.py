@@ -156,3 +156,11 @@ def test_a_chains_job_is_cancelled_by_its_other_hosts_only_if_the_root_has_died(
     wait_for(lambda: not is_alive(root))
     run_script(source)
     assert scancel.words == ["--quiet", "7"]
+
+
+def test_slurms_job_counts_where_the_variables_of_pbs_are_set_too(program):
+    program("scontrol", JOB)
+    program("qstat")
+    Path("nodes").write_text("a\n")
+    env = {**os.environ, "SLURM_JOB_ID": "70", "PBS_JOBID": "70", "PBS_NODEFILE": "nodes"}
+    assert find_allocation(env).system == "slurm"

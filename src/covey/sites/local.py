@@ -8,17 +8,15 @@ from covey.model.pilots import Allocation, Host
 from covey.sites.batch_system import own_host
 from covey.sites.cpus import granted_cores
 from covey.sites.hardware.launcher_shares import ShareRequest, divide_machine
-from covey.sites.pilot_spec import LOCAL, local_nodes, read_spec
+from covey.sites.pilot_spec import local_nodes
 
 
 def plan_launchers(max_workers: int | None, pilots: Sequence[str]) -> list[TreeSpec]:
     """Return the launchers on this machine: the run's own, and those of `local` pilots."""
-    requests = []
-    if max_workers or not pilots:
-        requests.append(ShareRequest(LOCAL, cores=max_workers or None))
-    for pilot in pilots:
-        site = read_spec(pilot).site
-        requests += [ShareRequest(site, **sizes) for sizes in local_nodes(None, [pilot])]
+    requests = [
+        ShareRequest(node.site, node.options.get("cores"), node.options.get("gpus"), node.options.get("memory"))
+        for node in local_nodes(max_workers, pilots)
+    ]
     if not requests:
         return []
     return [TreeSpec(f"n{number}", hardware) for number, hardware in enumerate(divide_machine(requests), 1)]

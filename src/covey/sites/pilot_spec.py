@@ -8,7 +8,6 @@ from covey.model.errors import InputError
 from covey.model.pilots import Options, PilotTemplate
 from covey.sites.batch_support.discovery import all_kinds, built_in_kinds, built_in_systems, system_of
 from covey.sites.spec_parsing.keys import (
-    NODE_SIZE_KEYS,
     SITE_KEYS,
     Keys,
     check_common_keys,
@@ -141,20 +140,20 @@ def check(text: str) -> None:
         raise InputError(f"pilot {spec.kind}: {program} is not on the PATH; load its module, or run where it is")
 
 
-def local_nodes(max_workers: int | None, pilots: Sequence[str]) -> list[dict[str, int]]:
-    """Return the sizes that are asked of each launcher on this machine, with the run's own launcher first.
+def local_nodes(max_workers: int | None, pilots: Sequence[str]) -> list[PilotSpec]:
+    """Return, for each launcher on this machine, the spec that gives its size and its site.
 
-    A run with pilots has a launcher of its own only if `max_workers` is given.
+    The run's own launcher comes first. A run with pilots has one only if `max_workers` is given.
     """
-    requests: list[dict[str, int]] = []
+    nodes = []
     if max_workers:
-        requests.append({"cores": max_workers})
+        nodes.append(PilotSpec(LOCAL, {"cores": max_workers}))
     elif not pilots:
-        requests.append({})
-    for kind, options in map(read_spec, pilots):
-        if kind == LOCAL:
-            requests += [in_order(NODE_SIZE_KEYS, options)] * options.get("nodes", 1)
-    return requests
+        nodes.append(PilotSpec(LOCAL, {}))
+    for spec in map(read_spec, pilots):
+        if spec.kind == LOCAL:
+            nodes += [spec] * spec.options.get("nodes", 1)
+    return nodes
 
 
 def offer_of(text: str) -> PilotTemplate | None:

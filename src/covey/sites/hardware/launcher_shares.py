@@ -17,9 +17,9 @@ class ShareRequest(NamedTuple):
     """What is asked for one launcher. None stands for an equal part of what the machine has."""
 
     site: str
-    cores: int | None = None
-    gpus: int | None = None
-    memory: int | None = None
+    cores: int | None
+    gpus: int | None
+    memory: int | None
 
 
 def divide_machine(requests: Sequence[ShareRequest], reserve: int = 0) -> list[Hardware]:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from covey.model.errors import InputError
 from covey.model.pilots import Allocation, Host
 from covey.sites.batch_system import find_allocation, own_host
-from covey.sites.hosts import compress, expand, read_hostfile
+from covey.sites.hosts import compress, expand, expand_counts, read_hostfile, show_counts
 
 
 def test_lists_expand_as_slurms_do():
@@ -60,3 +60,8 @@ def test_a_task_of_another_run_does_not_take_the_whole_allocation(tmp_path):
     env = {"COVEY_HOSTFILE": f"{tmp_path}/hosts", "COVEY_RESERVE": "2"}
     assert find_allocation(env) == Allocation("ssh", (Host("a"), Host("b")), reserve=2)
     assert find_allocation(env | {"COVEY_NODE": "n1"}) is None
+
+
+def test_counts_for_each_host_survive_their_short_form():
+    assert show_counts([4, 4, 1, 4]) == "4(x2),1,4"
+    assert expand_counts("4(x2),1,4") == [4, 4, 1, 4]

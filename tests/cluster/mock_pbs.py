@@ -1,6 +1,6 @@
-"""qsub, qstat, qdel, pbsdsh and the mpiexec of PALS, as far as their manuals say and covey needs, over SSH.
+"""Mocks of qsub, qstat, qdel, pbsdsh and the mpiexec of PALS, as far as their manuals say and covey needs, over SSH.
 
-The first argument is the program to be. There is one job, which is kept in the folder `pbs` beside the programs.
+The first argument is the program to be. There is one job, which is kept in the folder $PBS_HOME.
 """
 
 import argparse
@@ -11,7 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-program, home = sys.argv.pop(1), Path(os.environ["PBS_HOME"])
+program = sys.argv.pop(1)
+home = Path(os.environ["PBS_HOME"])
 parser = argparse.ArgumentParser(program, allow_abbrev=False)
 ID = "12.server"
 
@@ -51,8 +52,10 @@ def qdel():
 def pbsdsh():
     parser.add_argument("-n", type=int)
     parser.add_argument("words", nargs="+")
-    args, hosts = parser.parse_args(), (home / "nodes").read_text().split()
-    hosts = hosts if args.n is None else [hosts[args.n]]
+    args = parser.parse_args()
+    hosts = (home / "nodes").read_text().split()
+    if args.n is not None:
+        hosts = [hosts[args.n]]
     for task in [start(host, {"PBS_JOBID": ID}, args.words, stdout=subprocess.DEVNULL) for host in hosts]:
         task.wait()
 
