@@ -188,5 +188,7 @@ class LauncherRig(Rig):
             e.BatchProgressed(self.slots[id], self.now - seconds, [self.now] * count, values, failure, then)
         )
 
-    def linger(self, id):
+    def turn_out_slow(self, id):
         return self.ran(id, 0, then="running", seconds=0.0)
+
+    linger = turn_out_slow  # TRANSITIONAL

@@ -80,6 +80,6 @@ def test_a_launcher_serves_a_hold_before_its_queue_and_stops_the_task_when_it_go
     (granted,) = [message for message in rig.ran(2).up if isinstance(message, m.GangGrants)]
     team = GangPlacement("root", (granted.grants[0].member,))
     assert rig.assign(Block(block(9, 1, PAIR).template, 9, 1, team=team)).started == [(9, 10)]
-    rig.linger(9)
+    rig.turn_out_slow(9)
     assert rig.parent(m.GangRequests([])).of(e.KillTask) == [e.KillTask(rig.slots[9])]
     assert rig.ran(9).started == [(3, 4)]

@@ -16,7 +16,7 @@ WIDE = Needs(cores=4)
 
 
 def in_a_batch():
-    """A launcher whose one slot holds the quick tasks 2 to 9."""
+    """A launcher whose one slot has the quick tasks 2 to 9."""
     rig = LauncherRig(1)
     rig.assign(block(1, 9, collect=True))
     assert rig.ran(1, seconds=1e-5).started == [(2, 10)]
@@ -46,7 +46,7 @@ def test_progress_that_nobody_waits_for_is_merged_and_leaves_on_a_timer():
     assert rig.turn().up == [m.Done(1, 4, 0)]
 
 
-def test_a_slow_task_holds_up_neither_the_results_before_it_nor_the_tasks_after_it():
+def test_a_slow_task_delays_neither_the_results_before_it_nor_the_tasks_after_it():
     rig = in_a_batch()
     turn = rig.ran(2, 3, then="running")
     assert turn.up == [m.Done(2, 5, 0, [b"value"] * 3), m.Started(5, 6, 0)]
@@ -70,7 +70,7 @@ def test_a_take_back_returns_only_unstarted_tasks_of_its_shape_and_is_always_ans
 def test_a_withdrawal_cancels_the_waiting_and_spares_the_running():
     rig = LauncherRig(1)
     rig.assign(block(1, 3))
-    rig.linger(1)
+    rig.turn_out_slow(1)
     turn = rig.parent(m.Cancel([(1, 4)], "withdraw"))
     assert turn.up[-2:] == [m.Failed(2, 4, 0, CANCELLED), m.Started(1, 2, 0)]
     assert not turn.of(e.KillTask)
@@ -79,7 +79,7 @@ def test_a_withdrawal_cancels_the_waiting_and_spares_the_running():
 def test_a_killed_tasks_core_is_reused_only_once_it_has_gone():
     rig = LauncherRig(1)
     rig.assign(block(1, 2))
-    rig.linger(1)
+    rig.turn_out_slow(1)
     assert rig.parent(m.Cancel([(1, 2)], "kill")).actions == [e.KillTask(1)]
     turn = rig.ran(1, failure=KILLED)
     assert turn.up[-1] == m.Failed(1, 2, 0, Failure("cancelled", stderr=b"last words", node="n1"))
@@ -98,7 +98,7 @@ def test_a_kill_within_a_batch_waits_until_it_can_hit_no_other_task():
 def test_output_postpones_a_stall_and_not_a_time_out(limit, cause, due):
     rig = LauncherRig(1)
     rig.assign(block(1, **{limit: 0.5}))
-    rig.linger(1)
+    rig.turn_out_slow(1)
     rig.now = 0.25
     turn = rig.turn(e.OutputWritten(1, 1, 1, b"."))
     while not turn.of(e.KillTask):
@@ -111,21 +111,21 @@ def test_output_postpones_a_stall_and_not_a_time_out(limit, cause, due):
 def test_a_task_is_killed_above_the_memory_of_all_its_ranks():
     rig = LauncherRig(Capacity(2, memory=100))
     rig.assign(block(1, needs=Needs(memory=10, ranks=2)))
-    rig.linger(1)
+    rig.turn_out_slow(1)
     assert not rig.turn(e.UsageSampled(1, 20, False)).of(e.KillTask)
     assert rig.turn(e.UsageSampled(1, 21, False)).of(e.KillTask) == [e.KillTask(1)]
     assert rig.ran(1, failure=KILLED).up[-1].failure.cause == "memory"
 
 
-def test_a_task_that_waits_for_its_own_tasks_lends_them_its_cores():
+def test_a_task_that_waits_for_its_own_tasks_releases_its_cores_to_them():
     rig = LauncherRig(1)
     rig.assign(block(1), block(2))
-    rig.linger(1)
+    rig.turn_out_slow(1)
     assert rig.parent(m.ReleaseCores([(1, 2)])).started == [(2, 3)]
     assert rig.ran(1).started == []
 
 
-def test_after_a_cautious_tasks_failure_nothing_starts_until_the_root_has_answered():
+def test_after_a_failure_that_may_halt_others_nothing_starts_until_the_root_has_answered():
     rig = LauncherRig(1)
     rig.assign(block(1, 2, cautious=True))
     assert rig.ran(1, failure=Failure("exit")).started == []
@@ -138,7 +138,7 @@ def test_nothing_starts_during_a_pause():
     assert rig.parent(m.Pause(False)).started == [(1, 2)]
 
 
-def test_a_node_that_is_set_aside_gives_up_its_queue():
+def test_a_node_in_quarantine_gives_up_its_queue():
     rig = LauncherRig(1)
     rig.assign(block(1, 3))
     changed, given_up = rig.parent(m.Quarantine("n1")).up
@@ -146,18 +146,18 @@ def test_a_node_that_is_set_aside_gives_up_its_queue():
     assert given_up == m.Failed(2, 4, 0, CANCELLED)
 
 
-def test_an_audit_keeps_what_is_claimed_drops_the_rest_and_recalls_what_has_ended():
+def test_an_audit_keeps_what_is_claimed_drops_the_rest_and_reports_what_has_ended():
     rig = LauncherRig(2)
     rig.assign(block(1, 5))
-    rig.linger(1)
-    rig.linger(2)
+    rig.turn_out_slow(1)
+    rig.turn_out_slow(2)
     rig.now = rig.machine.alarm
     rig.turn()
     turn = rig.parent(m.Audit(2, [(1, 2, 0), (2, 3, 1), (4, 5, 0), (8, 9, 0)], [], False))
     assert turn.actions == [e.KillTask(2), e.ReadAttempts(2, [(2, 3, 1), (8, 9, 0)])]
-    *_, done, holding = rig.turn(e.AttemptsRead(2, [Finished(8, 0, 1, 0.0, [1.0], [b"old"])])).up
+    *_, done, reply = rig.turn(e.AttemptsRead(2, [Finished(8, 0, 1, 0.0, [1.0], [b"old"])])).up
     assert done == m.Done(8, 9, 0, [b"old"])
-    assert (holding.number, spans(holding.blocks)) == (2, [(4, 5), (1, 2)])
+    assert (reply.number, spans(reply.blocks)) == (2, [(4, 5), (1, 2)])
 
 
 def test_a_lost_packet_leads_to_a_new_session_and_is_not_skipped():

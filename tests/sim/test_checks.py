@@ -44,7 +44,7 @@ def hand_out_again_in_the_same_epoch(patch):
 def keep_what_is_returned(patch):
     def on_take_back(self, message, now):
         blocks = self._queue.pop_blocks(message.needs, message.count)
-        self._uplink.send(m.Returned(blocks))
+        self._parent.send(m.Returned(blocks))
         for block in blocks:
             self._queue.push(block)
 
@@ -70,10 +70,10 @@ def drop_what_is_returned(patch):
 
 
 def book_the_same_cores(patch):
-    original = NodeAllocator.book
+    original = NodeAllocator.allocate
     patch(
         NodeAllocator,
-        "book",
+        "allocate",
         lambda self, needs: (b := original(self, needs)) and replace(b, cores=(0,) * len(b.cores)),
     )
 

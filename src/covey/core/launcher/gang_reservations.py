@@ -1,47 +1,69 @@
-"""The parts of a node that its launcher holds for tasks with a team. gangs.py has the protocol."""
+"""This module holds the parts of a node that are reserved for gangs. manager/gang_scheduler.py has the protocol.
+
+- Requests are granted in the order of their arrival, and one that has to wait keeps the later ones waiting.
+- On a gang's first node, its task takes the lease over. On the others, the lease stays here until the request is gone.
+"""
 
 from covey.core.events import ResourceLease
 from covey.core.launcher.allocator import NodeAllocator
 from covey.model.nodes import Hardware, Node
 from covey.model.task_spec import GangMember, Needs
-from covey.model.tree_messages import GangGrant, GangRequest
+from covey.model.tree_messages import GangGrant, GangGrants, GangRequest
 
-_Key = tuple[int, int]  # a task's id and epoch
+GangKey = tuple[int, int]
+"""A gang's id and epoch."""
 
 
-def member_of(node: str, host: str, hardware: Hardware, booking: ResourceLease, ranks: int) -> GangMember:
-    cpus = tuple([hardware.cpus[core] for core in booking.cores]) if hardware.cpus else ()
-    gpus = tuple([hardware.gpus[device] for device in booking.gpus]) if hardware.gpus else ()
-    return GangMember(node, host, ranks, len(booking.cores), cpus, gpus, hardware.vendor)
+def member_of(node: str, host: str, hardware: Hardware, lease: ResourceLease, ranks: int) -> GangMember:
+    """Describe a lease by the CPUs and the devices behind it."""
+    cpus = tuple([hardware.cpus[core] for core in lease.cores]) if hardware.cpus else ()
+    gpus = tuple([hardware.gpus[device] for device in lease.gpus]) if hardware.gpus else ()
+    return GangMember(node, host, ranks, len(lease.cores), cpus, gpus, hardware.vendor)
 
 
 class GangReservations:
-    def __init__(self, node: Node, hardware: Hardware, pool: NodeAllocator) -> None:
-        self._node, self._hardware, self._pool = node, hardware, pool
-        self.holds: dict[_Key, GangRequest] = {}
-        self.grants: dict[_Key, GangGrant] = {}
-        self.bookings: dict[_Key, ResourceLease] = {}  # but for one that a task has taken over
-        self.changed = False  # the grants, since they were told
+    """The requests that one node has from gangs, and what it has granted them."""
 
-    def replace(self, holds: list[GangRequest]) -> list[_Key]:
-        """Give the tasks that have lost their hold."""
-        wanted = {(hold.id, hold.epoch): hold for hold in holds}
-        gone = [key for key in self.holds if key not in wanted]
+    def __init__(self, node: Node, hardware: Hardware, allocator: NodeAllocator) -> None:
+        self.requests: dict[GangKey, GangRequest] = {}  # the oldest first
+        self.grants: dict[GangKey, GangGrant] = {}
+        self.leases: dict[GangKey, ResourceLease] = {}  # but for those that a task has taken over
+        self.has_news = False  # The grants have changed since they were last reported.
+        self._node = node
+        self._hardware = hardware
+        self._allocator = allocator
+
+    def replace_requests(self, requests: list[GangRequest]) -> list[GangKey]:
+        """Take a new list of requests, and return the gangs that are no longer on it."""
+        wanted = {(request.id, request.epoch): request for request in requests}
+        gone = [key for key in self.requests if key not in wanted]
         for key in gone:
-            del self.holds[key]
-            self.changed |= self.grants.pop(key, None) is not None
-            if booking := self.bookings.pop(key, None):
-                self._pool.release(booking)
-        self.holds |= wanted
+            del self.requests[key]
+            if self.grants.pop(key, None):
+                self.has_news = True
+            if lease := self.leases.pop(key, None):
+                self._allocator.release(lease)
+        self.requests |= wanted
         return gone
 
-    def grant(self) -> Needs | None:
-        """Book for the holds in order. Give the needs of the first that has to wait."""
-        for key, hold in self.holds.items():
-            if key not in self.grants:
-                booking = self._pool.book(hold.needs)
-                if booking is None:
-                    return hold.needs
-                member = member_of(self._node.name, self._node.host, self._hardware, booking, hold.needs.ranks)
-                self.bookings[key], self.grants[key], self.changed = booking, GangGrant(*key, member), True
+    def grant_in_order(self) -> Needs | None:
+        """Grant requests until one has to wait, and return the needs of that one."""
+        for key, request in self.requests.items():
+            if key in self.grants:
+                continue
+            lease = self._allocator.allocate(request.needs)
+            if lease is None:
+                return request.needs
+            member = member_of(self._node.name, self._node.host, self._hardware, lease, request.needs.ranks)
+            self.leases[key] = lease
+            self.grants[key] = GangGrant(request.id, request.epoch, member)
+            self.has_news = True
         return None
+
+    def take_lease(self, id: int, epoch: int) -> ResourceLease | None:
+        """Hand over what is reserved for a gang, for its task to run on."""
+        return self.leases.pop((id, epoch), None)
+
+    def take_news(self) -> GangGrants:
+        self.has_news = False
+        return GangGrants(list(self.grants.values()))

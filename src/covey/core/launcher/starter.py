@@ -1,0 +1,99 @@
+"""This module decides which of the tasks in a node's queue start now.
+
+- The requests of gangs go before the queue.
+- Tasks start in the queue's order until one does not fit, and then those that cannot delay it (see backfill.py).
+- A task that would not end before the allocation does is given back.
+"""
+
+import math
+
+from covey.core.events import ResourceLease
+from covey.core.launcher.allocator import NodeAllocator
+from covey.core.launcher.backfill import BackfillReservation
+from covey.core.launcher.batching import Batcher
+from covey.core.launcher.gang_reservations import GangReservations
+from covey.core.launcher.reporter import Reporter
+from covey.core.launcher.slot_table import SlotTable
+from covey.core.task_queue import TaskQueue
+from covey.model.task_spec import Block, Needs
+
+
+class TaskStarter:
+    """Moves tasks from one node's queue into slots."""
+
+    def __init__(
+        self,
+        queue: TaskQueue,
+        allocator: NodeAllocator,
+        gangs: GangReservations,
+        batcher: Batcher,
+        slots: SlotTable,
+        reporter: Reporter,
+        backfills: bool,
+    ) -> None:
+        self._queue = queue
+        self._allocator = allocator
+        self._gangs = gangs
+        self._batcher = batcher
+        self._slots = slots
+        self._reporter = reporter
+        self._backfills = backfills
+        self._has_time_limit = slots.limits.allocation_ends < math.inf
+
+    def start_what_fits(self, now: float) -> None:
+        queue, allocator = self._queue, self._allocator
+        if self._gangs.requests and (waiting_gang := self._gangs.grant_in_order()):
+            self._backfill(waiting_gang, queue.shapes(), now)
+            return
+        while allocator.free_cores and len(queue):
+            needs = queue.front()
+            lease = allocator.allocate(needs)
+            if lease is None:
+                self._backfill(needs, queue.shapes()[1:], now)
+                return
+            self._start_batch(needs, lease, now, may_be_several=True)
+
+    def give_back_too_long(self, blocks: list[Block], now: float) -> list[Block]:
+        """Give back the tasks that would not end before the allocation does, and return the others."""
+        in_time = []
+        for block in blocks:
+            if now + block.template.least_seconds < self._slots.limits.allocation_ends:
+                in_time.append(block)
+            else:
+                self._reporter.give_back(block)
+        return in_time
+
+    def _backfill(self, blocked: Needs, shapes: list[Needs], now: float) -> None:
+        """Start the tasks of these shapes that cannot delay the blocked one."""
+        if not self._backfills:
+            return
+        reservation = None
+        for needs in shapes:
+            while self._queue.count(needs) and not any(self._allocator.shortages(needs)):
+                reservation = reservation or self._reserve_for(blocked, now)
+                template = self._queue.head(needs).template
+                takes_only_unneeded = reservation.take_unneeded(needs)
+                if not takes_only_unneeded and not reservation.outlasts(template.expected or template.timeout):
+                    break
+                lease = self._allocator.allocate(needs)
+                assert lease
+                # If it passes only because it ends in time, a batch of several might not.
+                self._start_batch(needs, lease, now, may_be_several=takes_only_unneeded)
+
+    def _reserve_for(self, blocked: Needs, now: float) -> BackfillReservation:
+        running = [(slot.expected_end, slot.lease) for slot in self._slots.by_number.values()]
+        running += [(now, lease) for lease in self._gangs.leases.values()]
+        return BackfillReservation(self._allocator, blocked, running, now)
+
+    def _start_batch(self, needs: Needs, lease: ResourceLease, now: float, may_be_several: bool) -> None:
+        most = 1
+        waiting = self._queue.count(needs)
+        if may_be_several and waiting > 1:  # A batch takes no more than its share, so that each core gets one.
+            most = math.ceil(waiting / self._allocator.capacity.slots(needs))
+        blocks = self._batcher.take_batch(self._queue, needs, most)
+        if self._has_time_limit:
+            blocks = self.give_back_too_long(blocks, now)
+        if blocks:
+            self._slots.start(blocks, lease, now)
+        else:
+            self._allocator.release(lease)
