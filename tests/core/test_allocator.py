@@ -1,3 +1,5 @@
+"""Which cores and GPUs a task gets, and which tasks may pass one that waits."""
+
 from covey.core.events import ResourceLease
 from covey.core.launcher.allocator import NodeAllocator
 from covey.core.launcher.backfill import BackfillReservation

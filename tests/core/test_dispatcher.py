@@ -15,7 +15,7 @@ def states(turn):
     return {node.name: node.state for node in [p.nodes for p in turn.of(e.WriteStatus) if p.nodes][-1]}
 
 
-def test_idle_cores_are_filled_before_any_launcher_is_stocked():
+def test_idle_cores_are_filled_before_any_launcher_prefetches():
     assert RootRig(2, 4).submit(tasks(6)).assigned == {"n1": [(1, 3)], "n2": [(3, 7)]}
 
 
@@ -32,7 +32,7 @@ def test_a_task_goes_only_where_it_fits():
     }
 
 
-def test_launchers_pull_twice_their_cores_and_then_their_appetite():
+def test_launchers_pull_twice_their_cores_and_then_their_prefetch_target():
     rig = RootRig(2, 2)
     assert rig.submit(tasks(1000)).assigned == {"n1": [(1, 3), (5, 7)], "n2": [(3, 5), (7, 9)]}
     assert rig.child("n2", m.Done(3, 4, 0)).assigned == {"n2": [(9, 10)]}
@@ -49,7 +49,7 @@ def test_a_context_is_sent_once_to_each_child():
     assert [bool(rig.submit(tasks()).down["n1"][0].context) for _ in range(2)] == [True, False]
 
 
-def test_an_array_that_outranks_the_stock_passes_it_without_being_poured_in_whole():
+def test_an_array_that_outranks_what_is_prefetched_passes_it_without_being_handed_down_whole():
     rig = RootRig(2, 2)
     rig.submit(tasks(100))
     assert rig.submit(tasks(10**8, priority=1)).assigned == {"n1": [(101, 105)], "n2": [(105, 109)]}
@@ -111,7 +111,7 @@ def test_a_lost_packet_is_mended_by_an_audit():
     assert [(each.first, each.epoch) for each in turn.blocks["n1"]] == [(3, 1)]
 
 
-def test_a_mark_that_may_have_been_lost_is_sent_again_after_the_audit():
+def test_a_cancellation_that_may_have_been_lost_is_sent_again_after_the_audit():
     rig = RootRig(1)
     rig.submit(tasks())
     rig.client(m.Cancel([(1, 2)], "kill"))

@@ -1,3 +1,5 @@
+"""A launcher between its parent and its executors."""
+
 from heapq import heappop, heappush
 from random import Random
 

@@ -1,3 +1,5 @@
+"""A manager between a parent and its launchers."""
+
 from core.rigs import CONTEXT, ManagerRig, block, failed, spans
 
 from covey.core import events as e
@@ -30,7 +32,7 @@ def test_results_and_failures_go_up_at_once_and_mere_progress_merged():
     assert rig.child("n2", m.Done(4, 5, 0, [b"x"])).up == [m.Done(4, 5, 0, [b"x"])]
 
 
-def test_a_mark_reaches_only_those_that_hold_the_tasks():
+def test_a_cancellation_reaches_only_the_children_that_have_the_tasks():
     rig = ManagerRig(1, 1)
     rig.parent(m.Assign(block(1, 6)))
     turn = rig.parent(m.Cancel([(4, 7)], "kill"))

@@ -1,3 +1,5 @@
+"""The order of a queue, and how it cuts blocks."""
+
 from random import Random
 
 import pytest

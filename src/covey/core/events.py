@@ -1,62 +1,77 @@
-"""What happens to a machine (events, in the past tense), and what it orders (actions).
+"""This module defines what happens to a machine (events, in the past tense), and what it orders (actions).
 
-Whoever drives a machine gives it all events that have piled up, and then Drained. It performs the actions in the
-order given, with every Write on disk before any later packet, reply or pilot leaves. It sends Drained again at
-`alarm`. The time is in Unix seconds, and never runs backwards.
+A machine is the root, a manager or a launcher. It does no I/O, and reads no clock. Whoever drives one:
+
+- gives it all events that have piled up, and then TurnEnded;
+- performs its actions in the order given, with every Write on disk before any later packet, reply or pilot leaves;
+- sends it TurnEnded again at its `alarm`;
+- passes the time in Unix seconds, which never run backwards.
 """
 
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from covey.model.base_struct import Data
 from covey.model.client_messages import Reply, Request
 from covey.model.dataspace_calls import CallPosition, DataspaceCall
 from covey.model.journal_records import Finished, PilotStateChanged, Record, RunCounts, Usage
 from covey.model.nodes import Node
 from covey.model.pilots import BatchJobStatus
-from covey.model.task_spec import Block, Context, Data, Failure
+from covey.model.task_spec import Block, Context, Failure
 from covey.model.tree_messages import Claim, Packet
 
 
 class Event(Struct, gc=False, tag=True, array_like=True):
-    pass
+    """The base of all events."""
+
+
+class Action(Struct, gc=False, tag=True, array_like=True):
+    """The base of all actions."""
+
+
+class Machine(Protocol):
+    """What a driver needs of the root, a manager or a launcher."""
+
+    @property
+    def alarm(self) -> float:
+        """The time by which it must get another TurnEnded."""
+
+    def handle(self, event: Event, now: float) -> list[Action]: ...
+
+
+# Events for any machine.
 
 
 class TurnEnded(Event):
-    """Nothing more is waiting: decide, and send."""
+    """No more events are waiting, so the machine is to decide, and to send."""
 
 
 class ParentSent(Event):
+    """A packet has come from the parent."""
+
     packet: Packet
 
 
 class ChildSent(Event):
+    """A packet has come from a child."""
+
     packet: Packet
 
 
 class ChildExited(Event):
+    """The process of a child has ended."""
+
     name: str
 
 
-class ClientSent(Event):
-    client: int
-    requests: list[Request]
-
-
-class ClientLeft(Event):
-    client: int
-
-
 class Interrupted(Event):
-    """A signal came, or the run's owner has gone."""
+    """A signal has come, or the run's owner has gone."""
 
     reason: str
 
 
-class ResultStoreFailed(Event):
-    """A worker could not store a result, so the run must stop."""
-
-    reason: str
+# Events for a launcher.
 
 
 class BatchProgressed(Event):
@@ -67,7 +82,7 @@ class BatchProgressed(Event):
     """
 
     slot: int
-    start: float
+    start: float  # of the first task; each of the others started when the one before it ended
     ends: list[float]
     values: list[bytes] | None
     failure: Failure | None
@@ -76,6 +91,8 @@ class BatchProgressed(Event):
 
 
 class OutputWritten(Event):
+    """A task has written to its stdout (1) or stderr (2)."""
+
     slot: int
     id: int
     stream: int
@@ -83,32 +100,24 @@ class OutputWritten(Event):
 
 
 class UsageSampled(Event):
+    """The memory of a slot's processes has been measured, along with whether its task has shown progress."""
+
     slot: int
     memory: int
     progressed: bool
 
 
 class DataspaceCalled(Event):
-    """A copy calls its group's dataspace."""
+    """A copy has called its group's dataspace."""
 
     id: int
     call: DataspaceCall
 
 
-class TicketsChanged(Event):
-    """Whether the run now has any ticket."""
+class ResultStoreFailed(Event):
+    """A worker could not store a result, so the run must stop."""
 
-    any_valid: bool
-
-
-class NodeJoined(Event):
-    """A volunteer has joined, and its launcher is about to say hello."""
-
-    node: Node
-
-
-class NodeLeft(Event):
-    name: str
+    reason: str
 
 
 class CutOff(Event):
@@ -120,39 +129,79 @@ class StepLimitReached(Event):
 
 
 class AttemptsRead(Event):
+    """The node's journals have been searched, as ReadAttempts ordered."""
+
     audit: int
     records: list[Finished]
 
 
+# Events for the root.
+
+
+class ClientSent(Event):
+    """Requests have come from a client, which is known by a number."""
+
+    client: int
+    requests: list[Request]
+
+
+class ClientLeft(Event):
+    """A client's connection has closed."""
+
+    client: int
+
+
+class TicketsChanged(Event):
+    """The run's tickets have been read. While any is valid, nodes may join by themselves."""
+
+    any_valid: bool
+
+
+class NodeJoined(Event):
+    """A node has joined by itself, and its launcher is about to say hello."""
+
+    node: Node
+
+
+class NodeLeft(Event):
+    """A node that had joined by itself has gone."""
+
+    name: str
+
+
 class PilotSubmitted(Event):
+    """A batch system has taken a pilot's job, or has refused it."""
+
     name: str
     job: str  # empty if it was refused
     refusal: str = ""
 
 
 class PilotsPolled(Event):
+    """The batch systems have been asked about the pilots' jobs."""
+
     jobs: dict[str, BatchJobStatus]  # by pilot, as far as the query has succeeded
 
 
-class Action(Struct, gc=False, tag=True, array_like=True):
-    pass
+# Actions of any machine.
 
 
 class Write(Action):
+    """Append a record to the machine's journal."""
+
     record: Record
 
 
 class SendUp(Action):
+    """Send a packet to the parent."""
+
     packet: Packet
 
 
 class SendDown(Action):
+    """Send a packet to the child that it names."""
+
     packet: Packet
-
-
-class SendReplies(Action):
-    client: int
-    replies: list[Reply]
 
 
 class SpawnChild(Action):
@@ -162,11 +211,21 @@ class SpawnChild(Action):
 
 
 class FindParent(Action):
-    """The parent is silent. Look whether it has moved."""
+    """Look whether the parent has moved, since it is silent."""
+
+
+class Exit(Action):
+    """End this process. No later action counts."""
+
+    reason: str = ""
+    alone: bool = False  # The run goes on without this process.
+
+
+# Actions of a launcher.
 
 
 class ResourceLease(Data):
-    """Cores and GPUs by their number on the node, rank after rank."""
+    """The part of a node that a batch runs on. Cores and GPUs go by their numbers on the node, rank after rank."""
 
     cores: tuple[int, ...]
     gpus: tuple[int, ...]
@@ -184,13 +243,13 @@ class StartBatch(Action):
 
 
 class KillTask(Action):
-    """End the slot's one task. Answered by BatchProgressed, once all its processes have gone."""
+    """End the slot's one task. This is answered by BatchProgressed, once all its processes have gone."""
 
     slot: int
 
 
 class SendSignal(Action):
-    """Send the slot's one task this signal, or if it is negative its process group."""
+    """Send this signal to the slot's one task, or if it is negative to the task's process group."""
 
     slot: int
     signal: int
@@ -204,43 +263,49 @@ class AnswerDataspaceCall(Action):
     value: bytes | None
 
 
-class ReadTickets(Action):
-    """Answered by TicketsChanged."""
-
-
-class SubmitPilot(Action):
-    pilot: PilotStateChanged
-    again: bool = False  # an earlier root may have got as far as submitting it
-
-
-class CancelPilot(Action):
-    pilot: PilotStateChanged
-
-
-class PollPilots(Action):
-    pilots: list[PilotStateChanged]
-
-
 class ReadAttempts(Action):
-    """Find these tasks in the journals of this node."""
+    """Find these tasks in the journals of this node. This is answered by AttemptsRead."""
 
     audit: int
     claims: list[Claim]
 
 
+# Actions of the root.
+
+
+class SendReplies(Action):
+    """Send replies to a client."""
+
+    client: int
+    replies: list[Reply]
+
+
+class ReadTickets(Action):
+    """Read the run's tickets again. This is answered by TicketsChanged."""
+
+
+class SubmitPilot(Action):
+    """Submit a pilot's job. This is answered by PilotSubmitted."""
+
+    pilot: PilotStateChanged
+    again: bool = False  # An earlier root may have got as far as submitting it.
+
+
+class CancelPilot(Action):
+    """Cancel a pilot's job."""
+
+    pilot: PilotStateChanged
+
+
+class PollPilots(Action):
+    """Ask the batch systems about these pilots' jobs. This is answered by PilotsPolled."""
+
+    pilots: list[PilotStateChanged]
+
+
 class WriteStatus(Action):
+    """Publish the state of the run. A list that is None has not changed."""
+
     tally: RunCounts
-    nodes: list[Node] | None  # None: as before
+    nodes: list[Node] | None
     pilots: list[PilotStateChanged] | None = None
-
-
-class Exit(Action):
-    reason: str = ""
-    alone: bool = False  # the run goes on without this process
-
-
-class Machine(Protocol):
-    @property
-    def alarm(self) -> float: ...
-
-    def handle(self, event: Event, now: float) -> list[Action]: ...

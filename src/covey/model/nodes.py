@@ -29,7 +29,6 @@ MASKS: dict[Vendor, str] = {
 """The variable that tells a process which GPUs it may use."""
 
 ROOT = "root"
-VOLUNTEER = "volunteer"  # TRANSITIONAL
 
 LOSSES = 10
 """A task that was running on this many nodes when they were lost is taken to be the reason, and fails."""
@@ -76,8 +75,6 @@ class Capacity(Data, cache_hash=True):
     def slots(self, needs: Needs) -> int:
         """Return how many such tasks this node can run at once, by itself."""
         if needs.site not in ("", self.site) or needs.nodes > 1 or (needs.ranks and not self.runs_mpi):
-            return 0
-        if needs.ranks and self.site == VOLUNTEER:  # TRANSITIONAL: until the listener uses volunteer_capacity
             return 0
         count = self.cores // needs.cores
         if needs.gpus >= GPU:

@@ -20,7 +20,6 @@ from covey.core.events import Action, SendDown, SpawnChild
 from covey.core.manager.audit import Auditor, claimed_block
 from covey.core.manager.distributor import Distributor
 from covey.core.manager.gang_scheduler import GangScheduler
-from covey.core.manager.health import RESTARTS as RESTARTS  # TRANSITIONAL
 from covey.core.manager.health import HealthMonitor
 from covey.core.manager.load_reports import LoadReports
 from covey.core.manager.placement_table import CANCELLED, OutcomeListener, PlacementTable
