@@ -1,4 +1,4 @@
-"""A run on real processes under random SIGKILLs and SIGSTOPs of its workers, launchers, managers and root.
+"""Checks a run on real processes under random SIGKILLs and SIGSTOPs of its workers, launchers, managers and root.
 
 Each task appends its id to one file as it begins, and to another as it ends. Afterwards every id must have ended,
 and have one accepted result in the journals. A task may have begun twice only if it was in flight in a worker or a
@@ -17,6 +17,7 @@ import time
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -27,9 +28,17 @@ from covey.store.run_reader import RunReader
 
 NODES = 8
 LOST_AFTER = 3
-GAP = 1.0  # seconds between blows, on average
-ROLES = ("worker", "launcher", "manager", "root")
+FAULT_INTERVAL = 1.0  # seconds, on average
+PREFETCHED_SECONDS = 0.25  # of work that a launcher has waiting
+NAME_PREFIXES = {"worker": "n", "launcher": "n", "manager": "m", "root": "r"}  # of the nodes in which each role is
 LINE = "{:9} {:9} {:9}\n"
+
+
+class Execution(NamedTuple):
+    """The pids of the processes in which a task began or ended."""
+
+    worker: int
+    launcher: int
 
 
 def work(folder, seconds):
@@ -41,117 +50,145 @@ def work(folder, seconds):
         file.write(line)
 
 
-def executions(path):
-    """The worker and the launcher of each, by task."""
-    found = defaultdict(list)
-    for id, worker, launcher in (map(int, line.split()) for line in path.read_text().splitlines()):
-        found[id].append((worker, launcher))
-    return found
+def read_executions(path):
+    """Return the executions that `work` has noted in this file, by task id."""
+    executions = defaultdict(list)
+    for line in path.read_text().splitlines():
+        id, worker, launcher = map(int, line.split())
+        executions[id].append(Execution(worker, launcher))
+    return executions
 
 
-def command(*words):
-    done = subprocess.run([sys.executable, "-m", "covey", *map(str, words)], capture_output=True, text=True)
-    assert done.returncode == 0, f"covey {words[0]}: {done.stderr}"
+def run_covey(*args):
+    done = subprocess.run([sys.executable, "-m", "covey", *map(str, args)], capture_output=True, text=True)
+    assert done.returncode == 0, f"covey {args[0]}: {done.stderr}"
 
 
 def processes_of(folder):
-    found = psutil.process_iter(["environ", "status"])
-    marked = (p for p in found if (p.info["environ"] or {}).get("CHAOS") == str(folder))
+    """Return the live processes of the chaos run in this folder, which have its path in their environment."""
+    everyone = psutil.process_iter(["environ", "status"])
+    marked = (process for process in everyone if (process.info["environ"] or {}).get("CHAOS") == str(folder))
     return [process for process in marked if process.pid != os.getpid() and process.info["status"] != "zombie"]
 
 
-def victims(run, role):
-    """Those that are alive and not paused."""
-    initial = {"root": "r", "manager": "m"}.get(role, "n")
-    found = []
-    for name, presence in run.presences():
-        if name[0] == initial and presence.process.is_alive:
+def running_pids(run, role):
+    """Return the pids of the run's processes in this role that are alive and not paused."""
+    pids = []
+    for name, record in run.presences():
+        if name.startswith(NAME_PREFIXES[role]) and record.process.is_alive:
             with suppress(psutil.NoSuchProcess):
-                node = psutil.Process(presence.process.pid)
-                family = node.children() if role == "worker" else [node]
-                found += [each.pid for each in family if each.status() not in ("stopped", "zombie")]
-    return found
+                node = psutil.Process(record.process.pid)
+                candidates = node.children() if role == "worker" else [node]
+                pids += [each.pid for each in candidates if each.status() not in ("stopped", "zombie")]
+    return pids
 
 
-def deal(run, blows, rng, progress):
-    """Give the blows by kind, and the pids that were hit. `progress` tells what share of the tasks has ended."""
-    dealt, paused, hit = Counter(), {}, set()
-    due = time.monotonic() + GAP
-    while dealt.total() < blows or paused:
-        time.sleep(0.02)
-        for pid in [pid for pid, until in paused.items() if until < time.monotonic()]:
-            del paused[pid]
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
-        # The blows keep ahead of the work, however slowly this process runs.
-        early = time.monotonic() < due and progress() < 0.8 * (dealt.total() + 1) / blows
-        if dealt.total() == blows or early:
-            continue
-        role, number = rng.choice(ROLES), rng.choice((signal.SIGKILL, signal.SIGSTOP))
-        if not (pids := victims(run, role)):
-            continue
-        assert progress() < 1, "the work ended before the blows did"
-        with suppress(ProcessLookupError):
-            os.kill(pid := rng.choice(pids), number)
-            dealt[role, number.name] += 1
-            hit.add(pid)
-            if number == signal.SIGSTOP:
-                paused[pid] = time.monotonic() + rng.uniform(0.2, 2 * LOST_AFTER)
-            elif role == "root":
-                time.sleep(rng.uniform(0.2, 2))
-                command("resume", "--dir", run.path, "--detach")
-        due = time.monotonic() + rng.uniform(0.5, 1.5) * GAP
-    return dealt, hit
+class FaultInjector:
+    """Kills and pauses a run's processes at random. It wakes the paused ones again, and resumes a killed root."""
+
+    def __init__(self, run, rng):
+        self._run = run
+        self._rng = rng
+        self._paused_until = {}  # by pid
+        self.counts = Counter()  # of the faults, by role and signal
+        self.hit_pids = set()
+
+    def inject(self, faults, progress):
+        """Cause this many faults, and wait until no process is paused. `progress` gives the share of ended tasks."""
+        due = time.monotonic() + FAULT_INTERVAL
+        while self.counts.total() < faults or self._paused_until:
+            time.sleep(0.02)
+            self._wake_those_due()
+            done = self.counts.total()
+            # The faults keep ahead of the work, however slowly this process runs.
+            is_due = time.monotonic() >= due or progress() >= 0.8 * (done + 1) / faults
+            if done == faults or not is_due:
+                continue
+            role = self._rng.choice(list(NAME_PREFIXES))
+            number = self._rng.choice((signal.SIGKILL, signal.SIGSTOP))
+            if pids := running_pids(self._run, role):
+                assert progress() < 1, "the work ended before the faults did"
+                with suppress(ProcessLookupError):
+                    self._hit(self._rng.choice(pids), role, number)
+                due = time.monotonic() + self._rng.uniform(0.5, 1.5) * FAULT_INTERVAL
+
+    def _hit(self, pid, role, number):
+        os.kill(pid, number)
+        self.counts[role, number.name] += 1
+        self.hit_pids.add(pid)
+        if number == signal.SIGSTOP:
+            self._paused_until[pid] = time.monotonic() + self._rng.uniform(0.2, 2 * LOST_AFTER)
+        elif role == "root":
+            time.sleep(self._rng.uniform(0.2, 2))
+            run_covey("resume", "--dir", self._run.path, "--detach")
+
+    def _wake_those_due(self):
+        for pid, until in list(self._paused_until.items()):
+            if until < time.monotonic():
+                del self._paused_until[pid]
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
 
 
-def check(folder, run, tasks, seconds, hit):
-    """Give the number of executions that were repeated."""
+def check_results(folder, run, tasks):
+    """Assert that every task has ended and has exactly one accepted result, and that no process has crashed."""
     ids = list(range(1, tasks + 1))
-    assert sorted(executions(folder / "ended")) == ids, "an id is missing"
+    assert sorted(read_executions(folder / "ended")) == ids, "an id is missing"
     records = []
     RunReader(run, lambda node, path, frame: records.extend(each for each in frame if isinstance(each, Ended)))
     accepted = [id for record in records if record.failure is None for id in range(record.first, record.end)]
     assert sorted(accepted) == ids, "a task has no accepted result, or two"
     assert "Traceback" not in Path(run / "log").read_text(), "a process has crashed; see the run's log"
-    # The execution to blame need not be the earlier: a paused launcher may begin its copy when it wakes.
-    begun = (sorted(runs, key=hit.isdisjoint) for runs in executions(folder / "begun").values())
-    repeats = [found for runs in begun for found in runs[:-1]]
-    innocent = [found for found in repeats if not hit.intersection(found)]
-    assert not innocent, f"tasks ran again although neither their worker nor their launcher was hit: {innocent}"
-    # A launcher that wakes after it was replaced may work on its stock, a quarter of a second's, until it is told.
-    worst = max(Counter(worker for worker, _ in repeats).values(), default=0)
-    assert worst <= 2 + 0.25 / seconds, f"one blow made {worst} tasks run again"
+
+
+def check_repeats(folder, task_seconds, hit_pids):
+    """Assert that a fault explains every execution of a task beyond one, and return how many those are."""
+    repeats = []
+    for executions in read_executions(folder / "begun").values():
+        # The execution to blame need not be the earlier: a paused launcher may begin its own when it wakes.
+        those_hit_first = sorted(executions, key=hit_pids.isdisjoint)
+        repeats += those_hit_first[:-1]
+    unexplained = [execution for execution in repeats if hit_pids.isdisjoint(execution)]
+    assert not unexplained, f"tasks ran again although neither their worker nor their launcher was hit: {unexplained}"
+    # A launcher that wakes after it was replaced may work on the tasks that it has prefetched, until it is told.
+    worst = max(Counter(execution.worker for execution in repeats).values(), default=0)
+    assert worst <= 2 + PREFETCHED_SECONDS / task_seconds, f"one fault made {worst} tasks run again"
     return len(repeats)
 
 
-def chaos(folder, tasks, blows, seed):
-    run, ended = RunDir(folder / "run"), folder / "ended"
+def chaos(folder, tasks, faults, seed):
+    """Make the run and check it. Return the faults by role and signal, and the number of repeated executions."""
+    run = RunDir(folder / "run")
+    ended = folder / "ended"
     ended.touch()
     os.environ.update(CHAOS=str(folder), COVEY_LOST_AFTER=str(LOST_AFTER))
-    command("start", "--dir", run.path, "--pilot", f"local:nodes={NODES},cores=1", "--depth", 2)
-    seconds = 1.1 * blows * GAP * NODES / tasks
+    run_covey("start", "--dir", run.path, "--pilot", f"local:nodes={NODES},cores=1", "--depth", 2)
+    task_seconds = 1.1 * faults * FAULT_INTERVAL * NODES / tasks  # so that the work just outlasts the faults
     ens = covey.connect(run.path)
-    view = ens.options(retries=blows)  # A killed worker is a crash, which costs a retry.
-    assert [view.submit(work, folder, seconds) for _ in range(tasks)][-1].id == tasks
-    size = tasks * len(LINE.format(0, 0, 0))
-    dealt, hit = deal(run, blows, random.Random(seed), lambda: ended.stat().st_size / size)
-    command("wait", "--dir", run.path)
+    executor = ens.options(retries=faults)  # A killed worker is a crash, which costs a retry.
+    futures = [executor.submit(work, folder, task_seconds) for _ in range(tasks)]
+    assert futures[-1].id == tasks
+    final_size = tasks * len(LINE.format(0, 0, 0))
+    injector = FaultInjector(run, random.Random(seed))
+    injector.inject(faults, progress=lambda: ended.stat().st_size / final_size)
+    run_covey("wait", "--dir", run.path)
     ens.shutdown()
-    command("stop", "--dir", run.path)
+    run_covey("stop", "--dir", run.path)
     psutil.wait_procs(processes_of(folder), timeout=10)
     assert not processes_of(folder), "processes are left"
-    return dealt, check(folder, run, tasks, seconds, hit)
+    check_results(folder, run, tasks)
+    return injector.counts, check_repeats(folder, task_seconds, injector.hit_pids)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=20_000)
-    parser.add_argument("--blows", type=int, default=50)
+    parser.add_argument("--blows", type=int, default=50, help="how many processes to kill or pause")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="covey-chaos-"))
     try:
-        dealt, repeats = chaos(folder, options.tasks, options.blows, options.seed)
+        faults, repeats = chaos(folder, options.tasks, options.blows, options.seed)
     except BaseException:
         for process in processes_of(folder):
             with suppress(psutil.NoSuchProcess):
@@ -159,7 +196,7 @@ def main():
         print(f"the run is kept in {folder}", file=sys.stderr)
         raise
     shutil.rmtree(folder)
-    print(*(f"{count} {number} of a {role}" for (role, number), count in sorted(dealt.items())), sep=", ")
+    print(*(f"{count} {number} of a {role}" for (role, number), count in sorted(faults.items())), sep=", ")
     print(f"all {options.tasks:,} tasks ended once, {repeats} executions were repeated, and no process is left")
 
 

@@ -1,3 +1,5 @@
+"""A short run of benchmarks/chaos.py, which kills and pauses a run's processes at random."""
+
 import subprocess
 import sys
 from pathlib import Path

@@ -35,7 +35,10 @@ def test_no_other_cause_raises_memory(ens):
 def test_a_task_is_stalled_only_when_it_shows_no_progress(ens, sign):
     def work():
         for _ in range(60):
-            print(".") if sign == "print" else covey.current().progress()
+            if sign == "print":
+                print(".")
+            else:
+                covey.current().progress()
             time.sleep(0.05)
         time.sleep(600)
 
@@ -46,7 +49,7 @@ def test_a_task_is_stalled_only_when_it_shows_no_progress(ens, sign):
     assert task["end"] - task["start"] > 4.5
 
 
-def test_a_node_that_fails_what_succeeds_elsewhere_is_set_aside(workdir):
+def test_a_node_that_fails_what_succeeds_elsewhere_is_quarantined(workdir):
     with covey.Ensemble(pilots=["local:nodes=3,cores=1"], dir="run") as ens:
         view = ens.options(retries=1)
         while not any(node["state"] == "sick" for node in status_of("run")["nodes"]):

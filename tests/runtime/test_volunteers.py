@@ -23,14 +23,16 @@ from covey.system.network import curve_socket
 
 
 class Lab:
+    """A live run that has a ticket, and the volunteers that a test has started."""
+
     def __init__(self):
         self.joined = []
         cli("start", "--dir", "run", "-j", "1")
-        self.invite("lab", "--address", "127.0.0.1")
+        self.make_ticket("lab", "--address", "127.0.0.1")
         self.ens = covey.connect("run")
         self.view = self.ens.options(site="volunteer")
 
-    def invite(self, name, *flags):
+    def make_ticket(self, name, *flags):
         Path(name).write_text(cli("ticket", "--dir", "run", "--name", name, *flags).stdout)
 
     def join(self, ticket="lab", cores=1):
@@ -38,11 +40,11 @@ class Lab:
         home.mkdir()
         env = {"TEST_MARK": os.environ["TEST_MARK"], "PATH": "/usr/bin:/bin", "HOME": home, "TMPDIR": home}
         with (home / "log").open("w") as log:
-            words = [*COVEY, "join", "-j", str(cores), os.path.abspath(ticket)]
-            self.joined.append(subprocess.Popen(words, cwd=home, env=env, stderr=log))
+            argv = [*COVEY, "join", "-j", str(cores), os.path.abspath(ticket)]
+            self.joined.append(subprocess.Popen(argv, cwd=home, env=env, stderr=log))
         return self.joined[-1]
 
-    def said(self, number=0):
+    def stderr_of(self, number=0):
         return Path(f"home{number}/log").read_text()
 
 
@@ -73,11 +75,11 @@ def test_functions_take_any_argument_and_give_plain_data(lab):
     assert isinstance(error, KeyError) and "<lambda>" in error.__notes__[0]
     assert "pathlib.PosixPath is not plain data" in str(lab.view.submit(Path, "x").exception()).replace("._local", "")
     assert lab.view.submit(os._exit, 3).exception().cause == "crash"
-    printer = lab.view.submit(print, "from afar")
-    assert printer.result() is None and cli("logs", "--dir", "run", printer.id).stdout == "from afar\n"
+    printer = lab.view.submit(print, "from the volunteer")
+    assert printer.result() is None and cli("logs", "--dir", "run", printer.id).stdout == "from the volunteer\n"
 
     cli("stop", "--dir", "run")
-    assert volunteer.wait() == 0 and "the run has ended" in lab.said()
+    assert volunteer.wait() == 0 and "the run has ended" in lab.stderr_of()
     assert sorted(os.listdir("home0")) == [".cache", "log"]
 
 
@@ -96,7 +98,7 @@ def test_the_users_modules_travel(lab):
     assert run_script(source) == "200\n"
 
 
-def test_a_module_travels_with_the_result_that_needs_it_but_not_at_a_volunteers_word(lab):
+def test_a_module_travels_with_the_result_that_needs_it_but_not_at_a_volunteers_request(lab):
     Path("shapes.py").write_text("class Square:\n    corners = 4\n")
     Path("private.py").write_text("")
     lab.join()
@@ -152,13 +154,14 @@ def test_a_volunteer_sees_neither_the_environment_nor_the_run(lab, monkeypatch):
 
 
 def test_a_revoked_ticket_turns_its_machines_away_and_their_work_goes_elsewhere(lab):
-    gate, first = os.path.abspath("gate"), lab.join()
+    gate = os.path.abspath("gate")
+    first = lab.join()
     future = lab.view.submit(hold, gate)
     (worker,) = wait_for(lambda: holders(gate))
-    lab.invite("other")
+    lab.make_ticket("other")
     cli("ticket", "--dir", "run", "--revoke", "lab")
-    assert first.wait() == 2 and "revoked" in lab.said(0) and not is_alive(worker)
-    assert lab.join().wait() == 2 and "revoked" in lab.said(1)
+    assert first.wait() == 2 and "revoked" in lab.stderr_of(0) and not is_alive(worker)
+    assert lab.join().wait() == 2 and "revoked" in lab.stderr_of(1)
     assert [line.split()[::3] for line in cli("ticket", "--dir", "run", "--list").stdout.splitlines()] == [
         ["lab", "revoked"],
         ["other", "valid"],
@@ -215,7 +218,8 @@ def test_a_refusal_that_comes_as_it_hangs_up_does_not_keep_it_from_joining_again
 
 
 def test_a_silent_volunteer_is_given_up_and_joins_again(lab):
-    gate, volunteer = os.path.abspath("gate"), lab.join()
+    gate = os.path.abspath("gate")
+    volunteer = lab.join()
     future = lab.view.submit(hold, gate)
     (worker,) = wait_for(lambda: holders(gate))
     serving = int(Path(f"/proc/{volunteer.pid}/task/{volunteer.pid}/children").read_text())
@@ -256,7 +260,9 @@ def test_tickets_as_people_pass_them_on(lab):
     assert 'there is a ticket "lab" already' in cli("ticket", "--dir", "run", "--name", "lab", status=2).stderr
 
 
-class Mark:
+class Tripwire:
+    """Makes the folder `unpickled` if anybody unpickles it."""
+
     def __reduce__(self):
         return os.mkdir, (os.path.abspath("unpickled"),)
 
@@ -267,36 +273,42 @@ class Mock:
     def __init__(self, context):
         ticket = Ticket.parse(lines("lab")[0])
         self.socket = curve_socket(context, zmq.DEALER, ticket.secret)
-        self.socket.curve_server, self.socket.curve_serverkey, self.socket.linger = False, ticket.server_key, 0
+        self.socket.curve_server = False
+        self.socket.curve_serverkey = ticket.server_key
+        self.socket.linger = 0
         self.socket.connect(f"tcp://{ticket.addresses}")
-        self.process, self.sent = int.from_bytes(os.urandom(4)), 0
+        self.process = int.from_bytes(os.urandom(4))
+        self.sent = 0
 
     def send(self, body):
         self.sent += 1
         self.socket.send(msgpack.encode((self.process, 1, self.sent, body)))
 
     def expect(self, kind):
-        while not isinstance(body := msgpack.decode(self.socket.recv(), type=protocol.ToVolunteer).body, kind):
+        """Return the run's next message of this kind, and answer its heartbeats until then."""
+        while True:
+            body = msgpack.decode(self.socket.recv(), type=protocol.ToVolunteer).body
+            if isinstance(body, kind):
+                return body
             if body is None:
                 self.send(None)
-        return body
 
 
-def test_a_volunteer_that_oversteps_is_turned_away_and_nothing_of_its_is_unpickled(lab):
+def test_a_volunteer_that_breaks_the_protocol_is_turned_away_and_nothing_of_its_is_unpickled(lab):
     future = lab.view.submit(abs, -7)
-    oversteps = {
-        "not plain data": lambda slot: BatchProgressed(slot, 0, [1], [pickle.dumps(Mark())], None, "over"),
+    violations = {
+        "not plain data": lambda slot: BatchProgressed(slot, 0, [1], [pickle.dumps(Tripwire())], None, "over"),
         "tasks that it does not have": lambda slot: BatchProgressed(slot + 1, 0, [1], [b"=\x01"], None, "over"),
         "has not been offered": lambda slot: protocol.Fetch(b"key", 0),
         "nobody has asked for": lambda slot: protocol.OutputFile(slot, b"../planted", False),
         "cannot be read": lambda slot: ["Submit", []],
     }
     with zmq.Context() as context:
-        for reason, overstep in oversteps.items():
+        for reason, violation in violations.items():
             mock = Mock(context)
             with mock.socket:
                 mock.send(protocol.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
-                mock.send(overstep(mock.expect(protocol.RunBatch).start.slot))
+                mock.send(violation(mock.expect(protocol.RunBatch).start.slot))
                 assert reason in mock.expect(protocol.Disconnect).reason
     lab.join()
     assert future.result() == 7 and not os.path.exists("unpickled")
@@ -316,3 +328,34 @@ def test_an_outputs_name_cannot_lead_through_a_link(lab):
         )
         assert "nobody has asked for" in mock.expect(protocol.Disconnect).reason
     assert not os.path.exists("elsewhere/out")
+
+
+@pytest.mark.parametrize("kind", ["function", "command"])
+@pytest.mark.parametrize("files", [{}, {"inputs": ["input"]}], ids=["without files", "with files"])
+def test_a_volunteer_is_sent_the_options_but_no_path_variable_or_key(lab, monkeypatch, kind, files):
+    Path("private-folder").mkdir()
+    Path("private-folder/input").touch()
+    monkeypatch.setenv("TOKEN", "set after connecting")
+    monkeypatch.syspath_prepend("private-folder")
+    view = lab.view.options(stall=7, timeout=99, cwd="private-folder", env={"GIVEN": "on purpose"}, **files)
+    if kind == "function":
+        view.submit(abs, -1)
+    else:
+        view.command("true")
+    with zmq.Context() as context, (mock := Mock(context)).socket:
+        mock.send(protocol.Join(VERSIONS, "mock", 1, 0, 1 << 30, 1.0))
+        batch = mock.expect(protocol.RunBatch)
+    template = batch.start.blocks[0].template
+    assert (template.stall, template.timeout, dict(template.env)[b"GIVEN"]) == (7, 99, b"on purpose")
+    sent = msgpack.encode(batch)
+    for private in (os.getcwdb(), b"private-folder", b"secret", b"after connecting", RunDir("run").key()):
+        assert private not in sent
+
+
+def test_the_log_says_why_a_volunteer_was_refused_but_cannot_be_flooded(lab):
+    with zmq.Context() as context, (mock := Mock(context)).socket:
+        for _ in range(3):
+            mock.send(protocol.Join("protocol 0\nand a forged line", "mock", 1, 0, 1 << 30, 1.0))
+            assert mock.expect(protocol.Disconnect).then == "fail"
+    (record,) = lines("run/log")
+    assert " WARNING root: a volunteer with ticket lab is refused: the run has protocol" in record

@@ -172,20 +172,22 @@ OWNER = """
 
 
 @pytest.mark.parametrize("pilot", ["local:cores=2", "local:nodes=2,cores=1"])
-@pytest.mark.parametrize("blow", ["interrupt", "owner", "root", "everything"])
-def test_an_attached_run_ends_whole_and_resumes(pilot, blow):
-    with open("said", "w") as said:
-        owner = subprocess.Popen([*write_script(OWNER), pilot], stderr=said)
+@pytest.mark.parametrize("fault", ["interrupt", "owner", "root", "everything"])
+def test_an_attached_run_ends_whole_and_resumes(pilot, fault):
+    with open("stderr", "w") as stderr:
+        owner = subprocess.Popen([*write_script(OWNER), pilot], stderr=stderr)
     wait_for(lambda: len(lines("pids")) == 2 and os.path.exists("submitted"))
     finished = [task["id"] - 1 for task in tasks_of("run") if task["state"] == "done" and task["id"] <= 12]
-    if blow == "everything":
+    if fault == "everything":
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for process in processes_of_test():
                 process.send_signal(number)
+    elif fault == "root":
+        os.kill(pid_of("root"), signal.SIGKILL)
     else:
-        os.kill(pid_of("root") if blow == "root" else owner.pid, signal.SIGINT if blow == "interrupt" else 9)
+        os.kill(owner.pid, signal.SIGINT if fault == "interrupt" else signal.SIGKILL)
     assert owner.wait() != 0
-    assert blow != "interrupt" or "to go on: covey resume --dir" in Path("said").read_text()
+    assert fault != "interrupt" or "to go on: covey resume --dir" in Path("stderr").read_text()
     wait_for(lambda: not processes_of_test(), timeout=10)
     Path("gate").touch()
     cli("resume", "--dir", "run")
@@ -204,10 +206,13 @@ def test_resume_finishes_a_map_unless_its_program_chose_to_leave_it(ending):
         results = ens.map(work, range(10))
         with suppress(AssertionError, KeyboardInterrupt):
             next(results)
-            results.throw(KeyboardInterrupt) if ending == "interrupt" else results.close()
+            if ending == "interrupt":
+                results.throw(KeyboardInterrupt)
+            else:
+                results.close()
         wait_for(lambda: status_of("run")["tasks"]["cancelled"] >= 8)
         Path("gate").touch()
-    cli("resume", "--dir", "run", status=ending == "choice")
+    cli("resume", "--dir", "run", status=1 if ending == "choice" else 0)
     assert (status_of("run")["tasks"]["done"] == 10) == (ending != "choice")
 
 

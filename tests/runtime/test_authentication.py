@@ -42,11 +42,11 @@ def test_a_peer_without_the_key_is_refused_before_anything_is_decoded(tree, pare
         assert zmq.EVENT_HANDSHAKE_SUCCEEDED not in events
 
 
-def test_a_client_without_the_token_is_shown_out(tree):
-    with socket.socket(socket.AF_UNIX) as line:
-        line.connect("\0" + tree.latest("root")[1].door)
-        line.sendall(frame(b"not the token") + frame([["Close", False]]))
-        assert line.recv(1) == b""
+def test_a_client_without_the_token_is_disconnected(tree):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect("\0" + tree.latest("root")[1].door)
+        connection.sendall(frame(b"not the token") + frame([["Close", False]]))
+        assert connection.recv(1) == b""
 
 
 def test_no_outside_port_is_open_and_the_key_stays_in_the_directory(tree):

@@ -13,9 +13,9 @@ from support import COVEY, covey, lines, processes_of_test, run_script, signal_a
 @pytest.mark.parametrize("depth", [0, 1, 2])
 def test_a_full_disk_stops_the_run_and_it_resumes_whole(workdir, depth):
     """A limit on the size of files makes writes fail halfway, as a full disk does."""
-    words = ["run", "--dir", "run", "-j", "2", "--depth", str(depth), "--array", "1-200", "--shell", "seq {i} 400"]
+    args = ["run", "--dir", "run", "-j", "2", "--depth", str(depth), "--array", "1-200", "--shell", "seq {i} 400"]
     done = subprocess.run(
-        [*COVEY, *words],
+        [*COVEY, *args],
         capture_output=True,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
