@@ -11,10 +11,11 @@ from msgspec import Struct
 from covey.core import events as e
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
-from covey.model.commands import values_of
-from covey.model.journal_records import Ended, Finished, Record, Requeued, RunCounts, Submitted, by_id, state_of
+from covey.model.commands import params_of
+from covey.model.journal_records import Ended, Finished, Record, Requeued, RunCounts, Submitted, state_of
 from covey.model.nodes import LOSSES, ROOT
 from covey.model.task_spec import GPU, Block, Needs, Span
+from covey.model.value_refs import result_of
 from covey.sim.executor import Attempt
 from covey.sim.workload import SimTask, Workload, value_of
 from covey.sim.world import Process, World
@@ -101,7 +102,7 @@ class Checks:
 
     def began(self, process: Process, order: e.StartBatch, block: Block, id: int, attempt: Attempt) -> None:
         job = self._workload.jobs[block.template.name]
-        assert values_of(block, id - block.first) == [b"%d" % (id - job.first)], f"task {id} got another's argument"
+        assert params_of(block, id - block.first) == [b"%d" % (id - job.first)], f"task {id} got another's argument"
         assert order.context.key == job.template.context, f"task {id} got another's context"
         assert (id, block.epoch) not in self.executions, f"task {id} started twice in epoch {block.epoch}"
         self.executions[id, block.epoch] = _Execution(process, order, block.template.needs, attempt)
@@ -110,7 +111,7 @@ class Checks:
                 assert self._succeeded(needed), f"task {id} started before task {needed} had succeeded"
         for (other, skip), value in zip(job.inputs, block.inputs or [], strict=True):
             needed = other.first + skip
-            if value == by_id(needed):
+            if value == result_of(needed):
                 assert self._succeeded(needed) and self._holds_result(needed), f"task {id} cannot read its input"
             else:
                 assert value in self._accepted and value.startswith(b"%d@" % needed), f"task {id} got a wrong input"

@@ -188,7 +188,7 @@ class Leaf(Process):
     def _terms(self, order: e.StartBatch) -> tuple[float, float]:
         """The overhead of a batch's first task, and of each later one."""
         costs = self._costs
-        if type(order.blocks[0].template.work) is Function:
+        if isinstance(order.blocks[0].template.work, Function):
             return costs.function + costs.call, costs.function
         return costs.command, costs.command
 

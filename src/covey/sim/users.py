@@ -6,7 +6,7 @@ from random import Random
 from covey.core.events import ClientLeft, ClientSent, SendReplies
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
-from covey.model.commands import pack_values
+from covey.model.commands import pack_params
 from covey.model.task_spec import Context, Submission
 from covey.sim.checks import Checks
 from covey.sim.workload import SimTask, Workload
@@ -80,7 +80,7 @@ class Connection:
                     job.after.append((other, offset, rng.randint(1, other.count - offset)))
             after = tuple((self._name(other, offset), count) for other, offset, count in job.after)
             inputs = tuple((self._name(o, n), self._values.get(o.first and o.first + n)) for o, n in job.inputs)
-            args = [pack_values([b"%d" % n]) for n in range(job.count)] if rng.random() < 0.5 else None
+            args = [pack_params([b"%d" % n]) for n in range(job.count)] if rng.random() < 0.5 else None
             tasks.append(Submission(job.template, job.count, args, None if args else (0, 1), after, inputs))
             self._own[job] = self._count + 1
             self._count += job.count
