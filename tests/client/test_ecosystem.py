@@ -59,14 +59,14 @@ def test_joblib_spans_every_node_and_keeps_the_options(workdir):
 def test_joblib_raises_the_error_and_stops_the_other_calls(ens):
     def fail_or_hold(fails):
         if not fails:
-            return hold("gate")
-        wait_for(lambda: holders("gate"))
+            return hold("go")
+        wait_for(lambda: holders("go"))
         raise KeyError("no such thing")
 
     with joblib.parallel_config(backend=ens.joblib()):
         with pytest.raises(KeyError, match="no such thing"):
             joblib.Parallel()(map(joblib.delayed(fail_or_hold), [False, True]))
-        wait_for(lambda: not is_alive(holders("gate")[0]))
+        wait_for(lambda: not is_alive(holders("go")[0]))
         results = joblib.Parallel(return_as="generator")(map(joblib.delayed(abs), range(-500, 0)))
         assert list(results) == list(range(500, 0, -1))
 
@@ -91,13 +91,13 @@ def test_joblib_within_joblib_stays_in_its_task(ens):
 def test_asyncio_awaits_tasks_while_its_loop_goes_on(ens):
     async def main():
         loop = asyncio.get_running_loop()
-        held = loop.run_in_executor(ens, hold, "gate")
+        held = loop.run_in_executor(ens, hold, "go")
         assert await asyncio.gather(*(loop.run_in_executor(ens, pow, 2, n) for n in range(4))) == [1, 2, 4, 8]
         with pytest.raises(ZeroDivisionError):
             await loop.run_in_executor(ens.options(retries=1), divmod, 1, 0)
         assert (await asyncio.wrap_future(ens.command("echo hello"))).stdout == "hello\n"
         assert not held.done()
-        Path("gate").touch()
-        assert await held == holders("gate")[0]
+        Path("go").touch()
+        assert await held == holders("go")[0]
 
     asyncio.run(main())

@@ -39,7 +39,7 @@ def test_an_exception_comes_back_as_itself_with_its_traceback(ens):
 
 
 def test_wait_and_as_completed(ens):
-    slow, quick, bad = ens.submit(hold, "gate"), ens.submit(square, 2), ens.submit(fail, "x")
+    slow, quick, bad = ens.submit(hold, "go"), ens.submit(square, 2), ens.submit(fail, "x")
     assert bad in cf.wait([slow, quick, bad], return_when=cf.FIRST_EXCEPTION).done
     assert cf.wait([slow, quick], return_when=cf.FIRST_COMPLETED) == ({quick}, {slow})
     with pytest.raises(TimeoutError):
@@ -47,7 +47,7 @@ def test_wait_and_as_completed(ens):
     wait_for(slow.running)
     order = cf.as_completed([slow, quick])
     assert next(order) is quick
-    Path("gate").touch()
+    Path("go").touch()
     assert next(order) is slow
 
 
@@ -63,7 +63,7 @@ def test_no_wake_up_is_lost_among_threads(ens):
 
 def test_callbacks_may_submit_wait_and_cancel(ens):
     seen, done = [], threading.Event()
-    first = ens.submit(hold, "gate")
+    first = ens.submit(hold, "go")
 
     def callback(future):
         second = ens.submit(square, 3)
@@ -73,36 +73,36 @@ def test_callbacks_may_submit_wait_and_cancel(ens):
 
     first.add_done_callback(lambda _: 1 / 0)
     first.add_done_callback(callback)
-    Path("gate").touch()
+    Path("go").touch()
     assert done.wait(60) and seen == [2, 9, True]
     first.add_done_callback(seen.append)
     assert seen[-1] is first
 
 
 def test_cancel_keeps_its_standard_meaning(ens):
-    running = [ens.submit(hold, "gate") for _ in range(2)]
+    running = [ens.submit(hold, "go") for _ in range(2)]
     waiting = ens.submit(Path("ran").touch)
     called = threading.Event()
     waiting.add_done_callback(lambda _: called.set())
-    wait_for(lambda: len(holders("gate")) == 2)
+    wait_for(lambda: len(holders("go")) == 2)
     assert waiting.cancel() and waiting.cancelled() and waiting.done() and called.wait(60)
     assert not running[0].cancel()
     assert cf.wait([waiting], timeout=0).done == {waiting}
     with pytest.raises(cf.CancelledError):
         waiting.result()
-    Path("gate").touch()
+    Path("go").touch()
     ens.shutdown()
     assert all(future.result() for future in running) and not os.path.exists("ran")
 
 
 def test_shutdown_can_cancel_what_has_not_started(ens):
-    futures = [ens.submit(hold, "gate") for _ in range(50)]
-    wait_for(lambda: len(holders("gate")) == 2)
+    futures = [ens.submit(hold, "go") for _ in range(50)]
+    wait_for(lambda: len(holders("go")) == 2)
     ens.shutdown(wait=False, cancel_futures=True)
     wait_for(lambda: sum(future.cancelled() for future in futures) == 48)
     with pytest.raises(RuntimeError, match="after shutdown"):
         ens.submit(square, 1)
-    Path("gate").touch()
+    Path("go").touch()
     ens.shutdown()
     assert all(future.result() for future in futures[:2]) and not processes_of_test()
 
@@ -125,7 +125,7 @@ def test_map_equals_the_builtin(ens, items):
 
 
 def test_map_raises_in_order_and_cancels_the_rest(ens):
-    results = ens.map(lambda x: hold("gate") if x > 3 else 6 // x, [3, 2, 0, *range(4, 50)])
+    results = ens.map(lambda x: hold("go") if x > 3 else 6 // x, [3, 2, 0, *range(4, 50)])
     assert [next(results), next(results)] == [2, 3]
     with pytest.raises(ZeroDivisionError):
         next(results)
@@ -134,7 +134,7 @@ def test_map_raises_in_order_and_cancels_the_rest(ens):
 
 def test_map_times_out_and_checks_its_arguments(ens):
     with pytest.raises(TimeoutError):
-        next(ens.map(hold, ["gate"], timeout=0.05))
+        next(ens.map(hold, ["go"], timeout=0.05))
     for bad in ({"chunksize": 0}, {"buffersize": 0}):
         with pytest.raises(ValueError):
             ens.map(square, [1], **bad)

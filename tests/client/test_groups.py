@@ -85,7 +85,7 @@ def test_the_fastest_copy_sets_the_pace_and_the_slow_one_gets_the_same_answers(e
 
 
 def steps(space):
-    """Both ranks save after step 1, and rank 0 then waits at a gate."""
+    """Both ranks save after step 1, and rank 0 then waits for a file."""
     step, total = space.restored or (0, 0)
     note("began", space.rank, step)
     while step < 4:
@@ -95,15 +95,15 @@ def steps(space):
         if step == 2:
             space.checkpoint((step, total))
         if step == 3 and space.rank == 0:
-            hold("gate")
+            hold("go")
     return total
 
 
 def test_a_dead_copy_is_replaced_from_its_checkpoint_at_no_cost_in_retries(ens):
     future = ens.group(steps, 2)
-    os.kill(wait_for(lambda: holders("gate"))[0], signal.SIGKILL)
-    wait_for(lambda: len(holders("gate")) == 2)
-    Path("gate").touch()
+    os.kill(wait_for(lambda: holders("go"))[0], signal.SIGKILL)
+    wait_for(lambda: len(holders("go")) == 2)
+    Path("go").touch()
     assert future.result() == [64, 60]
     assert sorted(lines("began")) == ["0 0", "0 2", "1 0"]
 
@@ -114,12 +114,12 @@ def test_a_hot_spare_has_done_its_set_up_before_it_is_needed(ens):
         return steps(space)
 
     future = ens.options(spares=1).group(prepared, 2)
-    (victim,) = wait_for(lambda: holders("gate"))
+    (victim,) = wait_for(lambda: holders("go"))
     warm = wait_for(lambda: len(found := lines("warm")) == 3 and found)
     assert len(lines("began")) == 2
     os.kill(victim, signal.SIGKILL)
-    successor = wait_for(lambda: holders("gate")[1:])[0]
-    Path("gate").touch()
+    successor = wait_for(lambda: holders("go")[1:])[0]
+    Path("go").touch()
     assert future.result() == [64, 60] and str(successor) in warm
 
 
@@ -127,11 +127,11 @@ def test_the_dataspace_outlives_the_root(workdir):
     cli("start", "--dir", "run", "--pilot", "local:nodes=2,cores=1")
     ens = covey.connect("run")
     id = ens.group(steps, 2).id
-    wait_for(lambda: holders("gate"))
+    wait_for(lambda: holders("go"))
     root = RunDir("run").live_root()[1].process.pid
     os.kill(root, signal.SIGKILL)
     wait_for(lambda: not is_alive(root))
-    Path("gate").touch()
+    Path("go").touch()
     cli("resume", "--dir", "run", "--detach")
     with covey.connect("run") as ens:
         assert ens.future(id).result() == [64, 60]
@@ -143,9 +143,9 @@ def test_the_dataspace_outlives_the_root(workdir):
 def test_a_stopped_run_resumes_its_group_from_the_checkpoints(workdir):
     cli("start", "--dir", "run", "-j", "2")
     id = covey.connect("run").group(steps, 2).id
-    wait_for(lambda: holders("gate"))
+    wait_for(lambda: holders("go"))
     cli("stop", "--dir", "run")
-    Path("gate").touch()
+    Path("go").touch()
     cli("resume", "--dir", "run", "--detach")
     cli("wait", "--dir", "run")
     cli("stop", "--dir", "run")
@@ -161,16 +161,16 @@ def test_a_copy_that_diverges_is_reported_and_changes_nothing(ens, capfd):
     def stray(space):
         if not os.system("mkdir first 2>/dev/null"):
             space.put("x", 1)
-            hold("gate")
+            hold("go")
         else:
-            wait_for(lambda: holders("gate"))
+            wait_for(lambda: holders("go"))
             space.put("x", 2)
         return space.get("x")
 
     future = ens.options(replicas=2).group(stray, 1)
     printed = []
     wait_for(lambda: printed.append(capfd.readouterr().err) or "diverged" in "".join(printed))
-    Path("gate").touch()
+    Path("go").touch()
     assert future.result() == [1] and "its call 1 was put('x') with another value" in "".join(printed)
 
 
@@ -229,10 +229,10 @@ def test_a_quorum_outvotes_a_wrong_node(ens):
     def faulty(n):
         return {"square": n * n + (covey.current().node == "n1")}
 
-    view = ens.options(replicas=3, quorum=2)
-    assert [each["square"] for each in view.map(faulty, range(20))] == [n * n for n in range(20)]
-    assert view.command("test $COVEY_NODE = n1 && echo wrong || echo right").result().stdout == "right\n"
-    error = view.submit(os.getpid).exception()
+    with_options = ens.options(replicas=3, quorum=2)
+    assert [each["square"] for each in with_options.map(faulty, range(20))] == [n * n for n in range(20)]
+    assert with_options.command("test $COVEY_NODE = n1 && echo wrong || echo right").result().stdout == "right\n"
+    error = with_options.submit(os.getpid).exception()
     assert error.cause == "output" and "no 2 of its results agree" in str(error)
 
 

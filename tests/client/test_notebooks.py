@@ -63,7 +63,7 @@ def test_an_ensemble_shows_its_state_and_outlives_interrupts(notebook):
     notebook.run("def square(x):\n    return x * x")
     assert notebook.run("sum(ens.map(square, range(2000)))")["text/plain"] == "2664667000"
 
-    notebook.interrupt("held = ens.submit(support.hold, 'gate')\nheld.result()", lambda: holders("gate"))
+    notebook.interrupt("held = ens.submit(support.hold, 'go')\nheld.result()", lambda: holders("go"))
     wait_for(lambda: status_of("a<b>")["tasks"]["running"] == 1)
     html = notebook.run("ens")["text/html"]
     assert "a&lt;b&gt;</code>: running on 1 node, 2 cores" in html
@@ -79,8 +79,8 @@ def test_an_ensemble_shows_its_state_and_outlives_interrupts(notebook):
 
     waiting = "with ens:\n    pathlib.Path('inside').touch()\n    held.result()"
     assert "the run goes on" in notebook.interrupt(waiting, Path("inside").exists)["stderr"]
-    Path("gate").touch()
-    assert notebook.run("held.result()")["text/plain"] == str(*holders("gate"))
+    Path("go").touch()
+    assert notebook.run("held.result()")["text/plain"] == str(*holders("go"))
     notebook.run("ens.shutdown()")
     assert ": done</div>" in notebook.run("ens")["text/html"]
 

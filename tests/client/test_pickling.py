@@ -132,7 +132,7 @@ def test_what_cannot_travel_fails_its_task_alone(ens):
     assert list(others) == list(range(50, 0, -1))
 
 
-class Tally:
+class CallCounter:
     def __init__(self):
         self.seen = []
 
@@ -143,11 +143,16 @@ class Tally:
 
 @pytest.mark.parametrize("executor", ["process", "thread"])
 def test_what_a_callable_holds_is_new_for_each_task_as_in_a_process_pool(ens, executor):
-    view = ens.options(executor=executor)
-    for function in (Tally(), Tally().__call__, partial(Tally()), partial(Tally.__call__, Tally())):
-        assert list(view.map(function, range(20))) == [1] * 20
-    assert [view.submit([1, 2, 3].pop).result() for _ in range(5)] == [3] * 5
-    assert view.submit(partial(dict, [("a", 1)], b=[2], c=3), c=4).result() == {"a": 1, "b": [2], "c": 4}
+    with_options = ens.options(executor=executor)
+    for function in (
+        CallCounter(),
+        CallCounter().__call__,
+        partial(CallCounter()),
+        partial(CallCounter.__call__, CallCounter()),
+    ):
+        assert list(with_options.map(function, range(20))) == [1] * 20
+    assert [with_options.submit([1, 2, 3].pop).result() for _ in range(5)] == [3] * 5
+    assert with_options.submit(partial(dict, [("a", 1)], b=[2], c=3), c=4).result() == {"a": 1, "b": [2], "c": 4}
 
 
 def test_a_cached_function_of_the_script_keeps_its_cache_in_the_worker(workdir):

@@ -33,9 +33,9 @@ def cause_of(future):
 @pytest.mark.parametrize(("nodes", "depth"), [(1, 0), (1, 1), (3, None), (4, 2), (2, 3)])
 def test_a_mixed_graph_on_each_kind_of_tree(workdir, nodes, depth):
     with covey.Ensemble(pilots=[f"local:nodes={nodes},cores=1"], depth=depth, dir="run") as ens:
-        held = [ens.submit(lambda: hold("gate") and covey.current().node) for _ in range(nodes)]
-        wait_for(lambda: len(holders("gate")) == nodes)
-        Path("gate").touch()
+        held = [ens.submit(lambda: hold("go") and covey.current().node) for _ in range(nodes)]
+        wait_for(lambda: len(holders("go")) == nodes)
+        Path("go").touch()
         assert len({future.result() for future in held}) == nodes
         chain = ens.submit(add, 0)
         for n in range(50):
@@ -49,15 +49,15 @@ def test_a_mixed_graph_on_each_kind_of_tree(workdir, nodes, depth):
 
 
 def test_after_holds_a_task_back(ens):
-    first = ens.submit(hold, "gate")
-    second = ens.options(after=[first]).submit(os.path.exists, "gate")
+    first = ens.submit(hold, "go")
+    second = ens.options(after=[first]).submit(os.path.exists, "go")
     assert ens.submit(add, 1).result() == 1 and not second.done()
-    Path("gate").touch()
+    Path("go").touch()
     assert second.result()
 
 
 def test_a_failure_or_cancel_fails_all_that_depends_on_it(ens):
-    bad, held = ens.command("exit 3"), ens.submit(hold, "gate")
+    bad, held = ens.command("exit 3"), ens.submit(hold, "go")
     child = ens.submit(add, bad)
     grandchild = ens.options(after=[child]).submit(add)
     orphan = ens.submit(add, held)
@@ -75,7 +75,7 @@ def test_tasks_submit_tasks_deeper_than_there_are_cores(workdir):
 
 
 def test_another_client_gets_futures_by_id(ens):
-    done, failed, held = ens.submit(add, 1, 2), ens.submit(int, "x"), ens.submit(hold, "gate")
+    done, failed, held = ens.submit(add, 1, 2), ens.submit(int, "x"), ens.submit(hold, "go")
     assert done.result() == 3 and failed.exception() and held.id
     with covey.connect("run") as other:
         assert other.future(done.id).result() == 3
@@ -84,7 +84,7 @@ def test_another_client_gets_futures_by_id(ens):
         dependent = other.submit(add, watched, other.future(done.id))
         with pytest.raises(covey.InputError, match="no task 99"):
             other.future(99)
-        Path("gate").touch()
+        Path("go").touch()
     assert dependent.result() == watched.result() + 3 == held.result() + 3
     assert ens.submit(add, 5).result() == 5
 
@@ -113,23 +113,23 @@ def test_a_task_that_kills_its_process_harms_no_other(ens):
             os.kill(os.getpid(), signal.SIGSEGV)
         return n
 
-    view = ens.options(retries=2)
-    futures = [view.submit(work, n) for n in range(1001)]
+    with_options = ens.options(retries=2)
+    futures = [with_options.submit(work, n) for n in range(1001)]
     assert cause_of(futures.pop(500)) == "crash"
     assert [future.result() for future in futures] == [n for n in range(1001) if n != 500]
     assert [task["attempts"] for task in tasks_of("run")] == [1] * 500 + [3] + [1] * 500
 
 
-def stuck_in_c(gate):
+def stuck_in_c(name):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    Path(f"{gate}.started").write_text(f"{os.getpid()}\n")
+    Path(f"{name}.started").write_text(f"{os.getpid()}\n")
     ctypes.PyDLL(None).sleep(600)  # keeps the interpreter's lock
 
 
 def test_a_function_stuck_in_c_is_gone_before_its_core_is_used_again(workdir):
     with covey.Ensemble(1) as ens:
-        stuck = ens.submit(stuck_in_c, "gate")
-        (pid,) = wait_for(lambda: holders("gate"))
+        stuck = ens.submit(stuck_in_c, "go")
+        (pid,) = wait_for(lambda: holders("go"))
         following = ens.submit(is_alive, pid)
         ens.cancel(stuck)
         assert stuck.cancelled() and following.result() is False
@@ -145,32 +145,32 @@ def test_cancel_ends_every_descendant(ens):
 
 def test_a_slow_task_holds_up_none_of_its_batch(ens):
     def work(n):
-        return stuck_in_c("gate") if n == 3000 else n
+        return stuck_in_c("go") if n == 3000 else n
 
     futures = [ens.submit(work, n) for n in range(6000)]
     slow = futures.pop(3000)
     assert sum(future.result() for future in futures) == sum(range(6000)) - 3000
     assert not slow.done()
-    os.kill(holders("gate")[0], signal.SIGKILL)
+    os.kill(holders("go")[0], signal.SIGKILL)
 
 
 def test_unstarted_work_is_taken_back_for_an_idle_node(workdir):
     def work(n):
-        return hold("gate") if n == 0 else covey.current().node
+        return hold("go") if n == 0 else covey.current().node
 
     with covey.Ensemble(pilots=["local:nodes=4,cores=1"], depth=2) as ens:
         futures = [ens.submit(work, n) for n in range(200)]
         assert len({future.result(60) for future in futures[1:]}) <= 4 and not futures[0].done()
-        Path("gate").touch()
+        Path("go").touch()
 
 
 def test_priorities(workdir):
     with covey.Ensemble(1) as ens:
-        ens.submit(hold, "gate")
-        wait_for(lambda: holders("gate"))
+        ens.submit(hold, "go")
+        wait_for(lambda: holders("go"))
         futures = {n: ens.options(priority=n).submit(time.monotonic) for n in (0, 5, -1, 2)}
         assert futures[2].id
-        Path("gate").touch()
+        Path("go").touch()
         assert sorted(futures, key=lambda n: futures[n].result()) == [5, 2, 0, -1]
 
 
@@ -181,7 +181,7 @@ def test_a_task_that_closes_its_output_leaves_it_to_the_next(workdir, capfd, exe
             file.write("first\n")
 
     with covey.Ensemble(1) as ens:
-        view = ens.options(executor=executor)
-        view.submit(save).result()
-        view.submit(lambda: print("second") or print("third", file=sys.stderr)).result()
+        with_options = ens.options(executor=executor)
+        with_options.submit(save).result()
+        with_options.submit(lambda: print("second") or print("third", file=sys.stderr)).result()
     assert tuple(capfd.readouterr()) == ("first\nsecond\n", "third\n")

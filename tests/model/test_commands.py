@@ -48,10 +48,10 @@ def test_a_plain_line_is_only_split():
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.text("a1 \t./+,:@%=-_~#*!^{é", max_size=6))
 def test_splitting_agrees_with_the_shell(rest):
-    words = shell_argv(b"prog " + rest.encode())
-    if words[0] != SHELL:
+    argv = shell_argv(b"prog " + rest.encode())
+    if argv[0] != SHELL:
         printed = subprocess.check_output([SHELL, "-c", rf"printf '%s\0' prog {rest}"])
-        assert printed.split(b"\0")[:-1] == words
+        assert printed.split(b"\0")[:-1] == argv
 
 
 def test_a_part_of_an_array_keeps_its_indices():

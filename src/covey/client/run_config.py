@@ -7,7 +7,7 @@ from covey.model.errors import InputError
 from covey.model.option_parsers import parse_resources
 from covey.model.pilots import PilotTemplate
 from covey.model.units import parse_count
-from covey.sites.pilot_spec import Pilot, check, local_nodes, offer_of, parse_pilot, read_spec
+from covey.sites.pilot_spec import Pilot, check, local_nodes, offer_of, read_spec
 from covey.store.run_directory import RunConfig
 
 _GREATEST_DEPTH = 3
@@ -63,7 +63,7 @@ def read_offer(pilot: Pilot | str) -> PilotTemplate:
 
 def _checked_spec(pilot: Pilot | str) -> str:
     """Return a pilot's spec in its normal spelling."""
-    spec = str(parse_pilot(str(pilot)))
+    spec = str(read_spec(str(pilot)))
     check(spec)
     return spec
 
@@ -77,8 +77,7 @@ def _require_one_node(max_workers: int | None, specs: tuple[str, ...]) -> None:
 
 
 def _require_queued(batch: str) -> None:
-    spec = read_spec(batch)
-    if spec.kind in ("local", "ssh") or "job" in spec.options:
+    if not read_spec(batch).is_queued:
         raise InputError("--batch needs a pilot that a batch system queues, such as slurm:nodes=4,walltime=1h")
 
 

@@ -1,4 +1,4 @@
-"""The errors that covey raises on purpose."""
+"""The exceptions that covey raises on purpose, and the wording of a common one."""
 
 from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor
@@ -9,7 +9,7 @@ from covey.stored import stored_name
 
 @stored_name
 class InputError(ValueError):
-    """A file, option or value that cannot be used. The message names the thing, the cause and the way out."""
+    """A file, option or value cannot be used. The message names the thing, the cause and the way out."""
 
 
 @stored_name
@@ -37,7 +37,7 @@ class TaskFailed(Exception):
 
 
 def unknown(kind: str, word: str, known: Iterable[str]) -> str:
-    """Say that `word` is no `kind`, and offer the nearest known word, or else all of them."""
+    """Return a message which says that `word` is no `kind`, and offers the nearest known word, or else all."""
     from difflib import get_close_matches
 
     known = list(known)

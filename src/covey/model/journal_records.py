@@ -1,13 +1,18 @@
-"""What journals hold, as docs/journal.md describes it. Add fields at the end, with defaults."""
+"""The records that journals hold, and the run's configuration and counts. docs/journal.md describes the records.
+
+Records are stored as tagged arrays, so keep their tags and the order of their fields, and add new fields at the end,
+with defaults. Tasks are given as `first` and `end`, which is the id after the last.
+"""
 
 from typing import Literal
 
 from msgspec import Struct
 
+from covey.model.base_struct import Data
 from covey.model.dataspace_calls import CallPosition, DataspaceCall
 from covey.model.nodes import Capacity, TreeSpec
 from covey.model.pilots import PilotState, PilotTemplate
-from covey.model.task_spec import Condition, Context, Data, Failure, GangMember, Needs, Outcome, Submission, WhenUpdate
+from covey.model.task_spec import Condition, Context, Failure, GangMember, Needs, Outcome, Submission, WhenUpdate
 from covey.model.value_refs import CommandValue as CommandValue  # TRANSITIONAL
 from covey.model.value_refs import result_of
 
@@ -18,35 +23,39 @@ Usage = tuple[float, int]
 
 
 class PolicySpec(Struct, frozen=True):
-    """A run's routing or order policies, from the root down. See runtime/policy_loader.py."""
+    """A run's routing or order policies, from the root down. runtime/policy_loader.py loads them.
 
-    text: str  # as the user named them
-    code: bytes  # their pickled list
-    path: tuple[bytes, ...] = ()  # where the user's modules are found
-    history: bytes = b""  # an earlier run's directory, to learn durations from
-    pulls: bool = False  # some level pulls
-    python: str = ""  # the version that has pickled them, unless all are built in
+    run.json holds this by the names of its fields.
+    """
+
+    text: str  # Their names, as the user gave them.
+    code: bytes  # Their pickled list.
+    path: tuple[bytes, ...] = ()  # The folders in which the user's modules are found.
+    history: bytes = b""  # An earlier run's directory, to learn durations from.
+    pulls: bool = False  # At some level, children ask for tasks instead of being sent them.
+    python: str = ""  # The version that has pickled them, unless all are built in.
 
 
 class TreeConfig(Data):
-    """How a root runs."""
+    """The configuration of the tree of managers and launchers below one incarnation of a root."""
 
     plan: TreeSpec
     depth: int
-    resources: tuple[tuple[str, int], ...] = ()
-    lost_after: float = 30.0  # seconds of silence, after which a node is given up
-    grace: float = 600.0  # seconds for which a node works on without a parent
+    resources: tuple[tuple[str, int], ...] = ()  # The run's totals of named resources.
+    lost_after: float = 30.0  # A node that is silent for so many seconds is given up.
+    grace: float = 600.0  # A node works on for so many seconds without a parent.
     offers: tuple[PilotTemplate, ...] = ()
-    chain: PilotTemplate | None = None  # of the allocations in which the root itself runs, one after the other
-    rescue: bool = True  # a resumed run tries failed tasks again
-    pulled: bool = False  # the root keeps tasks back for pilots, so managers ask for more as launchers do
-    routing: PolicySpec | None = None  # None: the default
+    chain: PilotTemplate | None = None  # With `--batch`, the jobs in which the root itself runs, one after the other.
+    rescue: bool = True  # A resumed run tries failed tasks again.
+    pulled: bool = False  # The root keeps tasks back for pilots, so managers ask for more as launchers do.
+    routing: PolicySpec | None = None  # None stands for the default.
     order: PolicySpec | None = None
-    invites: bool = False  # it has tickets, so volunteers may come
+    invites: bool = False  # The run has tickets, so volunteers may come.
     joinable: Capacity | None = None  # The largest node that may join by itself, with a ticket.
 
     @property
     def beat(self) -> float:
+        """The seconds between a node's heartbeats, of which at least ten fit into `lost_after`."""
         return min(1.0, self.lost_after / 10)
 
 
@@ -54,6 +63,8 @@ RunState = Literal["running", "done", "failed", "stopped"]
 
 
 class RunCounts(Data):
+    """A run's state, and how many of its tasks are in each state."""
+
     state: RunState = "running"
     waiting: int = 0
     running: int = 0
@@ -63,28 +74,32 @@ class RunCounts(Data):
     reused: int = 0
 
 
-# In every journal.
+# Every journal has this record.
 
 
 class Clock(Data, tag="clock"):
-    """Its writer lived at this time, and wrote the records that follow within a tenth of a second of it."""
+    """Shows that its writer lived at this time, and wrote the records that follow within a tenth of a second."""
 
     time: float
-    capacity: Capacity | None = None  # in a launcher's first record
+    capacity: Capacity | None = None  # Only a launcher's first record has this.
 
 
-# In the root's journal.
+# The root's journal has these.
 
 
 class ContextDefined(Data, tag="defined"):
+    """A submitter has sent a context, which later templates name by its key."""
+
     context: Context
 
 
 class Submitted(Data, tag="submitted"):
+    """The root has accepted these tasks, and given them consecutive ids."""
+
     first: int
     epoch: int
-    tasks: list[Submission]  # every id in them is absolute
-    max_failures: int = 0
+    tasks: list[Submission]  # Their ids follow on from `first`, and no id in them is negative.
+    max_failures: int = 0  # Once so many of them have failed, the rest are halted. With 0, there is no limit.
 
 
 class Requeued(Data, tag="requeued"):
@@ -107,7 +122,7 @@ class Updated(Data, tag="updated"):
 
 
 class Ended(Data, tag="ended"):
-    """The one accepted outcome. The result is in the Finished record that has the same id and epoch."""
+    """These tasks have their one accepted outcome. A result is in the Finished record of the same id and epoch."""
 
     first: int
     end: int
@@ -123,7 +138,7 @@ class PilotTemplateChanged(Data, tag="offered"):
 
 
 class PilotStateChanged(Data, tag="piloted"):
-    """A pilot's new state."""
+    """A pilot has a new state."""
 
     name: str
     spec: str
@@ -133,17 +148,25 @@ class PilotStateChanged(Data, tag="piloted"):
     detail: str = ""
 
     def describe(self) -> dict[str, str]:
-        job = self.job.partition(" ")[0]  # What follows is for finding a job that no batch system keeps.
-        return dict(name=self.name, site=self.site, state=self.state, job=job, detail=self.detail, spec=self.spec)  # noqa: C408
+        """Return the pilot as `Ensemble.pilots` and `--json` show it."""
+        job_id = self.job.partition(" ")[0]  # What follows the id is for finding a job that no batch system keeps.
+        return {
+            "name": self.name,
+            "site": self.site,
+            "state": self.state,
+            "job": job_id,
+            "detail": self.detail,
+            "spec": self.spec,
+        }
 
 
 class CopyPlaced(Data, tag="copied"):
     """A task has a new copy, or a spare has got a rank."""
 
-    copy: int
+    copy: int  # The copy's own id.
     epoch: int
-    id: int
-    rank: int  # -1 for a spare
+    id: int  # The task's.
+    rank: int  # This is -1 for a spare.
     node: str
     time: float
     crowded: bool = False
@@ -155,39 +178,41 @@ class CopyEnded(Data, tag="retired"):
     copy: int
     value: bytes | None = None
     failure: Failure | None = None
-    note: str = ""  # how it diverged
+    note: str = ""  # How it diverged from the other copies, if it was dropped for that.
 
 
 class DataspaceCallApplied(Data, tag="called"):
-    """A process's next call has taken effect."""
+    """The next dataspace call of one process of a group has taken effect."""
 
     id: int
     rank: int
-    era: int
+    era: int  # The incarnation of the root that applied it.
     call: DataspaceCall
     expired: bool = False
 
 
 class CheckpointSaved(Data, tag="saved"):
+    """A process of a group has saved its state, from which a new copy can start."""
+
     id: int
     position: CallPosition
     state: bytes
 
 
 class ReplicaResultChosen(Data, tag="chosen"):
-    """Stands for the Finished record of a task that ran as copies. It comes just before its Ended."""
+    """A replicated task has its result. This takes the place of a Finished record, just before the task's Ended."""
 
     id: int
     epoch: int
     attempt: int
     start: float
     end: float
-    copies: list[tuple[int, str]]  # whose outcomes it has, each with its node
+    copies: list[tuple[int, str]]  # The copies whose outcomes were taken, each with its node.
     value: bytes | None = None
 
 
 class NodeUptime(Data, tag="attended"):
-    """A node's seconds up and down so far, and how often it has gone away."""
+    """A node has been up and down for so many seconds so far, and has gone away so many times."""
 
     node: str
     up: float = 0
@@ -195,11 +220,11 @@ class NodeUptime(Data, tag="attended"):
     losses: int = 0
 
 
-# In a launcher's journal.
+# A launcher's journal has these.
 
 
 class Began(Data, tag="began"):
-    """An attempt that has been running for a moment. Quicker ones appear only as Finished."""
+    """An attempt has been running for a moment. Quicker ones appear only as Finished."""
 
     id: int
     epoch: int
@@ -209,7 +234,10 @@ class Began(Data, tag="began"):
 
 
 class Finished(Data, tag="finished"):
-    """Attempts at consecutive tasks, each starting as the one before it ended. A failure stands alone."""
+    """Attempts at consecutive tasks have ended, each starting as the one before it ended.
+
+    An attempt that has failed has a record to itself.
+    """
 
     first: int
     epoch: int
@@ -226,18 +254,22 @@ class Finished(Data, tag="finished"):
         return self.first + len(self.ends)
 
     def part(self, first: int, end: int) -> "Finished":
+        """Return the attempts at the tasks from `first` up to `end`, which must lie within this record."""
         low, high = first - self.first, end - self.first
-        start, values = self.ends[low - 1] if low else self.start, self.values and self.values[low:high]
-        usage = self.usage and self.usage[low:high]
+        start = self.ends[low - 1] if low else self.start
+        values = self.values[low:high] if self.values else self.values
+        usage = self.usage[low:high] if self.usage else self.usage
         return Finished(
             first, self.epoch, self.attempt, start, self.ends[low:high], values, self.failure, usage, self.team
         )
 
 
 class Output(Data, tag="output"):
+    """An attempt has printed this."""
+
     id: int
     epoch: int
-    stream: int  # 1 or 2
+    stream: int  # This is 1 for stdout, and 2 for stderr.
     data: bytes
 
 
@@ -247,4 +279,7 @@ Record = Clock | ContextDefined | PilotTemplateChanged | PilotStateChanged | OfT
 
 
 def state_of(failure: Failure | None) -> Outcome:
-    return "done" if failure is None else "cancelled" if failure.cause in ("cancelled", "halted") else "failed"
+    """Return how a task has ended that has this failure, or none."""
+    if failure is None:
+        return "done"
+    return "cancelled" if failure.cause in ("cancelled", "halted") else "failed"

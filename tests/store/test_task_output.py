@@ -1,8 +1,9 @@
 import pickle
 
 from covey.data.loader import Loader
-from covey.model.journal_records import Ended, Finished, Output, Submitted, by_id
+from covey.model.journal_records import Ended, Finished, Output, Submitted
 from covey.model.task_spec import Submission, Template
+from covey.model.value_refs import result_of
 from covey.store.task_output import Outputs
 
 
@@ -39,6 +40,6 @@ def test_a_result_is_loaded_by_id(run, journal):
         [Finished(2, 0, 1, 2.0, [3.0])],
     )
     loader = Loader(run)
-    assert loader.load(by_id(1)) == {"a": 1}
-    command = pickle.loads(pickle.dumps(loader.load(by_id(2))))
+    assert loader.load(result_of(1)) == {"a": 1}
+    command = pickle.loads(pickle.dumps(loader.load(result_of(2))))
     assert (command.stdout, command.stderr, command.returncode) == ("café", "\ufffd", 0)

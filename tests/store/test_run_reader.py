@@ -52,8 +52,8 @@ def story(journal):
 
 
 def test_rows_tell_each_tasks_state_and_last_attempt(run, story):
-    archive = RunReader(run)
-    assert [astuple(row)[:8] for row in archive.rows(1, 100, live=True)] == [
+    reader = RunReader(run)
+    assert [astuple(row)[:8] for row in reader.rows(1, 100, live=True)] == [
         (1, "sim 10", "done", None, 1, "n1", 10.0, 11.0),
         (2, "sim 12", "done", None, 1, "n1", 11.0, 12.0),
         (3, "sim 14", "done", None, 2, "n2", 20.0, 21.0),
@@ -63,25 +63,25 @@ def test_rows_tell_each_tasks_state_and_last_attempt(run, story):
         (7, "sim 22", "done", None, 1, "n2", 21.0, 22.0),
         (8, "sim 24", "waiting", None, 0, None, None, None),
     ]
-    assert [row.state for row in archive.rows(6, 7, live=False)] == ["waiting"]
+    assert [row.state for row in reader.rows(6, 7, live=False)] == ["waiting"]
 
 
 def test_only_a_success_has_a_value(run, story):
-    archive = RunReader(run)
-    assert {id: archive.value(id) for id in VALUES} == VALUES
+    reader = RunReader(run)
+    assert {id: reader.value(id) for id in VALUES} == VALUES
     for id in (4, 5, 6, 8, 9):
         with pytest.raises(RunError, match=f"do not hold the result of task {id}"):
-            archive.value(id)
+            reader.value(id)
 
 
 def test_a_stale_success_is_not_the_result(run, journal):
     journal("root.1", [array(1, 1), Requeued(1, 2, 1, 2, Needs())])
     journal("n1.1", [Finished(1, 0, 1, 1.0, [2.0], [b"stale"])])
-    archive = RunReader(run)
-    assert archive.history.tally("stopped") == RunCounts("stopped", waiting=1)
+    reader = RunReader(run)
+    assert reader.history.tally("stopped") == RunCounts("stopped", waiting=1)
     journal("n2.1", [Finished(1, 1, 2, 1.0, [2.0], [b"fresh"])])
-    archive.refresh()
-    assert archive.value(1) == b"fresh"
+    reader.refresh()
+    assert reader.value(1) == b"fresh"
 
 
 def test_attempts_of_a_submission_that_a_power_cut_lost_are_not_those_of_the_next(run, journal):
@@ -101,12 +101,12 @@ def test_a_tail_that_a_later_root_built_on_is_missed(run, journal, record):
 
 def test_rows_of_a_huge_array_come_one_by_one(run, journal):
     journal("root.1", [array(1, 10**10), Ended(5, 10**10, 0, Failure("cancelled"))])
-    archive = RunReader(run)
-    assert [row.state for row in islice(archive.rows(1, 10**11, False), 5)] == ["waiting"] * 4 + ["cancelled"]
-    assert [row.name for row in archive.rows(10**10, 10**11, False)] == ["sim 20000000008"]
+    reader = RunReader(run)
+    assert [row.state for row in islice(reader.rows(1, 10**11, False), 5)] == ["waiting"] * 4 + ["cancelled"]
+    assert [row.name for row in reader.rows(10**10, 10**11, False)] == ["sim 20000000008"]
 
 
-def test_the_published_tally_counts_while_its_root_lives_or_if_it_ended_the_run(run, story):
+def test_the_published_counts_are_trusted_while_their_root_lives_or_if_it_ended_the_run(run, story):
     replayed = RunCounts("stopped", waiting=2, done=4, failed=1, cancelled=1)
     assert read_tally(run) == replayed
     me = identify(os.getpid())
@@ -134,17 +134,17 @@ def test_a_run_in_a_newer_format_is_refused_by_name(run):
 
 def check_no_wrong_result(run):
     """Whatever is read is what happened, or less of it."""
-    archive, outputs = RunReader(run), Outputs(run)
+    reader, outputs = RunReader(run), Outputs(run)
     truth = dict.fromkeys(VALUES, "done") | {4: "failed", 5: "cancelled"}
-    rows = list(archive.rows(1, 100, live=False))
+    rows = list(reader.rows(1, 100, live=False))
     assert [row.id for row in rows] in ([], list(range(1, 9)))
     for row in rows:
         assert row.state in ("waiting", truth.get(row.id))
         try:
-            assert archive.value(row.id) == VALUES[row.id]
+            assert reader.value(row.id) == VALUES[row.id]
         except RunError as error:
             assert "do not hold the result" in str(error)
-    assert archive.history.tally("stopped").done == sum(row.state == "done" for row in rows)
+    assert reader.history.tally("stopped").done == sum(row.state == "done" for row in rows)
     outputs.refresh()
     for id in outputs.ids():
         assert all(part.data == PRINTED[id, part.epoch] for part in outputs.read(id, None))
@@ -180,12 +180,12 @@ def test_random_flips_are_reported_or_give_no_wrong_result(run, story):
 def test_a_success_that_was_taken_back_stays_so_among_others_in_any_order(run, journal):
     again = Requeued(2, 3, 1, 2, Needs())
     journal("root.1", [array(1, 5), Ended(4, 5, 0), Ended(2, 3, 0), Ended(1, 2, 0), again, Ended(3, 4, 0)])
-    archive = RunReader(run)
-    assert [row.state for row in archive.rows(1, 6, live=False)] == ["done", "waiting", "done", "done", "waiting"]
+    reader = RunReader(run)
+    assert [row.state for row in reader.rows(1, 6, live=False)] == ["done", "waiting", "done", "done", "waiting"]
     journal("n1.1", [Began(2, 1, 2, 10.0)])
-    archive.refresh()
-    assert archive.last_attempt(2)[1].ends == ()
+    reader.refresh()
+    assert reader.attempt_of(2).ends == ()
     journal("n1.1", [Finished(2, 1, 2, 10.0, [11.0], [b"two"])])
     journal("root.1", [Ended(2, 3, 1)])
-    archive.refresh()
-    assert archive.value(2) == b"two"
+    reader.refresh()
+    assert reader.value(2) == b"two"
