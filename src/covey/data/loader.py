@@ -95,7 +95,7 @@ class Loader:
             case CommandValue() as value:
                 return self._command(value)
             case ResultOf(task_id):
-                return self._by_id(task_id)
+                return self.load(self.journalled(task_id))
             case PlainValue():
                 from covey.data import plain_encoding
 
@@ -128,9 +128,6 @@ class Loader:
             return value.streams
         self._outputs.refresh(value.node)
         return _read_streams(value, self._outputs)
-
-    def _by_id(self, id: int) -> Any:  # TRANSITIONAL
-        return self.load(self.journalled(id))
 
     def _command(self, value: CommandValue) -> CommandResult:
         """Return a command's result. A loader that has no journals overrides this, and `journalled`."""

@@ -85,6 +85,10 @@ class FunctionWithFiles(Function, tag="function-with-files", kw_only=True):
     file_context: FileContext
     file_op: RunProgram
 
+    def __hash__(self) -> int:
+        """Hash it as every other kind of work can be. The file operation has lists, so only equality looks at it."""
+        return hash((self.code, self.name, self.path))
+
     def __post_init__(self) -> None:  # TRANSITIONAL
         msgspec.structs.force_setattr(self, "files", msgspec.msgpack.encode((self.file_context, self.file_op)))
 
@@ -244,8 +248,6 @@ class Template(Data):
     ambient: tuple[bytes, ...] = ()  # The names in `env` that come from the submitter's environment, not the option.
 
     def __post_init__(self) -> None:  # TRANSITIONAL
-        if type(f := self.work) is FunctionWithFiles:  # HOLD
-            msgspec.structs.force_setattr(self, "work", Function(f.code, f.name, f.path, f.files))  # HOLD
         if type(work := self.work) is Command and work.job:
             job = msgspec.msgpack.decode(work.job, type=SlurmJob)
             script = SlurmScript(work.words, work.exports, work.label, work.cwd, slurm_job=job)
