@@ -29,6 +29,9 @@ HeapItem = tuple[float, int, float, int, int, "QueueEntry"]
 ENTRY: Final = 5
 """Where a HeapItem has its entry."""
 
+CopyStage = Literal["new", "short", "essential"]
+"""Why a replicated task waits: it has had no copy yet; it has fewer than it wants; or one of its ranks has none."""
+
 
 class CopyShape(Needs):
     """The shape under which replicated tasks wait for copies in the root's queue. It is never sent or stored.
@@ -39,7 +42,7 @@ class CopyShape(Needs):
     of_copy: Needs = Needs()  # what each copy needs
     replication: Replication = Replication()
     tags: tuple[str, ...] = ()  # A routing policy may choose by these.
-    stage: Literal["new", "short", "essential"] = "new"  # It has had no copy; it lacks some; a process has none.
+    stage: CopyStage = "new"
     missing_copies: int = 0
     excluded_nodes: frozenset[str] = frozenset()  # None of the missing copies may go to these.
     oversubscribed: bool = False

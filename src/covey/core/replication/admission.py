@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from covey.core.manager.copy_placer import OVERSUBSCRIPTION, can_run, group_slots
+from covey.core.manager.copy_nodes import OVERSUBSCRIPTION, copy_slots, latest_end
 from covey.core.replication.node_scores import NodeScores
 from covey.core.replication.state import Rank, ReplicatedTask
 from covey.model.nodes import Node
@@ -61,7 +61,7 @@ class AdmissionControl:
         lacking = [rank for rank in task.ranks if not rank.copies and not rank.winner]
         if not lacking or self.expects_nodes(task.needs):
             return None
-        usable = self._usable_nodes(task.block.template, 0.0, now)
+        usable = self._good_nodes(task.block.template, 0.0, now)
         for rank in lacking:
             used = rank.used_nodes()
             slots = _slots((node for node in usable if node.name not in used), task.needs, bool(task.dataspace))
@@ -73,11 +73,11 @@ class AdmissionControl:
         needs = template.needs
         if options.size and self._any_node_is("starting"):
             return Admission("wait")
-        if _suffice(_slots(self._usable_nodes(template, options.threshold, now), needs, False), options):
+        if _suffice(_slots(self._good_nodes(template, options.threshold, now), needs, False), options):
             return Admission("admit", options.threshold)
         if self.expects_nodes(needs):
             return Admission("wait")
-        usable = self._usable_nodes(template, 0.0, now)
+        usable = self._good_nodes(template, 0.0, now)
         for oversubscribed in (False, True):
             if _suffice(_slots(usable, needs, oversubscribed), options):
                 return Admission("admit", 0.0, oversubscribed)
@@ -94,9 +94,10 @@ class AdmissionControl:
             )
         return Admission("unfit", reason=reason)
 
-    def _usable_nodes(self, template: Template, threshold: float, now: float) -> list[Node]:
+    def _good_nodes(self, template: Template, threshold: float, now: float) -> list[Node]:
+        """Return the nodes that are up, reach the threshold, and have the time left for such a task."""
         nodes = (self._nodes.nodes[name] for name in self._nodes.at_least(threshold, now))
-        return [node for node in nodes if can_run(node, template, now)]
+        return [node for node in nodes if now + template.least_seconds < latest_end(node)]
 
     def _any_node_is(self, state: str) -> bool:
         if self._states is None:
@@ -106,8 +107,7 @@ class AdmissionControl:
 
 def _slots(nodes: Iterable[Node], needs: Needs, oversubscribed: bool) -> list[int]:
     """Return how many copies each node could run at once, for those that could run any."""
-    allowed = (node for node in nodes if not needs.only or node.name in needs.only)
-    counts = (group_slots(node.capacity, needs, oversubscribed) for node in allowed if node.capacity)
+    counts = (copy_slots(node, needs, oversubscribed) for node in nodes)
     return [count for count in counts if count]
 
 

@@ -18,12 +18,12 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from covey.core.dataspace import DataspaceState
-from covey.core.manager.copy_placer import CopyRequest
+from covey.core.manager.copy_nodes import CopyRequest
 from covey.core.manager.placement_table import CANCELLED
 from covey.core.manager.root_dispatcher import RootDispatcher
 from covey.core.replay import ReplayedCopies
 from covey.core.replication.admission import AdmissionControl
-from covey.core.replication.copy_supply import CopySupply, shape_of
+from covey.core.replication.copy_supply import CopySupply
 from covey.core.replication.copy_table import CopyTable, is_copy
 from covey.core.replication.dataspace_service import DataspaceService
 from covey.core.replication.group_calls import GroupCalls, has_sound_history
@@ -81,7 +81,7 @@ class ReplicaCoordinator:
         self._nodes = nodes
         self._admission = AdmissionControl(self._nodes, host.may_get_nodes)
         self._copies = CopyTable(self._placer, incarnation, host.write, self._review_later)
-        self._supply = CopySupply(self._copies, self._placer, self._nodes, self._admission)
+        self._supply = CopySupply(self._copies, self._placer, self._nodes, self._admission, host.timed)
         self._calls = GroupCalls(self._copies, self._on_divergence)
         self._tasks: dict[int, ReplicatedTask] = {}  # the open ones, by id
         self._to_review: dict[ReplicatedTask, None] = {}
@@ -125,9 +125,7 @@ class ReplicaCoordinator:
 
     def admit(self, block: Block) -> None:
         """Put replicated tasks that are ready in the dispatcher's queue."""
-        options = block.template.copies or Replication()
-        missing = (options.size or 1) * options.replicas + options.spares
-        self._placer.enqueue(block, shape_of(block, "new", missing, seconds=self._host.timed(block.template).seconds))
+        self._supply.enqueue_new(block)
 
     def restore(self, block: Block, replayed: Mapping[int, ReplayedCopies]) -> list[Block]:
         """Admit tasks in a resumed run, and return their copies that may be running, for the dispatcher to find."""
@@ -138,7 +136,7 @@ class ReplicaCoordinator:
             oversubscribed = any(record.crowded for record in past.copies.values())
             task = self._new_task(block.part(id, id + 1), past.start, past.space, oversubscribed)
             self._tasks[id] = task
-            self._placer.dequeue(id, id + 1)
+            self._placer.dequeue(id)
             unconfirmed += [self._copies.restore(task, record) for record in past.copies.values()]
             for placed, ended in past.retired:
                 self._count_outcome(task, task.ranks[placed.rank], placed.node, ended)
@@ -213,7 +211,7 @@ class ReplicaCoordinator:
             return False
         options = block.template.copies or Replication()
         request = CopyRequest(block, self._nodes.at_least(admission.threshold, now), (), (), admission.oversubscribed)
-        if options.size and not self._placer.claim_room_for_group(request, options.size, now):
+        if options.size and not self._placer.chooser.claim_room_for_group(request, options.size, now):
             return False
         task = self._new_task(block, now, DataspaceState(), admission.oversubscribed)
         if not self._supply.add_copies(task, admission.threshold < options.threshold, now):
@@ -329,11 +327,9 @@ class ReplicaCoordinator:
 
     def _review(self, task: ReplicatedTask, now: float) -> None:
         """End a task if its fate is known, and otherwise bring it to the copies that it should have."""
-        if self._tasks.get(task.id) is not task:  # The end of another task has ended this one.
-            return
         self._stranded.discard(task.id)
         if task.cancellation:
-            self._placer.dequeue(task.id, task.id + 1)
+            self._placer.dequeue(task.id)
             if not task.has_dying_copies:
                 self._close(task)
                 self._host.failed(task.block, task.id, task.id + 1, CANCELLED, task.cancellation, 0)
@@ -393,7 +389,7 @@ class ReplicaCoordinator:
         del self._tasks[task.id]
         self._to_review.pop(task, None)
         self._stranded.discard(task.id)
-        self._placer.dequeue(task.id, task.id + 1)
+        self._placer.dequeue(task.id)
         for copy in task.all_copies():
             self._copies.dismiss(copy)
 

@@ -6,54 +6,42 @@
 - A rank that has no copy takes a spare, or a free place, or the place of a copy that another rank can do without.
 """
 
-from typing import Literal
+from collections.abc import Callable
 
-from covey.core.manager.copy_placer import CopyPlacer, CopyRequest, NodeChoice
+from covey.core.manager.copy_nodes import CopyRequest, NodeChoice
+from covey.core.manager.copy_placer import CopyPlacer
 from covey.core.replication.admission import AdmissionControl
 from covey.core.replication.copy_table import CopyTable
 from covey.core.replication.node_scores import NodeScores
 from covey.core.replication.state import SPARE, Copy, Rank, ReplicatedTask
-from covey.core.task_queue import CopyShape
-from covey.model.task_spec import Block, Replication
-
-
-def shape_of(
-    block: Block,
-    stage: Literal["new", "short", "essential"],
-    missing_copies: int,
-    excluded_nodes: frozenset[str] = frozenset(),
-    oversubscribed: bool = False,
-    seconds: float = 0,
-) -> CopyShape:
-    """Return the shape under which these tasks wait. Order policies see in it the needs of one copy."""
-    template = block.template
-    needs = template.needs
-    options = template.copies or Replication()
-    return CopyShape(
-        cores=needs.cores,
-        gpus=needs.gpus,
-        memory=needs.memory,
-        ranks=needs.ranks,
-        seconds=seconds,
-        of_copy=needs,
-        replication=options,
-        tags=template.tags,
-        stage=stage,
-        missing_copies=missing_copies,
-        excluded_nodes=excluded_nodes,
-        oversubscribed=oversubscribed,
-        group_id=block.first if options.size and stage == "essential" else 0,
-    )
+from covey.core.task_queue import CopyShape, CopyStage
+from covey.model.task_spec import Block, Needs, Replication, Template
 
 
 class CopySupply:
     """Asks the dispatcher for the copies that tasks lack, and dismisses those that they no longer need."""
 
-    def __init__(self, copies: CopyTable, placer: CopyPlacer, nodes: NodeScores, admission: AdmissionControl) -> None:
+    def __init__(
+        self,
+        copies: CopyTable,
+        placer: CopyPlacer,
+        nodes: NodeScores,
+        admission: AdmissionControl,
+        timed: Callable[[Template], Needs],
+    ) -> None:
+        """`timed` gives a task's needs with its seconds, where some allocations might be too short for it."""
+        self._timed = timed
         self._copies = copies
         self._placer = placer
+        self._chooser = placer.chooser
         self._nodes = nodes
         self._admission = admission
+
+    def enqueue_new(self, block: Block) -> None:
+        """Let tasks wait in the dispatcher's queue for their first copies."""
+        options = block.template.copies or Replication()
+        missing = (options.size or 1) * options.replicas + options.spares
+        self._placer.enqueue(block, self._shape_of(block, "new", missing, frozenset(), oversubscribed=False))
 
     # Whenever a task's copies, or the nodes, have changed.
 
@@ -85,7 +73,7 @@ class CopySupply:
 
     def requeue(self, task: ReplicatedTask) -> None:
         """Let a task wait in the dispatcher's queue for just the copies that it now lacks, if any."""
-        self._placer.dequeue(task.id, task.id + 1)
+        self._placer.dequeue(task.id)
         vacancies = self._vacancies(task)
         missing_spares = task.missing_spares()
         if not vacancies and not missing_spares:
@@ -93,11 +81,34 @@ class CopySupply:
         excluded: frozenset[str] = frozenset()
         if not missing_spares:
             excluded = frozenset.intersection(*[frozenset(rank.used_nodes()) for rank in vacancies])
-        stage: Literal["short", "essential"] = "short"
+        stage: CopyStage = "short"
         if vacancies and not vacancies[0].live_copies(self._nodes):
             stage = "essential"
-        shape = shape_of(task.block, stage, len(vacancies) + missing_spares, excluded, task.oversubscribed)
+        shape = self._shape_of(task.block, stage, len(vacancies) + missing_spares, excluded, task.oversubscribed)
         self._placer.enqueue(task.block, shape)
+
+    def _shape_of(
+        self, block: Block, stage: CopyStage, missing_copies: int, excluded_nodes: frozenset[str], oversubscribed: bool
+    ) -> CopyShape:
+        """Return the shape under which these tasks wait. Order policies see in it the needs of one copy."""
+        template = block.template
+        needs = template.needs
+        options = template.copies or Replication()
+        return CopyShape(
+            cores=needs.cores,
+            gpus=needs.gpus,
+            memory=needs.memory,
+            ranks=needs.ranks,
+            seconds=self._timed(template).seconds,
+            of_copy=needs,
+            replication=options,
+            tags=template.tags,
+            stage=stage,
+            missing_copies=missing_copies,
+            excluded_nodes=excluded_nodes,
+            oversubscribed=oversubscribed,
+            group_id=block.first if options.size and stage == "essential" else 0,
+        )
 
     def _vacancies(self, task: ReplicatedTask) -> list[Rank]:
         """Return each rank once for each copy that it lacks, in the order in which they are to be filled."""
@@ -113,7 +124,7 @@ class CopySupply:
         """Place as many of the missing copies as there is room for, and tell whether there was room for any."""
         added = False
         for rank in self._vacancies(task):
-            choice = self._placer.choose_node(self.request_for(task, rank, now), now)
+            choice = self._chooser.choose(self.request_for(task, rank, now), now)
             has_no_copy = not choice and not rank.live_copies(self._nodes)
             if has_no_copy and may_lower_threshold:
                 choice = self._find_any_place(task, rank, now)
@@ -123,7 +134,7 @@ class CopySupply:
             elif not self._could_serve_others(task, rank, has_no_copy, now):
                 return added
         while task.missing_spares():
-            choice = self._placer.choose_node(self.request_for(task, None, now), now)
+            choice = self._chooser.choose(self.request_for(task, None, now), now)
             if not choice:
                 break
             self._copies.start(task, SPARE, choice, now)
@@ -149,30 +160,30 @@ class CopySupply:
         anywhere = CopyRequest(
             task.block, self._nodes.at_least(task.options.threshold, now), (), (), task.oversubscribed
         )
-        return has_no_copy or self._placer.has_room(anywhere, now)
+        return has_no_copy or self._chooser.has_room(anywhere, now)
 
     def _find_any_place(self, task: ReplicatedTask, rank: Rank, now: float) -> NodeChoice | None:
         """Find a place for a rank that has no copy, when no node that reaches the task's threshold has room."""
         expects_nodes = self._admission.expects_nodes(task.needs)
         if not task.dataspace and expects_nodes:  # Nobody else waits for it, so it can wait for a good node.
             return None
-        choice = self._placer.choose_node(self.request_for(task, rank, now, threshold=0.0), now)
+        request = self.request_for(task, rank, now, threshold=0.0)
+        choice = self._chooser.choose(request, now)
         if choice or not task.dataspace:
             return choice
-        if victim := self._redundant_copy(task, rank):
+        if victim := self._redundant_copy(task, request, now):
             self._copies.dismiss(victim)
         elif task.ranks_without_result > 1 and not expects_nodes and not task.oversubscribed:
             task.oversubscribe()
             self._placer.release_cores([copy.id for copy in task.all_copies() if copy.has_started])
         else:
             return None
-        return self._placer.choose_node(self.request_for(task, rank, now, threshold=0.0), now)
+        return self._chooser.choose(self.request_for(task, rank, now, threshold=0.0), now)
 
-    def _redundant_copy(self, task: ReplicatedTask, for_rank: Rank) -> Copy | None:
-        """Return a copy that is not the leader of its own rank, on a node that this rank could use."""
-        used = for_rank.used_nodes()
+    def _redundant_copy(self, task: ReplicatedTask, request: CopyRequest, now: float) -> Copy | None:
+        """Return a copy that is not the leader of its own rank, on a node that would suit the request."""
         for rank in task.ranks:
             for copy in sorted(rank.live_copies(self._nodes), key=Copy.progress)[:-1]:
-                if copy.node not in used and self._placer.could_use(copy.node, task.block.template):
+                if self._chooser.could_use(request, copy.node, now):
                     return copy
         return None

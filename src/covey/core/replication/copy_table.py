@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from covey.core.manager.copy_placer import CopyPlacer, NodeChoice
+from covey.core.manager.copy_nodes import NodeChoice
+from covey.core.manager.copy_placer import CopyPlacer
 from covey.core.replication.state import Copy, ReplicatedTask
 from covey.model.journal_records import CopyEnded, CopyPlaced, Record
 from covey.model.task_spec import COPIES, Block, CopyOf, Failure

@@ -1,0 +1,317 @@
+"""This module chooses, in the root's dispatcher, the node for a copy of a replicated task.
+
+- A node that could start the copy now goes first, by the dispatcher's own count of what each node has. A busy one may
+  prefetch the copy, as it would any other task.
+- The run's routing policy, if it has one, picks the child. Among that child's nodes, the best score wins.
+- The copies of groups wait for each other, so no node gets more of them than it can run at once. Like gangs, they
+  count only each other as taking room, and a group that lacks room keeps later groups from taking it.
+"""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from covey.core.children.record import ChildRecord
+from covey.core.task_queue import Precedence
+from covey.model.nodes import NOTHING, Amounts, Node, add_amounts, scale_amounts
+from covey.model.task_spec import Block, Needs, Template
+
+if TYPE_CHECKING:
+    from covey.core.policy.routing import Router
+
+OVERSUBSCRIPTION = 32
+"""How many processes of a group share one core, where the run will never have a core for each."""
+
+_PREFETCH_FACTOR = 2  # A node may have this many copies for each that it can run.
+_START_SECONDS = 1.0  # A copy may take this long to reach its node and start.
+_CACHED_SHAPES = 256
+
+
+class CopyRequest(Struct, frozen=True):
+    """What a coordinator asks of the node for one copy."""
+
+    block: Block  # the replicated task, with the needs of one copy
+    scores: Mapping[str, float]  # the nodes that are good enough; higher is better
+    sibling_nodes: Collection[str] = ()  # It must keep off these, and keeps off their hosts if it can.
+    avoided_nodes: Collection[str] = ()  # It keeps off these if it can.
+    oversubscribed: bool = False
+    is_essential: bool = False  # A whole group waits for it, so a routing policy cannot put it off.
+
+
+class NodeChoice(Struct, frozen=True):
+    """The node for a copy. The copy is not movable if a routing policy has preferred this node to an idle one."""
+
+    node: str
+    is_movable: bool = True
+
+
+class _Option(Struct, frozen=True):
+    """A node that is up and could run copies of some shape, with what is worth working out only once."""
+
+    name: str
+    host: str
+    child: ChildRecord
+    total: Amounts
+    demand: Amounts  # of one copy
+    slots: int
+    latest_end: float
+
+
+class _Candidate(Struct, frozen=True):
+    """A node that has room for a copy."""
+
+    option: _Option
+    idle_slots: int  # how many such copies it could start now
+    core_share: float  # how much of it is taken
+
+
+class _Booking(Struct, frozen=True):
+    """The room that a placed copy takes: a group's as amounts, and any other's as a place in its node's order."""
+
+    node: str
+    group_amounts: Amounts | None
+    precedence: Precedence
+
+
+class NodeChooser:
+    """Finds room for copies, and counts the room that the placed ones take."""
+
+    def __init__(self, children: Mapping[str, ChildRecord], router: "Router | None") -> None:
+        self._children = children
+        self._router = router
+        self._launchers: dict[str, tuple[ChildRecord, Node]] | None = None  # by name, each with the child above it
+        self._options: dict[Needs, dict[str, _Option]] = {}
+        self._bookings: dict[int, _Booking] = {}  # by copy
+        self._group_use: dict[str, Amounts] = {}  # by node, as is the next
+        self._precedences: dict[str, list[Precedence]] = {}  # sorted
+        self._a_group_lacks_room = False  # in this round
+        self._precedence: Precedence = (0, 0, 0, 0)  # of the task whose turn it is, as is the next
+        self._forbids_prefetch = False
+
+    def nodes_changed(self) -> None:
+        self._launchers = None
+        self._options.clear()
+
+    def begin_round(self) -> None:
+        """Note that the dispatcher goes through its queue from the front again."""
+        self._a_group_lacks_room = False
+
+    def begin_turn(self, precedence: Precedence, forbids_prefetch: bool) -> None:
+        """Note whose turn it is. The requests that follow are for that task."""
+        self._precedence = precedence
+        self._forbids_prefetch = forbids_prefetch
+
+    # The room that copies take.
+
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._bookings)
+
+    def book(self, copy: Block, node: str) -> None:
+        amounts = None
+        if _is_of_group(copy.template):
+            needs = copy.template.needs
+            amounts = needs.cores, needs.gpus, needs.memory
+            self._group_use[node] = add_amounts((self._group_use.get(node, NOTHING), amounts))
+        else:
+            insort(self._precedences.setdefault(node, []), self._precedence)
+        self._bookings[copy.first] = _Booking(node, amounts, self._precedence)
+
+    def release(self, copy_id: int) -> None:
+        booking = self._bookings.pop(copy_id)
+        if booking.group_amounts:
+            freed = scale_amounts(booking.group_amounts, -1)
+            self._group_use[booking.node] = add_amounts((self._group_use[booking.node], freed))
+        else:
+            precedences = self._precedences[booking.node]
+            del precedences[bisect_left(precedences, booking.precedence)]
+
+    def node_of(self, copy_id: int) -> str | None:
+        booking = self._bookings.get(copy_id)
+        return booking.node if booking else None
+
+    # Choosing, in a task's turn.
+
+    def has_room(self, request: CopyRequest, now: float) -> bool:
+        return bool(self._candidates(request, request.scores, now))
+
+    def could_use(self, request: CopyRequest, name: str, now: float) -> bool:
+        """Tell whether the copy could go to this node, if the node had room."""
+        return bool(self._eligible(request, [name], now))
+
+    def claim_room_for_group(self, request: CopyRequest, size: int, now: float) -> bool:
+        """Tell whether each process of a new group can have a copy. If not, no later group starts in this round."""
+        if self._a_group_lacks_room:
+            return False
+        candidates = self._candidates(request, request.scores, now)
+        has_room = sum(self._group_room(each.option, request) for each in candidates) >= size
+        # Where tasks keep their order at the root, a group too must wait there until a node could start it.
+        is_due = any(each.idle_slots or self._may_prefetch(each.option.child) for each in candidates)
+        self._a_group_lacks_room = not (has_room and is_due)
+        return has_room and is_due
+
+    def choose(self, request: CopyRequest, now: float) -> NodeChoice | None:
+        """Return the best node that has room, in the child that the routing policy picks, if the run has one."""
+        candidates = self._candidates(request, request.scores, now)
+        if not candidates:
+            return None
+        best = self._best(candidates, request)
+        if not self._router:
+            return NodeChoice(best.option.name)
+        child = self._ask_router(self._router, request, candidates, now)
+        if child is None:
+            return NodeChoice(best.option.name) if request.is_essential else None
+        chosen = self._best([each for each in candidates if each.option.child is child], request)
+        return NodeChoice(chosen.option.name, is_movable=bool(chosen.idle_slots) or not best.idle_slots)
+
+    def _ask_router(
+        self, router: "Router", request: CopyRequest, candidates: list[_Candidate], now: float
+    ) -> ChildRecord | None:
+        able = {option.child for option in self._eligible(request, request.scores, now)}
+        idle_slots: dict[ChildRecord, int] = {}
+        for each in candidates:
+            idle_slots[each.option.child] = idle_slots.get(each.option.child, 0) + each.idle_slots
+        return router.choose_for_copy(request.block, able, idle_slots, now)
+
+    def _best(self, candidates: list[_Candidate], request: CopyRequest) -> _Candidate:
+        if len(candidates) == 1:
+            return candidates[0]
+        launchers = self._survey()
+        sibling_hosts = [launchers[name][1].host for name in request.sibling_nodes if name in launchers]
+
+        def drawbacks(candidate: _Candidate) -> tuple[bool, bool, int, float, float]:
+            option = candidate.option
+            return (
+                option.name in request.avoided_nodes,
+                not candidate.idle_slots,
+                sibling_hosts.count(option.host),
+                -round(
+                    request.scores[option.name], 1
+                ),  # Hosts that differ by less than measurements do count as equal.
+                candidate.core_share,
+            )
+
+        return min(candidates, key=drawbacks)
+
+    # Which nodes have room.
+
+    def idle_slots(self, request: CopyRequest, names: Iterable[str], now: float) -> dict[str, int]:
+        """Return how many such copies each of these nodes could start now, for those that the request allows."""
+        return {each.option.name: each.idle_slots for each in self._candidates(request, names, now)}
+
+    def nodes_with_idle_cores(self) -> list[str]:
+        return [
+            name
+            for name, (child, node) in self._survey().items()
+            if node.capacity and child.load.used_on(name)[0] < node.capacity.cores
+        ]
+
+    def is_overloaded(self, name: str) -> bool:
+        """Tell whether some task must be waiting on this node."""
+        if name not in self._survey():
+            return False
+        child, node = self._survey()[name]
+        assert node.capacity
+        return any(used > total for used, total in zip(child.load.used_on(name), node.capacity.amounts, strict=True))
+
+    def child_above(self, name: str) -> ChildRecord:
+        child, _ = self._survey()[name]
+        return child
+
+    def _candidates(self, request: CopyRequest, names: Iterable[str], now: float) -> list[_Candidate]:
+        """Return those of these nodes that could start the copy now, or may prefetch it."""
+        is_of_group = _is_of_group(request.block.template)
+        candidates = []
+        for option in self._eligible(request, names, now):
+            used = option.child.load.used_on(option.name)
+            idle_slots = _count_fitting(option.demand, option.total, used)
+            if is_of_group:
+                has_room = self._group_room(option, request) > 0
+            else:
+                has_room = idle_slots > 0 or self._has_prefetch_room(option)
+            if request.oversubscribed:  # Such copies release their cores, so the load does not show them.
+                used = self._group_use.get(option.name, NOTHING)
+            if has_room:
+                candidates.append(_Candidate(option, idle_slots, used[0] / option.total[0]))
+        return candidates
+
+    def _eligible(self, request: CopyRequest, names: Iterable[str], now: float) -> list[_Option]:
+        """Return those of these nodes that could run the copy if they were idle."""
+        template = request.block.template
+        options = self._options_for(template.needs)
+        earliest_end = now + template.least_seconds
+        allowed = [options[name] for name in names if name in options and name not in request.sibling_nodes]
+        return [option for option in allowed if option.child.is_ready and earliest_end < option.latest_end]
+
+    def _group_room(self, option: _Option, request: CopyRequest) -> int:
+        total = _room_for_groups(option.total, request.oversubscribed)
+        return _count_fitting(option.demand, total, self._group_use.get(option.name, NOTHING))
+
+    def _has_prefetch_room(self, option: _Option) -> bool:
+        """Tell whether a busy node may have one more copy.
+
+        Only the copies that go before this one count, or a task would have to wait for those that it outranks.
+        """
+        ahead = bisect_left(self._precedences.get(option.name, ()), self._precedence)
+        return ahead < _PREFETCH_FACTOR * option.slots and self._may_prefetch(option.child)
+
+    def _may_prefetch(self, child: ChildRecord) -> bool:
+        # Where other tasks wait below the root, a copy must wait there too, or it would come after them all.
+        return not self._forbids_prefetch or child.load.has_unpinned_backlog()
+
+    def _options_for(self, needs: Needs) -> dict[str, _Option]:
+        options = self._options.get(needs)
+        if options is None:
+            if len(self._options) > _CACHED_SHAPES:
+                self._options.clear()
+            options = self._options[needs] = {}
+            for name, (child, node) in self._survey().items():
+                capacity = node.capacity
+                if capacity and node.state == "up" and (slots := copy_slots(node, needs, oversubscribed=False)):
+                    demand = capacity.demand(needs)
+                    options[name] = _Option(name, node.host, child, capacity.amounts, demand, slots, latest_end(node))
+        return options
+
+    def _survey(self) -> dict[str, tuple[ChildRecord, Node]]:
+        if self._launchers is None:
+            self._launchers = {
+                name: (child, node)
+                for child in self._children.values()
+                for name, node in child.subtree.nodes.items()
+                if node.capacity
+            }
+        return self._launchers
+
+
+def copy_slots(node: Node, needs: Needs, oversubscribed: bool) -> int:
+    """Return how many copies with these needs a node can run at once."""
+    capacity = node.capacity
+    if not capacity or not capacity.slots(needs) or (needs.only and node.name not in needs.only):
+        return 0
+    return _count_fitting(capacity.demand(needs), _room_for_groups(capacity.amounts, oversubscribed), NOTHING)
+
+
+def latest_end(node: Node) -> float:
+    """Return by when a copy would have to end if it started at once, for this node to have the time for it."""
+    return math.inf if node.ends is None else node.ends - _START_SECONDS
+
+
+def _room_for_groups(total: Amounts, oversubscribed: bool) -> Amounts:
+    cores, gpus, memory = total
+    return (cores * OVERSUBSCRIPTION, gpus, memory) if oversubscribed else total
+
+
+def _is_of_group(template: Template) -> bool:
+    return template.copies is not None and template.copies.size > 0
+
+
+def _count_fitting(demand: Amounts, total: Amounts, used: Amounts) -> int:
+    """Return how many times a demand fits in what is not used. Every demand has cores."""
+    count = (total[0] - used[0]) // demand[0]
+    for resource in (1, 2):
+        if demand[resource]:
+            count = min(count, (total[resource] - used[resource]) // demand[resource])
+    return count if count > 0 else 0
