@@ -108,7 +108,3 @@ def mpi_support(allocation: Allocation | None) -> "MpiSupport":
 def lingering_job(allocation: Allocation) -> str | None:
     """Return the allocation's job id if the job would go on after its first host has failed, until it is cancelled."""
     return system_of(allocation.system).lingering_job(allocation)
-
-
-def cancel(kind: str, job: str) -> None:  # TRANSITIONAL
-    system_of(kind).cancel(job)

@@ -23,15 +23,3 @@ def without_shims(env: Mapping[str, str]) -> dict[str, str]:
         folders = env.get("PATH", os.defpath).split(":")
         real["PATH"] = ":".join(folder for folder in folders if folder != shims)
     return real
-
-
-# TRANSITIONAL
-STAND_INS = SHIM_FOLDER
-JOB = "COVEY_SLURM_JOB"
-without_stand_ins = without_shims
-
-
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    if name not in ("is_of_job", "task_changes"):
-        raise AttributeError(name)
-    return getattr(__import__("covey.sites.job_environment", fromlist=[name]), name)
