@@ -1,0 +1,80 @@
+"""A host that does not share the run directory reaches it through the root's data server, here on loopback."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import zmq
+from support import run_script
+
+import covey
+from covey.data.client import RemoteRun
+from covey.data.server import DataServer
+from covey.model.errors import RunError
+from covey.store.run_directory import NodeRecord, RunDir
+from covey.system.network import bind, check_keys, curve_socket, open_guard, public_key
+from covey.system.processes import identify
+
+
+@pytest.fixture
+def remote(workdir):
+    """Return the view from a scratch folder of a run that has ended, with one function and one command."""
+    with covey.Ensemble(1, dir="run") as ens:
+        ens.submit(bytes, 5 << 20).result()
+        ens.command("seq 50000").result()
+    run = RunDir("run")
+    context = zmq.Context()
+    authenticator = open_guard(context)
+    listener = curve_socket(context, zmq.ROUTER, run.secret("parent"))
+    for folder in ("journal", "values/n7"):
+        os.makedirs(f"scratch/{folder}")
+    Path("scratch/key").write_bytes(run.key())
+    Path("scratch/depot").write_text(bind(listener, public=False))
+    DataServer(run, listener)
+
+    def admit():
+        with suppress(zmq.ContextTerminated), authenticator:
+            while authenticator.poll():
+                check_keys(authenticator, [public_key(run.secret("child"))])
+
+    threading.Thread(target=admit).start()
+    yield RemoteRun("scratch", timeout=60)
+    context.term()
+
+
+def test_a_remote_node_claims_its_name_and_uploads_what_it_writes(remote):
+    record = NodeRecord(identify(os.getpid()))
+    assert remote.claim("n7", 1, record) and not remote.claim("n7", 1, record)
+    assert remote.latest("n7") == (1, record) and remote.has_ended()
+    large = os.urandom(5 << 20)
+    Path("scratch/values/n7/a").write_bytes(large)
+    for journal in (b"first", b"first and second"):
+        Path("scratch/journal/n7.1").write_bytes(journal)
+        remote.upload_files_of("n7")
+        assert Path("run/journal/n7.1").read_bytes() == journal
+    RemoteRun("scratch", timeout=60).upload_files_of("n7")  # A new incarnation sends everything again.
+    assert Path("run/journal/n7.1").read_bytes() == journal and Path("run/values/n7/a").read_bytes() == large
+    os.unlink("scratch/values/n7/a")
+    assert remote.read("values/n7/a", 3, len(large) - 3) == large[3:]
+    with pytest.raises(RunError, match="No such file"):
+        remote.read("values/absent", 0, 1)
+
+
+def test_a_remote_worker_loads_results_and_imports_the_users_modules(remote):
+    os.makedirs("code/space")
+    Path("code/space/physics.py").write_text("C = 3\n")
+    source = """
+        import os, sys
+        from covey.data.remote_import import install_remote_importer
+        from covey.model.value_refs import result_of
+        loader = install_remote_importer("scratch")
+        print(len(loader.load(result_of(1))), loader.load(result_of(2)).stdout.split()[-1])
+        sys.path.append(os.path.abspath("code"))
+        for folder in (sys.path[-1], sys.path[-1] + "/space"):
+            sys.path_importer_cache[folder] = None  # This process cannot see into them.
+        import space.physics
+        print(space.physics.C, type(space.physics.__loader__).__module__)
+    """
+    assert run_script(source) == f"{5 << 20} 50000\n3 covey.data.remote_import\n"
