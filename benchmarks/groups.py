@@ -1,4 +1,4 @@
-"""Groups on real processes. docs/groups.md has the methods and figures.
+"""Measure groups on real processes. docs/performance.md has the methods and the figures.
 
 sieve   examples/groups/sieve.py with 1, 2 and 3 replicas, while its hosts are killed and paused at random
 calls   a put and a get, against a task's round trip
@@ -12,7 +12,6 @@ import runpy
 import signal
 import tempfile
 import time
-from collections import Counter
 from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
@@ -26,81 +25,98 @@ from covey.store.journal import JournalReader
 from covey.store.run_directory import RunDir
 
 EXAMPLES = Path(__file__).parents[1] / "examples/groups"
-PRIMES = 5_761_455
-HOSTS, BLOWS = 8, 8
+PRIMES = 5_761_455  # below 10**8
+HOSTS = 8
+FAULTS = 8
+ROUNDS = 5
+TIMINGS = 2000
 
 
-def strike(run, rng, number):
-    """Signal a launcher and all that it runs, and give those processes."""
-    launcher = psutil.Process(run.latest(f"n{rng.randint(1, HOSTS)}")[1].process.pid)
-    family = [launcher, *launcher.children(recursive=True)]
-    send(family, number)
-    return family
+def signal_some_host(run, rng, number):
+    """Signal a launcher and all that it runs, and return those processes."""
+    _, record = run.latest(f"n{rng.randint(1, HOSTS)}")
+    launcher = psutil.Process(record.process.pid)
+    processes = [launcher, *launcher.children(recursive=True)]
+    signal_all(processes, number)
+    return processes
 
 
-def send(family, number):
-    for process in family:
+def signal_all(processes, number):
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
 
 
 def count_copies(run):
-    return len(
-        {
-            r.copy
-            for _, records in JournalReader(run / "journal/root.1").advance()
-            for r in records
-            if type(r) is CopyPlaced
-        }
-    )
+    frames = JournalReader(run / "journal/root.1").advance()
+    return len({record.copy for _, records in frames for record in records if type(record) is CopyPlaced})
 
 
-def sieve(replicas, seed):
-    function, rng, dealt = runpy.run_path(EXAMPLES / "sieve.py")["sieve"], random.Random(seed), Counter()
-    with covey.Ensemble(pilots=[f"local:nodes={HOSTS},cores=12"], dir=f"sieve{replicas}") as ens:
-        run, began = RunDir(ens.dir), time.monotonic()
-        future = ens.options(replicas=replicas).group(function, 32, 10**8)
+def disturb(run, future, rng):
+    """Kill and pause hosts until the future is done, or FAULTS have struck. Return how many were killed and paused."""
+    killed = paused = 0
+    while killed + paused < FAULTS and not future.done():
+        with suppress(psutil.NoSuchProcess):
+            if (killed + paused) % 3 == 1:
+                processes = signal_some_host(run, rng, signal.SIGSTOP)
+                paused += 1
+                wait([future], rng.uniform(0.3, 1.5))
+                signal_all(processes, signal.SIGCONT)
+            else:
+                signal_some_host(run, rng, signal.SIGKILL)
+                killed += 1
+                wait([future], rng.uniform(0.1, 0.5))
+    return killed, paused
+
+
+def measure_sieve(replicas, seed):
+    sieve = runpy.run_path(EXAMPLES / "sieve.py")["sieve"]
+    with covey.Ensemble(pilots=[f"local:nodes={HOSTS},cores=12"], dir=f"sieve{replicas}") as ensemble:
+        run = RunDir(ensemble.dir)
+        began = time.monotonic()
+        future = ensemble.options(replicas=replicas).group(sieve, 32, 10**8)
+        # The faults begin with the first checkpoint, whose record has the tag "saved".
         while not future.running() or b"saved" not in Path(run / "journal/root.1").read_bytes():
             time.sleep(0.02)
-        while dealt.total() < BLOWS and not future.done():
-            with suppress(psutil.NoSuchProcess):
-                number = signal.SIGSTOP if dealt.total() % 3 == 1 else signal.SIGKILL
-                family = strike(run, rng, number)
-                dealt[number] += 1
-                wait([future], rng.uniform(0.1, 0.5) if number == signal.SIGKILL else rng.uniform(0.3, 1.5))
-                send(family, signal.SIGCONT)
+        killed, paused = disturb(run, future, random.Random(seed))
         count = future.result()[0]
     assert count == PRIMES, count
     print(
         f"{replicas} replicas: {count:,} primes in {time.monotonic() - began:.1f} s, with "
-        f"{dealt[signal.SIGKILL]} hosts killed and {dealt[signal.SIGSTOP]} paused; {count_copies(run)} copies in all"
+        f"{killed} hosts killed and {paused} paused; {count_copies(run)} copies in all"
     )
 
 
-def timed(action, count):
+def median_seconds(action):
     seconds = []
-    for _ in range(count):
+    for _ in range(TIMINGS):
         began = time.perf_counter()
         action()
         seconds.append(time.perf_counter() - began)
     return median(seconds)
 
 
-def calls():
-    def pairs(space):
-        return timed(lambda: (space.put("tag", 1), space.get("tag")), 2000)
+def time_put_and_get(space):
+    def put_and_get():
+        space.put("tag", 1)
+        space.get("tag")
 
-    for depth in (0, 1):
-        with covey.Ensemble(2, depth=depth) as ens:
-            rounds = [(timed(lambda: ens.submit(int).result(), 2000), *ens.group(pairs, 1).result()) for _ in range(5)]
-        trip, pair = map(median, zip(*rounds, strict=True))
-        print(
-            f"depth {depth}: put and get {pair * 1e3:.3f} ms, round trip {trip * 1e3:.3f} ms, {pair / trip:.2f} trips"
-        )
+    return median_seconds(put_and_get)
 
 
-def replacement(spares, folder):
-    """From the moment that a worker has died, which its launcher sees at once, to the successor's first step."""
+def measure_calls(depth):
+    trips = []
+    pairs = []
+    with covey.Ensemble(2, depth=depth) as ensemble:
+        for _ in range(ROUNDS):
+            trips.append(median_seconds(lambda: ensemble.submit(int).result()))
+            pairs += ensemble.group(time_put_and_get, 1).result()
+    trip, pair = median(trips), median(pairs)
+    print(f"depth {depth}: put and get {pair * 1e3:.3f} ms, round trip {trip * 1e3:.3f} ms, {pair / trip:.2f} trips")
+
+
+def time_replacement(spares, folder):
+    """Return the seconds from a worker's death, which its launcher sees at once, to its successor's first step."""
 
     def work(space):
         import openmm.app  # noqa: F401  (the set-up of a real program)
@@ -113,20 +129,24 @@ def replacement(spares, folder):
         signal.pause()
 
     folder.mkdir()
-    with covey.Ensemble(pilots=["local:nodes=2,cores=1"]) as ens:
-        future = ens.options(spares=spares).group(work, 1)
-        while len(os.listdir(folder)) < 2 + spares:
+    with covey.Ensemble(pilots=["local:nodes=2,cores=1"]) as ensemble:
+        future = ensemble.options(spares=spares).group(work, 1)
+        while len(os.listdir(folder)) < 2 + spares:  # The rank makes two files, and a spare one.
             time.sleep(0.01)
         time.sleep(0.5)
-        victim = psutil.Process(int(next(folder.glob("saved*")).name[5:]))
-        victim.kill()
+        (saved,) = folder.glob("saved*")
+        psutil.Process(int(saved.name.removeprefix("saved"))).kill()
         died = time.monotonic()
         return future.result()[0] - died
 
 
-def spare():
-    rounds = [[replacement(spares, Path(f"{n}-{spares}").absolute()) for spares in (1, 0)] for n in range(5)]
-    hot, cold = map(median, zip(*rounds, strict=True))
+def measure_spare():
+    with_spare = []
+    without = []
+    for number in range(ROUNDS):
+        with_spare.append(time_replacement(1, Path(f"hot-{number}").absolute()))
+        without.append(time_replacement(0, Path(f"cold-{number}").absolute()))
+    hot, cold = median(with_spare), median(without)
     print(f"hot spare {hot * 1e3:.0f} ms, cold replacement {cold * 1e3:.0f} ms, ratio {hot / cold:.3f}")
 
 
@@ -138,10 +158,14 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="covey-groups-") as folder:
         os.chdir(folder)
-        for replicas in args.replicas if args.what == "sieve" else ():
-            sieve(replicas, args.seed + replicas)
-        if args.what != "sieve":
-            globals()[args.what]()
+        if args.what == "sieve":
+            for replicas in args.replicas:
+                measure_sieve(replicas, args.seed + replicas)
+        elif args.what == "calls":
+            for depth in (0, 1):
+                measure_calls(depth)
+        else:
+            measure_spare()
 
 
 if __name__ == "__main__":
