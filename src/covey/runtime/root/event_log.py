@@ -10,7 +10,7 @@ class EventLog:
     """Compares each status of the run with the one before, and logs the differences that matter to an operator.
 
     The first start of the nodes that the root plans on its own machine is no news. So a local run in which nothing goes
-    wrong logs nothing, and does not pay for importing `logging`.
+    wrong logs nothing.
     """
 
     def __init__(self, plan: TreeSpec) -> None:

@@ -63,7 +63,7 @@ class _RootProcess:
         self._hosted_children: dict[str, HostedMachine] = {}  # by name; only that launcher is ever here
         self._is_public = False  # a port is open to other hosts
 
-        token = run.secret("door")
+        token = run.secret("door")  # This label and the record's field of that name are stored, and cannot change.
         self._clients = ClientServer(self._loop, token, self._root.post)
         _, self._earlier_record = run.latest(ROOT)
         self._record = NodeRecord(processes.identify(os.getpid()), door=self._clients.socket_name)

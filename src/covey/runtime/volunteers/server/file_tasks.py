@@ -15,7 +15,6 @@ from queue import SimpleQueue
 from time import time
 from typing import NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from covey.core.events import BatchProgressed, StartBatch
@@ -26,7 +25,7 @@ from covey.files.outputs import OutputTracker
 from covey.files.workdir import WorkDir
 from covey.model.commands import SHELL, argv_of, file_ops_of, params_of
 from covey.model.errors import RunError
-from covey.model.file_ops import FileContext, FileOp, RunProgram
+from covey.model.file_ops import FileOp, RunProgram
 from covey.model.task_spec import Block, CommandWithFiles, Failure, FunctionWithFiles
 from covey.model.value_refs import CommandValue, pack_value
 from covey.runtime.volunteers.protocol import OutputFile, ProtocolViolation, RunBatch
@@ -137,9 +136,7 @@ class RemoteFileTask:
             file_ops = [_without_cache(file_op) for file_op in file_ops_of(self._block, 0)]
             argv = argv_of(work, params_of(self._block, 0))
             return perform(work.file_context, file_ops, argv, env, self._execute)
-        if not isinstance(work, FunctionWithFiles):  # TRANSITIONAL
-            context, run = msgspec.msgpack.decode(work.files, type=tuple[FileContext, RunProgram])  # type: ignore
-            work = FunctionWithFiles(b"", "", file_context=context, file_op=run)
+        assert isinstance(work, FunctionWithFiles)
         workdir = WorkDir(work.file_context, env)
         outputs = OutputTracker(replace(work.file_op, key="", cached=False), workdir)
         outputs.prepare()

@@ -19,7 +19,6 @@ from covey.core.events import (
     UsageSampled,
 )
 from covey.model.errors import RunError
-from covey.model.task_spec import Block
 from covey.runtime.volunteers.protocol import (
     Chunk,
     Fetch,
@@ -36,10 +35,6 @@ from covey.runtime.volunteers.server.file_tasks import RemoteFileTask
 from covey.runtime.volunteers.server.packaging import Packer, unsendable
 from covey.runtime.volunteers.server.uploads import Uploads
 from covey.runtime.volunteers.server.validation import RemoteBatch, check_call, check_usage
-
-
-def _has_files(block: Block) -> bool:  # TRANSITIONAL
-    return block.template.has_files or bool(getattr(block.template.work, "files", b""))
 
 
 class RemoteExecutor:
@@ -75,10 +70,10 @@ class RemoteExecutor:
 
         The launcher queues again whatever a batch has left out.
         """
-        if _has_files(order.blocks[0]):
+        if order.blocks[0].template.has_files:
             self._start_file_task(order)
             return
-        blocks = list(takewhile(lambda block: not _has_files(block), order.blocks))
+        blocks = list(takewhile(lambda block: not block.template.has_files, order.blocks))
         try:
             batch = self._packer.pack(replace(order, blocks=blocks))
         except (OSError, RunError) as error:
