@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from covey.cli.display.progress import Pace
+from covey.cli.display.progress import RateMeter
 from covey.model.journal_records import RunCounts
 
 # Tasks end steadily until there is a file `go`, and then at once.
@@ -38,8 +38,8 @@ def test_a_batch_log_gets_plain_lines(covey):
     assert owner.wait() == 0 and Path("go").exists()
 
 
-def test_the_pace_leaves_out_what_was_done_before_and_suits_slow_tasks():
-    pace = Pace()
-    assert pace.show(RunCounts(waiting=10, done=1000), 0) == ""
-    assert pace.show(RunCounts(waiting=8, done=1002), 3600) == "2.0/h, 4:00:00 left"
-    assert pace.show(RunCounts(waiting=8, done=1002), 7200) == "1.0/h, 8:00:00 left"
+def test_the_rate_leaves_out_what_was_done_before_and_suits_slow_tasks():
+    meter = RateMeter()
+    assert meter.show(RunCounts(waiting=10, done=1000), 0) == ""
+    assert meter.show(RunCounts(waiting=8, done=1002), 3600) == "2.0/h, 4:00:00 left"
+    assert meter.show(RunCounts(waiting=8, done=1002), 7200) == "1.0/h, 8:00:00 left"

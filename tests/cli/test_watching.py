@@ -118,7 +118,7 @@ def test_any_tree_fits_and_shows_the_node_in_trouble(width, count):
     for at in range(count):
         state = "lost" if at == count - 1 else "up"
         nodes.append(Node(f"n{at}", "launcher", f"host{at}", 1, f"m{at // 32}", state, Capacity(64, 4)))
-    lines = draw_tree(nodes, {f"n{at}": (32, 1) for at in range(count)}, width, 14, Glyphs(plain=True))
+    lines = draw_tree(nodes, {f"n{at}": (32, 1) for at in range(count)}, width, 14, Glyphs(ascii_only=True))
     text = "\n".join(line.plain for line in lines)
     assert len(lines) <= 14 and text.isascii() and re.search(rf"n{count - 1} +host\S* +lost", text)
     assert width < 80 or max(map(len, lines)) <= width

@@ -1,7 +1,7 @@
-"""The command line.
+"""The `covey` command: finds the subcommand, runs it, and turns errors into messages and exit statuses.
 
-A subcommand is a line in SUBCOMMANDS and a module of that name in `subcommands`, which has `configure(parser)` and
-`perform(args) -> exit status`. The module's docstring is its `--help`: a description, and then "examples:".
+A subcommand is a line in SUBCOMMANDS and a module of that name in `subcommands`. The module has `configure(parser)`,
+and `perform(args)`, which returns the exit status. Its docstring is its `--help`: a description, and then "examples:".
 Start-up counts in every short run, so only the module that was asked for is imported.
 """
 
@@ -12,7 +12,7 @@ import sys
 from importlib import import_module
 
 from covey.cli.parsing import Parser
-from covey.cli.terminal import say
+from covey.cli.terminal import EXIT_INTERRUPTED, EXIT_REFUSED, STDERR, STDOUT, print_message
 from covey.model.errors import InputError, RunError, unknown
 
 SUBCOMMANDS = {
@@ -62,48 +62,54 @@ def main() -> int:
     gc.set_threshold(100_000)  # Imports and input make many objects, and little garbage.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    # If a standard stream is closed, the line to the root would take its number, and get what was meant for it.
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(fd)
+    _fill_closed_standard_streams()
     try:
         return _dispatch(*sys.argv[1:])
-    except (InputError, RunError) as error:
-        say(f"covey: {error}")
-        return 2
     except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as under `| head`: the reader has all that it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:  # The reader has all that it wants, as under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)
         return 0
-    except OSError as error:
-        say(f"covey: {error}")
-        return 2
+    except (InputError, RunError, OSError) as error:
+        print_message(f"covey: {error}")
+        return EXIT_REFUSED
     finally:
-        gc.freeze()  # Or Python would search them all on its way out.
+        gc.freeze()  # This spares Python a search of all objects on its way out.
 
 
-def _dispatch(name: str | None = None, *words: str) -> int:
+def _fill_closed_standard_streams() -> None:
+    """Open /dev/null as each closed standard stream, or the connection to the root would get its number and output."""
+    fd = os.open(os.devnull, os.O_RDWR)
+    while fd <= STDERR:
+        fd = os.open(os.devnull, os.O_RDWR)
+    os.close(fd)
+
+
+def _dispatch(name: str | None = None, *arguments: str) -> int:
+    """Run the subcommand of this name, or print the help or the version. Return the exit status."""
     if name in SUBCOMMANDS:
         module = import_module(f"covey.cli.subcommands.{name}")
         parser = Parser(name, module.__doc__ or "")
         module.configure(parser)
-        status: int = module.perform(parser.read(list(words)))
+        status: int = module.perform(parser.read(list(arguments)))
         return status
-    overview = _HELP.format(subcommands="\n".join(f"  {key:<12}{text}" for key, text in SUBCOMMANDS.items()))
     if name is None:
-        say(overview)
-        return 2
-    if name == "help" and words:
-        return _dispatch(words[0], "--help")
+        print_message(_overview())
+        return EXIT_REFUSED
+    if name == "help" and arguments:
+        return _dispatch(arguments[0], "--help")
     if name in ("-h", "--help", "help"):
-        print(overview, flush=True)
-    elif name == "--version":
+        print(_overview(), flush=True)
+        return 0
+    if name == "--version":
         from importlib.metadata import version
 
         print(f"covey {version('covey')}", flush=True)
-    elif name.startswith("-"):
+        return 0
+    if name.startswith("-"):
         raise InputError(f"options follow the command, as in `covey status --dir DIR`; got {name} first")
-    else:
-        raise InputError(unknown("command", name, SUBCOMMANDS))
-    return 0
+    raise InputError(unknown("command", name, SUBCOMMANDS))
+
+
+def _overview() -> str:
+    return _HELP.format(subcommands="\n".join(f"  {name:<12}{summary}" for name, summary in SUBCOMMANDS.items()))

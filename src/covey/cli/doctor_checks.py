@@ -1,4 +1,4 @@
-"""The checks of `covey doctor`. They go through a real run, so they fail where a user's tasks would."""
+"""The checks of `covey doctor`. They run as tasks of a real run, so they fail where a user's tasks would."""
 
 import os
 import time
@@ -12,169 +12,241 @@ from covey.executors.mpi.diagnose import WAY_OUT
 from covey.model.nodes import Node
 from covey.model.task_spec import Needs, Template
 from covey.model.units import show_duration, show_size
-from covey.sites import doctor_probes as probes
+from covey.sites import doctor_probes
 from covey.sites.hosts import compress
 from covey.store.run_directory import RunDir
 from covey.system import log
 
 T = TypeVar("T")
-_PATIENCE = 90.0  # seconds for the nodes to join once the first has, and for each check
-_SKEW = 2.0
-_ADDRESS = "set COVEY_ADDRESS to an address of this host that the nodes can reach, or use `covey run --batch`"
-_PYTHON = "install this Python and covey on the nodes, and name them with the pilot's `python` or `setup`"
-_SHARE = "work in a directory that the nodes share, or name one with --dir"
-_CAUSES = (
-    ("cannot reach", "addresses", _ADDRESS),
-    ("the run has Python", "versions", _PYTHON),
-    ("speaks protocol", "versions", _PYTHON),
-    ("No module named", "versions", _PYTHON),
-    ("exit code 127", "versions", _PYTHON),
-    *((mark, "directory", _SHARE) for mark in ("cannot read", "cannot see", ": cd: ")),
-    ("set-up line failed", "start", "mend that line of the pilot's `setup`"),
-    ("ssh: ", "start", "make `ssh HOST true` work without a prompt"),
+
+_JOIN_TIMEOUT = 90.0  # The other nodes have this many seconds to join once the first has.
+_CHECK_TIMEOUT = 90.0
+_POLL_SECONDS = 0.1
+_MOST_CLOCK_SKEW = 2.0
+_LOG_LINES_QUOTED = 8
+
+
+class _StartProblem(NamedTuple):
+    """A known reason for which nodes do not start."""
+
+    symptoms: tuple[str, ...]  # Any of these texts shows it.
+    subject: str
+    advice: str
+
+
+# All that is known of a node that never joined is what its shell, ssh, Python or covey printed. The first match counts.
+_START_PROBLEMS = (
+    _StartProblem(
+        ("cannot reach",),
+        "addresses",
+        "set COVEY_ADDRESS to an address of this host that the nodes can reach, or use `covey run --batch`",
+    ),
+    _StartProblem(
+        ("the run has Python", "speaks protocol", "No module named", "exit code 127"),
+        "versions",
+        "install this Python and covey on the nodes, and name them with the pilot's `python` or `setup`",
+    ),
+    _StartProblem(
+        ("cannot read", "cannot see", ": cd: "),
+        "directory",
+        "work in a directory that the nodes share, or name one with --dir",
+    ),
+    _StartProblem(("set-up line failed",), "start", "mend that line of the pilot's `setup`"),
+    _StartProblem(("ssh: ",), "start", "make `ssh HOST true` work without a prompt"),
 )
 
 
-class Finding(NamedTuple):
-    verdict: Literal["ok", "note", "FAIL"]
+class CheckResult(NamedTuple):
+    """One entry in the output of `covey doctor`."""
+
+    status: Literal["ok", "note", "FAIL"]
     subject: str
     text: str
     advice: str = ""
 
 
-class _Failed(Exception):
-    pass
+class _ProbeFailed(Exception):
+    """The task that a check submitted has failed, or has not ended in time."""
 
 
-class Checkup:
-    def __init__(self, ensemble: Ensemble, tell: Callable[[str], None]) -> None:
-        self._ensemble, self._run, self._tell = ensemble, RunDir(ensemble.dir), tell
-        self._nodes: list[Node] = []
+class Doctor:
+    """Runs the checks on the nodes of an ensemble."""
 
-    def findings(self) -> Iterator[Finding]:
-        yield from self._start()
-        checks = {"directory": self._look, "steps": self._steps, "MPI": self._mpi, "GPUs": self._gpus}
-        for subject, check in checks.items() if self._nodes else ():
+    def __init__(self, ensemble: Ensemble, print_progress: Callable[[str], None]) -> None:
+        self._ensemble = ensemble
+        self._run = RunDir(ensemble.dir)
+        self._print_progress = print_progress
+        self._nodes: list[Node] = []  # These are the launchers that have come up.
+
+    def run_checks(self) -> Iterator[CheckResult]:
+        """Yield each result as soon as it is known. If no node starts, nothing more is checked."""
+        if problem := self._wait_for_first_task():
+            yield problem
+            return
+        yield from self._check_nodes()
+        if not self._nodes:
+            return
+        checks = {
+            "directory": self._check_hosts,
+            "steps": self._check_steps,
+            "MPI": self._check_mpi,
+            "GPUs": self._check_gpus,
+        }
+        for subject, check in checks.items():
             try:
                 yield from check()
-            except _Failed as error:
-                yield Finding("FAIL", subject, str(error), WAY_OUT if subject == "MPI" else "")
+            except _ProbeFailed as error:
+                yield CheckResult("FAIL", subject, str(error), WAY_OUT if subject == "MPI" else "")
+
+    # Starting the nodes.
+
+    def _wait_for_first_task(self) -> CheckResult | None:
+        """Run one trivial task, however long the pilot is queued. Return what went wrong, if anything did."""
+        future = self._ensemble.submit(os.getpid)
+        shown_reason = ""
+        while not future.done():
+            for pilot in self._ensemble.pilots():
+                if pilot["state"] == "failed":
+                    return _diagnose_start(pilot["detail"])
+                if pilot["state"] == "queued" and pilot["detail"] not in ("", shown_reason):
+                    shown_reason = pilot["detail"]
+                    self._print_progress(f"Job {pilot['job']} is waiting: {shown_reason}")
+            time.sleep(_POLL_SECONDS)
+        error = future.exception()
+        return _diagnose_start(str(error)) if error else None
+
+    def _check_nodes(self) -> Iterator[CheckResult]:
+        deadline = time.monotonic() + _JOIN_TIMEOUT
+        while time.monotonic() < deadline and any(node.state in ("starting", "quiet") for node in self._launchers()):
+            time.sleep(_POLL_SECONDS)
+        self._ensemble.pilots()  # Once the root has answered, it has published all that it knew.
+        launchers = self._launchers()
+        self._nodes = [node for node in launchers if node.state == "up"]
+        absent = [node.host for node in launchers if node.state != "up"]
+        if absent:
+            yield _diagnose_start(f"{compress(absent)} did not join\n{self._last_log_lines()}")
+        if not self._nodes:
+            return
+        yield CheckResult("ok", "nodes", _describe_nodes(self._nodes))
+        _, root = self._run.live_root()
+        if not absent and root and root.depot:
+            yield CheckResult("ok", "addresses", f"all nodes have joined; the root listens at {root.address}")
 
     def _launchers(self) -> list[Node]:
         return [node for node in self._run.nodes() if node.role == "launcher"]
 
-    def _start(self) -> Iterator[Finding]:
-        first, told = self._ensemble.submit(os.getpid), ""
-        while not first.done():
-            for pilot in self._ensemble.pilots():
-                if pilot["state"] == "failed":
-                    yield _blame(pilot["detail"])
-                    return
-                if pilot["state"] == "queued" and pilot["detail"] not in ("", told):
-                    self._tell(f"Job {pilot['job']} is waiting: {(told := pilot['detail'])}")
-            time.sleep(0.1)
-        if error := first.exception():
-            yield _blame(str(error))
-            return
-        deadline = time.monotonic() + _PATIENCE
-        while time.monotonic() < deadline and {node.state for node in self._launchers()} & {"starting", "quiet"}:
-            time.sleep(0.1)
-        self._ensemble.pilots()  # The root has now published all that it knew.
-        launchers = self._launchers()
-        self._nodes = [node for node in launchers if node.state == "up"]
-        if absent := [node.host for node in launchers if node.state != "up"]:
-            yield _blame(f"{compress(absent)} did not join\n{self._last_words()}")
-        if self._nodes:
-            yield Finding("ok", "nodes", _describe(self._nodes))
-        if self._nodes and not absent and (root := self._run.live_root()[1]) and root.depot:
-            yield Finding("ok", "addresses", f"all nodes have joined; the root listens at {root.address}")
-
-    def _last_words(self) -> str:
+    def _last_log_lines(self) -> str:
+        """Return the end of the run's log and its pilots' logs, without the lines that a log repeats."""
         lines: list[str] = []
         for name in ("log", *(f"pilots/{pilot.name}.log" for pilot in self._run.pilots())):
             if os.path.exists(self._run / name):
                 with open(self._run / name, errors="replace") as file:
-                    lines += dict.fromkeys(file.read().splitlines())
-        return "\n".join(list(log.for_users(lines))[-8:])
+                    # Repeats show only once the records have lost their times.
+                    lines += dict.fromkeys(log.for_users(file.read().splitlines()))
+        return "\n".join(lines[-_LOG_LINES_QUOTED:])
 
-    def _on(self, node: Node, gpus: int = 0) -> OptionsExecutor:
-        needs = Needs(gpus=gpus, spread=True, only=(node.name,))
+    # Checks that run tasks on the nodes.
+
+    def _executor_on(self, node: Node) -> OptionsExecutor:
+        needs = Needs(spread=True, only=(node.name,))
         return OptionsExecutor(self._ensemble._submitter, Template(needs=needs), (), self._ensemble)
 
-    def _result(self, future: Future[T]) -> T:
+    def _result_of(self, future: Future[T]) -> T:
         try:
-            return future.result(_PATIENCE)
+            return future.result(_CHECK_TIMEOUT)
         except TimeoutError:
             self._ensemble.cancel(future)  # type: ignore[arg-type]
-            raise _Failed(f"no answer within {_PATIENCE:g} s") from None
+            raise _ProbeFailed(f"no answer within {_CHECK_TIMEOUT:g} s") from None
         except Exception as error:
-            raise _Failed(str(error)) from None
+            raise _ProbeFailed(str(error)) from None
 
-    def _look(self) -> Iterator[Finding]:
-        asked = time.time()
-        futures = [(node.host, self._on(node).submit(probes.look, self._run.path, os.getcwd())) for node in self._nodes]
-        sights = {host: self._result(future) for host, future in futures}
-        answered, own = time.time(), probes.version_here()
-        if others := {host: sight.version for host, sight in sights.items() if sight.version != own}:
-            text = f"this host has {own}, and {compress(others)} {', '.join(sorted(set(others.values())))}"
-            yield Finding("note", "versions", text, "that works, but libraries may differ too")
-        else:
-            yield Finding("ok", "versions", f"{own} everywhere")
-        if apart := [host for host, sight in sights.items() if not (sight.sees_run and sight.sees_folder)]:
+    def _check_hosts(self) -> Iterator[CheckResult]:
+        """Compare every node's versions, view of the directories, and clock with this host's."""
+        asked_at = time.time()
+        futures = [
+            (node.host, self._executor_on(node).submit(doctor_probes.look, self._run.path, os.getcwd()))
+            for node in self._nodes
+        ]
+        facts_of_host = {host: self._result_of(future) for host, future in futures}
+        earliest = asked_at - _MOST_CLOCK_SKEW
+        latest = time.time() + _MOST_CLOCK_SKEW
+        yield _check_versions({host: facts.version for host, facts in facts_of_host.items()})
+        if unshared := [host for host, facts in facts_of_host.items() if not (facts.sees_run and facts.sees_folder)]:
             advice = "functions, your modules and output travel anyway; declare files as `inputs` and `outputs`"
-            yield Finding("note", "directory", f"not shared with {compress(apart)}", advice)
+            yield CheckResult("note", "directory", f"not shared with {compress(unshared)}", advice)
         else:
-            yield Finding("ok", "directory", f"all nodes see {os.getcwd()} and the run's files")
-        if wrong := [host for host, sight in sights.items() if not asked - _SKEW < sight.time < answered + _SKEW]:
-            text = f"the clock of {compress(wrong)} differs from this host's"
-            yield Finding("FAIL", "clocks", text, "have them synchronised: walltimes and reports rely on it")
+            yield CheckResult("ok", "directory", f"all nodes see {os.getcwd()} and the run's files")
+        if skewed := [host for host, facts in facts_of_host.items() if not earliest < facts.time < latest]:
+            text = f"the clock of {compress(skewed)} differs from this host's"
+            yield CheckResult("FAIL", "clocks", text, "have them synchronised: walltimes and reports rely on it")
 
-    def _steps(self) -> Iterator[Finding]:
-        problem = self._result(self._on(self._nodes[0]).submit(probes.try_steps))
+    def _check_steps(self) -> Iterator[CheckResult]:
+        problem = self._result_of(self._executor_on(self._nodes[0]).submit(doctor_probes.try_steps))
+        if problem is None:  # The node is in no Slurm job.
+            return
         if problem:
             advice = "serial tasks need no step; for MPI across nodes, ask the site to allow `srun --overlap`"
-            yield Finding("FAIL", "steps", problem, advice)
-        elif problem is not None:
-            yield Finding("ok", "steps", "two ran at once beside the launchers'")
+            yield CheckResult("FAIL", "steps", problem, advice)
+        else:
+            yield CheckResult("ok", "steps", "two ran at once beside the launchers'")
 
-    def _mpi(self) -> Iterator[Finding]:
+    def _check_mpi(self) -> Iterator[CheckResult]:
+        """Run an MPI function with a rank on every node, or with up to two ranks if there is only one."""
         from importlib.util import find_spec
 
         if not find_spec("mpi4py"):
-            yield Finding("note", "MPI", "not tried", "for this check, and for MPI functions: pip install mpi4py")
+            yield CheckResult("note", "MPI", "not tried", "for this check, and for MPI functions: pip install mpi4py")
             return
-        count, capacity = len(self._nodes), self._nodes[0].capacity
-        ranks = count if count > 1 else min(2, capacity.cores if capacity else 1)
-        future: Future[Any] = self._ensemble.options(nodes=count, ranks=ranks).submit(probes.gather_hosts)
-        library, hosts = self._result(future)[0]
-        yield Finding("ok", "MPI", f"{library} made one world of {len(hosts)} on {compress(sorted(set(hosts)))}")
+        ranks = len(self._nodes)
+        if ranks == 1 and (capacity := self._nodes[0].capacity):
+            ranks = min(2, capacity.cores)
+        executor = self._ensemble.options(nodes=len(self._nodes), ranks=ranks)
+        future: Future[Any] = executor.submit(doctor_probes.gather_hosts)
+        library, hosts = self._result_of(future)[0]
+        yield CheckResult("ok", "MPI", f"{library} made one world of {len(hosts)} on {compress(sorted(set(hosts)))}")
 
-    def _gpus(self) -> Iterator[Finding]:
-        kinds = {node.capacity: node for node in reversed(self._nodes) if node.capacity and node.capacity.gpus}
-        if not kinds:
-            yield Finding("note", "GPUs", "none found", "if you expected some, ask for them with `gpus` or `gres`")
-        for node in kinds.values():
-            mask, count = self._result(self._on(node).options(gpus=1).submit(probes.see_gpus))
+    def _check_gpus(self) -> Iterator[CheckResult]:
+        """On the first node of each shape that has GPUs, see that a task with one GPU is shown only one."""
+        node_of_shape = {node.capacity: node for node in reversed(self._nodes) if node.capacity and node.capacity.gpus}
+        if not node_of_shape:
+            yield CheckResult("note", "GPUs", "none found", "if you expected some, ask for them with `gpus` or `gres`")
+        for node in node_of_shape.values():
+            mask, devices = self._result_of(self._executor_on(node).options(gpus=1).submit(doctor_probes.see_gpus))
             text = f"a task with gpus=1 on {node.host} has {mask or 'no mask'}"
-            if count is None:
-                yield Finding("note", "GPUs", text, "no CUDA or HIP driver was found there to confirm it")
-            elif count == 1:
-                yield Finding("ok", "GPUs", f"{text}, and its driver shows one device")
+            if devices is None:
+                yield CheckResult("note", "GPUs", text, "no CUDA or HIP driver was found there to confirm it")
+            elif devices == 1:
+                yield CheckResult("ok", "GPUs", f"{text}, and its driver shows one device")
             else:
                 advice = "check that the job was granted its GPUs, and that no set-up line changes the mask"
-                yield Finding("FAIL", "GPUs", f"{text}, and its driver shows {count} devices", advice)
+                yield CheckResult("FAIL", "GPUs", f"{text}, and its driver shows {devices} devices", advice)
 
 
-def _blame(text: str) -> Finding:
-    subject, advice = next((rest for mark, *rest in _CAUSES if mark in text), ("start", ""))
-    return Finding("FAIL", subject, text, advice)
+def _check_versions(version_of_host: dict[str, str]) -> CheckResult:
+    own = doctor_probes.version_here()
+    others = {host: version for host, version in version_of_host.items() if version != own}
+    if not others:
+        return CheckResult("ok", "versions", f"{own} everywhere")
+    text = f"this host has {own}, and {compress(others)} {', '.join(sorted(set(others.values())))}"
+    return CheckResult("note", "versions", text, "that works, but libraries may differ too")
 
 
-def _describe(nodes: list[Node]) -> str:
-    kinds: dict[str, list[str]] = {}
+def _diagnose_start(output: str) -> CheckResult:
+    """Return a failure that quotes the output of a start that went wrong, with advice if its symptom is known."""
+    for problem in _START_PROBLEMS:
+        if any(symptom in output for symptom in problem.symptoms):
+            return CheckResult("FAIL", problem.subject, output, problem.advice)
+    return CheckResult("FAIL", "start", output)
+
+
+def _describe_nodes(nodes: list[Node]) -> str:
+    """Return the hosts of each shape, and the time that is left until the first node's walltime ends."""
+    hosts_of_shape: dict[str, list[str]] = {}
     for node in nodes:
         assert node.capacity
         shape = f"cores={node.capacity.cores} gpus={node.capacity.gpus} memory={show_size(node.capacity.memory)}"
-        kinds.setdefault(shape, []).append(node.host)
-    left = [f"{show_duration(min(ends) - time.time())} left"] if (ends := [n.ends for n in nodes if n.ends]) else []
-    return "; ".join([*(f"{compress(hosts)} with {shape}" for shape, hosts in kinds.items()), *left])
+        hosts_of_shape.setdefault(shape, []).append(node.host)
+    parts = [f"{compress(hosts)} with {shape}" for shape, hosts in hosts_of_shape.items()]
+    if ends := [node.ends for node in nodes if node.ends]:
+        parts.append(f"{show_duration(min(ends) - time.time())} left")
+    return "; ".join(parts)

@@ -1,4 +1,4 @@
-"""A subcommand's arguments. Every fault in them is an InputError."""
+"""Parses a subcommand's arguments. Every fault in them is raised as an InputError."""
 
 import argparse
 import os
@@ -14,59 +14,88 @@ _FORMATTER = partial(argparse.RawDescriptionHelpFormatter, width=80, max_help_po
 
 
 class Parser(argparse.ArgumentParser):
-    """Has `--dir`. A subcommand that sets a default for `words` gets all that follows `--` there.
+    """The argument parser of one subcommand. It always has `--dir`."""
 
-    One that sets a default for `passes` gets in `passed` the words for another program: options that are not its own,
-    and all from the first argument on. `passes(option)` tells whether the next word is that option's value.
-    """
-
-    def __init__(self, name: str, text: str) -> None:
-        description, heading, examples = text.partition("examples:")
+    def __init__(self, name: str, help_text: str) -> None:
+        description, heading, examples = help_text.partition("examples:")
         super().__init__(
-            f"covey {name}",
-            "%(prog)s [OPTION ...]",
-            description,
-            heading + examples,
+            prog=f"covey {name}",
+            usage="%(prog)s [OPTION ...]",
+            description=description,
+            epilog=heading + examples,
             formatter_class=_FORMATTER,
             allow_abbrev=False,  # An abbreviation would break when a later version adds a flag.
         )
+        self._accepts_trailing = False
+        self._foreign_option_takes_value: Callable[[str], bool] | None = None
         self.add_argument("--dir", help="the run directory (default: under .covey, a new or the newest one)")
 
-    def read(self, words: list[str]) -> argparse.Namespace:
+    def accept_trailing_arguments(self) -> None:
+        """Have `read` put all that follows `--` into `args.trailing`, unparsed."""
+        self._accepts_trailing = True
+
+    def accept_foreign_arguments(self, takes_value: Callable[[str], bool]) -> None:
+        """Have `read` put the arguments for another program into `args.foreign`.
+
+        Those are the options that this parser lacks, and everything from the first positional argument on.
+        `takes_value(option)` tells whether the other program takes the next argument as that option's value.
+        """
+        self._foreign_option_takes_value = takes_value
+
+    def read(self, argv: list[str]) -> argparse.Namespace:
+        """Parse the arguments. Options and positional arguments may come in any order."""
         args = argparse.Namespace()
-        if "--" in words and self.get_default("words") is not None:
-            at = words.index("--")
-            words, args.words = words[:at], words[at + 1 :]
-        if passes := self.get_default("passes"):
-            words, args.passed = self._sort_out(words, passes)
-        args, extra = self.parse_known_intermixed_args(words, args)
-        if flag := next((word for word in extra if word.startswith("-")), None):
-            flags = [each for action in self._actions for each in action.option_strings]
-            self.error(unknown("option", flag.partition("=")[0], flags))
-        if extra:
-            hint = f"; name a run with --dir {extra[0]}" if os.path.isdir(extra[0]) else ""
-            self.error(f'unexpected argument "{extra[0]}"{hint}')
+        if self._accepts_trailing:
+            dashes = argv.index("--") if "--" in argv else len(argv)
+            args.trailing = argv[dashes + 1 :]
+            argv = argv[:dashes]
+        if self._foreign_option_takes_value:
+            argv, args.foreign = self._split_off_foreign(argv, self._foreign_option_takes_value)
+        args, unrecognised = self.parse_known_intermixed_args(argv, args)
+        if unrecognised:
+            self._refuse(unrecognised)
         if args.dir == "":
             self.error("--dir is empty")
         return args
 
-    def _sort_out(self, words: list[str], passes: Callable[[str], bool]) -> tuple[list[str], list[str]]:
-        own, others, rest = list[str](), list[str](), iter(words)
-        flags = {flag: action for action in self._actions for flag in action.option_strings}
-        for word in rest:
-            if word[:1] != "-" or word == "--":
-                others += [word, *rest]
-            elif action := flags.get(word.partition("=")[0]) or flags.get(word[:2]):
-                own += [word, *islice(rest, word in flags and action.nargs != 0)]
+    def _actions_by_flag(self) -> dict[str, argparse.Action]:
+        return {flag: action for action in self._actions for flag in action.option_strings}
+
+    def _split_off_foreign(self, argv: list[str], takes_value: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+        """Return this parser's own arguments, and those for the other program."""
+        actions = self._actions_by_flag()
+        own: list[str] = []
+        foreign: list[str] = []
+        remaining = iter(argv)
+        for argument in remaining:
+            if not argument.startswith("-") or argument == "--":
+                foreign += [argument, *remaining]
+            elif argument in actions:
+                own.append(argument)
+                if actions[argument].nargs != 0:
+                    own += islice(remaining, 1)
+            elif argument.partition("=")[0] in actions or argument[:2] in actions:  # It has its value, as -j4 does.
+                own.append(argument)
             else:
-                others += [word, *islice(rest, passes(word))]
-        return own, others
+                foreign.append(argument)
+                if takes_value(argument):
+                    foreign += islice(remaining, 1)
+        return own, foreign
+
+    def _refuse(self, unrecognised: list[str]) -> NoReturn:
+        for argument in unrecognised:
+            if argument.startswith("-"):
+                self.error(unknown("option", argument.partition("=")[0], list(self._actions_by_flag())))
+        first = unrecognised[0]
+        hint = f"; name a run with --dir {first}" if os.path.isdir(first) else ""
+        self.error(f'unexpected argument "{first}"{hint}')
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
 def parse_pairs(items: list[str]) -> dict[str, str]:
+    """Return the names and values of items of the form NAME=VALUE."""
     pairs = {}
     for item in items:
         name, equals, value = item.partition("=")
@@ -77,5 +106,5 @@ def parse_pairs(items: list[str]) -> dict[str, str]:
 
 
 def split_commas(values: list[str]) -> list[str]:
-    """The items of a flag that may be repeated, and may list several."""
+    """Return all the items of a flag that may be repeated, and may list several items each time."""
     return [item.strip() for value in values for item in value.split(",")]

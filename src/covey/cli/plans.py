@@ -1,4 +1,4 @@
-"""From a workflow and the command line to a plan, and from that to the tasks of a run or a simulation."""
+"""Calls the planner with the command line's flags, and turns its plan into submissions for a run or a simulation."""
 
 import gc
 import os
@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from covey.cli.parsing import split_commas
-from covey.cli.terminal import printable, say
+from covey.cli.terminal import print_message
 from covey.formats.abstract_workflow import Workflow
 from covey.formats.catalog_files import read_catalogs
 from covey.formats.pegasus_catalogs import location
 from covey.formats.sources import located
+from covey.model.display_text import printable
 from covey.model.errors import InputError
 from covey.model.task_spec import Submission, Template
 from covey.model.units import parse_number
@@ -25,39 +26,46 @@ from covey.store.run_directory import RunConfig
 if TYPE_CHECKING:
     from covey.sim.simulation import Cluster
 
+_MOST_REPLAY_SCALE = 1e6
+
 
 def read_choices(workflow: Workflow, args: Namespace, base: Template, sites: list[Site]) -> PlannerOptions:
-    given = vars(args).get
-    choices = PlannerOptions(sites, base, bool(given("force")), selector=args.select or "late")
+    """Return the planner's options for a workflow, from the flags that `args/planner.py` defines."""
+    options = PlannerOptions(sites, base, bool(args.force), selector=args.select or "late")
     with located("--cluster"):
-        choices.clustering = parse_clustering(split_commas(args.cluster or []))
-    with located("--replay"):
-        choices.replay = None if given("replay") is None else parse_number(args.replay)
-        if not 0 <= (choices.replay or 0) <= 1e6:
-            raise InputError(f"expected a scale from 0 to 1,000,000, got {args.replay}")
+        options.clustering = parse_clustering(split_commas(args.cluster or []))
+    if args.replay is not None:
+        with located("--replay"):
+            options.replay = parse_number(args.replay)
+            if not 0 <= options.replay <= _MOST_REPLAY_SCALE:
+                raise InputError(f"expected a scale from 0 to {_MOST_REPLAY_SCALE:,.0f}, got {args.replay}")
     if not workflow.logical:
-        for flag in ("catalog", "input_dir", "output_dir"):
-            if given(flag):
-                name = flag.replace("_", "-")
-                raise InputError(f"--{name} is for logical files, and {workflow.file} names paths; leave it out")
-        return choices
-    for folder in given("input_dir") or ():
+        _refuse_flags_for_logical_files(workflow, args)
+        return options
+    for folder in args.input_dir or ():
         if not os.path.isdir(folder):
             raise InputError(f'--input-dir: there is no directory "{folder}"')
-        choices.input_dirs.append(os.path.abspath(folder))
-    choices.output_dir = location(args.output_dir, "") if given("output_dir") else ""
-    choices.catalogs = read_catalogs(args.catalog or [], [os.path.dirname(workflow.file), ""])
-    return choices
+        options.input_dirs.append(os.path.abspath(folder))
+    options.output_dir = location(args.output_dir, "") if args.output_dir else ""
+    options.catalogs = read_catalogs(args.catalog or [], [os.path.dirname(workflow.file), ""])
+    return options
+
+
+def _refuse_flags_for_logical_files(workflow: Workflow, args: Namespace) -> None:
+    values = {"--catalog": args.catalog, "--input-dir": args.input_dir, "--output-dir": args.output_dir}
+    for flag, value in values.items():
+        if value:
+            raise InputError(f"{flag} is for logical files, and {workflow.file} names paths; leave it out")
 
 
 def prepare(plan: Plan) -> list[Submission]:
-    """The tasks of a plan that can be run."""
+    """Return a plan's submissions, after making ready what they need on disk. A plan with faults is refused."""
     from covey.planner.submissions import tasks_of
 
     if plan.faults:
-        raise InputError("\n".join(map(printable, "\n".join(plan.faults).split("\n"))))
+        raise InputError("\n".join(printable(line) for fault in plan.faults for line in fault.split("\n")))
     for note in plan.notes:
-        say(f"covey: {printable(note)}")
+        print_message(f"covey: {printable(note)}")
     if not plan.pretends:
         plan.catalog.create()
         if any(task.kind == "workflow" for task in plan.workflow.tasks):
@@ -67,20 +75,29 @@ def prepare(plan: Plan) -> list[Submission]:
     return tasks_of(plan)
 
 
-def plan_to_run(workflow: Workflow, args: Namespace, base: Template, setup: RunConfig) -> list[Submission]:
+def plan_to_run(workflow: Workflow, args: Namespace, base: Template, config: RunConfig) -> list[Submission]:
     gc.freeze()  # A large workflow is millions of objects, none of them garbage.
-    return prepare(make_plan(workflow, read_choices(workflow, args, base, sites_of(setup))))
+    options = read_choices(workflow, args, base, sites_of(config))
+    return prepare(make_plan(workflow, options))
 
 
 def plan_to_simulate(
-    workflow: Workflow, args: Namespace, cluster: "Cluster", duration: float | None
+    workflow: Workflow, args: Namespace, cluster: "Cluster", default_runtime: float | None
 ) -> list[Submission]:
+    """Plan a workflow for a simulated cluster, with each task taking its recorded runtime, or else the default."""
     for task in workflow.tasks:
-        task.runtime = duration if task.runtime is None else task.runtime
-    cores: Counter[str] = Counter()
+        if task.runtime is None:
+            task.runtime = default_runtime
+    options = read_choices(workflow, args, Template(), _simulated_sites(cluster))
+    return prepare(make_plan(workflow, replace(options, replay=1.0, simulated=True)))
+
+
+def _simulated_sites(cluster: "Cluster") -> list[Site]:
+    cores_of_site: Counter[str] = Counter()
+    node_of_site = {}
     for node in cluster.nodes:
-        cores[node.site] += node.cores
-    nodes = {node.site: node for node in cluster.nodes}
-    sites = [Site(name, count, nodes[name], cluster.speeds.get(name, 1.0)) for name, count in cores.items()]
-    choices = replace(read_choices(workflow, args, Template(), sites), replay=1.0, simulated=True)
-    return prepare(make_plan(workflow, choices))
+        cores_of_site[node.site] += node.cores
+        node_of_site[node.site] = node
+    return [
+        Site(name, cores, node_of_site[name], cluster.speeds.get(name, 1.0)) for name, cores in cores_of_site.items()
+    ]

@@ -1,52 +1,65 @@
-"""Asking a root something, and waiting for what it says."""
+"""Connects a subcommand to a run's root, sends it requests, and waits for the replies."""
 
 import itertools
 from collections.abc import Callable
 
-from covey.cli.terminal import say
+from covey.cli.terminal import print_message
 from covey.client.connection import Connection
 from covey.model.client_messages import Accepted, Answer, Closed, Notice, Refused, Request, Wait
 from covey.model.errors import InputError, RunError
 from covey.store.run_directory import RunDir
 
 next_serial = itertools.count(1).__next__
+"""Return a number for a request, which no other request of this process has."""
+
 PING = Wait(next_serial(), [])
-"""Answered at once, so it shows that a root is up."""
+"""This waits for no task and is answered at once, so it shows that a root is up."""
 
 
-def open_if_live(run: RunDir) -> Connection | None:
+def has_live_root(run: RunDir) -> bool:
+    _, root = run.live_root()
+    return root is not None
+
+
+def connect_if_live(run: RunDir) -> Connection | None:
+    """Connect to the run's root, or return None if it has none. A root that is live but out of reach is an error."""
     try:
         return Connection.open(run)
     except RunError:
-        if run.live_root()[1] and not run.has_ended():
+        if has_live_root(run) and not run.has_ended():
             raise
         return None
 
 
-def open_to_change(run: RunDir) -> Connection:
-    """Between the batch jobs of a chain, a root without nodes is started, to keep the journal."""
+def connect_to_change(run: RunDir) -> Connection:
+    """Connect to a root that can journal changes. Between the batch jobs of a chain, start one without nodes."""
     if run.is_chained:
-        return open_if_live(run) or Connection.start(run, "parked", "as-is", attached=True)
+        return connect_if_live(run) or Connection.start(run, "parked", "as-is", attached=True)
     return Connection.open(run)
 
 
-def hear(connection: Connection, tick: Callable[[], float | None] = lambda: None) -> Accepted | Answer | Closed:
-    """The reply to the one open request, or the end of the run. `tick` says how soon to call it again."""
+def await_reply(connection: Connection, tick: Callable[[], float] | None = None) -> Accepted | Answer | Closed:
+    """Return the reply to the one open request, or `Closed` if the run ends first. The root's notices are printed.
+
+    `tick` is called meanwhile, and returns the seconds after which to call it again.
+    """
     while True:
-        for reply in connection.receive(tick()):
+        timeout = tick() if tick else None
+        for reply in connection.receive(timeout):
             if isinstance(reply, Refused):
                 raise InputError(reply.reason)
             if isinstance(reply, Notice):
-                say(f"covey: {reply.text}")
+                print_message(f"covey: {reply.text}")
             if isinstance(reply, Accepted | Answer | Closed):
                 return reply
 
 
 def ask(connection: Connection, *requests: Request) -> Accepted | Answer:
-    """For requests of which one has a reply, and that are of no use unless it comes."""
+    """Send requests of which exactly one has a reply, and return that. It is an error if the run ends first."""
     connection.send(*requests)
-    reply = hear(connection)
+    reply = await_reply(connection)
     if isinstance(reply, Closed):
-        path, reason = connection.run.path, reply.reason or "it has just ended"
+        path = connection.run.path
+        reason = reply.reason or "it has just ended"
         raise RunError(reason if reason.startswith(path) else f"{path} is not running: {reason}")
     return reply

@@ -11,10 +11,9 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from covey.cli.args.ids import show_span
 from covey.cli.plans import prepare
 from covey.cli.requests import ask, next_serial
-from covey.cli.terminal import say
+from covey.cli.terminal import EXIT_FAILED, EXIT_INTERRUPTED, print_message
 from covey.client.connection import Connection
 from covey.client.environment import nesting_level, take_context
 from covey.files.catalog import Catalog, CatalogRecord, subworkflow_key
@@ -27,6 +26,7 @@ from covey.formats.pegasus_catalogs import Catalogs, ReplicaEntry
 from covey.model import limits
 from covey.model.client_messages import Accepted, Answer, DefineContext, Submit, Wait
 from covey.model.errors import InputError, RunError
+from covey.model.task_ids import show_span
 from covey.model.task_spec import Span
 from covey.model.tree_messages import KILL, LEND, Mark
 from covey.planner.file_locations import FileLocations
@@ -42,42 +42,46 @@ from covey.store.subworkflows import note_plan, plans
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _perform(*sys.argv[1:])
+        _run_subworkflow(*sys.argv[1:])
     except (InputError, RunError, StagingError, OSError) as error:
-        say(f"covey: {error}")
-        sys.exit(1)
+        print_message(f"covey: {error}")
+        sys.exit(EXIT_FAILED)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(EXIT_INTERRUPTED)
 
 
-def _perform(home: str, key: str, *arguments: str) -> None:
-    folder, run, owner = os.getcwd(), RunDir.find(None), int(os.environ["COVEY_TASK_ID"])
-    os.chdir(home)
-    os.environ["PWD"] = home
-    bequest = inherit(Catalog.beside(os.fsencode(home)), key)
-    if bequest is None:
+def _run_subworkflow(submit_dir: str, key: str, *planner_argv: str) -> None:
+    """Run the sub-workflow whose settings are under `key` in the catalog of `submit_dir`."""
+    outer_folder = os.getcwd()
+    run = RunDir.find(None)
+    own_id = int(os.environ["COVEY_TASK_ID"])
+    os.chdir(submit_dir)
+    os.environ["PWD"] = submit_dir
+    config = _read_config(submit_dir, key)
+    with closing(Connection.open(run)) as connection:
+        connection.send(Mark([(own_id, own_id + 1)], LEND))  # The inner tasks may use this task's cores.
+        _wait_for(connection, plans(run).get(own_id, []))  # An earlier attempt's tasks may still be running.
+        plan, span = _plan_and_submit(connection, config, outer_folder, list(planner_argv))
+        note_plan(run, own_id, span)
+        print(f"{config.task.program} is tasks {show_span(*span)}", flush=True)
+        if not _wait_for(connection, [span]):
+            raise RunError(f"not all of {config.task.program} succeeded; see tasks {show_span(*span)}")
+    identities = Identities(plan)
+    _deliver_outputs(plan, identities, outer_folder)
+    plan.catalog.put(subworkflow_key(key), CatalogRecord(inputs=_hidden_inputs(plan, identities, outer_folder)))
+
+
+def _read_config(submit_dir: str, key: str) -> SubworkflowConfig:
+    config = inherit(Catalog.beside(os.fsencode(submit_dir)), key)
+    if config is None:
         raise InputError("the catalog has lost this sub-workflow's settings; run the outer workflow again")
     if nesting_level() > limits.NESTING:
-        raise InputError(f"{bequest.task.program}: sub-workflows are nested more than {limits.NESTING} levels deep")
-    with closing(Connection.open(run)) as connection:
-        connection.send(Mark([(owner, owner + 1)], LEND))
-        _await(connection, plans(run).get(owner, []))  # An earlier attempt's tasks may still be running.
-        context = take_context()
-        bequest.choices.base = replace(bequest.choices.base, context=context.key, level=nesting_level(), when=None)
-        plan = _plan(bequest, folder, list(arguments))
-        tasks = prepare(plan)
-        plan.catalog.put(plan.setting.latest, CatalogRecord(plan.time))
-        accepted = ask(connection, DefineContext(context), Submit(tasks))
-        assert isinstance(accepted, Accepted)
-        span = accepted.first, accepted.first + sum(each.count for each in tasks)
-        note_plan(run, owner, span)
-        print(f"{bequest.task.program} is tasks {show_span(*span)}", flush=True)
-        if not _await(connection, [span]):
-            raise RunError(f"not all of {bequest.task.program} succeeded; see tasks {show_span(*span)}")
-    _conclude(plan, folder, key)
+        raise InputError(f"{config.task.program}: sub-workflows are nested more than {limits.NESTING} levels deep")
+    return config
 
 
-def _await(connection: Connection, spans: list[Span]) -> bool:
+def _wait_for(connection: Connection, spans: list[Span]) -> bool:
+    """Wait for these tasks, and return whether they all succeeded. If this process is stopped, they are cancelled."""
     try:
         answer = ask(connection, Wait(next_serial(), spans))
     except KeyboardInterrupt:
@@ -86,41 +90,74 @@ def _await(connection: Connection, spans: list[Span]) -> bool:
     return isinstance(answer, Answer) and answer.succeeded
 
 
-def _plan(bequest: SubworkflowConfig, folder: str, arguments: list[str]) -> Plan:
-    """Of `pegasus-plan`'s arguments, those count that name catalogs, and `--force`."""
-    task, choices = bequest.task, bequest.choices
-    workflow = read_file(bequest.original or os.path.join(folder, task.program), choices.base, whole=True)
+def _plan_and_submit(
+    connection: Connection, config: SubworkflowConfig, outer_folder: str, planner_argv: list[str]
+) -> tuple[Plan, Span]:
+    """Return the inner workflow's plan, and the ids that its tasks have got."""
+    context = take_context()
+    options = config.choices
+    options.base = replace(options.base, context=context.key, level=nesting_level(), when=None)
+    plan = _make_plan(config, outer_folder, planner_argv)
+    submissions = prepare(plan)
+    plan.catalog.put(plan.setting.latest, CatalogRecord(plan.time))
+    accepted = ask(connection, DefineContext(context), Submit(submissions))
+    assert isinstance(accepted, Accepted)
+    count = sum(submission.count for submission in submissions)
+    return plan, (accepted.first, accepted.first + count)
+
+
+def _make_plan(config: SubworkflowConfig, outer_folder: str, planner_argv: list[str]) -> Plan:
+    """Read and plan the inner workflow. Of the arguments for `pegasus-plan`, only catalogs and `--force` are heeded."""
+    task, options = config.task, config.choices
+    workflow = read_file(config.original or os.path.join(outer_folder, task.program), options.base, whole=True)
     if isinstance(workflow, list) or not workflow.logical:
         raise InputError(f"{task.program}:1: a sub-workflow must be in one of Pegasus's formats, or in WfFormat")
-    properties = dict(pairwise(arguments)).get("--conf", "pegasus.properties")
-    defined = "\n".join(word[2:] for word in arguments if word.startswith("-D"))
-    catalogs = read_catalogs([*named_catalogs(defined, os.path.join(folder, "")).values()], [folder], properties)
-    catalogs.add(choices.catalogs)
+    catalogs = _catalogs_named_by(planner_argv, outer_folder)
+    catalogs.add(options.catalogs)
     workflow.catalogs.add(catalogs)
+    options.catalogs = Catalogs()  # The workflow has them now.
     for name in task.inputs:
-        path = os.path.join(folder, name)
+        path = os.path.join(outer_folder, name)
         if os.path.exists(path):
-            places = [path, *[f"sftp://{os.uname().nodename}{path}"] * bequest.private]
-            workflow.catalogs.replicas[name] = [ReplicaEntry("local", place) for place in places]
-    choices.catalogs, choices.force = Catalogs(), choices.force or "--force" in arguments or "-f" in arguments
-    return make_plan(workflow, choices)
+            locations = [ReplicaEntry("local", path)]
+            if config.private:  # Other nodes do not see this folder.
+                locations.append(ReplicaEntry("local", f"sftp://{os.uname().nodename}{path}"))
+            workflow.catalogs.replicas[name] = locations
+    if "--force" in planner_argv or "-f" in planner_argv:
+        options.force = True
+    return make_plan(workflow, options)
 
 
-def _conclude(plan: Plan, outer: str, key: str) -> None:
-    """Hand the outputs up, and tell the outer plan of the inputs that it does not know."""
-    identities, folder = Identities(plan), WorkDir(plan.setting, os.environb)
+def _catalogs_named_by(planner_argv: list[str], outer_folder: str) -> Catalogs:
+    """Read the catalogs that `-D` properties and the properties file of `--conf` name."""
+    value_after = dict(pairwise(planner_argv))
+    properties_file = value_after.get("--conf", "pegasus.properties")
+    properties = "\n".join(argument.removeprefix("-D") for argument in planner_argv if argument.startswith("-D"))
+    named = named_catalogs(properties, os.path.join(outer_folder, ""))
+    return read_catalogs(list(named.values()), [outer_folder], properties_file)
+
+
+def _deliver_outputs(plan: Plan, identities: Identities, outer_folder: str) -> None:
+    """Move the files that the outer workflow expects from the inner workflow's folder to the outer one."""
+    inner_folder = WorkDir(plan.setting, os.environb)
     for name in plan.choices.kept & plan.graph.producers.keys():
         file = origin_of(plan, identities, name)
-        if copy := folder.origin(file).outputs.get(file.name):
-            folder.send(file.name, copy, os.path.join(outer, name))
-            remove(file, folder)
-    replicas, inputs = FileLocations(plan, identities), {}
+        if location := inner_folder.origin(file).outputs.get(file.name):
+            inner_folder.send(file.name, location, os.path.join(outer_folder, name))
+            remove(file, inner_folder)
+
+
+def _hidden_inputs(plan: Plan, identities: Identities, outer_folder: str) -> dict[bytes, str]:
+    """Return the digests, by path, of the inputs that the outer plan does not know, with those of deeper workflows."""
+    locations = FileLocations(plan, identities)
+    digests = {}
     for name in plan.graph.external:
-        for source in replicas.sources(name)[:1]:
-            path = os.fsencode(source.location)
-            if not source.location.startswith(f"{outer}/") and (digest := plan.catalog.digest(path)):
-                inputs[path] = digest
+        sources = locations.sources(name)
+        if sources and not sources[0].location.startswith(f"{outer_folder}/"):
+            path = os.fsencode(sources[0].location)
+            if digest := plan.catalog.digest(path):
+                digests[path] = digest
     for position, task in enumerate(plan.workflow.tasks):
-        if task.kind == "workflow" and (inner := plan.catalog.get(subworkflow_key(identities.key(position)))):
-            inputs |= inner.inputs
-    plan.catalog.put(subworkflow_key(key), CatalogRecord(inputs=inputs))
+        if task.kind == "workflow" and (record := plan.catalog.get(subworkflow_key(identities.key(position)))):
+            digests |= record.inputs
+    return digests

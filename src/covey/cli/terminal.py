@@ -1,34 +1,46 @@
-"""Messages go to stderr and results to stdout."""
+"""Prints the command line's messages to stderr and its results to stdout, and names its exit statuses."""
 
 import os
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
 
-from covey.model.display_text import printable, show_count
+STDIN = 0
+STDOUT = 1
+STDERR = 2
 
-__all__ = ["emit", "is_terminal", "printable", "say", "show_count", "show_path"]
+EXIT_FAILED = 1
+"""Some task or check has not succeeded."""
+EXIT_REFUSED = 2
+"""The command could not do its work: the input was wrong, or the run could not be used."""
+EXIT_INTERRUPTED = 130
 
 
-def say(text: str) -> None:
-    """A run goes on even if nobody reads its messages."""
-    with suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+def print_message(text: str) -> None:
+    """Print a line to stderr. Errors are ignored, since a run goes on even if nobody reads its messages."""
+    with suppress(OSError), open(STDERR, "w", errors="backslashreplace", closefd=False) as stderr:
         stderr.write(f"{text}\n")
 
 
-def emit(lines: Iterable[str]) -> None:
-    """Results, as they come. A path that is not UTF-8 stays as it is."""
-    with open(1, "w", encoding="utf-8", errors="surrogateescape", closefd=False) as stdout:
+def print_results(lines: Iterable[str]) -> None:
+    """Print lines to stdout as they come. A path that is not UTF-8 keeps its bytes."""
+    with open(STDOUT, "w", encoding="utf-8", errors="surrogateescape", closefd=False) as stdout:
         stdout.writelines(f"{line}\n" for line in lines)
 
 
 def is_terminal(fd: int) -> bool:
-    """One that can be drawn on."""
+    """Return whether this is a terminal that can be drawn on."""
     return os.isatty(fd) and os.environ.get("TERM") != "dumb"
 
 
 def show_path(path: str) -> str:
-    """As it can be typed here."""
+    """Return a path as the user could type it into a shell in the current directory."""
     with suppress(FileNotFoundError):
         path = path.removeprefix(f"{os.getcwd()}/")
     return shlex.quote(f"./{path}" if path.startswith("-") else path)
+
+
+def align_columns(rows: list[list[str]]) -> list[str]:
+    """Return a line for each row, with every cell but the last padded to the width of its column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([*map(str.ljust, row[:-1], widths), row[-1]]) for row in rows]

@@ -1,1 +1,1 @@
-"""A Model Context Protocol server for one run. It needs the extra `covey[mcp]`."""
+"""The Model Context Protocol server of `covey mcp`, which offers one run to an assistant. It needs `covey[mcp]`."""

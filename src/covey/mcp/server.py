@@ -1,4 +1,4 @@
-"""The server: which tools it offers, over stdio."""
+"""Builds the MCP server: it chooses the tools to offer, and registers them with the SDK."""
 
 import inspect
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from covey.mcp.functions import Functions
-from covey.mcp.hosting import Host
-from covey.mcp.tools import PATIENCE, Tools
+from covey.mcp.served_run import ServedRun
+from covey.mcp.tools import DEFAULT_WAIT_SECONDS, Tools
+from covey.mcp.user_functions import Functions
 from covey.model.errors import InputError, RunError, unknown
 
 _INSTRUCTIONS = (
@@ -21,22 +21,58 @@ _INSTRUCTIONS = (
     "`results` or `logs`. `why` explains a task that waits or has failed. Replies are paged: pass on a `cursor` or an "
     "`offset` that is not null."
 )
-_AS_TASK = (
-    f"Runs as a task. If it takes over {PATIENCE:g} seconds, the reply has only its id, for `wait` and `results`."
+_NOTE_ON_USER_FUNCTION = (
+    f"Runs as a task. If it takes over {DEFAULT_WAIT_SECONDS:g} seconds, the reply has only its id, "
+    "for `wait` and `results`."
 )
 
+_Tool = Callable[..., Any]
 
-class _Server(MCPServer[Any]):
+
+class _StrictServer(MCPServer[Any]):
+    """Refuses unknown arguments. The SDK drops them, so a misspelt one would give way to its default."""
+
     async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
-        """The SDK drops an argument that it does not know, so a misspelt one would give way to its default."""
-        for known in (tool.input_schema["properties"] for tool in await self.list_tools() if tool.name == name):
+        for tool in await self.list_tools():
+            if tool.name != name:
+                continue
+            known = tool.input_schema["properties"]
             if stray := next((key for key in arguments if key not in known), None):
                 raise ToolError(unknown("argument", stray, known))
         return await super().call_tool(name, arguments, context)
 
 
-def _refusing(tool: Callable[..., Any]) -> Callable[..., Any]:
-    """The SDK shows the client the text of a ToolError, and of no other."""
+def make_server(served_run: ServedRun, functions: Functions, allow_commands: bool) -> MCPServer[Any]:
+    server = _StrictServer("covey", instructions=_INSTRUCTIONS, version=version("covey"), log_level="WARNING")
+    tools = Tools(served_run, functions)
+    reading: list[_Tool] = [tools.status, tools.tasks, tools.wait, tools.results, tools.logs, tools.why, tools.findings]
+    changing: list[_Tool] = [tools.cancel]
+    if functions:
+        changing.append(tools.submit)
+    if allow_commands:
+        changing += [tools.submit_command, tools.submit_file]
+    for tool in (*reading, *changing):
+        description = " ".join((tool.__doc__ or "").split())
+        hints = ToolAnnotations(read_only_hint=tool in reading)
+        server.add_tool(_with_tool_errors(tool), description=description, annotations=hints)
+    for name, function in functions.items():
+        _add_user_function(server, tools, name, function)
+    return server
+
+
+def _add_user_function(server: MCPServer[Any], tools: Tools, name: str, function: _Tool) -> None:
+    if name in vars(Tools) and name != "tool_for":  # The other public methods are tools.
+        raise InputError(f'--tools: covey has a tool "{name}" of its own; rename the function')
+    description = f"{inspect.getdoc(function) or name}\n\n{_NOTE_ON_USER_FUNCTION}"
+    try:
+        server.add_tool(_with_tool_errors(tools.tool_for(function)), name, description=description)
+    except Exception as error:  # Its annotations may be anything.
+        cause = str(error).partition("\n")[0]
+        raise InputError(f'--tools: the parameters of "{name}" cannot be described in JSON: {cause}') from None
+
+
+def _with_tool_errors(tool: _Tool) -> _Tool:
+    """Wrap a tool so that covey's errors become ToolErrors, the only kind whose text the SDK shows to the client."""
 
     @wraps(tool)
     async def call(**arguments: Any) -> Any:
@@ -48,25 +84,3 @@ def _refusing(tool: Callable[..., Any]) -> Callable[..., Any]:
             raise ToolError(str(error)) from None
 
     return call
-
-
-def make_server(host: Host, functions: Functions, allow_commands: bool) -> MCPServer[Any]:
-    server = _Server("covey", instructions=_INSTRUCTIONS, version=version("covey"), log_level="WARNING")
-    tools = Tools(host, functions)
-    reading: list[Callable[..., Any]] = [tools.status, tools.tasks, tools.wait, tools.results, tools.logs]
-    reading += [tools.why, tools.findings]
-    steering: list[Callable[..., Any]] = [tools.cancel, *[tools.submit] * bool(functions)]
-    steering += [tools.submit_command, tools.submit_file] if allow_commands else []
-    for tool in (*reading, *steering):
-        hints = ToolAnnotations(read_only_hint=tool in reading)
-        server.add_tool(_refusing(tool), description=" ".join((tool.__doc__ or "").split()), annotations=hints)
-    for name, function in functions.items():
-        if name in vars(Tools) and name != "tool_for":
-            raise InputError(f'--tools: covey has a tool "{name}" of its own; rename the function')
-        description = f"{inspect.getdoc(function) or name}\n\n{_AS_TASK}"
-        try:
-            server.add_tool(_refusing(tools.tool_for(function)), name, description=description)
-        except Exception as error:  # Its annotations may be anything.
-            cause = str(error).partition("\n")[0]
-            raise InputError(f'--tools: the parameters of "{name}" cannot be described in JSON: {cause}') from None
-    return server

@@ -1,1 +1,1 @@
-"""What a run's journals tell a person: listings, explanations, and the HTML report."""
+"""Turns a run's journals into what a person reads: listings, explanations and the HTML report."""

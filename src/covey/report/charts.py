@@ -1,202 +1,144 @@
-"""The report's charts. Each has a fixed number of bins, so its size does not grow with the run."""
+"""Draws the report's charts of resource use, throughput, durations and the critical path.
+
+Each has a fixed number of bins or rows, so its size does not grow with the run.
+"""
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import pairwise
+from operator import add
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from covey.model.display_text import clipped
-from covey.report.amounts import show_number, show_time
-from covey.report.kinds import Kind
-from covey.report.markup import tag
-from covey.report.series import BINS, Axis, coarser, summed
-from covey.report.timeline import TimedAttempts, holdings
-from covey.report.utilisation import Account
-from covey.report.waits import Link
+from covey.report.chart_frame import (
+    COLOURS,
+    LEFT,
+    OTHER_KINDS_STYLE,
+    TOP,
+    WIDTH,
+    frame,
+    left_label,
+    round_step,
+    stepped_area,
+    style_of,
+    x_of,
+)
+from covey.report.critical_path import PathTask
+from covey.report.html_elements import tag
+from covey.report.kinds import TaskKind
+from covey.report.number_formats import show_number, show_time
+from covey.report.time_bins import BINS, TimeAxis, merge_bins, sum_by_bin
+from covey.report.utilisation import Utilisation
 
-COLOURS = 8
-_LEFT, _WIDTH, _TOP, _FOOT = 84, 960, 8, 24
-_SCALE = _WIDTH / BINS
-_BARS, _LANES = 6000, 160  # beyond which the timeline shows shares in place of tasks
-_CLOCK_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400)
-
-Layer = tuple[str, str, list[float]]
-"""A class, a title, and a value for each bin."""
-
-
-def colour(kind: Kind) -> str:
-    return f"k{min(kind.rank, COLOURS)}"
-
-
-def _round_step(least: float) -> float:
-    power = 10.0 ** math.floor(math.log10(least))
-    return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
-
-
-def _label(x: float, y: float, text: str, anchor: str = "end") -> Element:
-    return tag("text", text, x=x, y=y, text_anchor=anchor)
+_MOST_GRID_STEPS = 5
+_HISTOGRAM_BINS = 48
+_HISTOGRAM_WIDTH = 240
+_HISTOGRAM_HEIGHT = 22
+_MOST_PATH_ROWS = 24
+_PATH_ROW_HEIGHT = 14
 
 
-def _frame(axis: Axis, height: float, title: str, *parts: Element) -> Element:
-    least, bottom = axis.seconds / 10, _TOP + height
-    step = next((step for step in _CLOCK_STEPS if step >= least > 0.5), None) or _round_step(least)
-    marks = []
-    for number in range(int(axis.seconds / step) + 1):
-        x = _LEFT + _WIDTH * number * step / axis.seconds
-        marks += [tag("line", x1=x, x2=x, y1=bottom, y2=bottom + 4, class_="tick")]
-        marks += [_label(x, bottom + 17, show_time(number * step), "middle")]
-    for x in (_LEFT + at * _SCALE for at in axis.breaks):
-        marks += [tag("line", tag("title", "The run had no node"), x1=x, x2=x, y1=_TOP, y2=bottom, class_="break")]
-    box = f"0 0 {_LEFT + _WIDTH + 28} {bottom + _FOOT:.0f}"
-    return tag("svg", *parts, *marks, viewBox=box, role="img", aria_label=title)
+class _Layer(NamedTuple):
+    """One area of a stacked chart."""
+
+    style: str  # This is a CSS class.
+    title: str
+    values: list[float]  # There is one for each bin.
 
 
-def _steps(values: Sequence[float], base: float, scale: float, left: float = _LEFT, width: float = _WIDTH) -> str:
-    path, done = [f"M{left} {base:g}"], 0
-    for y, same in groupby(round(base - value * scale, 1) for value in values):
-        done += sum(1 for _ in same)
-        path.append(f"V{y:g}H{left + done * width / len(values):.1f}")
-    return f"{''.join(path)}V{base:g}Z"
-
-
-def stacked(axis: Axis, title: str, layers: list[Layer], limit: list[float] | None, height: int) -> Element:
-    """`limit` is drawn behind the layers: what shows of it was not used."""
-    tops: list[Layer] = []
-    for style, name, values in layers:
-        tops.append((style, name, list(map(sum, zip(tops[-1][2], values, strict=True))) if tops else values))
-    if limit:
-        tops.append(("idle", "idle", limit))
-    most = max((max(values) for _, _, values in tops), default=0) or 1
-    step, base, scale = _round_step(most / 5), _TOP + height, height / most
-    parts = [tag("path", tag("title", name), d=_steps(values, base, scale), class_=s) for s, name, values in tops[::-1]]
-    for number in range(int(most / step + 1e-6) + 1):
-        y = base - number * step * scale
-        parts += [tag("line", x1=_LEFT, x2=_LEFT + _WIDTH, y1=y, y2=y, class_="grid")]
-        parts += [_label(_LEFT - 8, y + 4, show_number(number * step))]
-    return _frame(axis, height, title, *parts)
-
-
-def layers_of(busy: dict[Kind, list[float]]) -> list[Layer]:
+def use_by_kind_chart(
+    axis: TimeAxis, title: str, busy: dict[TaskKind, list[float]], present: list[float], height: int
+) -> Element:
+    """Draw the cores or GPUs in use by each kind of task, in front of those that were there."""
     kinds = sorted(busy, key=lambda kind: kind.rank)
-    layers = [(colour(kind), clipped(kind.name, 80), busy[kind]) for kind in kinds if kind.rank < COLOURS]
-    return [*layers, (f"k{COLOURS}", "others", summed(busy[kind] for kind in kinds if kind.rank >= COLOURS))]
+    layers = [_Layer(style_of(kind), clipped(kind.name, 80), busy[kind]) for kind in kinds if kind.rank < COLOURS]
+    others = sum_by_bin(busy[kind] for kind in kinds if kind.rank >= COLOURS)
+    layers.append(_Layer(OTHER_KINDS_STYLE, "others", others))
+    return _area_chart(axis, title, [*_stack(layers), _Layer("idle", "idle", present)], height)
 
 
-def throughput(account: Account) -> Element:
-    """In wider bins for a run of few tasks, or each would be a spike."""
-    count = sum(account.succeeded) + sum(account.failed)
-    factor = 4 if count > 2000 else 8 if count > 200 else 16
-    layers = []
-    for style, name, counts in ("done", "succeeded", account.succeeded), ("failed", "failed", account.failed):
-        ended = [*counts[: BINS - 1], sum(counts[BINS - 1 :])]
-        layers.append((style, name, coarser([each / account.axis.step for each in ended], factor)))
-    return stacked(account.axis, "Attempts that ended, per second", layers, None, 100)
+def throughput_chart(utilisation: Utilisation) -> Element:
+    """Draw the attempts that succeeded and failed in each second."""
+    successes, failures = utilisation.successes_by_bin, utilisation.failures_by_bin
+    factor = _throughput_bin_factor(sum(successes) + sum(failures))
+
+    def per_second(counts: list[int]) -> list[float]:
+        counts = [*counts[: BINS - 1], sum(counts[BINS - 1 :])]  # The very end of the axis joins the last bin.
+        return merge_bins([count / utilisation.axis.bin_seconds for count in counts], factor)
+
+    layers = [_Layer("done", "succeeded", per_second(successes)), _Layer("failed", "failed", per_second(failures))]
+    return _area_chart(utilisation.axis, "Attempts that ended, per second", _stack(layers), height=100)
 
 
-def has_room_for_tasks(account: Account) -> bool:
-    lanes = sum(row.cores * len(row.nodes) for row in account.rows)
-    return len(account.row_of) == len(account.rows) and lanes <= _LANES and len(account.stretches) <= 20 * _BARS
+def _throughput_bin_factor(attempts: int) -> int:
+    """Return how many bins to merge. A run of few tasks needs wider bins, or each task would be a spike."""
+    if attempts > 2000:
+        return 4
+    if attempts > 200:
+        return 8
+    return 16
 
 
-def timeline(account: Account) -> Element:
-    if has_room_for_tasks(account) and len(bars := _pack(account)) <= _BARS:
-        return _tasks_by_node(account, bars)
-    return _shares_by_node(account)
+def _stack(layers: list[_Layer]) -> list[_Layer]:
+    """Return the layers with each one raised by those before it."""
+    stacked = layers[:1]
+    for layer in layers[1:]:
+        stacked.append(layer._replace(values=list(map(add, stacked[-1].values, layer.values))))
+    return stacked
 
 
-class _Bar:
-    def __init__(self, stretch: TimedAttempts, kind: Kind, node: str, lane: int, lanes: int) -> None:
-        self.stretch, self.kind, self.node, self.lane, self.lanes = stretch, kind, node, lane, lanes
-        self.end, self.count = stretch.ends[-1], len(stretch.ends)
+def _area_chart(axis: TimeAxis, title: str, layers: list[_Layer], height: int) -> Element:
+    """Draw the layers from the base line, each behind the one before it, under a grid."""
+    highest = max(max(layer.values) for layer in layers) or 1
+    base = TOP + height
+    scale = height / highest
+    parts = [
+        tag("path", tag("title", layer.title), d=stepped_area(layer.values, base, scale), class_=layer.style)
+        for layer in reversed(layers)
+    ]
+    step = round_step(highest / _MOST_GRID_STEPS)
+    for number in range(int(highest / step + 1e-6) + 1):
+        y = base - number * step * scale
+        parts.append(tag("line", x1=LEFT, x2=LEFT + WIDTH, y1=y, y2=y, class_="grid"))
+        parts.append(left_label(y + 4, show_number(number * step)))
+    return frame(axis, height, title, parts)
 
 
-def _pack(account: Account) -> list[_Bar]:
-    """A lane for each core. Journals do not say which core a task had, so it takes those that were free first."""
-    bars: list[_Bar] = []
-    last: dict[str, list[_Bar | None]] = {row.nodes[0]: [None] * row.cores for row in account.rows}
-    pixel = account.axis.seconds / _WIDTH
-    for stretch, piece in sorted(account.stretches, key=lambda each: each[0].start):
-        for node, cores, _ in holdings(stretch, piece.kind.needs):
-            lanes = last.get(node, [])
-            free = sorted(range(len(lanes)), key=lambda at: max(stretch.start, bar.end if (bar := lanes[at]) else 0))
-            for _, run in groupby(enumerate(sorted(free[:cores])), lambda each: each[1] - each[0]):
-                lane, *others = (each[1] for each in run)
-                bar = lanes[lane]
-                if (
-                    bar
-                    and (bar.kind, bar.lane, bar.lanes) == (piece.kind, lane, 1 + len(others))
-                    and not (stretch.failure or bar.stretch.failure or stretch.copy)
-                    and stretch.start - bar.end < pixel / 2
-                    and stretch.ends[-1] - stretch.start < 3 * pixel * len(stretch.ends)
-                ):  # Too narrow to be told apart.
-                    bar.end, bar.count = stretch.ends[-1], bar.count + len(stretch.ends)
-                else:
-                    bars.append(bar := _Bar(stretch, piece.kind, node, lane, 1 + len(others)))
-                lanes[lane : lane + bar.lanes] = [bar] * bar.lanes
-    return bars
+def duration_histogram(sorted_durations: list[float], low: float, high: float, style: str) -> Element:
+    """Draw a small histogram for a table's cell, on a logarithmic scale from `low` to `high` seconds."""
+    edges = [low * (high / low) ** (number / _HISTOGRAM_BINS) for number in range(1, _HISTOGRAM_BINS)]
+    below_edge = [0, *(bisect_left(sorted_durations, edge) for edge in edges), len(sorted_durations)]
+    heights = [math.sqrt(upper - lower) for lower, upper in pairwise(below_edge)]  # The root lets a few outliers show.
+    base = _HISTOGRAM_HEIGHT
+    area = stepped_area(heights, base, _HISTOGRAM_HEIGHT / (max(heights) or 1), left=0, width=_HISTOGRAM_WIDTH)
+    return tag(
+        "svg",
+        tag("line", x1=0, x2=_HISTOGRAM_WIDTH, y1=base, y2=base, class_="grid"),
+        tag("path", d=area, class_=style),
+        viewBox=f"0 0 {_HISTOGRAM_WIDTH} {base + 1}",
+        class_="mini",
+    )
 
 
-def _tasks_by_node(account: Account, bars: list[_Bar]) -> Element:
-    axis, tops, parts = account.axis, {}, []
-    lane, y = max(3.0, min(14.0, 240 / (sum(row.cores for row in account.rows) or 1))), float(_TOP)
-    for row in account.rows:
-        tops[row.nodes[0]], height = y, lane * row.cores
-        there = [float(value > 0) for value in row.present.values()]
-        parts += [tag("path", d=_steps(there, y + height, height), class_="idle")]
-        parts += [_label(_LEFT - 8, y + height / 2 + 4, row.nodes[0][-12:])]
-        y += max(height, 8) + 5
-    for bar in bars:
-        stretch, start, took = bar.stretch, axis.at(bar.stretch.start), show_time(bar.end - bar.stretch.start)
-        what = f"task {stretch.first}: {clipped(account.chronicle.name(stretch.first), 80)}"
-        what = what if bar.count == 1 else f"{bar.count:,} tasks: {clipped(bar.kind.name, 80)}"
-        what += f", {account.chronicle.role(stretch)}" if stretch.copy else ""
-        surplus = account.chronicle.is_surplus(stretch)
-        failure = None if surplus else stretch.failure
-        remark = " (not needed)" if surplus else f" ({failure.cause})" if failure else ""
-        title = tag("title", f"{what}, {took}{remark}")
-        box = {"x": _LEFT + start * _SCALE, "y": tops[bar.node] + bar.lane * lane, "height": bar.lanes * lane - 0.6}
-        width = max(1.5 if failure else 0.5, (axis.at(bar.end) - start) * _SCALE - 0.6)
-        style = "failed" if failure else colour(bar.kind) + " faint" * surplus
-        parts.append(tag("rect", title, width=width, class_=style, **box))
-    return _frame(axis, y - _TOP - 5, "Tasks on each node", *parts)
+def critical_path_chart(utilisation: Utilisation, path: list[PathTask]) -> Element:
+    """Draw the critical path as a staircase, with one task in each row, or as many as it takes to fit."""
+    tasks_per_row = math.ceil(len(path) / _MOST_PATH_ROWS)
+    rows = [path[first : first + tasks_per_row] for first in range(0, len(path), tasks_per_row)]
+    parts: list[Element] = []
+    for number, row in enumerate(rows):
+        parts += _critical_path_row(utilisation, row, TOP + _PATH_ROW_HEIGHT * number)
+    return frame(utilisation.axis, _PATH_ROW_HEIGHT * len(rows), "The critical path", parts)
 
 
-def _shares_by_node(account: Account) -> Element:
-    height, parts = max(7, min(28, 320 // (len(account.rows) or 1))), []
-    for number, row in enumerate(account.rows):
-        present, base = coarser(row.present.values(), 2), _TOP + (number + 1) * height - 1
-        most = max(present) or 1
-        name = row.nodes[0] if len(row.nodes) == 1 else f"{row.nodes[0]} to {row.nodes[-1]}"
-        for style, values in ("idle", present), ("done", list(map(min, coarser(row.busy.values(), 2), present))):
-            parts.append(tag("path", tag("title", name), d=_steps(values, base, (height - 1) / most), class_=style))
-        if not number % -(-12 // height):
-            parts.append(_label(_LEFT - 8, base - height / 2 + 5, row.nodes[0][-12:]))
-    return _frame(account.axis, height * len(account.rows), "Cores in use on each node", *parts)
-
-
-def histogram(durations: list[float], low: float, high: float, style: str) -> Element:
-    """Of sorted durations, on a logarithmic scale from `low` to `high`."""
-    edges = [0, *(bisect_left(durations, low * (high / low) ** (n / 48)) for n in range(1, 48)), len(durations)]
-    counts = [math.sqrt(edges[n + 1] - edges[n]) for n in range(48)]  # so that a few outliers show
-    bars = tag("path", d=_steps(counts, 22, 22 / (max(counts) or 1), 0, 240), class_=style)
-    return tag("svg", tag("line", x1=0, x2=240, y1=22, y2=22, class_="grid"), bars, viewBox="0 0 240 23", class_="mini")
-
-
-def chain(account: Account, links: list[Link]) -> Element:
-    """One task to a step, or as many as it takes to fit."""
-    axis, size = account.axis, -(-len(links) // 24)
-    return _frame(axis, 14 * -(-len(links) // size), "The critical path", *_steps_of(account, links, size))
-
-
-def _steps_of(account: Account, links: list[Link], size: int) -> Iterator[Element]:
-    for number, at in enumerate(range(0, len(links), size)):
-        first, last, y = links[at], links[at : at + size][-1], _TOP + 14 * number
-        piece = account.piece_of(first.id)
-        ready, start, end = (_LEFT + account.axis.at(time) * _SCALE for time in (piece.ready, first.start, last.end))
-        title = f"{clipped(account.chronicle.name(first.id), 80)}, {show_time(last.end - first.start)}"
-        yield _label(_LEFT - 8, y + 10, f"{first.id}" if first is last else f"{first.id} ...")
-        yield tag("rect", tag("title", "ready"), x=ready, y=y + 4, width=max(0, start - ready), height=4, class_="k8")
-        yield tag(
-            "rect", tag("title", title), x=start, y=y, width=max(1, end - start), height=12, class_=colour(piece.kind)
-        )
+def _critical_path_row(utilisation: Utilisation, row: list[PathTask], y: int) -> Iterator[Element]:
+    """Yield a label, a thin bar for the time in which the first task was ready, and a bar for all the tasks."""
+    first, last = row[0], row[-1]
+    tasks = utilisation.range_of(first.id)
+    ready, start, end = (x_of(utilisation.axis.position(time)) for time in (tasks.ready_at, first.start, last.end))
+    title = tag("title", f"{clipped(utilisation.timeline.name(first.id), 80)}, {show_time(last.end - first.start)}")
+    yield left_label(y + 10, f"{first.id}" if len(row) == 1 else f"{first.id} ...")
+    ready_width = max(0, start - ready)
+    yield tag("rect", tag("title", "ready"), x=ready, y=y + 4, width=ready_width, height=4, class_=OTHER_KINDS_STYLE)
+    yield tag("rect", title, x=start, y=y, width=max(1, end - start), height=12, class_=style_of(tasks.kind))

@@ -1,4 +1,4 @@
-"""A run's counts, nodes and pilots, from what its root publishes. No journal is read while that can be trusted."""
+"""Describes a run's counts of tasks, its nodes and its pilots from what the root publishes, without the journals."""
 
 from msgspec.structs import replace
 
@@ -11,39 +11,55 @@ STATES = ("waiting", "running", "done", "failed", "cancelled", "reused")
 NODE_FIELDS = ("name", "role", "host", "pid", "parent", "state")
 
 
-def count_tasks(tally: RunCounts) -> int:
-    return sum(getattr(tally, state) for state in STATES)
+def count_tasks(counts: RunCounts) -> int:
+    return sum(getattr(counts, state) for state in STATES)
 
 
-def show_counts(tally: RunCounts, waiting: bool = True) -> str:
-    others = ("reused", "failed", "cancelled", "running", "waiting")[: None if waiting else -1]
-    parts = [f"{count:,} {state}" for state in others if (count := getattr(tally, state))]
-    return ", ".join([f"{tally.done:,} of {count_tasks(tally):,} done", *parts])
+def show_counts(counts: RunCounts, *, with_waiting: bool = True) -> str:
+    """Return a line such as "7 of 10 done, 1 failed, 2 running". It leaves out the states that no task is in."""
+    states = ["reused", "failed", "cancelled", "running"]
+    if with_waiting:
+        states.append("waiting")
+    parts = [f"{counts.done:,} of {count_tasks(counts):,} done"]
+    for state in states:
+        if count := getattr(counts, state):
+            parts.append(f"{count:,} {state}")
+    return ", ".join(parts)
 
 
-def read_nodes(run: RunDir, tally: RunCounts) -> list[Node]:
-    """A root that died could not say that its nodes have stopped."""
+def read_nodes(run: RunDir, counts: RunCounts) -> list[Node]:
+    """Return the run's nodes. If the run is over, they count as stopped, which a root that died could not record."""
     nodes = run.nodes()
-    if tally.state == "running":
+    if counts.state == "running":
         return nodes
     return [node if node.state in ("lost", "sick") else replace(node, state="stopped") for node in nodes]
 
 
+def troubled_first(nodes: list[Node]) -> list[Node]:
+    """Return the nodes with those that are up or have stopped at the end, for a list that will be cut short."""
+    return sorted(nodes, key=lambda node: node.state in ("up", "stopped"))
+
+
 def by_interest(pilots: list[PilotStateChanged]) -> list[PilotStateChanged]:
-    """Those that are not over first, then those that failed; of each, the newest first."""
-    return sorted(pilots, key=lambda pilot: (pilot.state != "ended", pilot.state != "failed"))[::-1]
+    """Return the pilots that are not over, then those that failed, then those that ended; each kind newest first."""
+    place_of_state = {"failed": 1, "ended": 2}
+    newest_first = pilots[::-1]
+    return sorted(newest_first, key=lambda pilot: place_of_state.get(pilot.state, 0))
 
 
 def show_pilot(pilot: PilotStateChanged) -> str:
-    job, detail = pilot.describe()["job"], f": {pilot.detail}" if pilot.detail else ""
+    """Return a line such as "p1 (gpu, job 4711) is queued: Priority"."""
+    job = pilot.describe()["job"]
+    where = f"{pilot.site}, job {job}" if job else pilot.site
     verb = "has" if pilot.state in ("ended", "failed") else "is"
-    return clipped(f"{pilot.name} ({pilot.site}{f', job {job}' if job else ''}) {verb} {pilot.state}{detail}", 400)
+    detail = f": {pilot.detail}" if pilot.detail else ""
+    return clipped(f"{pilot.name} ({where}) {verb} {pilot.state}{detail}", 400)
 
 
-def describe_status(tally: RunCounts, nodes: list[Node]) -> dict[str, object]:
-    """The object of `covey status --json`."""
+def describe_status(counts: RunCounts, nodes: list[Node]) -> dict[str, object]:
+    """Return the object that `covey status --json` prints."""
     return {
-        "state": tally.state,
-        "tasks": {state: getattr(tally, state) for state in STATES},
+        "state": counts.state,
+        "tasks": {state: getattr(counts, state) for state in STATES},
         "nodes": [{field: getattr(node, field) for field in NODE_FIELDS} for node in nodes],
     }

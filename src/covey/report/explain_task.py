@@ -1,130 +1,210 @@
-"""One task's story: what it is, each attempt at it, and how it ended or why it waits."""
+"""Explains one task for `covey why`: what it is, how each attempt at it went, and how it ended or why it waits."""
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from covey.model.display_text import clipped, last_lines, printable
-from covey.model.journal_records import state_of
+from covey.model.journal_records import Ended, state_of
 from covey.model.options import describe_needs, describe_other_options
 from covey.model.start_conditions import show_clauses
 from covey.model.task_ids import existing, show_spans
-from covey.model.task_spec import Failure, Template
+from covey.model.task_spec import Block, Failure, Submission, Template
 from covey.model.units import show_duration, show_size
 from covey.report.counts import show_pilot
 from covey.report.dependencies import dependencies, show_clock
 from covey.report.explain_wait import WaitExplainer
 from covey.report.timeline import TimedAttempts, Timeline
+from covey.store.task_copies import TaskCopies
 
-_ATTEMPTS = 20
-_PARTING = 10.0  # seconds for which a node may outlast the tasks that were stopped with it
+_MOST_ATTEMPTS = 20
+_MOST_MEMBERS = 8
+_NODE_EXIT_SECONDS = 10.0  # A node may outlast the tasks that were stopped with it by this long.
+_PHRASE_OF_STATE = {"done": "is done", "failed": "has failed", "cancelled": "was cancelled", "reused": "was reused"}
 
 
-def tell_story(chronicle: Timeline, id: int) -> Iterator[str]:
-    history = chronicle.history
-    existing([(id, id + 1)], history.next_id)
-    block, tasks = next(history.blocks(id, id + 1))
-    template, row = block.template, next(chronicle.archive.rows(id, id + 1, chronicle.live))
-    verb = {"done": "is done", "failed": "has failed", "cancelled": "was cancelled", "reused": "was reused"}
-    yield f"Task {id} ({clipped(row.name, 200)}) {verb.get(row.state, f'is {row.state}')}."
-    asks = [printable(text) for text in (describe_needs(chronicle.needs(id)), *describe_other_options(template))]
-    if spans := dependencies(replace(tasks, template=Template())):
-        asks.append(f"after {show_spans(spans)}")
-    if when := template.when:
-        asks += [show_clauses(when.clauses)] * bool(when.clauses)
-        asks += [f"deadline {show_clock(when.deadline)}"] if when.deadline else []
-    yield f"{show_clock(chronicle.submitted_at(id))}  submitted with {', '.join(asks)}"
-    found = (each for each in (*chronicle.finished, *chronicle.unfinished()) if each.first <= id < each.end)
-    attempts = sorted((each.part(id, id + 1) for each in found), key=lambda each: (each.epoch, each.start))
-    ended = history.ended.at(id)
-    if template.copies:
-        yield from _copies(chronicle, id, attempts)
+def explain_task(timeline: Timeline, id: int) -> Iterator[str]:
+    """Yield the lines that `covey why` prints for a task."""
+    existing([(id, id + 1)], timeline.history.next_id)
+    block, submission = next(timeline.history.blocks(id, id + 1))
+    row = next(timeline.archive.rows(id, id + 1, timeline.live))
+    ended = timeline.history.ended.at(id)
+    attempts = _attempts_at(timeline, id)
+
+    state = _PHRASE_OF_STATE.get(row.state, f"is {row.state}")
+    yield f"Task {id} ({clipped(row.name, 200)}) {state}."
+    yield _describe_submission(timeline, id, block.template, submission)
+    if block.template.copies:
+        yield from _describe_copies(timeline, id, attempts)
     else:
-        if len(attempts) > _ATTEMPTS:
-            yield f"({len(attempts) - _ATTEMPTS:,} earlier attempts are left out)"
-        for each in attempts[-_ATTEMPTS:]:
-            counts = each.epoch == (ended.epoch if ended else block.epoch)
-            outcome = _outcome(each.failure) if each.failure else "succeeded" + ", but too late to count" * (not counts)
-            if each.failure and each.failure.cause == "cancelled" and not (ended and counts):
-                outcome = f"was stopped, to run again{_why_gone(chronicle, each)}"
-            yield from _attempt(each, f"attempt {each.attempt}", outcome)
-    if ended and ended.failure and not (attempts and attempts[-1].failure == ended.failure):
-        at = next((at for at, verdict in reversed(chronicle.verdicts) if verdict is ended), chronicle.now)
-        yield f"{show_clock(at)}  {_outcome(ended.failure)}"
-        if ended.failure.cause == "dependency":
-            yield from _origin(chronicle, id)
-    if not ended and block.template.needs.memory != chronicle.needs(id).memory:
+        yield from _describe_attempts(timeline, attempts, block, ended)
+    if ended:
+        yield from _describe_final_failure(timeline, id, ended, attempts)
+    elif block.template.needs.memory != timeline.needs(id).memory:
         yield f"It now asks for memory={show_size(block.template.needs.memory)}."
     if row.state == "waiting":
-        yield from WaitExplainer(chronicle).explain(id)
+        yield from WaitExplainer(timeline).explain(id)
 
 
-def _outcome(failure: Failure) -> str:
-    what = "was cancelled" if state_of(failure) == "cancelled" else f"failed ({failure.cause})"
-    return f"{what}: {clipped(failure.detail, 300)}" if failure.detail else what
+def _attempts_at(timeline: Timeline, id: int) -> list[TimedAttempts]:
+    """Return the attempts at one task, in the order in which they were made."""
+    found = [attempts.part(id, id + 1) for attempts in timeline.all_attempts() if attempts.first <= id < attempts.end]
+    return sorted(found, key=lambda attempt: (attempt.epoch, attempt.start))
 
 
-def _why_gone(chronicle: Timeline, attempt: TimedAttempts) -> str:
-    """Why its pilot or its run ended, if it did so with the attempt."""
-    if attempt.life.end - attempt.ends[0] > _PARTING or attempt.life.end >= chronicle.now:
-        return ""
-    pilot = chronicle.history.pilots.get(attempt.life.node.partition("-")[0])
-    return f": pilot {show_pilot(pilot)}" if pilot and pilot.state in ("ended", "failed") else ": its node stopped"
+def _describe_submission(timeline: Timeline, id: int, template: Template, submission: Submission) -> str:
+    options = [printable(text) for text in (describe_needs(timeline.needs(id)), *describe_other_options(template))]
+    # Without its template, a submission depends only on its `after` and its inputs. The clauses are shown below.
+    if spans := dependencies(replace(submission, template=Template())):
+        options.append(f"after {show_spans(spans)}")
+    when = template.when
+    if when and when.clauses:
+        options.append(show_clauses(when.clauses))
+    if when and when.deadline:
+        options.append(f"deadline {show_clock(when.deadline)}")
+    return f"{show_clock(timeline.submitted_at(id))}  submitted with {', '.join(options)}"
 
 
-def _copies(chronicle: Timeline, id: int, attempts: list[TimedAttempts]) -> Iterator[str]:
-    """Of many, those that came to grief are told first."""
-    if not (lineup := chronicle.archive.lineups.get(id)):
-        return
-    notes = {copy: retired.note for copy, retired in lineup.retired.items()}
-
-    def is_ordinary(each: TimedAttempts) -> bool:
-        return not (each.has_failed or each.was_cut_off or (each.copy and notes.get(each.copy.copy)))
-
-    for each in sorted(sorted(attempts, key=is_ordinary)[:_ATTEMPTS], key=lambda each: each.start):
-        assert each.copy
-        if note := notes.get(each.copy.copy):
-            outcome = f"was dropped: {clipped(note, 300)}"
-        elif each.failure:
-            unwanted = each.failure.cause == "cancelled" and each.copy.copy in lineup.retired
-            outcome = "was stopped" if unwanted else _outcome(each.failure)
+def _describe_attempts(
+    timeline: Timeline, attempts: list[TimedAttempts], block: Block, ended: Ended | None
+) -> Iterator[str]:
+    """Describe the last attempts at a task that is not replicated."""
+    if len(attempts) > _MOST_ATTEMPTS:
+        yield f"({len(attempts) - _MOST_ATTEMPTS:,} earlier attempts are left out)"
+    current_epoch = ended.epoch if ended else block.epoch
+    for attempt in attempts[-_MOST_ATTEMPTS:]:
+        is_current = attempt.epoch == current_epoch
+        if not attempt.failure:
+            outcome = "succeeded" if is_current else "succeeded, but too late to count"
+        elif attempt.failure.cause == "cancelled" and not (ended and is_current):
+            outcome = f"was stopped, to run again{_why_node_left(timeline, attempt)}"
         else:
-            outcome = "succeeded" + ", but another's result was taken" * chronicle.is_surplus(each)
-        yield from _attempt(each, chronicle.role(each), outcome)
-    if len(attempts) > _ATTEMPTS:
-        yield f"({len(attempts) - _ATTEMPTS:,} more copies are left out)"
-    if chronicle.live and (past := chronicle.history.pasts.get(id)):
-        started = {each.copy.copy for each in attempts if each.copy}
-        if nodes := sorted({copy.node for copy in past.copies.values() if copy.copy not in started}):
+            outcome = _describe_failure(attempt.failure)
+        yield from _describe_attempt(attempt, f"attempt {attempt.attempt}", outcome)
+
+
+def _why_node_left(timeline: Timeline, attempt: TimedAttempts) -> str:
+    """Return a clause on why the attempt's node stopped, if it did so together with the attempt, and else ""."""
+    incarnation = attempt.life
+    if incarnation.end - attempt.ends[0] > _NODE_EXIT_SECONDS or incarnation.end >= timeline.now:
+        return ""
+    pilot_name, _, _ = incarnation.node.partition("-")
+    pilot = timeline.history.pilots.get(pilot_name)
+    if pilot and pilot.state in ("ended", "failed"):
+        return f": pilot {show_pilot(pilot)}"
+    return ": its node stopped"
+
+
+def _describe_copies(timeline: Timeline, id: int, attempts: list[TimedAttempts]) -> Iterator[str]:
+    """Describe the copies of a replicated task. If they are too many, those that went wrong are the ones shown."""
+    copies = timeline.archive.lineups.get(id)
+    if not copies:
+        return
+
+    def went_well(attempt: TimedAttempts) -> bool:
+        return not (attempt.has_failed or attempt.was_cut_off or _why_dropped(copies, attempt))
+
+    shown = sorted(attempts, key=went_well)[:_MOST_ATTEMPTS]
+    for attempt in sorted(shown, key=lambda attempt: attempt.start):
+        yield from _describe_attempt(attempt, timeline.describe_copy(attempt), _copy_outcome(timeline, copies, attempt))
+    if len(attempts) > _MOST_ATTEMPTS:
+        yield f"({len(attempts) - _MOST_ATTEMPTS:,} more copies are left out)"
+    placed = timeline.history.pasts.get(id)
+    if timeline.live and placed:
+        started = {attempt.copy.copy for attempt in attempts if attempt.copy}
+        if nodes := sorted({copy.node for copy in placed.copies.values() if copy.copy not in started}):
             yield f"It has copies that are yet to start on {clipped(','.join(nodes), 100)}."
 
 
-def _attempt(attempt: TimedAttempts, subject: str, outcome: str) -> Iterator[str]:
-    nodes = ",".join(member.node for member in attempt.team[:8]) + ",..." * (len(attempt.team) > 8)
-    took = show_duration(round(attempt.ends[0] - attempt.start, 6))
-    if usage := attempt.usage and attempt.usage[0]:
-        took += f" (CPU {show_duration(round(usage[0], 3))}{f', peak {show_size(usage[1])}' if usage[1] else ''})"
+def _why_dropped(copies: TaskCopies, attempt: TimedAttempts) -> str:
+    """Return the root's reason for dropping this copy, or "" if it gave none."""
+    copy_ended = copies.retired.get(attempt.copy.copy) if attempt.copy else None
+    return copy_ended.note if copy_ended else ""
+
+
+def _copy_outcome(timeline: Timeline, copies: TaskCopies, attempt: TimedAttempts) -> str:
+    assert attempt.copy
+    if reason := _why_dropped(copies, attempt):
+        return f"was dropped: {clipped(reason, 300)}"
+    if not attempt.failure:
+        return "succeeded, but another's result was taken" if timeline.is_surplus(attempt) else "succeeded"
+    if attempt.failure.cause == "cancelled" and attempt.copy.copy in copies.retired:
+        return "was stopped"
+    return _describe_failure(attempt.failure)
+
+
+def _describe_attempt(attempt: TimedAttempts, subject: str, outcome: str) -> Iterator[str]:
+    """Yield a line for the attempt, and the end of its stderr if it failed. `outcome` is used only if it has ended."""
     if attempt.running:
-        story = f"has been running for {took}"
+        predicate = f"has been running for {_show_time_taken(attempt)}"
     elif attempt.was_cut_off:
-        story = "has no recorded end: its node or the run stopped"
+        predicate = "has no recorded end: its node or the run stopped"
     else:
-        story = f"ran for {took}, and {outcome}"
-    yield f"{show_clock(attempt.start)}  {subject} on {nodes or attempt.life.node} {story}"
+        predicate = f"ran for {_show_time_taken(attempt)}, and {outcome}"
+    yield f"{show_clock(attempt.start)}  {subject} on {_show_nodes(attempt)} {predicate}"
     if attempt.failure:
-        yield from (f"    | {line}" for line in last_lines(attempt.failure.stderr))
+        for line in last_lines(attempt.failure.stderr):
+            yield f"    | {line}"
 
 
-def _origin(chronicle: Timeline, id: int) -> Iterator[str]:
-    """The task with which a cascade of failed dependencies began."""
-    history, seen = chronicle.history, set()
-    while id not in seen and (submitted := history.submitted.at(id)):
-        seen.add(id)
-        ended = (each for span in dependencies(submitted[1]) for each in history.ended.get(*span))
-        bad = [(first, record.failure) for first, _, record in ended if record.failure]
-        if not bad:
+def _show_nodes(attempt: TimedAttempts) -> str:
+    nodes = [member.node for member in attempt.team[:_MOST_MEMBERS]]
+    if len(attempt.team) > _MOST_MEMBERS:
+        nodes.append("...")
+    return ",".join(nodes) or attempt.life.node
+
+
+def _show_time_taken(attempt: TimedAttempts) -> str:
+    """Return the attempt's duration, with its CPU time and peak memory if they were measured."""
+    duration = show_duration(round(attempt.ends[0] - attempt.start, 6))
+    usage = attempt.usage[0] if attempt.usage else None
+    if not usage:
+        return duration
+    cpu_seconds, peak_memory = usage
+    peak = f", peak {show_size(peak_memory)}" if peak_memory else ""
+    return f"{duration} (CPU {show_duration(round(cpu_seconds, 3))}{peak})"
+
+
+def _describe_failure(failure: Failure) -> str:
+    predicate = "was cancelled" if state_of(failure) == "cancelled" else f"failed ({failure.cause})"
+    return f"{predicate}: {clipped(failure.detail, 300)}" if failure.detail else predicate
+
+
+def _describe_final_failure(timeline: Timeline, id: int, ended: Ended, attempts: list[TimedAttempts]) -> Iterator[str]:
+    """Describe the failure with which a task ended, unless its last attempt has shown that already."""
+    if not ended.failure or (attempts and attempts[-1].failure == ended.failure):
+        return
+    ended_at = next((time for time, record in reversed(timeline.final_failures) if record is ended), timeline.now)
+    yield f"{show_clock(ended_at)}  {_describe_failure(ended.failure)}"
+    if ended.failure.cause == "dependency":
+        yield from _describe_root_cause(timeline, id)
+
+
+def _describe_root_cause(timeline: Timeline, id: int) -> Iterator[str]:
+    """Follow failed dependencies back, and describe the task with which they began."""
+    visited = set()
+    while id not in visited:
+        visited.add(id)
+        failed = _failed_dependencies(timeline, id)
+        if not failed:
             return
-        id, failure = min(bad, key=lambda each: each[1].cause == "dependency")
-        if failure.cause != "dependency":
-            yield f"It began with task {id} ({clipped(chronicle.name(id), 60)}): {_outcome(failure)}"
-            return
+        for cause_id, failure in failed:
+            if failure.cause != "dependency":
+                name = clipped(timeline.name(cause_id), 60)
+                yield f"It began with task {cause_id} ({name}): {_describe_failure(failure)}"
+                return
+        id, _ = failed[0]
+
+
+def _failed_dependencies(timeline: Timeline, id: int) -> list[tuple[int, Failure]]:
+    """Return the first id and the failure of each span of a task's dependencies that did not succeed."""
+    submitted = timeline.history.submitted.at(id)
+    if not submitted:
+        return []
+    _, submission = submitted
+    return [
+        (first, ended.failure)
+        for span in dependencies(submission)
+        for first, _, ended in timeline.history.ended.get(*span)
+        if ended.failure
+    ]

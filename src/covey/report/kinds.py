@@ -1,4 +1,4 @@
-"""Kinds of task: those that have the same name, function or program, and the same needs."""
+"""Sorts tasks into kinds for the report. A kind's tasks share their needs, and a name, function or program."""
 
 import re
 from array import array
@@ -15,83 +15,107 @@ from covey.model.task_spec import Block, Command, Needs
 from covey.report.timeline import TimedAttempts
 
 _INTERPRETER = re.compile(r"(python[\d.]*|(ba|z|da)?sh|perl|julia|Rscript|env|time|nice)")
+_WORDS_SEARCHED = 6  # A program's name is looked for among this many words of a command.
+_MOST_EXACT_NAMES = 24
 
 
-class Kind:
+class TaskKind:
+    """The summed times and resource use of one kind of task."""
+
     def __init__(self, name: str, needs: Needs) -> None:
-        self.name, self.needs = name, needs
-        self.rank = 0  # by the core time that it took, among all kinds
-        self.tasks = self.failures = 0
-        self.durations = array("d")  # of attempts that succeeded
+        self.name = name
+        self.needs = needs
+        self.rank = 0  # The kind that took most core time has rank 0.
+        self.tasks = 0
+        self.failed_attempts = 0
+        self.durations = array("d")  # Only attempts that succeeded are here.
         self.core_seconds = 0.0
-        self.cores = 0  # that an attempt held
-        self.metered_seconds = self.cpu_seconds = 0.0
+        self.cores_held = 0  # This is what one attempt held.
+        self.metered_seconds = 0.0  # This is the duration of the attempts whose CPU time is known.
+        self.cpu_seconds = 0.0
         self.peak_memory = 0
 
-    def add(self, stretch: TimedAttempts, cores: int) -> None:
-        ends = stretch.ends
-        self.cores = cores
-        self.core_seconds += cores * (ends[-1] - stretch.start)
-        if stretch.failure or stretch.running:
-            self.failures += stretch.has_failed
+    def add(self, attempts: TimedAttempts, cores_held: int) -> None:
+        ends = attempts.ends
+        self.cores_held = cores_held
+        self.core_seconds += cores_held * (ends[-1] - attempts.start)
+        if attempts.failure or attempts.running:
+            if attempts.has_failed:
+                self.failed_attempts += 1
             return
-        self.durations.append(ends[0] - stretch.start)
+        self.durations.append(ends[0] - attempts.start)
         if len(ends) > 1:
             self.durations.extend(map(sub, ends[1:], ends))
-        if stretch.usage:
-            for usage, seconds in zip(stretch.usage, self.durations[-len(ends) :], strict=False):
+        if attempts.usage:
+            for usage, seconds in zip(attempts.usage, self.durations[-len(ends) :], strict=False):
                 if usage:
+                    cpu_seconds, peak_memory = usage
                     self.metered_seconds += seconds
-                    self.cpu_seconds += usage[0]
-                    self.peak_memory = max(self.peak_memory, usage[1])
+                    self.cpu_seconds += cpu_seconds
+                    self.peak_memory = max(self.peak_memory, peak_memory)
 
     @property
     def cores_used(self) -> float | None:
-        """Known only if most of its time was metered."""
-        enough = self.metered_seconds and self.metered_seconds >= sum(self.durations) / 2
-        return self.cpu_seconds / self.metered_seconds if enough else None
+        """CPU time over duration, or None unless at least half of the kind's time was metered."""
+        if not self.metered_seconds or self.metered_seconds < sum(self.durations) / 2:
+            return None
+        return self.cpu_seconds / self.metered_seconds
 
 
-class Kinds:
+class TaskKinds:
+    """All the kinds of task in a run."""
+
     def __init__(self, blocks: list[Block]) -> None:
-        self.all: dict[tuple[str, Needs], Kind] = {}
+        self._kinds: dict[tuple[str, Needs], TaskKind] = {}
         # Names such as "job-17" would make a kind of each task.
-        self._numbered = len({block.template.name for block in blocks}) > 24
+        self._ignores_numbers = len({block.template.name for block in blocks}) > _MOST_EXACT_NAMES
 
-    def split(self, block: Block) -> Iterator[tuple[int, int, Kind]]:
-        """The lines of a list of commands share a block, whatever their programs."""
-        template, work = block.template, block.template.work
-        if template.name or not isinstance(work, Command):
-            runs = [(name_of(block, 0) if not template.name else template.name, block.count)]
-        elif work.words:
-            runs = [(_program(name_of(block, 0)), block.count)]
-        else:
-            names = (_program(name_of(block, offset)) for offset in range(block.count))
-            runs = [(name, sum(1 for _ in same)) for name, same in groupby(names)]
-        first, needs = (
-            block.first,
-            replace(template.needs, resources=()) if template.needs.resources else template.needs,
-        )
-        for name, count in runs:
-            key = re.sub(r"\d+", "#", name) if self._numbered else name, needs
-            kind = self.all.get(key) or self.all.setdefault(key, Kind(*key))
+    def classify(self, block: Block) -> Iterator[tuple[int, int, TaskKind]]:
+        """Count a block's tasks into their kinds, and yield `(first id, end id, kind)` for each span of one kind."""
+        needs = block.template.needs
+        if needs.resources:
+            needs = replace(needs, resources=())
+        first = block.first
+        for name, count in _names_with_counts(block):
+            if self._ignores_numbers:
+                name = re.sub(r"\d+", "#", name)
+            kind = self._kinds.get((name, needs))
+            if kind is None:
+                kind = self._kinds[name, needs] = TaskKind(name, needs)
             kind.tasks += count
             yield first, first + count, kind
             first += count
 
-    def ranked(self) -> list[Kind]:
-        kinds = sorted(self.all.values(), key=lambda kind: -kind.core_seconds)
-        names = Counter(kind.name for kind in kinds)
+    def rank(self) -> list[TaskKind]:
+        """Rank the kinds by core time, and return them in that order. Kinds of one name get their needs added to it."""
+        kinds = sorted(self._kinds.values(), key=lambda kind: -kind.core_seconds)
+        kinds_with_name = Counter(kind.name for kind in kinds)
         for rank, kind in enumerate(kinds):
             kind.rank = rank
-            if names[kind.name] > 1:
+            if kinds_with_name[kind.name] > 1:
                 kind.name += f" ({describe_needs(kind.needs)})"
         return kinds
 
 
-def _program(line: str) -> str:
-    words = [word.rpartition("/")[2] for word in line.split(None, 6)[:6] if "=" not in word] or [line]
-    return " ".join(words[:2]) if _INTERPRETER.fullmatch(words[0]) else words[0]
+def _names_with_counts(block: Block) -> list[tuple[str, int]]:
+    """Return the names of a block's kinds in id order, each with the number of consecutive tasks that have it."""
+    template = block.template
+    if template.name:
+        return [(template.name, block.count)]
+    if not isinstance(template.work, Command):
+        return [(name_of(block, 0), block.count)]
+    if template.work.words:
+        return [(_program_of(name_of(block, 0)), block.count)]
+    # The lines of a list of commands share a block, whatever their programs.
+    programs = (_program_of(name_of(block, offset)) for offset in range(block.count))
+    return [(program, sum(1 for _ in tasks)) for program, tasks in groupby(programs)]
+
+
+def _program_of(command: str) -> str:
+    """Return the name of the program that a command line runs. For an interpreter, the script's name is added."""
+    argv = command.split(None, _WORDS_SEARCHED)[:_WORDS_SEARCHED]
+    names = [argument.rpartition("/")[2] for argument in argv if "=" not in argument] or [command]
+    return " ".join(names[:2]) if _INTERPRETER.fullmatch(names[0]) else names[0]
 
 
 show_needs = describe_needs  # TRANSITIONAL

@@ -1,31 +1,61 @@
-"""How many of each node's cores and GPUs are in use now."""
+"""Estimates how many of each node's cores and GPUs are in use now, for the live view and for `covey why`."""
 
 from collections import defaultdict
 
 from covey.report.timeline import TimedAttempts, Timeline, holdings
 
-_WINDOW = 2.0
+_WINDOW_SECONDS = 2.0
+
+CoresAndGpus = tuple[float, float]
 
 
 class Loads:
-    """Quick tasks are journalled only when they have ended, so they count by their share of the last seconds."""
+    """Follows the use of each node on a timeline that is being refreshed.
 
-    def __init__(self, chronicle: Timeline) -> None:
-        self._chronicle = chronicle
-        self._recent: list[TimedAttempts] = []
-        self._seen = 0
+    Quick tasks are journalled only when they have ended, so they count by their share of the last few seconds.
+    """
 
-    def read(self) -> dict[str, tuple[float, float]]:
-        chronicle = self._chronicle
-        since = chronicle.now - _WINDOW
-        self._recent = [each for each in (*self._recent, *chronicle.finished[self._seen :]) if each.ends[-1] > since]
-        self._seen = len(chronicle.finished)
-        sums: dict[str, list[float]] = defaultdict(lambda: [0.0] * 4)  # cores and GPUs: now, and in the window
-        for stretch in (*self._recent, *chronicle.running()) if chronicle.live else ():
-            if not stretch.running and stretch.ends[-1] - stretch.start > _WINDOW:
-                continue  # A slow task would have been seen to begin, had another followed it.
-            share = (stretch.ends[-1] - max(since, stretch.start)) / _WINDOW
-            for node, cores, gpus in holdings(stretch, chronicle.needs(stretch.first)):
-                parts = cores * stretch.running, gpus * stretch.running, cores * share, gpus * share
-                sums[node] = [total + part for total, part in zip(sums[node], parts, strict=True)]
-        return {node: (max(each[0], each[2]), max(each[1], each[3])) for node, each in sums.items()}
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._recent: list[TimedAttempts] = []  # These finished within the window.
+        self._finished_seen = 0
+
+    def read(self) -> dict[str, CoresAndGpus]:
+        """Return for each busy node what its running tasks hold, or its mean use in the window if that is more."""
+        timeline = self._timeline
+        window_start = timeline.now - _WINDOW_SECONDS
+        self._update_recent(window_start)
+        if not timeline.live:
+            return {}
+        held_now: dict[str, _Sum] = defaultdict(_Sum)
+        window_mean: dict[str, _Sum] = defaultdict(_Sum)
+        for attempts in (*self._recent, *timeline.running()):
+            if not attempts.running and attempts.ends[-1] - attempts.start > _WINDOW_SECONDS:
+                continue  # If another slow task had followed this one, its start would be in the journal.
+            share = (attempts.ends[-1] - max(window_start, attempts.start)) / _WINDOW_SECONDS
+            for node, cores, gpus in holdings(attempts, timeline.needs(attempts.first)):
+                window_mean[node].add(cores * share, gpus * share)
+                if attempts.running:
+                    held_now[node].add(cores, gpus)
+        return {
+            node: (max(held_now[node].cores, mean.cores), max(held_now[node].gpus, mean.gpus))
+            for node, mean in window_mean.items()
+        }
+
+    def _update_recent(self, window_start: float) -> None:
+        finished = self._timeline.finished
+        candidates = (*self._recent, *finished[self._finished_seen :])
+        self._recent = [attempts for attempts in candidates if attempts.ends[-1] > window_start]
+        self._finished_seen = len(finished)
+
+
+class _Sum:
+    """A running total of cores and GPUs."""
+
+    def __init__(self) -> None:
+        self.cores = 0.0
+        self.gpus = 0.0
+
+    def add(self, cores: float, gpus: float) -> None:
+        self.cores += cores
+        self.gpus += gpus

@@ -1,10 +1,11 @@
-"""A run in time: when each node was there, and every attempt that it made."""
+"""Reads from the journals what happened when: the time for which each node was there, and every attempt it made."""
 
 import resource
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from math import inf
 from time import time
 from typing import TYPE_CHECKING
 
@@ -21,27 +22,31 @@ from covey.store.run_reader import RunReader
 if TYPE_CHECKING:
     from covey.client.job_chain import JobChain
 
-_CUT_OFF = "nothing more was heard of it"
+_ENDS_WORTH_AN_ARRAY = 8  # Fewer end times than this stay in a list, which is quicker to make.
 
 
-def allow_many_files() -> None:
-    """Readers keep each node's journal open, and the usual soft limit is 1,024 files."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+def raise_open_file_limit() -> None:
+    """Raise the soft limit on open files, often 1,024, to the hard one. A reader keeps every node's journal open."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 class NodeIncarnation:
-    """One incarnation of a node, from its first sign of life to its last."""
+    """One incarnation of a node, from the first time in its journal to the last."""
 
     def __init__(self, node: str) -> None:
         self.node = node
-        self.capacity: Capacity | None = None  # of a launcher
-        self.start = self.end = 0.0
-        self.unfinished: dict[tuple[int, int], Began] = {}  # by id and epoch
+        self.capacity: Capacity | None = None  # Only a launcher has one.
+        self.start = 0.0
+        self.end = 0.0
+        self.unfinished: dict[tuple[int, int], Began] = {}  # The key is a task's id and epoch.
 
 
 class TimedAttempts(Struct, gc=False):
-    """Attempts at consecutive tasks, each starting as the one before it ended."""
+    """Attempts at consecutive tasks on one node, each starting as the one before it ended.
+
+    Only successes come several to a range. A range that has failed or is running has one attempt.
+    """
 
     life: NodeIncarnation
     first: int
@@ -52,173 +57,234 @@ class TimedAttempts(Struct, gc=False):
     failure: Failure | None = None
     usage: list[Usage | None] | None = None
     team: tuple[GangMember, ...] = ()
-    running: bool = False  # so its end is the present
-    copy: CopyPlaced | None = None  # if this is one of several that its task ran as
-    was_cut_off: bool = False  # so its end is only its node's last sign of life
+    running: bool = False  # If so, its end time is the present.
+    copy: CopyPlaced | None = None  # This is set for a copy of a replicated task, whose id is then `first`.
+    was_cut_off: bool = False  # If so, its end time is only the last time in its node's journal.
 
     @property
     def end(self) -> int:
+        """The id after the last task's."""
         return self.first + len(self.ends)
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.failure and self.failure.cause != "cancelled" and not self.was_cut_off)
+        """Whether the attempt failed by itself, and was neither cancelled nor cut off."""
+        return self.failure is not None and self.failure.cause != "cancelled" and not self.was_cut_off
 
     def part(self, first: int, end: int) -> "TimedAttempts":
-        low, high = max(0, first - self.first), end - self.first
+        """Return the attempts at those of the tasks whose ids are from `first` up to `end`."""
+        low = max(0, first - self.first)
+        high = end - self.first
         if not low and high >= len(self.ends):
             return self
-        start, usage = self.ends[low - 1] if low else self.start, self.usage and self.usage[low:high]
+        start = self.ends[low - 1] if low else self.start
+        usage = self.usage[low:high] if self.usage else None
         return TimedAttempts(
-            self.life, self.first + low, self.epoch, self.attempt, start, self.ends[low:high], None, usage
+            self.life, self.first + low, self.epoch, self.attempt, start, self.ends[low:high], usage=usage
         )
 
 
 class Timeline:
+    """A run's nodes and attempts with their times, beside the replayed state of its tasks.
+
+    It holds what the run directory said at the time `now`. `refresh` takes in what has been written since.
+    """
+
     def __init__(self, run: RunDir) -> None:
-        allow_many_files()
+        raise_open_file_limit()
         self.run = run
-        self.lives: dict[str, NodeIncarnation] = {}  # by journal
+        self.incarnations: dict[str, NodeIncarnation] = {}  # The key is the path of the journal.
         self.finished: list[TimedAttempts] = []
-        self.verdicts: list[tuple[float, Ended]] = []  # on tasks that did not succeed
-        self._submissions: list[tuple[int, float]] = []
-        self._copies: list[TimedAttempts] = []  # whose tasks are not known yet: the root's journal is read first
-        self._look()
-        self.archive = RunReader(run, self._observe, proving=False)
+        self.final_failures: list[tuple[float, Ended]] = []  # Each says when the root failed or cancelled tasks.
+        self._submission_times: list[tuple[int, float]] = []  # Each has a submission's first id and its time.
+        # The root's journal is read first, so a launcher's may tell of copies whose tasks are not known yet.
+        self._unmatched_copies: list[TimedAttempts] = []
+        self._read_published_state()
+        self.archive = RunReader(run, self._on_records, proving=False)
         self.history = self.archive.history
-        self._place_copies()
-        self._extend_lives()
+        self._match_copies()
+        self._extend_to_now()
+
+    # Reading.
 
     def refresh(self) -> None:
-        self._look()
+        self._read_published_state()
         self.archive.refresh()
-        self._place_copies()
-        self._extend_lives()
+        self._match_copies()
+        self._extend_to_now()
 
-    def _look(self) -> None:
-        """Before the journals are read, so that they hold all there is of a run that seems to have ended."""
-        self._chained = self.run.is_chained
-        self.live = bool(self.run.live_root()[1]) and not self.run.has_ended()
+    def _read_published_state(self) -> None:
+        """Read whether the run is live. This comes first, so that the journals are whole if it seems to have ended."""
+        self._was_chained = self.run.is_chained
+        _, root = self.run.live_root()
+        self.live = root is not None and not self.run.has_ended()
         self.nodes: dict[str, Node] = {node.name: node for node in self.run.nodes()}
 
+    def _on_records(self, node: str, path: str, records: list[Record]) -> None:
+        """Take in one frame of a journal. This sees every record of the run, so it makes no calls of its own."""
+        incarnation = self.incarnations.get(path)
+        if incarnation is None:
+            incarnation = self.incarnations[path] = NodeIncarnation(node)
+        for record in records:
+            if type(record) is Finished:
+                ends = record.ends if len(record.ends) < _ENDS_WORTH_AN_ARRAY else array("d", record.ends)
+                attempts = TimedAttempts(
+                    incarnation,
+                    record.first,
+                    record.epoch,
+                    record.attempt,
+                    record.start,
+                    ends,
+                    record.failure,
+                    record.usage,
+                    record.team,
+                )
+                if record.first < COPIES:
+                    self.finished.append(attempts)
+                else:
+                    self._unmatched_copies.append(attempts)
+                incarnation.unfinished.pop((record.first, record.epoch), None)
+                if ends[-1] > incarnation.end:
+                    incarnation.end = ends[-1]
+            elif type(record) is Began:
+                incarnation.unfinished[record.id, record.epoch] = record
+            elif type(record) is Clock:
+                incarnation.start = incarnation.start or record.time
+                incarnation.end = record.time
+                incarnation.capacity = incarnation.capacity or record.capacity
+            elif type(record) is Ended and record.failure:
+                self.final_failures.append((incarnation.end, record))
+            elif type(record) is Submitted:
+                self._submission_times.append((record.first, incarnation.end))
+
+    def _match_copies(self) -> None:
+        """Move the finished copies whose tasks are known by now into `finished`."""
+        originals = self.history.originals
+        self.finished += [self._under_task_id(copy) for copy in self._unmatched_copies if copy.first in originals]
+        self._unmatched_copies = [copy for copy in self._unmatched_copies if copy.first not in originals]
+
+    def _under_task_id(self, attempts: TimedAttempts) -> TimedAttempts:
+        """Return a copy's attempt under the id of its task, and any other attempts as they are."""
+        copy = self.history.originals.get(attempts.first)
+        return replace(attempts, first=copy.id, copy=copy) if copy else attempts
+
+    def _extend_to_now(self) -> None:
+        """Find the incarnations that are still there, and let them last until the present."""
+        self.now = time()
+        latest = {incarnation.node: incarnation for incarnation in self.incarnations.values()}
+        if self.live:
+            present = [name for name, node in self.nodes.items() if node.state in ("up", "quiet", "sick")]
+        else:  # The launchers of a detached run outlive its root.
+            present = [name for name in latest if latest[name].unfinished and self._is_alive_on_this_host(name)]
+        self._present = {latest[name] for name in present if name in latest}
+        for incarnation in self._present:
+            incarnation.end = max(incarnation.end, self.now)
+
+    def _is_alive_on_this_host(self, node: str) -> bool:
+        _, record = self.run.latest(node)
+        return record is not None and record.process.is_near and record.process.is_alive
+
+    # Questions about the run.
+
     def awaited(self) -> str:
-        """The batch job that the run waits for, if its root lives in a chain of them."""
-        return self._chain.awaited() if not self.live and self.run.is_chained else ""
+        """Describe the batch job that is to take the run up, or return "" if the run waits for none.
+
+        Now and then this asks the batch system.
+        """
+        if self.live or not self.run.is_chained:
+            return ""
+        return self._job_chain.awaited()
 
     def goes_on(self) -> bool:
-        """As of the last refresh. A chain whose job has vanished is seen to be over at the next."""
-        self.awaited()
-        return self.live or self._chained
+        """Return whether the run was live at the last refresh, or had a batch job to come."""
+        self.awaited()  # If the job has vanished, this ends the chain, and the next refresh sees that.
+        return self.live or self._was_chained
 
     @cached_property
-    def _chain(self) -> "JobChain":
+    def _job_chain(self) -> "JobChain":
         from covey.client.job_chain import JobChain
 
         return JobChain(self.run)
 
-    def _place_copies(self) -> None:
-        originals = self.history.originals
-        self.finished += [self._under_task(each) for each in self._copies if each.first in originals]
-        self._copies = [each for each in self._copies if each.first not in originals]
-
-    def _under_task(self, stretch: TimedAttempts) -> TimedAttempts:
-        copy = self.history.originals.get(stretch.first)
-        return replace(stretch, first=copy.id, copy=copy) if copy else stretch
-
-    def _extend_lives(self) -> None:
-        self.now = time()
-        latest = {life.node: life for life in self.lives.values()}
-        up = [name for name, node in self.nodes.items() if node.state in ("up", "quiet", "sick")]
-        self._present = {latest[name] for name in up if name in latest and self.live}
-        if not self.live:  # The launchers of a detached run outlive its root.
-            self._present = {life for life in latest.values() if life.unfinished and self._survives(life.node)}
-        for life in self._present:
-            life.end = max(life.end, self.now)
-
-    def _survives(self, node: str) -> bool:
-        presence = self.run.latest(node)[1]
-        return bool(presence and presence.process.is_near and presence.process.is_alive)
-
-    def _observe(self, node: str, path: str, records: list[Record]) -> None:
-        life = self.lives.get(path) or self.lives.setdefault(path, NodeIncarnation(node))
-        for record in records:
-            if type(record) is Finished:
-                ends = record.ends if len(record.ends) < 8 else array("d", record.ends)
-                first, epoch, attempt, start = record.first, record.epoch, record.attempt, record.start
-                (self.finished if first < COPIES else self._copies).append(
-                    TimedAttempts(life, first, epoch, attempt, start, ends, record.failure, record.usage, record.team)
-                )
-                life.unfinished.pop((first, epoch), None)
-                if ends[-1] > life.end:
-                    life.end = ends[-1]
-            elif type(record) is Began:
-                life.unfinished[record.id, record.epoch] = record
-            elif type(record) is Clock:
-                life.start, life.end = life.start or record.time, record.time
-                life.capacity = life.capacity or record.capacity
-            elif type(record) is Ended and record.failure:
-                self.verdicts.append((life.end, record))
-            elif type(record) is Submitted:
-                self._submissions.append((record.first, life.end))
-
     def unfinished(self) -> Iterator[TimedAttempts]:
-        """Attempts that are running, and those that were cut off with their node or their run."""
-        for life in self.lives.values():
-            for (id, epoch), began in life.unfinished.items():
-                ends, running = [max(life.end, began.start)], life in self._present
-                failure = None if running else Failure("lost", _CUT_OFF, node=life.node)
-                stretch = TimedAttempts(
-                    life,
+        """Yield the attempts that are running, and those that were cut off with their node or their run."""
+        for incarnation in self.incarnations.values():
+            running = incarnation in self._present
+            failure = None if running else Failure("lost", "nothing more was heard of it", node=incarnation.node)
+            for (id, epoch), began in incarnation.unfinished.items():
+                if id >= COPIES and id not in self.history.originals:
+                    continue
+                attempt = TimedAttempts(
+                    incarnation,
                     id,
                     epoch,
                     began.attempt,
                     began.start,
-                    ends,
-                    failure,
-                    None,
-                    began.team,
-                    running,
+                    ends=[max(incarnation.end, began.start)],
+                    failure=failure,
+                    team=began.team,
+                    running=running,
                     was_cut_off=not running,
                 )
-                if id < COPIES or id in self.history.originals:
-                    yield self._under_task(stretch)
+                yield self._under_task_id(attempt)
 
     def running(self) -> list[TimedAttempts]:
-        """The oldest first."""
-        return sorted((each for each in self.unfinished() if each.running), key=lambda each: each.start)
+        """Return the attempts that are running, oldest first."""
+        return sorted((attempt for attempt in self.unfinished() if attempt.running), key=lambda attempt: attempt.start)
 
-    def role(self, stretch: TimedAttempts) -> str:
-        """What a copy is to its task."""
-        assert stretch.copy
-        rank = stretch.copy.rank
-        return "a spare" if rank < 0 else f"rank {rank}" if self.archive.size(stretch.first) else "a copy"
+    def all_attempts(self) -> list[TimedAttempts]:
+        return [*self.finished, *self.unfinished()]
 
-    def is_surplus(self, stretch: TimedAttempts) -> bool:
-        """A copy that did nothing wrong, of a task that has succeeded without it."""
-        if not stretch.copy or stretch.has_failed or stretch.was_cut_off:
+    # Questions about one task.
+
+    def describe_copy(self, attempt: TimedAttempts) -> str:
+        """Return what a copy is to its task: "a spare", "rank 3" or "a copy"."""
+        assert attempt.copy
+        if attempt.copy.rank < 0:
+            return "a spare"
+        is_group = self.archive.size(attempt.first) > 0
+        return f"rank {attempt.copy.rank}" if is_group else "a copy"
+
+    def is_surplus(self, attempt: TimedAttempts) -> bool:
+        """Return whether this is a copy that did not fail, of a task that has succeeded without it."""
+        if not attempt.copy or attempt.has_failed or attempt.was_cut_off:
             return False
-        ended, lineup = self.history.ended.at(stretch.first), self.archive.lineups[stretch.first]
-        if not ended or ended.failure or stretch.copy.copy in lineup.chosen:
+        ended = self.history.ended.at(attempt.first)
+        copies = self.archive.lineups[attempt.first]
+        if not ended or ended.failure or attempt.copy.copy in copies.chosen:
             return False
-        retired = lineup.retired.get(stretch.copy.copy)  # A value that came before the end was a vote in a quorum.
-        return not retired or retired.value is None
+        # A result that came before the task's end was needed, as a vote in a quorum.
+        copy_ended = copies.retired.get(attempt.copy.copy)
+        return not copy_ended or copy_ended.value is None
 
     def submitted_at(self, id: int) -> float:
-        return self._submissions[bisect_right(self._submissions, (id, float("inf"))) - 1][1]
+        """Return the Unix time at which a task was submitted."""
+        _, submitted_at = self._submission_times[bisect_right(self._submission_times, (id, inf)) - 1]
+        return submitted_at
 
     def name(self, id: int) -> str:
-        found = self.history.submitted.at(id)  # A launcher's journal may have been read later than the root's.
-        return name_of(found[0], id - found[0].first) if found else ""
+        """Return a task's name. It is empty if only a launcher's journal, read after the root's, has the task."""
+        submitted = self.history.submitted.at(id)
+        if not submitted:
+            return ""
+        block, _ = submitted
+        return name_of(block, id - block.first)
 
     def needs(self, id: int) -> Needs:
-        found = self.history.submitted.at(id)
-        return found[0].template.needs if found else Needs()
+        """Return what a task asked for when it was submitted."""
+        submitted = self.history.submitted.at(id)
+        if not submitted:
+            return Needs()
+        block, _ = submitted
+        return block.template.needs
 
 
-def holdings(stretch: TimedAttempts, needs: Needs) -> list[tuple[str, int, float]]:
-    """The nodes that these attempts were on, each with the cores and GPUs that they held there."""
-    if stretch.team:
-        share = needs.gpus / GPU if 0 < needs.gpus < GPU and (needs.spread or not needs.nodes) else 1
-        return [(member.node, member.cores, len(member.gpus) * share) for member in stretch.team]
-    cores, gpus, _ = (stretch.life.capacity or Capacity(1)).demand(needs)
-    return [(stretch.life.node, cores, gpus / GPU)]
+def holdings(attempts: TimedAttempts, needs: Needs) -> list[tuple[str, int, float]]:
+    """Return `(node, cores, GPUs)` for each node that these attempts were on, with what they held there."""
+    if attempts.team:
+        shares_gpus = 0 < needs.gpus < GPU and (needs.spread or not needs.nodes)
+        share = needs.gpus / GPU if shares_gpus else 1
+        return [(member.node, member.cores, len(member.gpus) * share) for member in attempts.team]
+    capacity = attempts.life.capacity or Capacity(1)
+    cores, gpus, _ = capacity.demand(needs)
+    return [(attempts.life.node, cores, gpus / GPU)]

@@ -1,140 +1,190 @@
-"""Where a run's time went. It is summed by stretch, so a batch of quick tasks costs little more than one."""
+"""Sums how a run used its cores and GPUs: over time, by node and by kind of task.
+
+The sums go by range of attempts, so a batch of quick tasks costs little more than one task. A run of long tasks has a
+range for each, so the loops over ranges make few calls.
+"""
 
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from math import inf
+from math import ceil, inf
 
 from covey.model.task_spec import Span
 from covey.report.dependencies import dependencies
-from covey.report.kinds import Kind, Kinds
-from covey.report.series import BINS, Axis, Series, summed
+from covey.report.kinds import TaskKind, TaskKinds
+from covey.report.time_bins import BINS, BinnedSeries, TimeAxis, sum_by_bin
 from covey.report.timeline import TimedAttempts, Timeline, holdings
 
-ROWS = 64
-"""More nodes than this share rows of the timeline."""
+_MOST_ROWS = 64  # If a run has more nodes than this, they share the rows of the chart by node.
 
 
-class Piece:
-    """Consecutive tasks of one kind and one submission."""
+class TaskRange:
+    """Consecutive tasks of one kind and one submission, with the times at which they got ready and started."""
 
-    __slots__ = ("after", "end", "first", "first_start", "kind", "last_start", "ready", "started")
+    __slots__ = ("dependencies", "end", "first", "first_start", "kind", "last_start", "ready_at", "started")
 
-    def __init__(self, first: int, end: int, kind: Kind, after: list[Span]) -> None:
-        self.first, self.end, self.kind, self.after = first, end, kind, after
-        self.started = 0
-        self.first_start, self.last_start = inf, 0.0
-        self.ready = inf  # when its dependencies had ended
+    def __init__(self, first: int, end: int, kind: TaskKind, dependencies: list[Span]) -> None:
+        self.first = first
+        self.end = end
+        self.kind = kind
+        self.dependencies = dependencies
+        self.started = 0  # This many of the tasks have had a first attempt.
+        self.first_start = inf
+        self.last_start = 0.0
+        self.ready_at = inf  # This is when its dependencies had ended. `find_critical_path` sets it.
 
 
-class Row:
-    """Of the timeline: one node, or several."""
+class NodeRow:
+    """One row of the chart by node: a node or several, with the cores that were there and in use over time."""
 
     def __init__(self, nodes: list[str]) -> None:
         self.nodes = nodes
-        self.cores = 0
-        self.present, self.busy = Series(), Series()
+        self.cores_per_node = 0  # This is the most that any of them had.
+        self.cores_present = BinnedSeries()
+        self.cores_busy = BinnedSeries()
 
 
-class Account:
-    def __init__(self, chronicle: Timeline) -> None:
-        self.chronicle = chronicle
-        self.lives = [life for life in chronicle.lives.values() if life.capacity]
-        self.axis = Axis((life.start, life.end) for life in self.lives)
-        submitted = [each for _, _, each in chronicle.history.submitted]
-        kinds = Kinds([block for block, _ in submitted])
-        self.pieces = [
-            Piece(*part, after)
-            for block, tasks in submitted
-            for after in [dependencies(tasks)]
-            for part in kinds.split(block)
-        ]
-        self._firsts = [piece.first for piece in self.pieces]
-        self.stretches = list(self._split([*chronicle.finished, *chronicle.unfinished()]))
-        self.failures: Counter[str] = Counter()  # attempts that failed, by node
-        self.causes: Counter[str] = Counter()  # attempts that did not succeed
-        self.wasted = 0.0  # core seconds of attempts that did not succeed
-        self.surplus = 0.0  # core seconds of copies that were not needed
-        self.succeeded, self.failed = [0] * (BINS + 1), [0] * (BINS + 1)  # attempts that ended in each bin
-        self._lay_out_nodes()
+class Utilisation:
+    """The sums from which the report is made. Every list of floats has a mean for each bin of `axis`."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline = timeline
+        self.launchers = [incarnation for incarnation in timeline.incarnations.values() if incarnation.capacity]
+        self.axis = TimeAxis((launcher.start, launcher.end) for launcher in self.launchers)
+
+        submitted = [block_and_submission for _, _, block_and_submission in timeline.history.submitted]
+        kinds = TaskKinds([block for block, _ in submitted])
+        self.task_ranges: list[TaskRange] = []
+        for block, submission in submitted:
+            spans = dependencies(submission)
+            for first, end, kind in kinds.classify(block):
+                self.task_ranges.append(TaskRange(first, end, kind, spans))
+        self._first_ids = [tasks.first for tasks in self.task_ranges]
+        self.attempts = list(self._split_by_task_range(timeline.all_attempts()))
+
+        self.failures_by_node: Counter[str] = Counter()  # It counts only attempts that failed by themselves.
+        self.failures_by_cause: Counter[str] = Counter()  # It also counts those that were cancelled or cut off.
+        self.wasted_core_seconds = 0.0  # These went to attempts that did not succeed.
+        self.surplus_core_seconds = 0.0  # These went to copies that were not needed.
+        # These count the attempts that ended in each bin. The extra one is for those at the very end of the axis.
+        self.successes_by_bin = [0] * (BINS + 1)
+        self.failures_by_bin = [0] * (BINS + 1)
+
+        self._sum_capacity()
         self._sum_attempts()
-        self.kinds = kinds.ranked()
+        self._note_starts()
+        self.kinds = kinds.rank()
 
-    def piece_of(self, id: int) -> Piece:
-        return self.pieces[bisect_right(self._firsts, id) - 1]
+    @property
+    def core_seconds(self) -> float:
+        """The core time that the run had, used or not."""
+        return sum(self.cores) * self.axis.bin_seconds
 
-    def _split(self, stretches: list[TimedAttempts]) -> Iterator[tuple[TimedAttempts, Piece]]:
-        next_id = self.chronicle.history.next_id
-        for stretch in stretches:
-            first, end = stretch.first, min(stretch.first + len(stretch.ends), next_id)
+    def range_of(self, id: int) -> TaskRange:
+        return self.task_ranges[bisect_right(self._first_ids, id) - 1]
+
+    def _split_by_task_range(self, all_attempts: list[TimedAttempts]) -> Iterator[tuple[TimedAttempts, TaskRange]]:
+        """Yield the attempts with their range of tasks, cut wherever they span two."""
+        next_id = self.timeline.history.next_id
+        for attempts in all_attempts:
+            first = attempts.first
+            end = min(first + len(attempts.ends), next_id)
             while first < end:
-                piece = self.piece_of(first)
-                yield stretch.part(first, piece.end), piece
-                first = piece.end
+                tasks = self.range_of(first)
+                yield attempts.part(first, tasks.end), tasks
+                first = tasks.end
 
-    def _lay_out_nodes(self) -> None:
-        names = sorted({life.node for life in self.lives}, key=_naturally)
-        size = -(-len(names) // ROWS) or 1
-        self.rows = [Row(names[at : at + size]) for at in range(0, len(names), size)]
-        self.row_of = {name: row for row in self.rows for name in row.nodes}
-        gpus, ends = Series(), dict.fromkeys(names, 0.0)
-        for life in sorted(self.lives, key=lambda life: life.start):
-            assert life.capacity
+    def _sum_capacity(self) -> None:
+        """Lay the nodes out in rows, and sum the cores and GPUs that were there."""
+        names = sorted({launcher.node for launcher in self.launchers}, key=_natural_order)
+        nodes_per_row = max(1, ceil(len(names) / _MOST_ROWS))
+        self.rows = [NodeRow(names[first : first + nodes_per_row]) for first in range(0, len(names), nodes_per_row)]
+        self.row_of_node = {name: row for row in self.rows for name in row.nodes}
+        gpus = BinnedSeries()
+        counted_until = dict.fromkeys(names, 0.0)
+        for launcher in sorted(self.launchers, key=lambda launcher: launcher.start):
+            assert launcher.capacity
             # An incarnation that was only paused may outlast the start of its successor.
-            start, row = max(self.axis.at(life.start), ends[life.node]), self.row_of[life.node]
-            end = ends[life.node] = max(start, self.axis.at(life.end))
-            row.present.add(start, end, life.capacity.cores)
-            row.cores = max(row.cores, life.capacity.cores)
-            gpus.add(start, end, life.capacity.gpus)
-        self.cores, self.gpus = summed(row.present.values() for row in self.rows), gpus.values()
+            start = max(self.axis.position(launcher.start), counted_until[launcher.node])
+            end = max(start, self.axis.position(launcher.end))
+            counted_until[launcher.node] = end
+            row = self.row_of_node[launcher.node]
+            row.cores_present.add(start, end, launcher.capacity.cores)
+            row.cores_per_node = max(row.cores_per_node, launcher.capacity.cores)
+            gpus.add(start, end, launcher.capacity.gpus)
+        self.cores = sum_by_bin(row.cores_present.values() for row in self.rows)
+        self.gpus = gpus.values()
 
     def _sum_attempts(self) -> None:
-        cores: dict[Kind, Series] = defaultdict(Series)
-        gpus: dict[Kind, Series] = defaultdict(Series)
-        at, row_of = self.axis.at, self.row_of
-        copied: set[int] = set()
-        for stretch, piece in self.stretches:
-            kind, ends = piece.kind, stretch.ends
-            start, end, held = at(stretch.start), at(ends[-1]), 0
-            for node, own_cores, own_gpus in holdings(stretch, kind.needs):
-                held += own_cores
-                if row := row_of.get(node):
-                    row.busy.add(start, end, own_cores)
-                if own_gpus:
-                    gpus[kind].add(start, end, own_gpus)
-            cores[kind].add(start, end, held)
-            kind.add(stretch, held)
-            if stretch.attempt == 1:
-                piece.started += 0 if stretch.first in copied else len(ends)
-                piece.first_start = min(piece.first_start, stretch.start)
-                piece.last_start = max(piece.last_start, ends[-2] if len(ends) > 1 else stretch.start)
-            if stretch.copy:
-                copied.add(stretch.first)
-            if stretch.copy and self.chronicle.is_surplus(stretch):
-                self.surplus += held * (ends[-1] - stretch.start)
-            elif stretch.failure:
-                self.wasted += held * (ends[-1] - stretch.start)
-                self.causes[stretch.failure.cause] += 1
-                if stretch.has_failed:
-                    self.failed[int(end)] += 1
-                    self.failures[stretch.life.node] += 1
+        """Sum the cores and GPUs that attempts held, by node and by kind, and count how the attempts ended."""
+        busy_cores: dict[TaskKind, BinnedSeries] = defaultdict(BinnedSeries)
+        busy_gpus: dict[TaskKind, BinnedSeries] = defaultdict(BinnedSeries)
+        position = self.axis.position
+        for attempts, tasks in self.attempts:
+            kind = tasks.kind
+            start = position(attempts.start)
+            end = position(attempts.ends[-1])
+            cores_held = 0
+            for node, cores, gpus in holdings(attempts, kind.needs):
+                cores_held += cores
+                if row := self.row_of_node.get(node):
+                    row.cores_busy.add(start, end, cores)
+                if gpus:
+                    busy_gpus[kind].add(start, end, gpus)
+            busy_cores[kind].add(start, end, cores_held)
+            kind.add(attempts, cores_held)
+
+            if attempts.copy and self.timeline.is_surplus(attempts):
+                self.surplus_core_seconds += cores_held * (attempts.ends[-1] - attempts.start)
+            elif attempts.failure:
+                self._count_failure(attempts, cores_held, int(end))
+            elif attempts.running:
+                continue
             elif int(start) == int(end):
-                self.succeeded[int(end)] += 0 if stretch.running else len(ends)
-            elif not stretch.running:
-                self._count_ends(stretch)
-        self.busy_cores = {kind: series.values() for kind, series in cores.items()}
-        self.busy_gpus = {kind: series.values() for kind, series in gpus.items()}
+                self.successes_by_bin[int(end)] += len(attempts.ends)
+            else:
+                self._count_successes_across_bins(attempts)
+        self.busy_cores = {kind: series.values() for kind, series in busy_cores.items()}
+        self.busy_gpus = {kind: series.values() for kind, series in busy_gpus.items()}
 
-    def _count_ends(self, stretch: TimedAttempts) -> None:
-        ends, at, done = stretch.ends, self.axis.at, 0
-        while done < len(ends):
-            bin = int(at(ends[done]))
-            upto = max(done + 1, bisect_right(ends, bin + 1.0, done, key=at))
-            self.succeeded[bin] += upto - done
-            done = upto
+    def _count_failure(self, attempt: TimedAttempts, cores_held: int, bin: int) -> None:
+        assert attempt.failure
+        self.wasted_core_seconds += cores_held * (attempt.ends[-1] - attempt.start)
+        self.failures_by_cause[attempt.failure.cause] += 1
+        if attempt.has_failed:
+            self.failures_by_bin[bin] += 1
+            self.failures_by_node[attempt.life.node] += 1
+
+    def _count_successes_across_bins(self, attempts: TimedAttempts) -> None:
+        """Count each attempt in the bin in which it ended. Bisection makes that one step for a bin, not for a task."""
+        ends = attempts.ends
+        position = self.axis.position
+        counted = 0
+        while counted < len(ends):
+            bin = int(position(ends[counted]))
+            after_bin = max(counted + 1, bisect_right(ends, bin + 1.0, counted, key=position))
+            self.successes_by_bin[bin] += after_bin - counted
+            counted = after_bin
+
+    def _note_starts(self) -> None:
+        """Note in each range of tasks how many had a first attempt, and when the first and the last of those began."""
+        has_had_copy: set[int] = set()  # A replicated task counts once, however many copies start.
+        for attempts, tasks in self.attempts:
+            if attempts.attempt == 1:
+                ends = attempts.ends
+                if attempts.first not in has_had_copy:
+                    tasks.started += len(ends)
+                if attempts.start < tasks.first_start:
+                    tasks.first_start = attempts.start
+                last_start = ends[-2] if len(ends) > 1 else attempts.start
+                if last_start > tasks.last_start:
+                    tasks.last_start = last_start
+            if attempts.copy:
+                has_had_copy.add(attempts.first)
 
 
-def _naturally(name: str) -> list[object]:
-    """So that n2 comes before n10."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name))]
+def _natural_order(name: str) -> list[object]:
+    """Return a sort key by which n2 comes before n10."""
+    parts = re.split(r"([0-9]+)", name)  # The numbers are at the odd positions.
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -1,4 +1,4 @@
-"""The flags that steer the planner. plans.py acts on them, and is loaded only for a workflow."""
+"""Defines the flags that steer the planner. They are read elsewhere, so that only a workflow loads the planner."""
 
 from argparse import Namespace
 
@@ -7,12 +7,14 @@ from covey.cli.parsing import Parser
 _FLAGS = ("cluster", "select", "catalog", "force", "replay", "input_dir", "output_dir")
 
 
-def add_planning_flags(parser: Parser, simulated: bool = False) -> None:
+def add_planning_flags(parser: Parser, *, simulated: bool = False) -> None:
+    """Add the flags. A simulation lacks those about real files and programs, which then count as not given."""
     add = parser.add_argument_group("planning a workflow").add_argument
     add("--cluster", action="append", metavar="KIND", help="size=N, number=N, runtime[=TIME], horizontal or label")
     add("--select", metavar="SELECTOR", help="of sites: late, random, round-robin, group, heft or MODULE:NAME")
     add("--catalog", action="append", metavar="FILE", help="a Pegasus replica, transformation or site catalog; repeats")
     if simulated:
+        parser.set_defaults(force=None, replay=None, input_dir=None, output_dir=None)
         return
     add("--force", action="store_true", default=None, help="reuse nothing")
     add("--replay", metavar="SCALE", help="run no program: sleep its recorded runtime times SCALE")
@@ -20,6 +22,9 @@ def add_planning_flags(parser: Parser, simulated: bool = False) -> None:
     add("--output-dir", metavar="DIR", help="or URL, to deliver logical files to (default: output)")
 
 
-def planning_flag(args: Namespace) -> str | None:
-    """The first that is given."""
-    return next((f"--{name.replace('_', '-')}" for name in _FLAGS if getattr(args, name, None) is not None), None)
+def first_planning_flag(args: Namespace) -> str | None:
+    """Return the first of these flags that is given, or None."""
+    for name in _FLAGS:
+        if getattr(args, name) is not None:
+            return f"--{name.replace('_', '-')}"
+    return None

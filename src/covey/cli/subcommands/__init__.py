@@ -1,1 +1,1 @@
-"""One module for each subcommand. `covey.cli` says what it must have."""
+"""Holds one module for each subcommand of `covey`. The docstring of `covey.cli` says what such a module has."""

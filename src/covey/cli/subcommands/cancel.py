@@ -10,42 +10,58 @@ import sys
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.args.ids import add_ids, existing, parse_ids
+from covey.cli.args.task_ids import add_ids_argument
 from covey.cli.parsing import Parser
-from covey.cli.requests import hear, next_serial, open_if_live, open_to_change
-from covey.cli.terminal import say, show_path
+from covey.cli.requests import await_reply, connect_if_live, connect_to_change, has_live_root, next_serial
+from covey.cli.terminal import print_message, show_path
+from covey.client.connection import Connection
 from covey.model.client_messages import Answer, Wait, Watch
 from covey.model.errors import RunError
+from covey.model.task_ids import existing, parse_ids
+from covey.model.task_spec import Span
 from covey.model.tree_messages import KILL, Mark
 from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:
-    add_ids(parser)
+    add_ids_argument(parser)
 
 
 def perform(args: Namespace) -> int:
-    spans, run = parse_ids(args.ids), RunDir.find(args.dir)
-    parked = run.is_chained and not run.live_root()[1]
-    if connection := open_to_change(run) if run.is_chained else open_if_live(run):
-        with closing(connection):
-            if spans:  # A mistyped id is refused before anything is cancelled.
-                connection.send(Watch(next_serial(), spans[-1][1] - 1))
-                hear(connection)
-            connection.send(Mark(spans or [(1, sys.maxsize)], KILL), Wait(next_serial(), spans or None))
-            answered = isinstance(hear(connection), Answer)
-        if parked and not run.has_work():
-            from covey.client.job_chain import JobChain
+    spans = parse_ids(args.ids)
+    run = RunDir.find(args.dir)
+    between_batch_jobs = run.is_chained and not has_live_root(run)
+    connection = connect_to_change(run) if run.is_chained else connect_if_live(run)
+    if connection is None:
+        _require_ended(run, spans)
+        print_message("Nothing was cancelled: those tasks have ended. `covey resume` still runs any that failed.")
+        return 0
+    with closing(connection):
+        confirmed = _cancel(connection, spans)
+    if between_batch_jobs and not run.has_work():
+        from covey.client.job_chain import JobChain
 
-            JobChain(run).end("")
-        if answered:
-            return 0
-    from covey.cli.reading import open_archive
+        JobChain(run).end("")
+    if not confirmed:
+        _require_ended(run, spans)
+    return 0
 
-    history = open_archive(run).history
-    if any(history.ended.gaps(*span) for span in existing(spans, history.next_id)):
+
+def _cancel(connection: Connection, spans: list[Span]) -> bool:
+    """Cancel these tasks, or all, and wait for them. Return False if the run ends before it has confirmed that."""
+    if spans:  # Asking for the highest id first has a mistyped one refused before anything is cancelled.
+        _, end = spans[-1]
+        connection.send(Watch(next_serial(), end - 1))
+        await_reply(connection)
+    connection.send(Mark(spans or [(1, sys.maxsize)], KILL), Wait(next_serial(), spans or None))
+    return isinstance(await_reply(connection), Answer)
+
+
+def _require_ended(run: RunDir, spans: list[Span]) -> None:
+    """Raise an error unless these tasks have ended. Only a live root could cancel them."""
+    from covey.cli.open_journals import open_journals
+
+    replayed = open_journals(run).history
+    if any(replayed.ended.gaps(*span) for span in existing(spans, replayed.next_id)):
         where = show_path(run.path)
         raise RunError(f"{where} is not running; to cancel its tasks, first: covey resume --detach --dir {where}")
-    if not connection:
-        say("Nothing was cancelled: those tasks have ended. `covey resume` still runs any that failed.")
-    return 0

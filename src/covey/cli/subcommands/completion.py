@@ -1,5 +1,5 @@
-"""Print a script that completes covey's commands and flags. It runs no Python, so
-it is quick; make it anew after an upgrade.
+"""Print a script that completes covey's commands and flags. The script runs no
+Python, so it is quick. Print it again after you upgrade covey.
 
 examples:
   covey completion bash > ~/.local/share/bash-completion/completions/covey
@@ -14,9 +14,9 @@ import shtab
 
 from covey.cli import SUBCOMMANDS
 from covey.cli.parsing import Parser
-from covey.cli.terminal import emit
+from covey.cli.terminal import print_results
 
-_PATHS = {"FILE": shtab.FILE, "SCRIPT": shtab.FILE, "DIR": shtab.DIRECTORY}
+_COMPLETER_OF_METAVAR = {"FILE": shtab.FILE, "SCRIPT": shtab.FILE, "DIR": shtab.DIRECTORY}
 
 
 def configure(parser: Parser) -> None:
@@ -25,15 +25,15 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    whole = ArgumentParser("covey")
-    whole.add_argument("--version", action="store_true", help="print the version")
-    commands = whole.add_subparsers()
-    for name, text in SUBCOMMANDS.items():
+    top_parser = ArgumentParser("covey")
+    top_parser.add_argument("--version", action="store_true", help="print the version")
+    commands = top_parser.add_subparsers()
+    for name, summary in SUBCOMMANDS.items():
         parser = Parser(name, "")
         import_module(f"covey.cli.subcommands.{name}").configure(parser)
         for action in parser._actions:
-            if paths := _PATHS.get(str(action.metavar or action.dest.upper())):
-                action.complete = paths  # type: ignore[attr-defined]
-        commands.add_parser(name, help=text, description=text, parents=[parser], add_help=False)
-    emit([shtab.complete(whole, args.shell)])
+            if completer := _COMPLETER_OF_METAVAR.get(str(action.metavar or action.dest.upper())):
+                action.complete = completer  # type: ignore[attr-defined]
+        commands.add_parser(name, help=summary, description=summary, parents=[parser], add_help=False)
+    print_results([shtab.complete(top_parser, args.shell)])
     return 0

@@ -1,6 +1,7 @@
-"""Try out a pilot, or else this machine or the allocation that this is in, and say
-what to change: addresses, versions, the shared directory, concurrent steps, MPI
-and GPU masks. The exit status is 1 if a check fails.
+"""Try out a pilot, and say what to change. Without --pilot, try this machine, or
+the allocation that this command runs in. It checks addresses, versions, the
+shared directory, concurrent steps, MPI and GPU masks. The exit status is 1 if
+a check fails.
 
 examples:
   covey doctor
@@ -9,10 +10,11 @@ examples:
 
 from argparse import Namespace
 
-from covey.cli.doctor_checks import Checkup, Finding
+from covey.cli.doctor_checks import CheckResult, Doctor
 from covey.cli.parsing import Parser
-from covey.cli.terminal import emit, printable, say, show_path
+from covey.cli.terminal import EXIT_FAILED, print_message, print_results, show_path
 from covey.client.ensemble import Ensemble
+from covey.model.display_text import printable
 from covey.store.run_directory import RunDir
 
 
@@ -21,27 +23,28 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    ensemble, failed = Ensemble(dir=args.dir, pilots=[args.pilot] if args.pilot else []), False
+    ensemble = Ensemble(dir=args.dir, pilots=[args.pilot] if args.pilot else [])
+    failed = False
     try:
-        for finding in Checkup(ensemble, say).findings():
-            failed |= finding.verdict == "FAIL"
-            emit(_lines(finding))
+        for result in Doctor(ensemble, print_message).run_checks():
+            print_results(_show_result(result))
+            if result.status == "FAIL":
+                failed = True
     finally:
         ensemble._submitter.session.stop()
         ensemble.shutdown()
     if args.dir is None:
         RunDir(ensemble.dir).remove()
     elif failed:
-        say(f"The logs are in {show_path(ensemble.dir)}")
-    return int(failed)
+        print_message(f"The logs are in {show_path(ensemble.dir)}")
+    return EXIT_FAILED if failed else 0
 
 
-def _lines(finding: Finding) -> list[str]:
-    first, *rest = [
-        *map(str.strip, finding.text.strip().splitlines()),
-        *[f"-> {finding.advice}"] * bool(finding.advice),
-    ]
-    return [
-        printable(line)
-        for line in (f"{finding.verdict:<6}{finding.subject:<11}{first}", *(" " * 17 + each for each in rest))
-    ]
+def _show_result(result: CheckResult) -> list[str]:
+    """Return a line with the status, the subject and the text, and the rest of the text and the advice below that."""
+    texts = [line.strip() for line in result.text.strip().splitlines()]
+    if result.advice:
+        texts.append(f"-> {result.advice}")
+    first, *rest = texts
+    heading = f"{result.status:<6}{result.subject:<11}"
+    return [printable(heading + first), *(printable(" " * len(heading) + text) for text in rest)]

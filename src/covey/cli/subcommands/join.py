@@ -1,6 +1,7 @@
 """Lend this machine to a run, until the run ends or you press Ctrl-C. It needs one
 outbound connection and no shared files. The run's owner can then run anything
-here, as you. --dir names the cache of what it is sent (default: ~/.cache/covey).
+here, as you. --dir names the cache for what the run sends to this machine
+(default: ~/.cache/covey).
 
 examples:
   covey join lab.ticket
@@ -11,7 +12,7 @@ import os
 from argparse import Namespace
 
 from covey.cli.parsing import Parser
-from covey.cli.terminal import say
+from covey.cli.terminal import print_message
 from covey.formats.sources import located, read_text
 from covey.model import limits
 from covey.model.pilots import Host
@@ -22,6 +23,9 @@ from covey.runtime.volunteers.agent.executors import open_cache
 from covey.runtime.volunteers.tickets import Ticket
 from covey.sites.local import find_hardware
 from covey.system import processes
+
+_LONGEST_TICKET_FILE = 1 << 16
+_MOST_GPUS = 1024
 
 
 def configure(parser: Parser) -> None:
@@ -40,21 +44,35 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    is_text = args.ticket.startswith("covey1") and not os.path.exists(args.ticket)
-    text = args.ticket if is_text else read_text(args.ticket, 1 << 16)
-    with located("TICKET" if is_text else args.ticket):
-        ticket = Ticket.parse(text)
-    with located("-j"):
-        cores = args.max_workers and parse_count(args.max_workers, 1, limits.CORES)
-    with located("--gpus"):
-        gpus = args.gpus and parse_count(args.gpus, 0, 1024)
-    with located("--memory"):
-        memory = args.memory and parse_size(args.memory)
+    ticket = _read_ticket(args.ticket)
+    lent = _read_what_to_lend(args)
     with located("--timeout"):
-        patience = parse_duration(args.timeout)
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cache = open_cache(args.dir or os.path.join(home, "covey"))
+        unreachable_timeout = parse_duration(args.timeout)
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache = open_cache(args.dir or os.path.join(cache_home, "covey"))
     processes.fork_guardian()
-    hardware = find_hardware(Host("", cores, gpus, memory), 0, VOLUNTEER)
-    say(f"left: {Volunteer(ticket, hardware, cache, patience, say).serve()}")
+    hardware = find_hardware(lent, 0, VOLUNTEER)
+    why_it_ended = Volunteer(ticket, hardware, cache, unreachable_timeout, print_message).serve()
+    print_message(f"left: {why_it_ended}")
     return 0
+
+
+def _read_ticket(argument: str) -> Ticket:
+    """Return the ticket that the argument spells out, or that is in the file which it names."""
+    if argument.startswith("covey1") and not os.path.exists(argument):
+        with located("TICKET"):  # An error must not repeat the secret.
+            return Ticket.parse(argument)
+    text = read_text(argument, _LONGEST_TICKET_FILE)
+    with located(argument):
+        return Ticket.parse(text)
+
+
+def _read_what_to_lend(args: Namespace) -> Host:
+    """Return this host with the cores, GPUs and memory that the flags give. None stands for all that it has."""
+    with located("-j"):
+        cores = parse_count(args.max_workers, 1, limits.CORES) if args.max_workers else None
+    with located("--gpus"):
+        gpus = parse_count(args.gpus, 0, _MOST_GPUS) if args.gpus else None
+    with located("--memory"):
+        memory = parse_size(args.memory) if args.memory else None
+    return Host("", cores, gpus, memory)

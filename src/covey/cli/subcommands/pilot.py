@@ -1,5 +1,6 @@
 """Add pilots to a live run, list them, or cancel them. A cancelled pilot is not
-replaced, and its tasks go back to waiting. With no names, all are cancelled.
+replaced, and its tasks go back to waiting. `cancel` with no names cancels all
+pilots.
 
 examples:
   covey pilot add slurm:nodes=4,walltime=2h,partition=gpu,max=3
@@ -14,7 +15,7 @@ import msgspec
 
 from covey.cli.parsing import Parser
 from covey.cli.requests import ask, next_serial
-from covey.cli.terminal import emit
+from covey.cli.terminal import align_columns, print_results
 from covey.client.connection import Connection
 from covey.client.run_config import read_offer
 from covey.model.client_messages import AddPilot, CancelPilots, Request
@@ -33,24 +34,26 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     if args.verb == "list":
-        _list(RunDir.find(args.dir), args.json)
+        _list_pilots(RunDir.find(args.dir), as_json=args.json)
         return 0
-    if args.verb == "add" and not args.items:
-        raise InputError("name a pilot to add, such as slurm:nodes=4,walltime=1h")
-    requests: list[Request] = [CancelPilots(next_serial(), args.items)]
-    if args.verb == "add":
+    requests: list[Request]
+    if args.verb == "cancel":
+        requests = [CancelPilots(next_serial(), args.items)]
+    elif args.items:
         requests = [AddPilot(next_serial(), read_offer(spec)) for spec in args.items]
+    else:
+        raise InputError("name a pilot to add, such as slurm:nodes=4,walltime=1h")
     with closing(Connection.open(RunDir.find(args.dir))) as connection:
         for request in requests:
             ask(connection, request)
     return 0
 
 
-def _list(run: RunDir, as_json: bool) -> None:
+def _list_pilots(run: RunDir, *, as_json: bool) -> None:
     pilots = [pilot.describe() for pilot in run.pilots()]
     if as_json:
-        emit(msgspec.json.encode(pilot).decode() for pilot in pilots)
+        print_results(msgspec.json.encode(pilot).decode() for pilot in pilots)
         return
-    rows = [[field.upper() for field in _FIELDS], *([pilot[field] or "-" for field in _FIELDS] for pilot in pilots)]
-    widths = [max(len(row[n]) for row in rows) for n in range(len(_FIELDS) - 1)]
-    emit("  ".join([*map(str.ljust, row, widths), row[-1]]) for row in rows)
+    header = [field.upper() for field in _FIELDS]
+    rows = [[pilot[field] or "-" for field in _FIELDS] for pilot in pilots]
+    print_results(align_columns([header, *rows]))

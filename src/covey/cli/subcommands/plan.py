@@ -9,17 +9,18 @@ examples:
 
 import gc
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from operator import itemgetter
 
 import msgspec
 
 from covey.cli.args.planner import add_planning_flags
 from covey.cli.parsing import Parser
 from covey.cli.plans import read_choices
-from covey.cli.terminal import emit, printable, say, show_count
+from covey.cli.terminal import print_message, print_results
 from covey.formats.detect import read_file
-from covey.model.display_text import clipped
+from covey.model.display_text import clipped, printable, show_count
 from covey.model.errors import InputError
 from covey.model.task_spec import Template
 from covey.model.units import parse_count, show_duration
@@ -28,7 +29,8 @@ from covey.planner.planning import make_plan
 from covey.planner.site_storage import sites_of
 from covey.store.run_directory import RunConfig
 
-_REASONS = 5  # lines for one step
+_MOST_LINES_PER_STEP = 5
+_WIDEST_NAME = 40
 
 
 def configure(parser: Parser) -> None:
@@ -52,59 +54,82 @@ def perform(args: Namespace) -> int:
     assert not isinstance(workflow, list)
     plan = make_plan(workflow, read_choices(workflow, args, Template(), sites))
     if args.graph:
-        from covey.planner.drawing import draw_dot, draw_svg
-
-        lines = (draw_svg if args.graph.lower().endswith(".svg") else draw_dot)(plan)
-        with open(args.graph, "w", encoding="utf-8", errors="replace") as file:
-            file.writelines(f"{line}\n" for line in lines)
-    emit([msgspec.json.encode(_document(plan)).decode()] if args.json else _text(plan))
+        _write_graph(plan, args.graph)
+    if args.json:
+        print_results([msgspec.json.encode(_describe_plan(plan)).decode()])
+    else:
+        print_results([*_show_shape(plan), *_show_steps(plan), _show_totals(plan)])
     for warning in (*plan.notes, *plan.faults):
-        say("\n".join(map(printable, f"covey: warning: {warning}".split("\n"))))
+        lines = f"covey: warning: {warning}".split("\n")
+        print_message("\n".join(map(printable, lines)))
     return 0
 
 
-def _counts(plan: Plan) -> dict[str, int]:
-    running = sum(plan.runs)
-    jobs = sum(plan.runs[members[0]] for members in plan.jobs)
-    return {"run": running, "reused": len(plan.runs) - running, "jobs": jobs, "data_tasks": len(plan.data)}
+def _write_graph(plan: Plan, path: str) -> None:
+    from covey.planner.drawing import draw_dot, draw_svg
+
+    lines = draw_svg(plan) if path.lower().endswith(".svg") else draw_dot(plan)
+    with open(path, "w", encoding="utf-8", errors="replace") as file:
+        file.writelines(f"{line}\n" for line in lines)
 
 
-def _document(plan: Plan) -> dict[str, object]:
-    listed = [
-        {"id": job + 1, "name": printable(task.label), "run": runs, "reason": printable(reason), "site": site or None}
-        for task, job, runs, reason, site in zip(
-            plan.workflow.tasks, plan.job_of, plan.runs, plan.reasons, plan.sites, strict=True
-        )
+def _count(plan: Plan) -> dict[str, int]:
+    """Return the plan's counts, under their keys in JSON. There, "jobs" are the clusters of tasks that will run."""
+    to_run = sum(plan.runs)
+    clusters = sum(1 for members in plan.jobs if plan.runs[members[0]])
+    return {"run": to_run, "reused": len(plan.runs) - to_run, "jobs": clusters, "data_tasks": len(plan.data)}
+
+
+def _describe_plan(plan: Plan) -> dict[str, object]:
+    """Return the object that `--json` prints. A task's id is its cluster's, and the data tasks come after those."""
+
+    def describe_task(id: int, label: str, runs: bool, reason: str, site: str) -> dict[str, object]:
+        return {"id": id, "name": printable(label), "run": runs, "reason": printable(reason), "site": site or None}
+
+    columns = zip(plan.workflow.tasks, plan.job_of, plan.runs, plan.reasons, plan.sites, strict=True)
+    tasks = [
+        describe_task(cluster + 1, task.label, runs, reason, site) for task, cluster, runs, reason, site in columns
     ]
-    listed += [
-        {"id": id, "name": printable(task.label), "run": True, "reason": "it is a data task", "site": task.site or None}
-        for id, task in enumerate(plan.data, len(plan.jobs) + 1)
-    ]
-    return {**plan.figures, **_counts(plan), "runnable": not plan.faults, "plan": listed}
+    for id, data_task in enumerate(plan.data, len(plan.jobs) + 1):
+        tasks.append(describe_task(id, data_task.label, True, "it is a data task", data_task.site))
+    return {**plan.figures, **_count(plan), "runnable": not plan.faults, "plan": tasks}
 
 
-def _text(plan: Plan) -> Iterator[str]:
-    figures, counts = plan.figures, _counts(plan)
+def _show_shape(plan: Plan) -> Iterator[str]:
+    figures = plan.figures
     nouns = {"tasks": "task", "edges_with_files": "edge", "levels_with_files": "level", "external_inputs": "input"}
     shape = ", ".join(show_count(int(figures[key] or 0), noun) for key, noun in nouns.items())
     yield f"{printable(plan.workflow.file)}: {shape}"
-    if (work := figures["total_work_s"]) is not None:
+    work = figures["total_work_s"]
+    if work is not None:
         critical = figures["critical_path_with_files_s"] or 0
         yield f"Work: {show_duration(work)}, of which {show_duration(critical)} on the critical path"
-    steps: dict[str, Counter[tuple[bool, str, str]]] = {}
+
+
+def _show_steps(plan: Plan) -> Iterator[str]:
+    """Yield for each step a line for each decision about its tasks, with the decisions to run first."""
+    # A decision is whether to run, why, and at which site.
+    decisions_of_step: dict[str, Counter[tuple[bool, str, str]]] = defaultdict(Counter)
     for task, runs, reason, site in zip(plan.workflow.tasks, plan.runs, plan.reasons, plan.sites, strict=True):
-        if task.name not in steps:
-            steps[task.name] = Counter()
-        steps[task.name][runs, reason, site] += 1
-    width = min(40, max(map(len, steps)))
-    for name, kinds in steps.items():
-        ranked = sorted(kinds.items(), key=lambda item: not item[0][0])
-        for (runs, reason, site), count in ranked[:_REASONS]:
-            why = printable(reason) + (f"; at {site}" if site else "")
-            yield f"  {'run' if runs else 'reuse':<5} {count:>7,}  {clipped(name, 40):<{width}}  {why}"
-        if rest := sum(count for _, count in ranked[_REASONS:]):
-            yield f"  {'':<5} {rest:>7,}  {clipped(name, 40):<{width}}  more, which --json lists"
-    data = Counter(task.label.partition(" ")[0] for task in plan.data)
-    clustered = f" as {show_count(counts['jobs'], 'job')}" if counts["jobs"] < counts["run"] else ""
-    moves = f"; data tasks: {', '.join(f'{count:,} {kind}' for kind, count in data.items())}" if data else ""
-    yield f"{counts['run']:,} to run{clustered}, {counts['reused']:,} reused{moves}"
+        decisions_of_step[task.name][runs, reason, site] += 1
+    name_width = min(_WIDEST_NAME, max(map(len, decisions_of_step)))
+    for step, decisions in decisions_of_step.items():
+        name = clipped(step, _WIDEST_NAME).ljust(name_width)
+        ordered = sorted(decisions, key=itemgetter(0), reverse=True)
+        for runs, reason, site in ordered[:_MOST_LINES_PER_STEP]:
+            verb = "run" if runs else "reuse"
+            where = f"; at {site}" if site else ""
+            yield f"  {verb:<5} {decisions[runs, reason, site]:>7,}  {name}  {printable(reason)}{where}"
+        if rest := sum(decisions[decision] for decision in ordered[_MOST_LINES_PER_STEP:]):
+            yield f"  {'':<5} {rest:>7,}  {name}  more, which --json lists"
+
+
+def _show_totals(plan: Plan) -> str:
+    counts = _count(plan)
+    text = f"{counts['run']:,} to run"
+    if counts["jobs"] < counts["run"]:
+        text += f" as {show_count(counts['jobs'], 'job')}"
+    text += f", {counts['reused']:,} reused"
+    if data_tasks := Counter(task.label.partition(" ")[0] for task in plan.data):
+        text += "; data tasks: " + ", ".join(f"{count:,} {kind}" for kind, count in data_tasks.items())
+    return text

@@ -10,20 +10,21 @@ examples:
 
 from argparse import Namespace
 
-from covey.cli.args.run import add_setup_flags, read_setup
-from covey.cli.args.tasks import add_task_flags, read_submission
-from covey.cli.attach import attend, detach
+from covey.cli.args.run_config import add_run_flags, read_run_config
+from covey.cli.args.submission import add_task_flags, read_submission
 from covey.cli.parsing import Parser
+from covey.cli.start_run import start_run
 from covey.model.client_messages import Close
 from covey.store.run_directory import RunConfig, RunDir
 
 
 def configure(parser: Parser) -> None:
     add_task_flags(parser)
-    add_setup_flags(parser)
+    add_run_flags(parser)
 
 
 def perform(args: Namespace) -> int:
-    setup = read_setup(args, RunConfig())
-    submission = read_submission(args, setup)
-    return (detach if args.detach else attend)(RunDir.create(args.dir, setup), *submission, Close(when_done=True))
+    config = read_run_config(args, RunConfig())
+    define_context, submit = read_submission(args, config)
+    run = RunDir.create(args.dir, config)
+    return start_run(run, define_context, submit, Close(when_done=True), detach=args.detach)

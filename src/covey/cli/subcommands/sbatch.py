@@ -14,11 +14,11 @@ from argparse import Namespace
 from contextlib import closing, suppress
 from time import monotonic
 
-from covey.cli.args.run import add_setup_flags, read_setup
-from covey.cli.attach import conclude, see_out
+from covey.cli.args.run_config import add_run_flags, read_run_config
 from covey.cli.parsing import Parser
 from covey.cli.requests import PING, ask
-from covey.cli.terminal import say, show_path
+from covey.cli.start_run import report_end, wait_for_end
+from covey.cli.terminal import STDIN, print_message, show_path
 from covey.client.connection import Connection
 from covey.model.client_messages import Close
 from covey.model.errors import InputError
@@ -32,8 +32,8 @@ _LAST_NOTICES_TIMEOUT = 5.0
 def configure(parser: Parser) -> None:
     parser.usage = "%(prog)s [OPTION ...] SCRIPT [ARG ...]\n       %(prog)s [OPTION ...] --shell LINE"
     parser.add_argument("--shell", metavar="LINE", help="a line for /bin/sh that submits the jobs")
-    add_setup_flags(parser)
-    parser.set_defaults(passes=_takes_value)
+    add_run_flags(parser)
+    parser.accept_foreign_arguments(_takes_value)
 
 
 def _takes_value(option: str) -> bool:
@@ -47,20 +47,20 @@ def perform(args: Namespace) -> int:
     _check_arguments(args)
     directory_existed = bool(args.dir) and os.path.isdir(args.dir)
     start = monotonic()
-    run = RunDir.create(args.dir, read_setup(args, RunConfig()))
+    run = RunDir.create(args.dir, read_run_config(args, RunConfig()))
     folder = ShimFolder(run)
     folder.install()
-    argv = [f"{folder.bin}/sbatch", *args.passed] if args.shell is None else ["/bin/sh", "-c", args.shell]
+    argv = [f"{folder.bin}/sbatch", *args.foreign] if args.shell is None else ["/bin/sh", "-c", args.shell]
     driver_status = 0
     closed = None  # It stays None if the user interrupts.
     with closing(Connection.start(run, attached=not args.detach)) as connection, suppress(KeyboardInterrupt):
         ask(connection, PING)
-        say(f"Running in {show_path(run.path)}")
+        print_message(f"Running in {show_path(run.path)}")
         driver_status, notice_printer = run_driver(folder, argv)
         connection.send(Close(when_done=True))
         if args.detach:
             return driver_status
-        closed = see_out(connection)
+        closed = wait_for_end(connection)
         notice_printer.join(_LAST_NOTICES_TIMEOUT)
     with suppress(FileNotFoundError):
         os.unlink(folder / "open")
@@ -69,14 +69,14 @@ def perform(args: Namespace) -> int:
         if directory_existed:
             os.mkdir(run.path)
         return driver_status
-    run_status = conclude(run, closed, start)
+    run_status = report_end(run, closed, start)
     return driver_status if driver_status and closed else run_status
 
 
 def _check_arguments(args: Namespace) -> None:
-    if args.shell is not None and args.passed:
-        raise InputError(f'"{args.passed[0]}" stands beside --shell; give it to sbatch within the line')
-    if args.shell is None and not args.passed and os.isatty(0):
+    if args.shell is not None and args.foreign:
+        raise InputError(f'"{args.foreign[0]}" stands beside --shell; give it to sbatch within the line')
+    if args.shell is None and not args.foreign and os.isatty(STDIN):
         raise InputError("nothing to run; name a script, or give a command with --shell")
     if args.batch:
         raise InputError("--batch does not go with sbatch; use --pilot, or call `covey sbatch` in a batch job")

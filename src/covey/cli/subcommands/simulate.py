@@ -1,6 +1,6 @@
 """Predict a run with covey's own schedulers on a virtual clock. Nothing is run.
-The load is --tasks like ones, a FILE as for `covey run`, whose tasks take as
-long as their estimates say, or else a finished run.
+The load is a number of like tasks (--tasks), a FILE as for `covey run`, or else
+a finished run. The tasks of a FILE take as long as their estimates say.
 
 examples:
   covey simulate --nodes 128 --cores 102 --tasks 130560 --duration 1
@@ -11,15 +11,15 @@ examples:
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from covey.cli.args.simulate import add_scenario_flags, read_scenario
+from covey.cli.args.simulation import add_scenario_flags, read_scenario
 from covey.cli.parsing import Parser
-from covey.cli.terminal import emit, printable, say, show_count
+from covey.cli.terminal import EXIT_FAILED, align_columns, print_message, print_results
 from covey.client.policies import find_history, resolve_levels
+from covey.model.display_text import printable, show_count
 from covey.model.errors import RunError
 from covey.model.journal_records import PolicySpec
 from covey.model.units import show_duration
@@ -31,7 +31,17 @@ from covey.store.run_directory import RunDir
 
 _ORDERS = ("fifo", "shortest", "longest", "largest", "critical-path")
 _ROUTINGS = ("adaptive", "uniform", "bin-packing")
-_Levels = list[str] | PolicySpec  # as named by flags, or as a finished run had them
+
+_Policy = list[str] | PolicySpec
+"""A policy is either the name that flags give for each level of the tree, or what a finished run stored."""
+
+
+class _Trial(NamedTuple):
+    """One simulated run, with the names of its policies."""
+
+    outcome: Outcome
+    routing: str
+    order: str
 
 
 def configure(parser: Parser) -> None:
@@ -44,54 +54,70 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    load, cluster, setup = read_scenario(args)
-    routing, order = args.routing or setup.routing or ["adaptive"], args.order or setup.order or ["fifo"]
-    trials = _rivals(routing, order, len(cluster.nodes)) if args.compare else [(routing, order)]
+    load, cluster, config = read_scenario(args)
+    routing = args.routing or config.routing or ["adaptive"]
+    order = args.order or config.order or ["fifo"]
+    policy_pairs = _pairs_to_compare(routing, order, len(cluster.nodes)) if args.compare else [(routing, order)]
     try:
-        results = [(_try(load, cluster, r, o), _label(r), _label(o)) for r, o in trials]
+        trials = [_run_trial(load, cluster, *pair) for pair in policy_pairs]
     except RunError as error:
-        say(f"covey: {error}")
-        return 1
-    results.sort(key=lambda result: result[0].makespan_s)
+        print_message(f"covey: {error}")
+        return EXIT_FAILED
+    trials.sort(key=lambda trial: trial.outcome.makespan_s)
+    best = trials[0]
     if args.json:
-        rows = [msgspec.to_builtins(outcome) | {"routing": r, "order": o} for outcome, r, o in results]
-        emit([msgspec.json.encode(rows if args.compare else rows[0]).decode()])
+        document = list(map(_describe_trial, trials)) if args.compare else _describe_trial(best)
+        print_results([msgspec.json.encode(document).decode()])
+    elif args.compare:
+        print_results([_show_heading(best.outcome), *_show_comparison(trials)])
     else:
-        emit([_heading(results[0][0]), *(_table(results) if args.compare else _figures(results[0][0]))])
+        print_results([_show_heading(best.outcome), *_show_figures(best.outcome)])
     return 0
 
 
-def _label(levels: _Levels) -> str:
-    return levels.text if isinstance(levels, PolicySpec) else " / ".join(levels)
+def _name_of(policy: _Policy) -> str:
+    return policy.text if isinstance(policy, PolicySpec) else " / ".join(policy)
 
 
-def _rivals(routing: _Levels, order: _Levels, nodes: int) -> list[tuple[_Levels, _Levels]]:
-    """Every order under the given routing, and every routing under the given order."""
-    orders: list[_Levels] = [order, *([name] for name in _ORDERS if name != _label(order))]
-    routings: list[_Levels] = [[name] for name in _ROUTINGS if name != _label(routing) and nodes > 1]
-    return [*product([routing], orders), *product(routings, [order])]
+def _pairs_to_compare(routing: _Policy, order: _Policy, nodes: int) -> list[tuple[_Policy, _Policy]]:
+    """Pair the given routing with every order, and the given order with every routing if there is any to do."""
+    pairs = [(routing, order)]
+    pairs += [(routing, [name]) for name in _ORDERS if name != _name_of(order)]
+    if nodes > 1:
+        pairs += [([name], order) for name in _ROUTINGS if name != _name_of(routing)]
+    return pairs
 
 
-def _try(load: Load, cluster: Cluster, routing: _Levels, order: _Levels) -> Outcome:
-    routings, orders = _resolve("routing", routing), _resolve("order", order)
-    history = os.fsdecode(order.history) if isinstance(order, PolicySpec) else find_history(orders)
-    return simulate(load, cluster, routings, orders, RunDir(history) if os.path.isdir(history) else None)
+def _run_trial(load: Load, cluster: Cluster, routing: _Policy, order: _Policy) -> _Trial:
+    routings = _load_policy("routing", routing)
+    orders = _load_policy("order", order)
+    # An order may learn its estimates from an earlier run.
+    history_path = os.fsdecode(order.history) if isinstance(order, PolicySpec) else find_history(orders)
+    earlier_run = RunDir(history_path) if os.path.isdir(history_path) else None
+    return _Trial(simulate(load, cluster, routings, orders, earlier_run), _name_of(routing), _name_of(order))
 
 
-def _resolve(kind: Kind, levels: _Levels) -> list[Any]:
-    return unpickle(kind, levels, "the run") if isinstance(levels, PolicySpec) else resolve_levels(kind, levels)
+def _load_policy(kind: Kind, policy: _Policy) -> list[Any]:
+    """Return the policy's object for each level of the tree."""
+    return unpickle(kind, policy, "the run") if isinstance(policy, PolicySpec) else resolve_levels(kind, policy)
 
 
-def _heading(outcome: Outcome) -> str:
+def _describe_trial(trial: _Trial) -> dict[str, object]:
+    """Return the object that `--json` prints for a trial."""
+    return {**msgspec.to_builtins(trial.outcome), "routing": trial.routing, "order": trial.order}
+
+
+def _show_heading(outcome: Outcome) -> str:
     return f"Simulated: {show_count(outcome.tasks)} on {show_count(outcome.nodes, 'node')}, at depth {outcome.depth}"
 
 
-def _seconds(seconds: float) -> str:
+def _show_seconds(seconds: float) -> str:
+    """Return a time, with four digits if it is under ten minutes, so that close makespans can be told apart."""
     return f"{seconds:.4g}s" if seconds < 600 else show_duration(seconds)
 
 
-def _figures(outcome: Outcome) -> Iterator[str]:
-    yield f"makespan    {_seconds(outcome.makespan_s)}, of at least {_seconds(outcome.lower_bound_s)}"
+def _show_figures(outcome: Outcome) -> Iterator[str]:
+    yield f"makespan    {_show_seconds(outcome.makespan_s)}, of at least {_show_seconds(outcome.lower_bound_s)}"
     yield f"efficiency  {outcome.efficiency:.1%}"
     if outcome.gpu_use is not None:
         yield f"GPU use     {outcome.gpu_use:.1%}"
@@ -99,14 +125,15 @@ def _figures(outcome: Outcome) -> Iterator[str]:
     yield f"root        {show_count(outcome.root_messages, 'message')}, busy {outcome.root_busy:.1%} of the time"
 
 
-def _table(results: list[tuple[Outcome, str, str]]) -> Iterator[str]:
-    best = results[0][0]
+def _show_comparison(trials: list[_Trial]) -> Iterator[str]:
+    """Yield a table of the trials, of which the best must be the first."""
+    best = trials[0].outcome
     rows = [["ROUTING", "ORDER", "MAKESPAN", "OVER BEST", "EFFICIENCY", "GPU USE"]]
-    for outcome, routing, order in results:
-        over = outcome.makespan_s / best.makespan_s - 1
-        figures = [_seconds(outcome.makespan_s), f"+{over:.1%}", f"{outcome.efficiency:.1%}"]
+    for outcome, routing, order in trials:
+        over_best = outcome.makespan_s / best.makespan_s - 1
+        figures = [_show_seconds(outcome.makespan_s), f"+{over_best:.1%}", f"{outcome.efficiency:.1%}"]
         rows.append([printable(routing), printable(order), *figures, f"{outcome.gpu_use or 0:.1%}"])
-    rows = [row if best.gpu_use is not None else row[:-1] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    yield f"No schedule takes less than {_seconds(best.lower_bound_s)}."
+    if best.gpu_use is None:
+        rows = [row[:-1] for row in rows]
+    yield from align_columns(rows)
+    yield f"No schedule takes less than {_show_seconds(best.lower_bound_s)}."

@@ -16,11 +16,12 @@ import sys
 from argparse import Namespace
 
 from covey.cli.parsing import Parser
+from covey.cli.terminal import EXIT_FAILED
 from covey.executors.dataspace_client import Space
 from covey.model.errors import InputError
 from covey.model.units import parse_duration
 
-_WORDS = {
+_OPERANDS_OF_VERB = {
     "rank": "",
     "size": "",
     "put": "TAG [VALUE]",
@@ -32,31 +33,64 @@ _WORDS = {
 
 
 def configure(parser: Parser) -> None:
-    parser.usage = "\n       ".join(f"%(prog)s {verb} {words}".rstrip() for verb, words in _WORDS.items())
-    parser.set_defaults(words=[])
-    parser.add_argument("verb", choices=list(_WORDS), help="what to do")
+    forms = [f"%(prog)s {verb} {operands}".rstrip() for verb, operands in _OPERANDS_OF_VERB.items()]
+    parser.usage = "\n       ".join(forms)
+    parser.accept_trailing_arguments()
+    parser.add_argument("verb", choices=list(_OPERANDS_OF_VERB), help="what to do")
     parser.add_argument("items", nargs="*", metavar="TAG, VALUE", help="put them after -- if they begin with a dash")
     parser.add_argument("--timeout", metavar="TIME", help="for get and read: wait no longer than this")
 
 
 def perform(args: Namespace) -> int:
-    verb, words, wanted = args.verb, args.items + args.words, _WORDS[args.verb].split()
-    if not wanted.count("TAG") <= len(words) <= len(wanted):
-        raise InputError(f"expected `covey space {' '.join([verb, *wanted])}`")
-    timeout = None if args.timeout is None else 0.0 if args.timeout == "0" else parse_duration(args.timeout)
+    operands = args.items + args.trailing
+    _check_operands(args.verb, operands)
+    timeout = _read_timeout(args.timeout)
     space = Space()
-    if verb in ("put", "checkpoint"):
-        data = os.fsencode(words[-1]) if len(words) == len(wanted) else sys.stdin.buffer.read()
-        space.put(words[0], data) if verb == "put" else space.checkpoint(data)
-        return 0
-    if verb in ("rank", "size"):
-        print(getattr(space, verb), flush=True)
-        return 0
+    match args.verb:
+        case "rank":
+            print(space.rank, flush=True)
+        case "size":
+            print(space.size, flush=True)
+        case "put":
+            tag, *value = operands
+            space.put(tag, _given_or_stdin(value))
+        case "checkpoint":
+            space.checkpoint(_given_or_stdin(operands))
+        case _:
+            return _print_value(space, args.verb, operands, timeout)
+    return 0
+
+
+def _check_operands(verb: str, operands: list[str]) -> None:
+    names = _OPERANDS_OF_VERB[verb].split()
+    required = [name for name in names if not name.startswith("[")]
+    if not len(required) <= len(operands) <= len(names):
+        raise InputError(f"expected `covey space {' '.join([verb, *names])}`")
+
+
+def _read_timeout(text: str | None) -> float | None:
+    if text is None:
+        return None
+    return 0.0 if text == "0" else parse_duration(text)
+
+
+def _given_or_stdin(operands: list[str]) -> bytes:
+    return os.fsencode(operands[0]) if operands else sys.stdin.buffer.read()
+
+
+def _print_value(space: Space, verb: str, operands: list[str], timeout: float | None) -> int:
+    """Print the value that `get`, `read` or `restored` finds, and return the exit status."""
     try:
-        value = space.restored if verb == "restored" else getattr(space, verb)(words[0], timeout)
+        if verb == "get":
+            value = space.get(operands[0], timeout)
+        elif verb == "read":
+            value = space.read(operands[0], timeout)
+        else:
+            value = space.restored
     except TimeoutError:
-        return 1
-    if value is not None:
-        sys.stdout.buffer.write(value)
-        sys.stdout.buffer.flush()
-    return int(value is None)
+        return EXIT_FAILED
+    if value is None:
+        return EXIT_FAILED
+    sys.stdout.buffer.write(value)
+    sys.stdout.buffer.flush()
+    return 0

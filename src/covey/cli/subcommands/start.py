@@ -8,16 +8,17 @@ examples:
 
 from argparse import Namespace
 
-from covey.cli.args.run import add_setup_flags, read_setup
-from covey.cli.attach import detach
+from covey.cli.args.run_config import add_run_flags, read_run_config
 from covey.cli.parsing import Parser
 from covey.cli.requests import PING
+from covey.cli.start_run import start_run
 from covey.store.run_directory import RunConfig, RunDir
 
 
 def configure(parser: Parser) -> None:
-    add_setup_flags(parser)
+    add_run_flags(parser)
 
 
 def perform(args: Namespace) -> int:
-    return detach(RunDir.create(args.dir, read_setup(args, RunConfig(standing=True))), PING)
+    config = read_run_config(args, RunConfig(standing=True))
+    return start_run(RunDir.create(args.dir, config), PING, detach=True)

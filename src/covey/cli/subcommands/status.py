@@ -17,14 +17,24 @@ from collections.abc import Iterator
 import msgspec
 
 from covey.cli.parsing import Parser
-from covey.cli.terminal import emit, is_terminal, say, show_path
+from covey.cli.terminal import STDOUT, align_columns, is_terminal, print_message, print_results, show_path
 from covey.model.display_text import printable
 from covey.model.nodes import Node
-from covey.report.counts import NODE_FIELDS, by_interest, describe_status, read_nodes, show_counts, show_pilot
+from covey.report.counts import (
+    NODE_FIELDS,
+    by_interest,
+    describe_status,
+    read_nodes,
+    show_counts,
+    show_pilot,
+    troubled_first,
+)
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import read_tally
 
-_ROWS, _PILOTS = 20, 5
+_MOST_NODES = 20
+_MOST_PILOTS = 5
+_POLL_SECONDS = 1.0
 
 
 def configure(parser: Parser) -> None:
@@ -33,56 +43,70 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    run, awaited = RunDir.find(args.dir), ""
-    if run.setup().batch:
-        from covey.client.job_chain import JobChain
-
-        if not (chain := JobChain(run)).review() and chain.reason():
-            say(f"No batch job is to come: {chain.reason()}")
-        awaited = chain.awaited()
-    if args.watch and is_terminal(1) and not args.json:
+    run = RunDir.find(args.dir)
+    awaited_job = _check_job_chain(run) if run.setup().batch else ""
+    if args.watch and is_terminal(STDOUT) and not args.json:
         from covey.cli.display.live_view import watch
 
         watch(run)
     elif args.watch:
-        _print_changes(run, args.json)
+        _print_changes(run, as_json=args.json)
     elif args.json:
-        tally = read_tally(run)
-        emit([msgspec.json.encode(describe_status(tally, read_nodes(run, tally))).decode()])
+        counts = read_tally(run)
+        print_results([msgspec.json.encode(describe_status(counts, read_nodes(run, counts))).decode()])
     else:
-        tally = read_tally(run)
-        pilots = [f"Pilot {show_pilot(pilot)}" for pilot in by_interest(run.pilots())[:_PILOTS]]
-        pilots += [f"Waiting for {printable(awaited)}"] * bool(awaited)
-        emit([f"{show_path(run.path)}: {tally.state}", show_counts(tally), *pilots, *_table(read_nodes(run, tally))])
+        print_results(_show_status(run, awaited_job))
     return 0
 
 
-def _print_changes(run: RunDir, json: bool) -> None:
-    from covey.cli.display.progress import Pace
+def _check_job_chain(run: RunDir) -> str:
+    """Return the batch job that the run waits for, if any. If its chain of jobs has broken off, print why."""
+    from covey.client.job_chain import JobChain
 
-    pace, last = Pace(), None
+    chain = JobChain(run)
+    if not chain.review() and chain.reason():
+        print_message(f"No batch job is to come: {chain.reason()}")
+    return chain.awaited()
+
+
+def _print_changes(run: RunDir, *, as_json: bool) -> None:
+    """Print a line whenever the run's status has changed, until the run has ended."""
+    from covey.cli.display.progress import RateMeter
+
+    meter = RateMeter()
+    last_status = None
     while os.path.isdir(run.path):  # A run that was given no directory removes its own when it succeeds.
-        tally = read_tally(run)
-        status = describe_status(tally, read_nodes(run, tally))
-        rate = pace.show(tally, time.monotonic()) if tally.state == "running" else ""
-        if status != last:
-            line = "; ".join(filter(None, [f"{tally.state}: {show_counts(tally)}", rate]))
-            emit([msgspec.json.encode(status).decode() if json else line])
-        if tally.state != "running":
+        counts = read_tally(run)
+        status = describe_status(counts, read_nodes(run, counts))
+        line = f"{counts.state}: {show_counts(counts)}"
+        if counts.state == "running" and (rate := meter.show(counts, time.monotonic())):
+            line += f"; {rate}"
+        if status != last_status:
+            print_results([msgspec.json.encode(status).decode() if as_json else line])
+        if counts.state != "running":
             return
-        last = status
-        time.sleep(1)
+        last_status = status
+        time.sleep(_POLL_SECONDS)
 
 
-def _table(nodes: list[Node]) -> Iterator[str]:
-    """Of a large tree, the nodes that are not up come first."""
-    if not nodes:
-        return
-    shown = nodes if len(nodes) <= _ROWS else sorted(nodes, key=lambda node: node.state in ("up", "stopped"))[:_ROWS]
-    rows = [[f.upper() for f in NODE_FIELDS], *([str(getattr(n, f) or "-") for f in NODE_FIELDS] for n in shown)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield ""
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    if len(shown) < len(nodes):
-        counts = ", ".join(f"{count:,} {state}" for state, count in Counter(node.state for node in nodes).items())
-        yield f"... of {len(nodes):,} nodes: {counts}"
+def _show_status(run: RunDir, awaited_job: str) -> list[str]:
+    counts = read_tally(run)
+    lines = [f"{show_path(run.path)}: {counts.state}", show_counts(counts)]
+    lines += [f"Pilot {show_pilot(pilot)}" for pilot in by_interest(run.pilots())[:_MOST_PILOTS]]
+    if awaited_job:
+        lines.append(f"Waiting for {printable(awaited_job)}")
+    if nodes := read_nodes(run, counts):
+        lines += ["", *_show_nodes(nodes)]
+    return lines
+
+
+def _show_nodes(nodes: list[Node]) -> Iterator[str]:
+    """Yield a table of the nodes. If they are too many, it has those in trouble first, and ends with counts."""
+    is_cut = len(nodes) > _MOST_NODES
+    shown = troubled_first(nodes)[:_MOST_NODES] if is_cut else nodes
+    header = [field.upper() for field in NODE_FIELDS]
+    rows = [[str(getattr(node, field) or "-") for field in NODE_FIELDS] for node in shown]
+    yield from align_columns([header, *rows])
+    if is_cut:
+        by_state = ", ".join(f"{count:,} {state}" for state, count in Counter(node.state for node in nodes).items())
+        yield f"... of {len(nodes):,} nodes: {by_state}"

@@ -11,16 +11,19 @@ from argparse import Namespace
 from contextlib import closing
 
 from covey.cli.parsing import Parser
-from covey.cli.requests import hear, open_if_live
-from covey.cli.terminal import say, show_count, show_path
+from covey.cli.requests import await_reply, connect_if_live, has_live_root
+from covey.cli.terminal import print_message, show_path
 from covey.model.client_messages import Close
+from covey.model.display_text import show_count
 from covey.runtime.child_processes import end_local_nodes
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import read_tally
 
+_POLL_SECONDS = 0.01
+
 
 def configure(parser: Parser) -> None:
-    pass
+    """Add nothing, since this subcommand has only `--dir`."""
 
 
 def perform(args: Namespace) -> int:
@@ -28,21 +31,33 @@ def perform(args: Namespace) -> int:
     if run.is_chained:
         from covey.client.job_chain import JobChain
 
-        JobChain(run).end("it was stopped", spare_running=run.live_root()[1] is not None)
+        JobChain(run).end("it was stopped", spare_running=has_live_root(run))
+    _stop_root(run)
+    # A root that has died could stop neither its nodes, which work on for a while, nor its pilots.
+    if not run.has_ended() and not has_live_root(run):
+        end_local_nodes(run)
+    if not has_live_root(run):
+        _cancel_batch_jobs(run)
+    if waiting := read_tally(run).waiting:
+        resume = f"covey resume --dir {show_path(run.path)}"
+        print_message(f"Stopped with {show_count(waiting)} to run. Go on with: {resume}")
+    return 0
+
+
+def _stop_root(run: RunDir) -> None:
+    """Tell the root to stop, if there is one, and wait until its process has gone."""
     incarnation, root = run.live_root()
-    if connection := open_if_live(run):
+    if connection := connect_if_live(run):
         with closing(connection):
             connection.send(Close(when_done=False))
-            hear(connection)
+            await_reply(connection)
     while root and run.live_root() == (incarnation, root):
-        time.sleep(0.01)
-    if not run.has_ended() and not run.live_root()[1]:
-        end_local_nodes(run)  # Those of a root that has died work on for a while.
-    if not run.live_root()[1] and (pilots := [p for p in run.pilots() if p.job and p.state in ("queued", "running")]):
-        from covey.sites.batch_jobs import cancel
+        time.sleep(_POLL_SECONDS)
 
-        for pilot in pilots:  # A root that has died could not.
+
+def _cancel_batch_jobs(run: RunDir) -> None:
+    for pilot in run.pilots():
+        if pilot.job and pilot.state in ("queued", "running"):
+            from covey.sites.batch_jobs import cancel
+
             cancel(pilot.spec, pilot.job)
-    if waiting := read_tally(run).waiting:
-        say(f"Stopped with {show_count(waiting)} to run. Go on with: covey resume --dir {show_path(run.path)}")
-    return 0

@@ -1,5 +1,5 @@
-"""Add tasks to a live run, and print their ids, as 7 or 7-106. Inside a task, the
-run is that task's own.
+"""Add tasks to a live run, and print their ids, as 7 or 7-106. Inside a task, they
+are added to that task's own run.
 
 examples:
   covey submit commands.txt
@@ -12,14 +12,14 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from covey.cli.args.ids import parse_ids, show_span
-from covey.cli.args.tasks import add_task_flags, read_submission
+from covey.cli.args.submission import add_task_flags, read_submission
 from covey.cli.parsing import Parser
-from covey.cli.requests import ask, open_to_change
-from covey.cli.terminal import emit
+from covey.cli.requests import ask, connect_to_change
+from covey.cli.terminal import print_results
 from covey.formats.sources import located
 from covey.model.client_messages import Accepted
 from covey.model.start_conditions import has_kind, parse_clauses, with_change
+from covey.model.task_ids import parse_ids, show_span
 from covey.model.task_spec import Clauses, Submission, WhenUpdate
 from covey.store.run_directory import RunDir
 
@@ -32,20 +32,24 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
+    after_specs = args.after or []
     with located("--after"):
-        after = parse_ids([text for text in args.after or [] if not has_kind(text)])
-        clauses = tuple(clause for text in args.after or [] if has_kind(text) for clause in parse_clauses(text))
+        after = parse_ids([spec for spec in after_specs if not has_kind(spec)])
+        clauses = tuple(clause for spec in after_specs if has_kind(spec) for clause in parse_clauses(spec))
     run = RunDir.find(args.dir)
-    define, submit = read_submission(args, run.setup(), after)
+    define_context, submit = read_submission(args, run.setup(), after)
     if clauses:
-        submit = replace(submit, tasks=[_waiting(tasks, clauses) for tasks in submit.tasks])
-    with closing(open_to_change(run)) as connection:
-        accepted = ask(connection, define, submit)
+        submit = replace(submit, tasks=[_with_clauses(submission, clauses) for submission in submit.tasks])
+    with closing(connect_to_change(run)) as connection:
+        accepted = ask(connection, define_context, submit)
     assert isinstance(accepted, Accepted)
-    emit([show_span(accepted.first, accepted.first + sum(each.count for each in submit.tasks))])
+    count = sum(submission.count for submission in submit.tasks)
+    print_results([show_span(accepted.first, accepted.first + count)])
     return 0
 
 
-def _waiting(tasks: Submission, clauses: Clauses) -> Submission:
-    own = tasks.template.when.clauses if tasks.template.when else ()
-    return replace(tasks, template=with_change(tasks.template, WhenUpdate(own + clauses)))
+def _with_clauses(submission: Submission, clauses: Clauses) -> Submission:
+    """Return a submission that waits for these clauses as well as its own."""
+    template = submission.template
+    own = template.when.clauses if template.when else ()
+    return replace(submission, template=with_change(template, WhenUpdate(own + clauses)))

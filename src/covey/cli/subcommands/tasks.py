@@ -10,27 +10,26 @@ examples:
 
 from argparse import Namespace
 from collections.abc import Iterator
-from itertools import chain
 from time import time
 
 import msgspec
 
-from covey.cli.args.ids import add_ids
+from covey.cli.args.task_ids import add_ids_argument
 from covey.cli.parsing import Parser, split_commas
-from covey.cli.terminal import emit
+from covey.cli.terminal import STDOUT, print_results
 from covey.model.display_text import printable
 from covey.model.task_ids import parse_ids
 from covey.model.units import show_duration, show_size
-from covey.report.listing import Selection
+from covey.report.task_filter import TaskFilter
 from covey.report.timeline import Timeline
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import TaskRow
 
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 
 
 def configure(parser: Parser) -> None:
-    add_ids(parser)
+    add_ids_argument(parser)
     add = parser.add_argument_group("filters, each of which repeats").add_argument
     add("--state", action="append", default=[], help="waiting, running, done, failed, cancelled or reused")
     add("--cause", action="append", default=[], help="of a failure, such as exit, timeout or memory")
@@ -43,24 +42,48 @@ def configure(parser: Parser) -> None:
 
 
 def perform(args: Namespace) -> int:
-    states, causes, tags, nodes = map(split_commas, (args.state, args.cause, args.tags, args.node))
-    spans, selection = parse_ids(args.ids), Selection(states, causes, args.name, tags, nodes)
-    chronicle = Timeline(RunDir.find(args.dir))
-    rows = selection.rows(chronicle, spans)
+    spans = parse_ids(args.ids)
+    task_filter = TaskFilter(
+        states=split_commas(args.state),
+        causes=split_commas(args.cause),
+        names=args.name,  # A name may have commas.
+        tags=split_commas(args.tags),
+        nodes=split_commas(args.node),
+    )
+    timeline = Timeline(RunDir.find(args.dir))
+    rows = task_filter.rows(timeline, spans)
     if args.json:
-        emit(msgspec.json.encode(row).decode() for row in rows)
+        print_results(msgspec.json.encode(row).decode() for row in rows)
     elif args.csv:
         _write_csv(rows)
-    else:  # The widths are settled beforehand, since there may be too many rows to look at first.
-        ids = max(2, len(str(chronicle.history.next_id - 1)))
-        width = max([4, *map(len, chronicle.nodes)])
-        line = f"{{:>{ids}}}  {{:<9}}  {{:<10}}  {{:>8}}  {{:<{width}}}  {{:>8}}  {{:>8}}  {{:>6}}  {{}}".format
-        heading = line("ID", "STATE", "CAUSE", "ATTEMPTS", "NODE", "TIME", "CPU", "MEMORY", "NAME")
-        emit(chain([heading], (line(*_cells(row)) for row in rows)))
+    else:
+        print_results(_show_table(timeline, rows))
     return 0
 
 
+def _show_table(timeline: Timeline, rows: Iterator[TaskRow]) -> Iterator[str]:
+    # The widths are settled beforehand, since there may be too many rows to look at first.
+    id_width = max(len("ID"), len(str(timeline.history.next_id - 1)))
+    node_width = max(map(len, ["NODE", *timeline.nodes]))
+    format_of_column = {
+        "ID": f">{id_width}",
+        "STATE": "<9",
+        "CAUSE": "<10",
+        "ATTEMPTS": ">8",
+        "NODE": f"<{node_width}",
+        "TIME": ">8",
+        "CPU": ">8",
+        "MEMORY": ">6",
+        "NAME": "",
+    }
+    line = "  ".join("{:" + format + "}" for format in format_of_column.values())
+    yield line.format(*format_of_column)
+    for row in rows:
+        yield line.format(*_cells(row))
+
+
 def _cells(row: TaskRow) -> tuple[object, ...]:
+    """Return a task's value for each column of the table."""
     end = time() if row.state == "running" else row.end
     took = show_duration(round(max(0.0, end - row.start), 3)) if row.start and end else "-"
     cpu = "-" if row.cpu is None else show_duration(round(row.cpu, 3))
@@ -71,10 +94,10 @@ def _cells(row: TaskRow) -> tuple[object, ...]:
 def _write_csv(rows: Iterator[TaskRow]) -> None:
     import csv
 
-    with open(1, "w", encoding="utf-8", newline="", closefd=False) as stdout:
+    with open(STDOUT, "w", encoding="utf-8", newline="", closefd=False) as stdout:
         writer = csv.writer(stdout)
         writer.writerow(TaskRow.__struct_fields__)
         for row in rows:
-            if row.name.startswith(_FORMULA):  # A spreadsheet would run it.
+            if row.name.startswith(_FORMULA_PREFIXES):  # A spreadsheet would run it as a formula.
                 row.name = f"'{row.name}"
             writer.writerow(msgspec.structs.astuple(row))

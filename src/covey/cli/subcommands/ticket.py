@@ -12,11 +12,12 @@ examples:
 import os
 import time
 from argparse import Namespace
+from collections.abc import Iterator
 from contextlib import closing
 
 from covey.cli.parsing import Parser
-from covey.cli.requests import ask, next_serial, open_if_live
-from covey.cli.terminal import emit, say
+from covey.cli.requests import ask, connect_if_live, next_serial
+from covey.cli.terminal import print_message, print_results
 from covey.client.connection import Connection
 from covey.formats.sources import located
 from covey.model.client_messages import ReloadTickets
@@ -25,6 +26,8 @@ from covey.model.units import parse_count
 from covey.runtime.volunteers import tickets
 from covey.store.run_directory import RunDir
 from covey.system.network import LOOPBACK, own_hosts, public_key
+
+_LISTEN_ADDRESS_FILE = "gate.json"
 
 
 def configure(parser: Parser) -> None:
@@ -39,47 +42,68 @@ def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
     if args.revoke:
         tickets.revoke(run, args.revoke)
-        if connection := open_if_live(run):
+        if connection := connect_if_live(run):
             with closing(connection):
                 ask(connection, ReloadTickets(next_serial()))
     if args.list:
-        made = "%Y-%m-%d %H:%M"
-        stubs = tickets.stubs(run).items()
-        emit(
-            f"{name}  {time.strftime(made, time.localtime(s.made))}  {'revoked' if s.revoked else 'valid'}"
-            for name, s in stubs
-        )
+        print_results(_show_tickets(run))
     if not args.revoke and not args.list:
         with closing(Connection.open(run)) as connection:
-            _issue(connection, args.name, args.address or "")
+            _issue_ticket(connection, args.name, args.address or "")
     return 0
 
 
-def _issue(connection: Connection, name: str | None, address: str) -> None:
+def _show_tickets(run: RunDir) -> Iterator[str]:
+    for name, record in tickets.stubs(run).items():
+        made = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.made))
+        yield f"{name}  {made}  {'revoked' if record.revoked else 'valid'}"
+
+
+def _issue_ticket(connection: Connection, name: str | None, address: str) -> None:
+    """Record a new ticket, have the root listen for volunteers, and print the ticket. If it cannot, revoke it again."""
     run = connection.run
-    host, _, text = address.partition(":")
-    with located("--address"):
-        port = parse_count(text, 1, 65535) if text else 0
-    doorway = run.load("gate.json", tickets.ListenAddress)
-    host = host or (doorway.known_as if doorway and not doorway.problem else "")
-    is_near = host == "localhost" or host.startswith("127.")
-    wish = tickets.ListenAddress(LOOPBACK if is_near else "0.0.0.0", port, known_as=host)
-    if not doorway or doorway.problem:
-        run.save("gate.json", wish)
-    elif port not in (0, doorway.port) or (doorway.host == LOOPBACK != wish.host):
-        raise InputError(
-            f"--address: the run takes volunteers at {doorway.host}:{doorway.port}, as its first ticket said"
-        )
+    host = _request_listen_address(run, address)
     secret = os.urandom(32)
     name = tickets.issue(run, name, public_key(secret))
     ask(connection, ReloadTickets(next_serial()))
-    doorway = run.load("gate.json", tickets.ListenAddress)
-    if not doorway or doorway.problem:
+    listening = run.load(_LISTEN_ADDRESS_FILE, tickets.ListenAddress)  # The root has put its port or problem there.
+    if not listening or listening.problem:
         tickets.revoke(run, [name])
         ask(connection, ReloadTickets(next_serial()))
-        raise RunError(doorway.problem if doorway else "the root has not opened its gate")
-    root = run.live_root()[1]
-    hosts = [host] if host else own_hosts() if not root or root.process.is_near else [root.process.host]
-    addresses = ",".join(f"{each}:{doorway.port}" for each in hosts)
-    emit([str(tickets.Ticket(addresses, public_key(run.secret("gate")), secret))])
-    say(f"ticket {name}, for {addresses}; `covey ticket --revoke {name}` ends it")
+        raise RunError(listening.problem if listening else "the root has not opened its gate")
+    hosts = [host] if host else _hosts_of_root(run)
+    addresses = ",".join(f"{host}:{listening.port}" for host in hosts)
+    print_results([str(tickets.Ticket(addresses, public_key(run.secret("gate")), secret))])
+    print_message(f"ticket {name}, for {addresses}; `covey ticket --revoke {name}` ends it")
+
+
+def _request_listen_address(run: RunDir, address: str) -> str:
+    """Record where the root is to listen, or if it listens already, check that this address agrees with that.
+
+    Return the host by which volunteers know the root, or "" if none has been given.
+    """
+    host, _, port_text = address.partition(":")
+    with located("--address"):
+        port = parse_count(port_text, 1, 65535) if port_text else 0
+    listening = run.load(_LISTEN_ADDRESS_FILE, tickets.ListenAddress)
+    if not listening or listening.problem:
+        interface = LOOPBACK if _is_loopback(host) else "0.0.0.0"
+        run.save(_LISTEN_ADDRESS_FILE, tickets.ListenAddress(interface, port, known_as=host))
+        return host
+    host = host or listening.known_as
+    if port not in (0, listening.port) or (listening.host == LOOPBACK and not _is_loopback(host)):
+        where = f"{listening.host}:{listening.port}"
+        raise InputError(f"--address: the run takes volunteers at {where}, as its first ticket said")
+    return host
+
+
+def _is_loopback(host: str) -> bool:
+    return host == "localhost" or host.startswith("127.")
+
+
+def _hosts_of_root(run: RunDir) -> list[str]:
+    """Return the names and addresses by which the root may be reached. Of another host, only the name is known."""
+    _, root = run.live_root()
+    if root and not root.process.is_near:
+        return [root.process.host]
+    return own_hosts()

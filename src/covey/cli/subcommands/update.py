@@ -1,5 +1,5 @@
-"""Change what tasks wait for. Of the tasks named, those that have started stay as
-they are. A time is a date such as 2030-01-20T16:00, or a delay such as 2h.
+"""Change what tasks wait for. Tasks that have already started stay as they are.
+A time is a date such as 2030-01-20T16:00, or a delay such as 2h.
 
 examples:
   covey update 7 --after afterany:3:4
@@ -10,13 +10,13 @@ examples:
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.args.ids import parse_ids
 from covey.cli.parsing import Parser
-from covey.cli.requests import ask, next_serial, open_to_change
+from covey.cli.requests import ask, connect_to_change, next_serial
 from covey.formats.sources import located
 from covey.model.client_messages import Update
 from covey.model.errors import InputError
 from covey.model.start_conditions import parse_clauses, parse_time
+from covey.model.task_ids import parse_ids
 from covey.model.task_spec import WhenUpdate
 from covey.store.run_directory import RunDir
 
@@ -35,18 +35,29 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     spans = parse_ids(args.ids)
-    with located("--after"):
-        clauses = args.after and tuple(clause for text in args.after if text.strip() for clause in parse_clauses(text))
-    with located("--begin"):
-        begin = _time("" if args.begin == "now" else args.begin)
-    with located("--deadline"):
-        deadline = _time(args.deadline)
-    if (change := WhenUpdate(clauses, begin, deadline, args.held)) == WhenUpdate():
+    change = _read_change(args)
+    if change == WhenUpdate():
         raise InputError("nothing to change; give --after, --begin, --deadline, --hold or --release")
-    with closing(open_to_change(RunDir.find(args.dir))) as connection:
+    with closing(connect_to_change(RunDir.find(args.dir))) as connection:
         ask(connection, Update(next_serial(), spans, change))
     return 0
 
 
-def _time(text: str | None) -> float | None:
-    return None if text is None else parse_time(text) if text else 0.0
+def _read_change(args: Namespace) -> WhenUpdate:
+    """Return the change that the flags describe. In it, None leaves a condition as it is."""
+    clauses = None
+    if args.after:
+        with located("--after"):
+            clauses = tuple(clause for spec in args.after if spec.strip() for clause in parse_clauses(spec))
+    with located("--begin"):
+        begin = _read_time("" if args.begin == "now" else args.begin)
+    with located("--deadline"):
+        deadline = _read_time(args.deadline)
+    return WhenUpdate(clauses, begin, deadline, args.held)
+
+
+def _read_time(text: str | None) -> float | None:
+    """Return a Unix time. It is None if the flag is not given, and 0, for no limit, if the flag is empty."""
+    if text is None:
+        return None
+    return parse_time(text) if text else 0.0

@@ -1,5 +1,5 @@
-"""Wait until tasks have ended. The exit status is 0 if they all succeeded. A task
-that waits lends its cores to other tasks.
+"""Wait until tasks have ended. The exit status is 0 if they all succeeded. If a
+task runs this command, other tasks may use its cores while it waits.
 
 examples:
   covey wait
@@ -10,55 +10,69 @@ import os
 from argparse import Namespace
 from contextlib import closing
 
-from covey.cli.args.ids import add_ids, parse_ids
+from covey.cli.args.task_ids import add_ids_argument
 from covey.cli.display.progress import Progress
 from covey.cli.parsing import Parser
-from covey.cli.requests import hear, next_serial, open_if_live
+from covey.cli.requests import await_reply, connect_if_live, next_serial
 from covey.client.connection import Connection
-from covey.model.client_messages import Answer, Closed, Wait
+from covey.model.client_messages import Accepted, Answer, Closed, Wait
 from covey.model.errors import InputError
+from covey.model.task_ids import parse_ids
 from covey.model.task_spec import Span
 from covey.model.tree_messages import LEND, Mark
 from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:
-    add_ids(parser)
+    add_ids_argument(parser)
 
 
 def perform(args: Namespace) -> int:
-    spans, run, reason = parse_ids(args.ids), RunDir.find(args.dir), ""
-    while connection := _reach(run):
-        with closing(connection), closing(Progress(run)) as progress:
-            _lend_cores(connection, spans)
-            connection.send(Wait(next_serial(), spans or None))
-            reply = hear(connection) if spans else hear(connection, progress.tick)  # It counts the whole run.
+    spans = parse_ids(args.ids)
+    run = RunDir.find(args.dir)
+    stop_reason = ""
+    while connection := _connect_to_next_root(run):  # In a chain of batch jobs, each job has a root of its own.
+        with closing(connection):
+            reply = _wait_at_root(connection, spans)
         if isinstance(reply, Answer) and reply.succeeded:
             return 0
-        reason = reply.reason if isinstance(reply, Closed) else ""
+        stop_reason = reply.reason if isinstance(reply, Closed) else ""
         if isinstance(reply, Answer) or not run.is_chained:
             break
-    from covey.cli.display.summary import give_verdict
+    from covey.cli.display.run_summary import print_summary
 
     if run.setup().batch:
         from covey.client.job_chain import JobChain
 
-        reason = JobChain(run).reason() or reason
-    return give_verdict(run, spans, reason)
+        stop_reason = JobChain(run).reason() or stop_reason
+    return print_summary(run, spans, stop_reason)
 
 
-def _reach(run: RunDir) -> Connection | None:
+def _connect_to_next_root(run: RunDir) -> Connection | None:
+    """Connect to the root, after waiting for its batch job if it is to have one. Return None if the run is over."""
     if run.is_chained:
         from covey.client.job_chain import JobChain
 
         JobChain(run).await_root()
-    return open_if_live(run)
+    return connect_if_live(run)
 
 
-def _lend_cores(connection: Connection, spans: list[Span]) -> None:
-    text, home = os.environ.get("COVEY_TASK_ID", ""), os.environ.get("COVEY_DIR", "")
-    if text.isdecimal() and os.path.realpath(home) == os.path.realpath(connection.run.path):
-        own = int(text)
-        if not spans or any(first <= own < end for first, end in spans):
-            raise InputError(f"task {own} would wait for itself; name the ids that `covey submit` printed")
-        connection.send(Mark([(own, own + 1)], LEND))
+def _wait_at_root(connection: Connection, spans: list[Span]) -> Accepted | Answer | Closed:
+    """Return the root's reply once these tasks, or all, have ended, or once the root has."""
+    with closing(Progress(connection.run)) as progress:
+        _release_own_cores(connection, spans)
+        connection.send(Wait(next_serial(), spans or None))
+        # The progress is that of the whole run, so it is shown only to whoever waits for all of it.
+        return await_reply(connection, None if spans else progress.tick)
+
+
+def _release_own_cores(connection: Connection, spans: list[Span]) -> None:
+    """If this process is a task of the run, let other tasks use its cores while it waits."""
+    task_id = os.environ.get("COVEY_TASK_ID", "")
+    own_run = os.environ.get("COVEY_DIR", "")
+    if not task_id.isdecimal() or os.path.realpath(own_run) != os.path.realpath(connection.run.path):
+        return
+    own_id = int(task_id)
+    if not spans or any(first <= own_id < end for first, end in spans):
+        raise InputError(f"task {own_id} would wait for itself; name the ids that `covey submit` printed")
+    connection.send(Mark([(own_id, own_id + 1)], LEND))

@@ -1,6 +1,6 @@
-"""Tell a task's story: each attempt and its cause of failure, and for a task that
-waits, which dependency, resource, reservation or pilot it waits for. The run
-need not be live.
+"""Explain one task. This lists each attempt at it, with the cause of any failure.
+If the task waits, it says for which dependency, resource, reservation or pilot.
+The run need not be live.
 
 examples:
   covey why 17
@@ -9,10 +9,10 @@ examples:
 from argparse import Namespace
 
 from covey.cli.parsing import Parser
-from covey.cli.terminal import emit
+from covey.cli.terminal import print_results
 from covey.model.errors import InputError
 from covey.model.task_ids import parse_ids
-from covey.report.explain_task import tell_story
+from covey.report.explain_task import explain_task
 from covey.report.timeline import Timeline
 from covey.store.run_directory import RunDir
 
@@ -26,5 +26,5 @@ def perform(args: Namespace) -> int:
     (id, end), *others = parse_ids([args.id])
     if others or end > id + 1:
         raise InputError(f"expected one task, got {args.id}; `covey tasks {args.id}` lists several")
-    emit(tell_story(Timeline(RunDir.find(args.dir)), id))
+    print_results(explain_task(Timeline(RunDir.find(args.dir)), id))
     return 0

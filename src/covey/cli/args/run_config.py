@@ -1,4 +1,4 @@
-"""The flags that say what a run runs on."""
+"""Defines and reads the flags that configure a run: its nodes, its resources and its policies."""
 
 from argparse import Namespace
 
@@ -11,7 +11,7 @@ from covey.model.option_parsers import parse_resources
 from covey.store.run_directory import RunConfig
 
 
-def add_setup_flags(parser: Parser) -> None:
+def add_run_flags(parser: Parser) -> None:
     add = parser.add_argument_group("the run").add_argument
     add("-j", "--max-workers", type=int, metavar="N", help="cores to use here (default: all)")
     add("--pilot", action="append", metavar="SPEC", help="nodes to run on, such as slurm:nodes=4,walltime=1h; repeats")
@@ -23,19 +23,25 @@ def add_setup_flags(parser: Parser) -> None:
     add("--detach", action="store_true", help="return at once, and leave the run going")
 
 
-def read_setup(args: Namespace, base: RunConfig) -> RunConfig:
-    """What no flag names is as in `base`."""
-    with located("--total-resources"):
-        totals = dict(parse_resources(parse_pairs(split_commas(args.total_resources or []))))
+def read_run_config(args: Namespace, base: RunConfig) -> RunConfig:
+    """Return `base` with the changes that the flags make. A batch spec and other nodes displace each other."""
+    total_resources = base.total_resources | read_total_resources(args)
     if args.batch:
         base = replace(base, max_workers=None, pilots=())
+    elif args.pilot or args.max_workers:
+        base = replace(base, batch=None)
     return make_setup(
         base.max_workers if args.max_workers is None else args.max_workers,
         args.pilot or base.pilots,
         base.depth if args.depth is None else args.depth,
-        base.total_resources | totals,
+        total_resources,
         standing=base.standing,
-        batch=args.batch or (None if args.pilot or args.max_workers else base.batch),
+        batch=args.batch or base.batch,
         routing=args.routing or base.routing,
         order=args.order or base.order,
     )
+
+
+def read_total_resources(args: Namespace) -> dict[str, int]:
+    with located("--total-resources"):
+        return dict(parse_resources(parse_pairs(split_commas(args.total_resources or []))))

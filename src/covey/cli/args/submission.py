@@ -1,4 +1,4 @@
-"""From the arguments of `run` and `submit` to the requests that submit their tasks."""
+"""Defines the arguments of `covey run` and `covey submit` that describe tasks, and turns them into requests."""
 
 import os
 from argparse import Namespace
@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from covey.cli.args.planner import add_planning_flags, planning_flag
+from covey.cli.args.planner import add_planning_flags, first_planning_flag
 from covey.cli.parsing import Parser, parse_pairs, split_commas
+from covey.cli.terminal import STDIN
 from covey.client.environment import nesting_level, take_context
 from covey.formats.sources import located
 from covey.model.client_messages import DefineContext, Submit
@@ -29,7 +30,7 @@ _REPEATED: dict[Form, Callable[[list[str]], object]] = {
 def add_task_flags(parser: Parser) -> None:
     forms = ("FILE", "[--array SPEC | --table FILE] -- PROGRAM [ARG ...]", "[--array SPEC | --table FILE] --shell LINE")
     parser.usage = "\n       ".join(f"%(prog)s [OPTION ...] {form}" for form in forms)
-    parser.set_defaults(words=[])
+    parser.accept_trailing_arguments()
     add = parser.add_argument_group("what to run").add_argument
     add("files", nargs="*", metavar="FILE", help="a list of commands, or a workflow (default: stdin)")
     add("--array", metavar="SPEC", help="a task for each {i} in 1-1000, 0-15:4 or 1,3,5-9%%2")
@@ -43,51 +44,68 @@ def add_task_flags(parser: Parser) -> None:
         add(f"--{name}", action=action, metavar=option.metavar, help=option.help)
 
 
-def read_submission(args: Namespace, setup: RunConfig, after: Sequence[Span] = ()) -> tuple[DefineContext, Submit]:
-    """All input is checked here, before there is a run to harm."""
+def read_submission(args: Namespace, config: RunConfig, after: Sequence[Span] = ()) -> tuple[DefineContext, Submit]:
+    """Return the requests that submit the tasks, each after those in `after`.
+
+    All input is checked here, before there is a run to harm.
+    """
     context = take_context()
-    template = Template(context=context.key, level=nesting_level())
-    for name, option in OPTIONS.items():
-        if (value := getattr(args, name)) is not None:
-            with located(f"--{name}"):
-                if option.form in _REPEATED:
-                    value = _REPEATED[option.form](value)
-                template = with_option(template, name, value)
-    check_options(template)
+    template = _read_options(args, Template(context=context.key, level=nesting_level()))
     with located("--max-failures"):
         max_failures = 0 if args.max_failures is None else parse_count(args.max_failures, 1)
     # A dependency may yet make the directory, and one with a placeholder differs from task to task.
     if args.cwd and "{" not in args.cwd and not after and not os.path.isdir(args.cwd):
         raise InputError(f'--cwd: there is no directory "{args.cwd}"')
-    counted = tuple((first, end - first) for first, end in after)
-    tasks = [replace(each, after=each.after + counted) for each in _read_tasks(args, template, setup)]
-    return DefineContext(context), Submit(tasks, max_failures)
+    if args.trailing or args.shell is not None:
+        submissions = _read_command(args, template)
+    else:
+        submissions = _read_task_file(args, template, config)
+    firsts_and_counts = tuple((first, end - first) for first, end in after)
+    submissions = [replace(submission, after=submission.after + firsts_and_counts) for submission in submissions]
+    return DefineContext(context), Submit(submissions, max_failures)
 
 
-def _read_tasks(args: Namespace, template: Template, setup: RunConfig) -> list[Submission]:
-    has_command = bool(args.words) or args.shell is not None
-    if args.words and args.shell is not None:
+def _read_options(args: Namespace, template: Template) -> Template:
+    """Return the template with the task options that the flags set."""
+    for name, option in OPTIONS.items():
+        value = getattr(args, name)
+        if value is None:
+            continue
+        with located(f"--{name}"):
+            if join := _REPEATED.get(option.form):
+                value = join(value)
+            template = with_option(template, name, value)
+    check_options(template)
+    return template
+
+
+def _read_command(args: Namespace, template: Template) -> list[Submission]:
+    """Return the tasks of a command that is given after `--` or with `--shell`."""
+    if args.trailing and args.shell is not None:
         raise InputError("give the command after -- or with --shell, not both")
-    if args.files and has_command:
+    if args.files:
         raise InputError(f'"{args.files[0]}" stands beside a command; give a file or a command, not both')
-    flag = planning_flag(args)
-    if has_command and flag:
+    if flag := first_planning_flag(args):
         raise InputError(f"{flag} is for a FILE, which is planned; leave it out")
-    if has_command:
-        from covey.formats.inline_command import read_line
+    from covey.formats.inline_command import read_line
 
-        return read_line(template, words=args.words, shell=args.shell, array=args.array, table=args.table)
+    return read_line(template, words=args.trailing, shell=args.shell, array=args.array, table=args.table)
+
+
+def _read_task_file(args: Namespace, template: Template, config: RunConfig) -> list[Submission]:
+    """Return the tasks of the named file or of stdin. A workflow is planned first."""
     if args.array is not None or args.table is not None:
         raise InputError("--array and --table need a command; put it after --, or give it with --shell")
     if len(args.files) > 1:
         raise InputError(f"expected one file, got {len(args.files)}; to run a program, put it after --")
-    if not args.files and os.isatty(0):
+    if not args.files and os.isatty(STDIN):
         raise InputError("nothing to run; name a file, pipe commands in, or put a program after --")
     from covey.formats.detect import read_file
 
-    read = read_file(args.files[0] if args.files else "-", template, whole=flag is not None)
-    if isinstance(read, list):
-        return read
+    path = args.files[0] if args.files else "-"
+    submissions_or_workflow = read_file(path, template, whole=first_planning_flag(args) is not None)
+    if isinstance(submissions_or_workflow, list):
+        return submissions_or_workflow
     from covey.cli.plans import plan_to_run
 
-    return plan_to_run(read, args, template, setup)
+    return plan_to_run(submissions_or_workflow, args, template, config)

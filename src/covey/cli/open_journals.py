@@ -1,0 +1,10 @@
+"""Opens a run's journals for the subcommands that read them but need no times."""
+
+from covey.report.timeline import raise_open_file_limit
+from covey.store.run_directory import RunDir
+from covey.store.run_reader import RunReader
+
+
+def open_journals(run: RunDir) -> RunReader:
+    raise_open_file_limit()
+    return RunReader(run, proving=False)

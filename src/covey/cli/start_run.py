@@ -1,0 +1,88 @@
+"""Starts a run's root for a subcommand: in the foreground, detached, or queued as a batch job."""
+
+from contextlib import closing, suppress
+from time import monotonic
+
+from covey.cli.display.progress import Progress
+from covey.cli.requests import ask, await_reply
+from covey.cli.terminal import EXIT_INTERRUPTED, print_message, print_results, show_path
+from covey.client.connection import Connection
+from covey.model.client_messages import Closed, Request
+from covey.model.errors import RunError
+from covey.model.units import show_duration
+from covey.report.counts import show_counts
+from covey.store.run_directory import RunDir
+
+
+def start_run(run: RunDir, *requests: Request, detach: bool) -> int:
+    """Start the root, send it the requests, and return the subcommand's exit status.
+
+    Exactly one of the requests must have a reply. Unless the run is detached, they must also close it.
+    """
+    if run.setup().batch:
+        return _queue_as_batch_job(run, requests)
+    if detach:
+        return _start_detached(run, requests)
+    return _run_in_foreground(run, requests)
+
+
+def _start_detached(run: RunDir, requests: tuple[Request, ...]) -> int:
+    with closing(Connection.start(run, attached=False)) as connection:
+        ask(connection, *requests)
+    print_results([run.path])
+    return 0
+
+
+def _queue_as_batch_job(run: RunDir, requests: tuple[Request, ...]) -> int:
+    """Have a root without nodes journal the requests, and queue the first job of the chain if that leaves work."""
+    from covey.client.job_chain import JobChain
+
+    chain = JobChain(run)
+    if chain.review():
+        raise RunError(
+            f"{show_path(run.path)} has a batch job already; see `covey status`, or end it with `covey stop`"
+        )
+    with closing(Connection.start(run, "parked", attached=True)) as connection:
+        ask(connection, *requests)
+        await_reply(connection)  # This returns when the root has ended.
+    if run.has_work():
+        print_message(f"Queued as job {chain.begin()}. Follow it with `covey status` or `covey wait`.")
+        print_results([run.path])
+        return 0
+    from covey.cli.display.run_summary import print_summary
+
+    return print_summary(run, spans=[], stop_reason="")
+
+
+def _run_in_foreground(run: RunDir, requests: tuple[Request, ...]) -> int:
+    """Stay with the run until it ends. However this process ends, the run ends with it."""
+    start = monotonic()
+    closed = None
+    with closing(Connection.start(run, attached=True)) as connection, suppress(KeyboardInterrupt):
+        ask(connection, *requests)
+        print_message(f"Running in {show_path(run.path)}; `covey logs` prints the tasks' output.")
+        closed = wait_for_end(connection)
+    return report_end(run, closed, start)
+
+
+def wait_for_end(connection: Connection) -> Closed:
+    """Show the run's progress until the root closes the connection."""
+    with closing(Progress(connection.run)) as progress:
+        closed = await_reply(connection, progress.tick)
+    assert isinstance(closed, Closed)
+    return closed
+
+
+def report_end(run: RunDir, closed: Closed | None, start: float) -> int:
+    """Print how the run has ended, and return the exit status. `closed` is None if the user interrupted it."""
+    counts = run.latest_counts()
+    if closed and counts and counts.state == "done" and (counts.done or counts.reused):
+        # All went well, so the journals need not be read.
+        print_message(f"{show_counts(counts)} in {show_duration(monotonic() - start)}")
+        return 0
+    from covey.cli.display.run_summary import print_summary
+
+    if closed is None:
+        print_summary(run, spans=[], stop_reason="it was interrupted")
+        return EXIT_INTERRUPTED
+    return print_summary(run, spans=[], stop_reason=closed.reason)

@@ -1,0 +1,67 @@
+"""Divides a run's time into equal bins, and sums amounts over them, for the report's charts and figures."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import accumulate
+
+BINS = 480
+
+
+class TimeAxis:
+    """The time for which the run had any node. The gaps, such as the wait for a resume, are cut out."""
+
+    def __init__(self, periods: Iterable[tuple[float, float]]) -> None:
+        """Join periods, each a start and an end in Unix seconds, which may overlap."""
+        self._starts: list[float] = []
+        self._ends: list[float] = []
+        for start, end in sorted(periods) or [(0.0, 0.0)]:
+            if self._ends and start <= self._ends[-1]:
+                self._ends[-1] = max(end, self._ends[-1])
+            else:
+                self._starts.append(start)
+                self._ends.append(end)
+        lengths = (end - start for start, end in zip(self._starts, self._ends, strict=True))
+        *self._seconds_before, total = accumulate(lengths, initial=0.0)
+        self.seconds = total or 1e-3
+        self.bin_seconds = self.seconds / BINS
+        self.start = self._starts[0]
+        self.end = self._ends[-1]
+        self.gaps = [seconds / self.bin_seconds for seconds in self._seconds_before[1:]]  # These are positions.
+
+    def position(self, time: float) -> float:
+        """Return where a Unix time is on the axis, from 0 to `BINS`. The whole part is the number of its bin."""
+        if time <= self.start:
+            return 0.0
+        period = bisect_right(self._starts, time) - 1
+        if time > self._ends[period]:
+            time = self._ends[period]
+        return (self._seconds_before[period] + time - self._starts[period]) / self.bin_seconds
+
+
+class BinnedSeries:
+    """The mean of an amount in each bin. Only changes are stored, so adding a long period costs no more."""
+
+    def __init__(self) -> None:
+        self._changes = [0.0] * (BINS + 2)
+
+    def add(self, start: float, end: float, amount: float) -> None:
+        """Add an amount between two positions on the axis. A bin that is partly covered gets that part of it."""
+        changes = self._changes
+        first_bin, last_bin = int(start), int(end)
+        changes[first_bin] += amount * (first_bin + 1 - start)
+        changes[first_bin + 1] += amount * (start - first_bin)
+        changes[last_bin] -= amount * (last_bin + 1 - end)
+        changes[last_bin + 1] -= amount * (end - last_bin)
+
+    def values(self) -> list[float]:
+        """Return each bin's mean, with what is only rounding error set to zero."""
+        return [value if value > 1e-9 else 0.0 for value in accumulate(self._changes[:BINS])]
+
+
+def sum_by_bin(series: Iterable[list[float]]) -> list[float]:
+    return list(map(sum, zip([0.0] * BINS, *series, strict=True)))
+
+
+def merge_bins(values: list[float], factor: int) -> list[float]:
+    """Return the means of wider bins, each of which covers `factor` of the given ones."""
+    return [sum(values[first : first + factor]) / factor for first in range(0, len(values), factor)]
