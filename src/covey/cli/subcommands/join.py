@@ -18,8 +18,8 @@ from covey.model import limits
 from covey.model.pilots import Host
 from covey.model.units import parse_count, parse_duration, parse_size
 from covey.model.volunteer_nodes import VOLUNTEER
+from covey.runtime.volunteers.agent.blob_cache import open_cache
 from covey.runtime.volunteers.agent.connection import Volunteer
-from covey.runtime.volunteers.agent.executors import open_cache
 from covey.runtime.volunteers.tickets import Ticket
 from covey.sites.local import find_hardware
 from covey.system import processes
