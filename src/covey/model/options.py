@@ -338,7 +338,7 @@ OPTIONS: dict[str, Option] = {option.name: option for option in _ROWS}
 
 NOT_OPTIONS: dict[Part, tuple[str, ...]] = {
     "": ("work", "context", "collect", "level", "cautious", "forecast", "reused", "origin", "plain", "ambient"),
-    "needs": ("avoid", "spread", "seconds", "parts", "only"),
+    "needs": ("avoid", "spread", "seconds", "parts", "only", "waits_for_peers"),
     "when": ("clauses", "held", "patient"),
     "copies": (),
 }

@@ -64,6 +64,7 @@ class Needs(Data, cache_hash=True):
     seconds: float = 0  # The time that its allocation must have left. Set once a launcher has refused it for that.
     parts: tuple["Needs", ...] = ()  # With `spread`, these replace the amounts above. Each has `nodes` of its own.
     only: tuple[str, ...] = ()  # The nodes that it may use. With none, it may use all.
+    waits_for_peers: bool = False  # It is a process of a group, which keeps its cores until the others have run too.
 
 
 # The kinds of work. A worker process runs every Function, and a spawner every Command, subclasses included.
