@@ -101,7 +101,7 @@ def test_each_vendor_gets_exactly_one_mask(vendor, name, none):
     context = Context("key", b"/", dict.fromkeys(ALL_MASKS, b"4,6"))
     for gpus, mask in [((1,), b"6"), ((), none)]:
         order = StartBatch(1, [Block(Template(), 1, 1)], ResourceLease((0,), gpus, 1000, 0), context)
-        env = task_environment(order, NodeEnvironment(b"/run", "n1", "host", hardware), {})
+        env = task_environment(order, NodeEnvironment(b"/run", "n1", "host", hardware))
         assert {key: value for key, value in env.items() if key in ALL_MASKS} == {name: mask}
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from covey.executors.mpi.launch import launch_ranks
+from covey.executors.mpi.launch import MpiWrapper
 from covey.model.pilots import Allocation, Host
 from covey.model.task_spec import GangMember, Template
+from covey.system.launch_spec import LaunchSpec
 
 SHOW = "echo $CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS"
 CRAY, INTEL = "/opt/cray/pe/lib64/libmpi_gnu_123.so.12", "/opt/intel/oneapi/mpi/2021.9/lib/release/libmpi.so.12"
@@ -20,11 +21,12 @@ def launch(program):
         program("ldd", f"\tlibmpi.so => {library} (0x1)\n")
         program("srun", "MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix\n\tcray_shasta\n")
         program("solver")
-        team = [GangMember(h, h, n, 3 * n, (), tuple("0123"[:n]), "nvidia") for h, n in zip("ab", ranks, strict=True)]
+        gang = [GangMember(h, h, n, 3 * n, (), tuple("0123"[:n]), "nvidia") for h, n in zip("ab", ranks, strict=True)]
         allocation = Allocation(system, (Host("a"), Host("b")), facts=(("job", "7"),))
         env = {**os.environb, **{name.encode(): value.encode() for name, value in variables.items()}}
-        words, _ = launch_ranks([b"sh", b"-c", SHOW.encode()], env, Template(), team, allocation, False, [b"solver"])
-        return list(map(os.fsdecode, words[1:-3])), os.path.basename(words[0]).decode(), words[-3:]
+        wrapper = MpiWrapper(Template(), gang, allocation, pin=False, program=[b"solver"])
+        argv = wrapper(LaunchSpec([b"sh", b"-c", SHOW.encode()], env)).argv
+        return list(map(os.fsdecode, argv[1:-3])), os.path.basename(argv[0]).decode(), argv[-3:]
 
     return build
 
@@ -59,7 +61,7 @@ def test_the_option_that_slurm_leaves_for_srun_does_not_reach_ssh(program):
     program("ldd", f"\tlibmpi.so => {INTEL} (0x1)\n")
     program("mpiexec", "Intel(R) MPI Library for Linux* OS, Version 2021.9\n")
     names = (b"HYDRA_LAUNCHER_EXTRA_ARGS", b"I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS")
-    team = [GangMember(host, host, 1, 1, (), (), "") for host in "ab"]
+    gang = [GangMember(host, host, 1, 1, (), (), "") for host in "ab"]
     env = {**os.environb, **dict.fromkeys(names, b"--external-launcher")}
-    _, env = launch_ranks([b"true"], env, Template(), team, Allocation("ssh", (Host("a"), Host("b"))), False)
-    assert b"--external-launcher" not in env.values()
+    wrapper = MpiWrapper(Template(), gang, Allocation("ssh", (Host("a"), Host("b"))), pin=False)
+    assert b"--external-launcher" not in wrapper(LaunchSpec([b"true"], env)).env.values()

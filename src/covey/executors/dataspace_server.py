@@ -1,7 +1,6 @@
-"""Where the copies on a node call their dataspaces: a Unix socket that has no file, and serves only this user."""
+"""Takes the dataspace calls of the copies on one node, through a Unix socket. This runs in the launcher's process."""
 
 import os
-import socket
 from collections import deque
 from collections.abc import Callable
 
@@ -12,59 +11,57 @@ from covey.core.events import AnswerDataspaceCall, DataspaceCalled, StartBatch
 from covey.model.dataspace_calls import DataspaceCall
 from covey.system.channel import Channel
 from covey.system.loop import Loop
-from covey.system.peers import peer_of
+from covey.system.unix_listener import UnixListener
 
-_decode = msgspec.msgpack.Decoder(tuple[int, DataspaceCall]).decode
+_SWEEP_ABOVE = 4096  # With more copies than this waiting, those that have gone are looked for.
+_decode_call = msgspec.msgpack.Decoder(tuple[int, DataspaceCall]).decode
 
 
 class DataspaceServer:
+    """Posts each call as an event, and sends each answer to the connection that has asked. It serves only this user."""
+
     def __init__(self, loop: Loop, node: str, post: Callable[[DataspaceCalled], object]) -> None:
-        self._loop, self._node, self._post = loop, node, post
-        self._askers: dict[int, deque[Channel]] = {}  # by copy, in the order of their calls
-        self._name = f"covey-{os.urandom(12).hex()}"
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        self._socket.bind("\0" + self._name)
-        self._socket.listen(4096)
-        loop.on_readable(self._socket.fileno(), self._on_knock)
+        self._loop = loop
+        self._node = node
+        self._post = post
+        self._waiting: dict[int, deque[Channel]] = {}  # By the id of a copy, in the order of its calls.
+        self._listener = UnixListener(loop, {os.geteuid()}, self._on_accept)
 
     def introduce(self, order: StartBatch, cores: int) -> StartBatch:
-        """Tell a process of a group where to call, and as whom. Those of a crowded group roam over all `cores`."""
-        (block,), booking = order.blocks, order.booking
+        """Return the order for a copy, changed so that a process of a group knows where to call, and as whom.
+
+        If the group has more processes than the run has cores, each may run on all the node's `cores`.
+        """
+        [block] = order.blocks
         template = block.template
         if not template.copies or not template.copies.size:
             return order
-        env = dict(template.env) | {
-            b"COVEY_SPACE": f"{block.first}:{template.plain}:{self._name}:{self._node}".encode()
-        }
+        env = dict(template.env)
+        env[b"COVEY_SPACE"] = f"{block.first}:{template.plain}:{self._listener.name}:{self._node}".encode()
+        lease = order.booking
         if template.origin and template.origin.crowded:
-            env.setdefault(b"OMP_NUM_THREADS", b"%d" % len(booking.cores))
-            booking = replace(booking, cores=tuple(range(cores)))
-        return replace(
-            order, blocks=[replace(block, template=replace(template, env=tuple(env.items())))], booking=booking
-        )
+            env.setdefault(b"OMP_NUM_THREADS", b"%d" % len(lease.cores))
+            lease = replace(lease, cores=tuple(range(cores)))
+        block = replace(block, template=replace(template, env=tuple(env.items())))
+        return replace(order, blocks=[block], booking=lease)
 
-    def respond(self, action: AnswerDataspaceCall) -> None:
-        if askers := self._askers.get(action.id):
-            askers.popleft().send((action.position, action.value))
-            if not askers:
-                del self._askers[action.id]
+    def answer(self, order: AnswerDataspaceCall) -> None:
+        if channels := self._waiting.get(order.id):
+            channels.popleft().send((order.position, order.value))
+            if not channels:
+                del self._waiting[order.id]
 
-    def _on_knock(self) -> None:
-        try:
-            line, _ = self._socket.accept()
-        except OSError:  # The caller has given up.
-            return
-        with line:
-            if peer_of(line)[1] == os.geteuid():
-                fd = line.detach()
-                channel: Channel = Channel(self._loop, fd, fd, lambda data: self._on_call(channel, data), self._sweep)
+    def _on_accept(self, fd: int) -> None:
+        channel: Channel = Channel(self._loop, fd, fd, lambda data: self._on_call(channel, data), self._sweep)
 
     def _on_call(self, channel: Channel, data: bytes) -> None:
-        id, call = _decode(data)
-        self._askers.setdefault(id, deque()).append(channel)
-        self._post(DataspaceCalled(id, call))
+        copy_id, call = _decode_call(data)
+        self._waiting.setdefault(copy_id, deque()).append(channel)
+        self._post(DataspaceCalled(copy_id, call))
 
     def _sweep(self) -> None:
-        """A copy that was stopped in a call gets no answer to it."""
-        if len(self._askers) > 4096:
-            self._askers = {id: each for id, each in self._askers.items() if not all(c.closed for c in each)}
+        """Forget the copies that were stopped in a call, since no answer will come for them."""
+        if len(self._waiting) > _SWEEP_ABOVE:
+            for copy_id, channels in list(self._waiting.items()):
+                if all(channel.closed for channel in channels):
+                    del self._waiting[copy_id]

@@ -1,4 +1,4 @@
-"""The environment that a task starts in."""
+"""Works out the environment variables and the CPUs that a task starts with."""
 
 from collections.abc import Iterable, MutableMapping
 from typing import TypeVar
@@ -7,77 +7,72 @@ import msgspec
 
 from covey.core.events import ResourceLease, StartBatch
 from covey.core.launcher.gang_reservations import member_of
+from covey.model.base_struct import Data
 from covey.model.nodes import MASKS, Hardware
 from covey.model.pilots import Allocation
-from covey.model.task_spec import Data, GangMember
+from covey.model.task_spec import GangMember
 
 Env = dict[bytes, bytes]
-E = TypeVar("E", bound=MutableMapping[bytes, bytes])
+
+EnvChanges = tuple[tuple[bytes, bytes | None], ...]
+"""Variables to set in an environment. A value of None unsets one."""
+
 ALL_MASKS = (*(name.encode() for name in MASKS.values()), b"HIP_VISIBLE_DEVICES", b"GPU_DEVICE_ORDINAL")
+"""The variables that limit which GPUs a process sees, of all vendors."""
+
+_AnyEnv = TypeVar("_AnyEnv", bound=MutableMapping[bytes, bytes])
 _NO_INTEL_GPU = b"9999"  # Level Zero reads an empty mask as all devices, and skips an index that does not exist.
 _READ_AT_START = (
-    b"OMP_",
-    b"KMP_",
-    b"MKL_",
-    b"OPENBLAS_",
-    b"LD_",
-    b"PYTHON",
-    b"CUDA_",
-    b"HSA_",
-    b"XLA_",
-    b"MALLOC_",
+    *(b"OMP_", b"KMP_", b"MKL_", b"OPENBLAS_"),
+    *(b"LD_", b"PYTHON", b"MALLOC_"),
+    *(b"CUDA_", b"HSA_", b"XLA_"),
 )
 
 
 class NodeEnvironment(Data, tag=True):
-    """Where a launcher's tasks run."""
+    """What executors know of the node on which they run tasks."""
 
-    dir: bytes
+    dir: bytes  # The run directory.
     node: str
     host: str
     hardware: Hardware
     allocation: Allocation | None = None
-    changes: tuple[tuple[bytes, bytes | None], ...] = ()  # to every submitter's environment
-    shared: bool = True  # false if `dir` is a scratch folder that stands in for the run directory
+    changes: EnvChanges = ()  # These are made to every submitter's environment.
+    shared: bool = True  # This is false if the host cannot see the run directory, and `dir` is a scratch folder.
 
-    def team_of(self, order: StartBatch) -> tuple[GangMember, ...]:
+    def gang_of(self, order: StartBatch) -> tuple[GangMember, ...]:
+        """Return the members of the batch's gang. A task on a part of this node counts as a gang of one."""
         block = order.blocks[0]
         if block.team:
             return block.team.members
         return (member_of(self.node, self.host, self.hardware, order.booking, block.template.needs.ranks),)
 
 
-def is_read_at_start(name: bytes) -> bool:
-    """Whether a warm worker would miss a change to this variable, because a library reads it as it loads."""
-    return name.startswith(_READ_AT_START) or name.endswith(b"_THREADS") or name in ALL_MASKS
+def task_environment(order: StartBatch, node: NodeEnvironment) -> Env:
+    """Return the submitter's environment with the node's changes, and with the variables for the batch's resources.
 
-
-def gpu_mask(hardware: Hardware, gpus: tuple[int, ...]) -> Env:
-    if not hardware.vendor:
-        return {}
-    mask = ",".join(hardware.gpus[n] for n in dict.fromkeys(gpus)).encode()
-    return {MASKS[hardware.vendor].encode(): mask or (_NO_INTEL_GPU if hardware.vendor == "intel" else b"")}
-
-
-def task_environment(order: StartBatch, place: NodeEnvironment, own: Env) -> Env:
-    """The submitter's, then the allocation's, the booking's and covey's `own`. The task's `env` goes over it."""
-    env = overlay(order.context.env.copy(), place.changes)
-    booking, hardware, team = order.booking, place.hardware, order.blocks[0].team
-    ranks = team.members[0].ranks if team else order.blocks[0].template.needs.ranks
-    env[b"COVEY_DIR"] = place.dir
-    if team:
-        env[b"COVEY_HOSTS"] = ",".join(member.host for member in team.members).encode()
-        if order.blocks[0].template.needs.spread:
-            env[b"COVEY_TEAM"] = msgspec.json.encode(team.members)
-    if hardware.vendor:
+    The task's own `env` option is not in it. That goes over all of these.
+    """
+    block = order.blocks[0]
+    gang = block.team
+    env = overlay(order.context.env.copy(), node.changes)
+    env[b"COVEY_DIR"] = node.dir
+    if gang:
+        env[b"COVEY_HOSTS"] = ",".join(member.host for member in gang.members).encode()
+        if block.template.needs.spread:
+            env[b"COVEY_TEAM"] = msgspec.json.encode(gang.members)
+    if node.hardware.vendor:
         # AMD applies its masks one after the other, so a second one would hide the devices that the first leaves.
         for name in ALL_MASKS:
             env.pop(name, None)
-    env[b"OMP_NUM_THREADS"] = b"%d" % max(1, len(booking.cores) // (ranks or 1))
-    return env | gpu_mask(hardware, booking.gpus) | own
+    ranks_here = gang.members[0].ranks if gang else block.template.needs.ranks
+    env[b"OMP_NUM_THREADS"] = b"%d" % max(1, len(order.booking.cores) // (ranks_here or 1))
+    env |= gpu_mask(node.hardware, order.booking.gpus)
+    return env
 
 
-def overlay(env: E, changes: Iterable[tuple[bytes, bytes | None]]) -> E:
+def overlay(env: _AnyEnv, changes: Iterable[tuple[bytes, bytes | None]]) -> _AnyEnv:
+    """Make the changes in this very environment, and return it."""
     for name, value in changes:
         if value is None:
             env.pop(name, None)
@@ -86,11 +81,30 @@ def overlay(env: E, changes: Iterable[tuple[bytes, bytes | None]]) -> E:
     return env
 
 
-def cpus_of(hardware: Hardware, booking: ResourceLease) -> tuple[int, ...]:
-    return tuple([hardware.cpus[core] for core in booking.cores]) if hardware.cpus else ()
+def is_read_at_start(name: bytes) -> bool:
+    """Tell whether a warm worker would miss a change to this variable, because a library reads it as it loads."""
+    return name.startswith(_READ_AT_START) or name.endswith(b"_THREADS") or name in ALL_MASKS
+
+
+def gpu_mask(hardware: Hardware, gpus: tuple[int, ...]) -> Env:
+    """Return the variable that shows a process only these GPUs, or no variable on a node that has none."""
+    if not hardware.vendor:
+        return {}
+    mask = ",".join(hardware.gpus[number] for number in dict.fromkeys(gpus)).encode()
+    if not mask and hardware.vendor == "intel":
+        mask = _NO_INTEL_GPU
+    return {MASKS[hardware.vendor].encode(): mask}
+
+
+def cpus_of(hardware: Hardware, lease: ResourceLease) -> tuple[int, ...]:
+    """Return the kernel's numbers for a lease's cores, or none on a node where tasks are not pinned."""
+    if not hardware.cpus:
+        return ()
+    return tuple([hardware.cpus[core] for core in lease.cores])
 
 
 def share_of(items: tuple[int, ...], rank: int, ranks: int) -> tuple[int, ...]:
-    """One rank's cores or GPUs. With fewer items than ranks, they are shared."""
+    """Return one rank's part of some cores or GPUs. With fewer of those than ranks, they are shared."""
     first = len(items) * rank // ranks
-    return items[first : max(first + 1, len(items) * (rank + 1) // ranks)]
+    end = len(items) * (rank + 1) // ranks
+    return items[first : max(first + 1, end)]

@@ -52,7 +52,7 @@ class LocalExecutor:
             executor.send_signal(order)
 
     def answer(self, order: AnswerDataspaceCall) -> None:
-        self._dataspace.respond(order)
+        self._dataspace.answer(order)
 
     def close(self) -> list[int]:
         return [pid for executor in self._in_use for pid in executor.close()]

@@ -1,6 +1,7 @@
-"""What pickled calls refer to by name, and what a running function can learn of itself.
+"""What a running function can learn about its own task, and the functions that a pickled call names.
 
-Journals hold these pickles, so `take_input`, `call_afresh`, `main_globals` and `reraise` keep their names and module.
+The client pickles a call of `take_input`, `call_afresh`, `main_globals` or `reraise` where it cannot send the thing
+itself, and they run as the worker unpickles it. Journals hold such pickles, so they are listed in stored.py.
 """
 
 import threading
@@ -13,7 +14,10 @@ from covey.stored import stored_name
 
 @stored_name
 class CurrentTask:
-    """The task that is running: its `id`, `attempt`, `node`, `hosts` and the run's `dir`; with ranks, its `comm`."""
+    """The task that is running. It has an `id`, an `attempt`, a `node`, its `hosts` and the run's `dir`.
+
+    A task with ranks also has `comm`, its own mpi4py communicator.
+    """
 
     def __init__(
         self,
@@ -26,72 +30,102 @@ class CurrentTask:
         progress: Callable[[], object],
         hosts: tuple[str, ...],
     ) -> None:
+        self.id = id
+        self.attempt = attempt
+        self.node = node
+        self.dir = dir
+        self.comm = comm
         self.hosts = hosts
-        self.id, self.attempt, self.node, self.dir, self.comm = id, attempt, node, dir, comm
-        self._template, self._progress = template, progress
+        self._template = template
+        self._progress = progress
 
     def progress(self) -> None:
         """Show that the task is getting on, for its `stall` limit. Printing does the same."""
         self._progress()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Outside its process, only the facts are left."""
-        return CurrentTask, (self.id, self.attempt, self.node, self.dir, None, Template(), int, self.hosts)
+        """Pickle only the facts. The copy has no communicator, and its `progress` does nothing."""
+        do_nothing = int  # Any process can unpickle this, and call it with no arguments.
+        return CurrentTask, (self.id, self.attempt, self.node, self.dir, None, Template(), do_nothing, self.hosts)
 
     def __repr__(self) -> str:
         return f"<task {self.id}, attempt {self.attempt}, on {self.node}>"
 
 
-class Caller(Protocol):
-    def current(self) -> CurrentTask | None: ...
-    def input(self, position: int) -> Any: ...
-    def load(self, data: bytes) -> Any: ...
+class TaskRunner(Protocol):
+    """The part of a worker that is running a task, as that task sees it."""
+
+    @property
+    def shares_files(self) -> bool:
+        """Whether this host sees the submitter's files."""
+
+    def current(self) -> CurrentTask | None:
+        """Return the task that is running, or None between tasks."""
+
+    def input(self, position: int) -> Any:
+        """Return the result of one of the tasks that the running task depends on."""
+
+    def load(self, data: bytes) -> Any:
+        """Return the value that travels as these bytes."""
 
 
-class _Here(threading.local):
-    caller: Caller | None = None  # on the class, it also serves the threads that a task starts
+class _ThreadState(threading.local):
+    """What each thread of a worker keeps for itself."""
+
+    runner: TaskRunner | None = None
 
     def __init__(self) -> None:
-        self.namespaces: list[dict[str, Any]] = []  # made by the latest unpickling
+        self.new_namespaces: list[dict[str, Any]] = []  # `main_globals` has made these during the latest unpickling.
 
 
-here = _Here()
+thread_state = _ThreadState()
+
+
+def set_process_runner(runner: TaskRunner) -> None:
+    """Make this the runner of every thread, so that those which a task starts can see that task too."""
+    _ThreadState.runner = runner
+
+
+def task_runner() -> TaskRunner:
+    """Return the runner of the calling task. Only code that runs in a worker may ask."""
+    assert thread_state.runner
+    return thread_state.runner
 
 
 @stored_name
 def current() -> CurrentTask | None:
-    """The task that called this, or None outside a task."""
-    return here.caller.current() if here.caller else None
+    """Return the task that has called this, or None outside a task."""
+    runner = thread_state.runner
+    return runner.current() if runner else None
 
 
 def template_of(task: CurrentTask) -> Template:
+    """Return a task's template, which is no part of what users see."""
     return task._template
 
 
 @stored_name
 def take_input(position: int) -> Any:
-    """Stands where a future stood in the arguments."""
-    assert here.caller
-    return here.caller.input(position)
+    """Return the result of the future that stood here in the arguments."""
+    return task_runner().input(position)
 
 
 @stored_name
 def call_afresh(function: Callable[..., Any], held: bytes, /, *args: Any, **kwargs: Any) -> Any:
-    """As a partial whose own arguments are unpickled for each call."""
-    assert here.caller
-    first, named = here.caller.load(held)
-    return function(*first, *args, **named | kwargs)
+    """Call a function as a partial would, but unpickle the partial's own arguments, `held`, anew for each call."""
+    held_args, held_kwargs = task_runner().load(held)
+    return function(*held_args, *args, **(held_kwargs | kwargs))
 
 
 @stored_name
 def main_globals() -> dict[str, Any]:
-    """The globals of functions from the submitter's `__main__`. The worker adds what its initializer has set."""
+    """Return new globals for functions from the submitter's `__main__`. The worker adds what its initializer set."""
     namespace: dict[str, Any] = {"__name__": "__main__"}
-    here.namespaces.append(namespace)
+    thread_state.new_namespaces.append(namespace)
     return namespace
 
 
 @stored_name
 def reraise(error: BaseException) -> NoReturn:
-    """Stands where something could not be pickled, so that the task fails as any other does."""
+    """Raise the error with which a call could not be pickled, so that its task fails as any other does."""
     raise error

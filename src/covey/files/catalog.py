@@ -1,4 +1,4 @@
-"""The catalog of what covey has made, which outlives runs. docs/reference/files.md specifies it.
+"""The catalog, which records what covey has made and outlives runs. docs/reference/files.md specifies it.
 
 A record is a file that one process writes under a name of its own and then renames, so there are no locks, and any
 task can look one up. A record that cannot be read is as good as none: the work is done again.
@@ -12,111 +12,134 @@ from contextlib import suppress
 
 import msgspec
 
+from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
+
 VERSION = 1
 HOME = b".covey/catalog"
-_REMEMBERED_BYTES = 1 << 20  # Smaller files are hashed anew, which is as quick and cannot be fooled.
+_LARGE_FILE = 1 << 20  # Smaller files are hashed anew each time, which is as quick and cannot be fooled.
 
 
 class FileLocation(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Where a file with this content lies. The names of the fields are stored."""
+
     sha256: str
     path: bytes = b""
     url: str = ""
-    foreign: bool = False  # it was there before its task, so covey may not remove it
-    sources: tuple[bytes, ...] = ()  # where an input came from
+    foreign: bool = False  # It was there before its task, so covey may not remove it.
+    sources: tuple[bytes, ...] = ()  # Where an input came from.
 
 
 class CatalogRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    plan: int = 0  # in which the task last ran
-    since: int = 0  # the plan in which it last changed
-    command: str = ""  # none while it runs; its outputs then have no digests, and are those that it may leave partial
-    installed: tuple[str, str] | None = None
-    inputs: dict[bytes, str] = {}
+    """What a task made of which inputs. The names of the fields are stored.
+
+    The record of an unfinished task has no `command`. Its outputs have no digests, and are those that it may leave
+    partial. Lesser facts, such as the digest of a large file, borrow a few of the fields.
+    """
+
+    plan: int = 0  # The plan in which the task last ran.
+    since: int = 0  # The plan in which it last changed.
+    command: str = ""  # A digest of all that it does, apart from its inputs.
+    installed: tuple[str, str] | None = None  # Its program's site and path in the transformation catalog.
+    inputs: dict[bytes, str] = {}  # Their digests, by name.
     outputs: dict[bytes, FileLocation] = {}
-    version: str = ""  # of a remote source, in its server's words; or of an unfinished task's command and inputs
+    version: str = ""  # Of a remote source, as its server gives it, or of an unfinished task's command and inputs.
     result: bytes = b""
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(CatalogRecord).decode
+_decode_record = msgspec.msgpack.Decoder(CatalogRecord).decode
 
 
 def key_of(*parts: object) -> str:
+    """Return a key that depends on all these parts. What is passed here must not change between releases."""
     return hashlib.sha256(_encode(parts)).hexdigest()[:32]
 
 
 def subworkflow_key(key: str) -> str:
-    """Of the record of the inputs that a sub-workflow found by itself."""
+    """Return the key of the record of the inputs that a sub-workflow has found by itself."""
     return key_of("inner inputs", key)
 
 
 class Catalog:
+    """Reads and writes the records in one folder. A key names either one record or a set of them, called notes."""
+
     def __init__(self, folder: bytes) -> None:
         self.folder = folder
-        self._home = b"%s/v%d" % (folder, VERSION)
+        self._versioned = b"%s/v%d" % (folder, VERSION)
 
     @classmethod
     def beside(cls, cwd: bytes) -> "Catalog":
+        """Return the catalog of the tasks that are submitted from this directory."""
         return cls(os.path.join(cwd, HOME))
 
     @property
     def exists(self) -> bool:
-        return os.path.isdir(self._home)
+        return os.path.isdir(self._versioned)
 
     def create(self) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)  # Results are pickles, and URLs may hold passwords.
-        os.makedirs(self._home, exist_ok=True)
+        os.makedirs(self._versioned, exist_ok=True)
+
+    def path(self, key: str) -> bytes:
+        return b"%s/%s/%s" % (self._versioned, key[:2].encode(), key[2:].encode())
 
     def get(self, key: str) -> CatalogRecord | None:
         try:
             with open(self.path(key), "rb", buffering=0) as file:
-                return _decode(file.read())
+                return _decode_record(file.read())
         except (OSError, ValueError):
             return None
 
     def put(self, key: str, record: CatalogRecord) -> None:
         path = self.path(key)
-        partial = b"%s.%s" % (path, os.urandom(8).hex().encode())
         if not os.path.isdir(os.path.dirname(path)):
             self.create()
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(partial, "wb") as file:
-            file.write(_encode(record))
-        os.replace(partial, path)
+        write_atomically(path, _encode(record))
 
     def note(self, key: str, record: CatalogRecord) -> None:
-        """Add to a set of records, which many tasks may do at once."""
+        """Add a record to the set under this key. Many tasks may do so at once."""
         self.put(f"{key}.set/{key_of(record)}", record)
 
     def notes(self, key: str) -> list[CatalogRecord]:
+        """Return the set of records under this key."""
         try:
-            names = sorted(os.listdir(self.path(f"{key}.set")))
+            names = sorted(map(os.fsdecode, os.listdir(self.path(f"{key}.set"))))
         except OSError:
             return []
-        return list(filter(None, (self.get(f"{key}.set/{name.decode()}") for name in names)))
+        records = [self.get(f"{key}.set/{name}") for name in names if not name.endswith(DRAFT_SUFFIX)]
+        return [record for record in records if record]
 
     def take_notes(self, key: str) -> list[CatalogRecord]:
-        found = self.notes(key)
+        """Return the set of records under this key, and delete it."""
+        notes = self.notes(key)
         shutil.rmtree(self.path(f"{key}.set"), ignore_errors=True)
-        return found
+        return notes
 
     def digest(self, path: bytes) -> str | None:
-        """The SHA-256 of a file, or of a folder's names and contents. None if there is nothing to read."""
+        """Return the SHA-256 of a file, or of a folder's names and contents, or None if there is nothing to read."""
         try:
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
                 return self._digest_folder(path)
             if not stat.S_ISREG(status.st_mode):  # Reading a pipe would empty it.
                 return hashlib.sha256().hexdigest()
-            if status.st_size < _REMEMBERED_BYTES:
-                with open(path, "rb", buffering=0) as file:
-                    return hashlib.sha256(file.read()).hexdigest()
-            key, version = key_of("digest", path), f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-            if (known := self.get(key)) and known.version == version:
-                return known.command
+            if status.st_size >= _LARGE_FILE:
+                return self._digest_large_file(path, status)
             with open(path, "rb", buffering=0) as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
+                return hashlib.sha256(file.read()).hexdigest()
         except OSError:
             return None
+
+    def _digest_large_file(self, path: bytes, status: os.stat_result) -> str:
+        """Hash a file only if its size or times have changed since it was last hashed."""
+        key = key_of("digest", path)
+        version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        known = self.get(key)
+        if known and known.version == version:
+            return known.command
+        with open(path, "rb", buffering=0) as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
         if self.exists:
             with suppress(OSError):
                 self.put(key, CatalogRecord(command=digest, version=version))
@@ -125,10 +148,9 @@ class Catalog:
     def _digest_folder(self, path: bytes) -> str:
         total = hashlib.sha256()
         for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
-            if entry.name != b".covey":
-                loops = entry.is_symlink() and entry.is_dir()
-                total.update(_encode((entry.name, os.readlink(entry.path) if loops else self.digest(entry.path))))
+            if entry.name == b".covey":
+                continue
+            may_loop = entry.is_symlink() and entry.is_dir()
+            content = os.readlink(entry.path) if may_loop else self.digest(entry.path)
+            total.update(_encode((entry.name, content)))
         return total.hexdigest()
-
-    def path(self, key: str) -> bytes:
-        return b"%s/%s/%s" % (self._home, key[:2].encode(), key[2:].encode())

@@ -1,14 +1,15 @@
-"""Digests of functions and values that are the same in every process.
+"""Computes digests of functions and values that are the same in every process, for the keys of cached calls.
 
 The user's own functions and classes count with their code, and with all that it names. Those of installed packages
 count by name. Comments and line numbers do not count.
+
+Catalogs hold these digests, so a change to what is hashed makes every cached function run again.
 """
 
 import dis
 import hashlib
 import pickle
 import sys
-import sysconfig
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -17,116 +18,142 @@ from importlib.util import find_spec
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-import cloudpickle
-
+from covey.data.cloudpickle_internals import global_names
+from covey.data.own_modules import is_own_path
 from covey.stored import first_name
 
-_PLAIN = frozenset({int, float, bytes, bool, type(None), tuple, list, dict})
-_OF_ANY_CLASS = frozenset({"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"})
+_PICKLED_AS_USUAL = frozenset({int, float, bytes, bool, type(None), tuple, list, dict})
+_IN_EVERY_CLASS = frozenset({"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"})
+
+# What is hashed in place of a value starts with one of these tags.
+_SET, _FUTURE, _EXECUTOR, _MODULE, _CODE, _DECORATED, _BY_NAME, _OWN_CLASS, _OWN_FUNCTION = range(9)
+# Pickle writes a tuple that it has met before as a reference, so these must be the same object each time.
+_ANY_FUTURE = (_FUTURE,)
+_ANY_EXECUTOR = (_EXECUTOR,)
 
 
 def fingerprint(value: object) -> tuple[str, list[Future[Any]]]:
-    """With the futures in it, which count only by their place."""
-    hasher = _Hasher([], [])
+    """Return a value's digest, and the futures within it, which count only by their place."""
+    hasher = _Hasher(seen=[], futures=[])
     return hasher.digest(value), hasher.futures
 
 
-@cache
-def _is_users(module: str) -> bool:
-    if module.partition(".")[0] == "covey" or module.partition(".")[0] in sys.stdlib_module_names:
-        return False
-    return _is_own_file(getattr(sys.modules.get(module), "__file__", None) or "")
-
-
-def _is_own_file(file: str) -> bool:
-    return "-packages/" not in file and not file.startswith(sysconfig.get_path("stdlib"))
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
-
-
-@lru_cache(1024)
-def _imported(code: CodeType) -> list[ModuleType]:
-    """The user's modules that a function imports by itself. They are loaded here, to be looked at."""
-    found = [module for each in code.co_consts if isinstance(each, CodeType) for module in _imported(each)]
-    for step in dis.get_instructions(code):
-        if step.opname == "IMPORT_NAME":
-            with suppress(Exception):
-                top = find_spec(step.argval.partition(".")[0])
-                if top and top.has_location and _is_own_file(top.origin or ""):
-                    found += [import_module(top.name), import_module(step.argval)]
-    return found
-
-
 class _Hasher(pickle.Pickler):
+    """Pickles a value into a hash. `persistent_id` replaces whatever pickle would not write the same way twice."""
+
     def __init__(self, seen: list[object], futures: list[Future[Any]]) -> None:
-        self._hash, self._seen, self.futures = hashlib.sha256(), seen, futures
+        self._hash = hashlib.sha256()
+        self._seen = seen  # The functions and classes that have been hashed in full.
+        self.futures = futures
         super().__init__(SimpleNamespace(write=self._hash.update), 5)
 
     def digest(self, value: object) -> str:
         self.dump(value)
         return self._hash.hexdigest()
 
-    def _apart(self, value: object) -> str:
-        """What cannot be pickled, such as a lock among a module's globals, counts by its type."""
+    def persistent_id(self, value: Any) -> Any:
+        """Return what to hash in place of a value, or None to have it pickled as usual."""
+        kind = type(value)
+        if kind in _PICKLED_AS_USUAL:
+            return None
+        if kind is str:  # Pickle would tell equal strings from identical ones.
+            return value.encode(errors="surrogatepass")
+        if kind is set or kind is frozenset:
+            return _SET, sorted(_Hasher(self._seen.copy(), self.futures).digest(item) for item in value)
+        if isinstance(value, Future):
+            self.futures.append(value)
+            return _ANY_FUTURE
+        if isinstance(value, Executor):
+            return _ANY_EXECUTOR
+        if kind is ModuleType:
+            return _MODULE, value.__name__
+        if kind is CodeType:
+            shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_exceptiontable
+            return _CODE, value.co_code, value.co_consts, value.co_names, value.co_varnames, shape
+        if kind in (staticmethod, classmethod, property) or kind.__name__ in ("_lru_cache_wrapper", "cached_property"):
+            return _DECORATED, [getattr(value, name, None) for name in ("__wrapped__", "fget", "fset", "func")]
+        if kind is FunctionType or isinstance(value, type):
+            return self._definition(value)
+        return None
+
+    def _definition(self, value: FunctionType | type) -> Any:
+        name = first_name(value.__module__, value.__qualname__)
+        if any(each is value for each in self._seen):
+            return _BY_NAME, name
+        self._seen.append(value)
+        if isinstance(value, type):
+            return self._class(value, name)
+        return self._function(value, name)
+
+    def _class(self, cls: type, name: tuple[str, str]) -> Any:
+        module, _ = name
+        if not _is_own_module(str(module)):
+            return _BY_NAME, name
+        members = {key: self._digest_apart(each) for key, each in vars(cls).items() if key not in _IN_EVERY_CLASS}
+        return _OWN_CLASS, name, cls.__bases__, members
+
+    def _function(self, function: FunctionType, name: tuple[str, str]) -> Any:
+        used = []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # The cell is empty.
+                used.append(cell.cell_contents)
+        if not _is_own_module(str(function.__globals__.get("__name__"))):
+            # A library's decorator holds the user's function in its closure.
+            return _BY_NAME, name, [self._digest_apart(each) for each in used]
+        code = function.__code__
+        used += [function.__globals__[key] for key in sorted(global_names(code) & function.__globals__.keys())]
+        used += _module_attributes([*used, *_own_imports(code)], sorted(_names_in(code)), visited=set())
+        digests = [self._digest_apart(each) for each in used]
+        return _OWN_FUNCTION, code, function.__defaults__, function.__kwdefaults__, digests
+
+    def _digest_apart(self, value: object) -> str:
+        """Return a value's own digest. What cannot be pickled, such as a lock among globals, counts by its type."""
         try:
             return _Hasher(self._seen, self.futures).digest(value)
         except Exception:
             return type(value).__qualname__
 
-    def persistent_id(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _PLAIN:
-            return None
-        if kind is str:  # Pickle would tell equal strings from identical ones.
-            return value.encode(errors="surrogatepass")
-        if kind is set or kind is frozenset:
-            return 0, sorted(_Hasher(self._seen.copy(), self.futures).digest(each) for each in value)
-        if isinstance(value, Future):
-            self.futures.append(value)
-            return (1,)
-        if isinstance(value, Executor):
-            return (2,)
-        if kind is ModuleType:
-            return 3, value.__name__
-        if kind is CodeType:
-            shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_exceptiontable
-            return 4, value.co_code, value.co_consts, value.co_names, value.co_varnames, shape
-        if kind in (staticmethod, classmethod, property) or kind.__name__ in ("_lru_cache_wrapper", "cached_property"):
-            return 5, [getattr(value, name, None) for name in ("__wrapped__", "fget", "fset", "func")]
-        if kind is FunctionType or isinstance(value, type):
-            return self._definition(value)
-        return None
 
-    def _definition(self, value: Any) -> Any:
-        name = first_name(value.__module__, value.__qualname__)
-        if any(each is value for each in self._seen):
-            return 6, name
-        self._seen.append(value)
-        if isinstance(value, type):
-            if not _is_users(str(name[0])):
-                return 6, name
-            members = {key: self._apart(each) for key, each in vars(value).items() if key not in _OF_ANY_CLASS}
-            return 7, name, value.__bases__, members
-        cells = []
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):
-                cells.append(cell.cell_contents)
-        if not _is_users(str(value.__globals__.get("__name__"))):  # A decorator's wrapper holds the user's function.
-            return 6, name, [self._apart(each) for each in cells]
-        code = value.__code__
-        used = sorted(cloudpickle.cloudpickle._extract_code_globals(value.__code__).keys() & value.__globals__.keys())
-        held = [*cells, *(value.__globals__[key] for key in used)]
-        held += self._attributes([*held, *_imported(code)], sorted(_names(code)), set())
-        return 8, code, value.__defaults__, value.__kwdefaults__, [self._apart(each) for each in held]
+@cache
+def _is_own_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    if package == "covey" or package in sys.stdlib_module_names:
+        return False
+    return is_own_path(getattr(sys.modules.get(name), "__file__", None) or "")
 
-    def _attributes(self, values: list[Any], names: list[str], visited: set[str]) -> list[Any]:
-        """Those of the user's modules that a function may mean."""
-        found: list[Any] = []
-        for module in values:
-            if type(module) is ModuleType and module.__name__ not in visited and _is_users(module.__name__):
-                visited.add(module.__name__)
-                own = [vars(module)[name] for name in names if name in vars(module)]
-                found += [*own, *self._attributes(own, names, visited)]
-        return found
+
+def _nested_code(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """Return the names of all the globals and attributes that some code mentions."""
+    names = set(code.co_names)
+    for nested in _nested_code(code):
+        names |= _names_in(nested)
+    return names
+
+
+@lru_cache(1024)
+def _own_imports(code: CodeType) -> list[ModuleType]:
+    """Return the user's modules that a function imports by itself. They are loaded here, to be looked at."""
+    modules = [module for nested in _nested_code(code) for module in _own_imports(nested)]
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            with suppress(Exception):
+                package = find_spec(instruction.argval.partition(".")[0])
+                if package and package.has_location and is_own_path(package.origin or ""):
+                    modules += [import_module(package.name), import_module(instruction.argval)]
+    return modules
+
+
+def _module_attributes(values: list[Any], names: list[str], visited: set[str]) -> list[Any]:
+    """Return the attributes with these names of the user's modules among the values, and so on within those."""
+    found: list[Any] = []
+    for module in values:
+        if type(module) is ModuleType and module.__name__ not in visited and _is_own_module(module.__name__):
+            visited.add(module.__name__)
+            attributes = [vars(module)[name] for name in names if name in vars(module)]
+            found += attributes
+            found += _module_attributes(attributes, names, visited)
+    return found

@@ -1,4 +1,4 @@
-"""What surrounds a program or function that has files: its inputs before it, its outputs and its record after it.
+"""Checks the inputs of a program or function before it runs, and checks and records its outputs afterwards.
 
 - An output that is covey's, from an earlier plan or attempt, is deleted first, so that it cannot pass for a new one.
 - The record says that the task is unfinished from before its first output is touched until its last is hashed.
@@ -9,89 +9,138 @@ import os
 import shutil
 from contextlib import suppress
 
-from covey.files.catalog import Catalog, CatalogRecord, key_of
+from covey.files.catalog import Catalog, CatalogRecord, FileLocation, key_of
 from covey.files.errors import StagingError, quoted
 from covey.files.workdir import WorkDir
-from covey.model.file_ops import RunProgram
+from covey.model.file_ops import FileContext, RunProgram
 
 
 def is_intact(record: CatalogRecord, catalog: Catalog) -> bool:
-    return all(catalog.digest(copy.path) == copy.sha256 for copy in record.outputs.values())
+    """Tell whether all of a record's outputs are still as they were written."""
+    return all(catalog.digest(location.path) == location.sha256 for location in record.outputs.values())
 
 
 def delete(path: bytes) -> None:
+    """Delete a file, a link or a whole folder, if it is there."""
     with suppress(FileNotFoundError):
-        shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+
+
+def check_on_unshared_host(op: RunProgram, context: FileContext) -> None:
+    """Raise StagingError if this operation needs the submitter's files, which this host does not see.
+
+    A plan moves files between sites. A task from Python has none, and would leave its outputs where nobody looks.
+    """
+    if not context.plan and (op.inputs or op.outputs):
+        cause = f"has inputs or outputs, and {os.uname().nodename} does not share the submitter's files"
+        raise StagingError("unfit", f"{cause}; send it to a site that does, with the option `site`")
 
 
 class OutputTracker:
-    def __init__(self, chore: RunProgram, folder: WorkDir) -> None:
-        self._chore, self._folder, self._catalog = chore, folder, folder.catalog
-        self._before = self._catalog.get(chore.key) if chore.key else None
-        self._inputs: dict[bytes, str] = {}
-        self._foreign: dict[bytes, int] = {}  # the times of outputs that were there already, and are not covey's
+    """Follows one run of a program or function. Call `prepare`, then `make_way`, and after it has run `finish`."""
+
+    def __init__(self, op: RunProgram, workdir: WorkDir) -> None:
+        self._op = op
+        self._workdir = workdir
+        self._catalog = workdir.catalog
+        self._earlier = self._catalog.get(op.key) if op.key else None
+        self._input_digests: dict[bytes, str] = {}
+        self._foreign_mtimes: dict[bytes, int] = {}  # These outputs were there already, and are not covey's.
 
     @property
     def is_finished(self) -> bool:
-        """By an earlier attempt, or by a later plan. So a cluster repeats only its unfinished members."""
-        return bool(self._before and self._before.plan >= self._folder.setting.plan > 0)
+        """Whether an earlier attempt or a later plan has done the work. So a cluster repeats only what is left."""
+        plan = self._workdir.context.plan
+        return plan > 0 and self._earlier is not None and self._earlier.plan >= plan
 
     def prepare(self) -> bytes | None:
-        """Have the inputs here. Give the cached result, if it will do."""
-        chore, before = self._chore, self._before
-        self._inputs = {file.name: self._folder.bring(file, hashed=bool(chore.key)) for file in chore.inputs}
-        if chore.cached and not chore.warning and before and before.command and before.inputs == self._inputs:
-            return before.result if is_intact(before, self._catalog) else None
+        """Have the inputs here. Return the cached result if there is one that will do, and otherwise None."""
+        op, earlier = self._op, self._earlier
+        self._input_digests = {file.name: self._workdir.fetch(file, hashed=bool(op.key)) for file in op.inputs}
+        if not op.cached or op.warning or not earlier or not earlier.command:
+            return None
+        if earlier.inputs == self._input_digests and is_intact(earlier, self._catalog):
+            return earlier.result
         return None
 
     def make_way(self) -> None:
-        chore, folder = self._chore, self._folder
-        if folder.setting.scratch:
-            os.makedirs(folder.place.folder, exist_ok=True)
-        stale, goes_on = [], self._before and self._before.version == self._version()
-        for name in chore.outputs:
-            if not os.path.lexists(path := folder.path(name)):
+        """Make the outputs' folders, record the task as unfinished, and delete its stale outputs."""
+        op, workdir = self._op, self._workdir
+        if workdir.context.scratch:
+            os.makedirs(workdir.storage.folder, exist_ok=True)
+        resumes = self._earlier is not None and self._earlier.version == self._version()
+        stale = []
+        for name in op.outputs:
+            path = workdir.path(name)
+            is_needed = name in self._input_digests or (resumes and name in op.checkpoints)
+            if not os.path.lexists(path):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-            elif not folder.setting.scratch and not self._is_ours(name):
-                self._foreign[name] = os.lstat(path).st_mtime_ns
-            elif not (goes_on and name in chore.checkpoints) and name not in self._inputs:
+            elif not workdir.context.scratch and not self._is_coveys(name):
+                self._foreign_mtimes[name] = os.lstat(path).st_mtime_ns
+            elif not is_needed:
                 stale.append(path)
-        if chore.key:
-            folder.supersede(chore.key, self._before)
-            ours = {name: folder.copy(name, "") for name in chore.outputs if name not in self._foreign}
-            self._catalog.put(chore.key, CatalogRecord(outputs=ours, version=self._version()))
+        if op.key:
+            workdir.supersede(op.key, self._earlier)
+            own = [name for name in op.outputs if name not in self._foreign_mtimes]
+            self._record_unfinished({name: workdir.location(name) for name in own})
         for path in stale:
             delete(path)
 
-    def _version(self) -> str:
-        return key_of(self._chore.command, self._inputs)
-
-    def _is_ours(self, name: bytes) -> bool:
-        """Others may have added to a folder that was left unfinished."""
-        copy, path = self._before and self._before.outputs.get(name), self._folder.path(name)
-        if not copy or copy.foreign or name in self._inputs:
-            return False
-        return copy.sha256 == self._catalog.digest(path) if copy.sha256 else not os.path.isdir(path)
-
     def finish(self, result: bytes, installed: tuple[str, str] | None = None) -> None:
-        chore, folder, outputs = self._chore, self._folder, {}
-        for name in chore.outputs:
-            path = folder.path(name)
-            digest = self._catalog.digest(path) if name in chore.optional else folder.sight(name, bool(chore.key))
-            if digest is None and name not in chore.optional:
-                raise StagingError("output", f"did not write {quoted(name)}", 0)
+        """Record the outputs and the result. Raise StagingError if an output that is not optional is missing."""
+        op, workdir = self._op, self._workdir
+        outputs = self._find_outputs()
+        if not op.key:
+            return
+        if workdir.was_warned:
+            self._record_unfinished(outputs)
+            return
+        for name in self._input_digests:
+            # A folder that the task both reads and writes into has not changed by that.
+            path = workdir.path(name)
+            if os.path.isdir(path) and any(output.startswith(name + b"/") for output in outputs):
+                self._input_digests[name] = self._catalog.digest(path) or ""
+        plan = workdir.context.plan
+        record = CatalogRecord(plan, op.since, op.command, installed, self._input_digests, outputs, result=result)
+        self._catalog.put(op.key, record)
+
+    def _find_outputs(self) -> dict[bytes, FileLocation]:
+        """Return the outputs that were written and hashed."""
+        outputs = {}
+        for name in self._op.outputs:
+            if name in self._op.optional:
+                digest = self._catalog.digest(self._workdir.path(name))
+            else:
+                digest = self._workdir.wait_for(name, hashed=bool(self._op.key))
+                if digest is None:
+                    raise StagingError("output", f"did not write {quoted(name)}", 0)
             if digest:
-                untouched = self._foreign.get(name) == os.lstat(path).st_mtime_ns
-                foreign = name in self._foreign and (untouched or name in self._inputs or os.path.isdir(path))
-                outputs[name] = folder.copy(name, digest, foreign)
-        if not chore.key:
-            return
-        if folder.warned:
-            self._catalog.put(chore.key, CatalogRecord(outputs=outputs, version=self._version()))
-            return
-        for name in self._inputs:  # A folder that it reads and writes into has not changed by that.
-            if os.path.isdir(folder.path(name)) and any(output.startswith(name + b"/") for output in outputs):
-                self._inputs[name] = self._catalog.digest(folder.path(name)) or ""
-        plan = folder.setting.plan
-        record = CatalogRecord(plan, chore.since, chore.command, installed, self._inputs, outputs, result=result)
-        self._catalog.put(chore.key, record)
+                outputs[name] = self._workdir.location(name, digest, self._stays_foreign(name))
+        return outputs
+
+    def _is_coveys(self, name: bytes) -> bool:
+        """Tell whether an output that is there already was left by an earlier run of this task."""
+        location = self._earlier.outputs.get(name) if self._earlier else None
+        if not location or location.foreign or name in self._input_digests:
+            return False
+        path = self._workdir.path(name)
+        if location.sha256:
+            return location.sha256 == self._catalog.digest(path)
+        return not os.path.isdir(path)  # Others may have added to a folder that was left unfinished.
+
+    def _stays_foreign(self, name: bytes) -> bool:
+        """Tell whether an output was there before, and may still hold something that the task did not write."""
+        if name not in self._foreign_mtimes:
+            return False
+        path = self._workdir.path(name)
+        is_untouched = self._foreign_mtimes[name] == os.lstat(path).st_mtime_ns
+        return is_untouched or name in self._input_digests or os.path.isdir(path)
+
+    def _record_unfinished(self, outputs: dict[bytes, FileLocation]) -> None:
+        self._catalog.put(self._op.key, CatalogRecord(outputs=outputs, version=self._version()))
+
+    def _version(self) -> str:
+        return key_of(self._op.command, self._input_digests)

@@ -1,4 +1,4 @@
-"""The chores that move a workflow's files in and out, and clear them away."""
+"""The file operations that copy a workflow's inputs in and its outputs out, and that remove files between."""
 
 import os
 from itertools import count
@@ -9,88 +9,116 @@ from msgspec.structs import replace
 from covey.files.catalog import CatalogRecord, FileLocation, key_of
 from covey.files.outputs import delete
 from covey.files.transfers import digest_of, filesystem, host_of, is_url, join, transfer, version_of
-from covey.files.workdir import WorkDir, copies_key, delivery_key
+from covey.files.workdir import WorkDir, delivery_key, extra_locations_key
 from covey.model.file_ops import InputFile, StageIn, StageOut
 from covey.system.channel import encode
 
 
-def stage_in(chore: StageIn, folder: WorkDir) -> None:
-    catalog, path = folder.catalog, folder.path(chore.name)
-    sources = list(map(os.fsdecode, chore.sources))
-    first, before = sources[0], catalog.get(chore.key)
-    version = version_of(first, folder.env) if is_url(first) and not chore.sha256 else ""
-    digest = chore.sha256 or (None if is_url(first) else catalog.digest(os.fsencode(first)))
-    if version and before and before.version == version:
-        digest = before.outputs[chore.name].sha256
+def stage_in(op: StageIn, workdir: WorkDir) -> None:
+    """Copy an input into the folder, unless it is there with the right content, and record it."""
+    catalog = workdir.catalog
+    path = workdir.path(op.name)
+    sources = [os.fsdecode(source) for source in op.sources]
+    earlier = catalog.get(op.key)
+
+    # Find out what the content should be, as far as that can be done without a transfer.
+    digest: str | None = op.sha256
+    version = ""
+    if not digest and is_url(sources[0]):
+        version = version_of(sources[0], workdir.env)
+        if version and earlier and earlier.version == version:
+            digest = earlier.outputs[op.name].sha256
+    elif not digest:
+        digest = catalog.digest(op.sources[0])
+
     if not digest or catalog.digest(path) != digest:
-        digest = transfer(sources, os.fsdecode(path), chore.sha256, catalog, folder.env)
-    if chore.executable:
+        digest = transfer(sources, os.fsdecode(path), op.sha256, catalog, workdir.env)
+    if op.executable:
         os.chmod(path, os.stat(path).st_mode | 0o100)
-    copy = replace(folder.copy(chore.name, digest), sources=tuple(chore.sources))
-    folder.supersede(chore.key, before)
-    catalog.put(chore.key, CatalogRecord(outputs={chore.name: copy}, version=version, result=encode(chore)))
+    location = replace(workdir.location(op.name, digest), sources=tuple(op.sources))
+    workdir.supersede(op.key, earlier)
+    catalog.put(op.key, CatalogRecord(outputs={op.name: location}, version=version, result=encode(op)))
 
 
-def refresh(inputs: list[InputFile], folder: WorkDir) -> None:
-    """Stage anew those whose originals can be seen to have changed, so that `covey resume` finds a mended script."""
+def restage_changed(inputs: list[InputFile], workdir: WorkDir) -> None:
+    """Stage anew the inputs whose originals can be seen to have changed, so that a resume finds a mended script."""
     for file in inputs:
-        if file.staged and (record := folder.catalog.get(file.origin)) and record.result:
-            chore = msgspec.msgpack.decode(record.result, type=StageIn)
-            if not chore.sha256 and folder.catalog.digest(chore.sources[0]) not in (
-                None,
-                record.outputs[file.name].sha256,
-            ):
-                stage_in(chore, folder)
+        record = workdir.catalog.get(file.origin) if file.staged else None
+        if not record or not record.result:
+            continue
+        op = msgspec.msgpack.decode(record.result, type=StageIn)
+        if op.sha256:
+            continue
+        original = workdir.catalog.digest(op.sources[0])
+        if original is not None and original != record.outputs[file.name].sha256:
+            stage_in(op, workdir)
 
 
-def stage_out(chore: StageOut, folder: WorkDir) -> None:
-    catalog, name, target = folder.catalog, chore.file.name, os.fsdecode(chore.target)
-    copy = folder.origin(chore.file).outputs.get(name)
-    if copy is None:  # an optional output
+def stage_out(op: StageOut, workdir: WorkDir) -> None:
+    """Deliver an output. A file at the target that covey did not put there is kept, under another name."""
+    catalog = workdir.catalog
+    name = op.file.name
+    target = os.fsdecode(op.target)
+    location = workdir.origin(op.file).outputs.get(name)
+    if location is None:  # It is optional, and was not written.
         return
-    if (there := digest_of(target, catalog, folder.env)) != copy.sha256:
-        ours = catalog.get(key_of("target", os.fsencode(target)))
-        spare = None if there is None or (ours and ours.command == there) else _unused_name(target, folder)
-        folder.send(name, copy, target, spare)
-        catalog.put(key_of("target", os.fsencode(target)), CatalogRecord(command=copy.sha256))
-    delivered = (
-        FileLocation(copy.sha256, url=target) if is_url(target) else FileLocation(copy.sha256, os.fsencode(target))
-    )
-    version = version_of(target, folder.env) if is_url(target) else ""
-    catalog.note(delivery_key(name, copy.sha256), CatalogRecord(outputs={name: delivered}, version=version))
+    digest_there = digest_of(target, catalog, workdir.env)
+    if digest_there != location.sha256:
+        target_key = key_of("target", op.target)
+        last_delivery = catalog.get(target_key)
+        is_coveys = last_delivery is not None and last_delivery.command == digest_there
+        backup = None if digest_there is None or is_coveys else _backup_name(target, workdir)
+        workdir.send(name, location, target, backup)
+        catalog.put(target_key, CatalogRecord(command=location.sha256))
+    if is_url(target):
+        delivered = FileLocation(location.sha256, url=target)
+        version = version_of(target, workdir.env)
+    else:
+        delivered = FileLocation(location.sha256, path=op.target)
+        version = ""
+    catalog.note(delivery_key(name, location.sha256), CatalogRecord(outputs={name: delivered}, version=version))
 
 
-def _unused_name(target: str, folder: WorkDir) -> str:
+def _backup_name(target: str, workdir: WorkDir) -> str:
+    """Return the first free name of the form that `cp --backup=numbered` gives."""
     names = (f"{target}.~{number}~" for number in count(1))
-    return next(name for name in names if digest_of(name, folder.catalog, folder.env) is None)
+    return next(name for name in names if digest_of(name, workdir.catalog, workdir.env) is None)
 
 
-def remove(file: InputFile, folder: WorkDir) -> None:
-    """A copy that cannot be reached stays, since that harms no result."""
-    record = folder.recorded(file)
-    copy = record.outputs.get(file.name) if record else None
-    if copy is None or copy.foreign:
+def remove(file: InputFile, workdir: WorkDir) -> None:
+    """Delete a file that covey made, wherever it lies. One that cannot be reached stays, which harms no result."""
+    record = workdir.record_of(file)
+    location = record.outputs.get(file.name) if record else None
+    if location is None or location.foreign:
         return
-    if not folder.setting.scratch:
-        if folder.catalog.digest(folder.path(file.name)) == copy.sha256:
-            delete(folder.path(file.name))
+    here = workdir.location(file.name)
+    if not workdir.context.scratch:
+        if workdir.catalog.digest(here.path) == location.sha256:
+            delete(here.path)
         return
-    places = folder.setting.places
-    urls = {join(place.url, file.name) for place in places if place.url and not os.path.isdir(place.folder)}
-    copies = [
-        copy,
-        *(note.outputs[file.name] for note in folder.catalog.take_notes(copies_key(file.origin, file.name))),
-    ]
-    urls |= {each.url for each in copies if each.url and each.url != folder.copy(file.name, "").url}
-    for path in {*(each.path for each in copies), *(os.path.join(place.folder, file.name) for place in places)}:
+    notes = workdir.catalog.take_notes(extra_locations_key(file.origin, file.name))
+    locations = [location, *(note.outputs[file.name] for note in notes)]
+    paths = {each.path for each in locations}
+    urls = {each.url for each in locations if each.url and each.url != here.url}
+    for storage in workdir.context.places:
+        paths.add(os.path.join(storage.folder, file.name))
+        if storage.url and not os.path.isdir(storage.folder):
+            urls.add(join(storage.url, file.name))
+    for path in paths:
         delete(path)
     for url in urls:
-        silent = key_of("silent", host_of(url), folder.setting.plan)  # Only one task waits for such a host.
-        try:
-            if not folder.catalog.get(silent):
-                system, there = filesystem(url, folder.env)
-                system.rm(there)
-        except (ConnectionError, TimeoutError):
-            folder.catalog.put(silent, CatalogRecord())
-        except Exception:  # Each protocol has errors of its own.
-            continue
+        _remove_remote(url, workdir)
+
+
+def _remove_remote(url: str, workdir: WorkDir) -> None:
+    """Try to delete a remote file. Only one task of a plan waits for a host that does not answer."""
+    silent_host_key = key_of("silent", host_of(url), workdir.context.plan)
+    if workdir.catalog.get(silent_host_key):
+        return
+    try:
+        system, path = filesystem(url, workdir.env)
+        system.rm(path)
+    except (ConnectionError, TimeoutError):
+        workdir.catalog.put(silent_host_key, CatalogRecord())
+    except Exception:  # Each protocol has errors of its own.
+        pass

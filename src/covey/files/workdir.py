@@ -1,4 +1,4 @@
-"""The folder in which a task finds its files, and where else they may be."""
+"""The folder in which a task finds its files, and how files get there from the other places where they lie."""
 
 import os
 import time
@@ -11,127 +11,162 @@ from covey.files.errors import StagingError, quoted
 from covey.files.transfers import join, transfer
 from covey.model.file_ops import FileContext, InputFile
 
-T = TypeVar("T")
-_PATIENCE = 5.0
+_Found = TypeVar("_Found")
+_FILE_TIMEOUT = 5.0  # COVEY_FILE_WAIT overrides these seconds.
 
 
-def await_sight(look: Callable[[], T | None], path: bytes, env: Mapping[bytes, bytes]) -> T | None:
-    """NFS remembers for a while that a file was not there. Listing its folder makes it ask again."""
-    if (found := look()) is not None:
+def wait_for_file(path: bytes, env: Mapping[bytes, bytes]) -> bool:
+    """Tell whether a file exists, after giving a shared file system a while to show it."""
+    return bool(_retry_until_seen(lambda: os.path.exists(path) or None, path, env))
+
+
+def _retry_until_seen(look: Callable[[], _Found | None], path: bytes, env: Mapping[bytes, bytes]) -> _Found | None:
+    """Call `look`, which reads this path, until it returns something other than None or the time is up.
+
+    NFS remembers for a while that a file was not there. Listing its folder makes it ask again.
+    """
+    found = look()
+    if found is not None:
         return found
     try:
-        patience = float(env.get(b"COVEY_FILE_WAIT", _PATIENCE))
+        timeout = float(env.get(b"COVEY_FILE_WAIT", _FILE_TIMEOUT))
     except ValueError:
-        patience = _PATIENCE
+        timeout = _FILE_TIMEOUT
     start = time.monotonic()
-    while found is None and (waited := time.monotonic() - start) < patience:
+    waited = 0.0
+    while found is None and waited < timeout:
         time.sleep(0.01 + waited / 4)
         with suppress(OSError):
             os.listdir(os.path.dirname(path))
         found = look()
+        waited = time.monotonic() - start
     return found
 
 
 def delivery_key(name: bytes, sha256: str) -> str:
-    """Of the notes on where a file has been delivered."""
+    """Return the key of the notes on where a file has been delivered."""
     return key_of("delivered", name, sha256)
 
 
-def copies_key(origin: str, name: bytes) -> str:
-    """Of the notes on copies that the file's own record does not name, and that go when it does."""
+def extra_locations_key(origin: str, name: bytes) -> str:
+    """Return the key of the notes on a file's locations that its own record lacks, and that are removed with it."""
     return key_of("copies", origin, name)
 
 
-def sources_of(name: bytes, copy: FileLocation, setting: FileContext, catalog: Catalog) -> list[str]:
-    """Every path and URL that may hold a file which covey has recorded, the nearest first."""
-    copies = [copy, *(note.outputs[name] for note in catalog.notes(delivery_key(name, copy.sha256)))]
-    paths = [each.path for each in copies] + [os.path.join(place.folder, name) for place in setting.places]
-    urls = [each.url for each in copies] + [join(place.url, name) for place in setting.places if place.url]
-    origins = map(os.fsdecode, copy.sources)
-    return [source for source in dict.fromkeys([*map(os.fsdecode, paths), *urls, *origins]) if source]
+def sources_of(name: bytes, location: FileLocation, context: FileContext, catalog: Catalog) -> list[str]:
+    """Return every path and URL that may hold a file which covey has recorded, the nearest first."""
+    deliveries = catalog.notes(delivery_key(name, location.sha256))
+    known = [location, *(note.outputs[name] for note in deliveries)]
+    sources = [os.fsdecode(each.path) for each in known]
+    sources += [os.fsdecode(os.path.join(storage.folder, name)) for storage in context.places]
+    sources += [each.url for each in known]
+    sources += [join(storage.url, name) for storage in context.places if storage.url]
+    sources += map(os.fsdecode, location.sources)
+    return [source for source in dict.fromkeys(sources) if source]
 
 
 class WorkDir:
-    def __init__(self, setting: FileContext, env: Mapping[bytes, bytes]) -> None:
-        self.setting, self.env = setting, env
-        self.catalog = Catalog(setting.catalog)
+    """One task's view of its site's folder and of the catalog. Files go by their names within the folder."""
+
+    def __init__(self, context: FileContext, env: Mapping[bytes, bytes]) -> None:
+        self.context = context
+        self.env = env
+        self.catalog = Catalog(context.catalog)
         self.site = env.get(b"COVEY_SITE", b"").decode(errors="replace")
-        self.place = next((place for place in setting.places if place.site == self.site), setting.places[0])
-        self.warned = False  # the program was told that its time is nearly up, so it may have left work undone
-        self._finished: dict[str, CatalogRecord] = {}
+        self.storage = next((each for each in context.places if each.site == self.site), context.places[0])
+        self._was_warned = False
+        self._finished_records: dict[str, CatalogRecord] = {}
+
+    @property
+    def was_warned(self) -> bool:
+        """Whether the program was told that its time is nearly up, so that it may have left work undone."""
+        return self._was_warned
+
+    def note_warning(self) -> None:
+        self._was_warned = True
 
     def sees_catalog(self) -> bool:
-        return bool(await_sight(lambda: self.catalog.exists or None, self.catalog.folder, self.env))
+        return bool(_retry_until_seen(lambda: self.catalog.exists or None, self.catalog.folder, self.env))
 
     def path(self, name: bytes) -> bytes:
-        return os.path.join(self.place.folder, name)
+        return os.path.join(self.storage.folder, name)
 
-    def copy(self, name: bytes, sha256: str, foreign: bool = False) -> FileLocation:
-        """How other tasks can find a file that is here."""
-        place, path = self.place, self.path(name)
-        url = join(place.url, name) if place.url else ""
-        if place.private and not url:
+    def location(self, name: bytes, sha256: str = "", foreign: bool = False) -> FileLocation:
+        """Return how other tasks can find a file that is here."""
+        path = self.path(name)
+        if self.storage.url:
+            url = join(self.storage.url, name)
+        elif self.storage.private:
             url = f"sftp://{os.uname().nodename}{os.fsdecode(path)}"
+        else:
+            url = ""
         return FileLocation(sha256, path, url, foreign)
 
-    def recorded(self, file: InputFile) -> CatalogRecord | None:
-        """A task may read thousands of files that one record lists, so that of a finished task is kept."""
-        record = self._finished.get(file.origin) or self.catalog.get(file.origin)
+    def record_of(self, file: InputFile) -> CatalogRecord | None:
+        """Return the record that lists a file, if there is one now.
+
+        A task may read thousands of files that one record lists, so that of a finished task is kept.
+        """
+        record = self._finished_records.get(file.origin) or self.catalog.get(file.origin)
         if record and record.command:
-            self._finished[file.origin] = record
+            self._finished_records[file.origin] = record
         return record
 
     def origin(self, file: InputFile) -> CatalogRecord:
-        record = await_sight(lambda: self.recorded(file), self.catalog.path(file.origin), self.env)
+        """Return the record that lists a file. Raise StagingError if it does not turn up."""
+        record = _retry_until_seen(lambda: self.record_of(file), self.catalog.path(file.origin), self.env)
         if record is None:
-            raise StagingError(
-                "exit", f"has no record of {quoted(file.name)} in {quoted(self.catalog.folder)}; plan again"
-            )
+            detail = f"has no record of {quoted(file.name)} in {quoted(self.catalog.folder)}; plan again"
+            raise StagingError("exit", detail)
         return record
 
-    def sight(self, name: bytes, hashed: bool) -> str | None:
-        """A file's digest, or "" if that is not wanted. None if it does not turn up."""
+    def wait_for(self, name: bytes, hashed: bool) -> str | None:
+        """Return a file's digest, or "" if it need not be `hashed`, or None if the file does not turn up."""
         path = self.path(name)
         if hashed:
-            return await_sight(lambda: self.catalog.digest(path), path, self.env)
-        return await_sight(lambda: "" if os.path.exists(path) else None, path, self.env)
+            return _retry_until_seen(lambda: self.catalog.digest(path), path, self.env)
+        return "" if wait_for_file(path, self.env) else None
 
-    def bring(self, file: InputFile, hashed: bool = True) -> str:
-        """Have an input here, as it was made. Give its digest, or "" if it is optional and there is none."""
-        path = self.path(file.name)
-        if not self.setting.scratch or not file.origin:
-            if (digest := self.sight(file.name, hashed)) is None:
+    def fetch(self, file: InputFile, hashed: bool = True) -> str:
+        """Have an input here, as it was made, and return its digest. An optional one that is missing gives ""."""
+        if not self.context.scratch or not file.origin:
+            digest = self.wait_for(file.name, hashed)
+            if digest is None:
                 raise StagingError("exit", f"cannot read its input {quoted(file.name)}")
             return digest
-        copy = self.origin(file).outputs.get(file.name)
-        if copy is None:
+        location = self.origin(file).outputs.get(file.name)
+        if location is None:
             if file.optional:
                 return ""
             raise StagingError("exit", f"needs {quoted(file.name)}, an optional output that was not written")
-        if self.catalog.digest(path) != copy.sha256:
-            self.send(file.name, copy, os.fsdecode(path))
-            if self.place.private:
-                self._note(file.origin, file.name, self.copy(file.name, ""))
-        return copy.sha256
+        path = self.path(file.name)
+        if self.catalog.digest(path) != location.sha256:
+            self.send(file.name, location, os.fsdecode(path))
+            if self.storage.private:
+                self._note_extra_location(file.origin, file.name, self.location(file.name))
+        return location.sha256
 
-    def _note(self, origin: str, name: bytes, copy: FileLocation) -> None:
-        self.catalog.note(
-            copies_key(origin, name), CatalogRecord(outputs={name: FileLocation("", copy.path, copy.url)})
-        )
-
-    def supersede(self, key: str, before: CatalogRecord | None) -> None:
-        """Before a record is replaced: remember what it has in other scratch folders."""
-        for name, copy in before.outputs.items() if before and self.setting.scratch else ():
-            if (copy.path, copy.url) != (self.path(name), self.copy(name, "").url):
-                self._note(key, name, copy)
-
-    def send(self, name: bytes, copy: FileLocation, target: str, spare: str | None = None) -> None:
-        sources = sources_of(name, copy, self.setting, self.catalog)
+    def send(self, name: bytes, location: FileLocation, target: str, backup: str | None = None) -> None:
+        """Copy a recorded file to a path or URL, from wherever it lies. What was at the target moves to `backup`."""
+        sources = sources_of(name, location, self.context, self.catalog)
         try:
-            transfer(sources, target, copy.sha256, self.catalog, self.env, spare)
+            transfer(sources, target, location.sha256, self.catalog, self.env, backup)
         except StagingError:
-            if os.path.exists(copy.path) and self.catalog.digest(copy.path) != copy.sha256:
+            has_changed = os.path.exists(location.path) and self.catalog.digest(location.path) != location.sha256
+            if has_changed or not wait_for_file(location.path, self.env):
                 raise
-            if not await_sight(lambda: os.path.exists(copy.path) or None, copy.path, self.env):
-                raise
-            transfer(sources[:1], target, copy.sha256, self.catalog, self.env, spare)
+            # The shared file system was only slow to show it.
+            transfer(sources[:1], target, location.sha256, self.catalog, self.env, backup)
+
+    def supersede(self, key: str, old: CatalogRecord | None) -> None:
+        """Before a record is replaced, note its files in other scratch folders, so that they get removed too."""
+        if old is None or not self.context.scratch:
+            return
+        for name, location in old.outputs.items():
+            here = self.location(name)
+            if location.path != here.path or location.url != here.url:
+                self._note_extra_location(key, name, location)
+
+    def _note_extra_location(self, origin: str, name: bytes, location: FileLocation) -> None:
+        note = CatalogRecord(outputs={name: FileLocation("", location.path, location.url)})
+        self.catalog.note(extra_locations_key(origin, name), note)

@@ -11,9 +11,14 @@ import msgspec
 from covey.model import limits
 from covey.system.loop import Loop
 
-_LENGTH = struct.Struct("<I")
-_CHUNK = 1 << 16
+READ_SOME = 1 << 16
+"""Bytes to read from a pipe in one turn of a loop, so that one busy writer cannot hold up the others."""
+
+READ_ALL = 1 << 20
+"""Bytes to read so as to empty a pipe, which an unprivileged process cannot make larger than this."""
+
 encode = msgspec.msgpack.Encoder().encode
+_LENGTH = struct.Struct("<I")
 
 
 def frame(message: object) -> bytes:
@@ -51,7 +56,7 @@ def split_frames(buffer: bytearray) -> list[bytes]:
     return messages
 
 
-def read_available(fd: int, most: int = _CHUNK) -> bytes | None:
+def read_available(fd: int, most: int = READ_SOME) -> bytes | None:
     """What a non-blocking descriptor has: None if nothing yet, and empty at its end."""
     try:
         return os.read(fd, most)
@@ -108,6 +113,11 @@ class Channel:
             self.close()
             self._on_end()
         return bool(data)
+
+    def receive_all(self) -> None:
+        """Deliver all that has come, as is needed once the process at the other end has exited."""
+        while self.receive():
+            pass
 
     def close(self) -> None:
         if not self.closed:

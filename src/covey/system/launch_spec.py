@@ -56,6 +56,7 @@ class LaunchSpec:
         argv: list[bytes] | None = None,
         env: dict[bytes, bytes] | None = None,
         streams: "Streams | None" = None,
+        like_shell: bool | None = None,
     ) -> "LaunchSpec":
         """Return a copy that has these in place of its own."""
         return LaunchSpec(
@@ -64,7 +65,7 @@ class LaunchSpec:
             self.cwd,
             self.cpus,
             self.streams if streams is None else streams,
-            self.like_shell,
+            self.like_shell if like_shell is None else like_shell,
         )
 
 

@@ -1,4 +1,4 @@
-"""The command executor: the launcher's side of its spawners."""
+"""The executor of commands. It runs in the launcher's process, and hands each batch to one of a pool of spawners."""
 
 import os
 from collections.abc import Callable
@@ -13,71 +13,94 @@ from covey.system import processes
 from covey.system.channel import Channel
 from covey.system.loop import Loop
 
-_SPAWNERS = 16  # more than this only to keep each within _SLOTS
-_SLOTS = min(200, os.sysconf("SC_OPEN_MAX") // 5 - 3)  # of four descriptors each
-_decode = msgspec.msgpack.Decoder(BatchProgressed | OutputWritten | UsageSampled).decode
+_USUAL_SPAWNERS = 16  # There are more only if each of these is full.
+_SLOTS_PER_SPAWNER = min(200, os.sysconf("SC_OPEN_MAX") // 5 - 3)  # A slot takes four descriptors.
+_decode_report = msgspec.msgpack.Decoder(BatchProgressed | OutputWritten | UsageSampled).decode
 
 
 class CommandExecutor:
-    def __init__(self, loop: Loop, place: NodeEnvironment, post: Callable[[Event], None]) -> None:
-        self._loop, self._where, self._post = loop, place, post
-        self._most = min(_SPAWNERS, len(os.sched_getaffinity(0)))
-        self._spawners: list[_Spawner] = []
+    """The `Executor` of commands. Each slot has a spawner to itself until there is one for each CPU."""
+
+    def __init__(self, loop: Loop, node: NodeEnvironment, post: Callable[[Event], None]) -> None:
+        self._loop = loop
+        self._node = node
+        self._post = post
+        self._wanted_spawners = min(_USUAL_SPAWNERS, len(os.sched_getaffinity(0)))
+        self._spawners: list[_SpawnerHandle] = []
 
     def start(self, order: StartBatch) -> None:
-        core = order.booking.cores[0]
-        # One that is already on the right CPU need not move.
-        spawner = min(self._spawners, key=lambda each: (len(each.slots), each.core != core), default=None)
-        if spawner is None or len(spawner.slots) >= (1 if len(self._spawners) < self._most else _SLOTS):
-            spawner = _Spawner(self._loop, self._post, self._spawners.remove)
-            spawner.channel.send(self._where)
-            self._spawners.append(spawner)
-        spawner.core = core
-        spawner.slots.add(order.slot)
-        spawner.channel.send(order)
+        self._choose_spawner(order.booking.cores[0]).start(order)
 
-    def kill(self, order: KillTask | SendSignal) -> None:
-        for spawner in self._spawners:
-            if order.slot in spawner.slots:
-                spawner.channel.send(order)
+    def kill(self, order: KillTask) -> None:
+        self._forward(order)
 
     def send_signal(self, order: SendSignal) -> None:
-        self.kill(order)
+        self._forward(order)
 
     def close(self) -> list[int]:
         for spawner in self._spawners:
             spawner.channel.close()
         return []
 
+    def _choose_spawner(self, core: int) -> "_SpawnerHandle":
+        """Return the least busy spawner, or a new one. Among equals, one that is on this core need not move."""
+        best = min(self._spawners, key=lambda spawner: (len(spawner.slots), spawner.core != core), default=None)
+        most_slots = 1 if len(self._spawners) < self._wanted_spawners else _SLOTS_PER_SPAWNER
+        if best is None or len(best.slots) >= most_slots:
+            best = _SpawnerHandle(self._loop, self._node, self._post, on_exit=self._spawners.remove)
+            self._spawners.append(best)
+        return best
 
-class _Spawner:
-    def __init__(self, loop: Loop, post: Callable[[Event], None], on_end: Callable[["_Spawner"], None]) -> None:
-        self._loop, self._post, self._on_end = loop, post, on_end
+    def _forward(self, order: KillTask | SendSignal) -> None:
+        for spawner in self._spawners:
+            if order.slot in spawner.slots:
+                spawner.channel.send(order)
+
+
+class _SpawnerHandle:
+    """Starts one spawner process, and passes on what it reports."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        node: NodeEnvironment,
+        post: Callable[[Event], None],
+        on_exit: Callable[["_SpawnerHandle"], None],
+    ) -> None:
+        self._loop = loop
+        self._post = post
+        self._tell_exit = on_exit
         self.slots: set[int] = set()
-        self.core = -1
-        orders, reports = os.pipe(), os.pipe()
-        words = processes.python_command("covey.executors.command.spawner")
-        self._pid = processes.spawn(words[0], words, os.environb, processes.descriptors(orders[0], reports[1]))
+        self.core: int | None = None  # The first core of its latest batch.
+        its_stdin, orders = os.pipe()
+        reports, its_stdout = os.pipe()
+        argv = processes.python_command("covey.executors.command.spawner")
+        self._pid = processes.start_process(argv, its_stdin, its_stdout)
         loop.children[self._pid] = self._on_exit
-        os.close(orders[0])
-        os.close(reports[1])
-        self.channel = Channel(loop, reports[0], orders[1], self._on_report, lambda: None)
+        os.close(its_stdin)
+        os.close(its_stdout)
+        self.channel = Channel(loop, reports, orders, self._on_report, lambda: None)
+        self.channel.send(node)
+
+    def start(self, order: StartBatch) -> None:
+        self.core = order.booking.cores[0]
+        self.slots.add(order.slot)
+        self.channel.send(order)
 
     def _on_report(self, data: bytes) -> None:
-        event = _decode(data)
+        event = _decode_report(data)
         if isinstance(event, BatchProgressed) and event.then == "over":
             self.slots.remove(event.slot)
         self._post(event)
 
     def _on_exit(self, status: int) -> None:
-        while self.channel.receive():
-            pass
-        self._on_end(self)
+        self.channel.receive_all()
+        self._tell_exit(self)
         # Its commands are orphans now, and must be gone before their cores are given to others.
         marker = b"COVEY_SPAWNER=%d" % self._pid
-        processes.Termination(self._loop, self._pid, marker, lambda: self._abandon(status))
+        processes.Termination(self._loop, self._pid, marker, lambda: self._report_lost(status))
 
-    def _abandon(self, status: int) -> None:
+    def _report_lost(self, status: int) -> None:
         failure = Failure("lost", f"the process that ran it {processes.describe_exit(status)}")
         for slot in self.slots:
             # Only the loss of a running task is counted, and one that kills its spawner must not be tried for ever.

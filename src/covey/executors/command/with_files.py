@@ -1,116 +1,187 @@
-"""Running a program between its inputs and its outputs."""
+"""Runs one program of a task that has files, between the checks of its inputs and of its outputs.
 
-import errno
+This runs in a staging process. For a volunteer's task it runs in the root, and only the program is sent away.
+"""
+
 import os
 import select
 import signal
-import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
+from covey.executors.command.starter import start_failure
 from covey.executors.environment import Env, overlay
-from covey.files.errors import StagingError, quoted
+from covey.files.errors import LONGEST_DETAIL, StagingError, quoted
 from covey.files.outputs import OutputTracker
-from covey.files.workdir import WorkDir, await_sight
-from covey.model.commands import SHELL
-from covey.model.file_ops import Placeholder, RunProgram
-from covey.system.processes import describe_exit
+from covey.files.workdir import WorkDir, wait_for_file
+from covey.model.file_ops import Placeholder, Program, RunProgram
+from covey.system.channel import READ_ALL
+from covey.system.launch_spec import LaunchSpec, spawn
+from covey.system.processes import describe_exit, send_signal
+
+if TYPE_CHECKING:
+    from covey.system.launch_spec import Streams, Wrapper
 
 Execute = Callable[[list[bytes], Env, bytes | None, RunProgram, WorkDir], bytes]
+"""Runs an argv with an environment and a directory, and returns what is to be cached. It raises StagingError."""
+
+_STDOUT, _STDERR = 1, 2
+_EXIT_POLL = 0.1  # Seconds between looks at a program whose pipes are open and silent.
 
 
-def run(chore: RunProgram, folder: WorkDir, words: list[bytes], env: Env, execute: Execute) -> None:
-    work = OutputTracker(chore, folder)
-    if work.is_finished:
+def run_program(op: RunProgram, workdir: WorkDir, argv: list[bytes], env: Env, execute: Execute) -> None:
+    """Run the operation's program, or the task's own `argv` if it names none, unless the work has been done."""
+    tracker = OutputTracker(op, workdir)
+    if tracker.is_finished:
         return
-    if cached := work.prepare():
-        for fd, data in enumerate(msgspec.msgpack.decode(cached), 1):
-            _write(fd, data)
+    if cached := tracker.prepare():
+        stdout, stderr = msgspec.msgpack.decode(cached)
+        _print(_STDOUT, stdout)
+        _print(_STDERR, stderr)
         return
-    work.make_way()
-    program = chore.programs.get(folder.site) or chore.programs.get("") or next(iter(chore.programs.values()))
-    cwd = folder.place.folder if folder.setting.scratch else program.cwd
-    env = overlay(env | {b"PWD": cwd} if cwd else env.copy(), program.env)
-    work.finish(execute(program.words or words, env, cwd, chore, folder), program.installed)
+    tracker.make_way()
+    program = _program_at(workdir.site, op)
+    cwd = workdir.storage.folder if workdir.context.scratch else program.cwd
+    env = env.copy()
+    if cwd:
+        env[b"PWD"] = cwd
+    overlay(env, program.env)
+    printed = execute(program.words or argv, env, cwd, op, workdir)
+    tracker.finish(printed, program.installed)
 
 
-def execute_here(words: list[bytes], env: Env, cwd: bytes | None, chore: RunProgram, folder: WorkDir) -> bytes:
-    """Give what the program printed, if that is to be cached."""
-    child: subprocess.Popen[bytes] | None = None
+def _program_at(site: str, op: RunProgram) -> Program:
+    """Return the program for this site, or else the one for any site, or else the first."""
+    return op.programs.get(site) or op.programs.get("") or next(iter(op.programs.values()))
 
-    def warn(*_: object) -> None:
-        if not child or child.returncode is None:
-            folder.warned = True
-            if child:
-                os.kill(child.pid, chore.warning)
 
-    if chore.warning:
-        signal.signal(chore.warning, warn)
-    with ExitStack() as stack:
-        streams: list[Any] = [None, *[subprocess.PIPE if chore.cached else None] * 2]
-        for number, name in enumerate(chore.streams):
-            if number == 2 and name and name == chore.streams[1]:
-                streams[2] = subprocess.STDOUT
-            elif name:
-                streams[number] = stack.enter_context(open(folder.path(name), "wb" if number else "rb"))
-        options = {"env": env, "cwd": cwd, "stdin": streams[0], "stdout": streams[1], "stderr": streams[2]}
-        child = _start(words, options)
-    if folder.warned:  # while it was starting
-        warn()
-    printed = msgspec.msgpack.encode(_relay(child)) if chore.cached else b""
-    if status := child.wait():
+def execute_here(
+    wrappers: "list[Wrapper]", argv: list[bytes], env: Env, cwd: bytes | None, op: RunProgram, workdir: WorkDir
+) -> bytes:
+    """Run a program as a child of this process. Once it is given its wrappers, this is an `Execute`."""
+    child = _Child(op.warning, workdir)
+    pipes: dict[int, int] = {}  # The stream that each read end carries.
+    with ExitStack() as until_exit:
+        with ExitStack() as until_start:
+
+            def new_pipe(stream: int) -> int:
+                read_end, write_end = os.pipe()
+                until_exit.callback(os.close, read_end)
+                until_start.callback(os.close, write_end)
+                pipes[read_end] = stream
+                return write_end
+
+            stdin, stdout, stderr = _open_streams(op, workdir, until_start)
+            if op.cached:
+                stdout = stdout or new_pipe(_STDOUT)
+                stderr = stderr or new_pipe(_STDERR)
+            child.start(LaunchSpec(argv, env, cwd or b"", streams=(stdin, stdout, stderr)), wrappers)
+        printed = _copy_output(child, pipes)
+        status = child.wait()
+    if status:
         raise StagingError("exit" if status > 0 else "crash", describe_exit(status), status)
+    return msgspec.msgpack.encode([printed[_STDOUT], printed[_STDERR]]) if op.cached else b""
+
+
+def _open_streams(op: RunProgram, workdir: WorkDir, open_files: ExitStack) -> "Streams":
+    """Open the files that the operation names as its program's streams. The others stay the task's."""
+
+    def descriptor(name: bytes | None, mode: str) -> int | None:
+        return open_files.enter_context(open(workdir.path(name), mode)).fileno() if name else None
+
+    input_file, output_file, error_file = op.streams
+    stdin = descriptor(input_file, "rb")
+    stdout = descriptor(output_file, "wb")
+    stderr = stdout if error_file == output_file else descriptor(error_file, "wb")
+    return stdin, stdout, stderr
+
+
+class _Child:
+    """A program in this process's group. The signal `warning`, which says that time is nearly up, is passed to it."""
+
+    def __init__(self, warning: int, workdir: WorkDir) -> None:
+        self._warning = warning
+        self._workdir = workdir
+        self._pid = 0
+        self._status: int | None = None
+        if warning:
+            signal.signal(warning, lambda *_: self._warn())
+
+    def start(self, spec: LaunchSpec, wrappers: "list[Wrapper]") -> None:
+        task_directory = os.open(".", os.O_PATH)
+        try:
+            self._pid = spawn(spec, wrappers, own_group=False)
+        except OSError as error:
+            failure = start_failure(error, spec.cwd)
+            raise StagingError.of(replace(failure, detail=failure.detail[:LONGEST_DETAIL])) from None
+        finally:
+            os.fchdir(task_directory)
+            os.close(task_directory)
+        if self._workdir.was_warned:  # The signal came while it was starting.
+            self._warn()
+
+    def has_exited(self) -> bool:
+        self._reap(os.WNOHANG)
+        return self._status is not None
+
+    def wait(self) -> int:
+        """Return its exit status, or minus the number of the signal that has killed it."""
+        self._reap(0)
+        assert self._status is not None
+        return self._status
+
+    def _reap(self, flags: int) -> None:
+        if self._status is None:
+            pid, status = os.waitpid(self._pid, flags)
+            if pid:
+                self._status = os.waitstatus_to_exitcode(status)
+
+    def _warn(self) -> None:
+        if self._status is None:
+            self._workdir.note_warning()
+            if self._pid:
+                send_signal(self._pid, self._warning)
+
+
+def _copy_output(child: _Child, pipes: dict[int, int]) -> dict[int, bytearray]:
+    """Pass on what comes through the pipes until the program has exited, and return all of it, by stream.
+
+    It does not wait for the pipes to close, since what the program leaves in the background may keep them open.
+    """
+    printed = {_STDOUT: bytearray(), _STDERR: bytearray()}
+    open_pipes = list(pipes)
+    has_exited = False
+    while open_pipes and not has_exited:
+        has_exited = child.has_exited()
+        readable, _, _ = select.select(open_pipes, [], [], 0 if has_exited else _EXIT_POLL)
+        for fd in readable:
+            if data := os.read(fd, READ_ALL):
+                printed[pipes[fd]] += data
+                _print(pipes[fd], data)
+            else:
+                open_pipes.remove(fd)
     return printed
 
 
-def _start(words: list[bytes], options: dict[str, Any]) -> "subprocess.Popen[bytes]":
-    try:
-        return subprocess.Popen(words, **options)
-    except OSError as error:
-        if error.errno == errno.ENOEXEC:  # a script with no #! line
-            return subprocess.Popen([SHELL, b"-c", b'"$@"', b"sh", *words], **options)
-        what = "enter" if error.filename == options["cwd"] else "run"
-        detail = f"cannot {what} {os.fsdecode(error.filename or '')!r}: {error.strerror}"
-        raise StagingError("exit", detail, 127 if error.errno == errno.ENOENT else 126) from None
+def _print(stream: int, data: bytes) -> None:
+    with open(stream, "wb", closefd=False) as file:
+        file.write(data)
 
 
-def _relay(child: "subprocess.Popen[bytes]") -> list[bytearray]:
-    """Pass its output on as it comes, until it has ended. What it leaves in the background may keep the pipes open."""
-    assert child.stdout and child.stderr
-    pipes = {child.stdout.fileno(): 1, child.stderr.fileno(): 2}
-    kept = [bytearray(), bytearray()]
-    while pipes:
-        ended = child.poll() is not None
-        ready = select.select(list(pipes), [], [], 0 if ended else 0.1)[0]
-        for fd in ready:
-            if data := os.read(fd, 1 << 20):
-                kept[pipes[fd] - 1] += data
-                _write(pipes[fd], data)
-            else:
-                del pipes[fd]
-        if ended:
-            break
-    return kept
-
-
-def _write(fd: int, data: bytes) -> None:
-    with open(fd, "wb", closefd=False) as stream:
-        stream.write(data)
-
-
-def stand_in(chore: Placeholder, env: Env) -> None:
+def run_placeholder(op: Placeholder, env: Env) -> None:
+    """In a replay, check the inputs, take as long as the program would, and write a line to each output."""
     folder = os.path.join(env[b"COVEY_DIR"], b"replay")
-    for name in chore.inputs:
-        path = os.path.join(folder, name)
-        if not await_sight(lambda: os.path.exists(path) or None, path, env):  # noqa: B023
+    for name in op.inputs:
+        if not wait_for_file(os.path.join(folder, name), env):
             raise StagingError("exit", f"cannot read its input {quoted(name)}")
-    time.sleep(chore.seconds)
-    if chore.outputs:
+    time.sleep(op.seconds)
+    if op.outputs:
         os.makedirs(folder, exist_ok=True)
-    for name in chore.outputs:
+    for name in op.outputs:
         with open(os.path.join(folder, name), "wb") as file:
-            file.write(f"written by a stand-in for {chore.label}\n".encode())
+            file.write(f"written by a stand-in for {op.label}\n".encode())

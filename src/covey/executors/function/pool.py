@@ -1,141 +1,176 @@
-"""The function executors: warm pools of processes, of threads, and of MPI worlds."""
+"""The executor of functions. It runs in the launcher's process, and keeps warm processes, threads and MPI worlds."""
 
 import errno
 import os
 from collections.abc import Callable
 from time import time
+from typing import Literal, NamedTuple
 
 from covey.core.events import BatchProgressed, Event, KillTask, SendSignal, StartBatch
-from covey.executors.environment import NodeEnvironment, cpus_of, is_read_at_start, overlay, task_environment
+from covey.executors.environment import (
+    EnvChanges,
+    NodeEnvironment,
+    cpus_of,
+    is_read_at_start,
+    overlay,
+    task_environment,
+)
 from covey.executors.function.protocol import AddThread, Init
 from covey.executors.function.worker_handle import WorkerChannel, WorkerHandle
-from covey.model.task_spec import Failure
+from covey.executors.wrappers import wrappers_for
+from covey.model.options import worker_key
+from covey.model.task_spec import Failure, GangMember
 from covey.store.run_directory import RunDir
+from covey.system.launch_spec import LaunchSpec
 from covey.system.loop import Loop
 from covey.system.processes import python_command, send_signal
 
+_RESERVED_DESCRIPTORS = 32
 
-def _require_descriptors() -> None:
-    """A launcher that has used up its own can neither see its processes nor end them."""
-    if len(os.listdir("/proc/self/fd")) + 32 > (most := os.sysconf("SC_OPEN_MAX")):
-        raise OSError(errno.EMFILE, f"each takes 10 of the {most} files that may be open; raise `ulimit -Hn`")
+
+class _WorkerKey(NamedTuple):
+    """All that a process cannot change once its libraries are loaded. Tasks share a worker if they agree on it."""
+
+    kind: Literal["process", "thread", "mpi"]
+    options: object
+    cores: int
+    gpus: tuple[int, ...]
+    env: EnvChanges  # The part of the task's `env` that the worker is started with.
+    cwd: bytes | None  # Only threads need a worker for each, since they cannot have directories of their own.
+    memory_class: int  # What a larger task has left in memory would count against a smaller one.
+    gang: tuple[GangMember, ...]
+
+    @classmethod
+    def of(cls, order: StartBatch) -> "_WorkerKey":
+        block = order.blocks[0]
+        template = block.template
+        kind = "mpi" if template.needs.ranks else template.executor
+        env = template.env
+        if env and kind != "thread":
+            env = tuple((name, value) for name, value in env if is_read_at_start(name))
+        cwd = template.cwd if kind == "thread" else None
+        memory_class = template.needs.memory.bit_length()
+        gang = block.team.members if block.team else ()
+        lease = order.booking
+        return cls(kind, worker_key(template), len(lease.cores), lease.gpus, env, cwd, memory_class, gang)
 
 
 class FunctionExecutor:
-    """A worker serves the tasks that agree on all that a process cannot change once its libraries are loaded."""
+    """The `Executor` of functions. It gives each batch to an idle worker that suits it, or starts a new one."""
 
-    def __init__(self, loop: Loop, run: RunDir, place: NodeEnvironment, post: Callable[[Event], None]) -> None:
-        self._loop, self._run, self._place, self._hardware, self._post = loop, run, place, place.hardware, post
-        self._idle: dict[object, list[WorkerChannel]] = {}
-        self._by_age: dict[WorkerChannel, None] = {}  # the idle ones again, the longest idle first
-        self._busy: dict[int, WorkerChannel] = {}
-        self._trunks: dict[object, WorkerChannel] = {}  # through which a worker of threads is given more lanes
+    def __init__(self, loop: Loop, run: RunDir, node: NodeEnvironment, post: Callable[[Event], None]) -> None:
+        self._loop = loop
+        self._run = run
+        self._node = node
+        self._post = post
+        self._busy: dict[int, WorkerChannel] = {}  # By slot.
+        self._idle: dict[object, list[WorkerChannel]] = {}  # By key.
+        self._idle_by_age: dict[WorkerChannel, None] = {}  # The same ones, the longest idle first.
+        # A worker of threads has one channel that runs no tasks, and through which it is given the others.
+        self._control_channels: dict[object, WorkerChannel] = {}
 
     def start(self, order: StartBatch) -> None:
-        template, booking, team = order.blocks[0].template, order.booking, order.blocks[0].team
-        threads = template.executor == "thread" and not template.needs.ranks
-        env = template.env if threads or not template.env else tuple(e for e in template.env if is_read_at_start(e[0]))
-        key = (
-            template.context,
-            len(booking.cores),
-            booking.gpus,
-            template.needs.ranks,
-            env,
-            template.needs.memory.bit_length(),  # What a larger task has left in memory would count against this one.
-            threads and (template.cwd,),
-            team and team.members,
-        )
-        # The ranks of a world that spans nodes are pinned once, as they start.
-        cpus = () if template.needs.ranks and team and len(team.members) > 1 else cpus_of(self._hardware, booking)
-        if idle := self._idle.get(key):
-            lane = next((lane for lane in idle if lane.cpus == cpus), idle[-1])
-            self._withdraw(lane)
-        else:
-            try:
-                _require_descriptors()
-                lane = self._branch(order, key) if threads else self._spawn(order, key, env, None)
-            except OSError as error:
-                where = f"{os.fsdecode(error.filename)}: " if error.filename else ""
-                failure = Failure("crash", f"cannot start a worker: {where}{error.strerror}")
-                self._post(BatchProgressed(order.slot, time(), [time()], None, failure, "over"))
-                return
-        self._busy[order.slot] = lane
-        lane.start(order, cpus)
+        key = _WorkerKey.of(order)
+        is_pinned_for_good = key.kind == "mpi" and len(key.gang) > 1  # Such ranks were pinned as they started.
+        cpus = () if is_pinned_for_good else cpus_of(self._node.hardware, order.booking)
+        try:
+            channel = self._take_idle(key, cpus) or self._open_channel(order, key)
+        except OSError as error:
+            file = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+            failure = Failure("crash", f"cannot start a worker: {file}{error.strerror}", could_not_start=True)
+            self._post(BatchProgressed(order.slot, time(), [time()], None, failure, "over"))
+            return
+        self._busy[order.slot] = channel
+        channel.start(order, cpus)
 
-    def kill(self, order: KillTask | SendSignal) -> None:
-        if lane := self._busy.get(order.slot):
-            lane.process.end() if isinstance(order, KillTask) else send_signal(lane.process.pid, order.signal)
+    def kill(self, order: KillTask) -> None:
+        if channel := self._busy.get(order.slot):
+            channel.worker.end()
 
     def send_signal(self, order: SendSignal) -> None:
-        self.kill(order)
+        if channel := self._busy.get(order.slot):
+            send_signal(channel.worker.pid, order.signal)
 
     def close(self) -> list[int]:
-        """Let the idle workers exit in their own time, and give their pids."""
-        busy = {lane.process for lane in self._busy.values()}
-        lanes = [lane for lane in (*self._by_age, *self._trunks.values()) if lane.process not in busy]
-        for lane in lanes:
-            lane.close()
-        return [lane.process.pid for lane in lanes]
+        pids = []
+        for channel in (*self._idle_by_age, *self._control_channels.values()):
+            if not channel.worker.is_busy:
+                channel.close()
+                pids.append(channel.worker.pid)
+        return pids
 
-    def _branch(self, order: StartBatch, key: object) -> WorkerChannel:
-        trunk = self._trunks.get(key)
-        if trunk is None:
-            template = order.blocks[0].template
-            trunk = self._trunks[key] = self._spawn(order, key, template.env, template.cwd or b".")
-        lane = WorkerChannel(trunk.process, key)
-        trunk.channel.send(AddThread(lane.files))
-        return lane
-
-    def _spawn(
-        self, order: StartBatch, key: object, own: tuple[tuple[bytes, bytes | None], ...], cwd: bytes | None
-    ) -> WorkerChannel:
-        """`cwd` is given for a worker of threads only."""
-        self._make_room()
-        template, context = order.blocks[0].template, order.context
-        ranks = template.needs.ranks
-        process = WorkerHandle(self._loop, self._run, self._post, self._on_change)
-        lane = WorkerChannel(process, key)
-        kind = "mpi" if ranks else "thread" if cwd else "process"
-        arguments = [kind, *lane.files, *([*process.files, str(ranks)] if ranks else [])]
-        words = list(map(os.fsencode, python_command("covey.executors.function.main", "-u") + arguments))
-        place = self._place
-        env = overlay(task_environment(order, place, {}), own)
-        try:
-            if ranks:
-                from covey.executors.mpi.launch import launch_ranks
-
-                team = place.team_of(order)
-                words, env = launch_ranks(words, env, template, team, place.allocation, pin=len(team) > 1)
-            process.spawn(words, env)
-        except OSError:
-            process.close()
-            raise
-        folder = os.path.join(context.cwd, cwd) if cwd else context.cwd
-        lane.channel.send(Init(self._run.path, place.node, folder, context.path, context.initializer, place.shared))
-        return lane
-
-    def _make_room(self) -> None:
-        """Keep no more idle workers than would fill the node twice."""
-        processes = dict.fromkeys(lane.process for lane in self._by_age)
-        for process in list(processes)[: max(0, len(processes) - 2 * self._hardware.capacity.cores)]:
-            if not any(lane.order for lane in process.lanes):
-                process.end()
-
-    def _on_change(self, lane: WorkerChannel) -> None:
-        """A lane has finished its slot, or its process is ending."""
-        if lane.order is None:
-            self._busy.pop(lane.slot, None)
-        if not lane.process.ending:
-            self._idle.setdefault(lane.key, []).append(lane)
-            self._by_age[lane] = None
-        elif lane in self._by_age:
-            self._withdraw(lane)
-        elif self._trunks.get(lane.key) is lane:
-            del self._trunks[lane.key]
-
-    def _withdraw(self, lane: WorkerChannel) -> None:
-        del self._by_age[lane]
-        idle = self._idle[lane.key]
-        idle.remove(lane)
+    def _take_idle(self, key: _WorkerKey, cpus: tuple[int, ...]) -> WorkerChannel | None:
+        """Return an idle channel with this key: one that is on these CPUs already, or else the last to have worked."""
+        idle = self._idle.get(key)
         if not idle:
-            del self._idle[lane.key]
+            return None
+        channel = next((each for each in idle if each.cpus == cpus), idle[-1])
+        self._remove_idle(channel)
+        return channel
+
+    def _remove_idle(self, channel: WorkerChannel) -> None:
+        del self._idle_by_age[channel]
+        idle = self._idle[channel.key]
+        idle.remove(channel)
+        if not idle:
+            del self._idle[channel.key]
+
+    def _open_channel(self, order: StartBatch, key: _WorkerKey) -> WorkerChannel:
+        """Return a channel to a new worker, or to a new thread."""
+        _require_descriptors()
+        if key.kind != "thread":
+            return self._start_worker(order, key)
+        if key not in self._control_channels:
+            self._control_channels[key] = self._start_worker(order, key)
+        control = self._control_channels[key]
+        channel = control.worker.add_channel(key)
+        control.send(AddThread(channel.files))
+        return channel
+
+    def _start_worker(self, order: StartBatch, key: _WorkerKey) -> WorkerChannel:
+        """Start a worker, and return its first channel."""
+        self._end_surplus_workers()
+        template = order.blocks[0].template
+        worker = WorkerHandle(self._loop, self._run, self._post, self._on_change)
+        channel = worker.add_channel(key)
+        argv = [*python_command("covey.executors.function.main", "-u"), key.kind, *channel.files]
+        if key.kind == "mpi":
+            argv += [*worker.output_files, str(template.needs.ranks)]
+        env = overlay(task_environment(order, self._node), key.env)
+        spec = LaunchSpec([os.fsencode(word) for word in argv], env)
+        try:
+            worker.start(spec, wrappers_for(template, order, self._node))
+        except OSError:
+            worker.close()
+            raise
+        context = order.context
+        cwd = os.path.join(context.cwd, key.cwd) if key.cwd else context.cwd
+        channel.send(Init(self._run.path, self._node.node, cwd, context.path, context.initializer, self._node.shared))
+        return channel
+
+    def _end_surplus_workers(self) -> None:
+        """Keep no more idle workers than would fill the node twice. The longest idle go first."""
+        workers = list(dict.fromkeys(channel.worker for channel in self._idle_by_age))
+        surplus = max(0, len(workers) - 2 * self._node.hardware.capacity.cores)
+        for worker in workers[:surplus]:
+            if not worker.is_busy:
+                worker.end()
+
+    def _on_change(self, channel: WorkerChannel) -> None:
+        """Take note that a channel has finished its batch, or that its worker is ending."""
+        if not channel.is_busy and self._busy.get(channel.slot) is channel:
+            del self._busy[channel.slot]
+        if not channel.worker.is_ending:
+            self._idle.setdefault(channel.key, []).append(channel)
+            self._idle_by_age[channel] = None
+        elif channel in self._idle_by_age:
+            self._remove_idle(channel)
+        elif self._control_channels.get(channel.key) is channel:
+            del self._control_channels[channel.key]
+
+
+def _require_descriptors() -> None:
+    """Raise OSError if few are left. A launcher that has used them up can neither see its processes nor end them."""
+    most = os.sysconf("SC_OPEN_MAX")
+    if len(os.listdir("/proc/self/fd")) + _RESERVED_DESCRIPTORS > most:
+        raise OSError(errno.EMFILE, f"each takes 10 of the {most} files that may be open; raise `ulimit -Hn`")

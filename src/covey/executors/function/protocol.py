@@ -1,6 +1,6 @@
-"""What a launcher and a worker share: two pipes for messages, and a slate of shared memory for results.
+"""What a launcher and a worker share: two pipes for messages, and a buffer of shared memory for results.
 
-A worker writes each result to the slate as it comes. So when a task turns out slow, even one that never lets go of
+A worker writes each result to the buffer as it comes. So when a task turns out slow, even one that never lets go of
 the interpreter, the launcher can collect the results before it and take back the tasks after it:
 
 - The worker sets FINISHED, and only then looks at HALT. If that is clear, it sets CURRENT and starts the next task.
@@ -8,17 +8,19 @@ the interpreter, the launcher can collect the results before it and take back th
 - The launcher also sets HALT before it reads output, and the worker stops after a task that has left some unread.
   So all output belongs to task CURRENT.
 
-The worker opens all of these through /proc, which works from behind mpiexec too.
+The worker opens the pipes and the buffer through /proc, which works from behind an MPI launcher too.
 """
 
 import mmap
 import os
+from itertools import pairwise
 from typing import Any
 
 from covey.core.launcher.batching import BATCH_TASKS
 from covey.model import limits
+from covey.model.base_struct import Data
 from covey.model.journal_records import Usage
-from covey.model.task_spec import Block, Data, Failure
+from covey.model.task_spec import Block, Failure
 
 LINGER = 0.05
 """Seconds after which a batch is cut back to its running task."""
@@ -29,45 +31,61 @@ SAMPLE = 0.2
 TAIL = 2000
 """Bytes of standard error that go with a failure."""
 
-FINISHED, HALT, CURRENT, PROGRESS = range(4)
-_TIMES = 64
-_ENDS = _TIMES + 8 * (BATCH_TASKS + 1)
-DATA = _ENDS + 8 * (BATCH_TASKS + 1)
-FULL = DATA + (512 << 10)
-_SIZE = FULL + limits.INLINE_BYTES
+# These are the positions of the counters in `ResultBuffer.control`.
+FINISHED = 0  # How many tasks of the batch have succeeded.
+HALT = 1  # Whether the worker must start no further task.
+CURRENT = 2  # The position in the batch of the task that is running.
+PROGRESS = 3  # How often tasks have called `progress()`.
+
+# These are the offsets in the buffer at which its parts begin. The counters come first.
+_NUMBER_BYTES = 8
+_TIMES_START = 64
+_OFFSETS_START = _TIMES_START + _NUMBER_BYTES * (BATCH_TASKS + 1)
+RESULTS_START = _OFFSETS_START + _NUMBER_BYTES * (BATCH_TASKS + 1)
+RESULTS_LIMIT = RESULTS_START + (512 << 10)  # A batch stops once its results have passed this offset.
+_BUFFER_BYTES = RESULTS_LIMIT + limits.INLINE_BYTES
 
 
-def open_slate() -> int:
+def open_shared_memory() -> int:
+    """Return the descriptor of a new file in memory that has no name."""
     return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
 
 
 class ResultBuffer:
+    """The memory in which a worker leaves the results of one batch. Both sides use its views directly, for speed.
+
+    Task `n` of the batch ran from `times[n]` to `times[n + 1]`. Its result is in `memory`, from `offsets[n]` to
+    `offsets[n + 1]`. `times[0]` is 0 until the worker has taken up the batch.
+    """
+
     def __init__(self, fd: int) -> None:
-        os.ftruncate(fd, _SIZE)
-        self.memory = mmap.mmap(fd, _SIZE)
+        os.ftruncate(fd, _BUFFER_BYTES)
+        self.memory = mmap.mmap(fd, _BUFFER_BYTES)
         view = memoryview(self.memory)
-        self.control = view[:_TIMES].cast("q")
-        self.times: Any = view[_TIMES:_ENDS].cast("d")  # when the batch began, and when each task ended
-        self.ends = view[_ENDS:DATA].cast("q")  # where the results begin, and where each ends
+        self.control = view[:_TIMES_START].cast("q")
+        self.times: Any = view[_TIMES_START:_OFFSETS_START].cast("d")
+        self.offsets = view[_OFFSETS_START:RESULTS_START].cast("q")
 
     def clear(self) -> None:
+        """Make it ready for the next batch."""
         self.control[FINISHED] = self.control[HALT] = self.control[CURRENT] = 0
         self.times[0] = 0.0
-        self.ends[0] = DATA
+        self.offsets[0] = RESULTS_START
+
+    def results(self, first: int, end: int) -> list[bytes]:
+        """Return the results of the tasks from position `first` up to, and without, `end`."""
+        memory = self.memory
+        return [memory[low:high] for low, high in pairwise(self.offsets[first : end + 1].tolist())]
 
     def close(self) -> None:
-        """The map holds a descriptor, which must not wait for the garbage collector."""
-        for view in (self.control, self.times, self.ends):
+        """Unmap it. The map holds a descriptor, which must not wait for the garbage collector."""
+        for view in (self.control, self.times, self.offsets):
             view.release()
         self.memory.close()
 
-    def values(self, first: int, end: int) -> list[bytes]:
-        memory, ends = self.memory, self.ends[first : end + 1].tolist()
-        return [memory[low:high] for low, high in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
-
 
 def task_at(blocks: list[Block], position: int) -> tuple[Block, int]:
-    """The block and id of a batch's task."""
+    """Return the block and the id of the task at this position in a batch."""
     for block in blocks:
         if position < block.count:
             break
@@ -76,37 +94,39 @@ def task_at(blocks: list[Block], position: int) -> tuple[Block, int]:
 
 
 class WorkerMessage(Data, tag=True):
-    pass
+    """A message to or from a worker."""
 
 
 class Init(WorkerMessage):
-    """The first message to a worker."""
+    """The launcher's first message, which tells a worker where it runs and how to set itself up."""
 
     dir: str
     node: str
     cwd: bytes
-    path: tuple[bytes, ...]
+    path: tuple[bytes, ...]  # The submitter's `sys.path`.
     initializer: bytes | None
-    shared: bool = True
+    shared: bool = True  # As in `NodeEnvironment`.
 
 
 class Batch(WorkerMessage):
+    """Tells a worker to run these tasks on these CPUs. It answers with `Stopped`."""
+
     blocks: list[Block]
     cpus: tuple[int, ...]
 
 
 class AddThread(WorkerMessage):
-    """To a worker of threads: serve these files too, from a new thread."""
+    """Tells a worker of threads to serve one more channel, which has these files, from a new thread."""
 
     files: list[str]
 
 
 class Ready(WorkerMessage):
-    pass
+    """Tells the launcher that a worker has started up, so that its first task's time begins to count."""
 
 
 class ThreadOutput(WorkerMessage):
-    """What a thread printed. Threads share their descriptors, so it cannot go through those."""
+    """What a task on a thread has printed. Threads share their descriptors, so it cannot go through those."""
 
     id: int
     stream: int
@@ -114,12 +134,14 @@ class ThreadOutput(WorkerMessage):
 
 
 class Stuck(WorkerMessage):
-    """An MPI rank has failed, and the others cannot finish without it."""
+    """Tells the launcher that an MPI rank has failed, and that the others cannot finish without it."""
 
-    failure: bytes  # a reference to it among the stored values
+    failure: bytes  # A reference to the encoded Failure among the stored values.
 
 
 class Stopped(WorkerMessage):
-    count: int  # with the one that failed
+    """Tells the launcher that a worker will run no more of its batch."""
+
+    count: int  # The tasks that have ended, with the one that has failed.
     failure: Failure | None = None
-    usage: Usage | None = None  # of the last task
+    usage: Usage | None = None  # That of the last task.

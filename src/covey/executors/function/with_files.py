@@ -1,4 +1,4 @@
-"""A function that has files, or is cached, as its worker calls it. Journals refer to `call` by name."""
+"""Calls a function that has `inputs`, `outputs` or `cache`, between the checks of its files. This runs in a worker."""
 
 import os
 import pickle
@@ -6,50 +6,57 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
-import msgspec
 from msgspec.structs import replace
 
-from covey.executors.task_context import current, template_of
+from covey.executors.task_context import current, task_runner, template_of
 from covey.files.catalog import key_of
 from covey.files.fingerprints import fingerprint
-from covey.files.outputs import OutputTracker
+from covey.files.outputs import OutputTracker, check_on_unshared_host
 from covey.files.workdir import WorkDir
-from covey.model.file_ops import FileContext, RunProgram
-from covey.model.task_spec import Function
+from covey.model.task_spec import FunctionWithFiles
 from covey.stored import stored_name
 
-_decode = msgspec.msgpack.Decoder(tuple[FileContext, RunProgram]).decode
 
+def call_key(command: str, awaited: list[Any], rank: int = 0) -> str:
+    """Return the key of a cached call in the catalog.
 
-def call_key(call_with_files: str, awaited: list[Any], rank: int = 0) -> str:
-    """`call_with_files` is the fingerprint of all that the submitter knew, and `awaited` the results of its futures."""
-    return key_of("call", call_with_files, [fingerprint(value)[0] for value in awaited], rank)
+    `command` is the digest of all that the submitter knew, and `awaited` are the results of the futures in the call.
+    """
+    digests = [digest for digest, _ in map(fingerprint, awaited)]
+    return key_of("call", command, digests, rank)
 
 
 @stored_name
 def call_with_files(function: Callable[..., Any], args: Any, kwargs: Any, awaited: list[Any]) -> Any:
+    """Return the cached result if it will do. Otherwise call the function, and check and record its outputs."""
     task = current()
-    called = task and template_of(task).work
-    assert task and isinstance(called, Function)
-    if not called.files:  # On a volunteer, whose files are seen to at home.
+    assert task
+    work = template_of(task).work
+    if not isinstance(work, FunctionWithFiles):  # This is a volunteer, and the root sees to the files.
         return function(*args, **kwargs)
-    (setting, chore), comm = _decode(called.files), task.comm
-    if chore.cached:
-        chore = replace(chore, key=call_key(chore.command, awaited, comm.rank if comm else 0))
-    if comm and comm.rank:  # The first rank sees to the files.
-        chore = replace(chore, inputs=[], outputs=[])
-    work = OutputTracker(chore, WorkDir(setting, os.environb))
-    cached = work.prepare()
-    if all(comm.allgather(cached is not None)) if comm else cached is not None:
-        return pickle.loads(cached or b"")
-    work.make_way()
+    op = work.file_op
+    if not task_runner().shares_files:
+        check_on_unshared_host(op, work.file_context)
+    comm = task.comm
+    rank = comm.rank if comm else 0
+    if op.cached:
+        op = replace(op, key=call_key(op.command, awaited, rank))
+    if rank:  # The first rank sees to the files.
+        op = replace(op, inputs=[], outputs=[])
+
+    tracker = OutputTracker(op, WorkDir(work.file_context, os.environb))
+    cached = tracker.prepare()
+    is_cached_everywhere = all(comm.allgather(cached is not None)) if comm else True
+    if cached is not None and is_cached_everywhere:
+        return pickle.loads(cached)
+    tracker.make_way()
     if comm:
         comm.Barrier()
-    value = function(*args, **kwargs)
+    result = function(*args, **kwargs)
     if comm:
         comm.Barrier()
-    work.finish(_dumps(value) if chore.cached else b"")
-    return value
+    tracker.finish(_dumps(result) if op.cached else b"")
+    return result
 
 
 def _dumps(value: object) -> bytes:

@@ -1,15 +1,15 @@
-"""The launcher's side of a worker: its process, and the lanes through which it runs batches."""
+"""The launcher's side of a worker: its process, and the channels through which it runs batches. See protocol.py."""
 
 import os
 from collections.abc import Callable
+from functools import partial
 from time import time
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from covey.core.events import BatchProgressed, Event, OutputWritten, ResultStoreFailed, StartBatch, UsageSampled
 from covey.data.value_files import read_stored
-from covey.executors.environment import Env
 from covey.executors.function.protocol import (
     CURRENT,
     FINISHED,
@@ -24,209 +24,301 @@ from covey.executors.function.protocol import (
     Stopped,
     Stuck,
     ThreadOutput,
-    open_slate,
+    WorkerMessage,
+    open_shared_memory,
     task_at,
 )
 from covey.model.journal_records import Usage
 from covey.model.task_spec import Failure
+from covey.model.value_refs import StoredValue, parse_value
 from covey.store.run_directory import RunDir
 from covey.system import processes
-from covey.system.channel import Channel, read_available
+from covey.system.channel import READ_ALL, READ_SOME, Channel, read_available
+from covey.system.launch_spec import LaunchSpec, spawn
 from covey.system.loop import Loop, Timer
 
-_decode = msgspec.msgpack.Decoder(Ready | ThreadOutput | Stuck | Stopped).decode
+if TYPE_CHECKING:
+    from covey.system.launch_spec import Wrapper
+
+_STDOUT, _STDERR = 1, 2
+_HALT_DELAY = 0.001  # Seconds between setting HALT and reading FINISHED.
+_decode_report = msgspec.msgpack.Decoder(Ready | ThreadOutput | Stuck | Stopped).decode
 
 
-def shared_path(fd: int) -> str:
+def _path_of(fd: int) -> str:
+    """Return the path by which another process on this host can open one of this process's descriptors."""
     return f"/proc/{os.getpid()}/fd/{fd}"
 
 
 class WorkerHandle:
-    """One worker process, or one mpiexec with its ranks."""
+    """One worker process, or one MPI launcher with its ranks. Only a worker of threads has several channels.
+
+    `on_change` is called with a channel when that has finished a batch, and with each when the worker begins to end.
+    """
 
     def __init__(
         self, loop: Loop, run: RunDir, post: Callable[[Event], None], on_change: Callable[["WorkerChannel"], None]
     ) -> None:
-        self.loop, self.run, self.post, self.on_change = loop, run, post, on_change
-        self.lanes: list[WorkerChannel] = []
+        self.loop = loop
+        self.run = run
+        self.post = post
+        self.on_change = on_change
         self.pid = 0
-        self.ending = False
-        self.tail = b""
+        self.is_ending = False
+        self._channels: list[WorkerChannel] = []
         self._status = 0
-        self._pipes = [os.pipe(), os.pipe()]
-        self.files = [shared_path(sink) for _, sink in self._pipes]
-        self._marker = b"COVEY_WORKER", os.urandom(8).hex().encode()
-        for stream, (fd, _) in enumerate(self._pipes, 1):
-            os.set_blocking(fd, False)
-            loop.on_readable(fd, lambda stream=stream: self._on_output(stream))  # type: ignore[misc]
+        self._stderr_tail = b""
+        self._token = os.urandom(8).hex().encode()  # Its descendants are known by this, in COVEY_WORKER.
+        self._read_ends: dict[int, int] = {}
+        self._write_ends: dict[int, int] = {}
+        for stream in (_STDOUT, _STDERR):
+            self._read_ends[stream], self._write_ends[stream] = os.pipe()
+            os.set_blocking(self._read_ends[stream], False)
+            loop.on_readable(self._read_ends[stream], partial(self._on_output, stream))
 
-    def spawn(self, words: list[bytes], env: Env) -> None:
-        fds = processes.descriptors(None, self._pipes[0][1], self._pipes[1][1])
-        self.pid = processes.spawn(words[0], words, env | dict([self._marker]), fds)
+    @property
+    def output_files(self) -> list[str]:
+        """The paths of its standard output and error, for ranks, which do not inherit them."""
+        return [_path_of(fd) for fd in self._write_ends.values()]
+
+    @property
+    def is_busy(self) -> bool:
+        return any(channel.is_busy for channel in self._channels)
+
+    def add_channel(self, key: object) -> "WorkerChannel":
+        channel = WorkerChannel(self, key)
+        self._channels.append(channel)
+        return channel
+
+    def start(self, spec: LaunchSpec, wrappers: "list[Wrapper]") -> None:
+        spec = spec.replace(streams=(None, self._write_ends[_STDOUT], self._write_ends[_STDERR]))
+        self.pid = spawn(spec, [*wrappers, self._with_token])
         self.loop.children[self.pid] = self._on_exit
 
-    def _on_output(self, stream: int) -> None:
-        for lane in self.lanes:
-            lane.slate.control[HALT] = 1
-        self._read(stream, 1 << 16)
+    def forget_errors(self) -> None:
+        """Keep what it has printed so far out of the report of a later crash."""
+        self._stderr_tail = b""
 
-    def drain(self) -> None:
-        self._read(1, 1 << 20)
-        self._read(2, 1 << 20)
+    def drain_output(self) -> None:
+        self._read(_STDOUT, READ_ALL)
+        self._read(_STDERR, READ_ALL)
+
+    def end(self) -> None:
+        """End the process with all that it has started. Its channels report once those have gone."""
+        if self.is_ending:
+            return
+        self.is_ending = True
+        for channel in self._channels:
+            channel.halt()
+            self.on_change(channel)
+        processes.Termination(self.loop, self.pid, b"COVEY_WORKER=" + self._token, self._on_gone)
+
+    def close(self) -> None:
+        """Release its descriptors and shared memory."""
+        for channel in self._channels:
+            channel.release()
+        for stream, read_end in self._read_ends.items():
+            self.loop.forget(read_end)
+            os.close(read_end)
+            os.close(self._write_ends[stream])
+
+    def _with_token(self, spec: LaunchSpec) -> LaunchSpec:
+        return spec.replace(env=spec.env | {b"COVEY_WORKER": self._token})
+
+    def _on_output(self, stream: int) -> None:
+        for channel in self._channels:
+            channel.halt()
+        self._read(stream, READ_SOME)
 
     def _read(self, stream: int, most: int) -> None:
-        if data := read_available(self._pipes[stream - 1][0], most):
-            if stream == 2:
-                self.tail = (self.tail + data[-TAIL:])[-TAIL:]
-            # What a background thread prints between tasks belongs to no task, and is dropped.
-            if lane := next((lane for lane in self.lanes if lane.order), None):
-                lane.wrote(stream, data)
+        data = read_available(self._read_ends[stream], most)
+        if not data:
+            return
+        if stream == _STDERR:
+            self._stderr_tail = (self._stderr_tail + data[-TAIL:])[-TAIL:]
+        # What a background thread prints between tasks belongs to no task, and is dropped.
+        for channel in self._channels:
+            if channel.is_busy:
+                channel.report_output(stream, data)
+                break
 
     def _on_exit(self, status: int) -> None:
         self._status = status
         self.end()
 
-    def end(self) -> None:
-        """End the process with all that it has started. Its lanes report once they have gone."""
-        if not self.ending:
-            self.ending = True
-            for lane in self.lanes:
-                lane.slate.control[HALT] = 1
-                self.on_change(lane)
-            processes.Termination(self.loop, self.pid, b"=".join(self._marker), self._on_gone)
-
     def _on_gone(self) -> None:
-        for lane in self.lanes:
-            while lane.channel.receive():
-                pass
-        self.drain()
-        busy = [lane for lane in self.lanes if lane.order]
+        for channel in self._channels:
+            channel.receive_all()
+        self.drain_output()
+        busy = [channel for channel in self._channels if channel.is_busy]
         detail = f"its worker {processes.describe_exit(self._status)}"
-        failure = Failure("crash", detail, self._status, stderr=self.tail, shared=len(busy) > 1)
-        for lane in busy:
-            lane.abandon(failure)
+        failure = Failure("crash", detail, self._status, stderr=self._stderr_tail, shared=len(busy) > 1)
+        for channel in busy:
+            channel.abandon(failure)
         self.close()
-
-    def close(self) -> None:
-        for lane in self.lanes:
-            lane.close()
-            lane.slate.close()
-        for source, sink in self._pipes:
-            self.loop.forget(source)
-            os.close(source)
-            os.close(sink)
 
 
 class WorkerChannel:
-    """Runs one slot at a time. See slate.py for the protocol."""
+    """Runs one batch at a time in a worker, and turns what the worker leaves in the result buffer into events."""
 
-    def __init__(self, process: WorkerHandle, key: object) -> None:
-        self.process, self.key = process, key
-        process.lanes.append(self)
-        orders, reports = os.pipe(), os.pipe()
-        self._theirs = [orders[0], reports[1], open_slate()]
-        self.files = [shared_path(fd) for fd in self._theirs]
-        self.slate = ResultBuffer(self._theirs[2])
-        self.channel = Channel(process.loop, reports[0], orders[1], self._on_report, lambda: None)
-        self.order: StartBatch | None = None
-        self.cpus: tuple[int, ...] = ()
+    def __init__(self, worker: WorkerHandle, key: object) -> None:
+        self.worker = worker
+        self.key = key
+        its_orders, orders = os.pipe()
+        reports, its_reports = os.pipe()
+        shared_memory = open_shared_memory()
+        self._its_descriptors = [its_orders, its_reports, shared_memory]
+        self.files = [_path_of(fd) for fd in self._its_descriptors]
+        self._buffer = ResultBuffer(shared_memory)
+        self._messages = Channel(worker.loop, reports, orders, self._on_report, lambda: None)
+        self._is_ready = False
+        self._has_finished_a_batch = False
+        self._rank_failure: Failure | None = None  # The worker is being ended for this.
+        self._progress = 0  # The counter, as it was last read.
+
+        # These are of the batch that is running. The first two outlast it.
         self.slot = 0
-        self._ready = self._proven = self._lingers = False
+        self.cpus: tuple[int, ...] = ()
+        self._order: StartBatch | None = None
         self._timer: Timer | None = None
-        self._collected = self._kept = self._progress = 0  # of the batch: tasks reported, and tasks not given back
-        self._verdict: Failure | None = None
+        self._kept = 0  # The tasks that have not been given back.
+        self._reported = 0  # The tasks whose ends have been posted.
+        self._is_cut_short = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._order is not None
+
+    def send(self, message: WorkerMessage) -> None:
+        self._messages.send(message)
+
+    def receive_all(self) -> None:
+        self._messages.receive_all()
 
     def start(self, order: StartBatch, cpus: tuple[int, ...]) -> None:
-        self.slate.clear()
-        self.order, self.slot, self.cpus = order, order.slot, cpus
-        self.channel.send(Batch(order.blocks, cpus))
-        self._collected, self._kept = 0, sum([block.count for block in order.blocks])
-        self.process.tail = b""
-        self._timer = self.process.loop.later(LINGER, self._halt)
+        self._buffer.clear()
+        self._messages.send(Batch(order.blocks, cpus))
+        self._order = order
+        self.slot = order.slot
+        self.cpus = cpus
+        self._kept = sum([block.count for block in order.blocks])
+        self._reported = 0
+        self.worker.forget_errors()
+        self._timer = self.worker.loop.later(LINGER, self._on_slow)
 
-    def wrote(self, stream: int, data: bytes) -> None:
-        assert self.order
-        position = max(self.slate.control[CURRENT], self._collected)
-        self.process.post(OutputWritten(self.order.slot, task_at(self.order.blocks, position)[1], stream, data))
+    def halt(self) -> None:
+        """Have the worker start no further task of this batch."""
+        self._buffer.control[HALT] = 1
 
-    def _halt(self) -> None:
-        self.slate.control[HALT] = 1
-        self._timer = self.process.loop.later(0.001, self._linger)
-
-    def _linger(self) -> None:
-        self._timer = None
-        finished = self.slate.control[FINISHED]
-        self.process.drain()
-        if finished < self._kept:  # Otherwise Stopped is on its way.
-            self._kept = finished + 1
-            self._report(finished, None, "running" if self._ready else "starting")
-            self._sample()
-
-    def _sample(self) -> None:
-        assert self.order
-        template = task_at(self.order.blocks, self._collected)[0].template
-        needs = template.needs
-        # The memory of one thread cannot be told from the others'.
-        limit = needs.memory * (needs.ranks or 1) if template.executor == "process" else 0
-        if limit or template.stall:
-            before, self._progress = self._progress, self.slate.control[PROGRESS]
-            memory = processes.memory_of(self.process.pid, limit) if limit else 0
-            self._timer = self.process.loop.later(min(SAMPLE, (template.stall or 1) / 4), self._sample)
-            self.process.post(UsageSampled(self.order.slot, memory, before != self._progress))
-
-    def _on_report(self, data: bytes) -> None:
-        report, order = _decode(data), self.order
-        if isinstance(report, Stopped):
-            self._proven = True
-            self.process.drain()
-            self._report(report.count, report.failure, "over", report.usage)
-            if report.failure and report.failure.cause == "lost":
-                self.process.post(ResultStoreFailed(report.failure.detail))
-        elif isinstance(report, Ready):
-            self._ready = True
-            if order and self._lingers:
-                self._report(0, None, "running")
-        elif isinstance(report, Stuck):
-            self._verdict = msgspec.msgpack.decode(read_stored(self.process.run, report.failure), type=Failure)
-            self.process.end()
-        elif order:
-            self.process.post(OutputWritten(order.slot, report.id, report.stream, report.data))
+    def report_output(self, stream: int, data: bytes) -> None:
+        """Post what the worker has printed as the output of the running task."""
+        assert self._order
+        position = max(self._buffer.control[CURRENT], self._reported)
+        _, task_id = task_at(self._order.blocks, position)
+        self.worker.post(OutputWritten(self.slot, task_id, stream, data))
 
     def abandon(self, failure: Failure) -> None:
-        """The process has gone. A worker that died between tasks leaves none to blame."""
-        finished = self.slate.control[FINISHED]
-        begun = self.slate.times[0] > 0 or not self._proven or self._lingers
-        if begun and finished < self._kept:
-            self.slate.times[finished + 1] = time()
-            self._report(finished + 1, self._verdict or failure, "over")
+        """End the batch, now that the worker has gone. One that died between batches leaves no task to blame."""
+        finished = self._buffer.control[FINISHED]
+        was_taken_up = self._buffer.times[0] > 0
+        # A worker that cannot even start must fail a task, or it would be started again for ever.
+        is_to_blame = was_taken_up or not self._has_finished_a_batch or self._is_cut_short
+        if is_to_blame and finished < self._kept:
+            self._buffer.times[finished + 1] = time()
+            self._report(finished + 1, self._rank_failure or failure, "over")
         else:
             self._report(finished, None, "over")
 
+    def close(self) -> None:
+        """Close the pipes. A worker that is waiting for a batch takes this as the sign to exit."""
+        if not self._messages.closed:
+            self._messages.close()
+            for fd in self._its_descriptors:
+                os.close(fd)
+
+    def release(self) -> None:
+        """Close the pipes and the result buffer."""
+        self.close()
+        self._buffer.close()
+
+    def _on_slow(self) -> None:
+        self.halt()
+        self._timer = self.worker.loop.later(_HALT_DELAY, self._cut_short)
+
+    def _cut_short(self) -> None:
+        """Give back the tasks after the running one, and report those before it."""
+        self._timer = None
+        finished = self._buffer.control[FINISHED]
+        self.worker.drain_output()
+        if finished < self._kept:  # Otherwise Stopped is on its way.
+            self._kept = finished + 1
+            self._report(finished, None, "running" if self._is_ready else "starting")
+            self._sample_usage()
+
+    def _sample_usage(self) -> None:
+        """Post the running task's memory and progress, and go on doing so, if it has a limit on either."""
+        assert self._order
+        block, _ = task_at(self._order.blocks, self._reported)
+        template = block.template
+        memory_limit = template.needs.memory * (template.needs.ranks or 1)
+        if template.executor == "thread":  # The memory of one thread cannot be told from the others'.
+            memory_limit = 0
+        if not memory_limit and not template.stall:
+            return
+        progress = self._buffer.control[PROGRESS]
+        has_progressed = progress != self._progress
+        self._progress = progress
+        memory = processes.memory_of(self.worker.pid, memory_limit) if memory_limit else 0
+        interval = min(SAMPLE, template.stall / 4) if template.stall else SAMPLE
+        self._timer = self.worker.loop.later(interval, self._sample_usage)
+        self.worker.post(UsageSampled(self.slot, memory, has_progressed))
+
+    def _on_report(self, data: bytes) -> None:
+        report = _decode_report(data)
+        if isinstance(report, Stopped):
+            self._on_stopped(report)
+        elif isinstance(report, Ready):
+            self._is_ready = True
+            if self._is_cut_short:  # Its first task was reported as "starting".
+                self._report(0, None, "running")
+        elif isinstance(report, Stuck):
+            stored = parse_value(report.failure)
+            assert isinstance(stored, StoredValue)
+            self._rank_failure = msgspec.msgpack.decode(read_stored(self.worker.run, stored), type=Failure)
+            self.worker.end()
+        elif self._order:
+            self.worker.post(OutputWritten(self.slot, report.id, report.stream, report.data))
+
+    def _on_stopped(self, stopped: Stopped) -> None:
+        self._has_finished_a_batch = True
+        self.worker.drain_output()
+        self._report(stopped.count, stopped.failure, "over", stopped.usage)
+        if stopped.failure and stopped.failure.cause == "lost":
+            self.worker.post(ResultStoreFailed(stopped.failure.detail))
+
     def _report(
         self,
-        count: int,
+        ended: int,
         failure: Failure | None,
         then: Literal["running", "starting", "over"],
         usage: Usage | None = None,
     ) -> None:
-        assert self.order
-        slate, first, slot = self.slate, self._collected, self.order.slot
-        ends = slate.times[first + 1 : count + 1].tolist()
-        values = slate.values(first, count - (failure is not None))
-        event = BatchProgressed(slot, slate.times[first] or (ends or [time()])[0], ends, values, failure, then)
-        if usage and ends:
-            event.usage = [*[None] * (len(ends) - 1), usage]
-        self._collected, self._lingers = count, then != "over"
+        """Post what is new, now that so many of the batch's tasks have ended. `failure` and `usage` are the last's."""
+        first = self._reported
+        start = self._buffer.times[first]
+        end_times = self._buffer.times[first + 1 : ended + 1].tolist()
+        if not start:  # The worker has not taken up the batch.
+            start = end_times[0] if end_times else time()
+        succeeded = ended - 1 if failure else ended
+        event = BatchProgressed(self.slot, start, end_times, self._buffer.results(first, succeeded), failure, then)
+        if usage and end_times:
+            event.usage = [None] * len(end_times)
+            event.usage[-1] = usage
+        self._reported = ended
+        self._is_cut_short = then != "over"
         if then == "over":
-            self.order = None
+            self._order = None
             if self._timer:
                 self._timer.cancel()
-            self.process.on_change(self)
-        self.process.post(event)
-
-    def close(self) -> None:
-        """A worker that is waiting for a batch takes this as the sign to exit."""
-        if not self.channel.closed:
-            self.channel.close()
-            for fd in self._theirs:
-                os.close(fd)
+            self.worker.on_change(self)
+        self.worker.post(event)

@@ -28,7 +28,7 @@ from covey.model.pilots import Allocation, Host
 from covey.model.task_spec import Function, GangMember, Template
 from covey.sites.batch_system import allocation_around_task, mpi_support, own_host
 from covey.sites.mpi_support import LONGEST_ARGUMENT, MpiLauncher, MpiRequest, spill
-from covey.sites.pilot_keys import parse_mpi
+from covey.sites.pilot_spec import LOCAL, parse_mpi
 from covey.system.launch_spec import LaunchSpec, find_program
 from covey.system.processes import python_command
 
@@ -157,7 +157,7 @@ def _wanted_launcher(env: dict[str, str], allocation: Allocation | None) -> tupl
     if not text:
         return "", ""
     try:
-        name, _, plugin = parse_mpi(text).partition(":")
+        name, _, plugin = parse_mpi(text, allocation.system if allocation else LOCAL).partition(":")
     except InputError as error:
         raise OSError(errno.EINVAL, f"COVEY_MPI: {error}", "mpiexec") from None
     return name, plugin
@@ -171,16 +171,3 @@ def _named_mpiexec(env: dict[str, str], search: Search) -> Mpiexec | None:
     if not path:
         raise FileNotFoundError(errno.ENOENT, "COVEY_MPIEXEC names no program", name)
     return mpiexec_at(path, search)
-
-
-def launch_ranks(
-    argv: list[bytes],
-    env: dict[bytes, bytes],
-    template: Template,
-    gang: Sequence[GangMember],
-    allocation: Allocation | None,
-    pin: bool,
-    program: Sequence[bytes] = (),
-) -> tuple[list[bytes], dict[bytes, bytes]]:
-    spec = MpiWrapper(template, gang, allocation, pin, program)(LaunchSpec(argv, env))
-    return spec.argv, spec.env

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from typing import Literal
 
 from covey.executors.mpi.detect import Mpiexec
+from covey.sites.job_environment import mpiexec_variables
 from covey.sites.mpi_support import (
     HYDRA_OPTIONS,
-    JOB_MARKS,
     LONGEST_ARGUMENT,
     Family,
     MpiLauncher,
@@ -56,7 +56,7 @@ class _AnyMpiexec(ABC):
         if self._request.has_remote_ranks and self._support.mpiexec_reads_job:
             return {}
         env = self._request.env
-        return {name: env[name] for name in JOB_MARKS if name in env}
+        return {name: env[name] for name in mpiexec_variables(env)}
 
     def command(self, ranks: dict[str, int], argv: list[str]) -> tuple[list[str], dict[str, str]]:
         hidden = self.hidden_variables()
@@ -107,7 +107,7 @@ class OpenMpi(_AnyMpiexec):
 class Hydra(_AnyMpiexec):
     """MPICH's mpiexec."""
 
-    serves = "MPICH"
+    serves: Literal["", "Open MPI", "MPICH"] = "MPICH"
     _defaults = _HYDRA_DEFAULTS
 
     def _host_options(self, ranks: dict[str, int], env: dict[str, str]) -> list[str]:

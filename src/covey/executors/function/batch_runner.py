@@ -1,0 +1,247 @@
+"""The loop in a worker process that takes batches from the launcher and calls their functions. See protocol.py."""
+
+import os
+import pickle
+import select
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from time import time
+from typing import Any, NoReturn
+
+import msgspec
+
+from covey.executors.function.protocol import (
+    CURRENT,
+    FINISHED,
+    HALT,
+    PROGRESS,
+    RESULTS_LIMIT,
+    RESULTS_START,
+    AddThread,
+    Batch,
+    Init,
+    Ready,
+    ResultBuffer,
+    Stopped,
+    task_at,
+)
+from covey.executors.function.worker import NOT_PICKLABLE, Worker
+from covey.executors.task_context import CurrentTask, set_process_runner, thread_state
+from covey.model import limits
+from covey.model.task_spec import Block, Template
+from covey.system.channel import receive_blocking, send_blocking
+from covey.system.usage import WORTH_METERING, OwnMeter
+
+decode_order = msgspec.msgpack.Decoder(Init | Batch | AddThread).decode
+_PICKLED_NONE = pickle.dumps(None, 5)
+_PICKLE_OPCODE = pickle.PROTO[0]  # Every pickle begins with this byte, and no other form of value does.
+
+
+class BatchRunner:
+    """Runs the batches that come down one channel, one task at a time. It is the `TaskRunner` of those tasks.
+
+    `files` are the paths of the channel's pipe for orders, its pipe for reports, and its result buffer.
+    """
+
+    def __init__(self, files: list[str]) -> None:
+        orders, reports, shared_memory = files
+        self._orders = open(orders, "rb")  # noqa: SIM115
+        self._reports = os.open(reports, os.O_WRONLY)
+        self._buffer = ResultBuffer(os.open(shared_memory, os.O_RDWR))
+        self._worker: Worker
+        self._meter = OwnMeter()
+        self._blocks: list[Block] = []  # Those of the running batch.
+        self._comm: Any = None  # The communicator of the running task, if it has ranks.
+        self._poll_unread_output: Callable[[int, int], object] = lambda *_: None
+        self._pid = os.getpid()
+        self._write_result: Callable[[bytes], int] = self._buffer.memory.write
+        os.register_at_fork(after_in_child=self._on_fork)
+
+    def receive(self) -> Any:
+        """Wait for the launcher's next message. Return None once the launcher has closed the channel."""
+        data = receive_blocking(self._orders)
+        return decode_order(data) if data else None
+
+    def watch_output(self) -> None:
+        """From now on, stop a batch after a task whose output the launcher has not yet read.
+
+        That is asked after every task, and epoll answers with the least work.
+        """
+        streams = select.epoll()
+        for stream in (1, 2):
+            streams.register(os.open(f"/proc/self/fd/{stream}", os.O_RDONLY | os.O_NONBLOCK), select.EPOLLIN)
+        self._poll_unread_output = streams.poll
+
+    def serve(self, worker: Worker) -> None:
+        """Run batches until the launcher closes the channel."""
+        self._worker = worker
+        send_blocking(self._reports, Ready())
+        times = self._buffer.times
+        while batch := self.receive():
+            times[0] = time()
+            self._meter.start()
+            self._blocks = batch.blocks
+            stopped = self._run_batch(batch)
+            self._blocks = []
+            last_began = times[stopped.count - 1]
+            if times[stopped.count] - last_began >= WORTH_METERING:
+                usage = self._meter.read(before=last_began - times[0])
+                stopped = Stopped(stopped.count, stopped.failure, usage)
+            send_blocking(self._reports, stopped)
+
+    def _run_batch(self, batch: Batch) -> Stopped:
+        control = self._buffer.control
+        self._buffer.memory.seek(RESULTS_START)
+        try:
+            for block in batch.blocks:
+                control[CURRENT] = control[FINISHED]
+                with self._enter(batch.cpus, block.template):
+                    if not self._run_block(block):
+                        break
+        except BaseException as error:
+            self._exit_if_forked(error)
+            ended = control[FINISHED] + 1
+            self._buffer.times[ended] = time()
+            as_plain_data = batch.blocks[0].template.plain == "only"
+            return Stopped(ended, self._worker.failure_of(error, as_plain_data))
+        return Stopped(control[FINISHED])
+
+    def _enter(self, cpus: tuple[int, ...], template: Template) -> AbstractContextManager[None]:
+        """Move to the CPUs, and return the context in which the tasks of this template run."""
+        self._worker.pin(cpus)
+        os.chdir(self._worker.cwd)  # The last task may have left it.
+        if template.env or template.cwd:
+            return self._worker.with_env_and_cwd(template)
+        return nullcontext()
+
+    def _run_block(self, block: Block) -> bool:
+        """Call the block's function for each of its tasks. Return whether the batch may go on to the next block.
+
+        Every function call goes through this loop, at up to a million a second. So it calls no Python code of covey's
+        for a usual task, and has what it needs in local variables.
+        """
+        worker = self._worker
+        template = block.template
+        function = worker.load_function(template.work.code, template.work.path)  # type: ignore[union-attr]
+        control = self._buffer.control
+        times = self._buffer.times
+        offsets = self._buffer.offsets
+        poll_unread_output = self._poll_unread_output
+        new_namespaces = thread_state.new_namespaces
+        largest_inline = limits.INLINE_BYTES
+        loads = pickle.loads
+        dumps: Callable[[object, int], bytes] = pickle.dumps
+        encoded_none = _PICKLED_NONE
+        if template.plain:
+            dumps = _plain_dumps(or_pickle=template.plain == "try")
+            encoded_none = dumps(None, 5)
+
+        # A task has either its pickled call, or an index that is the function's only argument.
+        has_indices = not block.args
+        first_index, step = block.index or (0, 1)
+        arguments: Any = block.args or range(first_index, first_index + step * block.count, step)
+
+        finished = control[FINISHED]
+        offset = offsets[finished]
+        for argument in arguments:
+            control[CURRENT] = finished
+            if has_indices:
+                result = function(argument)
+            else:
+                call = loads(argument) if argument[0] == _PICKLE_OPCODE else worker.loader.load(argument)
+                if new_namespaces:
+                    worker.share_globals()
+                # A call is a tuple of positional arguments, or else a list of those and the keyword arguments.
+                result = function(*call) if type(call) is tuple else function(*call[0], **call[1])
+
+            try:
+                data = encoded_none if result is None else dumps(result, 5)
+            except NOT_PICKLABLE:
+                if template.plain == "only":
+                    raise
+                data = worker.dump(result)
+            if len(data) > largest_inline:
+                data = worker.values.shrink(data)
+
+            offset += self._write_result(data)
+            finished += 1
+            offsets[finished] = offset
+            times[finished] = time()
+            control[FINISHED] = finished
+            if poll_unread_output(0, 1) or control[HALT] or offset > RESULTS_LIMIT:
+                return False
+        return True
+
+    # A process that a task has forked, and that then comes out of the task, must not go on as a second worker.
+
+    def _on_fork(self) -> None:
+        """Make this new process exit where it would write a result. Asking for the pid after every task is slower."""
+
+        def exit_instead(_: bytes) -> NoReturn:
+            sys.exit()
+
+        self._write_result = exit_instead
+
+    def _exit_if_forked(self, error: BaseException | None = None) -> None:
+        """If this is such a process, exit as Python would if the task's return or `error` had ended the program."""
+        if os.getpid() == self._pid:
+            return
+        if error is None:
+            os._exit(0)
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            os._exit(error.code or 0)
+        sys.__excepthook__(type(error), error, error.__traceback__)
+        os._exit(1)
+
+    # These make it a TaskRunner.
+
+    @property
+    def shares_files(self) -> bool:
+        return self._worker.init.shared
+
+    def current(self) -> CurrentTask | None:
+        if not self._blocks:
+            return None
+        block, task_id = task_at(self._blocks, self._buffer.control[CURRENT])
+        template = block.template
+        if template.origin:
+            task_id = template.origin.id
+        hosts = tuple(member.host for member in block.team.members) if block.team else (os.uname().nodename,)
+        init = self._worker.init
+        return CurrentTask(task_id, block.attempt, init.node, init.dir, self._comm, template, self._progress, hosts)
+
+    def input(self, position: int) -> Any:
+        block, _ = task_at(self._blocks, self._buffer.control[CURRENT])
+        assert block.inputs
+        return self._worker.loader.load(block.inputs[position])
+
+    def load(self, data: bytes) -> Any:
+        return self._worker.load(data)
+
+    def _progress(self) -> None:
+        self._buffer.control[PROGRESS] += 1
+
+
+def _plain_dumps(or_pickle: bool) -> Callable[[object, int], bytes]:
+    """Return a function like `pickle.dumps` that encodes plain data. Other values are pickled, or else refused."""
+    from covey.data import plain_encoding
+
+    def dumps(value: object, protocol: int) -> bytes:
+        try:
+            return bytes(plain_encoding.dumps(value))
+        except plain_encoding.NotPlain as error:
+            if not or_pickle:
+                raise TypeError(f"its result cannot leave a volunteer: {error}") from None
+        return pickle.dumps(value, protocol)
+
+    return dumps
+
+
+def serve_process(files: list[str]) -> None:
+    """Be a worker that runs its tasks on the main thread."""
+    runner = BatchRunner(files)
+    set_process_runner(runner)
+    if init := runner.receive():
+        runner.watch_output()
+        runner.serve(Worker(init))
