@@ -1,3 +1,5 @@
+"""Commands: their argv and shell lines, their output, their failures, and the spawners that start them."""
+
 import os
 import subprocess
 from pathlib import Path
@@ -9,8 +11,8 @@ import covey
 
 
 def test_a_list_runs_as_it_is_and_a_string_in_a_shell(ens):
-    words = ["$(rm x)", "a b", "it's", "", "*", Path("p"), 7, "ü"]
-    assert ens.command(["printf", "%s|", *words]).result().stdout == "$(rm x)|a b|it's||*|p|7|ü|"
+    argv = ["$(rm x)", "a b", "it's", "", "*", Path("p"), 7, "ü"]
+    assert ens.command(["printf", "%s|", *argv]).result().stdout == "$(rm x)|a b|it's||*|p|7|ü|"
     result = ens.command("echo $((1 + 2)) | cat; echo warning >&2; cat").result()
     assert (result.stdout, result.stderr, result.returncode) == ("3\n", "warning\n", 0)
 
@@ -63,7 +65,7 @@ def test_a_command_that_always_kills_its_spawner_fails_alone(ens):
 
 
 def test_more_commands_at_once_than_a_process_may_open_files(workdir):
-    line = [
+    argv = [
         "sh",
         "-c",
         'ulimit -n 64; exec "$@"',
@@ -78,4 +80,4 @@ def test_more_commands_at_once_than_a_process_may_open_files(workdir):
         "sleep",
         "0.2",
     ]
-    assert subprocess.run(line).returncode == 0
+    assert subprocess.run(argv).returncode == 0

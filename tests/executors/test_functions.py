@@ -1,4 +1,4 @@
-"""Workers: their surroundings, their output, threads, and large values."""
+"""Workers: their environment and directory, their output, threads, and large values."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from support import hold, holders, run_script, status_of, tasks_of, wait_for
 import covey
 
 
-def surroundings():
+def pid_env_and_cwd():
     return os.getpid(), os.environ.get("FLAVOUR"), os.getcwd()
 
 
@@ -21,9 +21,9 @@ def test_env_and_cwd_never_leak_into_the_next_task(workdir):
     os.mkdir("sub")
     with covey.Ensemble(1) as ens:
         own = ens.options(env={"FLAVOUR": "it's $x"}, cwd="sub")
-        found = [view.submit(surroundings).result() for view in (ens, own, ens)]
+        found = [view.submit(pid_env_and_cwd).result() for view in (ens, own, ens)]
         ens.submit(os.chdir, "/").result()
-        found.append(ens.submit(surroundings).result())
+        found.append(ens.submit(pid_env_and_cwd).result())
     plain = (found[0][0], None, str(workdir))
     assert found == [plain, (plain[0], "it's $x", str(workdir / "sub")), plain, plain]
 
@@ -33,7 +33,7 @@ def test_tasks_follow_the_submitter_as_it_moves(ens, workdir, monkeypatch):
     os.makedirs("a/b")
     monkeypatch.chdir("a")
     monkeypatch.setenv("FLAVOUR", "new")
-    assert ens.submit(surroundings).result() == (pid, "new", str(workdir / "a"))
+    assert ens.submit(pid_env_and_cwd).result() == (pid, "new", str(workdir / "a"))
     assert ens.options(cwd="b").command("echo $FLAVOUR $PWD").result().stdout == f"new {workdir}/a/b\n"
 
 
@@ -71,21 +71,21 @@ def test_a_flood_of_output_that_is_not_text_harms_nothing(ens, capsys):
 
 
 def test_threads_share_one_process(ens):
-    def where(gate):
-        return hold(gate), threading.get_ident()
+    def where(release):
+        return hold(release), threading.get_ident()
 
-    futures = [ens.options(executor="thread").submit(where, "gate") for _ in range(2)]
-    wait_for(lambda: len(holders("gate")) == 2)
-    Path("gate").touch()
+    futures = [ens.options(executor="thread").submit(where, "release") for _ in range(2)]
+    wait_for(lambda: len(holders("release")) == 2)
+    Path("release").touch()
     pids, threads = zip(*(future.result() for future in futures), strict=True)
     assert len(set(pids)) == 1 and len(set(threads)) == 2
 
 
 def test_cancelling_a_thread_costs_its_neighbour_nothing(ens):
-    victim, neighbour = (ens.options(executor="thread").submit(hold, "gate") for _ in range(2))
-    wait_for(lambda: len(holders("gate")) == 2)
+    victim, neighbour = (ens.options(executor="thread").submit(hold, "release") for _ in range(2))
+    wait_for(lambda: len(holders("release")) == 2)
     ens.cancel(victim)
-    Path("gate").touch()
+    Path("release").touch()
     assert victim.cancelled() and neighbour.result()
 
 

@@ -1,4 +1,4 @@
-"""Real MPI, on one node."""
+"""Functions and commands with ranks, under a real MPI on one node."""
 
 import os
 import sys
@@ -18,28 +18,28 @@ def total(value):
 
 
 def test_a_function_gives_its_ranks_results_from_a_warm_world(ens):
-    view = ens.options(ranks=2)
-    first, second = view.submit(total, 3).result(), view.submit(total, ens.submit(int, "5")).result()
+    executor = ens.options(ranks=2)
+    first, second = executor.submit(total, 3).result(), executor.submit(total, ens.submit(int, "5")).result()
     assert [found[:2] for found in first + second] == [(0, 6), (1, 6), (0, 10), (1, 10)]
     assert [found[2] for found in first] == [found[2] for found in second]
-    assert [ranks[1][1] for ranks in view.map(total, range(4))] == [0, 2, 4, 6]
+    assert [ranks[1][1] for ranks in executor.map(total, range(4))] == [0, 2, 4, 6]
 
 
 def test_a_command_is_one_world_whose_ranks_have_their_own_cores_and_gpus(workdir):
     own = "(w.size, os.environ['CUDA_VISIBLE_DEVICES'], len(os.sched_getaffinity(0)), ':')"
     with covey.Ensemble(pilots=["local:cores=2,gpus=2"]) as ens:
-        view = ens.options(ranks=2, gpus=1)
-        printed = view.command([sys.executable, "-c", REPORT.format(own), ":"]).result().stdout
+        executor = ens.options(ranks=2, gpus=1)
+        printed = executor.command([sys.executable, "-c", REPORT.format(own), ":"]).result().stdout
         assert printed == "[(2, '0', 1, ':'), (2, '1', 1, ':')]\n"
-        assert view.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() == ["0", "1"]
+        assert executor.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() == ["0", "1"]
 
 
 def test_serial_and_mpi_tasks_share_a_node(workdir):
     with covey.Ensemble(3) as ens:
-        futures = [ens.options(ranks=2).submit(hold, "gate"), ens.submit(hold, "gate")]
-        wait_for(lambda: len(holders("gate")) == 3)
-        Path("gate").touch()
-        assert sorted([*futures[0].result(), futures[1].result()]) == sorted(holders("gate"))
+        futures = [ens.options(ranks=2).submit(hold, "release"), ens.submit(hold, "release")]
+        wait_for(lambda: len(holders("release")) == 3)
+        Path("release").touch()
+        assert sorted([*futures[0].result(), futures[1].result()]) == sorted(holders("release"))
 
 
 def test_a_rank_that_raises_while_the_others_wait_fails_the_task(ens):
@@ -49,18 +49,18 @@ def test_a_rank_that_raises_while_the_others_wait_fails_the_task(ens):
             raise ValueError("rank one")
         comm.barrier()
 
-    view = ens.options(ranks=2)
+    executor = ens.options(ranks=2)
     with pytest.raises(ValueError, match="rank one"):
-        view.submit(lopsided).result()
-    assert view.submit(lambda: os._exit(1)).exception().cause == "crash"
-    assert [found[1] for found in view.submit(total, 1).result()] == [2, 2]
+        executor.submit(lopsided).result()
+    assert executor.submit(lambda: os._exit(1)).exception().cause == "crash"
+    assert [found[1] for found in executor.submit(total, 1).result()] == [2, 2]
 
 
 def test_cancel_ends_all_ranks(ens):
-    future = ens.options(ranks=2).submit(hold, "gate")
-    wait_for(lambda: len(holders("gate")) == 2)
+    future = ens.options(ranks=2).submit(hold, "release")
+    wait_for(lambda: len(holders("release")) == 2)
     ens.cancel(future)
-    assert not any(map(is_alive, holders("gate")))
+    assert not any(map(is_alive, holders("release")))
 
 
 def test_what_ranks_print_belongs_to_the_task(ens, capsys):

@@ -25,9 +25,9 @@ def most_at_once(tasks):
 def test_concurrent_tasks_are_pinned_apart(workdir):
     count = min(2, len(CPUS))
     with covey.Ensemble(count) as ens:
-        futures = [ens.submit(lambda: hold("gate") and os.sched_getaffinity(0)) for _ in range(count)]
-        wait_for(lambda: len(holders("gate")) == count)
-        Path("gate").touch()
+        futures = [ens.submit(lambda: hold("release") and os.sched_getaffinity(0)) for _ in range(count)]
+        wait_for(lambda: len(holders("release")) == count)
+        Path("release").touch()
         masks = [future.result() for future in futures]
         assert all(len(mask) == 1 for mask in masks) and len(set.union(*masks)) == count
         wide = ens.options(cores=count)
@@ -68,23 +68,23 @@ def test_only_what_was_granted_is_handed_out(workdir):
 
 
 def test_each_gpu_task_sees_its_own_device(workdir):
-    line = "echo $CUDA_VISIBLE_DEVICES; echo $$ >> gate.started; until test -e gate; do sleep 0.05; done"
+    line = "echo $CUDA_VISIBLE_DEVICES; echo $$ >> release.started; until test -e release; do sleep 0.05; done"
     with covey.Ensemble(pilots=["local:cores=12,gpus=8"]) as ens:
         futures = [ens.options(gpus=1).command(line) for _ in range(10)]
-        wait_for(lambda: len(holders("gate")) == 8)
+        wait_for(lambda: len(holders("release")) == 8)
         assert ens.options(priority=1).submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() == ""
-        assert len(holders("gate")) == 8
-        Path("gate").touch()
+        assert len(holders("release")) == 8
+        Path("release").touch()
         seen = [future.result().stdout.strip() for future in futures]
     assert sorted(seen[:8]) == list("01234567") and set(seen[8:]) <= set("01234567")
 
 
 def test_fractions_share_a_gpu(workdir):
     with covey.Ensemble(pilots=["local:cores=4,gpus=2"]) as ens:
-        look = lambda: hold("gate") and os.environ["CUDA_VISIBLE_DEVICES"]  # noqa: E731
+        look = lambda: hold("release") and os.environ["CUDA_VISIBLE_DEVICES"]  # noqa: E731
         futures = [ens.options(gpus=share).submit(look) for share in (0.5, 0.5, 1)]
-        wait_for(lambda: len(holders("gate")) == 3)
-        Path("gate").touch()
+        wait_for(lambda: len(holders("release")) == 3)
+        Path("release").touch()
         assert [future.result() for future in futures] == ["0", "0", "1"]
 
 

@@ -1,1 +1,1 @@
-"""Linux plumbing: the event loop, framed channels and process trees."""
+"""What covey needs of Linux: an event loop, framed messages, sockets, and ways to start, measure and end processes."""

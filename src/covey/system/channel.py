@@ -1,4 +1,4 @@
-"""Length-prefixed messages over a pair of pipes or a Unix socket."""
+"""Sends messages within one host, over pipes or a Unix socket. Each is MessagePack, with its length before it."""
 
 import os
 import struct
@@ -22,6 +22,7 @@ _LENGTH = struct.Struct("<I")
 
 
 def frame(message: object) -> bytes:
+    """Return the bytes that are sent for a message."""
     data = encode(message)
     return _LENGTH.pack(len(data)) + data
 
@@ -34,7 +35,7 @@ def send_blocking(fd: int, message: object) -> None:
 
 
 def receive_blocking(file: IO[bytes]) -> bytes | None:
-    """The next message, still encoded, or None once the other end has gone."""
+    """Wait for the next message, and return it still encoded. Return None once the other end has gone."""
     header = file.read(_LENGTH.size)
     if len(header) < _LENGTH.size:
         return None
@@ -44,20 +45,23 @@ def receive_blocking(file: IO[bytes]) -> bytes | None:
 
 
 def split_frames(buffer: bytearray) -> list[bytes]:
-    """Take the whole messages off the front of a buffer."""
-    messages, at = [], 0
-    while len(buffer) - at >= _LENGTH.size:
-        end = at + _LENGTH.size + _LENGTH.unpack_from(buffer, at)[0]
+    """Take the whole messages off the front of a buffer, and return them still encoded."""
+    messages = []
+    taken = 0
+    while len(buffer) - taken >= _LENGTH.size:
+        (length,) = _LENGTH.unpack_from(buffer, taken)
+        start = taken + _LENGTH.size
+        end = start + length
         if end > len(buffer):
             break
-        messages.append(bytes(buffer[at + _LENGTH.size : end]))
-        at = end
-    del buffer[:at]
+        messages.append(bytes(buffer[start:end]))
+        taken = end
+    del buffer[:taken]
     return messages
 
 
 def read_available(fd: int, most: int = READ_SOME) -> bytes | None:
-    """What a non-blocking descriptor has: None if nothing yet, and empty at its end."""
+    """Read from a non-blocking descriptor. Return None if it has nothing yet, and no bytes at its end."""
     try:
         return os.read(fd, most)
     except BlockingIOError:
@@ -67,7 +71,11 @@ def read_available(fd: int, most: int = READ_SOME) -> bytes | None:
 
 
 class Channel:
-    """The end that lives in a loop, and never blocks. It owns its descriptors, which may be one and the same."""
+    """One end of a channel, in a process that has a loop. It never blocks.
+
+    It reads from `source` and writes to `sink`, which may be one descriptor, and it closes both. `on_message` gets each
+    message still encoded. `on_end` is called if the other end closes, or announces a message that is too long.
+    """
 
     def __init__(
         self,
@@ -77,8 +85,11 @@ class Channel:
         on_message: Callable[[bytes], object],
         on_end: Callable[[], object],
     ) -> None:
-        self._loop, self._source, self._sink = loop, source, sink
-        self._on_message, self._on_end = on_message, on_end
+        self._loop = loop
+        self._source = source
+        self._sink = sink
+        self._on_message = on_message
+        self._on_end = on_end
         self._incoming = bytearray()
         self._outgoing: deque[memoryview] = deque()
         self.closed = False
@@ -88,31 +99,34 @@ class Channel:
 
     @property
     def flushed(self) -> bool:
+        """Whether all that was sent has been written."""
         return not self._outgoing
 
     def send(self, message: object) -> None:
+        """Write a message now, or else when there is room. A closed channel drops it."""
         if self.closed:
             return
+        was_flushed = not self._outgoing
         self._outgoing.append(memoryview(frame(message)))
-        if len(self._outgoing) == 1 and not self._write():
+        if was_flushed and not self._write():
             self._loop.on_writable(self._sink, self._on_writable)
 
     def receive(self) -> bool:
-        """Deliver what has come. Tell whether anything had."""
-        data = None if self.closed else read_available(self._source)
+        """Read once, and deliver the messages that are now whole. Return whether there may be more to read."""
+        if self.closed:
+            return False
+        data = read_available(self._source)
         if data is None:
             return False
-        buffer = self._incoming
-        buffer += data
-        for message in split_frames(buffer):
-            if not self.closed:
+        self._incoming += data
+        for message in split_frames(self._incoming):
+            if not self.closed:  # The message before it may have closed the channel.
                 self._on_message(message)
-        if len(buffer) >= _LENGTH.size and _LENGTH.unpack_from(buffer)[0] > limits.MESSAGE_BYTES:
-            data = b""
-        if not data and not self.closed:
+        has_ended = not data or self._next_is_too_long()
+        if has_ended and not self.closed:
             self.close()
             self._on_end()
-        return bool(data)
+        return not has_ended
 
     def receive_all(self) -> None:
         """Deliver all that has come, as is needed once the process at the other end has exited."""
@@ -127,11 +141,18 @@ class Channel:
                 self._loop.forget(fd)
                 os.close(fd)
 
+    def _next_is_too_long(self) -> bool:
+        if len(self._incoming) < _LENGTH.size:
+            return False
+        (length,) = _LENGTH.unpack_from(self._incoming)
+        return bool(length > limits.MESSAGE_BYTES)
+
     def _on_writable(self) -> None:
         if self._write():
             self._loop.on_writable(self._sink, None)
 
     def _write(self) -> bool:
+        """Write as much as there is room for, and return whether that was all."""
         outgoing = self._outgoing
         try:
             while outgoing:

@@ -1,4 +1,7 @@
-"""Addresses and keys. Nothing here contacts a host that it was not told of."""
+"""Finds addresses, and makes the encrypted ZeroMQ sockets of links between hosts.
+
+Nothing here contacts a host that it was not told of.
+"""
 
 import fcntl
 import os
@@ -15,96 +18,140 @@ from covey.model import limits
 
 Socket = zmq.Socket[bytes]
 LOOPBACK = "127.0.0.1"
+
+_FAST_INTERFACES = ("hsn", "ib", "opa")
+_VIRTUAL_INTERFACES = ("docker", "virbr", "veth", "br-")
 _SIOCGIFADDR = 0x8915
-_FAST, _PRIVATE = ("hsn", "ib", "opa"), ("docker", "virbr", "veth", "br-")
+_IFREQ_BYTES = 40
+_IFREQ_ADDRESS = slice(20, 24)
+_CONNECT_TIMEOUT = 1.0
+_RUNNER_UP_TIMEOUT = 0.02  # Once one address has answered, a better one has so many more seconds.
+_BACKLOG = 4096
 
 
 def own_hosts() -> list[str]:
-    """Where other machines may reach this one: the fast network first, and its name last."""
+    """Return where other machines may reach this one: its addresses, the fast network's first, and then its name."""
     if chosen := os.environ.get("COVEY_ADDRESS"):
         return [host.strip() for host in chosen.split(",")]
-    names = sorted(
-        (name for _, name in socket.if_nameindex()), key=lambda n: (not n.startswith(_FAST), n.startswith(_PRIVATE))
-    )
-    found = []
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for name in names:
-            with suppress(OSError):  # It has no address.
-                found.append(socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]))
-    return [*(host for host in found if not host.startswith("127.")), os.uname().nodename]
+    interfaces = sorted((name for _, name in socket.if_nameindex()), key=_interface_rank)
+    addresses = [_address_of(name) for name in interfaces]
+    return [*(address for address in addresses if address and not address.startswith("127.")), os.uname().nodename]
+
+
+def _interface_rank(name: str) -> int:
+    if name.startswith(_FAST_INTERFACES):
+        return 0
+    return 2 if name.startswith(_VIRTUAL_INTERFACES) else 1
+
+
+def _address_of(interface: str) -> str | None:
+    """Return an interface's IPv4 address, if it has one. This asks the kernel, and sends nothing."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        try:
+            ifreq = fcntl.ioctl(handle, _SIOCGIFADDR, interface.encode().ljust(_IFREQ_BYTES, b"\0"))
+        except OSError:
+            return None
+    return socket.inet_ntoa(ifreq[_IFREQ_ADDRESS])
+
+
+def _port_of(address: str) -> str:
+    return address.rpartition(":")[2]
 
 
 def bind(listener: Socket, public: bool, earlier: str = "") -> str:
-    """Give the addresses, with commas between them. The port is that of `earlier` if it is free."""
-    host = "0.0.0.0" if public else LOOPBACK
+    """Listen on all interfaces or only on loopback, and return the addresses, with commas between them.
+
+    The port is that of the addresses `earlier`, if it is free.
+    """
+    interface = "0.0.0.0" if public else LOOPBACK
     try:
-        listener.bind(f"tcp://{host}:{earlier.rpartition(':')[2] or '*'}")
+        listener.bind(f"tcp://{interface}:{_port_of(earlier) or '*'}")
     except zmq.ZMQError:
-        listener.bind(f"tcp://{host}:*")
-    port = listener.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
-    return ",".join(f"{each}:{port}" for each in (own_hosts() if public else [LOOPBACK]))
+        listener.bind(f"tcp://{interface}:*")
+    port = _port_of(listener.getsockopt_string(zmq.LAST_ENDPOINT))
+    hosts = own_hosts() if public else [LOOPBACK]
+    return ",".join(f"{host}:{port}" for host in hosts)
 
 
 def choose_address(addresses: str, near: bool, skip: int = 0) -> str | None:
-    """The first that takes a connection, or with `skip` a later one. On its own host, a listener is on loopback."""
+    """Return the first of a listener's addresses that takes a connection, or with `skip` a later one.
+
+    A listener that is `near`, on this very host, is reached over loopback.
+    """
     candidates = addresses.split(",")
     if near:
-        return f"{LOOPBACK}:{candidates[0].rpartition(':')[2]}"
+        return f"{LOOPBACK}:{_port_of(candidates[0])}"
     numeric = [address for address in candidates if address[0].isdecimal()]
-    # Looking a name up can take long, so names come second.
-    found = _reachable(numeric) or _reachable([address for address in candidates if address not in numeric])
-    return found[skip % len(found)] if found else None
+    named = [address for address in candidates if address not in numeric]
+    reachable = _reachable(numeric) or _reachable(named)  # Looking a name up can take long.
+    return reachable[skip % len(reachable)] if reachable else None
 
 
 def _reachable(addresses: Sequence[str]) -> list[str]:
-    poll, pending, found = select.poll(), {}, set()
-    with ExitStack() as stack:
+    """Try all the addresses at once, and return those that take a connection, in their order."""
+    poll = select.poll()
+    pending: dict[int, tuple[socket.socket, str]] = {}
+    connected = set()
+    with ExitStack() as open_sockets:
         for address in addresses:
             host, _, port = address.rpartition(":")
-            line = stack.enter_context(socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+            probe = open_sockets.enter_context(socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
             with suppress(OSError):
                 try:
-                    line.connect((host, int(port)))
+                    probe.connect((host, int(port)))
                 except BlockingIOError:
-                    pending[line.fileno()] = line, address
-                    poll.register(line, select.POLLOUT)
-        deadline = time.monotonic() + 1
-        while pending and (left := deadline - time.monotonic()) > 0:
-            for fd, _ in poll.poll(left * 1000):
+                    pending[probe.fileno()] = probe, address
+                    poll.register(probe, select.POLLOUT)
+        deadline = time.monotonic() + _CONNECT_TIMEOUT
+        while pending and (seconds_left := deadline - time.monotonic()) > 0:
+            for fd, _ in poll.poll(seconds_left * 1000):
                 poll.unregister(fd)
-                line, address = pending.pop(fd)
-                if not line.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                    found.add(address)
-                    deadline = min(deadline, time.monotonic() + 0.02)
-    return [address for address in addresses if address in found]
-
-
-def curve_socket(context: zmq.Context[Socket], kind: int, secret: bytes, server: bytes | None = None) -> Socket:
-    """A client of the server that has that secret, or with none a server, which asks the ZAP handler whom to admit."""
-    made = context.socket(kind)
-    made.curve_secretkey, made.curve_publickey = z85.encode(secret), public_key(secret)
-    made.maxmsgsize = limits.MESSAGE_BYTES
-    if server:
-        made.curve_serverkey = public_key(server)
-    else:
-        made.curve_server, made.zap_domain, made.backlog = True, b"covey", 4096
-    return made
-
-
-def open_guard(context: zmq.Context[Socket]) -> Socket:
-    """The ZAP handler of a context's servers. CURVE alone would admit anyone who knows their public keys."""
-    guard = context.socket(zmq.REP)
-    guard.bind("inproc://zeromq.zap.01")
-    return guard
-
-
-def check_keys(guard: Socket, known: Container[bytes]) -> None:
-    """Admit the waiting clients whose public key is known. Their messages bear it as their `User-Id`."""
-    while guard.poll(0):
-        version, request, _, _, _, mechanism, *keys = guard.recv_multipart()
-        admitted = mechanism == b"CURVE" and (key := z85.encode(keys[0])) in known
-        guard.send_multipart([version, request, *((b"200", b"", key) if admitted else (b"400", b"", b"")), b""])
+                probe, address = pending.pop(fd)
+                if not probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                    connected.add(address)
+                    deadline = min(deadline, time.monotonic() + _RUNNER_UP_TIMEOUT)
+    return [address for address in addresses if address in connected]
 
 
 def public_key(secret: bytes) -> bytes:
     return zmq.curve_public(z85.encode(secret))
+
+
+def curve_socket(context: zmq.Context[Socket], kind: int, secret: bytes, server: bytes | None = None) -> Socket:
+    """Return a socket that is encrypted with CURVE, and has this secret key.
+
+    Given the secret of a `server`, it is that server's client. Otherwise it is a server, which asks the context's ZAP
+    handler whom to admit.
+    """
+    new = context.socket(kind)
+    new.curve_secretkey = z85.encode(secret)
+    new.curve_publickey = public_key(secret)
+    new.maxmsgsize = limits.MESSAGE_BYTES
+    if server:
+        new.curve_serverkey = public_key(server)
+    else:
+        new.curve_server = True
+        new.zap_domain = b"covey"
+        new.backlog = _BACKLOG
+    return new
+
+
+def open_guard(context: zmq.Context[Socket]) -> Socket:
+    """Return the ZAP handler of a context's servers. CURVE alone would admit anyone who knows their public keys."""
+    handler = context.socket(zmq.REP)
+    handler.bind("inproc://zeromq.zap.01")
+    return handler
+
+
+def check_keys(handler: Socket, known: Container[bytes]) -> None:
+    """Answer the ZAP requests that are waiting, and admit the clients whose public key is known.
+
+    The messages of such a client bear its key as their `User-Id`. ZeroMQ's RFC 27 specifies the frames.
+    """
+    while handler.poll(0):
+        version, request_id, _domain, _address, _identity, mechanism, *credentials = handler.recv_multipart()
+        key = z85.encode(credentials[0]) if mechanism == b"CURVE" else None
+        if key is not None and key in known:
+            handler.send_multipart([version, request_id, b"200", b"", key, b""])
+        else:
+            handler.send_multipart([version, request_id, b"400", b"", b"", b""])

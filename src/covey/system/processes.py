@@ -1,73 +1,83 @@
-"""Starting processes, knowing them again, and ending them with all their descendants."""
+"""Starts covey's own processes, recognises a process again, and ends one with all its descendants."""
 
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
 
-from covey.model.task_spec import Data
-from covey.system import launch_spec
-from covey.system.launch_spec import LaunchSpec
+from covey.model.base_struct import Data
+from covey.system.launch_spec import LaunchSpec, spawn
 from covey.system.loop import Loop
 
-PYTHON = "{}.{}".format(*sys.version_info)
-"""Pickled code runs only on the version that made it."""
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+"""The version of this Python. Pickled code runs only on the version that made it."""
 
 GRACE = 2.0
 """Seconds between SIGTERM and SIGKILL."""
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_IGNORED_HERE = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT)
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+# These are positions among the fields of /proc/PID/stat that follow the program's name.
+_STATE = 0
+_PROCESS_GROUP = 2
+_THREAD_COUNT = 17
+_START_TIME = 19
 
 
 class Identity(Data):
     """Names a process for good, although pids are used again."""
 
     host: str
-    space: str  # the boot and the pid namespace, within which `pid` means something
+    space: str  # The boot and the pid namespace, within which `pid` means something.
     pid: int
-    born: int
+    born: int  # When it started, in clock ticks since the boot.
 
     @property
     def is_near(self) -> bool:
-        return self.space == _space()
+        """Whether this process could see it, since both are in one pid namespace on one host."""
+        return self.space == _pid_space()
 
     @property
     def is_alive(self) -> bool:
-        """Only for one that is near."""
-        return _born(self.pid) == self.born
+        """Whether it is still running. That can be told only of one that is near."""
+        return _start_time(self.pid) == self.born
 
 
 def identify(pid: int) -> Identity:
-    return Identity(os.uname().nodename, _space(), pid, _born(pid) or 0)
+    return Identity(os.uname().nodename, _pid_space(), pid, _start_time(pid) or 0)
 
 
 @cache
-def _space() -> str:
-    return f"{_read('/proc/sys/kernel/random/boot_id').decode().strip()}/{os.stat('/proc/self/ns/pid').st_ino}"
+def _pid_space() -> str:
+    boot_id = _read_proc("sys/kernel/random/boot_id").decode().strip()
+    return f"{boot_id}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 
-def _read(path: str) -> bytes:
+def _read_proc(name: str) -> bytes:
+    """Return a file under /proc, or nothing if its process has gone or is another user's."""
     try:
-        with open(path, "rb", buffering=0) as file:
+        with open(f"/proc/{name}", "rb", buffering=0) as file:
             return file.read()
-    except OSError:  # The process has gone, or is not ours.
+    except OSError:
         return b""
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The fields that follow the name; none for a process that has ended, even if it is yet to be reaped."""
-    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-    # A process shows as a zombie as soon as its first thread has ended.
-    return [] if not fields or (fields[0] in b"ZX" and fields[17] == b"1") else fields
+    """Return the fields that follow a process's name, or none if it has ended, even if it is yet to be reaped."""
+    _, _, after_name = _read_proc(f"{pid}/stat").rpartition(b")")
+    fields = after_name.split()
+    # A process shows as a zombie as soon as its first thread has ended, while others may still run.
+    if fields and fields[_STATE] in (b"Z", b"X") and fields[_THREAD_COUNT] == b"1":
+        return []
+    return fields
 
 
-def _born(pid: int) -> int | None:
+def _start_time(pid: int) -> int | None:
     fields = _stat(pid)
-    return int(fields[19]) if fields else None
+    return int(fields[_START_TIME]) if fields else None
 
 
 def is_running(pid: int) -> bool:
@@ -75,8 +85,12 @@ def is_running(pid: int) -> bool:
 
 
 def wait_until(condition: Callable[[], object], timeout: float) -> None:
+    """Sleep until the condition holds or the time is up. The longer it has waited, the less often it looks."""
     start = time.monotonic()
-    while not condition() and (waited := time.monotonic() - start) < timeout:
+    while not condition():
+        waited = time.monotonic() - start
+        if waited >= timeout:
+            return
         time.sleep(0.001 + waited / 20)
 
 
@@ -86,27 +100,21 @@ def python_command(program: str, *flags: str) -> list[str]:
     No file in the working directory can shadow an import. A command line that is stored must name `covey.stored`.
     """
     module, _, function = program.partition(":")
-    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    folder_with_covey = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     # Imports make no garbage, and looking for it takes a tenth of their time.
     loading = f"gc.disable(); from {module} import {function or 'main'} as main; gc.freeze(); gc.enable()"
-    code = f"import gc, sys; sys.path.append({home!r}); {loading}; main()"
+    code = f"import gc, sys; sys.path.append({folder_with_covey!r}); {loading}; main()"
     return [sys.executable, "-P", *flags, "-c", code]
 
 
 def start_process(argv: list[str], stdin: int | None = None, stdout: int | None = None) -> int:
     """Start one of covey's own processes, with this one's environment and a process group of its own."""
-    spec = LaunchSpec([os.fsencode(word) for word in argv], dict(os.environb), streams=(stdin, stdout, None))
-    return launch_spec.spawn(spec)
+    return spawn(LaunchSpec([os.fsencode(word) for word in argv], dict(os.environb), streams=(stdin, stdout, None)))
 
 
 def descriptors(*standard: int | None) -> list[tuple[int, int, int]]:
-    """What a new process has as its input, output and error. With None, it has this process's."""
+    """Return the `file_actions` that give a new process these as its standard streams. With None, it inherits one."""
     return [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(standard) if fd is not None]
-
-
-def spawn(program: str | bytes, words: list[Any], env: Mapping[bytes, bytes], fds: list[tuple[int, int, int]]) -> int:
-    """Start a program in a process group of its own."""
-    return os.posix_spawn(program, words, env, file_actions=fds, setpgroup=0, setsigdef=_IGNORED_HERE)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -125,30 +133,48 @@ def children_of(pid: int) -> list[int]:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
-    return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
+    return [int(child) for thread in threads for child in _read_proc(f"{pid}/task/{thread}/children").split()]
 
 
 def with_descendants(pids: Iterable[int]) -> list[int]:
+    """Return these processes and all their descendants, each after its parent."""
     found = list(pids)
-    for pid in found:
+    for pid in found:  # The list grows while it is walked.
         found += children_of(pid)
     return found
 
 
 def memory_of(pid: int, limit: int) -> int:
-    """The resident memory of a process and its descendants."""
+    """Return the resident bytes of a process and its descendants. Below `limit`, the figure may be too high.
+
+    The quick sum counts a shared page once for each process. The exact one is slow, so it is only the second resort.
+    """
     family = with_descendants([pid])
-    pages = sum(int(fields[1]) for member in family if (fields := _read(f"/proc/{member}/statm").split()))
-    resident = pages * os.sysconf("SC_PAGE_SIZE")
+    resident = sum(map(_resident_bytes, family))
     if resident <= limit or len(family) == 1:
         return resident
-    # That sum counts shared pages once for each process. The exact figure is dearer, so it comes second.
-    rollups = (_read(f"/proc/{member}/smaps_rollup").partition(b"\nPss:")[2].split() for member in family)
-    return sum(int(fields[0]) << 10 for fields in rollups if fields)
+    return sum(map(_proportional_bytes, family))
+
+
+def _resident_bytes(pid: int) -> int:
+    fields = _read_proc(f"{pid}/statm").split()
+    if not fields:
+        return 0
+    _, resident_pages, *_ = fields
+    return int(resident_pages) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _proportional_bytes(pid: int) -> int:
+    """Return a process's resident bytes, with each shared page divided among the processes that share it."""
+    _, found, rest = _read_proc(f"{pid}/smaps_rollup").partition(b"\nPss:")
+    if not found:
+        return 0
+    kibibytes, *_ = rest.split()
+    return int(kibibytes) << 10
 
 
 def send_signal(pid: int, number: int) -> None:
-    """A negative pid names a process group."""
+    """Signal a process, or with a negative pid a process group. One that has gone is no error."""
     try:  # noqa: SIM105 (It runs after every command, and `suppress` takes longer than the call.)
         os.kill(pid, number)
     except (ProcessLookupError, PermissionError):
@@ -156,20 +182,29 @@ def send_signal(pid: int, number: int) -> None:
 
 
 def describe_exit(status: int) -> str:
+    """Say how a process has ended. A negative status is the number of the signal that has killed it."""
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
+def _reap_children() -> bool:
+    """Reap the children that have ended, and tell whether any are left."""
+    try:
+        while True:
+            pid, _ = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return True
+    except ChildProcessError:
+        return False
+
+
 def kill_descendants() -> None:
-    """Return once this process, which adopts orphans, has no descendant left."""
+    """Kill all the descendants of this process, which must adopt orphans, and return once none is left."""
     while True:
         for pid in with_descendants(children_of(os.getpid())):
             send_signal(pid, signal.SIGKILL)
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
+        if not _reap_children():
             return
         time.sleep(0.001)
 
@@ -182,47 +217,62 @@ def fork_guardian() -> None:
         adopt_orphans()
         _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
         return
-    os.closerange(0, 2)
+    os.closerange(0, 2)  # Whoever reads the child's output must see its end.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: send_signal(child, number))
-    while (ended := os.wait())[0] != child:
-        pass
+    pid, status = os.wait()
+    while pid != child:  # It was an orphan.
+        pid, status = os.wait()
     kill_descendants()
-    os._exit(os.WEXITSTATUS(ended[1]) if os.WIFEXITED(ended[1]) else 1)
+    os._exit(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 1)
 
 
 class Termination:
-    """Ends a child of this process and all that it has started, and calls back once they have gone.
+    """Ends a child of this process and all that it has started, and calls `then` once they have gone.
 
-    Descendants that have lost their parent are children of this process by now. They are known by their process
-    group, or by `marker`, an entry that they have inherited in their environment.
+    Each gets SIGTERM, and after `grace` seconds SIGKILL. Descendants that have lost their parent are children of this
+    process by now. They are known by their process group, or by `marker`, a `NAME=value` in their environment.
     """
 
     def __init__(self, loop: Loop, pid: int, marker: bytes, then: Callable[[], object], grace: float = GRACE) -> None:
-        self._loop, self._pid, self._marker, self._then = loop, pid, marker, then
+        self._loop = loop
+        self._pid = pid
+        self._marker = marker
+        self._then = then
         self._deadline = time.monotonic() + grace
-        self._victims = {pid: _born(pid)} if pid in loop.children else {}
-        self._warned: set[int] = set()
+        # The processes to end have their start times here, so that a pid which is used again is left alone.
+        self._targets = _start_times([pid]) if pid in loop.children else {}
+        self._sent_sigterm: set[int] = set()
         self._pause = 0.001
         self._step()
 
     def _step(self) -> None:
-        known = [pid for pid, born in self._victims.items() if born and _born(pid) == born]
-        orphans = [pid for pid in children_of(os.getpid()) if pid not in self._loop.children and self._owns(pid)]
-        self._victims = {pid: born for pid in with_descendants({*known, *orphans}) if (born := _born(pid))}
-        for pid in self._victims:
+        self._targets = self._find_targets()
+        for pid in self._targets:
             if time.monotonic() > self._deadline:
                 send_signal(pid, signal.SIGKILL)
-            elif pid not in self._warned:
-                self._warned.add(pid)
+            elif pid not in self._sent_sigterm:
+                self._sent_sigterm.add(pid)
                 send_signal(pid, signal.SIGTERM)
-        if self._victims or self._pid in self._loop.children:
+        if self._targets or self._pid in self._loop.children:
             self._pause = min(2 * self._pause, 0.1)
             self._loop.later(self._pause, self._step)
         else:
             self._then()
 
-    def _owns(self, pid: int) -> bool:
-        fields = _stat(pid)
-        in_group = bool(fields) and int(fields[2]) == self._pid
-        return in_group or self._marker in _read(f"/proc/{pid}/environ").split(b"\0")
+    def _find_targets(self) -> dict[int, int]:
+        survivors = [pid for pid, start_time in self._targets.items() if _start_time(pid) == start_time]
+        orphans = [pid for pid in children_of(os.getpid()) if pid not in self._loop.children]
+        return _start_times(with_descendants({*survivors, *filter(self._is_descendant, orphans)}))
+
+    def _is_descendant(self, orphan: int) -> bool:
+        fields = _stat(orphan)
+        if fields and int(fields[_PROCESS_GROUP]) == self._pid:
+            return True
+        return self._marker in _read_proc(f"{orphan}/environ").split(b"\0")
+
+
+def _start_times(pids: Iterable[int]) -> dict[int, int]:
+    """Return the start time of each of these processes that is still running."""
+    times = {pid: _start_time(pid) for pid in pids}
+    return {pid: start_time for pid, start_time in times.items() if start_time}

@@ -1,4 +1,4 @@
-"""The CPU time and peak memory of attempts, from what the kernel counts anyway."""
+"""Reads the CPU time and peak memory of attempts from what the kernel counts anyway. A peak of 0 is not known."""
 
 import resource
 from contextlib import suppress
@@ -8,53 +8,66 @@ from covey.model.journal_records import Usage
 WORTH_METERING = 0.01
 """Seconds that a function must take to be metered. Doing so costs it some 50 microseconds."""
 
+_KIB = 1 << 10
+_MIB = 1 << 20
+_RESET_PEAK = b"5"  # See clear_refs in proc(5).
+
 
 def _own_peak() -> int:
-    """`getrusage` would give that of the process which started this one, if that is higher."""
+    """Return this process's peak of resident bytes. `getrusage` would give its parent's, if that is higher."""
     with open("/proc/self/status", "rb", buffering=0) as file:
-        return int(file.read(8192).partition(b"VmHWM:")[2].split(None, 1)[0]) << 10
+        _, _, rest = file.read(8192).partition(b"VmHWM:")
+    kibibytes, _ = rest.split(None, 1)
+    return int(kibibytes) * _KIB
 
 
 class ChildMeter:
-    """For commands. A new process begins with its parent's peak, so one that stays below that has no known peak."""
+    """Meters commands. A new process begins with its parent's peak, so one that stays below that has no known peak."""
 
     def __init__(self) -> None:
-        self._floor = 0
+        self._inherited_peak = 0  # This has a margin, and is read anew only when a child has passed it.
 
     def read(self, counted: resource.struct_rusage) -> Usage:
-        peak = counted.ru_maxrss << 10
-        if peak > self._floor:
-            self._floor = _own_peak() + (1 << 20)
-        return counted.ru_utime + counted.ru_stime, peak if peak > self._floor else 0
+        """Return the usage of a child, from what `wait4` has counted."""
+        peak = counted.ru_maxrss * _KIB
+        if peak > self._inherited_peak:
+            self._inherited_peak = _own_peak() + _MIB
+        if peak <= self._inherited_peak:
+            peak = 0
+        return counted.ru_utime + counted.ru_stime, peak
 
 
 class OwnMeter:
-    """For functions: this process with the children that it has waited for, or one thread of it."""
+    """Meters functions: this process with the children that it has waited for, or else only the calling `thread`."""
 
     def __init__(self, thread: bool = False) -> None:
         self._thread = thread
-        self._start = 0.0
+        self._cpu_at_start = 0.0
         self._children_peak = 0
 
     def start(self) -> None:
-        self._start = self._cpu()
+        self._cpu_at_start = self._cpu_seconds()
 
     def read(self, before: float = 0.0) -> Usage:
-        """Since `start`, but for its first `before` seconds, in which other tasks ran."""
-        cpu = max(0.0, self._cpu() - self._start - before)
+        """Return the usage since `start`, less its first `before` seconds, in which other tasks ran."""
+        cpu_seconds = max(0.0, self._cpu_seconds() - self._cpu_at_start - before)
         if self._thread:
-            return cpu, 0
+            return cpu_seconds, 0
         peak = _own_peak()
         with suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
-            file.write(b"5")  # The next task's peak starts from what is resident now.
-        # This one cannot be reset, so it tells of a child only if it has risen. And a child begins with our peak.
-        children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10
-        if children > self._children_peak:
-            peak, self._children_peak = max(peak, children), children
-        return cpu, peak
+            file.write(_RESET_PEAK)  # The next task's peak starts from what is resident now.
+        # The children's peak cannot be reset, so it tells of this task only if it has risen. It is not added to this
+        # process's, since a child begins with that.
+        children_peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * _KIB
+        if children_peak > self._children_peak:
+            self._children_peak = children_peak
+            peak = max(peak, children_peak)
+        return cpu_seconds, peak
 
-    def _cpu(self) -> float:
+    def _cpu_seconds(self) -> float:
         if self._thread:
-            return sum(resource.getrusage(resource.RUSAGE_THREAD)[:2])
-        own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
-        return own[0] + own[1] + children[0] + children[1]
+            own = resource.getrusage(resource.RUSAGE_THREAD)
+            return own.ru_utime + own.ru_stime
+        own = resource.getrusage(resource.RUSAGE_SELF)
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
