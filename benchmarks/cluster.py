@@ -1,4 +1,4 @@
-"""Measure covey on a Slurm cluster with four nodes, from its login node. See docs/clusters.md.
+"""Measure covey on a Slurm cluster with four nodes, from its login node. See docs/performance.md.
 
 On the test bed: python tests/cluster/testbed once python benchmarks/cluster.py
 """

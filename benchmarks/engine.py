@@ -1,4 +1,4 @@
-"""Measure covey and its peers side by side, and print a Markdown table. README.md gives the methods."""
+"""Measure covey and its peers side by side, and print a Markdown table. docs/performance.md gives the methods."""
 
 import argparse
 import compileall
@@ -28,7 +28,7 @@ _HERE = Path(__file__).resolve().parent
 _PATH = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 _PACKAGES = {"covey": "covey", "ray": "ray", "parsl": "parsl", "dask": "distributed"}
 _PAGE, _MARK = _HERE.parent / "docs/performance.md", "<!-- make bench -->\n"
-_PATIENCE = 240  # seconds for one trial
+_TRIAL_TIMEOUT = 240
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -53,14 +53,22 @@ def _end_descendants():
         os.wait()
 
 
-def _measure(trial):
-    """The trial's figures, from a fresh process in a fresh directory; None if it failed."""
-    words = [sys.executable, _HERE / "trials.py", trial.name, trial.contestant, str(trial.count)]
-    env = os.environ | {"PATH": _PATH, "PYTHONPATH": str(_HERE)}
+def prepare():
+    """Leave the network, and become the parent of whatever a trial leaves behind."""
+    isolate()
+    # pip has compiled the peers. A checkout under PYTHONDONTWRITEBYTECODE would be compiled anew in every process.
+    compileall.compile_dir(_HERE.parent / "src", quiet=2)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def measure(trial, python=sys.executable):
+    """Run a trial in a fresh process and a fresh directory, and return its figures, or None if it failed."""
+    argv = [python, _HERE / "trials.py", trial.name, trial.contestant, str(trial.count)]
+    env = os.environ | {"PATH": os.path.dirname(python) + os.pathsep + os.environ["PATH"], "PYTHONPATH": str(_HERE)}
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+", errors="replace") as log:
-        process = subprocess.Popen(words, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        process = subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         signal.signal(signal.SIGALRM, lambda *_: process.kill())
-        signal.alarm(_PATIENCE)
+        signal.alarm(_TRIAL_TIMEOUT)
         try:
             while os.wait()[0] != process.pid:  # Adopted orphans are reaped on the way.
                 pass
@@ -80,14 +88,14 @@ def _run(trials, repeats):
         for trial in reversed(trials) if turn % 2 else trials:
             if turn < (repeats or trial.repeats) and None not in results[trial]:
                 start = time.monotonic()
-                results[trial].append(figures := _measure(trial))
+                results[trial].append(figures := measure(trial))
                 said = ", ".join(f"{key} {value:.6g}" for key, value in figures.items()) if figures else "FAILED"
                 took = time.monotonic() - start
                 print(f"{trial.name} {trial.contestant} {trial.count}: {said} (in {took:.0f} s)", file=sys.stderr)
     return results
 
 
-def _show(value, unit):
+def show(value, unit):
     if value == math.inf:
         return "none found"
     if unit == "rate":
@@ -110,7 +118,7 @@ def _cells(row, results):
 
     def text(figure):
         if (number := value(figure)) is not None:
-            return _show(number, row.covey.unit)
+            return show(number, row.covey.unit)
         return "failed" if figure.trial in results else "not run"
 
     def labelled(figure):
@@ -129,10 +137,12 @@ def _cells(row, results):
     return row.title, text(row.covey), labelled(row.base), shown, target, verdict, peers
 
 
-def _table(rows, results):
+def _table(rows, results, left_out=()):
+    """Return the table as Markdown, without the columns that are named."""
     header = ("work", "covey", "against", "ratio", "target", "result", "other peers")
     grid = (header, ["---"] * len(header), *(_cells(row, results) for row in rows))
-    lines = "".join(f"| {' | '.join(cells)} |\n" for cells in grid)
+    columns = [number for number, title in enumerate(header) if title not in left_out]
+    lines = "".join(f"| {' | '.join(cells[number] for number in columns)} |\n" for cells in grid)
     ran = dict.fromkeys(trial.contestant for trial in results)
     versions = "".join(f", {LABELS[name]} {_version(name)}" for name in ran if name in _PACKAGES)
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -157,10 +167,7 @@ def main():
         parser.error("--write is for the whole table")
     if unknown := {*options.rows} - {*names} or {*options.only} - {*LABELS}:
         parser.error(f"unknown: {', '.join(unknown)}; see --help")
-    isolate()
-    # pip has compiled the peers. A checkout under PYTHONDONTWRITEBYTECODE would be compiled anew in every process.
-    compileall.compile_dir(_HERE.parent / "src", quiet=2)
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prepare()
 
     rows = [row for row in ROWS if row.name in (options.rows or names)]
     trials = [figure.trial for row in rows for figure in row.figures if figure.trial.contestant in options.only]
@@ -168,10 +175,10 @@ def main():
     for contestant, why in absent.items():
         print(f"leaving out {LABELS[contestant]}: {why}", file=sys.stderr)
     results = _run([trial for trial in dict.fromkeys(trials) if trial.contestant not in absent], options.repeats)
-    print(table := _table(rows, results), end="")
+    print(_table(rows, results), end="")
     failed = any(None in runs for runs in results.values())
     if options.write and not failed:
-        _write(table)
+        _write(_table(rows, results, left_out=("target", "result")))
     return failed
 
 

@@ -1,4 +1,4 @@
-"""Run very many sleeping commands at the same moment, on one machine's tree. See docs/clusters.md."""
+"""Run very many sleeping commands at the same moment, on one machine's tree. See docs/performance.md."""
 
 import argparse
 import json

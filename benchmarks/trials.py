@@ -1,6 +1,6 @@
 """One measurement, made in this process and in the current directory: `trials.py TRIAL CONTESTANT COUNT`.
 
-It writes its figures to figures.json, because the peers print what they please. README.md gives each method.
+It writes its figures to figures.json, because the peers print what they please. docs/performance.md has the methods.
 """
 
 import ctypes

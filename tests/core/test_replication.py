@@ -69,7 +69,7 @@ class Rig(RootRig):
 
     @property
     def coordinator(self):
-        return self.machine._tasks.replicas
+        return self.machine._scheduler._coordinator
 
     @property
     def log(self):

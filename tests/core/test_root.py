@@ -72,7 +72,9 @@ def test_a_failure_stops_all_that_depends_on_it_however_long_the_chain():
     rig = RootRig(1)
     rig.submit(tasks(), *(tasks(after=((-n, 1),)) for n in range(1, 3000)))
     writes = rig.child("n1", failed(1, "n1")).writes
-    assert writes[1:] == [Ended(n + 1, n + 2, 0, Failure("dependency", f"task {n} failed")) for n in range(1, 3000)]
+    assert writes[1:] == [
+        Ended(n + 1, n + 2, 0, Failure("dependency", f"task {n} failed", blamed_task=n)) for n in range(1, 3000)
+    ]
 
 
 @pytest.mark.parametrize("id", [0, 2])
@@ -167,7 +169,7 @@ def test_a_cancel_ends_waiting_tasks_at_once_and_a_running_one_when_it_has_gone(
     assert turn.down == {"n1": [m.Cancel([(1, 2)], "kill")]}
     assert [record.failure for record in turn.writes] == [
         Failure("cancelled"),
-        Failure("dependency", "task 2 was cancelled"),
+        Failure("dependency", "task 2 was cancelled", blamed_task=2),
     ]
     assert rig.child("n1", failed(1, "n1", "cancelled")).writes == [Ended(1, 2, 0, Failure("cancelled"))]
 

@@ -69,20 +69,6 @@ CASES = {
 }
 """Each job's options, and what it waits for. In the array, element 0 has succeeded, 1 has failed, and 2 is running."""
 
-_FAULT_D = "fault D: `why` has its own evaluator of dependencies, which never takes a delay to be over"
-_HIDDEN_FAILURE = "`why` names a running dependency, though another has failed and the job can never start"
-WHY_FAULTS = {
-    "--dependency=after:{running}+1s": _FAULT_D,
-    "--dependency=after:{succeeded}+1s": _FAULT_D,
-    "--dependency=after:{cancelled}+1s": _FAULT_D,
-    "--dependency=afterok:{failed}?after:{running}+1s": _FAULT_D,
-    "--dependency=afterok:{array}": _HIDDEN_FAILURE,
-    "--dependency=afterok:{running},afterok:{failed}": _HIDDEN_FAILURE,
-}
-SQUEUE_FAULTS = {
-    "--dependency=after:{cancelled}+60": "`squeue` ignores the delay after a job that was cancelled before it started",
-}
-
 _WHY_SAYS = {
     r"waits for the resource": READY,
     r"cannot be met": NEVER,
@@ -179,19 +165,12 @@ def observations(tmp_path_factory):
                 signal_all(signal.SIGKILL)
 
 
-def cases(faults):
-    def marks(case):
-        return [pytest.mark.xfail(strict=True, reason=faults[case])] if case in faults else []
-
-    return [pytest.param(case, marks=marks(case)) for case in CASES]
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_the_root_starts_only_the_jobs_that_are_ready(observations, case):
     assert observations[case].has_started == (CASES[case] == READY)
 
 
-@pytest.mark.parametrize("case", cases(WHY_FAULTS))
+@pytest.mark.parametrize("case", CASES)
 def test_why_agrees_with_the_root(observations, case):
     story = observations[case].why
     explanation = next(line for line in story.splitlines() if line.startswith("It "))
@@ -199,12 +178,11 @@ def test_why_agrees_with_the_root(observations, case):
     assert said == CASES[case], story
 
 
-@pytest.mark.parametrize("case", cases(SQUEUE_FAULTS))
+@pytest.mark.parametrize("case", CASES)
 def test_squeue_agrees_with_the_root(observations, case):
     assert _SQUEUE_SAYS[observations[case].squeue_reason] == CASES[case]
 
 
-@pytest.mark.xfail(strict=True, reason=_FAULT_D)
 def test_why_says_that_a_task_whose_delay_is_over_waits_for_a_core(workdir):
     def on_run(command, *arguments):
         return covey(command, "--dir", "run", *arguments).stdout

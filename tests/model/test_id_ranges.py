@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.model import id_ranges as ranges
+from covey.model import id_ranges
 from covey.model.id_ranges import RangeMap, merge_spans
 
 
@@ -15,7 +15,7 @@ def ids_of(spans):
 @pytest.mark.parametrize("page", [1, 2, 256])
 @pytest.mark.parametrize("seed", range(20))
 def test_a_range_map_behaves_as_a_dict_of_ids(monkeypatch, page, seed):
-    monkeypatch.setattr(ranges, "_PAGE", page)
+    monkeypatch.setattr(id_ranges, "_PAGE_SPANS", page)
     rng, spans, model = Random(seed), RangeMap(), {}
     for _ in range(300):
         first = rng.randrange(120)
@@ -30,7 +30,7 @@ def test_a_range_map_behaves_as_a_dict_of_ids(monkeypatch, page, seed):
             assert ids_of(spans.take(first, end)) == within
             model = {id: each for id, each in model.items() if not first <= id < end}
         elif step == "assign":
-            spans.assign(first, end, value)
+            assert ids_of(spans.assign(first, end, value)) == within
             model |= dict.fromkeys(range(first, end), value)
         elif gaps:
             spans.put(*gaps[0], value)

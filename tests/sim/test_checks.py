@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from covey.core.children.link import ChildLink
-from covey.core.dependency_graph import Graph
+from covey.core.dependency_graph import DependencyGraph
 from covey.core.launcher.allocator import NodeAllocator
 from covey.core.launcher.machine import Launcher
 from covey.core.manager.dispatcher import Dispatcher
@@ -15,6 +15,7 @@ from covey.core.manager.placement_table import PlacementTable
 from covey.core.replay import ReplayedState
 from covey.core.root.lifecycle import Lifecycle
 from covey.core.root.named_resources import NamedResources
+from covey.core.task_table import PENDING
 from covey.model import tree_messages as m
 from covey.model.journal_records import Requeued
 from covey.sim.trial import Trial
@@ -38,7 +39,11 @@ def hear_replaced_incarnations(patch):
 
 
 def hand_out_again_in_the_same_epoch(patch):
-    patch(Lifecycle, "_requeue", lambda self, block, ran, needs=None: block)
+    def requeue(self, block, ran, needs=None):
+        self._tasks.move(block.first, block.end, PENDING)
+        return block
+
+    patch(Lifecycle, "_requeue", requeue)
 
 
 def keep_what_is_returned(patch):
@@ -84,12 +89,11 @@ def book_the_same_gpu(patch):
 
 
 def ignore_dependencies(patch):
-    original = Graph.wait
-    patch(Graph, "wait", lambda self, spans, to: (0, None) if isinstance(to, tuple) else original(self, spans, to))
+    patch(DependencyGraph, "_add_edge", lambda self, first, end, edge: None)
 
 
 def forget_licences(patch):
-    patch(NamedResources, "take", lambda self, needs, count: None)
+    patch(NamedResources, "acquire", lambda self, needs, count: None)
 
 
 def replay_without_epochs(patch):

@@ -1,148 +1,140 @@
-"""The task graph: which tasks have ended, and who waits for which.
+"""The tasks that are BLOCKED, because they wait for others to succeed or take their results as arguments.
 
-Dependencies are between ranges. 3,000 tasks that each wait for 3,000 others are one gate on one range.
+- Dependencies are between ranges. 3,000 tasks that each wait for 3,000 others are one edge.
+- A task that ends costs one step for each block that waits for it.
+- Blocked tasks leave only through `take_decided` or `remove`, so the caller changes their state in the same step.
 """
 
-from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
 
-from covey.model.id_ranges import RangeMap
-from covey.model.task_spec import Block, Outcome, Span, Submission
+from msgspec.structs import replace
+
+from covey.core.task_table import DONE, ENDED, FAILED, TaskTable
+from covey.model.id_ranges import RangeMap, RangeMultiMap
+from covey.model.task_spec import Block, Failure, Submission
+from covey.model.value_refs import result_of
 
 
 class BlockedTasks:
-    """Holds a block back until its dependencies have succeeded."""
+    """A block that waits for its dependencies, with the results that it has gathered from them so far."""
 
-    __slots__ = ("block", "inputs", "missing", "tasks")
+    __slots__ = ("block", "inputs", "submission", "unmet", "unsuccessful")
 
-    def __init__(self, block: Block, inputs: list[bytes], tasks: Submission | None = None) -> None:
-        self.block, self.inputs, self.tasks = block, inputs, tasks
-        self.missing = 0
-
-
-class Waiter:
-    """A client's question about a set of tasks."""
-
-    __slots__ = ("client", "missing", "serial", "succeeded")
-
-    def __init__(self, client: int, serial: int) -> None:
-        self.client, self.serial = client, serial
-        self.missing = 0
-        self.succeeded = True
+    def __init__(self, block: Block, submission: Submission, inputs: list[bytes]) -> None:
+        self.block = block
+        self.submission = submission
+        self.inputs = inputs
+        self.unmet = 0  # This many dependencies have not ended.
+        self.unsuccessful = 0  # This is the id of one that failed or was cancelled, if any has.
 
 
-Listener = int | Waiter | tuple[BlockedTasks, int | None]
-"""A client that collects outcomes, a waiter, or a gate with the input (if any) that the result fills."""
-
-Follower = Callable[[int, int, Outcome | None], object]
-"""Is told which tasks have ended, and how. With None they have only started."""
-
-_Chain = tuple[Any, "_Chain | None"]
-"""Listeners or followers, the newest first. When a span is cut, its parts share the chain and nothing is copied."""
+_Edge = tuple[BlockedTasks, int | None]
+"""Tasks that wait, and the position among their inputs that the result fills, if they take the result."""
 
 
-class Graph:
-    """A task's life. Only the root's journal moves it along.
+class DependencyGraph:
+    """Holds blocks back until their dependencies have succeeded, or one of them has not."""
 
-    blocked -> ready     its dependencies are met, its time has come, and it is not held
-    blocked -> ended     a dependency cannot be met, its deadline has passed, or it was cancelled
-    ready   -> blocked   it had not started, and `covey update` has changed what it waits for
-    ready   -> ready     an attempt failed or was lost, and it is requeued in a new epoch
-    ready   -> ended     an outcome was accepted
-    ended   -> blocked   `covey resume` retries a task that did not succeed
-    """
+    def __init__(self, tasks: TaskTable) -> None:
+        self._tasks = tasks
+        self._blocked: RangeMap[BlockedTasks] = RangeMap()
+        self._edges: RangeMultiMap[_Edge] = RangeMultiMap()  # They are kept by the ids that are waited for.
+        self._decided: deque[BlockedTasks] = deque()
 
-    def __init__(self) -> None:
-        self.next_id = 1
-        self.ended: RangeMap[Outcome] = RangeMap()
-        self.counts: Counter[Outcome] = Counter()
-        self.reused = 0  # of those that are done
-        self.blocked: RangeMap[BlockedTasks] = RangeMap()
-        self._listeners: RangeMap[_Chain] = RangeMap()
-        self._followers: RangeMap[_Chain] = RangeMap()
-        self._starters: RangeMap[_Chain] = RangeMap()
+    def __len__(self) -> int:
+        return self._blocked.size
 
     @property
-    def live(self) -> int:
-        return self.next_id - 1 - self.ended.size
+    def next_id(self) -> int:
+        """The id of the next task to be submitted. When it changes, the graph may have grown."""
+        return self._tasks.next_id
 
     @property
-    def all_done(self) -> bool:
-        return self.counts["done"] == self.next_id - 1
+    def has_decided(self) -> bool:
+        return bool(self._decided)
 
-    def listen(self, first: int, end: int, listener: Listener) -> None:
-        """Have `end` name this listener when any of these tasks, all unended, ends."""
-        _link(self._listeners, first, end, listener)
+    def add(self, block: Block, submission: Submission) -> Block | None:
+        """Hold a block back, or return it with its inputs if all of its dependencies have succeeded already."""
+        inputs = [value or result_of(id) for id, value in submission.inputs]
+        blocked = BlockedTasks(block, submission, inputs)
+        for first, count in submission.after:
+            self._add_edge(first, first + count, (blocked, None))
+        for position, (id, value) in enumerate(submission.inputs):
+            if value is None:
+                self._add_edge(id, id + 1, (blocked, position))
+        if not blocked.unmet and not blocked.unsuccessful:
+            return replace(block, inputs=inputs or None)
+        self._blocked.put(block.first, block.end, blocked)
+        if blocked.unsuccessful:
+            self._decided.append(blocked)
+        return None
 
-    def follow(self, first: int, end: int, follower: Follower, starts: bool = False) -> None:
-        """Call this once for each of these tasks, all unended, when it ends; or with `starts`, when it starts."""
-        _link(self._starters if starts else self._followers, first, end, follower)
+    def _add_edge(self, first: int, end: int, edge: _Edge) -> None:
+        blocked = edge[0]
+        for low, high, state in self._tasks.states(first, end):
+            if state not in ENDED:
+                self._edges.add(low, high, edge)
+                blocked.unmet += high - low
+            elif state is not DONE and not blocked.unsuccessful:
+                blocked.unsuccessful = low
 
-    def start(self, first: int, end: int) -> None:
-        if self._starters.size:
-            _tell(self._starters, first, end, None)
+    def on_ended(self, first: int, end: int, failure: Failure | None, values: list[bytes] | None) -> None:
+        """Count these outcomes toward the blocks that wait for them."""
+        for low, high, (blocked, position) in self._edges.take(first, end):
+            if blocked.unsuccessful:
+                continue
+            if failure:
+                blocked.unsuccessful = low
+                self._decided.append(blocked)
+                continue
+            if values and position is not None:
+                blocked.inputs[position] = values[low - first]
+            blocked.unmet -= high - low
+            if not blocked.unmet:
+                self._decided.append(blocked)
 
-    def collectors(self, first: int, end: int) -> list[tuple[int, int, int]]:
-        """The clients that collect the outcomes of these tasks."""
-        found = self._listeners.get(first, end)
-        return [(low, high, each) for low, high, chain in found for each in _unroll(chain) if isinstance(each, int)]
+    def take_decided(self) -> Iterator[tuple[Block, Failure | None]]:
+        """Yield the blocks that wait no longer. One that can never run comes with the reason."""
+        while self._decided:
+            blocked = self._decided.popleft()
+            for block in self._take_remaining(blocked):
+                if blocked.unsuccessful:
+                    yield block, self._dependency_failure(blocked.unsuccessful)
+                elif blocked.inputs:
+                    yield replace(block, inputs=blocked.inputs), None
+                else:
+                    yield block, None
 
-    def gates(self, first: int, end: int) -> list[tuple[int, int, list[BlockedTasks]]]:
-        """What waits for these tasks."""
-        found = self._listeners.get(first, end)
-        return [(low, high, [each[0] for each in _unroll(chain) if type(each) is tuple]) for low, high, chain in found]
-
-    def wait(self, spans: list[Span], listener: Listener) -> tuple[int, int | None]:
-        """Listen for those of these tasks that are unended. Give their number, and one that ended badly."""
-        missing, bad = 0, None
-        for first, end in spans:
-            for low, _, state in self.ended.get(first, end):
-                bad = low if state != "done" and bad is None else bad
-            for low, high in self.ended.gaps(first, end):
-                self.listen(low, high, listener)
-                missing += high - low
-        return missing, bad
-
-    def end(self, first: int, end: int, state: Outcome) -> list[tuple[int, int, list[Listener]]]:
-        self.ended.put(first, end, state)
-        self.counts[state] += end - first
-        if self._followers.size or self._starters.size:
-            _tell(self._starters, first, end, state)
-            _tell(self._followers, first, end, state)
-        return [(low, high, _unroll(chain)) for low, high, chain in self._listeners.take(first, end)]
-
-    def unblock(self, gate: BlockedTasks) -> list[Block]:
-        """What is left of a gate's block, which is then no longer blocked."""
-        block, parts = gate.block, []
-        for first, end, holder in self.blocked.take(block.first, block.end):
-            if holder is gate:
-                parts.append(block.part(first, end))
-            else:  # These have been changed since.
-                self.blocked.put(first, end, holder)
+    def _take_remaining(self, blocked: BlockedTasks) -> list[Block]:
+        """Remove what is left of a block. Parts of it may have been cancelled, or changed and blocked anew."""
+        parts = []
+        for first, end, holder in self._blocked.take(blocked.block.first, blocked.block.end):
+            if holder is blocked:
+                parts.append(blocked.block.part(first, end))
+            else:
+                self._blocked.put(first, end, holder)
         return parts
 
+    def _dependency_failure(self, id: int) -> Failure:
+        verb = "failed" if self._tasks.state(id) is FAILED else "was cancelled"
+        return Failure("dependency", f"task {id} {verb}", blamed_task=id)
 
-def _link(chains: RangeMap[_Chain], first: int, end: int, item: Listener | Follower) -> None:
-    for low, high, chain in chains.take(first, end):
-        if first < low:
-            chains.put(first, low, (item, None))
-        chains.put(low, high, (item, chain))
-        first = high
-    if first < end:
-        chains.put(first, end, (item, None))
+    def find(self, first: int, end: int) -> list[tuple[Block, Submission]]:
+        """Return those of these tasks that are blocked, each block with the submission that names its dependencies."""
+        return [(each.block.part(low, high), each.submission) for low, high, each in self._blocked.get(first, end)]
 
+    def remove(self, first: int, end: int) -> list[tuple[Block, Submission]]:
+        """Remove and return what `find` would return."""
+        found = self.find(first, end)
+        self._blocked.take(first, end)
+        return found
 
-def _tell(chains: RangeMap[_Chain], first: int, end: int, state: Outcome | None) -> None:
-    for low, high, chain in chains.take(first, end):
-        for follower in _unroll(chain):
-            follower(low, high, state)
-
-
-def _unroll(chain: _Chain | None) -> list[Any]:
-    listeners = []
-    while chain:
-        listener, chain = chain
-        listeners.append(listener)
-    listeners.reverse()
-    return listeners
+    def dependants(self, first: int, end: int) -> list[tuple[int, int, list[BlockedTasks]]]:
+        """Return the spans of these tasks that something waits for, each with the blocks that do."""
+        spans: list[tuple[int, int, list[BlockedTasks]]] = []
+        for low, high, (blocked, _) in self._edges.get(first, end):
+            if not spans or spans[-1][0] != low:
+                spans.append((low, high, []))
+            spans[-1][2].append(blocked)
+        return spans

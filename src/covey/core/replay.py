@@ -1,11 +1,19 @@
-"""What the journals of a run add up to. Replaying them gives the state that the live root had."""
+"""Replays a run's journals, which gives the state that its root had.
 
-from collections import Counter
+- Records about the tasks' states go to the same `TaskTable.apply` that the live root calls as it writes them.
+- A success that a launcher has journalled counts at once, even if the root has not yet accepted it.
+- A task's last recorded outcome is the one that counts.
+"""
+
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from covey.model.id_ranges import RangeMap
+from covey.core.dataspace import DataspaceState
+from covey.core.start_check import NameIndex, StartCheck
+from covey.core.task_table import FAILED, PENDING, RUNNING, IllegalTransition, TaskTable
+from covey.model.errors import RunError
+from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.journal_records import (
     Began,
     CheckpointSaved,
@@ -25,89 +33,166 @@ from covey.model.journal_records import (
     RunState,
     Submitted,
     Updated,
-    state_of,
 )
-from covey.model.pilots import PilotTemplate
-from covey.model.start_conditions import changed
-from covey.model.task_spec import Block, Context, Function, Submission
+from covey.model.pilots import PilotTemplate, combined
+from covey.model.start_conditions import updated_submission, with_due_time
+from covey.model.task_spec import Block, Context, Function, Span, Submission, Template, When
 
 
 class ReplayedCopies:
     """How far the copies of one unended task have come."""
 
     def __init__(self, start: float) -> None:
-        from covey.core.dataspace import DataspaceState
-
         self.start = start
         self.space = DataspaceState()
-        self.copies: dict[int, CopyPlaced] = {}  # those that may be running
-        self.retired: list[tuple[CopyPlaced, CopyEnded]] = []  # those whose outcome counts
+        self.copies: dict[int, CopyPlaced] = {}  # These may still be running.
+        self.retired: list[tuple[CopyPlaced, CopyEnded]] = []  # These have ended with an outcome that counts.
 
 
 class ReplayedState:
-    """Give `add` the root's records in order, and then the launchers'. It may be spared each Clock."""
+    """What the records so far add up to. Give `add` the root's records in order, and then the launchers'.
+
+    A reader of a live run may go on in the same way with the records that have been appended since.
+    """
 
     def __init__(self, proving: bool = True) -> None:
-        """Only a root needs `unproven`."""
-        self._proving = proving
+        """Begin with an empty run. Only a root that resumes needs `proving`, which fills `unproven`."""
+        self.tasks = TaskTable()
         self.contexts: list[Context] = []
-        self.next_id = 1
         self.submitted: RangeMap[tuple[Block, Submission]] = RangeMap()
-        self.budgets: list[tuple[int, int, int]] = []  # ids, and their `max_failures`
+        self.failure_limits: list[tuple[Span, int]] = []  # These are the submissions that have `max_failures`.
+
+        # The records behind the states in the table.
         self.requeued: RangeMap[Requeued] = RangeMap()
-        self.ended: RangeMap[Ended] = RangeMap()
-        self.adopted: list[Ended] = []  # successes that a launcher has journalled and the root has not
-        self.unproven: RangeMap[int] = RangeMap()  # successes, by epoch, whose result a power cut has taken
         self.running: RangeMap[Began] = RangeMap()
-        self.offers: dict[str, PilotTemplate] = {}  # those that were added to the live run, by spec
+        self.ended: RangeMap[Ended] = RangeMap()
+        self.adopted: list[Ended] = []  # A launcher has journalled these successes, and the root has not.
+        self.unproven: RangeMap[int] = RangeMap()  # A power cut has taken the results of these. The value is the epoch.
+
+        self.offers: dict[str, PilotTemplate] = {}  # These were added to the live run. The key is the spec.
         self.pilots: dict[str, PilotStateChanged] = {}
-        self.pasts: dict[int, ReplayedCopies] = {}  # by task
-        self.originals: dict[int, CopyPlaced] = {}  # of every copy
-        self._chosen: RangeMap[None] = RangeMap()  # tasks whose results are in the root's own journal
+
+        self.pasts: dict[int, ReplayedCopies] = {}  # The key is the id of the replicated task.
+        self.originals: dict[int, CopyPlaced] = {}  # The key is the id of the copy.
         self.attendance: dict[str, NodeUptime] = {}
 
+        self._proving = proving
+        self._results_at_root: RangeMap[None] = RangeMap()  # No launcher's journal has to prove these.
+        self._names: NameIndex | None = None  # It is built when a singleton is judged.
+
+    @property
+    def next_id(self) -> int:
+        return self.tasks.next_id
+
+    # Replaying.
+
     def add(self, record: Record) -> None:
+        """Apply one record. The most frequent kinds are tested first."""
+        try:
+            match record:
+                case Ended():
+                    self._on_ended(record)
+                case Finished():
+                    self._on_finished(record)
+                case Began():
+                    self._on_began(record)
+                case Submitted():
+                    self._on_submitted(record)
+                case Requeued():
+                    self._on_requeued(record)
+                case Updated():
+                    self._on_updated(record)
+                case ContextDefined():
+                    self.contexts.append(record.context)
+                case PilotStateChanged():
+                    self.pilots[record.name] = record
+                case PilotTemplateChanged():
+                    self._on_pilot_template_changed(record)
+                case _:
+                    self._on_replication_record(record)
+        except IllegalTransition as error:
+            raise RunError(f"the run's journals contradict each other: {error}") from None
+
+    def _on_submitted(self, record: Submitted) -> None:
+        self.tasks.apply(record)
+        first = record.first
+        for submission in record.tasks:
+            block = Block(submission.template, first, submission.count, submission.args, submission.index, record.epoch)
+            self.submitted.put(first, block.end, (block, submission))
+            first = block.end
+        if record.max_failures:
+            self.failure_limits.append(((record.first, first), record.max_failures))
+        self._names = None
+
+    def _on_updated(self, record: Updated) -> None:
+        for first, end, (block, submission) in self.submitted.take(record.first, record.end):
+            if record.timed:
+                submission = replace(submission, template=with_due_time(submission.template, record.timed))
+            else:
+                submission = updated_submission(submission, record.change)
+            self.submitted.put(first, end, (replace(block, template=submission.template), submission))
+
+    def _on_requeued(self, record: Requeued) -> None:
+        self.tasks.apply(record)
+        self.requeued.assign(record.first, record.end, record)
+        self.running.take(record.first, record.end)
+        self.ended.take(record.first, record.end)
+        self.unproven.take(record.first, record.end)
+        for id in [id for id in self.pasts if record.first <= id < record.end]:
+            del self.pasts[id]
+        self._names = None
+
+    def _on_began(self, record: Began) -> None:
+        if self._current(record.id, record.id + 1, record.epoch):
+            self.tasks.move(record.id, record.id + 1, RUNNING)
+            self.running.assign(record.id, record.id + 1, record)
+
+    def _on_finished(self, record: Finished) -> None:
+        for first, end, epoch in self.unproven.take(record.first, record.end):
+            if epoch != record.epoch:
+                self.unproven.put(first, end, epoch)
+        for first, end in self._current(record.first, record.end, record.epoch):
+            if record.failure is None:
+                self.adopted.append(Ended(first, end, record.epoch))
+                self._end(self.adopted[-1])
+            else:  # Whether it is tried again is for the root to say.
+                self.tasks.move(first, end, PENDING)
+                self.running.take(first, end)
+
+    def _on_ended(self, record: Ended) -> None:
+        self._end(record)
+        if record.failure:
+            self.pasts.pop(record.first, None)
+        elif self._proving:
+            for span in self._results_at_root.gaps(record.first, record.end):
+                self.unproven.assign(*span, record.epoch)
+
+    def _end(self, record: Ended) -> None:
+        # The root's word replaces a success that was adopted before it was read, or the word of a root it displaced.
+        for first, end, _ in self.ended.assign(record.first, record.end, record):
+            self.tasks.move(first, end, PENDING)
+        self.tasks.apply(record)
+        self.running.take(record.first, record.end)
+
+    def _current(self, first: int, end: int, epoch: int) -> list[Span]:
+        """Return those of these tasks that are unended and in this epoch."""
+        if self.ended.size == self.tasks.next_id - 1:
+            return []
+        blocks = (block for span in self.ended.gaps(first, end) for block, _ in self.blocks(*span))
+        return [(block.first, block.end) for block in blocks if block.epoch == epoch]
+
+    def _on_pilot_template_changed(self, record: PilotTemplateChanged) -> None:
+        template = record.offer
+        known = self.offers.pop(template.spec, None)
+        if record.instead and not known:  # It is one of the run's own, which the next resume asks for again.
+            return
+        if known and not record.instead:
+            template = combined(known, template)
+        if template.max:
+            self.offers[template.spec] = template
+
+    def _on_replication_record(self, record: Record) -> None:
         match record:
-            case Ended():
-                self.ended.assign(record.first, record.end, record)
-                if record.failure is None and self._proving:
-                    for span in self._chosen.gaps(record.first, record.end):
-                        self.unproven.assign(*span, record.epoch)
-                elif record.failure:
-                    self.pasts.pop(record.first, None)
-            case Finished():
-                self._add_finished(record)
-            case Began():
-                if self._current(record.id, record.id + 1, record.epoch):
-                    self.running.assign(record.id, record.id + 1, record)
-            case Submitted():
-                self.next_id = record.first
-                for tasks in record.tasks:
-                    block = Block(tasks.template, self.next_id, tasks.count, tasks.args, tasks.index, record.epoch)
-                    self.submitted.put(block.first, block.end, (block, tasks))
-                    self.next_id = block.end
-                if record.max_failures:
-                    self.budgets.append((record.first, self.next_id, record.max_failures))
-            case Requeued():
-                self.ended.take(record.first, record.end)
-                self.unproven.take(record.first, record.end)
-                self.requeued.assign(record.first, record.end, record)
-                for id in [id for id in self.pasts if record.first <= id < record.end]:
-                    del self.pasts[id]
-            case Updated():
-                for first, end, (block, tasks) in self.submitted.take(record.first, record.end):
-                    tasks = changed(tasks, record.change)
-                    self.submitted.put(first, end, (replace(block, template=tasks.template), tasks))
-            case ContextDefined():
-                self.contexts.append(record.context)
-            case PilotStateChanged():
-                self.pilots[record.name] = record
-            case PilotTemplateChanged(offer):
-                known = self.offers.pop(offer.spec, None)
-                if known and not record.instead:
-                    offer = replace(offer, min=known.min + offer.min, max=known.max + offer.max)
-                if offer.max and (known or not record.instead):
-                    self.offers[offer.spec] = offer
             case DataspaceCallApplied():
                 self.pasts[record.id].space.apply(record)
             case CheckpointSaved():
@@ -115,58 +200,70 @@ class ReplayedState:
                 space.save(record)
                 space.logs[record.position.rank].trim(record.position.number)
             case CopyPlaced():
-                past = self.pasts[record.id] = self.pasts.get(record.id) or ReplayedCopies(record.time)
-                past.copies[record.copy] = self.originals[record.copy] = record
+                if record.id not in self.pasts:
+                    self.pasts[record.id] = ReplayedCopies(record.time)
+                self.pasts[record.id].copies[record.copy] = record
+                self.originals[record.copy] = record
             case CopyEnded():
                 past = self.pasts[self.originals[record.copy].id]
-                copied = past.copies.pop(record.copy)
+                placed = past.copies.pop(record.copy)
                 if record.value is not None or record.failure:
-                    past.retired.append((copied, record))
+                    past.retired.append((placed, record))
             case ReplicaResultChosen():
-                self._chosen.assign(record.id, record.id + 1, None)
+                self._results_at_root.assign(record.id, record.id + 1, None)
                 self.pasts.pop(record.id, None)
             case NodeUptime():
                 self.attendance[record.node] = record
 
+    # Questions.
+
     def blocks(self, first: int, end: int) -> Iterator[tuple[Block, Submission]]:
-        """These tasks as they were last handed out, each block with the submission that it is from."""
-        for low, high, (block, tasks) in self.submitted.get(first, end):
+        """Yield these tasks as they were last handed out, each block with the submission that it is from."""
+        for low, high, (block, submission) in self.submitted.get(first, end):
             for span in self.requeued.gaps(low, high):
-                yield block.part(*span), tasks
-            for a, b, record in self.requeued.get(low, high):
+                yield block.part(*span), submission
+            for start, stop, record in self.requeued.get(low, high):
                 template = replace(block.template, needs=record.needs)
-                yield (
-                    replace(block.part(a, b), template=template, epoch=record.epoch, attempt=record.attempt),
-                    tasks,
-                )
+                part = replace(block.part(start, stop), template=template, epoch=record.epoch, attempt=record.attempt)
+                yield part, submission
+
+    def start_check(self, template: Template) -> StartCheck:
+        """Return the root's evaluator for tasks with this template. It holds until the next record is added."""
+        when = template.when or When()
+        if any(condition.kind == "singleton" for clause in when.clauses for condition in clause):
+            return StartCheck(when, template.name, self.tasks, self._name_index())
+        return StartCheck(when, template.name, self.tasks, NameIndex(self.tasks))
+
+    def _name_index(self) -> NameIndex:
+        if self._names is None:
+            self._names = NameIndex(self.tasks)
+            for span in self.tasks.unended(1, self.next_id):
+                for first, end, (block, _) in self.submitted.get(*span):
+                    if block.template.name:
+                        self._names.add(block.template.name, first, end)
+        return self._names
+
+    def spans_to_run(self, retry_failed: bool) -> list[Span]:
+        """Return the tasks that a resumed run takes up.
+
+        Those are the unended ones, those whose results are lost, and with `retry_failed` those that failed or were
+        halted. A task that a user has cancelled stays cancelled.
+        """
+        spans = self.tasks.unended(1, self.next_id)
+        for first, end, record in self.ended:
+            if retry_failed and record.failure and record.failure.cause != "cancelled":
+                spans.append((first, end))
+            elif self.unproven:
+                spans += [(low, high) for low, high, _ in self.unproven.get(first, end)]
+        return merge_spans(spans)
 
     def functions_to_run(self) -> Iterator[Block]:
-        failed = [(first, end) for first, end, record in self.ended if state_of(record.failure) == "failed"]
-        for span in (*self.ended.gaps(1, self.next_id), *failed):
-            yield from (block for block, _ in self.blocks(*span) if isinstance(block.template.work, Function))
+        """Yield the blocks of functions that a resume would run."""
+        for span in self.tasks.unended(1, self.next_id) + self.tasks.in_state(1, self.next_id, FAILED):
+            for block, _ in self.blocks(*span):
+                if isinstance(block.template.work, Function):
+                    yield block
 
     def tally(self, state: RunState) -> RunCounts:
-        counts: Counter[str] = Counter()
-        for first, end, record in self.ended:
-            counts[state_of(record.failure)] += end - first
-        waiting = self.next_id - 1 - self.ended.size
-        spans = [(first, end) for first, end, (block, _) in self.submitted if block.template.reused]
-        reused = sum(high - low for span in spans for low, high, _ in self.ended.get(*span))
-        return RunCounts(state, waiting, 0, counts["done"] - reused, counts["failed"], counts["cancelled"], reused)
-
-    def _add_finished(self, record: Finished) -> None:
-        for first, end, epoch in self.unproven.take(record.first, record.end):
-            if epoch != record.epoch:
-                self.unproven.put(first, end, epoch)
-        for first, end in self._current(record.first, record.end, record.epoch):
-            self.running.take(first, end)
-            if record.failure is None:
-                self.adopted.append(Ended(first, end, record.epoch))
-                self.ended.put(first, end, self.adopted[-1])
-
-    def _current(self, first: int, end: int, epoch: int) -> list[tuple[int, int]]:
-        """Those of these tasks that are unended and in this epoch."""
-        if self.ended.size == self.next_id - 1:
-            return []
-        unended = self.ended.gaps(first, end)
-        return [(b.first, b.end) for span in unended for b, _ in self.blocks(*span) if b.epoch == epoch]
+        """Return the run's counts. Without a root to vouch for them, running tasks count as waiting."""
+        return self.tasks.run_counts(state, with_running=False)

@@ -1,39 +1,51 @@
-"""What a client and the root say to each other. Each sends lists of these."""
+"""The messages between a client and the root. Each side sends lists of them.
+
+A request that expects an answer has a `serial` of the client's choosing, which the answer repeats.
+"""
 
 from covey.model.pilots import PilotTemplate
 from covey.model.task_spec import Context, Failure, Span, Submission, WhenUpdate
-from covey.model.tree_messages import Mark, Message, Printed, Signal
+from covey.model.tree_messages import Cancel, Mark, Message, Printed, ReleaseCores, Signal
 
 PROTOCOL = 2
+"""The version of all messages between covey's processes. Processes that differ in it refuse each other."""
+
+_REPLY_OVERHEAD_BYTES = 200
+_VALUE_OVERHEAD_BYTES = 48
+
+
+# From a client to the root.
 
 
 class DefineContext(Message):
+    """Introduces a directory and an environment, which later tasks name by its key."""
+
     context: Context
 
 
 class Submit(Message):
-    """Answered by Accepted or Refused."""
+    """Adds tasks to the run. It is answered by Accepted or Refused."""
 
     tasks: list[Submission]
     max_failures: int = 0
 
 
 class Watch(Message):
-    """Report this task's outcome to me too. Answered by Answer or Refused."""
+    """Asks to be sent a task's outcome, as its submitter is. It is answered by Answer or Refused."""
 
     serial: int
     id: int
 
 
 class Wait(Message):
-    """Answered once these tasks have ended; with no spans, once all have."""
+    """Asks for an Answer once these tasks have ended, or with no spans once all have."""
 
     serial: int
     spans: list[Span] | None = None
 
 
 class Update(Message):
-    """Change when those of these tasks may run that have not started. Answered by Answer or Refused."""
+    """Changes when those of these tasks may run that have not started. It is answered by Answer or Refused."""
 
     serial: int
     spans: list[Span]
@@ -41,94 +53,104 @@ class Update(Message):
 
 
 class Seen(Message):
-    """The client has taken in this many more Results and Printed messages, so the root may forget them."""
+    """Says that the client has taken in this many more Results and Printed messages, so the root may forget them."""
 
     count: int
 
 
 class Close(Message):
+    """Ends the run, at once or as soon as all of its tasks have ended."""
+
     when_done: bool
 
 
 class AddPilot(Message):
+    """Lets the run ask for pilots of one more spec. It is answered by Answer."""
+
     serial: int
     offer: PilotTemplate
 
 
 class CancelPilots(Message):
+    """Cancels the pilots or sites with these names, or with no names all. It is answered by Answer or Refused."""
+
     serial: int
-    names: list[str]  # of pilots or sites; none: all
+    names: list[str]
 
 
 class ReloadTickets(Message):
-    """The run's tickets have changed. Answered once the root goes by them."""
+    """Says that the run's tickets have changed. It is answered once the root goes by them."""
 
     serial: int
 
 
+# From the root to a client.
+
+
 class Accepted(Message):
-    """The oldest unanswered Submit is in the journal, and its ids begin here."""
+    """Says that the oldest unanswered Submit is in the journal, and that its ids begin at `first`."""
 
     first: int
 
 
 class Refused(Message):
+    """Turns down a request. The serial 0 stands for the oldest unanswered Submit."""
+
     reason: str
-    serial: int = 0  # 0: the oldest unanswered Submit
+    serial: int = 0
 
 
 class Answer(Message):
+    """Says that a request has been carried out."""
+
     serial: int
-    succeeded: bool = False  # Wait: they all did
-    ended: bool = False  # Watch: it had ended before, so the journal has its outcome
+    succeeded: bool = False  # For a Wait, this says that all of the tasks succeeded.
+    ended: bool = False  # For a Watch, this says that the task had ended before, so the journal has its outcome.
 
 
 class Running(Message):
+    """Says that these tasks have started. Quick tasks end without it."""
+
     first: int
     end: int
 
 
 class Results(Message):
+    """Says that these tasks have succeeded."""
+
     first: int
     end: int
-    values: list[bytes] | None  # None: in the journal only
+    values: list[bytes] | None  # With None, the results are only in the journal.
 
 
 class Failures(Message):
+    """Says that these tasks have failed or been cancelled, all for one reason."""
+
     first: int
     end: int
     failure: Failure
 
 
 class Notice(Message):
-    """Something that the user should read."""
+    """Carries something that the user should read."""
 
     text: str
 
 
 class Closed(Message):
-    reason: str  # empty if the run ended as asked
+    """Says that the root is ending. It is the last message."""
+
+    reason: str  # This is empty if the run ended as asked.
 
 
-Request = (
-    DefineContext
-    | Submit
-    | Mark
-    | Signal
-    | Watch
-    | Wait
-    | Update
-    | Seen
-    | Close
-    | AddPilot
-    | CancelPilots
-    | ReloadTickets
-)
+_AboutTasks = DefineContext | Submit | Cancel | ReleaseCores | Mark | Signal | Watch | Wait | Update | Seen
+Request = _AboutTasks | Close | AddPilot | CancelPilots | ReloadTickets
 Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Notice | Closed
 
 
 def weight(reply: Results | Printed) -> int:
-    """About how much memory the root spends on a reply until the client has seen it."""
+    """Return about how many bytes the root spends on a reply until the client has seen it."""
     if isinstance(reply, Printed):
-        return 200 + len(reply.data)
-    return 200 + (sum(map(len, reply.values)) + 48 * len(reply.values) if reply.values else 0)
+        return _REPLY_OVERHEAD_BYTES + len(reply.data)
+    values = reply.values or ()
+    return _REPLY_OVERHEAD_BYTES + sum(map(len, values)) + _VALUE_OVERHEAD_BYTES * len(values)

@@ -1,27 +1,28 @@
-"""Values kept by id range, so that a hundred million tasks cost no more than one."""
+"""Maps whose keys are ranges of task ids, so that a hundred million tasks cost no more than one."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from covey.model.task_spec import Span
 
 V = TypeVar("V")
-_PAGE = 256
+_PAGE_SPANS = 256  # A page is split in two when it has twice as many.
 
 
 class RangeMap(Generic[V]):
     """Disjoint spans of ids, each with a value. Neighbours that hold the very same object merge.
 
-    The spans are sorted, in pages, so that no change moves more than a page of them.
+    Spans come out as `(first, end, value)`, where `end` is one past the last id. They are kept sorted in pages, so
+    that no change moves more than a page of them. Every task passes through these methods, so they make few calls.
     """
 
     __slots__ = ("_bounds", "_pages", "size")
 
     def __init__(self) -> None:
         self._pages: list[list[tuple[int, int, V]]] = [[]]
-        self._bounds: list[int] = []  # page n + 1 holds the spans that start at or after _bounds[n]
-        self.size = 0  # ids, not spans
+        self._bounds: list[int] = []  # Page n + 1 holds the spans that start at or after `_bounds[n]`.
+        self.size = 0  # This counts ids, not spans.
 
     def __bool__(self) -> bool:
         return self.size > 0
@@ -35,7 +36,8 @@ class RangeMap(Generic[V]):
         self.size += end - first
         number = bisect_right(self._bounds, first)
         page = self._pages[number]
-        low = high = len(page) if page and page[-1][0] < first else bisect_left(page, (first,))  # Most come in order.
+        comes_last = page and page[-1][0] < first  # Most spans do, which saves the search.
+        low = high = len(page) if comes_last else bisect_left(page, (first,))
         if high < len(page) and page[high][0] == end and page[high][2] is value:
             end = page[high][1]
             high += 1
@@ -43,17 +45,30 @@ class RangeMap(Generic[V]):
             low -= 1
             first = page[low][0]
         page[low:high] = [(first, end, value)]
-        if len(page) > 2 * _PAGE:
-            self._pages.insert(number + 1, page[_PAGE:])
-            self._bounds.insert(number, page[_PAGE][0])
-            del page[_PAGE:]
+        if len(page) > 2 * _PAGE_SPANS:
+            self._pages.insert(number + 1, page[_PAGE_SPANS:])
+            self._bounds.insert(number, page[_PAGE_SPANS][0])
+            del page[_PAGE_SPANS:]
 
-    def assign(self, first: int, end: int, value: V) -> None:
-        self.take(first, end)
+    def assign(self, first: int, end: int, value: V) -> list[tuple[int, int, V]]:
+        """Give these ids a value, whether or not they had one, and return the spans that this replaces."""
+        number = bisect_right(self._bounds, first)
+        page = self._pages[number]
+        at = bisect_left(page, (first + 1,))
+        if at > 1 and (number == len(self._bounds) or end < self._bounds[number]):
+            # Tasks mostly change state in order, which only moves the boundary between two neighbours.
+            low, high, old = page[at - 1]
+            before = page[at - 2]
+            if low == first == before[1] and end < high and before[2] is value:
+                page[at - 2] = (before[0], end, value)
+                page[at - 1] = (end, high, old)
+                return [(first, end, old)]
+        replaced = self.take(first, end)
         self.put(first, end, value)
+        return replaced
 
     def get(self, first: int, end: int) -> list[tuple[int, int, V]]:
-        """The spans that lie between two ids, cut to fit."""
+        """Return the spans that lie between two ids, cut to fit."""
         found: list[tuple[int, int, V]] = []
         number, at = self._seek(first)
         while number < len(self._pages):
@@ -65,19 +80,21 @@ class RangeMap(Generic[V]):
                 if high > first:
                     found.append((low if low > first else first, high if high < end else end, value))
                 at += 1
-            number, at = number + 1, 0
+            number += 1
+            at = 0
         return found
 
     def at(self, id: int) -> V | None:
+        """Return the value of one id, or None if it is absent."""
         found = self.get(id, id + 1)
         return found[0][2] if found else None
 
     def take(self, first: int, end: int) -> list[tuple[int, int, V]]:
-        """Remove and return what `get` would."""
+        """Remove the spans that lie between two ids, and return them cut to fit."""
         if not self.size:
             return []
         found = []
-        rest = None
+        remainder = None
         number, at = self._seek(first)
         while number < len(self._pages):
             page = self._pages[number]
@@ -88,12 +105,14 @@ class RangeMap(Generic[V]):
                     continue
                 if low < first:
                     page[at] = (low, first, value)
-                    low, at = first, at + 1
+                    low = first
+                    at += 1
                 else:
                     del page[at]
                 self.size -= high - low
                 if high > end:
-                    rest, high = (end, high, value), end
+                    remainder = (end, high, value)
+                    high = end
                 found.append((low, high, value))
             if at < len(page):
                 break
@@ -102,12 +121,12 @@ class RangeMap(Generic[V]):
             else:
                 del self._pages[number], self._bounds[max(number - 1, 0)]
             at = 0
-        if rest:
-            self.put(*rest)
+        if remainder:
+            self.put(*remainder)
         return found
 
     def gaps(self, first: int, end: int) -> list[Span]:
-        """The spans between two ids that are absent."""
+        """Return the spans between two ids that are absent."""
         missing = []
         for low, high, _ in self.get(first, end):
             if low > first:
@@ -118,19 +137,66 @@ class RangeMap(Generic[V]):
         return missing
 
     def _seek(self, id: int) -> tuple[int, int]:
-        """The place of the last span that starts at or before `id`, or else of the first span."""
+        """Return the page and position of the last span that starts at or before `id`, or else of the first span."""
         number = bisect_right(self._bounds, id)
         page = self._pages[number]
-        if page and page[0][0] == id:  # Most leave in order.
+        if page and page[0][0] == id:  # Most spans leave in order, which saves the search.
             return number, 0
         at = bisect_left(page, (id + 1,))
         if at:
             return number, at - 1
-        return (number - 1, len(self._pages[number - 1]) - 1) if number else (0, 0)
+        if number:
+            return number - 1, len(self._pages[number - 1]) - 1
+        return 0, 0
+
+
+_Chain = tuple[Any, "_Chain | None"]
+"""A linked list, the newest item first. When a span is cut, its parts share the list and nothing is copied."""
+
+
+class RangeMultiMap(Generic[V]):
+    """Spans of ids, each with any number of values. It serves to note who waits for which tasks."""
+
+    __slots__ = ("_chains",)
+
+    def __init__(self) -> None:
+        self._chains: RangeMap[_Chain] = RangeMap()
+
+    def add(self, first: int, end: int, value: V) -> None:
+        """Add a value to those that each of these ids has."""
+        chains = self._chains
+        for low, high, chain in chains.take(first, end):
+            if first < low:
+                chains.put(first, low, (value, None))
+            chains.put(low, high, (value, chain))
+            first = high
+        if first < end:
+            chains.put(first, end, (value, None))
+
+    def get(self, first: int, end: int) -> list[tuple[int, int, V]]:
+        """Return each value between two ids with its span. Those of one span come in the order they were added."""
+        return _unroll(self._chains.get(first, end))
+
+    def take(self, first: int, end: int) -> list[tuple[int, int, V]]:
+        """Remove and return what `get` would return."""
+        if not self._chains.size:
+            return []
+        return _unroll(self._chains.take(first, end))
+
+
+def _unroll(spans: list[tuple[int, int, _Chain]]) -> list[tuple[int, int, Any]]:
+    found = []
+    chain: _Chain | None
+    for first, end, chain in reversed(spans):
+        while chain:
+            value, chain = chain
+            found.append((first, end, value))
+    found.reverse()
+    return found
 
 
 def merge_spans(spans: Iterable[Span]) -> list[Span]:
-    """The same ids, as the fewest spans, in order."""
+    """Return the same ids as the fewest spans, in order."""
     merged: list[Span] = []
     for first, end in sorted(spans):
         if merged and first <= merged[-1][1]:

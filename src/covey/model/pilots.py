@@ -2,38 +2,50 @@
 
 from typing import Any, Literal
 
-from covey.model.task_spec import Data
+from msgspec.structs import replace
 
-Options = dict[str, Any]  # a pilot's, once they have been checked
+from covey.model.base_struct import Data
+
+Options = dict[str, Any]
+"""The keys of a pilot spec, with their values parsed and checked."""
+
 PilotState = Literal["submitting", "queued", "running", "ended", "failed"]
 
 
 class PilotTemplate(Data):
-    """What one pilot spec can supply. None stands for what is not known until such a pilot has started."""
+    """What the pilots of one spec can supply, and how many there may be. Journals store it.
 
-    spec: str  # complete: it needs no covey.toml
-    site: str  # its name in covey.toml, or else its kind
+    None stands for what is not known until such a pilot has started.
+    """
+
+    spec: str  # It is complete, and needs no covey.toml.
+    site: str  # This is its name in covey.toml, or else its kind.
     nodes: int | None = 1
-    cores: int | None = None  # of its largest node, as are the next two
+    cores: int | None = None  # This and the next two describe its largest node.
     gpus: int | None = None
     memory: int | None = None
     walltime: float | None = None
-    min: int = 0  # pilots that are kept, even with nothing to do
+    min: int = 0  # This many pilots are kept even with nothing to do.
     max: int = 1
-    idle: float = 60.0  # seconds without work, after which a pilot leaves
-    once: bool = False  # it is one allocation that exists already, so none can follow it
+    idle: float = 60.0  # A pilot leaves after this many seconds without work.
+    once: bool = False  # It is one allocation that exists already, so no other can follow it.
+
+
+def combined(first: PilotTemplate, second: PilotTemplate) -> PilotTemplate:
+    """Return the template for a spec that was asked for twice, which allows the pilots of both."""
+    return replace(second, min=first.min + second.min, max=first.max + second.max)
 
 
 class BatchJobStatus(Data):
     """What a batch system says of one of its jobs."""
 
     state: Literal["queued", "running", "ended"]
-    detail: str = ""  # why it waits, or how it ended, in the batch system's words
+    detail: str = ""  # This says why it waits or how it ended, in the batch system's words.
     returncode: int | None = None
 
 
 class Host(Data):
-    """One node of an allocation. With None, the launcher takes what it finds there."""
+    """One host of an allocation. Where an amount is None, the launcher takes what it finds there."""
 
     name: str
     cores: int | None = None
@@ -44,18 +56,19 @@ class Host(Data):
 class Allocation(Data):
     """The hosts that a process may use, and how to start processes on them."""
 
-    system: str  # "slurm", "pbs", "ssh", or a plug-in's name
+    system: str  # This is "slurm", "pbs", "ssh", or a plug-in's name.
     hosts: tuple[Host, ...]
-    ends: float | None = None  # Unix seconds
-    reserve: int = 0  # cores on each host that are left to the system
-    python: str = ""  # on the hosts, if it is not the one that runs this
-    facts: tuple[tuple[str, str], ...] = ()  # for its batch system's module alone, such as the job's id
+    ends: float | None = None  # This is in Unix seconds.
+    reserve: int = 0  # This many cores of each host are left to the operating system.
+    python: str = ""  # The hosts use this interpreter, if it is not the one that runs here.
+    facts: tuple[tuple[str, str], ...] = ()  # Only its batch system reads these. The job's id is one.
 
 
 def margin(walltime: float) -> float:
-    """The seconds at the end of an allocation that are kept for stopping its tasks and closing its journals."""
+    """Return the seconds at the end of an allocation that are kept for stopping its tasks and closing its journals."""
     return min(max(walltime / 20, 6.0), 60.0, walltime / 2)
 
 
 def usable_seconds(walltime: float) -> float:
+    """Return the part of an allocation's time in which tasks run."""
     return walltime - margin(walltime)

@@ -1,59 +1,70 @@
-"""What a task waits for before it is ready: other tasks, a time, or a release."""
+"""What a task waits for before it is ready, put into words. The verdicts are the root's, from `core/start_check.py`."""
 
 import time
 from collections.abc import Iterator
 
 from covey.core.replay import ReplayedState
+from covey.core.start_check import Met, Verdict, required_spans
 from covey.model.id_ranges import merge_spans
-from covey.model.start_conditions import is_met, partner_of, show_clauses
+from covey.model.start_conditions import show_clauses
 from covey.model.task_spec import Block, Condition, Span, Submission
 
-_ENDINGS = ("afterok", "afterany", "afternotok")
+_KINDS_THAT_WAIT_FOR_ALL = ("afterok", "afterany", "afternotok")
 
 
-def dependencies(tasks: Submission) -> list[Span]:
-    """The tasks that must all have ended before any of these starts."""
-    when = tasks.template.when
-    if not tasks.after and not tasks.inputs and not when:
+def dependencies(submission: Submission) -> list[Span]:
+    """Return the tasks that must all have ended before any of these starts."""
+    when = submission.template.when
+    if not submission.after and not submission.inputs and not when:
         return []
-    spans = [*tasks.after, *((id, 1) for id, _ in tasks.inputs)]
-    for condition, *alternatives in when.clauses if when else ():
-        if condition.kind in _ENDINGS and not alternatives:
-            spans.append((condition.first, condition.count))
-    return merge_spans((id, id + count) for id, count in spans)
+    spans = required_spans(submission) + [(id, id + 1) for id, _ in submission.inputs]
+    if when:
+        spans += [_span_of(clause[0]) for clause in when.clauses if _waits_for_all(clause)]
+    return merge_spans(spans)
 
 
-def unmet(tasks: Submission, history: ReplayedState) -> list[Span]:
-    return [gap for span in dependencies(tasks) for gap in history.ended.gaps(*span)]
+def _waits_for_all(clause: tuple[Condition, ...]) -> bool:
+    return len(clause) == 1 and clause[0].kind in _KINDS_THAT_WAIT_FOR_ALL
+
+
+def _span_of(condition: Condition) -> Span:
+    return condition.first, condition.first + condition.count
+
+
+def awaited_tasks(block: Block, submission: Submission, replayed: ReplayedState, now: float) -> list[Span]:
+    """Return those of the `dependencies` of a block's first task that have not ended, and that it still waits for."""
+    if replayed.start_check(block.template).verdict(block.first, now) is Verdict.NEVER:
+        spans = merge_spans(required_spans(submission))  # The end of the others would change nothing.
+    else:
+        spans = dependencies(submission)
+    return [unended for span in spans for unended in replayed.tasks.unended(*span)]
+
+
+def is_ready(block: Block, submission: Submission, replayed: ReplayedState, now: float) -> bool:
+    """Return whether the root lets a block's first task start, as soon as there is room for it."""
+    if any(replayed.tasks.unended(*span) for span in required_spans(submission)):
+        return False
+    if block.template.when is None:
+        return True
+    return replayed.start_check(block.template).verdict(block.first, now) is Verdict.MAY_START
 
 
 def show_clock(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
-def holdups(block: Block, history: ReplayedState, now: float) -> Iterator[str]:
-    """What keeps the block's first task from being ready, once its `dependencies` have ended."""
-    if not (when := block.template.when):
+def explain_conditions(block: Block, replayed: ReplayedState, now: float) -> Iterator[str]:
+    """Yield a sentence, less its subject, for each start condition that holds back a block's first task."""
+    when = block.template.when
+    if when is None:
         return
     if when.held:
         yield f"is held. `covey update {block.first} --release` lets it start."
-    for clause in when.clauses:
-        verdicts = [_is_met(condition, block, history) for condition in clause]
-        if all(met is False for met in verdicts):
+    clauses_met = replayed.start_check(block.template).clauses_met(block.first, now)
+    for clause, met in zip(when.clauses, clauses_met, strict=True):
+        if met is Met.NEVER:
             yield f"waits for {show_clauses((clause,))}, which cannot be met. `covey update` can change that."
-        elif not any(verdicts):
+        elif met is Met.NOT_YET:
             yield f"waits for {show_clauses((clause,))}."
     if when.begin > now:
         yield f"may not start before {show_clock(when.begin)}."
-
-
-def _is_met(condition: Condition, block: Block, history: ReplayedState) -> bool | None:
-    if condition.kind == "singleton":
-        earlier = (each for gap in history.ended.gaps(1, block.first) for each in history.submitted.get(*gap))
-        return all(other.template.name != block.template.name for _, _, (other, _) in earlier) or None
-    partner = partner_of(condition, block.first)
-    span = (partner, partner + 1) if partner else (condition.first, condition.first + condition.count)
-    unended = history.ended.gaps(*span)
-    if condition.kind == "after":  # Only the root knows when a delay began, so one is never taken to be over.
-        return not (condition.delay or any(history.running.gaps(*gap) for gap in unended)) or None
-    return is_met(condition.kind, len(unended), any(record.failure for _, _, record in history.ended.get(*span)))

@@ -1,180 +1,267 @@
-"""Why a task waits. It is worked out from the run directory, so it needs no route to the root."""
+"""Explains why a task waits, for `covey why`. It reads only the run directory, so it needs no route to the root.
+
+What a task waits for before it is ready comes from the root's own evaluator. Why a ready task has not started is worked
+out here, from what runs on each node.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from covey.core.root.named_resources import throttle_size
+from covey.core.task_table import PENDING
 from covey.model.display_text import clipped, printable, show_count
 from covey.model.gangs import count_slots
 from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.nodes import Capacity, Node
+from covey.model.options import describe_needs
 from covey.model.task_ids import show_spans
-from covey.model.task_spec import Block, Needs
+from covey.model.task_spec import Block, Needs, Span
 from covey.model.units import show_duration, show_size
 from covey.report.counts import by_interest, show_pilot
-from covey.report.dependencies import holdups, unmet
-from covey.report.kinds import show_needs
+from covey.report.dependencies import awaited_tasks, explain_conditions, is_ready
 from covey.report.loads import Loads
-from covey.report.timeline import TimedAttempts, Timeline, holdings
+from covey.report.timeline import Timeline, holdings
 
-_SHOWN = 4  # nodes, pilots or links of a chain
+_MOST_SHOWN = 4  # This many nodes, pilots or links of a chain of dependencies are listed.
 
 
 class WaitExplainer:
-    def __init__(self, chronicle: Timeline) -> None:
-        self._chronicle, self._history = chronicle, chronicle.history
-        self._attempts = chronicle.running()
-        self._running = {each.first: each for each in reversed(self._attempts)}  # of its copies, the oldest
+    """Explains the waits of a run's tasks, as of the moment at which its timeline was read."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._replayed = timeline.history
+        self._attempts = timeline.running()
+        # Of a replicated task's copies, the oldest stands for the task.
+        self._running = {attempt.first: attempt for attempt in reversed(self._attempts)}
 
     def explain(self, id: int) -> Iterator[str]:
-        """Follow its dependencies to the first task that has none left, and say what holds that one up."""
-        subject, seen = "It", {id}
-        while spans := unmet(next(self._history.blocks(id, id + 1))[1], self._history):
-            if len(seen) <= _SHOWN:
-                count = sum(end - first for first, end in spans)
-                which = f"{show_count(count)}: {show_spans(spans)}" if count > 1 else self._task(spans[0][0])
-                yield f"{subject} waits for {which}."
-            running = (each.first for each in self._attempts if any(first <= each.first < end for first, end in spans))
-            if (id := next(running, spans[0][0])) in seen:
+        """Follow a task's dependencies to the first task that has none left, and say what holds that one up."""
+        subject = "It"
+        visited = {id}
+        while awaited := self._awaited(id):
+            if len(visited) <= _MOST_SHOWN:
+                yield f"{subject} waits for {self._show_awaited(awaited)}."
+            id = self._next_in_chain(awaited)
+            if id in visited:
                 return
-            subject = f"{'At the head of that chain, t' if len(seen) > _SHOWN else 'T'}{self._task(id)[1:]}"
-            seen.add(id)
-        if awaited := self._chronicle.awaited():
-            yield f"The run waits for {printable(awaited)}."
-        elif not self._chronicle.live:
-            yield f"The run has {'lost its root' if self._running else 'stopped'}. `covey resume` goes on with it."
-        elif stretch := self._running.get(id):
-            yield f"{subject} has been running on {stretch.life.node} for {self._age(stretch)}."
-        else:
-            block = next(self._history.blocks(id, id + 1))[0]
-            if held := [*holdups(block, self._history, self._chronicle.now)]:
-                yield from (f"{subject} {each}" for each in held)
-                return
-            first, *others = [*self._resources(block)] or [*self._pilots(block)] or [*self._room(block)]
-            yield f"{subject} {first}"
-            yield from others
+            subject = f"Task {self._label(id)}"
+            if len(visited) > _MOST_SHOWN:
+                subject = f"At the head of that chain, task {self._label(id)}"
+            visited.add(id)
+        yield from self._explain_head(id, subject)
 
-    def _task(self, id: int) -> str:
-        return f"task {id} ({clipped(self._chronicle.name(id), 60)})"
+    def _awaited(self, id: int) -> list[Span]:
+        block, submission = next(self._replayed.blocks(id, id + 1))
+        return awaited_tasks(block, submission, self._replayed, self._timeline.now)
 
-    def _age(self, stretch: TimedAttempts) -> str:
-        return show_duration(round(stretch.ends[0] - stretch.start, 1))
+    def _show_awaited(self, spans: list[Span]) -> str:
+        count = sum(end - first for first, end in spans)
+        if count > 1:
+            return f"{show_count(count)}: {show_spans(spans)}"
+        return f"task {self._label(spans[0][0])}"
 
-    def _resources(self, block: Block) -> Iterator[str]:
-        totals = self._chronicle.run.setup().total_resources
-        for name, amount in block.template.needs.resources:
-            held = {id: dict(self._chronicle.needs(id).resources).get(name, 0) for id in self._running}
-            total = throttle_size(name) or totals.get(name, 0)
-            if sum(held.values()) + amount > total:
-                holders = _ids([id for id, count in held.items() if count])
-                if throttle_size(name):
-                    yield f"waits for its array's limit of {total:,} at once. Running: {holders}."
-                else:
-                    yield f"waits for the resource {printable(name)}={amount}. The run has {total}, held by {holders}."
-                return
+    def _next_in_chain(self, awaited: list[Span]) -> int:
+        """Choose which of the awaited tasks to follow: one that runs, or else the first."""
+        for attempt in self._attempts:
+            if any(first <= attempt.first < end for first, end in awaited):
+                return attempt.first
+        return awaited[0][0]
 
-    def _usable(self, block: Block) -> list[Node]:
-        needs, until = block.template.needs, self._chronicle.now + block.template.least_seconds
-        nodes = (node for node in self._chronicle.nodes.values() if node.capacity and node.state == "up")
-        return [n for n in nodes if (n.ends is None or n.ends > until) and (not needs.only or n.name in needs.only)]
+    def _label(self, id: int) -> str:
+        return f"{id} ({clipped(self._timeline.name(id), 60)})"
 
-    def _pilots(self, block: Block) -> Iterator[str]:
-        needs, nodes = block.template.needs, self._chronicle.nodes.values()
-        if count_slots(needs, Counter(node.capacity for node in self._usable(block) if node.capacity)):
+    def _explain_head(self, id: int, subject: str) -> Iterator[str]:
+        """Say what holds up a task that waits for no other task to end."""
+        if batch_job := self._timeline.awaited():
+            yield f"The run waits for {printable(batch_job)}."
             return
-        asks = printable(show_needs(needs))
-        if count_slots(needs, Counter(node.capacity for node in nodes if node.capacity and node.state == "up")):
-            asks += f" for {show_duration(block.template.least_seconds)}"
-        pilots = [pilot for pilot in self._chronicle.run.pilots() if needs.site in ("", pilot.site)]
-        yield f"waits for {'a pilot' if pilots else 'a node'}: none that is up can give it {asks}."
-        for pilot in by_interest(pilots)[:_SHOWN]:
+        if not self._timeline.live:
+            yield f"The run has {'lost its root' if self._running else 'stopped'}. `covey resume` goes on with it."
+            return
+        if attempt := self._running.get(id):
+            age = show_duration(round(attempt.ends[0] - attempt.start, 1))
+            yield f"{subject} has been running on {attempt.life.node} for {age}."
+            return
+        block, _ = next(self._replayed.blocks(id, id + 1))
+        conditions = list(explain_conditions(block, self._replayed, self._timeline.now))
+        if conditions:
+            yield from (f"{subject} {condition}" for condition in conditions)
+            return
+        for explain in (self._explain_named_resources, self._explain_missing_nodes, self._explain_busy_nodes):
+            lines = list(explain(block))
+            if lines:
+                yield f"{subject} {lines[0]}"
+                yield from lines[1:]
+                return
+
+    # Each of the next three yields nothing if it does not apply. Its first line lacks its subject.
+
+    def _explain_named_resources(self, block: Block) -> Iterator[str]:
+        totals = self._timeline.run.setup().total_resources
+        for name, amount in block.template.needs.resources:
+            in_use = {id: dict(self._timeline.needs(id).resources).get(name, 0) for id in self._running}
+            total = throttle_size(name) or totals.get(name, 0)
+            if sum(in_use.values()) + amount <= total:
+                continue
+            holders = _show_ids([id for id, count in in_use.items() if count])
+            if throttle_size(name):
+                yield f"waits for its array's limit of {total:,} at once. Running: {holders}."
+            else:
+                yield f"waits for the resource {printable(name)}={amount}. The run has {total}, held by {holders}."
+            return
+
+    def _explain_missing_nodes(self, block: Block) -> Iterator[str]:
+        needs = block.template.needs
+        if _count_slots_on(self._usable_nodes(block), needs):
+            return
+        launchers = [node for node in self._timeline.nodes.values() if node.capacity]
+        asked = printable(describe_needs(needs))
+        if _count_slots_on((node for node in launchers if node.state == "up"), needs):
+            asked += f" for {show_duration(block.template.least_seconds)}"
+        pilots = [pilot for pilot in self._timeline.run.pilots() if needs.site in ("", pilot.site)]
+        yield f"waits for {'a pilot' if pilots else 'a node'}: none that is up can give it {asked}."
+        for pilot in by_interest(pilots)[:_MOST_SHOWN]:
             yield f"  pilot {show_pilot(pilot)}"
-        for node in [node for node in nodes if node.capacity and node.state not in ("up", "stopped")][:_SHOWN]:
+        absent = [node for node in launchers if node.state not in ("up", "stopped")]
+        for node in absent[:_MOST_SHOWN]:
             yield f"  node {node.name} is {node.state}"
 
-    @cached_property
-    def _holders(self) -> dict[str, list[int]]:
-        holders = defaultdict(list)
-        for stretch in self._attempts:
-            for node, _, _ in holdings(stretch, self._chronicle.needs(stretch.first)):
-                holders[node].append(stretch.first)
-        return holders
-
-    def _free(self, node: Node, loads: dict[str, tuple[float, float]]) -> Capacity:
-        assert node.capacity
-        cores, gpus = loads.get(node.name, (0, 0))
-        memory = sum(node.capacity.demand(self._chronicle.needs(id))[2] for id in self._holders[node.name])
-        return replace(
-            node.capacity,
-            cores=max(0, node.capacity.cores - round(cores)),
-            gpus=max(0, int(node.capacity.gpus - gpus + 0.1)),
-            memory=max(0, node.capacity.memory - memory),
-        )
-
-    def _room(self, block: Block) -> Iterator[str]:
-        needs, loads = block.template.needs, Loads(self._chronicle).read()
-        free = {node: self._free(node, loads) for node in self._usable(block)}
-
-        def fits(needs: Needs) -> bool:
-            whole = needs.nodes and not needs.spread
-            return count_slots(needs, Counter(c for node, c in free.items() if not whole or c == node.capacity)) > 0
-
-        ahead, size = list(self._ahead(block)), self._chronicle.archive.size(block.first)
-        if 0 < (room := count_slots(needs, Counter(free.values()))) < size:
-            yield f"waits for room for all its {size:,} processes at once, and there is room for {room:,}."
-            yield from (self._describe(node, free[node], needs) for node in list(free)[:_SHOWN])
-        elif not fits(needs):
-            rank = Needs(needs.cores, needs.gpus, needs.memory, site=needs.site)
-            able = [node for node in free if node.capacity and node.capacity.slots(rank)]
-            lacking = [
-                noun
-                for noun, less in (("GPUs", replace(needs, gpus=0)), ("memory", replace(needs, memory=0)))
-                if less != needs and fits(less)
-            ]
-            what = "whole nodes" if needs.nodes and not needs.spread else (lacking or ["cores"])[0]
-            yield f"waits for {what}: it needs {printable(show_needs(needs))}, and that is not free."
-            yield from (self._describe(node, free[node], needs) for node in able[:_SHOWN])
-            if len(able) > _SHOWN:
-                yield f"  and {show_count(len(able) - _SHOWN, 'more node')}"
-        elif wide := next((each for each in ahead if not fits(each.template.needs)), None):
+    def _explain_busy_nodes(self, block: Block) -> Iterator[str]:
+        needs = block.template.needs
+        loads = Loads(self._timeline).read()
+        free = {node: self._free_capacity(node, loads) for node in self._usable_nodes(block)}
+        ahead = list(self._ready_blocks_ahead(block))
+        group_size = self._timeline.archive.size(block.first)
+        room = count_slots(needs, Counter(free.values()))
+        reserving = next((other for other in ahead if not _fits(other.template.needs, free)), None)
+        if 0 < room < group_size:
+            yield f"waits for room for all its {group_size:,} processes at once, and there is room for {room:,}."
+            yield from (self._describe_node(node, free[node], needs) for node in list(free)[:_MOST_SHOWN])
+        elif not _fits(needs, free):
+            yield from self._explain_shortage(needs, free)
+        elif reserving:
             yield (
-                f"waits behind a reservation: what is free is kept for {self._task(wide.first)}, which comes first and "
-                f"needs {printable(show_needs(wide.template.needs))}."
+                f"waits behind a reservation: what is free is kept for task {self._label(reserving.first)}, which "
+                f"comes first and needs {printable(describe_needs(reserving.template.needs))}."
             )
             yield "With an `estimate` that ends before that task can start, it would pass."
         else:
             yield "is ready, and waits its turn. Cores look free while their workers start, and between quick tasks."
-        if count := sum(each.count for each in ahead):
+        count = sum(other.count for other in ahead)
+        if count:
             yield f"By priority and id, {show_count(count, 'ready task')} {'is' if count == 1 else 'are'} ahead of it."
 
-    def _ahead(self, block: Block) -> Iterator[Block]:
-        """Ready tasks that the default order starts first."""
-        history, now = self._history, self._chronicle.now
+    def _explain_shortage(self, needs: Needs, free: dict[Node, Capacity]) -> Iterator[str]:
+        yield f"waits for {_scarcest(needs, free)}: it needs {printable(describe_needs(needs))}, and that is not free."
+        one_rank = Needs(needs.cores, needs.gpus, needs.memory, site=needs.site)
+        able = [node for node in free if node.capacity and node.capacity.slots(one_rank)]
+        for node in able[:_MOST_SHOWN]:
+            yield self._describe_node(node, free[node], needs)
+        if len(able) > _MOST_SHOWN:
+            yield f"  and {show_count(len(able) - _MOST_SHOWN, 'more node')}"
 
-        def key(block: Block) -> tuple[float, int, int]:
-            return -block.template.priority, -block.template.level, block.first
+    # The nodes.
 
-        started: RangeMap[None] = RangeMap()
-        for id in {*history.pasts, *self._running}:
-            started.put(id, id + 1, None)
-        for gap in history.ended.gaps(1, history.next_id):
-            for span in started.gaps(*gap):
-                for other, tasks in history.blocks(*span):
-                    if key(other) < key(block) and not (unmet(tasks, history) or any(holdups(other, history, now))):
-                        inside = other.first < block.first < other.end
-                        yield other.part(other.first, block.first) if inside else other
+    def _usable_nodes(self, block: Block) -> list[Node]:
+        """Return the launchers that are up, that the tasks may use, and that have enough time left for them."""
+        needs = block.template.needs
+        until = self._timeline.now + block.template.least_seconds
+        usable = []
+        for node in self._timeline.nodes.values():
+            has_time = node.ends is None or node.ends > until
+            is_allowed = not needs.only or node.name in needs.only
+            if node.capacity and node.state == "up" and has_time and is_allowed:
+                usable.append(node)
+        return usable
 
-    def _describe(self, node: Node, free: Capacity, needs: Needs) -> str:
+    @cached_property
+    def _running_by_node(self) -> dict[str, list[int]]:
+        running = defaultdict(list)
+        for attempt in self._attempts:
+            for node, _, _ in holdings(attempt, self._timeline.needs(attempt.first)):
+                running[node].append(attempt.first)
+        return running
+
+    def _free_capacity(self, node: Node, loads: dict[str, tuple[float, float]]) -> Capacity:
         assert node.capacity
-        parts = [f"{free.cores} of {node.capacity.cores} cores"]
-        parts += [f"{free.gpus} of {node.capacity.gpus} GPUs"] * bool(needs.gpus)
-        parts += [f"{show_size(free.memory)} of {show_size(node.capacity.memory)}"] * bool(needs.memory)
-        holders = self._holders[node.name]
-        return f"  {node.name} has {', '.join(parts)} free" + (f"; it runs {_ids(holders)}" if holders else "")
+        cores, gpus = loads.get(node.name, (0, 0))
+        demands = [node.capacity.demand(self._timeline.needs(id)) for id in self._running_by_node[node.name]]
+        return replace(
+            node.capacity,
+            cores=max(0, node.capacity.cores - round(cores)),
+            gpus=max(0, int(node.capacity.gpus - gpus + 0.1)),  # A load is a mean over time, so it is not exact.
+            memory=max(0, node.capacity.memory - sum(memory for _, _, memory in demands)),
+        )
+
+    def _describe_node(self, node: Node, free: Capacity, needs: Needs) -> str:
+        assert node.capacity
+        amounts = [f"{free.cores} of {node.capacity.cores} cores"]
+        if needs.gpus:
+            amounts.append(f"{free.gpus} of {node.capacity.gpus} GPUs")
+        if needs.memory:
+            amounts.append(f"{show_size(free.memory)} of {show_size(node.capacity.memory)}")
+        text = f"  {node.name} has {', '.join(amounts)} free"
+        running = self._running_by_node[node.name]
+        return f"{text}; it runs {_show_ids(running)}" if running else text
+
+    # The other waiting tasks.
+
+    def _ready_blocks_ahead(self, block: Block) -> Iterator[Block]:
+        """Yield the ready tasks that the default order starts before this block's first."""
+        for other in self._ready_blocks():
+            if _default_order(other) >= _default_order(block):
+                continue
+            if other.first < block.first < other.end:
+                yield other.part(other.first, block.first)
+            else:
+                yield other
+
+    def _ready_blocks(self) -> Iterator[Block]:
+        replayed = self._replayed
+        started: RangeMap[None] = RangeMap()
+        for id in {*replayed.pasts, *self._running}:
+            started.put(id, id + 1, None)
+        for pending in replayed.tasks.in_state(1, replayed.next_id, PENDING):
+            for span in started.gaps(*pending):
+                for block, submission in replayed.blocks(*span):
+                    if is_ready(block, submission, replayed, self._timeline.now):
+                        yield block
 
 
-def _ids(ids: list[int]) -> str:
-    return f"task{'s' * (len(ids) != 1)} {show_spans(merge_spans((id, id + 1) for id in ids))}"
+def _default_order(block: Block) -> tuple[float, int, int]:
+    return -block.template.priority, -block.template.level, block.first
+
+
+def _count_slots_on(nodes: Iterable[Node], needs: Needs) -> int:
+    return count_slots(needs, Counter(node.capacity for node in nodes if node.capacity))
+
+
+def _needs_whole_nodes(needs: Needs) -> bool:
+    return bool(needs.nodes) and not needs.spread
+
+
+def _fits(needs: Needs, free: dict[Node, Capacity]) -> bool:
+    """Return whether one such task fits in what is free now."""
+    if _needs_whole_nodes(needs):
+        free = {node: capacity for node, capacity in free.items() if capacity == node.capacity}
+    return count_slots(needs, Counter(free.values())) > 0
+
+
+def _scarcest(needs: Needs, free: dict[Node, Capacity]) -> str:
+    """Name what a task that does not fit is short of."""
+    if _needs_whole_nodes(needs):
+        return "whole nodes"
+    if needs.gpus and _fits(replace(needs, gpus=0), free):
+        return "GPUs"
+    if needs.memory and _fits(replace(needs, memory=0), free):
+        return "memory"
+    return "cores"
+
+
+def _show_ids(ids: list[int]) -> str:
+    noun = "task" if len(ids) == 1 else "tasks"
+    return f"{noun} {show_spans(merge_spans((id, id + 1) for id in ids))}"

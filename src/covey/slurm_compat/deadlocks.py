@@ -12,7 +12,7 @@ start, but only once nothing is left that could change that, and a script that s
 import time
 
 from covey.slurm_compat.front_end import FrontEnd
-from covey.slurm_compat.jobs.pending_reasons import DEPENDENCY, DEPENDENCY_NEVER_SATISFIED
+from covey.slurm_compat.jobs.pending_reasons import BEGIN_TIME, DEPENDENCY, DEPENDENCY_NEVER_SATISFIED, RESOURCES
 from covey.slurm_compat.jobs.root_client import RootClient
 from covey.slurm_compat.jobs.rows import JobRow, spans_of
 from covey.slurm_compat.jobs.table import JobTable
@@ -99,13 +99,13 @@ class DeadlockBreaker:
         reasons = {row.reason for row in others}
         settled = self._has_settled(running)
         holding_cores = running - self._without_cores
-        if settled and holding_cores and "Resources" in reasons:
+        if settled and holding_cores and RESOURCES in reasons:
             self._front_end.notify(
                 "jobs that only wait for jobs of their own lend their cores, since no others are free"
             )
             self._root.release_cores(sorted(holding_cores))
             self._without_cores |= holding_cores
-        elif not others or (settled and not running and "BeginTime" not in reasons):
+        elif not others or (settled and not running and BEGIN_TIME not in reasons):
             for job_id in idle:
                 self._front_end.notify(f"reservation {job_id} is released, since nothing is left that could use it")
                 self._allocations.release_reservation(job_id)

@@ -19,7 +19,7 @@ class Dependencies(Protocol):
     @property
     def next_id(self) -> int: ...
 
-    def gates(self, first: int, end: int) -> Sequence[tuple[int, int, Sequence[Dependents]]]:
+    def dependants(self, first: int, end: int) -> Sequence[tuple[int, int, Sequence[Dependents]]]:
         """Return, in order, the spans of these tasks that others wait for, each with those others."""
 
 
@@ -55,7 +55,7 @@ class CriticalPaths:
                     first = parts.pop()[0]
                 parts.append((first, end, tail))
 
-        for first, end, dependents in self._dependencies.gates(block.first, block.end):
+        for first, end, dependents in self._dependencies.dependants(block.first, block.end):
             extend(first, 0.0)
             extend(end, max(map(self._length, dependents), default=0.0))
         extend(block.end, 0.0)
@@ -76,7 +76,7 @@ class CriticalPaths:
                 lengths[tasks] = self._seconds(tasks.block) + longest_after
             elif tasks not in lengths:
                 lengths[tasks] = 0.0  # A cycle, which can never run, at least ends here.
-                spans = self._dependencies.gates(tasks.block.first, tasks.block.end)
+                spans = self._dependencies.dependants(tasks.block.first, tasks.block.end)
                 successors = [each for _, _, dependents in spans for each in dependents]
                 stack.append((tasks, successors))
                 stack += [(each, None) for each in successors if each not in lengths]

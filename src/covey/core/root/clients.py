@@ -1,31 +1,36 @@
-"""The root's account of its clients: who waits for what, and what each is still to be told."""
+"""The root's record of its clients: which tasks each waits for, and the replies that it is still to be sent."""
 
 from bisect import bisect_right
 from collections import deque
 
-from covey.core.dependency_graph import Graph, Waiter
 from covey.core.events import Action, SendReplies
+from covey.core.task_table import RUNNING, TaskTable
 from covey.model import client_messages as r
 from covey.model import limits
-from covey.model.client_messages import Reply, Results, weight
-from covey.model.id_ranges import merge_spans
+from covey.model.id_ranges import RangeMultiMap, merge_spans
 from covey.model.task_spec import Failure
 from covey.model.tree_messages import Printed
 
 
 class Client:
-    """Keeps the results that are on their way, because the client may yet name those tasks as dependencies."""
+    """One connected client.
+
+    A client does not wait to hear its tasks' ids before it names them as dependencies. It calls the first task that
+    it ever submitted -1, the next -2, and so on, and this class translates. It also keeps the results that are on
+    their way to the client, which may yet pass those tasks as arguments.
+    """
 
     def __init__(self) -> None:
-        self.outbox: list[Reply] = []
-        self.backlog = 0  # bytes of results and output that it has not taken in
-        self._unseen: deque[tuple[Results | Printed, int]] = deque()
+        self.backlog_bytes = 0  # The client has not yet taken in this much of results and output.
+        self._outbox: list[r.Reply] = []
+        self._unseen: deque[tuple[r.Results | Printed, int]] = deque()
         self._submitted = 0
-        self._numbers: list[int] = []  # from each of these on, its own numbering
-        self._shifts: list[int] = []  # lies this far behind the run's ids
+        self._numbers: list[int] = []  # From each of these of the client's own numbers on,
+        self._shifts: list[int] = []  # the run's ids are higher by this much.
+        self._series_lengths: dict[int, int] = {}
 
-    def number(self, first: int, count: int) -> None:
-        """Its next `count` tasks have the ids from `first` on."""
+    def note_submitted(self, first: int, count: int) -> None:
+        """Record that the client's next `count` tasks have the ids from `first` on."""
         shift = first - self._submitted - 1
         if not self._shifts or self._shifts[-1] != shift:
             self._numbers.append(self._submitted + 1)
@@ -33,117 +38,177 @@ class Client:
         self._submitted += count
 
     def resolve(self, id: int, count: int = 1) -> list[tuple[int, int]]:
-        """From its own negative numbers to ids, which need not be consecutive. Both as (first, count)."""
+        """Translate the client's own negative numbers to ids, which need not be consecutive. Each is (first, count)."""
         if id > 0:
             return [(id, count)]
-        number, end, found = -id, count - id, []
+        number = -id
+        end = number + count
+        found = []
         while number < end:
-            at = bisect_right(self._numbers, number)
-            stop = min(end, self._numbers[at]) if at < len(self._numbers) else end
-            found.append((number + self._shifts[at - 1], stop - number))
+            position = bisect_right(self._numbers, number)
+            stop = min(end, self._numbers[position]) if position < len(self._numbers) else end
+            found.append((number + self._shifts[position - 1], stop - number))
             number = stop
         return found
 
-    def send_bulk(self, reply: Results | Printed) -> None:
-        size = weight(reply)
-        self.outbox.append(reply)
-        self._unseen.append((reply, size))
-        self.backlog += size
+    def extend_series(self, series: int, count: int) -> int:
+        """Add tasks to an `aftercorr` that comes in several submissions, and return how many it had before."""
+        before = self._series_lengths.get(series, 0)
+        self._series_lengths[series] = before + count
+        return before
 
-    def seen(self, count: int) -> None:
+    def send(self, reply: r.Reply) -> None:
+        self._outbox.append(reply)
+
+    def send_bulk(self, reply: r.Results | Printed) -> None:
+        """Send a reply that counts toward the backlog until the client says that it has seen it."""
+        size = r.weight(reply)
+        self._outbox.append(reply)
+        self._unseen.append((reply, size))
+        self.backlog_bytes += size
+
+    def on_seen(self, count: int) -> None:
         for _ in range(count):
-            self.backlog -= self._unseen.popleft()[1]
+            _, size = self._unseen.popleft()
+            self.backlog_bytes -= size
 
     def unseen_value(self, id: int) -> bytes | None:
-        for results, _ in reversed(self._unseen):
-            if isinstance(results, Results) and results.first <= id < results.end and results.values:
-                return results.values[id - results.first]
+        """Return a task's result if it has been sent to the client, and the client has not yet seen it."""
+        for reply, _ in reversed(self._unseen):
+            if isinstance(reply, r.Results) and reply.first <= id < reply.end and reply.values:
+                return reply.values[id - reply.first]
         return None
+
+    def flush(self, number: int, actions: list[Action]) -> None:
+        if self._outbox:
+            actions.append(SendReplies(number, self._outbox))
+            self._outbox = []
+
+
+class _OpenWait:
+    """A client's Wait request that has not been answered."""
+
+    __slots__ = ("all_succeeded", "client", "serial", "unended")
+
+    def __init__(self, client: int, serial: int) -> None:
+        self.client = client
+        self.serial = serial
+        self.unended = 0
+        self.all_succeeded = True
 
 
 class Clients:
-    def __init__(self, graph: Graph) -> None:
-        self.present: dict[int, Client] = {}
-        self._graph = graph
-        self._idle_waiters: list[Waiter] = []
+    """All connected clients, by the number that the runtime has given each. It tells them of their tasks."""
 
-    @property
-    def overfull(self) -> bool:
-        return any(client.backlog > limits.BACKLOG_BYTES for client in self.present.values())
+    def __init__(self, tasks: TaskTable) -> None:
+        self._tasks = tasks
+        self._connected: dict[int, Client] = {}
+        self._collectors: RangeMultiMap[int] = RangeMultiMap()  # These clients are sent the tasks' outcomes.
+        self._waits: RangeMultiMap[_OpenWait] = RangeMultiMap()
+        self._waits_for_all: list[_OpenWait] = []
 
-    # What they ask.
+    def get_or_add(self, number: int) -> Client:
+        if number not in self._connected:
+            self._connected[number] = Client()
+        return self._connected[number]
 
-    def watch(self, request: r.Watch, number: int, running: bool) -> None:
-        outbox, id = self.present[number].outbox, request.id
-        if not 0 < id < self._graph.next_id:
-            outbox.append(r.Refused(f"there is no task {id}", request.serial))
+    def remove(self, number: int) -> None:
+        self._connected.pop(number, None)
+
+    def any_is_behind(self) -> bool:
+        """Return whether a client has so many unread results that no more tasks should start."""
+        return any(client.backlog_bytes > limits.BACKLOG_BYTES for client in self._connected.values())
+
+    # What clients ask.
+
+    def collect(self, first: int, end: int, number: int) -> None:
+        """Send this client the starts, output and outcomes of these tasks."""
+        self._collectors.add(first, end, number)
+
+    def on_watch(self, request: r.Watch, number: int) -> None:
+        client = self._connected[number]
+        id = request.id
+        if not 0 < id < self._tasks.next_id:
+            client.send(r.Refused(f"there is no task {id}", request.serial))
             return
-        ended = self._graph.ended.at(id) is not None
-        outbox.append(r.Answer(request.serial, ended=ended))
+        ended = self._tasks.has_ended(id)
+        client.send(r.Answer(request.serial, ended=ended))
         if not ended:
-            self._graph.listen(id, id + 1, number)
-        if running:
-            outbox.append(r.Running(id, id + 1))
+            self.collect(id, id + 1, number)
+        if self._tasks.state(id) is RUNNING:
+            client.send(r.Running(id, id + 1))
 
-    def wait(self, request: r.Wait, number: int) -> None:
-        waiter = Waiter(number, request.serial)
+    def on_wait(self, request: r.Wait, number: int) -> None:
+        wait = _OpenWait(number, request.serial)
         if request.spans is None:
-            self._idle_waiters.append(waiter)
+            self._waits_for_all.append(wait)
             return
         spans = merge_spans(request.spans)
-        if spans and not (spans[0][0] > 0 and spans[-1][1] <= self._graph.next_id):
-            unknown = spans[-1][1] - 1 if spans[0][0] > 0 else spans[0][0]
-            self.present[number].outbox.append(r.Refused(f"there is no task {unknown}", request.serial))
+        if spans and (spans[0][0] < 1 or spans[-1][1] > self._tasks.next_id):
+            unknown = spans[0][0] if spans[0][0] < 1 else spans[-1][1] - 1
+            self._connected[number].send(r.Refused(f"there is no task {unknown}", request.serial))
             return
-        waiter.missing, bad = self._graph.wait(spans, waiter)
-        self._progress(waiter, 0, bad is None)
+        for span in spans:
+            if self._tasks.first_unsuccessful(*span) is not None:
+                wait.all_succeeded = False
+            for first, end in self._tasks.unended(*span):
+                self._waits.add(first, end, wait)
+                wait.unended += end - first
+        if not wait.unended:
+            self._answer(wait)
 
     # What they are told.
 
-    def started(self, first: int, end: int) -> None:
-        for low, high, client in self._collectors(first, end):
-            client.outbox.append(r.Running(low, high))
+    def on_started(self, first: int, end: int) -> None:
+        for low, high, number in self._collectors.get(first, end):
+            if client := self._connected.get(number):
+                client.send(r.Running(low, high))
 
-    def printed(self, message: Printed) -> None:
-        for _, _, client in self._collectors(message.id, message.id + 1):
-            if client.backlog < limits.BACKLOG_BYTES // 2:
+    def on_printed(self, message: Printed) -> None:
+        """Pass on a task's output. A client that is falling behind is spared it, and can read it in the journal."""
+        for _, _, number in self._collectors.get(message.id, message.id + 1):
+            client = self._connected.get(number)
+            if client and client.backlog_bytes < limits.BACKLOG_BYTES // 2:
                 client.send_bulk(message)
 
-    def ended(
-        self, listener: int | Waiter, first: int, end: int, failure: Failure | None, values: list[bytes] | None
-    ) -> None:
-        if isinstance(listener, Waiter):
-            self._progress(listener, end - first, failure is None)
-        elif client := self.present.get(listener):
+    def on_ended(self, first: int, end: int, failure: Failure | None, values: list[bytes] | None) -> None:
+        for low, high, number in self._collectors.take(first, end):
+            client = self._connected.get(number)
+            if client is None:
+                continue
             if failure:
-                client.outbox.append(r.Failures(first, end, failure))
+                client.send(r.Failures(low, high, failure))
+            elif values and high - low < len(values):
+                client.send_bulk(r.Results(low, high, values[low - first : high - first]))
             else:
-                client.send_bulk(Results(first, end, values))
+                client.send_bulk(r.Results(low, high, values))
+        for low, high, wait in self._waits.take(first, end):
+            wait.unended -= high - low
+            if failure:
+                wait.all_succeeded = False
+            if not wait.unended:
+                self._answer(wait)
+
+    def answer_waits_for_all(self) -> None:
+        """Answer those that wait for every task, if none is left."""
+        while self._waits_for_all and not self._tasks.unended_count:
+            wait = self._waits_for_all.pop()
+            wait.all_succeeded = self._tasks.all_done
+            self._answer(wait)
+
+    def _answer(self, wait: _OpenWait) -> None:
+        if client := self._connected.get(wait.client):
+            client.send(r.Answer(wait.serial, wait.all_succeeded))
 
     def notify(self, text: str) -> None:
-        for client in self.present.values():
-            client.outbox.append(r.Notice(text))
+        """Send every client something that its user should read."""
+        for client in self._connected.values():
+            client.send(r.Notice(text))
 
-    def closed(self, reason: str) -> None:
-        for client in self.present.values():
-            client.outbox.append(r.Closed(reason))
-
-    def answer_if_idle(self) -> None:
-        while self._idle_waiters and not self._graph.live:
-            self._progress(self._idle_waiters.pop(), 0, self._graph.all_done)
+    def on_closed(self, reason: str) -> None:
+        for client in self._connected.values():
+            client.send(r.Closed(reason))
 
     def flush(self, actions: list[Action]) -> None:
-        for number, client in self.present.items():
-            if client.outbox:
-                actions.append(SendReplies(number, client.outbox))
-                client.outbox = []
-
-    def _progress(self, waiter: Waiter, count: int, succeeded: bool) -> None:
-        waiter.missing -= count
-        waiter.succeeded &= succeeded
-        if not waiter.missing and (client := self.present.get(waiter.client)):
-            client.outbox.append(r.Answer(waiter.serial, waiter.succeeded))
-
-    def _collectors(self, first: int, end: int) -> list[tuple[int, int, Client]]:
-        found = self._graph.collectors(first, end)
-        return [(low, high, self.present[number]) for low, high, number in found if number in self.present]
+        for number, client in self._connected.items():
+            client.flush(number, actions)

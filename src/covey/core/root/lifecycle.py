@@ -1,411 +1,376 @@
-"""The root's tasks, from their submission to their end.
+"""Moves the root's tasks through the states of the task table, from their submission to their end.
 
-- Every task ends exactly once, in `_end`. The record of it is written before anybody is told.
-- An unended task is blocked in the graph, or waits for a run-wide resource, or is with the dispatcher.
-  One that runs as copies is with `replicas` instead, and its copies are with the dispatcher.
-- Only the root hands a task out again, always in a new epoch, which is written first. Each incarnation of the
-  root has epochs of its own, so a record that a power cut has lost cannot lead to one epoch being used twice.
-- A task is cancelled only if a client asked, or its submission ran out of `max_failures`.
+- Only this module changes the live task table. Each waiting state has one part that holds its tasks: the dependency
+  graph (BLOCKED), the start conditions (DEFERRED), the named resources (THROTTLED) and the scheduler (READY, RUNNING).
+  A task passes through them in that order, and skips those that do not concern it.
+- Every task ends exactly once, in `end`. The record of that is written before anybody is told.
+- Only the root hands a task out again, always in a new epoch, which is written first. Each incarnation of the root has
+  epochs of its own, so a record that a power cut has lost cannot lead to one epoch being used twice.
+- A task is cancelled only if a client asked for that, or its submission ran out of `max_failures`.
 """
 
-from collections import Counter, deque
+import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.core.dependency_graph import BlockedTasks, Graph
-from covey.core.events import Action, Write
-from covey.core.manager.root_dispatcher import RootDispatcher
+from covey.core.dependency_graph import DependencyGraph
 from covey.core.replay import ReplayedState
-from covey.core.replication.node_scores import NodeScores
+from covey.core.root import updates
 from covey.core.root.clients import Clients
+from covey.core.root.deadlines import MISSED_DEADLINE, Deadlines
+from covey.core.root.failure_limits import FailureLimits
 from covey.core.root.feasibility import Feasibility
 from covey.core.root.named_resources import NamedResources
-from covey.core.root.pilots import PilotManager
+from covey.core.root.recalls import Recalls
 from covey.core.root.retries import Retries
-from covey.core.root.start_conditions import StartConditions
-from covey.core.task_queue import TaskQueue
-from covey.model import tree_messages as m
-from covey.model.id_ranges import RangeMap
-from covey.model.journal_records import (
-    Ended,
-    Record,
-    Requeued,
-    Submitted,
-    TreeConfig,
-    Updated,
-    by_id,
-    state_of,
-)
-from covey.model.nodes import LOSSES, Node
+from covey.core.root.scheduler import Scheduler
+from covey.core.root.start_conditions import StartConditions, never_starts
+from covey.core.start_check import required_spans
+from covey.core.task_table import BLOCKED, DEFERRED, FAILED, PENDING, READY, RUNNING, THROTTLED, TaskTable
+from covey.model.id_ranges import merge_spans
+from covey.model.journal_records import Ended, Record, Requeued, Submitted, Updated
+from covey.model.options import why_refused
 from covey.model.task_spec import Block, Failure, Needs, Span, Submission, Template, WhenUpdate
-from covey.model.volunteer_nodes import ANY_VOLUNTEER
+from covey.model.tree_messages import KILLING, WITHDRAWAL, Cancellation
 
-if TYPE_CHECKING:
-    from covey.core.policy.runner import PolicyRunner
-    from covey.core.replication.coordinator import ReplicaCoordinator
-
-_EPOCHS = 1 << 24  # for each incarnation of the root
-
-
-class _Budget:
-    """How many more failures a submission may have."""
-
-    def __init__(self, first: int, end: int, left: int) -> None:
-        self.span, self.left = (first, end), left
+_EPOCHS_PER_INCARNATION = 1 << 24
+_EVERY_TASK = (1, sys.maxsize)
+_CANCELLED = Failure("cancelled")
+_HALTED = Failure("halted", "too many tasks failed")
 
 
 class Lifecycle:
+    """Admits tasks, passes them on as they become free to run, and ends them."""
+
     def __init__(
         self,
-        node: Node,
+        tasks: TaskTable,
+        graph: DependencyGraph,
+        resources: NamedResources,
+        scheduler: Scheduler,
+        feasibility: Feasibility,
+        retries: Retries,
+        clients: Clients,
+        write: Callable[[Record], None],
         incarnation: int,
-        settings: TreeConfig,
-        heard: Callable[[m.News], None],
-        actions: list[Action],
-        now: float,
-        steering: "PolicyRunner | None" = None,
     ) -> None:
-        self.graph = Graph()
-        self.clients = Clients(self.graph)
-        self.below = RootDispatcher(settings.plan, settings, self, heard, now, steering)
-        if steering:
-            steering.follow(self.graph)
-        self.nodes = {each.name: each for each in (node, *self.below.nodes())}
-        self.retries = Retries(self.nodes)
-        self.running: RangeMap[None] = RangeMap()
-        self.agenda = StartConditions(self, now)
-        self._rations = NamedResources(dict(settings.resources), steering.new_queue() if steering else TaskQueue())
-        self.fleet = PilotManager(self.below, actions, self.clients.notify)
-        joinable = settings.joinable or ANY_VOLUNTEER  # TRANSITIONAL: until tree_planning passes it
-        self.prospects = Feasibility(self.nodes, self.fleet, settings.chain, joinable, now)
-        self._rescue = settings.rescue
-        self._epoch = (incarnation - 1) * _EPOCHS
-        self._budgets: RangeMap[_Budget] = RangeMap()
-        self._doomed: deque[tuple[BlockedTasks, int]] = deque()  # gates, each with a dependency that did not succeed
-        self._actions = actions
-        self._incarnation = incarnation
-        self.scores: NodeScores
-        self.replicas: ReplicaCoordinator | None = None  # until it is needed
+        self._tasks = tasks
+        self._graph = graph
+        self._conditions = StartConditions(tasks, write)
+        self._resources = resources
+        self._scheduler = scheduler
+        self._deadlines = Deadlines(tasks)
+        self._recalls = Recalls()
+        self._failure_limits = FailureLimits()
+        self._feasibility = feasibility
+        self._retries = retries
+        self._clients = clients
+        self._write = write
+        self._first_epoch = (incarnation - 1) * _EPOCHS_PER_INCARNATION
+
+    @property
+    def alarm(self) -> float:
+        return min(self._conditions.alarm, self._deadlines.alarm)
 
     def check(self) -> None:
-        below = self.below
-        below.check()
-        handed_down: RangeMap[None] = RangeMap()
-        for span in below.placed_spans() + (self.replicas.open_spans() if self.replicas else []):
-            handed_down.put(*span, None)
-        held = self.graph.blocked.size + len(self._rations.queue) + handed_down.size
-        held += sum(end - first for first, end in below.queued_spans())
-        assert held == self.graph.live, "a task is nowhere, or in two places"
-        assert not any(handed_down.gaps(first, end) for first, end, _ in self.running), (
-            "a task runs, and is not handed down"
+        """Assert that each part holds exactly the tasks that the table says it does."""
+        tasks = self._tasks
+        assert tasks.count(PENDING) == len(self._recalls), "a pending task has been forgotten"
+        assert tasks.count(BLOCKED) == len(self._graph), "the dependency graph has other tasks than it should"
+        assert tasks.count(DEFERRED) == len(self._conditions), "the start conditions have other tasks than they should"
+        assert tasks.count(THROTTLED) == len(self._resources), "the named resources have other tasks than they should"
+        queued, handed_out = self._scheduler.queued_spans(), self._scheduler.handed_out_spans()
+        scheduled = tasks.in_state(*_EVERY_TASK, READY) + tasks.in_state(*_EVERY_TASK, RUNNING)
+        assert merge_spans(queued + handed_out) == merge_spans(scheduled), (
+            "the scheduler has other tasks than it should"
         )
+        assert _size(queued + handed_out) == _size(scheduled), "a task is in two places"
+        assert not any(tasks.in_state(*span, RUNNING) for span in queued), "a task runs, and is not handed out"
 
-    def replicate(self) -> "ReplicaCoordinator":
-        if self.replicas is None:
-            from covey.core.replication.coordinator import ReplicaCoordinator
+    def _commit(self, record: Submitted | Requeued | Ended) -> None:
+        """Journal a change of state, and make it in the same way as a replay will."""
+        self._write(record)
+        self._tasks.apply(record)
 
-            self.replicas = ReplicaCoordinator(self, self.below, self.scores, self._incarnation)
-        return self.replicas
+    # Admission.
 
-    # From the root.
-
-    def resume(self, history: ReplayedState) -> None:
-        """Keep what succeeded or was cancelled by a user. What was handed out may still be running: audit it."""
-        graph = self.graph
-        graph.next_id = history.next_id
-        self.scores = NodeScores(self.nodes.values(), history.attendance, self.write, self.agenda.now)
-        for context in history.contexts:
-            self.below.add_context(context)
-        self._actions += map(Write, history.adopted)
-        for first, end, record in history.ended:
-            if record.failure is None or record.failure.cause == "cancelled" or not self._rescue:
-                for span in history.unproven.gaps(first, end) if history.unproven else [(first, end)]:
-                    graph.end(*span, state_of(record.failure))
-        for first, end, most in history.budgets:
-            failed = (high - low for low, high, state in graph.ended.get(first, end) if state == "failed")
-            self._budgets.put(first, end, _Budget(first, end, most - sum(failed)))
-        suspects: list[Block] = []
-        for block, tasks in [item for span in graph.ended.gaps(1, graph.next_id) for item in history.blocks(*span)]:
-            for first, end, record in history.ended.get(block.first, block.end):
-                ran = record.failure is None or bool(record.failure.node)
-                self._admit(self._requeue(block.part(first, end), ran), tasks)
-            for span in history.ended.gaps(block.first, block.end):
-                if any(graph.ended.gaps(first, first + count) for first, count in _dependencies(tasks)):
-                    self._admit(self._requeue(block.part(*span), ran=False), tasks)
-                else:
-                    self._admit(block.part(*span), tasks, suspects.append)
-        suspects += self.agenda.resume(history.running)
-        copies: list[Block] = []
-        for block in suspects:
-            self._rations.take(block.template.needs, block.count)
-            if block.template.copies:
-                copies += self.replicate().restore(block, history.pasts)
-            for first, end, _ in history.running.get(block.first, block.end):
-                self.running.put(first, end, None)
-        self.below.begin_recovery([block for block in suspects if not block.template.copies] + copies)
-
-    def submit(self, first: int, submitted: list[Submission], max_failures: int) -> None:
-        """The graph has these ids already, and every id within the tasks is absolute."""
-        self._actions.append(Write(Submitted(first, self._epoch, submitted, max_failures)))
+    def submit(self, submissions: list[Submission], max_failures: int) -> None:
+        """Add tasks under the next free ids. Every id within the submissions must be absolute."""
+        first = self._tasks.next_id
+        self._commit(Submitted(first, self._first_epoch, submissions, max_failures))
         if max_failures:
-            self._budgets.put(first, self.graph.next_id, _Budget(first, self.graph.next_id, max_failures))
-        for tasks in submitted:
-            self._admit(Block(tasks.template, first, tasks.count, tasks.args, tasks.index, self._epoch), tasks)
-            first += tasks.count
+            self._failure_limits.add((first, self._tasks.next_id), max_failures)
+        for each in submissions:
+            self._admit(Block(each.template, first, each.count, each.args, each.index, self._first_epoch), each)
+            first += each.count
 
-    def update(self, spans: list[Span], change: WhenUpdate) -> str | None:
-        """Give the reason, if it is refused."""
-        prepared = self.agenda.prepare(spans, change)
-        if isinstance(prepared, str):
-            return prepared
-        self._actions += [Write(Updated(*span, prepared[1])) for span in prepared[0]]
-        self.agenda.update(*prepared)
-        return None
+    def _admit(self, block: Block, submission: Submission) -> None:
+        """Take PENDING tasks as far as they can go now."""
+        if free := self._end_or_hold_back(block, submission):
+            self._acquire_resources(free)
 
-    def release_cores(self, spans: list[Span]) -> None:
-        self.below.release_cores(spans)
-        if self.replicas:
-            self.replicas.release_cores(spans)
+    def _end_or_hold_back(self, block: Block, submission: Submission) -> Block | None:
+        """End PENDING tasks that need not or cannot run, and hold back those that must wait. Return any others."""
+        template = block.template
+        if template.reused:
+            self.end(block, block.first, block.end, None, block.args if template.collect else None)
+            return None
+        if reason := self._why_unfit(template):
+            self.fail(block, Failure("unfit", reason))
+            return None
+        if template.name:
+            self._conditions.note_name(template.name, block.first, block.end)
+        if template.when and template.when.deadline:
+            self._deadlines.add(block, template.when)
+        if submission.after or submission.inputs:
+            unblocked = self._graph.add(block, submission)
+            if unblocked is None:
+                self._tasks.move(block.first, block.end, BLOCKED)
+                return None
+            block = unblocked
+        if template.when:
+            self._defer(block)
+            return None
+        return block
 
-    def mark(self, spans: list[Span], mark: m.Cancellation) -> None:
-        for span in spans:
-            self.agenda.intents.take(*span)
-        self.recall(spans, mark)
+    def _why_unfit(self, template: Template) -> str | None:
+        if reason := self._feasibility.why_unfit(template.needs, template.least_seconds):
+            return reason
+        if template.copies and (reason := why_refused(template)):
+            return reason
+        return self._resources.why_unfit(template.needs) if template.needs.resources else None
 
-    def recall(self, spans: list[Span], mark: m.Cancellation) -> None:
-        for span in spans:
-            blocked = [gate.block.part(first, end) for first, end, gate in self.graph.blocked.take(*span)]
-            for block in blocked + self._rations.queue.remove(*span):
-                self._cancelled(block, block.first, block.end, mark)
-        self.below.cancel(spans, mark)
-        if self.replicas:
-            self.replicas.cancel(spans, mark)
+    def _defer(self, block: Block) -> None:
+        self._tasks.move(block.first, block.end, DEFERRED)
+        self._conditions.add(block)
 
-    def advance(self) -> bool:
-        """Do what this turn's events have made possible. Tell whether that may have made more possible."""
-        below, graph = self.below, self.graph
-        if below.is_recovering:
-            below.try_finish_recovery()
-        while self._doomed or self.agenda.advance():
-            while self._doomed:
-                gate, id = self._doomed.popleft()
-                for block in graph.unblock(gate):
-                    verb = "failed" if graph.ended.at(id) == "failed" else "was cancelled"
-                    self._end(block, block.first, block.end, Failure("dependency", f"task {id} {verb}"))
-        if len(self._rations.queue):
-            for block in self._rations.release():
-                self._hand_down(block)
-        return bool(self.replicas and self.replicas.advance(self.agenda.now))
-
-    def drop_unfit(self) -> None:
-        """Fail the waiting tasks that the nodes, now that they are known, cannot hold."""
-        for needs in self.below.waiting_shapes():
-            if reason := self.prospects.why_unfit(needs, needs.seconds):
-                for block in self.below.drop_waiting(needs):
-                    self._rations.take(needs, -block.count)
-                    self._end(block, block.first, block.end, Failure("unfit", reason))
-
-    # From the agenda.
-
-    def readmit(self, block: Block, tasks: Submission) -> None:
-        self._admit(self._requeue(block, ran=False), tasks)
-
-    def release(self, block: Block, stale: bool) -> None:
-        self._enqueue(self._requeue(block, ran=False) if stale else block)
-
-    def give_up(self, block: Block, failure: Failure) -> None:
-        self._end(block, block.first, block.end, failure)
-
-    # Through the graph.
-
-    def _admit(self, block: Block, tasks: Submission, ready: Callable[[Block], None] | None = None) -> None:
-        """Put new tasks behind a gate, or in the queue."""
-        if block.template.reused:
-            self.graph.reused += block.count
-            self._end(block, block.first, block.end, None, block.args if block.template.collect else None)
-            return
-        needs = block.template.needs
-        reason = self.prospects.why_unfit(needs, block.template.least_seconds)
-        reason = reason or (block.template.copies.why_not(needs) if block.template.copies else None)
-        if reason := reason or (self._rations.why_unfit(needs) if needs.resources else None):
-            self._end(block, block.first, block.end, Failure("unfit", reason))
-            return
-        if block.template.name or block.template.when:
-            self.agenda.note(block)
-        if tasks.after or tasks.inputs:
-            graph = self.graph
-            gate = BlockedTasks(block, [value or by_id(id) for id, value in tasks.inputs], tasks)
-            gate.missing, bad = graph.wait([(id, id + count) for id, count in tasks.after], (gate, None))
-            for position, (id, value) in enumerate(tasks.inputs):
-                if value is None:
-                    missing, failed = graph.wait([(id, id + 1)], (gate, position))
-                    gate.missing, bad = gate.missing + missing, bad or failed
-            if gate.missing or bad:
-                graph.blocked.put(block.first, block.end, gate)
-                if bad:
-                    gate.missing += 1  # so that it never opens
-                    self._doomed.append((gate, bad))
-                return
-            block = replace(block, inputs=gate.inputs or None)
-        (self.agenda.hold if block.template.when else ready or self._enqueue)(block)
-
-    def _enqueue(self, block: Block) -> None:
+    def _acquire_resources(self, block: Block) -> None:
+        """Pass tasks to the scheduler, by way of the queue for named resources if they need any."""
         if block.template.needs.resources:
-            self._rations.queue.push(block)
+            self._tasks.move(block.first, block.end, THROTTLED)
+            self._resources.add(block)
         else:
-            self._hand_down(block)
+            self._schedule(block)
 
-    def _hand_down(self, block: Block) -> None:
-        if block.template.copies:
-            self.replicate().admit(block)
-        else:
-            self.below.enqueue(block)
+    def _schedule(self, block: Block) -> None:
+        self._tasks.move(block.first, block.first + block.count, READY)
+        self._scheduler.enqueue(block)
 
     def _requeue(self, block: Block, ran: bool, needs: Needs | None = None) -> Block:
+        """Make tasks PENDING in a new epoch. If they `ran`, their next attempt has the next number."""
         template = replace(block.template, needs=needs) if needs else block.template
-        epoch, attempt = max(block.epoch + 1, self._epoch), block.attempt + ran
-        self._actions.append(Write(Requeued(block.first, block.end, epoch, attempt, template.needs)))
+        epoch = max(block.epoch + 1, self._first_epoch)
+        attempt = block.attempt + 1 if ran else block.attempt
+        self._commit(Requeued(block.first, block.end, epoch, attempt, template.needs))
         return replace(block, template=template, epoch=epoch, attempt=attempt)
 
-    def _end(
-        self, block: Block, first: int, end: int, failure: Failure | None, values: list[bytes] | None = None
-    ) -> None:
-        self._actions.append(Write(Ended(first, end, block.epoch, failure)))
-        for name in self.retries.forget(first, end, failure is None):
-            self.below.send_toward(m.Quarantine(name))
-        for low, high, listeners in self.graph.end(first, end, state_of(failure)):
-            part = values[low - first : high - first] if values and high - low < len(values) else values
-            for listener in listeners:
-                if isinstance(listener, tuple):
-                    self._satisfy(*listener, low, high, failure, part)
-                else:
-                    self.clients.ended(listener, low, high, failure, part)
+    # The end of a turn.
 
-    def _satisfy(
-        self,
-        gate: BlockedTasks,
-        input: int | None,
-        first: int,
-        end: int,
-        failure: Failure | None,
-        values: list[bytes] | None,
-    ) -> None:
-        if failure:
-            self._doomed.append((gate, first))
+    def has_work(self, now: float) -> bool:
+        """Return whether `advance` could move a task that is not THROTTLED."""
+        if self._graph.has_decided or len(self._recalls):
+            return True
+        return self._conditions.has_work(now) or self._deadlines.alarm <= now
+
+    def advance(self, now: float) -> None:
+        """Move on the waiting tasks that this turn's events, or the time, have decided."""
+        while self.has_work(now):
+            self._recall_late_tasks(now)
+            self._readmit_changed_tasks()
+            self._unblock_tasks()
+            self._release_deferred_tasks(now)
+        if self._tasks.count(THROTTLED):
+            for block in self._resources.take_served():
+                self._schedule(block)
+
+    def _recall_late_tasks(self, now: float) -> None:
+        if self._deadlines.alarm > now:
             return
-        if values and input is not None:
-            gate.inputs[input] = values[0]
-        gate.missing -= end - first
-        if not gate.missing:
-            for block in self.graph.unblock(gate):
-                proceed = self.agenda.hold if block.template.when else self._enqueue
-                proceed(replace(block, inputs=gate.inputs) if gate.inputs else block)
+        for spans, kills in self._deadlines.take_missed(now):
+            for span in spans:
+                self._recalls.expect_failure(span, MISSED_DEADLINE)
+            self._recall(spans, KILLING if kills else WITHDRAWAL)
 
-    def _cancelled(self, block: Block, first: int, end: int, mark: m.Cancellation) -> None:
-        """A resumed run takes up what was halted, but not what a user has cancelled."""
-        halted = mark.mode != "kill" and (mark.resumable or self._is_halted(first))
-        for span in self.agenda.returned(block, first, end):
-            self._end(block, *span, Failure("halted", "too many tasks failed") if halted else Failure("cancelled"))
+    def _readmit_changed_tasks(self) -> None:
+        if self._tasks.count(PENDING):
+            for block, submission in self._recalls.remove(*_EVERY_TASK):
+                self._admit(self._requeue(block, ran=False), submission)
 
-    def _is_halted(self, id: int) -> bool:
-        budget = self._budgets.at(id)
-        return budget is not None and budget.left <= 0
+    def _unblock_tasks(self) -> None:
+        for block, failure in self._graph.take_decided():
+            if failure:
+                self.fail(block, failure)
+            elif block.template.when:
+                self._defer(block)
+            else:
+                self._acquire_resources(block)
 
-    # From the replicas.
+    def _release_deferred_tasks(self, now: float) -> None:
+        for block, failure, needs_new_epoch in self._conditions.take_decided(now):
+            if failure:
+                self.fail(block, failure)
+            elif needs_new_epoch:
+                self._acquire_resources(self._requeue(block, ran=False))
+            else:
+                self._acquire_resources(block)
 
-    def write(self, record: Record) -> None:
-        self._actions.append(Write(record))
+    def fail_all_if_stuck(self) -> None:
+        """Fail the tasks of a run that is to close, if all of them wait for what will never happen.
 
-    def notify(self, text: str) -> None:
-        self.clients.notify(text)
+        They fail together, since the end of one must not start another.
+        """
+        tasks = self._tasks
+        if tasks.count(BLOCKED) + tasks.count(DEFERRED) < tasks.unended_count or self._conditions.may_start_unaided():
+            return
+        stuck = self._conditions.remove(*_EVERY_TASK) + [block for block, _ in self._graph.remove(*_EVERY_TASK)]
+        for block in sorted(stuck, key=lambda block: block.first):
+            self.fail(block, never_starts(block.template))
 
-    def timed(self, template: Template) -> Needs:
-        return self.prospects.timed(template)
+    # What becomes of the tasks that the scheduler has.
 
-    def with_more_memory(self, needs: Needs) -> Needs | None:
-        return self.retries.with_more_memory(needs)
+    def start(self, first: int, end: int) -> None:
+        self._tasks.move(first, end, RUNNING)
+        self._conditions.on_started(first, end)
+        self._clients.on_started(first, end)
 
-    def decided(self, block: Block, failure: Failure | None, value: bytes | None) -> None:
-        if failure is None:
-            self.done(block, block.first, block.end, None if value is None else [value])
+    def release_resources(self, needs: Needs, count: int) -> None:
+        """Free the named resources of tasks that the scheduler has given back. Their next state is still to be set."""
+        self._resources.release(needs, count)
+
+    def end(self, block: Block, first: int, end: int, failure: Failure | None, values: list[bytes] | None) -> None:
+        """Accept the outcome of some tasks of a block, and tell all that wait for them."""
+        self._commit(Ended(first, end, block.epoch, failure))
+        self._retries.forget(first, end)
+        self._graph.on_ended(first, end, failure, values)
+        self._conditions.on_ended(first, end, failure is None)
+        self._clients.on_ended(first, end, failure, values)
+
+    def fail(self, block: Block, failure: Failure) -> None:
+        """End tasks with a failure that does not count toward `max_failures`."""
+        self.end(block, block.first, block.end, failure, None)
+
+    def fail_and_count(self, block: Block, failure: Failure) -> None:
+        """End tasks whose last attempt has failed, and halt their submission if that was one failure too many."""
+        self.fail(block, failure)
+        if halted := self._failure_limits.count_failures(block.first, block.count):
+            self.cancel([halted], WITHDRAWAL)
+
+    def retry(self, block: Block, ran: bool, needs: Needs | None = None) -> None:
+        """Hand tasks out again, unless their submission has been halted."""
+        if self._failure_limits.is_reached(block.first):
+            self.on_recalled(block, WITHDRAWAL)
         else:
-            self._rations.take(block.template.needs, -block.count)
-            self.running.take(block.first, block.end)
-            self._fail_for_good(block, failure)
+            self._acquire_resources(self._requeue(block, ran, needs))
 
-    def may_get_nodes(self, needs: Needs) -> bool:
-        supplies = self.fleet.supplies.values()
-        coming = any(pilot.state != "running" for pilot in self.fleet.live.values())
-        live = Counter(pilot.spec for pilot in self.fleet.live.values())
-        more = any(not supply.spent and live[supply.offer.spec] < supply.offer.max for supply in supplies)
-        joining = self.prospects.is_open or self.prospects.waits_for_joiners(needs)
-        return coming or more or joining or not any(node.capacity for node in self.nodes.values())
+    # Cancelling and changing tasks.
 
-    # From the dispatcher.
+    def cancel(self, spans: list[Span], cancellation: Cancellation) -> None:
+        for span in spans:
+            self._recalls.take_reasons(*span)  # A cancellation outranks a change that is under way.
+        self._recall(spans, cancellation)
 
-    def started(self, block: Block, first: int, end: int) -> None:
-        self.running.assign(first, end, None)
-        self.graph.start(first, end)
-        self.clients.started(first, end)
+    def update(self, spans: list[Span], change: WhenUpdate, now: float) -> str | None:
+        """Change what tasks wait for, as `covey update` asks. Return the reason if that is refused."""
+        if reason := updates.why_invalid(spans, change, self._tasks, self._awaited_by):
+            return reason
+        change = updates.resolve(change, spans[0][0], now)
+        changeable = updates.changeable(spans, self._tasks)
+        for span in changeable:
+            self._write(Updated(*span, change))
+            self._recalls.expect_update(span, change)
+        self._recall(changeable, WITHDRAWAL)
+        return None
 
-    def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
-        self.running.take(first, end)
-        self._rations.take(block.template.needs, first - end)
-        self._end(block, first, end, None, values)
+    def _awaited_by(self, first: int, end: int) -> list[Span]:
+        """Return all tasks that these are waiting for."""
+        awaited: list[Span] = []
+        blocks = self._conditions.find(first, end)
+        for block, submission in self._graph.find(first, end) + self._recalls.find(first, end):
+            awaited += required_spans(submission)
+            blocks.append(block)
+        for block in blocks:
+            if block.template.when:
+                awaited += updates.spans_named_in(block.template.when.clauses)
+        return awaited
 
-    def failed(
-        self, block: Block, first: int, end: int, failure: Failure, mark: m.Cancellation | None, streak: int
-    ) -> None:
-        self._rations.take(block.template.needs, first - end)
-        unrun = failure.cause in ("lost", "cancelled")  # A launcher also cancels what it has been told to drop.
-        if mark and (mark.mode == "kill" or unrun):
-            self.running.take(first, end)
-            self._cancelled(block, first, end, mark)
-        elif unrun:
-            self._lost(block.part(first, end), failure)
-        else:
-            self.running.take(first, end)
-            self._attempt_failed(block.part(first, end), failure, streak)
-        if block.template.cautious and failure.node:
-            self.below.send_toward(m.FailureHandled(failure.node, first))
+    def _recall(self, spans: list[Span], cancellation: Cancellation) -> None:
+        """Take tasks back from whichever part holds them. Those that the scheduler has may come back later."""
+        for span in spans:
+            with_dependencies = self._recalls.remove(*span) + self._graph.remove(*span)
+            others = self._conditions.remove(*span) + self._resources.remove(*span)
+            for block, submission in with_dependencies:
+                self.on_recalled(block, cancellation, submission)
+            for block in others:
+                self.on_recalled(block, cancellation)
+        self._scheduler.cancel(spans, cancellation)
 
-    def _lost(self, block: Block, failure: Failure) -> None:
-        needs = self.prospects.timed(block.template)
-        for span in self.running.gaps(block.first, block.end):
-            self._retry(block.part(*span), ran=False, needs=needs)
-        for first, end, _ in self.running.take(block.first, block.end):
-            for id in range(first, end):
-                if block.template.signal or self.retries.after_loss(id):  # It is made to be interrupted.
-                    self._retry(block.part(id, id + 1), ran=True, needs=needs)
-                else:
-                    self._end(block, id, id + 1, Failure("lost", f"was lost {LOSSES} times", node=failure.node))
+    def on_recalled(self, block: Block, cancellation: Cancellation, submission: Submission | None = None) -> None:
+        """Do with tasks that are back what they were recalled for. A blocked task comes with its submission."""
+        for first, end, reason in self._recalls.take_reasons(block.first, block.end):
+            part = block.part(first, end)
+            if isinstance(reason, WhenUpdate):
+                self._tasks.move(first, end, PENDING)
+                self._deadlines.forget(first, end)
+                self._recalls.add_changed(part, submission, reason)
+            else:
+                self.fail(part, reason or self._cancellation_failure(first, cancellation))
 
-    def _attempt_failed(self, block: Block, failure: Failure, streak: int) -> None:
-        if failure.shared:  # Try it alone, at no charge, to learn whether it was to blame.
-            self._retry(replace(block, template=replace(block.template, executor="process")), ran=True)
-        elif failure.cause != "unfit" and (
-            needs := self.retries.after_failure(block.first, block.template, failure, streak)
-        ):
-            self._retry(block, ran=True, needs=needs)
-        else:
-            self._fail_for_good(block, failure)
+    def _cancellation_failure(self, id: int, cancellation: Cancellation) -> Failure:
+        """Return how a cancelled task ends. A resumed run takes up what was halted, but not what a user cancelled."""
+        if cancellation.mode == "kill":
+            return _CANCELLED
+        return _HALTED if cancellation.resumable or self._failure_limits.is_reached(id) else _CANCELLED
 
-    def _fail_for_good(self, block: Block, failure: Failure) -> None:
-        self._end(block, block.first, block.end, failure)
-        if budget := self._budgets.at(block.first):
-            had_some_left = budget.left > 0
-            budget.left -= block.count
-            if had_some_left and budget.left <= 0:
-                self.mark([budget.span], m.WITHDRAWAL)
+    # Resuming.
 
-    def _retry(self, block: Block, ran: bool, needs: Needs | None = None) -> None:
-        if self._is_halted(block.first):
-            self._cancelled(block, block.first, block.end, m.WITHDRAWAL)
-        else:
-            self._enqueue(self._requeue(block, ran, needs))
+    def resume(self, replayed: ReplayedState, retry_failed: bool, now: float) -> None:
+        """Go on with a run whose task table is the replayed one.
+
+        A task that the last root may have handed out keeps its epoch, since it may still be running somewhere.
+        """
+        for record in replayed.adopted:
+            self._write(record)
+        to_run = replayed.spans_to_run(retry_failed)
+        for span in to_run:
+            self._tasks.move(*span, PENDING)
+        for span, max_failures in replayed.failure_limits:
+            self._failure_limits.add(span, max_failures - _size(self._tasks.in_state(*span, FAILED)))
+
+        handed_out = []
+        for span in to_run:
+            for block, submission in replayed.blocks(*span):
+                handed_out += self._readmit_on_resume(block, submission, replayed)
+        for first, end, _ in replayed.running:
+            handed_out += self._conditions.remove(first, end)
+        self._restore(handed_out, replayed)
+        startable = self._conditions.take_startable(now)  # Some may have waited only for the start of those above.
+        self._restore(startable, replayed)
+        self._scheduler.recover(handed_out + startable, replayed.pasts)
+
+    def _readmit_on_resume(self, block: Block, submission: Submission, replayed: ReplayedState) -> list[Block]:
+        """Admit a block of a resumed run, and return those parts of it that the last root may have handed out."""
+        for first, end, outcome in replayed.ended.get(block.first, block.end):
+            ran = outcome.failure is None or bool(outcome.failure.node)
+            self._admit(self._requeue(block.part(first, end), ran), submission)
+        handed_out = []
+        for span in replayed.ended.gaps(block.first, block.end):
+            part = block.part(*span)
+            if any(self._tasks.unended(*required) for required in required_spans(submission)):
+                # It may have been started on a result that a power cut has taken, so that attempt must not count.
+                self._admit(self._requeue(part, ran=False), submission)
+            elif free := self._end_or_hold_back(part, submission):
+                handed_out.append(free)
+        return handed_out
+
+    def _restore(self, blocks: list[Block], replayed: ReplayedState) -> None:
+        """Give tasks that may have been handed out the state and the resources that they had then."""
+        for block in blocks:
+            self._tasks.move(block.first, block.end, READY)
+            self._resources.acquire(block.template.needs, block.count)
+            for first, end, _ in replayed.running.get(block.first, block.end):
+                self.start(first, end)
 
 
-def _dependencies(tasks: Submission) -> list[tuple[int, int]]:
-    return [*tasks.after, *((id, 1) for id, value in tasks.inputs if value is None)]
+def _size(spans: list[Span]) -> int:
+    return sum(end - first for first, end in spans)

@@ -1,345 +1,335 @@
-"""The root: it takes clients' requests, keeps the list of nodes, and ends the run. Its tasks are in lifecycle.py.
+"""The root's state machine. It joins the root's parts, passes each event to one of them, and ends the run.
 
 - A submission is acknowledged after its record, and stands on its own there: a resumed run has no client to ask.
+- Events only note what has happened. Decisions are made when the turn ends, in the order of `_on_turn_ended`.
 - While a client is far behind with its results, no task starts.
 - The run stops, and can be resumed, once a task is left that none of the remaining nodes or pilots could run.
 - Exit is the last action. Whatever comes after it is ignored.
 """
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import replace
-
-from covey.core.dependency_graph import Graph
-from covey.core.events import (
-    Action,
-    ChildExited,
-    ChildSent,
-    ClientLeft,
-    ClientSent,
-    Event,
-    Exit,
-    Interrupted,
-    NodeJoined,
-    NodeLeft,
-    PilotsPolled,
-    PilotSubmitted,
-    ReadTickets,
-    TicketsChanged,
-    TurnEnded,
-    Write,
-    WriteStatus,
-)
+from covey.core import events as e
+from covey.core.dependency_graph import DependencyGraph
+from covey.core.manager.root_dispatcher import RootDispatcher
 from covey.core.replay import ReplayedState
-from covey.core.root.clients import Client
+from covey.core.replication.node_scores import NodeScores
+from covey.core.root import submissions
+from covey.core.root.attempt_outcomes import AttemptOutcomes
+from covey.core.root.clients import Clients
+from covey.core.root.dead_ends import DeadEndDetector
+from covey.core.root.feasibility import Feasibility
 from covey.core.root.lifecycle import Lifecycle
-from covey.core.root.named_resources import throttle_size
+from covey.core.root.named_resources import NamedResources
+from covey.core.root.node_table import NodeTable
+from covey.core.root.pilots import PilotManager
+from covey.core.root.retries import Retries
+from covey.core.root.scheduler import Scheduler
+from covey.core.task_queue import TaskQueue
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.model.id_ranges import merge_spans
-from covey.model.journal_records import ContextDefined, RunCounts, RunState, TreeConfig
+from covey.model.journal_records import ContextDefined, Record, RunCounts, RunState, TreeConfig
 from covey.model.nodes import Node
-from covey.model.task_spec import Submission
+from covey.model.task_spec import Block, Failure
 
 if TYPE_CHECKING:
     from covey.core.policy.runner import PolicyRunner
-
-_NO_TIME = "its allocation has no time for the tasks that are left"
+    from covey.core.replication.coordinator import ReplicaCoordinator
 
 
 class Root:
+    """The top of the tree: a manager that also owns the run's tasks, clients and pilots."""
+
     def __init__(
         self,
         node: Node,
         incarnation: int,
-        settings: TreeConfig,
-        history: ReplayedState,
+        config: TreeConfig,
+        replayed: ReplayedState,
         now: float,
-        steering: "PolicyRunner | None" = None,
+        policies: "PolicyRunner | None" = None,
     ) -> None:
-        self._actions: list[Action] = []
-        tasks = self._tasks = Lifecycle(node, incarnation, settings, self._heard, self._actions, now, steering)
-        self._below, self._graph, self._clients, self._nodes = tasks.below, tasks.graph, tasks.clients, tasks.nodes
-        self._fleet, self._prospects = tasks.fleet, tasks.prospects
-        self._wary = bool(settings.chain)  # the nodes are no longer just those that were planned
-        self._chained = bool(settings.chain)
-        self._paused = self._closing = self._over = False
-        self._aborted = ""
-        self._tally: RunCounts | None = None
-        self._nodes_changed = True
-        self._handlers: dict[type, Callable[[Any, float], object]] = {
-            TurnEnded: self._on_drained,
-            ClientSent: self._on_client_sent,
-            ClientLeft: lambda event, _: self._clients.present.pop(event.client, None),
-            ChildSent: self._on_child_sent,
-            PilotSubmitted: self._fleet.on_submitted,
-            PilotsPolled: self._fleet.on_polled,
-            ChildExited: lambda event, now: self._below.child_exited(event.name, now),
-            TicketsChanged: lambda event, _: self._on_tickets_changed(event.any_valid),
-            NodeJoined: self._on_arrived,
-            NodeLeft: lambda event, _: self._below.remove_child(event.name),
-            Interrupted: lambda event, _: self._close(event.reason),
+        """Go on from what the journals hold, which for a new run is nothing. The root takes over their task table."""
+        self._incarnation = incarnation
+        self._now = now
+        self._actions: list[e.Action] = []
+        self._is_paused = False
+        self._is_closing = False  # The run ends as soon as all of its tasks have.
+        self._is_over = False
+        self._abort_reason = ""
+        self._published_counts: RunCounts | None = None
+        self._published_nodes = -1  # This and the next two are versions.
+        self._published_pilots = 0
+        self._settled_pilots = 0
+
+        self._assemble(node, config, replayed, policies)
+        self._event_handlers: dict[type, Callable[[Any, float], object]] = {
+            e.TurnEnded: self._on_turn_ended,
+            e.ClientSent: self._on_client_sent,
+            e.ClientLeft: lambda event, _: self._clients.remove(event.client),
+            e.ChildSent: self._on_child_sent,
+            e.ChildExited: lambda event, now: self._dispatcher.child_exited(event.name, now),
+            e.PilotSubmitted: self._pilots.on_submitted,
+            e.PilotsPolled: self._pilots.on_polled,
+            e.TicketsChanged: lambda event, _: self._on_tickets_changed(event.any_valid),
+            e.NodeJoined: lambda event, now: self._dispatcher.add_child(event.node.name, now, event.node.capacity),
+            e.NodeLeft: lambda event, _: self._dispatcher.remove_child(event.name),
+            e.Interrupted: lambda event, _: self._close(event.reason),
         }
-        self._requests: dict[type, Callable[[Any, int], None]] = {
+        self._request_handlers: dict[type, Callable[[Any, int], None]] = {
             r.Submit: self._on_submit,
-            r.Seen: lambda request, client: self._clients.present[client].seen(request.count),
-            r.DefineContext: self._on_define,
+            r.Seen: lambda request, client: self._clients.get_or_add(client).on_seen(request.count),
+            r.DefineContext: self._on_define_context,
             m.Mark: self._on_mark,
-            m.Cancel: lambda request, _: tasks.mark(request.spans, request.cancellation),
-            m.ReleaseCores: lambda request, _: tasks.release_cores(request.spans),
-            m.Signal: lambda request, _: self._below.signal(request),
-            r.Watch: self._on_watch,
-            r.Wait: self._clients.wait,
+            m.Cancel: lambda request, _: self._lifecycle.cancel(request.spans, request.cancellation),
+            m.ReleaseCores: lambda request, _: self._scheduler.release_cores(request.spans),
+            m.Signal: lambda request, _: self._dispatcher.signal(request),
+            r.Watch: self._clients.on_watch,
+            r.Wait: self._clients.on_wait,
             r.Update: self._on_update,
             r.Close: self._on_close,
             r.ReloadTickets: self._on_reload_tickets,
             r.AddPilot: self._on_add_pilot,
             r.CancelPilots: self._on_cancel_pilots,
         }
-        self._fleet.resume(settings.offers, history, now)
-        self._prospects.is_open = settings.invites
-        tasks.resume(history)
-        if settings.invites:
-            self._on_tickets_changed(True)
+
+        for context in replayed.contexts:
+            self._dispatcher.add_context(context)
+        self._pilots.resume(config.offers, replayed, now)
+        if config.invites:
+            self._on_tickets_changed(any_valid=True)
+        self._lifecycle.resume(replayed, config.rescue, now)
+
+    def _assemble(
+        self, node: Node, config: TreeConfig, replayed: ReplayedState, policies: "PolicyRunner | None"
+    ) -> None:
+        """Create the root's parts. Each is given the earlier ones that it asks or instructs."""
+        tasks = self._tasks = replayed.tasks
+        clients = self._clients = Clients(tasks)
+        dispatcher = self._dispatcher = RootDispatcher(config.plan, config, self, self._on_news, self._now, policies)
+        scheduler = self._scheduler = Scheduler(dispatcher, self._new_coordinator)
+
+        nodes = self._nodes = NodeTable([node, *dispatcher.nodes()])
+        self._scores = NodeScores(nodes.all(), replayed.attendance, self._write, self._now)
+        pilots = self._pilots = PilotManager(dispatcher, self._actions, clients.notify)
+        feasibility = self._feasibility = Feasibility(nodes, pilots, config, self._now)
+        self._dead_ends = DeadEndDetector(tasks, nodes, dispatcher, scheduler, pilots, feasibility, bool(config.chain))
+
+        graph = DependencyGraph(tasks)
+        if policies:
+            policies.follow(graph)
+        resources = NamedResources(dict(config.resources), policies.new_queue() if policies else TaskQueue())
+        retries = self._retries = Retries(nodes)
+        self._lifecycle = Lifecycle(
+            tasks, graph, resources, scheduler, feasibility, retries, clients, self._write, self._incarnation
+        )
+        self._outcomes = AttemptOutcomes(
+            tasks, self._lifecycle, dispatcher, feasibility, retries, self._write, clients.notify
+        )
+
+    def _new_coordinator(self) -> "ReplicaCoordinator":
+        from covey.core.replication.coordinator import ReplicaCoordinator
+
+        return ReplicaCoordinator(self._outcomes, self._dispatcher, self._scores, self._incarnation)
 
     @property
     def alarm(self) -> float:
-        tasks = self._tasks
-        return min(self._below.alarm, tasks.agenda.alarm, tasks.replicas.alarm if tasks.replicas else math.inf)
+        return min(self._scheduler.alarm, self._lifecycle.alarm)
 
-    def handle(self, event: Event, now: float) -> list[Action]:
-        if not self._over:
-            self._tasks.agenda.now = now
-            self._handlers[type(event)](event, now)
+    def handle(self, event: e.Event, now: float) -> list[e.Action]:
+        if not self._is_over:
+            self._now = now
+            self._event_handlers[type(event)](event, now)
         actions = self._actions.copy()
         self._actions.clear()
         return actions
 
     def check(self) -> None:
-        if not self._over:
-            self._tasks.check()
+        if not self._is_over:
+            self._dispatcher.check()
+            self._lifecycle.check()
+
+    def _write(self, record: Record) -> None:
+        self._actions.append(e.Write(record))
 
     # From clients.
 
-    def _on_client_sent(self, event: ClientSent, now: float) -> None:
-        if event.client not in self._clients.present:
-            self._clients.present[event.client] = Client()
+    def _on_client_sent(self, event: e.ClientSent, now: float) -> None:
+        self._clients.get_or_add(event.client)
         for request in event.requests:
-            if not self._over:
-                self._requests[type(request)](request, event.client)
+            if not self._is_over:
+                self._request_handlers[type(request)](request, event.client)
+
+    def _answer(self, client: int, serial: int, refusal: str | None = None) -> None:
+        self._clients.get_or_add(client).send(r.Refused(refusal, serial) if refusal else r.Answer(serial))
 
     def _on_mark(self, request: m.Mark, client: int) -> None:  # TRANSITIONAL
         if request.mark == m.LEND:
-            self._tasks.release_cores(request.spans)
+            self._scheduler.release_cores(request.spans)
         elif request.mark & m.KILL:
-            self._tasks.mark(request.spans, m.KILLING)
+            self._lifecycle.cancel(request.spans, m.KILLING)
         else:
-            self._tasks.mark(request.spans, m.Cancellation("withdraw", bool(request.mark & m.HALT)))
+            self._lifecycle.cancel(request.spans, m.Cancellation("withdraw", bool(request.mark & m.HALT)))
 
-    def _on_define(self, request: r.DefineContext, client: int) -> None:
-        if not self._below.has_context(request.context.key):
-            self._below.add_context(request.context)
-            self._actions.append(Write(ContextDefined(request.context)))
+    def _on_define_context(self, request: r.DefineContext, client: int) -> None:
+        if not self._dispatcher.has_context(request.context.key):
+            self._dispatcher.add_context(request.context)
+            self._write(ContextDefined(request.context))
 
     def _on_submit(self, request: r.Submit, number: int) -> None:
-        client, graph = self._clients.present[number], self._graph
-        first, count = graph.next_id, sum([tasks.count for tasks in request.tasks])
-        for tasks in request.tasks:
-            if tasks.after and (bad := [id + n - 1 for id, n in tasks.after if id >= 0 and not 0 < id <= first - n]):
-                client.outbox.append(r.Refused(f"there is no task {bad[0]} to wait for"))
-                return
-            if tasks.template.when and (reason := self._tasks.agenda.why_not(tasks.template)):
-                client.outbox.append(r.Refused(reason))
-                return
-        client.outbox.append(r.Accepted(first))
+        client = self._clients.get_or_add(number)
+        if reason := submissions.why_invalid(request, self._tasks):
+            client.send(r.Refused(reason))
+            return
+        first = self._tasks.next_id
+        count = sum([submission.count for submission in request.tasks])
+        client.send(r.Accepted(first))
         if not count:
             return
-        client.number(first, count)
-        graph.next_id += count
-        resolved = [_resolve(tasks, client, graph, first, request.max_failures) for tasks in request.tasks]
-        id = first
-        for at, tasks in enumerate(resolved):
-            if tasks.template.when:
-                resolved[at] = self._tasks.agenda.resolve(tasks, id, number, client.resolve)
-            id += tasks.count
-        if resolved[0].template.collect:
-            graph.listen(first, graph.next_id, number)
-        self._tasks.submit(first, resolved, request.max_failures)
+        client.note_submitted(first, count)
+        if request.tasks[0].template.collect:
+            self._clients.collect(first, first + count, number)
+        self._lifecycle.submit(submissions.resolve(request, client, self._tasks, self._now), request.max_failures)
 
-    def _on_watch(self, request: r.Watch, number: int) -> None:
-        self._clients.watch(request, number, running=bool(self._tasks.running.get(request.id, request.id + 1)))
+    def _on_update(self, request: r.Update, client: int) -> None:
+        refusal = self._lifecycle.update(merge_spans(request.spans), request.change, self._now)
+        self._answer(client, request.serial, refusal)
 
-    def _on_update(self, request: r.Update, number: int) -> None:
-        refusal = self._tasks.update(merge_spans(request.spans), request.change)
-        reply = r.Refused(refusal, request.serial) if refusal else r.Answer(request.serial)
-        self._clients.present[number].outbox.append(reply)
-
-    def _on_close(self, request: r.Close, number: int) -> None:
+    def _on_close(self, request: r.Close, client: int) -> None:
         if request.when_done:
-            self._closing = True
+            self._is_closing = True
         else:
-            self._close("the run was stopped" if self._graph.live else "")
+            self._close("the run was stopped" if self._tasks.unended_count else "")
 
-    def _on_add_pilot(self, request: r.AddPilot, number: int) -> None:
-        self._fleet.add(request.offer)
-        self._prospects.refresh()
-        self._clients.present[number].outbox.append(r.Answer(request.serial))
+    def _on_add_pilot(self, request: r.AddPilot, client: int) -> None:
+        self._pilots.add(request.offer)
+        self._answer(client, request.serial)
 
-    def _on_cancel_pilots(self, request: r.CancelPilots, number: int) -> None:
-        refusal = self._fleet.cancel(request.names)
-        self._prospects.refresh()
-        reply = r.Refused(refusal, request.serial) if refusal else r.Answer(request.serial)
-        self._clients.present[number].outbox.append(reply)
+    def _on_cancel_pilots(self, request: r.CancelPilots, client: int) -> None:
+        self._answer(client, request.serial, self._pilots.cancel(request.names))
 
-    def _on_reload_tickets(self, request: r.ReloadTickets, number: int) -> None:
-        self._actions.append(ReadTickets())
-        self._clients.present[number].outbox.append(r.Answer(request.serial))
-
-    # From nodes that join by themselves.
+    def _on_reload_tickets(self, request: r.ReloadTickets, client: int) -> None:
+        self._actions.append(e.ReadTickets())
+        self._answer(client, request.serial)
 
     def _on_tickets_changed(self, any_valid: bool) -> None:
-        self._prospects.is_open = any_valid
-        self._prospects.refresh()
-        self._below.keep_tasks_back()
-        if self._tasks.replicas:
-            self._tasks.replicas.nodes_changed()
+        self._feasibility.set_open(any_valid)
+        self._dispatcher.keep_tasks_back()
+        self._scheduler.on_nodes_changed()
 
-    def _on_arrived(self, event: NodeJoined, now: float) -> None:
-        assert event.node.capacity
-        self._below.add_child(event.node.name, now, event.node.capacity)
+    # From the tree. The dispatcher is created before the part that takes its outcomes, so they pass through here.
 
-    # From below.
+    def _on_child_sent(self, event: e.ChildSent, now: float) -> None:
+        if not self._dispatcher.has_child(event.packet.node):
+            self._pilots.on_connected(event.packet.node, now)
+        self._dispatcher.receive(event.packet, now)
 
-    def _on_child_sent(self, event: ChildSent, now: float) -> None:
-        if not self._below.has_child(event.packet.node):
-            self._fleet.admit(event.packet.node, now)
-        self._below.receive(event.packet, now)
+    def started(self, block: Block, first: int, end: int) -> None:
+        self._outcomes.started(block, first, end)
 
-    def _heard(self, message: m.News) -> None:
-        if isinstance(message, m.NodesChanged):
-            self._on_changed(message.nodes)
-        elif isinstance(message, m.Printed):
-            if not self._tasks.replicas:
-                self._clients.printed(message)
-            elif id := self._tasks.replicas.task_behind(message.id):
-                self._clients.printed(replace(message, id=id))
-        elif isinstance(message, m.DataspaceRequest):
-            self._tasks.replicate().dataspace_called(message, self._tasks.agenda.now)
-        elif isinstance(message, m.Aborted):  # The rest of its packet may hold outcomes, so stop when the turn ends.
-            self._aborted = self._aborted or message.reason
+    def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
+        self._outcomes.done(block, first, end, values)
 
-    def _on_changed(self, nodes: list[Node]) -> None:
-        self._nodes_changed = True
+    def failed(
+        self, block: Block, first: int, end: int, failure: Failure, cancellation: m.Cancellation | None, streak: int
+    ) -> None:
+        self._outcomes.failed(block, first, end, failure, cancellation, streak)
+
+    def _on_news(self, message: m.News) -> None:
+        match message:
+            case m.NodesChanged():
+                self._on_nodes_changed(message.nodes)
+            case m.Printed():
+                if output := self._scheduler.attribute_output(message):
+                    self._clients.on_printed(output)
+            case m.DataspaceRequest():
+                self._scheduler.on_dataspace_request(message, self._now)
+            case m.Aborted():  # The rest of its packet may hold outcomes, so the run stops when the turn ends.
+                self._abort_reason = self._abort_reason or message.reason
+
+    def _on_nodes_changed(self, nodes: list[Node]) -> None:
+        self._nodes.update(nodes)
         for node in nodes:
-            self._tasks.scores.update(node, self._tasks.agenda.now)
-            known, self._nodes[node.name] = self._nodes.get(node.name), node
-            if node.state in ("lost", "sick") or node.ends or not known or known.capacity != node.capacity:
-                self._wary = True
-                self._prospects.refresh()
-            if node.state == "up" and node.name in self._tasks.retries.sick:
-                self._below.send_toward(m.Quarantine(node.name))
-        if self._tasks.replicas:
-            self._tasks.replicas.nodes_changed()
+            self._scores.update(node, self._now)
+            if node.state == "up" and self._retries.is_quarantined(node.name):  # It has restarted, and forgotten.
+                self._dispatcher.send_toward(m.Quarantine(node.name))
+        self._scheduler.on_nodes_changed()
 
-    # Deciding.
+    # The end of a turn.
 
-    def _on_drained(self, event: TurnEnded, now: float) -> None:
-        self._below.watch(now)
-        if self._fleet.changed:
-            self._wary = True
-            self._prospects.refresh()
-            if self._tasks.replicas:
-                self._tasks.replicas.nodes_changed()
-        if self._wary:
-            self._tasks.drop_unfit()
-        while self._tasks.advance():
-            pass
-        if self._closing:
-            self._tasks.agenda.give_up_if_stuck()
-        if self._fleet.supplies and not self._below.is_recovering and not (self._closing and not self._graph.live):
-            self._fleet.advance(now)
-            if self._fleet.changed:
-                self._prospects.refresh()
-                self._tasks.drop_unfit()
-        if self._paused != self._clients.overfull:
-            self._paused = not self._paused
-            self._below.set_paused(self._paused)
-        self._clients.answer_if_idle()
-        if self._closing and not self._graph.live:
+    def _on_turn_ended(self, event: e.TurnEnded, now: float) -> None:
+        self._dispatcher.watch(now)
+        self._settle_tasks(now)
+        if self._is_closing:
+            self._lifecycle.fail_all_if_stuck()
+        if self._pilots.has_pools and not self._dispatcher.is_recovering and not self._is_finished():
+            self._pilots.advance(now)
+            if self._pilots.version != self._settled_pilots:
+                self._settle_tasks(now)
+        self._pause_for_slow_clients()
+        self._clients.answer_waits_for_all()
+        if self._is_finished():
             self._close("")
-        elif reason := self._aborted or (self._wary and self._stranded(now)):
+        elif reason := self._why_stop(now):
             self._close(reason)
         else:
             self._flush("running")
 
-    def _stranded(self, now: float) -> str | None:
-        below, supplies = self._below, self._fleet.supplies.values()
-        replicas = self._tasks.replicas
-        stranded = replicas.stranded_task() if replicas else None
-        waiting = below.waiting_shapes()
-        if not self._fleet.live and all(supply.spent for supply in supplies) and self._graph.live:
-            ends = below.earliest_end()
-            idle = not below.has_placed_tasks and (not replicas or stranded or not replicas.has_tasks())
-            stalled = self._closing and idle and not any(map(below.could_start, waiting))
-            if now >= ends + (4 if below.has_placed_tasks else 0) or (stalled and (self._chained or ends < math.inf)):
-                return _NO_TIME
-        if self._nodes_changed:  # A manager's queue may hold some too, and nobody would ask for them back.
-            waiting |= below.placed_shapes()
-        for needs, id in waiting.items():
-            if self._prospects.is_stranded(needs):
-                return self._why_stranded(id)
-        return self._why_stranded(stranded) if stranded else None
+    def _settle_tasks(self, now: float) -> None:
+        """Move every task as far as it can go. One step may make another possible, so they repeat until none does."""
+        if self._pilots.version != self._settled_pilots:
+            self._settled_pilots = self._pilots.version
+            self._scheduler.on_nodes_changed()
+        while True:
+            self._lifecycle.advance(now)
+            version = self._tasks.version
+            if self._feasibility.nodes_may_differ:
+                self._outcomes.fail_unfit()
+            has_more_to_do = self._scheduler.advance(now)
+            if not has_more_to_do and self._tasks.version == version:
+                return
 
-    def _why_stranded(self, id: int) -> str | None:
-        if spent := [supply.spent for supply in self._fleet.supplies.values() if supply.spent]:
-            return f"nothing is left that could run task {id}: {spent[-1]}"
-        states = {node.state for node in self._nodes.values()}
-        if states & {"lost", "sick"}:
-            return f"every node that could run task {id} has been {'lost' if 'lost' in states else 'set aside'}"
-        if self._below.own_allocation_ends():
-            return None if self._below.has_placed_tasks or not self._closing else _NO_TIME
-        # Until the run is closing, a user who has cancelled pilots may be about to add others.
-        return f"every pilot that could run task {id} has been cancelled" if self._closing else None
+    def _is_finished(self) -> bool:
+        return self._is_closing and not self._tasks.unended_count
+
+    def _pause_for_slow_clients(self) -> None:
+        if self._is_paused != self._clients.any_is_behind():
+            self._is_paused = not self._is_paused
+            self._dispatcher.set_paused(self._is_paused)
+
+    def _why_stop(self, now: float) -> str | None:
+        if self._abort_reason:
+            return self._abort_reason
+        if self._feasibility.nodes_may_differ:
+            return self._dead_ends.why_stop(self._is_closing, now)
+        return None
 
     def _flush(self, state: RunState) -> None:
-        self._below.flush(self._actions)
-        counts, running = self._graph.counts, self._tasks.running.size if state == "running" else 0
-        waiting, reused = self._graph.live - running, self._graph.reused
-        tally = RunCounts(
-            state, waiting, running, counts["done"] - reused, counts["failed"], counts["cancelled"], reused
-        )
-        fleet = self._fleet
-        if tally != self._tally or self._nodes_changed or fleet.changed:
-            nodes = list(self._nodes.values()) if self._nodes_changed else None
-            self._actions.append(WriteStatus(tally, nodes, list(fleet.pilots.values()) if fleet.changed else None))
-            self._tally, self._nodes_changed, fleet.changed = tally, False, False
+        self._dispatcher.flush(self._actions)
+        self._publish_status(state)
         self._clients.flush(self._actions)
 
+    def _publish_status(self, state: RunState) -> None:
+        """Have the files that `covey status` reads written, as far as they have changed."""
+        counts = self._tasks.run_counts(state, with_running=state == "running")
+        nodes = self._nodes.all() if self._nodes.version != self._published_nodes else None
+        pilots = self._pilots.records() if self._pilots.version != self._published_pilots else None
+        if counts != self._published_counts or nodes is not None or pilots is not None:
+            self._actions.append(e.WriteStatus(counts, nodes, pilots))
+            self._published_counts = counts
+            self._published_nodes = self._nodes.version
+            self._published_pilots = self._pilots.version
+
     def _close(self, reason: str) -> None:
-        self._over = True
-        self._fleet.close()
-        self._below.stop()
-        self._clients.closed(reason)
-        for name, node in self._nodes.items():
-            self._nodes[name] = node if node.state in ("lost", "sick") else replace(node, state="stopped")
-        self._nodes_changed = True
-        self._flush("stopped" if self._graph.live else "done" if self._graph.all_done else "failed")
-        self._actions.append(Exit(reason))
-
-
-def _resolve(tasks: Submission, client: Client, graph: Graph, first: int, max_failures: int) -> Submission:
-    """Make a submission stand on its own: with absolute ids, and the results that the client has yet to see."""
-    template = tasks.template
-    if max_failures or template.needs.resources:
-        own = tuple((f"{name}@{first}" if throttle_size(name) else name, n) for name, n in template.needs.resources)
-        template = replace(template, needs=replace(template.needs, resources=own), cautious=bool(max_failures))
-    elif not tasks.after and not tasks.inputs:
-        return tasks
-    after = tuple(span for id, count in tasks.after for span in client.resolve(id, count))
-    inputs = []
-    for own_id, value in tasks.inputs:
-        id = client.resolve(own_id)[0][0]
-        inputs.append((id, value or (client.unseen_value(id) if graph.ended.at(id) == "done" else None)))
-    return Submission(template, tasks.count, tasks.args, tasks.index, after, tuple(inputs))
+        self._is_over = True
+        self._pilots.close()
+        self._dispatcher.stop()
+        self._clients.on_closed(reason)
+        self._nodes.stop_all()
+        if self._tasks.unended_count:
+            self._flush("stopped")
+        else:
+            self._flush("done" if self._tasks.all_done else "failed")
+        self._actions.append(e.Exit(reason))

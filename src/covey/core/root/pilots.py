@@ -2,272 +2,370 @@
 
 - A pilot is in the journal before it is submitted, under a name by which its job can be found again.
 - Tasks wait at the root. A pilot gets some only once its launchers are up.
-- Each offer answers the work that nothing running can start. So several may queue for the same work, and those
-  that are no longer wanted are withdrawn.
+- Each pool answers the work that nothing running can start. So several may queue for the same work, and those that
+  are no longer wanted are withdrawn.
 - Only the batch system's word, or silence, ends a pilot. A query that fails changes nothing.
-- An offer whose pilots fail to start, or come up unable to run what they were asked for, is given up after a few tries.
+- A pool is given up if a few pilots in a row fail to start, or come up unable to run what they were asked for.
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable
+from enum import Enum, auto
 
 from msgspec.structs import replace
 
 from covey.core.events import Action, CancelPilot, PilotsPolled, PilotSubmitted, PollPilots, SubmitPilot, Write
 from covey.core.manager.root_dispatcher import RootDispatcher
 from covey.core.replay import ReplayedState
+from covey.core.root.pilot_pool import PilotPool
 from covey.model.errors import unknown
-from covey.model.gangs import count_slots
 from covey.model.journal_records import PilotStateChanged, PilotTemplateChanged
-from covey.model.nodes import BOUNDLESS, Capacity
-from covey.model.pilots import PilotState, PilotTemplate, usable_seconds
+from covey.model.pilots import BatchJobStatus, PilotState, PilotTemplate, combined
 from covey.model.task_spec import Needs
 
 TRIES = 3
+"""A pool is given up after this many of its pilots have failed in a row."""
+
 POLL = 30.0
-"""Seconds between queries, once nothing is expected."""
+"""The batch system is queried at this interval, in seconds, once no change is expected."""
 
-_LOOK = 0.25  # seconds between looks at the demand
-_GUESS = 32  # tasks at once on a node that has not been seen yet
-_WIND_UP = 4.0  # seconds after a pilot's end, in which its tasks go
+WIND_UP_SECONDS = 4.0
+"""An allocation's tasks have this long to be stopped and reported, after its launchers have stopped work."""
+
+_REVIEW_INTERVAL = 0.25
 
 
-class PilotPool:
-    """An offer, and what its pilots have shown of it."""
+class _Phase(Enum):
+    """How far a pilot that has not ended has come."""
 
-    def __init__(self, offer: PilotTemplate) -> None:
-        self.offer = offer
-        gpus = BOUNDLESS.gpus if offer.gpus is None else offer.gpus
-        capacity = Capacity(offer.cores or BOUNDLESS.cores, gpus, offer.memory or BOUNDLESS.memory, site=offer.site)
-        self.nodes = Counter({capacity: offer.nodes or 1 << 14})
-        self.seconds = usable_seconds(offer.walltime) if offer.walltime else math.inf
-        self.seen = False
-        self.strikes = 0
-        self.retry = self.wanted = -math.inf  # when it may next submit, and when it last wanted all that are queued
-        self.spent = ""  # why it gives no more pilots
+    REQUESTED = auto()  # Its job is being submitted, or is queued.
+    CONNECTED = auto()  # Its manager has reached the root, but none of its launchers has been seen up.
+    UP = auto()
 
-    @property
-    def has_gpus(self) -> bool:
-        return (self.seen or bool(self.offer.gpus)) and any(capacity.gpus for capacity in self.nodes)
+
+class _Pilot:
+    """A pilot that has not ended."""
+
+    def __init__(self, record: PilotStateChanged) -> None:
+        self.record = record
+        self.name = record.name
+        self.phase = _Phase.REQUESTED
+        self.last_busy = math.inf  # At this time it came up, or last had tasks.
+        self.is_proven = False  # It has come up able to do what it was asked for.
 
 
 class PilotManager:
-    def __init__(self, below: RootDispatcher, actions: list[Action], notify: Callable[[str], None]) -> None:
-        self._below, self._actions, self._notify = below, actions, notify
-        self.supplies: dict[str, PilotPool] = {}  # by spec
-        self.pilots: dict[str, PilotStateChanged] = {}
-        self.live: dict[str, PilotStateChanged] = {}
-        self.changed = False  # since it was last published
-        self._busy: dict[str, float] = {}  # when each pilot that has had a launcher up last had work
-        self._proven: set[str] = set()  # those that have come up as they should
-        self._look = self._poll = -math.inf
-        self._gap = 1.0
+    """Keeps as many pilots of each pool as the waiting tasks can use."""
 
-    def resume(self, offers: tuple[PilotTemplate, ...], history: ReplayedState, now: float) -> None:
-        for offer in (*offers, *history.offers.values()):
-            self._supply(offer)
-        self.pilots.update(history.pilots)
-        self.live = {name: pilot for name, pilot in self.pilots.items() if pilot.state not in ("ended", "failed")}
-        self.changed = bool(self.pilots)
-        for pilot in list(self.live.values()):
-            if pilot.spec not in self.supplies:
-                self._end(pilot, "ended", "the run no longer asks for it")
-            elif not pilot.job:
-                self._actions.append(SubmitPilot(pilot, again=True))
-            if pilot.state == "running" and pilot.name in self.live:
-                self._below.add_child(pilot.name, now)
-                self._proven.add(pilot.name)
+    def __init__(self, dispatcher: RootDispatcher, actions: list[Action], notify: Callable[[str], None]) -> None:
+        self.version = 0  # It grows with each change to a pilot or a pool.
+        self._dispatcher = dispatcher
+        self._actions = actions
+        self._notify = notify
+        self._pools: dict[str, PilotPool] = {}  # The key is the spec.
+        self._records: dict[str, PilotStateChanged] = {}  # This has the latest of every pilot, ended or not.
+        self._live: dict[str, _Pilot] = {}
+        self._next_review = -math.inf
+        self._next_poll = -math.inf
+        self._poll_interval = 1.0
 
-    def _supply(self, offer: PilotTemplate) -> None:
-        self._below.keep_tasks_back()
-        known = self.supplies.get(offer.spec)
-        if known and not known.spent:
-            offer = replace(offer, min=known.offer.min + offer.min, max=known.offer.max + offer.max)
-        self.supplies[offer.spec] = PilotPool(offer)
-        self.changed = True
+    def resume(self, templates: tuple[PilotTemplate, ...], replayed: ReplayedState, now: float) -> None:
+        """Set up the run's pools, and take over the pilots that an earlier root has left."""
+        for template in (*templates, *replayed.offers.values()):
+            self._add_pool(template)
+        for record in replayed.pilots.values():
+            self._records[record.name] = record
+            self.version += 1
+            if record.state not in ("ended", "failed"):
+                self._take_over(record, now)
 
-    # From clients.
+    def _take_over(self, record: PilotStateChanged, now: float) -> None:
+        pilot = self._live[record.name] = _Pilot(record)
+        if record.spec not in self._pools:
+            self._end(pilot, "ended", "the run no longer asks for it")
+            return
+        if not record.job:
+            self._actions.append(SubmitPilot(record, again=True))
+        if record.state == "running":
+            pilot.phase = _Phase.CONNECTED
+            pilot.is_proven = True
+            self._dispatcher.add_child(pilot.name, now)
 
-    def add(self, offer: PilotTemplate) -> None:
-        self._supply(offer)
-        self._actions.append(Write(PilotTemplateChanged(offer)))
+    def _add_pool(self, template: PilotTemplate) -> None:
+        self._dispatcher.keep_tasks_back()
+        known = self._pools.get(template.spec)
+        if known and not known.why_exhausted:
+            template = combined(known.template, template)
+        self._pools[template.spec] = PilotPool(template)
+        self.version += 1
+
+    # Questions from the other parts of the root.
+
+    @property
+    def has_pools(self) -> bool:
+        return bool(self._pools)
+
+    def pools(self) -> list[PilotPool]:
+        return list(self._pools.values())
+
+    def records(self) -> list[PilotStateChanged]:
+        return list(self._records.values())
+
+    def usable_pools(self) -> list[PilotPool]:
+        """Return the pools that have a pilot, or may yet give one."""
+        return [pool for pool in self._pools.values() if not pool.why_exhausted or self._pilots_of(pool)]
+
+    def may_bring_nodes(self) -> bool:
+        """Return whether a pilot is on its way, or another may be asked for."""
+        if any(pilot.phase is _Phase.REQUESTED for pilot in self._live.values()):
+            return True
+        open_pools = (pool for pool in self._pools.values() if not pool.why_exhausted)
+        return any(len(self._pilots_of(pool)) < pool.template.max for pool in open_pools)
+
+    def _pilots_of(self, pool: PilotPool) -> list[_Pilot]:
+        return [pilot for pilot in self._live.values() if pilot.record.spec == pool.template.spec]
+
+    # Requests from clients.
+
+    def add(self, template: PilotTemplate) -> None:
+        self._add_pool(template)
+        self._actions.append(Write(PilotTemplateChanged(template)))
 
     def cancel(self, names: list[str]) -> str | None:
-        """Pilots by name, or all of a site, or with no names all. None comes in their place. Give any refusal."""
-        sites = [supply.offer.site for supply in self.supplies.values()]
-        if bad := [name for name in names if name not in self.pilots and name not in sites]:
-            return unknown("pilot or site", bad[0], [*self.live, *sites])
-        for spec, supply in list(self.supplies.items()):
-            every = not names or supply.offer.site in names
-            pilots = [pilot for pilot in self.live.values() if pilot.spec == spec and (every or pilot.name in names)]
-            most = 0 if every else supply.offer.max - len(pilots)
-            if most <= 0:
-                del self.supplies[spec]
-            if most < supply.offer.max:
-                supply.offer = replace(supply.offer, min=min(supply.offer.min, max(most, 0)), max=max(most, 0))
-                self._actions.append(Write(PilotTemplateChanged(supply.offer, instead=True)))
-            for pilot in pilots:
-                self._end(pilot, "ended", "cancelled")
-        self.changed = True
+        """Cancel the pilots or sites with these names, or with no names all. Return the reason if that is refused.
+
+        No other pilots come in their place.
+        """
+        sites = [pool.template.site for pool in self._pools.values()]
+        for name in names:
+            if name not in self._records and name not in sites:
+                return unknown("pilot or site", name, [*self._live, *sites])
+        for pool in self.pools():
+            if not names or pool.template.site in names:
+                self._cancel_in(pool, self._pilots_of(pool), most_left=0)
+            elif named := [pilot for pilot in self._pilots_of(pool) if pilot.name in names]:
+                self._cancel_in(pool, named, most_left=max(0, pool.template.max - len(named)))
+        self.version += 1
         return None
 
+    def _cancel_in(self, pool: PilotPool, pilots: list[_Pilot], most_left: int) -> None:
+        pool.limit_to(most_left)
+        self._actions.append(Write(PilotTemplateChanged(pool.template, instead=True)))
+        if not most_left:
+            del self._pools[pool.template.spec]
+        for pilot in pilots:
+            self._end(pilot, "ended", "cancelled")
+
     def close(self) -> None:
-        for pilot in list(self.live.values()):
+        for pilot in list(self._live.values()):
             self._end(pilot, "ended", "the run has ended")
 
-    # From the batch systems, and the pilots.
+    # News from the batch systems and the pilots.
 
     def on_submitted(self, event: PilotSubmitted, now: float) -> None:
-        if pilot := self.live.get(event.name):
-            if event.job:
-                self._note(replace(pilot, job=event.job, state="running" if pilot.state == "running" else "queued"))
-                self._expect(now)
-            else:
-                self._fail(pilot, event.refusal, now)
+        pilot = self._live.get(event.name)
+        if pilot is None:
+            return
+        if not event.job:
+            self._fail(pilot, event.refusal, now)
+            return
+        # A quick job may connect before the command that submitted it has returned.
+        state: PilotState = "queued" if pilot.phase is _Phase.REQUESTED else "running"
+        self._journal(pilot, replace(pilot.record, job=event.job, state=state))
+        self._poll_soon(now)
 
     def on_polled(self, event: PilotsPolled, now: float) -> None:
         for name, job in event.jobs.items():
-            if (pilot := self.live.get(name)) is None:
-                continue
-            if job.state != "ended":
-                if pilot.state == "queued" and job.detail != pilot.detail:
-                    self.pilots[name] = self.live[name] = replace(pilot, detail=job.detail)
-                    self.changed = True
-            elif name in self._busy or (pilot.state == "running" and not job.returncode):
-                self._end(pilot, "ended", job.detail, cancel=False)
-            else:
-                self._fail(pilot, job.detail, now)
+            if pilot := self._live.get(name):
+                self._on_job_status(pilot, job, now)
 
-    def admit(self, name: str, now: float) -> None:
-        """A packet has come from one that is no child."""
-        if pilot := self.live.get(name):
-            self._note(replace(pilot, state="running", detail=""))
-            self._below.add_child(name, now)
+    def _on_job_status(self, pilot: _Pilot, job: BatchJobStatus, now: float) -> None:
+        if job.state != "ended":
+            if pilot.record.state == "queued" and job.detail != pilot.record.detail:
+                self._publish(pilot, replace(pilot.record, detail=job.detail))
+        elif pilot.phase is _Phase.UP or (pilot.phase is _Phase.CONNECTED and not job.returncode):
+            self._end(pilot, "ended", job.detail, cancel_job=False)
+        else:
+            self._fail(pilot, job.detail, now)
 
-    def _note(self, pilot: PilotStateChanged) -> None:
-        self.pilots[pilot.name] = self.live[pilot.name] = pilot
-        self._actions.append(Write(pilot))
-        self.changed = True
+    def on_connected(self, name: str, now: float) -> None:
+        """Make a pilot a child of the root, when its first packet has come. Any other sender is left out."""
+        if pilot := self._live.get(name):
+            pilot.phase = _Phase.CONNECTED
+            self._journal(pilot, replace(pilot.record, state="running", detail=""))
+            self._dispatcher.add_child(name, now)
 
-    def _end(self, pilot: PilotStateChanged, state: PilotState, detail: str, cancel: bool = True) -> None:
-        self._note(replace(pilot, state=state, detail=detail))
-        del self.live[pilot.name]
-        self._busy.pop(pilot.name, None)
-        self._proven.discard(pilot.name)
-        self._below.remove_child(pilot.name)
-        if cancel:
-            self._actions.append(CancelPilot(pilot))
-        if (supply := self.supplies.get(pilot.spec)) and supply.offer.once and state == "ended":
-            supply.spent = f"pilot {pilot.name} has ended"
+    # Changes to a pilot.
 
-    def _fail(self, pilot: PilotStateChanged, detail: str, now: float) -> None:
-        self._end(pilot, "failed", detail, cancel=pilot.state == "running")
-        message = f"pilot {pilot.name} ({pilot.site}) failed: {detail}"
-        supply = self.supplies[pilot.spec]
-        supply.strikes += 1
-        supply.retry = now + min(3.0 ** (supply.strikes - 1), 300)
-        # While others of its kind are in the queue, a refusal may only say that there are enough.
-        if supply.strikes >= TRIES and (pilot.job or not any(p.spec == pilot.spec for p in self.live.values())):
-            supply.spent = message
-        if supply.strikes == 1:
+    def _publish(self, pilot: _Pilot, record: PilotStateChanged) -> None:
+        pilot.record = self._records[pilot.name] = record
+        self.version += 1
+
+    def _journal(self, pilot: _Pilot, record: PilotStateChanged) -> None:
+        self._publish(pilot, record)
+        self._actions.append(Write(record))
+
+    def _submit(self, pool: PilotPool) -> None:
+        record = PilotStateChanged(f"p{len(self._records) + 1}", pool.template.spec, pool.template.site, "submitting")
+        pilot = self._live[record.name] = _Pilot(record)
+        self._journal(pilot, record)
+        self._actions.append(SubmitPilot(record))
+
+    def _prove(self, pilot: _Pilot) -> None:
+        pilot.is_proven = True
+        self._pools[pilot.record.spec].note_success()
+
+    def _end(self, pilot: _Pilot, state: PilotState, detail: str, cancel_job: bool = True) -> None:
+        before = pilot.record
+        self._journal(pilot, replace(before, state=state, detail=detail))
+        del self._live[pilot.name]
+        self._dispatcher.remove_child(pilot.name)
+        if cancel_job:
+            self._actions.append(CancelPilot(before))
+        pool = self._pools.get(before.spec)
+        if pool and pool.template.once and state == "ended":
+            pool.exhaust(f"pilot {pilot.name} has ended")
+
+    def _fail(self, pilot: _Pilot, detail: str, now: float) -> None:
+        self._end(pilot, "failed", detail, cancel_job=pilot.phase is not _Phase.REQUESTED)
+        message = f"pilot {pilot.name} ({pilot.record.site}) failed: {detail}"
+        pool = self._pools[pilot.record.spec]
+        pool.note_failure(now)
+        # While others of its pool are in the queue, a refused submission may only mean that there are enough.
+        may_be_at_limit = not pilot.record.job and self._pilots_of(pool)
+        if pool.failures_in_a_row >= TRIES and not may_be_at_limit:
+            pool.exhaust(message)
+        if pool.failures_in_a_row == 1:
             self._notify(message)
 
-    def _expect(self, now: float) -> None:
-        self._gap, self._poll = 1.0, min(self._poll, now + 1)
-
-    # Deciding.
+    # The periodic review.
 
     def advance(self, now: float) -> None:
-        if now < self._look and self.live:
+        """Look at how the pilots stand, end or ask for some, and query the batch systems when that is due."""
+        if now < self._next_review and self._live:
             return
-        self._look = now + _LOOK
-        for pilot in list(self.live.values()):
-            if pilot.state == "running":
-                self._watch(pilot, now)
-        unserved = self._below.unserved()
-        for supply in self.supplies.values():
-            if not supply.spent:
-                self._scale(supply, unserved, now)
-        if now >= self._poll and (queried := [pilot for pilot in self.live.values() if pilot.job]):
-            self._gap = min(2 * self._gap, POLL)
-            self._poll = now + self._gap
-            self._actions.append(PollPilots(queried))
+        self._next_review = now + _REVIEW_INTERVAL
+        for pilot in list(self._live.values()):
+            if pilot.phase is not _Phase.REQUESTED:
+                self._observe(pilot, now)
+                self._end_if_finished(pilot, now)
+        unserved = self._dispatcher.unserved()
+        for pool in self._pools.values():
+            if not pool.why_exhausted:
+                self._scale(pool, self._demand(pool, unserved), now)
+        self._poll_if_due(now)
 
-    def _watch(self, pilot: PilotStateChanged, now: float) -> None:
-        child, supply = self._below.child_status(pilot.name), self.supplies[pilot.spec]
-        launchers = [node for node in child.nodes if node.capacity]
-        states = {node.state for node in launchers}
-        if child.has_tasks or ("up" in states and pilot.name not in self._busy):
-            self._busy[pilot.name] = now
+    def _observe(self, pilot: _Pilot, now: float) -> None:
+        """Bring the record of a connected pilot, and of its pool, up to date with what the dispatcher sees."""
+        child = self._dispatcher.child_status(pilot.name)
+        launcher_states = {node.state for node in child.nodes if node.capacity}
+        has_come_up = pilot.phase is _Phase.CONNECTED and "up" in launcher_states
+        if child.has_tasks or has_come_up:
+            pilot.phase = _Phase.UP
+            pilot.last_busy = now
         if child.has_tasks:
-            self._prove(pilot, supply)
-        if not supply.seen and states == {"up"}:
-            supply.nodes, supply.seen = Counter(node.capacity for node in launchers if node.capacity), True
-            supply.seconds = min(supply.seconds, child.ends - now)
-            self.changed = True
-        if child.state == "quiet" and self._gap == POLL:
-            self._expect(now)
-        if now >= child.ends + (_WIND_UP if child.has_tasks else 0):
+            self._prove(pilot)
+        pool = self._pools[pilot.record.spec]
+        if not pool.is_measured and launcher_states == {"up"}:
+            pool.measure((node.capacity for node in child.nodes if node.capacity), child.ends - now)
+            self.version += 1
+        if child.state == "quiet" and self._poll_interval == POLL:
+            self._poll_soon(now)
+
+    def _end_if_finished(self, pilot: _Pilot, now: float) -> None:
+        """End a connected pilot whose time is up, or that has no launcher left."""
+        child = self._dispatcher.child_status(pilot.name)
+        if now >= child.ends + (WIND_UP_SECONDS if child.has_tasks else 0):
             self._end(pilot, "ended", "its time is up")
-        elif child.state == "lost" or (child.is_ready and states <= {"lost", "sick"}):
-            if pilot.name in self._busy:
+            return
+        launchers_are_gone = all(node.state in ("lost", "sick") for node in child.nodes if node.capacity)
+        if child.state == "lost" or (child.is_ready and launchers_are_gone):
+            if pilot.phase is _Phase.UP:
                 self._end(pilot, "ended", "it was lost")
             else:
                 self._fail(pilot, "none of its launchers came up", now)
 
-    def _prove(self, pilot: PilotStateChanged, supply: PilotPool) -> None:
-        self._proven.add(pilot.name)
-        supply.strikes = 0
+    def _poll_soon(self, now: float) -> None:
+        self._poll_interval = 1.0
+        self._next_poll = min(self._next_poll, now + self._poll_interval)
 
-    def _scale(self, supply: PilotPool, unserved: dict[Needs, int], now: float) -> None:
-        offer = supply.offer
-        own = [pilot for pilot in self.live.values() if pilot.spec == offer.spec]
-        coming = [pilot for pilot in own if pilot.name not in self._busy or self._is_filling(pilot)]
-        load = {needs: count / slots for needs, count in unserved.items() if (slots := self._slots(supply, needs))}
-        wanted = math.ceil(sum(load.values()) - 1e-9)
-        if wanted >= len(coming):
-            supply.wanted = now
-        spare = (
-            [] if offer.once else [p for p in own if p not in coming and not self._below.child_status(p.name).has_tasks]
-        )
-        unfit = [pilot for pilot in spare if not any(self._below.child_could_run(pilot.name, n) for n in load)]
-        for pilot in (pilot for pilot in spare if pilot.name not in self._proven):
-            if load and pilot in unfit:  # The next may do no better.
-                return self._fail(pilot, "it came up with too little time or room for the waiting tasks", now)
-            if now > self._busy[pilot.name]:  # By now, the dispatcher has counted its time.
-                self._prove(pilot, supply)
-        if unfit and wanted > len(coming) and len(own) >= offer.max:
-            self._end(unfit[0], "ended", "it could not run the waiting tasks")
-        elif len(own) > offer.min and not offer.once:
-            if idle := [pilot for pilot in spare if now - self._busy[pilot.name] >= offer.idle]:
-                self._end(idle[0], "ended", "it was idle")
-            elif coming and coming[-1].state != "running" and now - supply.wanted >= offer.idle:
-                self._end(coming[-1], "ended", "it was no longer needed")
-        if now >= supply.retry:
-            more = min(offer.max - len(own), max(wanted - len(coming), offer.min - len(own)))
-            for _ in range(min(more, 1) if supply.strikes else more):
-                self._note(pilot := PilotStateChanged(f"p{len(self.pilots) + 1}", offer.spec, offer.site, "submitting"))
-                self._actions.append(SubmitPilot(pilot))
-                supply.wanted = now
+    def _poll_if_due(self, now: float) -> None:
+        submitted = [pilot.record for pilot in self._live.values() if pilot.record.job]
+        if submitted and now >= self._next_poll:
+            self._poll_interval = min(2 * self._poll_interval, POLL)
+            self._next_poll = now + self._poll_interval
+            self._actions.append(PollPilots(submitted))
 
-    def _is_filling(self, pilot: PilotStateChanged) -> bool:
-        child = self._below.child_status(pilot.name)
+    # Scaling.
+
+    def _demand(self, pool: PilotPool, unserved: dict[Needs, int]) -> dict[Needs, float]:
+        """Return the shapes of unserved tasks that this pool answers, each with how many pilots they would fill."""
+        suited = [needs for needs in unserved if pool in self._pools_suited_to(needs)]
+        return {needs: unserved[needs] / pool.expected_slots(needs) for needs in suited}
+
+    def _pools_suited_to(self, needs: Needs) -> list[PilotPool]:
+        """Return the pools that such tasks call on. GPUs are asked for only by tasks that have no other choice."""
+        able = [pool for pool in self._pools.values() if pool.could_run(needs)]
+        if needs.gpus:
+            return [pool for pool in able if pool.has_gpus] or able
+        without_gpus = [pool for pool in able if not pool.has_gpus]
+        if without_gpus or self._dispatcher.own_nodes_could_run(needs):
+            return without_gpus
+        return able
+
+    def _scale(self, pool: PilotPool, demand: dict[Needs, float], now: float) -> None:
+        """End at most one of a pool's pilots that is of no use, and ask for as many more as the demand would fill."""
+        template = pool.template
+        pilots = self._pilots_of(pool)
+        coming = [pilot for pilot in pilots if self._is_coming(pilot)]
+        shortfall = math.ceil(sum(demand.values()) - 1e-9) - len(coming)
+        if shortfall >= 0:
+            pool.note_wanted(now)
+
+        # An allocation that cannot be had again is kept, whatever it is good for now.
+        idle = [] if template.once else [pilot for pilot in pilots if pilot not in coming and self._is_idle(pilot)]
+        useless = [pilot for pilot in idle if not any(self._dispatcher.child_could_run(pilot.name, n) for n in demand)]
+        for pilot in idle:
+            if pilot.is_proven:
+                continue
+            if demand and pilot in useless:  # This counts against the pool, since the next may do no better.
+                self._fail(pilot, "it came up with too little time or room for the waiting tasks", now)
+                return
+            if now > pilot.last_busy:  # By now, the dispatcher has counted the time that it has left.
+                self._prove(pilot)
+
+        if useless and shortfall > 0 and len(pilots) >= template.max:
+            self._end(useless[0], "ended", "it could not run the waiting tasks")
+        elif len(pilots) > template.min and not template.once:
+            self._end_one_unneeded(pool, idle, coming, now)
+
+        if now >= pool.retry_at:
+            missing = min(template.max - len(pilots), max(shortfall, template.min - len(pilots)))
+            self._submit_more(pool, missing, now)
+
+    def _is_coming(self, pilot: _Pilot) -> bool:
+        """Return whether a pilot has launchers that are still to come up."""
+        if pilot.phase is not _Phase.UP:
+            return True
+        child = self._dispatcher.child_status(pilot.name)
         return not child.is_ready or any(node.state in ("starting", "quiet") for node in child.nodes)
 
-    def _slots(self, supply: PilotPool, needs: Needs) -> int:
-        """How many of these tasks one more pilot would run. GPUs are asked for only by tasks that need them."""
-        fitting = [
-            each
-            for each in self.supplies.values()
-            if not each.spent and needs.seconds <= each.seconds and count_slots(needs, each.nodes)
-        ]
-        if needs.gpus:
-            suited = [each for each in fitting if each.has_gpus] or fitting
-        else:
-            suited = [each for each in fitting if not each.has_gpus]
-            suited = suited or ([] if self._below.own_nodes_could_run(needs) else fitting)
-        if supply not in suited:
-            return 0
-        slots = count_slots(needs, supply.nodes)
-        return slots if supply.seen or supply.offer.cores else min(slots, _GUESS * (supply.offer.nodes or 1))
+    def _is_idle(self, pilot: _Pilot) -> bool:
+        return not self._dispatcher.child_status(pilot.name).has_tasks
+
+    def _end_one_unneeded(self, pool: PilotPool, idle: list[_Pilot], coming: list[_Pilot], now: float) -> None:
+        """End a pilot that has been idle for too long, or else the newest queued one if nothing has wanted it."""
+        timeout = pool.template.idle
+        for pilot in idle:
+            if now - pilot.last_busy >= timeout:
+                self._end(pilot, "ended", "it was idle")
+                return
+        if coming and coming[-1].phase is _Phase.REQUESTED and now - pool.last_wanted >= timeout:
+            self._end(coming[-1], "ended", "it was no longer needed")
+
+    def _submit_more(self, pool: PilotPool, count: int, now: float) -> None:
+        if pool.failures_in_a_row:  # One is enough to find out whether the trouble has passed.
+            count = min(count, 1)
+        for _ in range(count):
+            self._submit(pool)
+            pool.note_wanted(now)

@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import starmap
 
+from covey.core.start_check import Met
 from covey.executors.command.slurm_script import JobNode, file_name, name_fields
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import GPU, Condition
@@ -205,14 +207,10 @@ class JobFields:
         """The dependencies of a pending job that are not met yet."""
         if self.state != "PENDING":
             return _NULL
-        unmet = []
-        for clause in self.row.when.clauses:
-            verdicts = [self._jobs.is_met(condition, self.id) for condition in clause]
-            if not any(verdicts):
-                unmet.append("?".join(map(self._show_condition, clause, verdicts)))
-        return ",".join(unmet) or _NULL
+        clauses = self._jobs.unmet_dependencies(self.row)
+        return ",".join("?".join(starmap(self._show_condition, clause)) for clause in clauses) or _NULL
 
-    def _show_condition(self, condition: Condition, verdict: bool | None) -> str:
+    def _show_condition(self, condition: Condition, met: Met) -> str:
         text: str = condition.kind
         awaited = self._jobs.submission_of(condition.first)
         if awaited and awaited.indices and condition.count == len(awaited.indices):
@@ -221,7 +219,7 @@ class JobFields:
             text += f":{awaited.label(condition.first)}"
         if condition.delay:
             text += f"+{condition.delay / 60:g}"
-        return text + ("(unfulfilled)" if verdict is None else "(failed)")
+        return text + ("(failed)" if met is Met.NEVER else "(unfulfilled)")
 
     @property
     def exit_code(self) -> str:

@@ -11,7 +11,7 @@ from covey.client.connection import Connection
 from covey.model import client_messages as messages
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Context, Span, Submission, WhenUpdate
-from covey.model.tree_messages import KILL, LEND, Mark, Signal
+from covey.model.tree_messages import Cancel, ReleaseCores, Signal
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.table import JobTable
 
@@ -73,11 +73,11 @@ class RootClient:
 
     def cancel(self, spans: list[Span]) -> None:
         """Cancel these jobs, and kill those that run."""
-        self._connection.send(Mark(spans, KILL))
+        self._connection.send(Cancel(spans, "kill"))
 
     def release_cores(self, job_ids: list[int]) -> None:
         """Let other jobs use the cores of these, which go on running."""
-        self._connection.send(Mark(_spans_of(job_ids), LEND))
+        self._connection.send(ReleaseCores(_spans_of(job_ids)))
 
     async def _ask(self, request: messages.Update | messages.Wait) -> None:
         answer = self._unanswered[request.serial] = asyncio.Future[messages.Reply]()

@@ -6,8 +6,10 @@ which job has submitted which. Those are lost when the run is resumed.
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from signal import SIGTERM
 
+from covey.core.start_check import Met
 from covey.executors.command.slurm_script import JobNode, seats_of
 from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
@@ -17,7 +19,7 @@ from covey.model.running_slurm_job import RunningJob
 from covey.model.task_spec import Condition, Failure, GangMember, SlurmScript, Span, Template, When
 from covey.report.timeline import Timeline
 from covey.slurm_compat.errors import SlurmError
-from covey.slurm_compat.jobs.pending_reasons import PendingReasons
+from covey.slurm_compat.jobs.pending_reasons import pending_reasons
 from covey.slurm_compat.jobs.rows import ExitStatus, JobRow, JobSubmission, final_state
 
 _JOB_SPEC = re.compile(r"(?P<id>[0-9]{1,18})(?:\+[0-9]+|_\*|_(?P<indices>[0-9]+|\[?[0-9,:%-]+\]?))?")
@@ -35,7 +37,6 @@ class JobTable:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._state = timeline.history
-        self._pending_reasons = PendingReasons(timeline)
         self._submissions: dict[int, JobSubmission] = {}  # by first id
         self._past_gangs: dict[int, tuple[GangMember, ...]] = {}  # of the attempts that have ended, by job
         self._attempts_read = 0
@@ -119,7 +120,7 @@ class JobTable:
 
     def current_attempt(self, job_id: int) -> int:
         """Return the number of the attempt that runs or is to come, or 0 if the job has ended or is unknown."""
-        if self._state.ended.at(job_id):
+        if self._state.tasks.has_ended(job_id):
             return 0
         return next((block.attempt for block, _ in self._state.blocks(job_id, job_id + 1)), 0)
 
@@ -142,9 +143,11 @@ class JobTable:
     def work_dir(self, row: JobRow) -> bytes:
         return next(context.cwd for context in reversed(self._state.contexts) if context.key == row.template.context)
 
-    def is_met(self, condition: Condition, job_id: int) -> bool | None:
-        """Return whether one of a job's dependencies is met, or None if it is too early to tell."""
-        return self._pending_reasons.is_met(condition, job_id)
+    def unmet_dependencies(self, row: JobRow) -> list[list[tuple[Condition, Met]]]:
+        """Return each clause that does not hold for a pending job, as its conditions with the root's verdicts."""
+        verdicts = iter(self._state.start_check(row.template).conditions_met(row.id, self.now))
+        clauses = [list(islice(verdicts, len(clause))) for clause in row.when.clauses]
+        return [clause for clause in clauses if all(met is not Met.YES for _, met in clause)]
 
     def nodes_of(self, job_id: int) -> list[list[JobNode]]:
         """Return the nodes of each of the job's components, or no list at all if it has not started."""
@@ -202,7 +205,7 @@ class JobTable:
 
     def unended(self, spans: list[Span]) -> list[Span]:
         """Return those of these jobs that are pending or running."""
-        return [gap for span in spans for gap in self._state.ended.gaps(*span)]
+        return [unended for span in spans for unended in self._state.tasks.unended(*span)]
 
     def failures(self, span: Span) -> Iterator[Failure]:
         """Yield the failure of each of these jobs that has ended with one."""
@@ -254,7 +257,7 @@ class JobTable:
     def _pending_rows(self, submission: JobSubmission, template: Template, first: int, end: int) -> Iterator[JobRow]:
         if first >= end:
             return
-        for span, reason in self._pending_reasons.reasons(submission, template.when or When(), (first, end)):
+        for span, reason in pending_reasons(self._state, submission, template, (first, end), self.now):
             yield JobRow(submission, [span], template, "PENDING", reason, attempt=self.current_attempt(span[0]))
 
     def _ended_rows(self, spans: list[Span]) -> Iterator[JobRow]:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from covey.core import events as e
 from covey.core.replay import ReplayedState
+from covey.core.start_check import Verdict
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.model.journal_records import Began, Ended, Updated
@@ -214,3 +215,22 @@ def test_nothing_starts_too_early_and_everything_ends(seed):
             id = pick.choice(list(out))
             take(rig.child("n1", done(id, out.pop(id)) if choice < 0.85 else failed(id, "n1", epoch=out.pop(id))))
     assert len(states) == history.next_id - 1
+
+
+def test_the_end_of_a_delay_is_journalled_so_that_readers_and_a_resumed_root_agree_on_it():
+    rig = RootRig(8)
+    rig.submit(tasks())
+    rig.submit(waiting("after:1+4s"))
+    rig.wait(2)
+    rig.child("n1", m.Started(1, 2, 0))
+    replayed = ReplayedState()
+    for record in rig.journal:
+        replayed.add(record)
+    [(waiter, _)] = replayed.blocks(2, 3)
+    check = replayed.start_check(waiter.template)
+    assert [check.verdict(2, now) for now in (5.9, 6.0)] == [Verdict.WAITS_FOR_TASKS, Verdict.MAY_START]
+
+    resumed = RootRig(8, journal=[*rig.journal, Began(1, 0, 1, 2.0)])
+    resumed.hello("n1")
+    resumed.child("n1", resumed.holding("n1", block(1)))
+    assert (handed(resumed.wait(5)), handed(resumed.wait(1))) == ([], [2])

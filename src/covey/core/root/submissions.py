@@ -1,0 +1,90 @@
+"""Checks what a client submits, and makes it stand on its own in the journal.
+
+A resumed run has no client to ask. So a journalled submission has absolute ids and times, and the results that its
+client had not yet seen.
+"""
+
+from msgspec.structs import replace
+
+from covey.core.root.clients import Client
+from covey.core.root.named_resources import with_own_throttle
+from covey.core.task_table import DONE, TaskTable
+from covey.model.client_messages import Submit
+from covey.model.start_conditions import absolute_time, conditions_of, map_conditions
+from covey.model.task_spec import Clauses, Condition, Submission, When
+
+
+def why_invalid(request: Submit, tasks: TaskTable) -> str | None:
+    """Return the reason to refuse a request whole, if there is one."""
+    for submission in request.tasks:
+        for first, count in submission.after:
+            if reason := _why_unknown(first, count, tasks):
+                return reason
+        when = submission.template.when
+        if when is None:
+            continue
+        is_singleton = any(condition.kind == "singleton" for condition in conditions_of(when.clauses))
+        if is_singleton and not submission.template.name:
+            return "a singleton waits for the earlier tasks of its name, so it needs a name"
+        if reason := why_unknown_in(when.clauses, tasks):
+            return reason
+    return None
+
+
+def why_unknown_in(clauses: Clauses, tasks: TaskTable) -> str | None:
+    """Return a refusal if these conditions name a task that does not exist."""
+    for condition in conditions_of(clauses):
+        if condition.kind != "singleton" and (reason := _why_unknown(condition.first, condition.count, tasks)):
+            return reason
+    return None
+
+
+def _why_unknown(first: int, count: int, tasks: TaskTable) -> str | None:
+    """Return a refusal unless these tasks exist. A negative id is the client's own number, which it vouches for."""
+    if first < 0 or 0 < first <= tasks.next_id - count:
+        return None
+    return f"there is no task {first + count - 1} to wait for"
+
+
+def resolve(request: Submit, client: Client, tasks: TaskTable, now: float) -> list[Submission]:
+    """Return a request's submissions as they are journalled. They get the ids from the table's next one on."""
+    resolved = []
+    first = tasks.next_id
+    for submission in request.tasks:
+        template = submission.template
+        if request.max_failures or template.needs.resources:
+            needs = with_own_throttle(template.needs, tasks.next_id)
+            template = replace(template, needs=needs, cautious=bool(request.max_failures))
+        if template.when:
+            template = replace(template, when=_resolve_when(template.when, first, submission.count, client, now))
+        if template is not submission.template or submission.after or submission.inputs:
+            after = tuple(span for id, count in submission.after for span in client.resolve(id, count))
+            inputs = tuple(_resolve_input(id, value, client, tasks) for id, value in submission.inputs)
+            submission = Submission(template, submission.count, submission.args, submission.index, after, inputs)
+        resolved.append(submission)
+        first += submission.count
+    return resolved
+
+
+def _resolve_input(own_id: int, value: bytes | None, client: Client, tasks: TaskTable) -> tuple[int, bytes | None]:
+    [(id, _)] = client.resolve(own_id)
+    if value is None and tasks.state(id) is DONE:
+        value = client.unseen_value(id)
+    return id, value
+
+
+def _resolve_when(when: When, first: int, count: int, client: Client, now: float) -> When:
+    def resolve_condition(condition: Condition) -> Condition:
+        if condition.first < 0:
+            id, _ = client.resolve(condition.first, condition.count)[0]
+            condition = replace(condition, first=id)
+        if condition.origin < 0:
+            condition = replace(condition, origin=first - client.extend_series(condition.origin, count))
+        return condition
+
+    return replace(
+        when,
+        clauses=map_conditions(when.clauses, resolve_condition),
+        begin=absolute_time(when.begin, now),
+        deadline=absolute_time(when.deadline, now),
+    )
