@@ -15,6 +15,7 @@ from covey.model.task_spec import GPU, Failure, Needs
 CANCELLED = Failure("cancelled")
 KILLED = Failure("crash", stderr=b"last words")
 WIDE = Needs(cores=4)
+PEER = Needs(waits_for_peers=True)
 
 
 def in_a_batch():
@@ -195,6 +196,13 @@ def test_tasks_pass_one_that_waits_for_a_gpu_but_leave_it_its_cores():
 def test_a_task_passes_a_wide_one_only_if_it_is_known_to_end_in_time(limits, passes):
     turn = LauncherRig(4).assign(block(1, estimate=60), block(2, needs=WIDE), block(3, **limits))
     assert turn.started == [(1, 2), (3, 4)][: 1 + passes]
+
+
+@pytest.mark.parametrize(("running", "passes"), [(PEER, True), (Needs(), False)])
+def test_a_groups_process_passes_a_wide_task_only_if_that_waits_for_another_such_process(running, passes):
+    rig = LauncherRig(4)
+    rig.assign(block(1, needs=running))
+    assert rig.assign(block(2, needs=WIDE), block(3), block(4, needs=PEER)).started == ([(4, 5)] if passes else [])
 
 
 def wide_tasks_start(seed, stream):

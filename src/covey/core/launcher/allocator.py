@@ -62,6 +62,19 @@ class NodeAllocator:
         self.free_cores += len(lease.cores)
         self._free_memory += lease.memory
 
+    def would_fit_beside(self, leases: list[ResourceLease], needs: Needs) -> bool:
+        """Tell whether a task would fit if these were the only leases."""
+        cores, gpus, memory = self.capacity.demand(needs)
+        leased_cores, _, leased_memory = add_amounts(map(amounts_of, leases))
+        if cores > self.capacity.cores - leased_cores or memory > self.capacity.memory - leased_memory:
+            return False
+        free_gpus = [GPU] * self.capacity.gpus
+        for lease in leases:
+            for device in lease.gpus:
+                free_gpus[device] -= lease.share
+        share = _gpu_share(needs)
+        return not gpus or sum(free // share for free in free_gpus) * share >= gpus
+
     def check(self, leases: list[ResourceLease]) -> None:
         """Assert that these leases and the free part add up to the node."""
         cores = [core for lease in leases for core in lease.cores]
@@ -88,13 +101,18 @@ class NodeAllocator:
     def _choose_gpus(self, needs: Needs) -> tuple[int, ...] | None:
         """Return a device for each whole GPU of a task, or for each rank's fraction, or None if there are too few."""
         _, total, _ = self.capacity.demand(needs)
-        share = GPU if needs.nodes else min(needs.gpus, GPU)
+        share = _gpu_share(needs)
         wanted = total // share
         chosen: list[int] = []
         # Fractions fill the fullest device first, so that whole ones stay free.
         for free, device in sorted((free, device) for device, free in enumerate(self._free_gpus)):
             chosen += [device] * min(free // share, wanted - len(chosen))
         return tuple(chosen) if len(chosen) * share == total else None
+
+
+def _gpu_share(needs: Needs) -> int:
+    """Return how many thousandths of a device a task takes at a time."""
+    return GPU if needs.nodes else min(needs.gpus, GPU)
 
 
 def amounts_of(lease: ResourceLease) -> Amounts:

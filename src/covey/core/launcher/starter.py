@@ -2,6 +2,8 @@
 
 - The requests of gangs go before the queue.
 - Tasks start in the queue's order until one does not fit, and then those that cannot delay it (see backfill.py).
+- A group's process also passes a task that cannot start before another such process has ended. That one may be waiting
+  for it, so otherwise all three could wait for ever.
 - A task that would not end before the allocation does is given back.
 """
 
@@ -65,6 +67,7 @@ class TaskStarter:
 
     def _backfill(self, blocked: Needs, shapes: list[Needs], now: float) -> None:
         """Start the tasks of these shapes that cannot delay the blocked one."""
+        self._pass_with_peers(blocked, shapes, now)
         if not self._backfills:
             return
         reservation = None
@@ -79,6 +82,21 @@ class TaskStarter:
                 assert lease
                 # If it passes only because it ends in time, a batch of several might not.
                 self._start_batch(needs, lease, now, may_be_several=takes_only_unneeded)
+
+    def _pass_with_peers(self, blocked: Needs, shapes: list[Needs], now: float) -> None:
+        """Start the processes of groups that fit, if the blocked task must wait for such processes anyway."""
+        shapes = [needs for needs in shapes if needs.waits_for_peers]
+        if not shapes or not self._must_wait_for_groups(blocked):
+            return
+        for needs in shapes:
+            while self._queue.count(needs) and (lease := self._allocator.allocate(needs)):
+                self._start_batch(needs, lease, now, may_be_several=False)
+
+    def _must_wait_for_groups(self, blocked: Needs) -> bool:
+        """Tell whether a task could not start even if all that runs had ended, but for the processes of groups."""
+        slots = self._slots.by_number.values()
+        leases = [slot.lease for slot in slots if slot.blocks[0].template.needs.waits_for_peers]
+        return not self._allocator.would_fit_beside(leases, blocked)
 
     def _reserve_for(self, blocked: Needs, now: float) -> BackfillReservation:
         running = [(slot.expected_end, slot.lease) for slot in self._slots.by_number.values()]

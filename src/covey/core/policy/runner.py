@@ -284,7 +284,7 @@ def _footprint(needs: Needs) -> Needs:
     """Return the shape that a replicated task, or a copy that is pinned to a node, has in common with a plain task."""
     if type(needs) is CopyShape:
         return needs.of_copy
-    return replace(needs, only=()) if len(needs.only) == 1 else needs
+    return replace(needs, only=(), waits_for_peers=False) if len(needs.only) == 1 else needs
 
 
 def _cut(block: Block, value_of: Callable[[Block], T]) -> list[tuple[Block, T]]:

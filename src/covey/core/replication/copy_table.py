@@ -94,9 +94,12 @@ class CopyTable:
 def _block_of(copy: Copy) -> Block:
     """Return a copy as the task that managers and launchers see."""
     task = copy.task
+    needs = replace(
+        task.needs, only=(copy.node,), resources=(), avoid=(), seconds=0, waits_for_peers=len(task.ranks) > 1
+    )
     template = replace(
         task.block.template,
-        needs=replace(task.needs, only=(copy.node,), resources=(), avoid=(), seconds=0),
+        needs=needs,
         collect=True,
         executor="process",
         cautious=False,
