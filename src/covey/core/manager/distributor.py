@@ -166,25 +166,26 @@ class Distributor:
 
     def _rebalance(self, ready: list[ChildRecord]) -> None:
         """Take back what waits in one child while another could start it, or in a subtree that no longer can."""
+        if not self._router or self._router.takes_back:
+            self._take_back_for_idle(ready)
+        for child in ready:
+            if not child.is_launcher and child.take_back == "possible":
+                self._take_back_unrunnable(child)
+
+    def _take_back_for_idle(self, ready: list[ChildRecord]) -> None:
         shapes: dict[Needs, None] = {}
         for child in ready:
-            if len(shapes) < DEPTH:
-                shapes.update(dict.fromkeys(islice(child.load.assigned, DEPTH)))
-        may_steal = not self._router or self._router.takes_back
+            if child.load.assigned and len(shapes) < DEPTH:
+                for needs in islice(child.load.assigned, DEPTH):
+                    if not needs.only or len(needs.only) > 1:  # A pinned task could start nowhere else.
+                        shapes[needs] = None
         for needs in shapes:
-            idle = 0
-            is_pinned = len(needs.only) == 1
-            if may_steal and not is_pinned and not self._queue.count(needs):
-                idle = sum([child.load.idle_slots(needs) for child in ready])
-            if idle:
+            if not self._queue.count(needs) and (idle := sum([child.load.idle_slots(needs) for child in ready])):
                 self.take_back(needs, idle)
-            else:
-                self._take_back_unrunnable(needs, ready)
 
-    def _take_back_unrunnable(self, needs: Needs, ready: list[ChildRecord]) -> None:
-        """Ask for all such tasks from each manager that has lost the nodes, or the time, to run them."""
-        for child in ready:
-            if child.is_launcher or needs not in child.load.assigned or child.subtree.slots(needs):
-                continue
-            if child.take_back == "possible" and not child.subtree.slots(replace(needs, avoid=())):
-                child.ask_back(needs, child.load.assigned[needs])
+    def _take_back_unrunnable(self, manager: ChildRecord) -> None:
+        """Ask a manager for all its tasks of a shape that it has lost the nodes, or the time, to run."""
+        for needs, count in islice(manager.load.assigned.items(), DEPTH):
+            if not manager.subtree.slots(needs) and not manager.subtree.slots(replace(needs, avoid=())):
+                manager.ask_back(needs, count)
+                return
