@@ -1,6 +1,7 @@
 """What it costs to look at a run of a million tasks: `views.py [--tasks N] [--long] [RUN ...]`.
 
-docs/watching.md gives the method. Each RUN is the directory of another run to look at, in which N tasks succeeded.
+docs/performance.md gives the method.
+Each RUN is the directory of another run to look at, in which N tasks succeeded.
 """
 
 import argparse
@@ -62,9 +63,9 @@ def write_long_tasks(dir, count, nodes=100, cores=100):
     run.publish(0, RunCounts("done", done=count), [])
 
 
-def run(*words):
+def run(*arguments):
     start = time.perf_counter()
-    printed = subprocess.run([*COVEY, *words], capture_output=True, check=True).stdout
+    printed = subprocess.run([*COVEY, *arguments], capture_output=True, check=True).stdout
     return time.perf_counter() - start, printed
 
 
@@ -72,8 +73,8 @@ def measure(dir, count, submitting, repeats=3):
     assert json.loads(run("status", "--json", "--dir", dir)[1])["tasks"]["done"] == count
     times = defaultdict(list)
     for _ in range(repeats):
-        for words in ["report"], ["why", str(count // 2)], ["tasks", "--state", "failed"]:
-            times[words[0]].append(run(*words, "--dir", dir)[0])
+        for arguments in ["report"], ["why", str(count // 2)], ["tasks", "--state", "failed"]:
+            times[arguments[0]].append(run(*arguments, "--dir", dir)[0])
         for name in ("ten", dir) * 3:
             times[name].append(run("status", "--dir", name)[0])
     report, status, small = (median(times[key]) for key in ("report", dir, "ten"))

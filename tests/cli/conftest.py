@@ -14,9 +14,9 @@ class Covey:
     def __init__(self):
         self.children = []
 
-    def spawn(self, *words, **options):
+    def spawn(self, *arguments, **options):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [f"{SCRIPTS}/covey", *(word if isinstance(word, bytes) else str(word) for word in words)]
+        command = [f"{SCRIPTS}/covey", *(each if isinstance(each, bytes) else str(each) for each in arguments)]
         env = os.environ | options.pop("env", {})
         self.children.append(subprocess.Popen(command, env=env, **streams | options))
         return self.children[-1]
@@ -26,20 +26,20 @@ class Covey:
         assert "\nTraceback" not in f"\n{err}" and child.returncode == status, err
         return subprocess.CompletedProcess(child.args, status, out, err)
 
-    def __call__(self, *words, status=0, stdin=b"", **options):
-        return self.finish(self.spawn(*words, stdin=subprocess.PIPE, **options), status, stdin)
+    def __call__(self, *arguments, status=0, stdin=b"", **options):
+        return self.finish(self.spawn(*arguments, stdin=subprocess.PIPE, **options), status, stdin)
 
     def shell(self, script):
         return subprocess.run(["bash", "-eo", "pipefail", "-c", script], capture_output=True, text=True)
 
-    def status(self, *words):
-        return json.loads(self("status", "--json", *words).stdout)
+    def status(self, *arguments):
+        return json.loads(self("status", "--json", *arguments).stdout)
 
-    def tasks(self, *words):
-        return [json.loads(line) for line in self("tasks", "--json", *words).stdout.splitlines()]
+    def tasks(self, *arguments):
+        return [json.loads(line) for line in self("tasks", "--json", *arguments).stdout.splitlines()]
 
-    def states(self, *words):
-        return [row["state"] for row in self.tasks(*words)]
+    def states(self, *arguments):
+        return [row["state"] for row in self.tasks(*arguments)]
 
 
 @pytest.fixture

@@ -34,11 +34,13 @@ def test_a_replicated_task_shows_the_copy_that_won(covey, run):
     assert covey("logs").stdout == f"begun\nwon on {other}\n"
     (row,) = covey.tasks("--node", other)
     assert (row["id"], row["state"], row["attempts"]) == (1, "done", 1) and row["cpu"] > 0
-    story = wait_for(lambda: "was stopped" in (text := covey("why", 1).stdout) and text)
-    assert "replicas=2" in story and re.search(rf"a copy on {other} ran for .*, and succeeded$", story, re.MULTILINE)
+    explanation = wait_for(lambda: "was stopped" in (text := covey("why", 1).stdout) and text)
+    assert "replicas=2" in explanation and re.search(
+        rf"a copy on {other} ran for .*, and succeeded$", explanation, re.MULTILINE
+    )
     page = covey("report", "-o", "-").stdout
     assert page.count("task 1: twice, a copy") == 2 and page.count("(not needed)") == 1
-    assert "copies not needed" in page and "Failures by cause" not in page and not HIDDEN.search(page + story)
+    assert "copies not needed" in page and "Failures by cause" not in page and not HIDDEN.search(page + explanation)
 
 
 def test_a_group_shows_each_rank_and_the_one_that_failed(covey, run):
@@ -47,17 +49,17 @@ def test_a_group_shows_each_rank_and_the_one_that_failed(covey, run):
     following = covey.spawn("logs", "-f", "--label", 1)
     assert {following.stdout.readline() for _ in range(3)} == {b"1.%d: rank %d\n" % (n, n) for n in range(3)}
     covey("submit", "--size", 2, "--", "true")
-    story = covey("why", 2).stdout
-    assert "all its 2 processes at once, and there is room for 1." in story and "it runs task 1\n" in story
-    assert "ahead" not in story
+    explanation = covey("why", 2).stdout
+    assert "all its 2 processes at once, and there is room for 1." in explanation and "it runs task 1\n" in explanation
+    assert "ahead" not in explanation
     Path("go").touch()
     assert covey.finish(following, 0).stderr == "1.1: oh\n"
     covey("wait", status=1)
     assert covey("logs", 1).stdout == "rank 0\nrank 1\nrank 2\n" and covey.states() == ["failed", "done"]
-    story = covey("why", 1).stdout
-    assert re.search(r"rank 1 on n\d ran for .*, and failed \(exit\): exited with status 3\n    \| oh\n", story)
+    explanation = covey("why", 1).stdout
+    assert re.search(r"rank 1 on n\d ran for .*, and failed \(exit\): exited with status 3\n    \| oh\n", explanation)
     page = covey("report", "-o", "-").stdout
-    assert "task 1: ring, rank 1" in page and not HIDDEN.search(page + story)
+    assert "task 1: ring, rank 1" in page and not HIDDEN.search(page + explanation)
 
 
 def test_a_cancelled_task_keeps_its_attempt_and_output(covey, run):

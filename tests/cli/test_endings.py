@@ -44,7 +44,7 @@ def test_a_rescue_run_repeats_only_what_did_not_succeed(covey):
     assert [(row["state"], row["attempts"]) for row in covey.tasks()] == [("done", n) for n in (1, 2, 1, 1)]
 
 
-def test_resume_can_change_the_setup(covey):
+def test_resume_can_change_the_configuration(covey):
     assert "needs cores=3" in covey("run", "-j", 1, "--cores", 3, "--", "true", status=1).stderr
     covey("resume", "--pilot", "local:nodes=2,cores=3", "--depth", 2, "--detach")
     covey("wait")

@@ -72,7 +72,7 @@ def test_a_list_from_windows_runs_from_stdin(covey):
     assert covey("logs").stdout == "one\ntWo\n"
 
 
-def test_words_after_the_dashes_reach_the_program_untouched(covey):
+def test_arguments_after_the_dashes_reach_the_program_untouched(covey):
     covey("run", "--", "printf", "%s\\n", "--dir", "--", "-h", "", "$(x) {i}", b"\xff")
     assert covey("logs").stdout == "--dir\n--\n-h\n\n$(x) {i}\n\udcff\n"
 

@@ -7,8 +7,8 @@ from support import processes_of_test, wait_for
 
 def test_a_standing_run_takes_tasks_until_it_is_stopped_and_again_when_resumed(covey):
     assert covey("start", "-j", 2).stdout == f"{Path.cwd()}/.covey/run-1\n"
-    gate = "until test -e go; do sleep 0.05; done; echo $WORD {i}"
-    assert covey("submit", "--array", "1-2", "--shell", gate, env={"WORD": "mine"}).stdout == "1-2\n"
+    wait_then_echo = "until test -e go; do sleep 0.05; done; echo $WORD {i}"
+    assert covey("submit", "--array", "1-2", "--shell", wait_then_echo, env={"WORD": "mine"}).stdout == "1-2\n"
     assert covey("submit", "--after", "1-2", "--", "false").stdout == "3\n"
     assert "there is no task 9" in covey("submit", "--after", 9, "--", "true", status=2).stderr
     assert "there is no task 9" in covey("wait", 9, status=2).stderr

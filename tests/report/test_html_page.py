@@ -44,11 +44,11 @@ def ran(id, start, *ends, **others):
     return Finished(id, 0, 1, T + start, [T + end for end in ends], **others)
 
 
-def report_of(folder, submitted, lives, capacity):
-    """Each life is its journal's name, start, end and attempts."""
+def report_of(folder, submitted, incarnations, capacity):
+    """Write journals and report on them. Each incarnation is its journal's name, start, end and attempts."""
     run = RunDir.create(folder / "run", RunConfig())
     journals = {"root.1": [Clock(T), Submitted(1, 0, submitted)]}
-    for name, start, end, attempts in lives:
+    for name, start, end, attempts in incarnations:
         journals[name] = [Clock(T + start, capacity), *attempts, Clock(T + end)]
         finished = (each for each in attempts if isinstance(each, Finished))
         journals["root.1"] += [Ended(each.first, each.end, 0, each.failure) for each in finished]
@@ -60,7 +60,7 @@ def report_of(folder, submitted, lives, capacity):
     ended = [each for each in journals["root.1"] if isinstance(each, Ended)]
     failed, done = (sum(e.end - e.first for e in ended if bool(e.failure) == bad) for bad in (True, False))
     if failed + done == sum(each.count for each in submitted):
-        names = dict.fromkeys(name.partition(".")[0] for name, *_ in lives)
+        names = dict.fromkeys(name.partition(".")[0] for name, *_ in incarnations)
         nodes = [Node(name, "launcher", state="stopped", capacity=capacity) for name in names]
         run.publish(0, RunCounts("failed" if failed else "done", done=done, failed=failed), nodes)
     html, findings = make_report(run)
@@ -70,8 +70,8 @@ def report_of(folder, submitted, lives, capacity):
 def test_it_finds_the_long_tasks_and_what_another_order_would_have_saved(tmp_path):
     """On 4 cores, 48 tasks of 5 minutes and then one of an hour: 120 minutes, where 75 would do."""
     short = [ran(1 + 12 * core, 0, *range(5 * MINUTE, 61 * MINUTE, 5 * MINUTE)) for core in range(4)]
-    lives = [("n1.1", 0, 120 * MINUTE, [*short, ran(49, 60 * MINUTE, 120 * MINUTE)])]
-    page, findings, _ = report_of(tmp_path, [tasks("short", 48), tasks("long")], lives, Capacity(4))
+    incarnations = [("n1.1", 0, 120 * MINUTE, [*short, ran(49, 60 * MINUTE, 120 * MINUTE)])]
+    page, findings, _ = report_of(tmp_path, [tasks("short", 48), tasks("long")], incarnations, Capacity(4))
     assert findings == [
         "38% of core-hours were idle behind 1 long task; longest-first would have saved 0:45:00 (simulated)."
     ]
@@ -83,8 +83,8 @@ def test_it_finds_the_critical_path_and_what_was_asked_for_in_vain(tmp_path):
     submitted = [tasks("split"), tasks("fit", 2, after=((1, 1),), cores=2, gpus=GPU, memory=8 * GIB)]
     submitted += [tasks("join", after=((2, 2),))]
     fits = [ran(2, 10, 30, usage=[(10.0, GIB)]), ran(3, 10, 50, usage=[(20.0, GIB // 2)])]
-    lives = [("n1.1", 0, 60, [ran(1, 0, 10), *fits, ran(4, 55, 60)])]
-    page, findings, _ = report_of(tmp_path, submitted, lives, Capacity(4, 2, 16 * GIB))
+    incarnations = [("n1.1", 0, 60, [ran(1, 0, 10), *fits, ran(4, 55, 60)])]
+    page, findings, _ = report_of(tmp_path, submitted, incarnations, Capacity(4, 2, 16 * GIB))
     assert findings == [
         "29% of core-minutes were idle while tasks waited for their dependencies.",
         "A chain of 3 tasks took 55s of 0:01:00.",
@@ -97,8 +97,11 @@ def test_it_finds_the_critical_path_and_what_was_asked_for_in_vain(tmp_path):
 
 
 def test_it_leaves_out_the_time_between_two_allocations_and_counts_what_was_cut_off(tmp_path):
-    lives = [("n1.1", 0, 30, [ran(1, 0, 20), Began(2, 0, 1, T + 20)]), ("n1.2", 9000, 9010, [ran(3, 9000, 9010)])]
-    page, findings, _ = report_of(tmp_path, [tasks("step", 3)], lives, Capacity(1))
+    incarnations = [
+        ("n1.1", 0, 30, [ran(1, 0, 20), Began(2, 0, 1, T + 20)]),
+        ("n1.2", 9000, 9010, [ran(3, 9000, 9010)]),
+    ]
+    page, findings, _ = report_of(tmp_path, [tasks("step", 3)], incarnations, Capacity(1))
     assert "|time|40s|" in page.text and "1 lost" in page.text and "|step|3|0|" in page.text
     assert findings[:2] == [
         "The run stopped with 1 task still to run.",
@@ -108,9 +111,9 @@ def test_it_leaves_out_the_time_between_two_allocations_and_counts_what_was_cut_
 
 def test_it_stays_small_for_a_million_tasks_on_many_nodes_and_names_a_bad_node(tmp_path):
     broken = Failure("exit", "exited with status 1", 1, node="n500")
-    lives = [(f"n{at}.1", 0, 2000, [ran(1 + 2000 * at, 0, *range(1, 2001))]) for at in range(500)]
-    lives.append(("n500.1", 0, 2000, [ran(10**6 + 1 + at, at, at + 1, failure=broken) for at in range(2000)]))
-    page, findings, size = report_of(tmp_path, [tasks("step", 10**6 + 2000)], lives, Capacity(1))
+    incarnations = [(f"n{at}.1", 0, 2000, [ran(1 + 2000 * at, 0, *range(1, 2001))]) for at in range(500)]
+    incarnations.append(("n500.1", 0, 2000, [ran(10**6 + 1 + at, at, at + 1, failure=broken) for at in range(2000)]))
+    page, findings, size = report_of(tmp_path, [tasks("step", 10**6 + 2000)], incarnations, Capacity(1))
     assert size < 200_000 and "|tasks|1,002,000|failed|2,000|" in page.text
     assert "2,000 of 2,000 failed attempts were on one of 501 nodes, n500." in findings
 
