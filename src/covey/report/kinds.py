@@ -116,6 +116,3 @@ def _program_of(command: str) -> str:
     argv = command.split(None, _WORDS_SEARCHED)[:_WORDS_SEARCHED]
     names = [argument.rpartition("/")[2] for argument in argv if "=" not in argument] or [command]
     return " ".join(names[:2]) if _INTERPRETER.fullmatch(names[0]) else names[0]
-
-
-show_needs = describe_needs  # TRANSITIONAL
