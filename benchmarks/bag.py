@@ -1,4 +1,4 @@
-"""Order policies on a bag of multi-node tasks, simulated, against a list scheduler. See docs/policies.md."""
+"""Simulate the order policies on a bag of multi-node tasks, beside a list scheduler. See docs/performance.md."""
 
 import argparse
 import sys
@@ -13,9 +13,14 @@ from covey.policies.names import resolve
 from covey.sim.loads import estimated
 from covey.sim.simulation import Cluster, simulate
 
-NODES, TASKS, MEAN = 16, 100, 30.0
+NODES = 16
+TASKS = 100
+MEAN = 30.0
 ORDERS = ("fifo,strict", "shortest,strict", "longest,strict", "largest,strict", "largest,backfill")
-REFERENCE = {  # by variance: an independent list scheduler with no overhead, the last with greedy fill
+
+# For each variance, these are the figures of an independent list scheduler with no overhead, one for each order.
+# Where covey backfills, that scheduler fills gaps greedily.
+REFERENCE = {
     9: (1.094, 1.100, 1.086, 1.051, 1.024),
     225: (1.116, 1.148, 1.072, 1.079, 1.014),
     900: (1.166, 1.237, 1.068, 1.079, 1.008),
@@ -24,15 +29,18 @@ REFERENCE = {  # by variance: an independent list scheduler with no overhead, th
 
 
 def draw(variance, seed):
-    """Each task's nodes and seconds."""
+    """Return a bag of tasks, each as its number of nodes and its seconds."""
     rng = Random(seed)
     return [(rng.randint(1, 4), max(rng.gammavariate(MEAN**2 / variance, variance / MEAN), 1e-6)) for _ in range(TASKS)]
 
 
 def over_bound(bag, order):
+    """Return the simulated makespan divided by its lower bound."""
     load = estimated([Submission(Template(needs=Needs(nodes=nodes), estimate=seconds), 1) for nodes, seconds in bag])
     outcome = simulate(load, Cluster([Capacity(102)] * NODES), orders=[resolve("order", order)])
-    return outcome.makespan_s / max(sum(n * seconds for n, seconds in bag) / NODES, max(seconds for _, seconds in bag))
+    node_seconds = sum(nodes * seconds for nodes, seconds in bag)
+    longest = max(seconds for _, seconds in bag)
+    return outcome.makespan_s / max(node_seconds / NODES, longest)
 
 
 def main():
@@ -41,17 +49,21 @@ def main():
     parser.add_argument("--variance", type=int, action="append", choices=REFERENCE)
     args = parser.parse_args()
     print(f"| variance | {' | '.join(ORDERS)} |\n|{' --- |' * 6}")
-    missed = 0
+    missed = False
     for variance in args.variance or REFERENCE:
-        bags, cells = [draw(variance, seed) for seed in range(args.draws)], []
+        bags = [draw(variance, seed) for seed in range(args.draws)]
+        cells = []
         for order, reference in zip(ORDERS, REFERENCE[variance], strict=True):
             with ProcessPoolExecutor() as pool:
                 mean = fmean(pool.map(over_bound, bags, repeat(order)))
             met = abs(mean - reference) <= 0.03 if order.endswith("strict") else mean <= 1.05
-            missed += not met
-            cells.append(f"{mean:.3f} ({reference:.3f}){'' if met else ' MISSED'}")
+            cell = f"{mean:.3f} ({reference:.3f})"
+            if not met:
+                missed = True
+                cell += " MISSED"
+            cells.append(cell)
         print(f"| {variance:,} | {' | '.join(cells)} |", flush=True)
-    return int(missed > 0)
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fit the simulator's costs to real runs, or check the simulator against other real runs. See docs/scaling.md."""
+"""Fit the simulator's costs to real runs, or check the simulator against other real runs. See docs/performance.md."""
 
 import argparse
 import json
@@ -6,8 +6,9 @@ import os
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import closing, contextmanager, suppress
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import msgspec
@@ -23,32 +24,45 @@ from covey.formats.inline_command import read_line
 from covey.model.client_messages import DefineContext, Submit
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Function, Template
-from covey.sim.costs import Costs
 from covey.sim.loads import synthetic
+from covey.sim.prediction.cpu_costs import Costs
 from covey.sim.simulation import Cluster, simulate
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader, read_tally
 
 CORES = 2
-QUIET = 0.1  # of the machine, that other programs may take during a case that counts
+MAX_OTHER_LOAD = 0.1  # A case is marked as disturbed if other programs take more of the machine than this.
+KINDS = "command", "function"
 FITTED_LENGTHS = 0.005, 0.05, 0.4
 CHECKED_LENGTHS = 0.03, 0.1, 1.0
-TERMS = "cold", "turn", "child", "block", "report", "launcher_turn", "start", "ran", "packet"
+TERMS = (  # These are the fields of Costs that the probe counts.
+    "cold_turn",
+    "manager_turn",
+    "child",
+    "block",
+    "child_message",
+    "launcher_turn",
+    "batch_start",
+    "executor_report",
+    "packet",
+)
+TARGET_ERROR = 0.15
 
 
 class Tree:
-    """A real run on local launchers, whose workers have all started."""
+    """Runs sleeping tasks in a real run on local launchers, whose workers have all started."""
 
     def __init__(self, ensemble, nodes, cores):
-        self.ensemble, self.run = ensemble, RunDir(ensemble.dir)
+        self.ensemble = ensemble
+        self.run = RunDir(ensemble.dir)
         self._count = 0
         while sum(node.state == "up" and node.role == "launcher" for node in self.run.nodes()) < nodes:
             time.sleep(0.05)
-        for kind in "command", "function":
+        for kind in KINDS:
             self.sleep(kind, 0.3, nodes * cores)
 
     def sleep(self, kind, seconds, count, distinct=False):
-        """Give the ids."""
+        """Run so many tasks that sleep, wait until they have ended, and return the span of their ids."""
         if kind == "function":
             list(self.ensemble.map(time.sleep, [seconds] * count))
         else:
@@ -63,31 +77,39 @@ class Tree:
         return self._count - count + 1, self._count + 1
 
     def makespans(self, spans):
-        """From the first start to the last end, as the journals have them."""
-        archive = RunReader(self.run)
+        """Yield the time from the first start to the last end in each span of ids, as the journals have them."""
+        reader = RunReader(self.run)
         for span in spans:
-            rows = list(archive.rows(*span, live=False))
+            rows = list(reader.rows(*span, live=False))
             yield max(row.end for row in rows) - min(row.start for row in rows)
 
-    def disturbed(self, *case):
-        """As `sleep`, with the share of the machine that other programs took meanwhile."""
+    def sleep_and_watch_load(self, *case):
+        """Call `sleep`. Return the share of the machine that other programs took meanwhile, and the span of ids."""
         before = self._cpu_seconds()
         span = self.sleep(*case)
-        total, busy, own = (b - a for a, b in zip(before, self._cpu_seconds(), strict=True))
+        total, busy, own = (now - then for then, now in zip(before, self._cpu_seconds(), strict=True))
         return max(0.0, busy - own) / total, span
 
     def _cpu_seconds(self):
-        machine, me = psutil.cpu_times(), psutil.Process()
+        """Return the machine's CPU time in all, the part of it that was busy, and the part that this run took."""
+        machine = psutil.cpu_times()
+        me = psutil.Process()
         own = 0.0
         for process in me, *me.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                own += sum(process.cpu_times()[:4])
+                own += cpu_seconds_of(process)
         return sum(machine), machine.user + machine.nice + machine.system + machine.steal, own
 
     def executor_seconds(self):
-        """The CPU time of all that the launchers have started."""
+        """Return the CPU time of all that the launchers have started."""
         launchers = [psutil.Process(node.pid) for node in self.run.nodes() if node.role == "launcher"]
-        return sum(sum(each.cpu_times()[:4]) for launcher in launchers for each in launcher.children(recursive=True))
+        return sum(cpu_seconds_of(each) for launcher in launchers for each in launcher.children(recursive=True))
+
+
+def cpu_seconds_of(process):
+    """Return the CPU time of a process, and of the children that it has waited for."""
+    times = process.cpu_times()
+    return times.user + times.system + times.children_user + times.children_system
 
 
 @contextmanager
@@ -99,79 +121,133 @@ def tree(nodes, cores=CORES, depth=None):
 
 
 def count_for(cores, seconds, most):
-    """About two seconds of tasks, and at least three for each core."""
+    """Return how many tasks fill about two seconds, within `most`, but at least three for each core."""
     return cores * max(3, min(round(2 / seconds), most // cores))
 
 
-def fit(saved):
-    samples, executors, loads = [], {"command": [0, 0], "function": [0, 0]}, []
-    for nodes, cores, depth in (1, 12, 1), (3, 2, 1), (9, 1, 2), (28, 1, 1):
+class Measurements:
+    """Collects what the real runs show of covey's costs."""
+
+    def __init__(self):
+        self.samples = []  # Each says how much the probe's counts and CPU times grew between two of its lines.
+        self.startup_seconds = []  # There is one item for each process.
+        self.executor_seconds = Counter()  # The key is the kind of task, here and below.
+        self.executor_tasks = Counter()
+
+    def measure(self, nodes, cores, depth):
+        """Run tasks of every kind and length on one tree, with the probe loaded into its processes."""
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(COVEY_PROBE=folder, PYTHONPATH=str(Path(__file__).parent / "probe"))
             with tree(nodes, cores, depth) as real:
                 began = time.monotonic()
-                for kind, seconds in ((kind, seconds) for kind in executors for seconds in FITTED_LENGTHS):
-                    before, count = real.executor_seconds(), count_for(nodes * cores, seconds, 600)
-                    real.sleep(kind, seconds, count, distinct=kind == "command" and seconds == FITTED_LENGTHS[1])
-                    if seconds > BATCH_SECONDS:  # The costs are those of a task that goes to its executor alone.
-                        executors[kind][0] += real.executor_seconds() - before
-                        executors[kind][1] += count
+                for kind, seconds in product(KINDS, FITTED_LENGTHS):
+                    self._run_case(real, kind, seconds, count_for(nodes * cores, seconds, 600))
             for path in Path(folder).iterdir():
-                lines = [json.loads(line) for line in path.read_text().splitlines()]
-                loads.append(lines[0]["all"])
-                lines = [line for line in lines if line["time"] > began]
-                samples += [{key: b[key] - a.get(key, 0) for key in b} for a, b in pairwise(lines)]
-    counts = numpy.array([[sample.get(term, 0) for term in TERMS] for sample in samples], float)
-    main, every = (numpy.array([sample[key] - sample.get("probe", 0) for sample in samples]) for key in ("main", "all"))
-    costs = dict(zip(TERMS, least_squares(counts, main), strict=True))
-    costs["wire"] = 2 * (every - main).sum() / counts[:, TERMS.index("packet")].sum()
-    costs["command"], costs["call"] = (seconds / count for seconds, count in executors.values())
-    costs["load"] = numpy.median(loads)
+                self._read_probe(path, began)
+
+    def _run_case(self, real, kind, seconds, count):
+        before = real.executor_seconds()
+        # One case submits each task as a block of its own, so that the cost of a block shows.
+        real.sleep(kind, seconds, count, distinct=kind == "command" and seconds == FITTED_LENGTHS[1])
+        if seconds > BATCH_SECONDS:  # The costs are those of a task that goes to its executor alone.
+            self.executor_seconds[kind] += real.executor_seconds() - before
+            self.executor_tasks[kind] += count
+
+    def _read_probe(self, path, began):
+        lines = [json.loads(line) for line in path.read_text().splitlines()]
+        self.startup_seconds.append(lines[0]["all_threads"])
+        for earlier, later in pairwise(line for line in lines if line["time"] > began):
+            self.samples.append({key: later[key] - earlier.get(key, 0) for key in later})
+
+    def cpu_seconds(self, key):
+        """Return one of the CPU times of each sample, less what the probe itself took."""
+        return numpy.array([sample[key] - sample.get("probe", 0) for sample in self.samples])
+
+    def seconds_per_task(self, kind):
+        return self.executor_seconds[kind] / self.executor_tasks[kind]
+
+
+def fit(costs_file):
+    """Print this machine's costs, and write them to the file if there is one."""
+    measured = Measurements()
+    for nodes, cores, depth in (1, 12, 1), (3, 2, 1), (9, 1, 2), (28, 1, 1):
+        measured.measure(nodes, cores, depth)
+    counts = numpy.array([[sample.get(term, 0) for term in TERMS] for sample in measured.samples], float)
+    main_thread = measured.cpu_seconds("main_thread")
+    other_threads = measured.cpu_seconds("all_threads") - main_thread
+    packets = counts[:, TERMS.index("packet")].sum() / 2  # The probe counts each one at both ends.
+
+    costs = dict(zip(TERMS, least_squares(counts, main_thread), strict=True))
+    costs["zeromq"] = other_threads.sum() / packets
+    costs["command"] = measured.seconds_per_task("command")
+    costs["function_batch"] = measured.seconds_per_task("function")
+    costs["process_startup"] = numpy.median(measured.startup_seconds)
     for name, seconds in costs.items():
-        print(f"{name:14}{seconds * 1e6:10.1f} us")
-    errors = counts @ [costs[term] for term in TERMS] - main
-    print(f"{len(samples)} samples; R squared is {1 - errors.var() / main.var():.3f}")
-    if saved:
-        saved.write_text(json.dumps(costs))
+        print(f"{name:16}{seconds * 1e6:10.1f} us")
+    errors = counts @ [costs[term] for term in TERMS] - main_thread
+    print(f"{len(measured.samples)} samples; R squared is {1 - errors.var() / main_thread.var():.3f}")
+    if costs_file:
+        costs_file.write_text(json.dumps(costs))
 
 
 def least_squares(counts, seconds):
-    """With no negative cost, and with errors weighed as those of sums are."""
+    """Return the costs that fit the samples best, none of them negative.
+
+    Each sample is a sum, so its error is taken to grow with the root of its size.
+    """
     weights = 1 / numpy.sqrt(seconds + 1e-3)
-    kept, costs = numpy.ones(counts.shape[1], bool), numpy.zeros(counts.shape[1])
+    kept = numpy.ones(counts.shape[1], bool)
+    costs = numpy.zeros(counts.shape[1])
     while True:
         costs[kept] = numpy.linalg.lstsq(counts[:, kept] * weights[:, None], seconds * weights)[0]
         if costs.min() >= 0:
             return costs * seconds.sum() / (counts @ costs).sum()
         worst = costs.argmin()
-        kept[worst], costs[worst] = False, 0
+        kept[worst] = False
+        costs[worst] = 0
 
 
-def check(sizes, repeats, saved):
-    costs = msgspec.json.decode(saved.read_bytes(), type=Costs) if saved else Costs()
+def simulate_case(nodes, kind, seconds, count, costs):
+    """Return the simulated outcome of one case, on as many CPUs as this process may use."""
+    if kind == "function":
+        workload = synthetic(count, seconds, base=Template(Function(b"", "sleep"), collect=True))
+    else:
+        workload = synthetic(count, seconds)
+    return simulate(workload, Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)), costs=costs))
+
+
+def check_size(nodes, repeats, costs):
+    """Print a row of the table for each case on so many launchers, and yield the simulator's relative errors."""
+    cases = [(kind, s, count_for(nodes * CORES, s, 3000)) for kind, s in product(KINDS, CHECKED_LENGTHS)]
+    with tree(nodes) as real:
+        other_loads, spans = zip(*(real.sleep_and_watch_load(*case) for case in cases * repeats), strict=True)
+        makespans = list(real.makespans(spans))
+    for index, (kind, seconds, count) in enumerate(cases):
+        runs = makespans[index :: len(cases)]
+        other_load = numpy.median(other_loads[index :: len(cases)])
+        real_seconds = numpy.median(runs)
+        outcome = simulate_case(nodes, kind, seconds, count, costs)
+        error = outcome.makespan_s / real_seconds - 1
+        times = " | ".join(f"{each:.2f} s" for each in (outcome.lower_bound_s, real_seconds, outcome.makespan_s))
+        noise = f"{min(runs):.2f} to {max(runs):.2f} s | {other_load:.0%}"
+        if other_load > MAX_OTHER_LOAD:
+            noise += " DISTURBED"
+        print(f"| {nodes} | {kind} | {seconds:g} s | {count:,} | {times} | {error:+.1%} | {noise} |", flush=True)
+        yield error
+
+
+def check(sizes, repeats, costs_file):
+    """Print real and simulated makespans side by side, and return 1 if the simulator misses its target."""
+    costs = Costs()
+    if costs_file:
+        costs = msgspec.json.decode(costs_file.read_bytes(), type=Costs)
+        if unknown := json.loads(costs_file.read_text()).keys() - set(Costs.__struct_fields__):
+            sys.exit(f"{costs_file} has unknown costs ({', '.join(sorted(unknown))}); write it anew with fit")
     print("| launchers | kind | task | tasks | ideal | measured | simulated | error | range of runs | other load |")
     print("|" + " --- |" * 10)
-    worst = 0
-    for nodes in sizes:
-        cases = [
-            (kind, s, count_for(nodes * CORES, s, 3000)) for kind in ("command", "function") for s in CHECKED_LENGTHS
-        ]
-        with tree(nodes) as real:
-            others, spans = zip(*(real.disturbed(*case) for case in cases * repeats), strict=True)
-            measured = list(real.makespans(spans))
-        measured, others = numpy.reshape([measured, others], (2, repeats, -1)).transpose(0, 2, 1)
-        for (kind, seconds, count), runs, other in zip(cases, measured, numpy.median(others, axis=1), strict=True):
-            real_seconds = numpy.median(runs)
-            base = [Template(Function(b"", "sleep"), collect=True)] if kind == "function" else []
-            cluster = Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)), costs=costs)
-            outcome = simulate(synthetic(count, seconds, 0, False, 0, *base), cluster)
-            error = outcome.makespan_s / real_seconds - 1
-            worst = max(worst, abs(error))
-            times = " | ".join(f"{each:.2f} s" for each in (outcome.lower_bound_s, real_seconds, outcome.makespan_s))
-            noise = f"{min(runs):.2f} to {max(runs):.2f} s | {other:.0%}{' DISTURBED' * bool(other > QUIET)}"
-            print(f"| {nodes} | {kind} | {seconds:g} s | {count:,} | {times} | {error:+.1%} | {noise} |", flush=True)
-    print(f"The largest error is {worst:.1%}; the target is 15%.")
-    return int(worst > 0.15)
+    worst = max(abs(error) for nodes in sizes for error in check_size(nodes, repeats, costs))
+    print(f"The largest error is {worst:.1%}; the target is {TARGET_ERROR:.0%}.")
+    return 1 if worst > TARGET_ERROR else 0
 
 
 def main():

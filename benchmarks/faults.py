@@ -1,4 +1,4 @@
-"""Run seeded fault schedules against the real core. See docs/simulation.md."""
+"""Run seeded fault schedules against the real core. See docs/reference/testing.md."""
 
 import argparse
 import sys
@@ -6,8 +6,22 @@ import time
 import traceback
 from collections import Counter
 
-from covey.sim.groups import GroupTrial
-from covey.sim.trial import Trial
+from covey.sim.fault_testing.group_scenario import GroupScenario
+from covey.sim.fault_testing.task_scenario import TaskScenario
+
+
+def coverage_of(scenario: TaskScenario | GroupScenario) -> dict[str, int]:
+    """Return counts that show how much a scenario has exercised."""
+    tree = scenario.tree
+    counts = {f"depth {tree.config.depth}": 1, "resumes": tree.root.incarnation - 1}
+    if isinstance(scenario, GroupScenario):
+        counts["answers given again"] = scenario.repeated_answers
+    else:
+        counts["tasks"] = len(scenario.checker.ended)
+        counts["attempts"] = len(scenario.checker.attempts)
+        counts["attempts of gangs"] = scenario.gang_checker.gangs_started
+        counts["with policies"] = 1 if tree.has_policies else 0
+    return counts
 
 
 def main() -> int:
@@ -18,31 +32,25 @@ def main() -> int:
     parser.add_argument("--calm", action="store_true", help="the same trees and tasks, with no faults")
     parser.add_argument("--groups", action="store_true", help="a group with replicas, in place of ordinary tasks")
     args = parser.parse_args()
-    kind = GroupTrial if args.groups else Trial
+    scenario_class = GroupScenario if args.groups else TaskScenario
     if args.story:
-        kind(args.first, not args.calm, story=print).run()
+        scenario_class(args.first, with_faults=not args.calm, log=print).run()
         return 0
 
-    began, failed = time.process_time(), 0
-    totals, faults = Counter(), Counter()
+    began = time.process_time()
+    failed = 0
+    totals = Counter()
+    faults = Counter()
     for seed in range(args.first, args.end):
-        trial = kind(seed, not args.calm)
+        scenario = scenario_class(seed, with_faults=not args.calm)
         try:
-            trial.run()
+            scenario.run()
         except Exception as error:
             failed += 1
             place = traceback.extract_tb(error.__traceback__)[-1]
             print(f"seed {seed}: {error!r} in {place.name}, line {place.lineno}", flush=True)
-        faults += trial.faults.struck
-        totals[f"depth {trial.world.settings.depth}"] += 1
-        totals["resumes"] += trial.world.root.epoch - 1
-        if args.groups:
-            totals["answers given again"] += trial.repeated
-            continue
-        totals["tasks"] += len(trial.checks.ended)
-        totals["executions"] += len(trial.checks.executions)
-        totals["executions with a team"] += trial.teams.count
-        totals["with policies"] += any(trial.world.policies)
+        faults += scenario.faults.injected
+        totals.update(coverage_of(scenario))
     for counts in (totals, faults):
         print(", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))
     seconds = time.process_time() - began

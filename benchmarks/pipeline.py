@@ -1,4 +1,4 @@
-"""A six-stage pipeline for materials discovery, like MOFA, under each routing. See docs/policies.md."""
+"""Time a six-stage pipeline for materials discovery, like MOFA, under each routing. See docs/performance.md."""
 
 import argparse
 import os
@@ -17,19 +17,23 @@ from covey.store.run_directory import RunDir
 
 
 class Stage(NamedTuple):
+    """Describes the tasks of one stage."""
+
     name: str
     gpus: int
     nodes: int
     seconds: float
-    outputs: float  # for each input
+    outputs: float  # The next stage has this many tasks for each task of this one.
 
 
 class Size(NamedTuple):
+    """Describes the cluster, and how much work it gets."""
+
     nodes: int
     cores: int
     gpus: int
     inputs: int
-    pace: float  # times the stated seconds
+    pace: float  # The seconds of every stage are multiplied by this.
 
 
 STAGES = [
@@ -40,10 +44,13 @@ STAGES = [
     Stage("optimise", 0, 2, 15.17, 0.0035),
     Stage("estimate", 0, 0, 21, 1),
 ]
-FULL, SMALL = Size(32, 102, 12, 120_000, 1), Size(12, 4, 2, 6_000, 0.2)
+FULL = Size(nodes=32, cores=102, gpus=12, inputs=120_000, pace=1)
+SMALL = Size(nodes=12, cores=4, gpus=2, inputs=6_000, pace=0.2)
 
 
 class EvenGroups(Adaptive):
+    """Routes adaptively, with four nodes below each manager."""
+
     def split(self, nodes, depth):
         return [nodes[first : first + 4] for first in range(0, len(nodes), 4)]
 
@@ -60,52 +67,74 @@ def routings(nodes):
 
 
 def draw(size):
-    """Each stage, with the position in the stage before of each of its tasks' inputs."""
-    rng, inputs = Random(0), [None] * size.inputs
+    """Yield each stage with its tasks' inputs, which are positions in the stage before, or None in the first."""
+    rng = Random(0)
+    inputs = [None] * size.inputs
     for stage in STAGES:
         yield stage, inputs
         inputs = sorted(rng.sample(range(len(inputs)), max(1, round(len(inputs) * stage.outputs))))
 
 
 def simulated(size, routing, cpus=None):
-    tasks, before, first = [], 0, 1
+    """Return the simulated makespan."""
+    tasks = []
+    previous_first = None  # This is the first id of the stage before.
+    first = 1
     for stage, inputs in draw(size):
         work = Command(((b"sleep",),)) if stage.nodes else Function(b"", stage.name)
         needs = Needs(gpus=stage.gpus * GPU, nodes=stage.nodes)
         template = Template(work, "", needs, True, estimate=stage.seconds * size.pace, tags=(stage.name,))
-        if before:
-            tasks += [Submission(template, 1, after=((-(before + position), 1),)) for position in inputs]
+        if previous_first:
+            tasks += [Submission(template, 1, after=((-(previous_first + position), 1),)) for position in inputs]
         else:
             tasks.append(Submission(template, len(inputs), index=(0, 1)))
-        before, first = first, first + len(inputs)
+        previous_first = first
+        first += len(inputs)
     cluster = Cluster([Capacity(size.cores, size.gpus)] * size.nodes, depth=2, cpus=cpus)
     return simulate(estimated(tasks), cluster, [] if type(routing) is Adaptive else [routing]).makespan_s
 
 
 def measured(size, routing):
-    """Tasks sleep, and the GPUs are only counted. As in the simulation, the time begins once the workers are up."""
+    """Return the makespan on local launchers, where tasks only sleep and GPUs are only counted.
+
+    As in the simulation, the time begins once the workers are up.
+    """
     pilot = f"local:nodes={size.nodes},cores={size.cores},gpus={size.gpus}"
     with (
         tempfile.TemporaryDirectory() as folder,
         covey.Ensemble(dir=f"{folder}/run", pilots=[pilot], depth=2, routing=routing) as ensemble,
     ):
-        while sum(node.state == "up" and node.role == "launcher" for node in RunDir(ensemble.dir).nodes()) < size.nodes:
-            time.sleep(0.05)
-        for stage in (stage for stage in STAGES if not stage.nodes):
-            view = ensemble.options(gpus=stage.gpus, estimate=0.2, tags=[stage.name])
-            list(view.map(time.sleep, [0.2] * size.nodes * (size.gpus if stage.gpus else size.cores)))
-        began, before, futures = time.monotonic(), [], []
+        start_workers(ensemble, size)
+        began = time.monotonic()
+        futures = []
+        previous = []
         for stage, inputs in draw(size):
-            seconds = stage.seconds * size.pace
-            needs = {"nodes": stage.nodes} if stage.nodes else {"gpus": stage.gpus}
-            view = ensemble.options(**needs, estimate=seconds, tags=[stage.name])
-            views = [view if position is None else view.options(after=[before[position]]) for position in inputs]
-            sleep = ["sleep", str(seconds)]
-            before = [view.command(sleep) if stage.nodes else view.submit(time.sleep, seconds) for view in views]
-            futures += before
+            previous = submit_stage(ensemble, stage, stage.seconds * size.pace, inputs, previous)
+            futures += previous
         for future in futures:
             future.result()
         return time.monotonic() - began
+
+
+def start_workers(ensemble, size):
+    """Wait for the launchers, and then fill them once with each stage's functions."""
+    while sum(node.state == "up" and node.role == "launcher" for node in RunDir(ensemble.dir).nodes()) < size.nodes:
+        time.sleep(0.05)
+    for stage in STAGES:
+        if not stage.nodes:
+            executor = ensemble.options(gpus=stage.gpus, estimate=0.2, tags=[stage.name])
+            per_node = size.gpus if stage.gpus else size.cores
+            list(executor.map(time.sleep, [0.2] * size.nodes * per_node))
+
+
+def submit_stage(ensemble, stage, seconds, inputs, previous):
+    """Submit a stage's tasks, and return their futures. `previous` has those of the stage before."""
+    needs = {"nodes": stage.nodes} if stage.nodes else {"gpus": stage.gpus}
+    base = ensemble.options(**needs, estimate=seconds, tags=[stage.name])
+    executors = [base if position is None else base.options(after=[previous[position]]) for position in inputs]
+    if stage.nodes:
+        return [executor.command(["sleep", str(seconds)]) for executor in executors]
+    return [executor.submit(time.sleep, seconds) for executor in executors]
 
 
 def main():
@@ -114,17 +143,26 @@ def main():
     parser.add_argument("--routing", action="append", choices=routings(FULL.nodes))
     args = parser.parse_args()
     size = SMALL if args.real else FULL
-    work = sum(len(inputs) * s.seconds * (s.gpus + s.nodes * size.gpus) for s, inputs in draw(size))
-    busy = work * size.pace / (size.nodes * size.gpus)
+    stages = list(draw(size))
+    gpu_seconds = sum(len(inputs) * stage.seconds * (stage.gpus + stage.nodes * size.gpus) for stage, inputs in stages)
+    busy = gpu_seconds * size.pace / (size.nodes * size.gpus)
     bound = max(busy, size.pace * sum(stage.seconds for stage in STAGES))
-    print(", ".join(f"{len(inputs):,} {stage.name}" for stage, inputs in draw(size)), f"; lower bound {bound:.1f} s")
-    print(f"| routing | makespan | over the bound | GPU use |{' simulated |' * args.real}")
-    print(f"|{' --- |' * (4 + args.real)}")
+    print(", ".join(f"{len(inputs):,} {stage.name}" for stage, inputs in stages), f"; lower bound {bound:.1f} s")
+
     policies = routings(size.nodes)
-    for name in args.routing or list(policies)[: 3 if args.real else None]:
+    columns = ["routing", "makespan", "over the bound", "GPU use"]
+    default_names = list(policies)
+    if args.real:
+        columns.append("simulated")
+        default_names = default_names[:3]  # The others are tuned for the full size.
+    print(f"| {' | '.join(columns)} |")
+    print("|" + " --- |" * len(columns))
+    for name in args.routing or default_names:
         seconds = measured(size, policies[name]) if args.real else simulated(size, policies[name])
-        beside = f" {simulated(size, policies[name], len(os.sched_getaffinity(0))):.1f} s |" if args.real else ""
-        print(f"| {name} | {seconds:.1f} s | {seconds / bound:.2f} | {busy / seconds:.1%} |{beside}", flush=True)
+        row = f"| {name} | {seconds:.1f} s | {seconds / bound:.2f} | {busy / seconds:.1%} |"
+        if args.real:
+            row += f" {simulated(size, policies[name], cpus=len(os.sched_getaffinity(0))):.1f} s |"
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

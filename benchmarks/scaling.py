@@ -1,4 +1,4 @@
-"""Weak and strong scaling, through `covey simulate`. See docs/scaling.md.
+"""Study weak and strong scaling with `covey simulate`. See docs/performance.md.
 
 Each point is kept in docs/figures/scaling.csv as soon as it is known, and is not simulated again. Delete that file to
 start over.
@@ -17,11 +17,17 @@ from threading import Lock
 from typing import NamedTuple
 
 RESULTS = Path(__file__).parents[1] / "docs/figures/scaling.csv"
-CORES, ROUNDS, STRONG_TASKS = 102, 10, 208_896
+CORES = 102
+WEAK_TASKS_PER_CORE = 10
+STRONG_TASKS = 208_896
 FIGURES = "makespan_s", "efficiency", "startup_s", "root_messages", "root_busy", "cpu_s", "peak_gb"
+COLOUR_AND_MARKER = {1: "C0o", 2: "C1s", 3: "C2^"}  # The key is the depth.
+LINE_STYLE = {"array": "-", "distinct": ":"}
 
 
 class Point(NamedTuple):
+    """Describes one simulation of a study."""
+
     study: str
     form: str
     seconds: float
@@ -30,7 +36,7 @@ class Point(NamedTuple):
 
     @property
     def tasks(self):
-        return self.nodes * CORES * ROUNDS if self.study == "weak" else STRONG_TASKS
+        return self.nodes * CORES * WEAK_TASKS_PER_CORE if self.study == "weak" else STRONG_TASKS
 
 
 GRID = [
@@ -40,6 +46,7 @@ GRID = [
 
 
 def read():
+    """Return the figures of each point that has been simulated."""
     if not RESULTS.exists():
         return {}
     with RESULTS.open(newline="") as file:
@@ -60,16 +67,20 @@ def write(results):
 
 
 def measure(point):
+    """Simulate a point, and return its figures with the CPU time and the memory that the simulation took."""
     flags = f"--nodes {point.nodes} --cores {CORES} --tasks {point.tasks} --duration {point.seconds} --json"
-    flags += f" --depth {point.depth}" + " --distinct" * (point.form == "distinct")
+    flags += f" --depth {point.depth}"
+    if point.form == "distinct":
+        flags += " --distinct"
     with subprocess.Popen([sys.executable, "-m", "covey", "simulate", *flags.split()], stdout=subprocess.PIPE) as child:
         printed = child.stdout.read()
-        usage = os.wait4(child.pid, 0)[2]
+        _, _, usage = os.wait4(child.pid, 0)
     cost = {"cpu_s": round(usage.ru_utime + usage.ru_stime, 1), "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2)}
     return json.loads(printed) | cost
 
 
 def tables(results):
+    """Yield the lines of a Markdown table of efficiencies for each study."""
     for study in "weak", "strong":
         points = [point for point in GRID if point.study == study]
         sizes = sorted({point.nodes for point in points})
@@ -81,7 +92,7 @@ def tables(results):
 
 
 def verdicts(results):
-    """On an array at 8,192 nodes, at the default depth."""
+    """Yield whether each target is met, and a line that says so. They are for an array on 8,192 nodes at depth 2."""
     for seconds, least in (60, 0.99), (1, 0.90):
         if got := results.get(Point("weak", "array", seconds, 2, 8192)):
             met = (
@@ -92,19 +103,21 @@ def verdicts(results):
 
 
 def plot(results):
+    """Draw each study as an SVG file beside the results."""
     from matplotlib import rcParams
     from matplotlib.figure import Figure
 
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "covey", "font.size": 9})
     for study in "weak", "strong":
         points = [point for point in GRID if point.study == study and point in results]
-        lengths, sizes = sorted({point.seconds for point in points}), sorted({point.nodes for point in points})
+        lengths = sorted({point.seconds for point in points})
+        sizes = sorted({point.nodes for point in points})
         figure = Figure((3 * len(lengths) + 1.4, 3), layout="constrained")
         panels = figure.subplots(1, len(lengths), sharey=True, squeeze=False)[0]
         for panel, seconds in zip(panels, lengths, strict=True):
             for form, depth in sorted({(point.form, point.depth) for point in points}):
-                line = [point for point in points if point[1:4] == (form, seconds, depth)]
-                style = f"C{depth - 1}{' os^'[depth]}{'-' if form == 'array' else ':'}"
+                line = [each for each in points if (each.form, each.seconds, each.depth) == (form, seconds, depth)]
+                style = COLOUR_AND_MARKER[depth] + LINE_STYLE[form]
                 values = [100 * results[point]["efficiency"] for point in line]
                 panel.plot([point.nodes for point in line], values, style, ms=3.5, label=f"{form}, depth {depth}")
             panel.set(title=f"{seconds:g} s tasks", xlabel="nodes", xscale="log", ylim=(0, 104))
@@ -125,7 +138,8 @@ def main():
     parser.add_argument("-j", "--jobs", type=int, default=1, help="simulations at once")
     parser.add_argument("--show", action="store_true", help="simulate nothing: print the tables and draw the plots")
     args = parser.parse_args()
-    results, lock = read(), Lock()
+    results = read()
+    lock = Lock()
 
     def add(point):
         figures = measure(point)
@@ -135,13 +149,15 @@ def main():
             print(*point, *(f"{name}={figures[name]:g}" for name in FIGURES), file=sys.stderr)
 
     wanted = [p for p in GRID if all(value in getattr(args, name) for name, value in p._asdict().items())]
-    with ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(add, [] if args.show else sorted(set(wanted) - set(results), key=lambda p: (p.tasks, p))))
+    if not args.show:
+        missing = sorted(set(wanted) - set(results), key=lambda point: (point.tasks, point))
+        with ThreadPoolExecutor(args.jobs) as pool:
+            list(pool.map(add, missing))
     checked = list(verdicts(results))
     print(*tables(results), "", *(line for _, line in checked), sep="\n")
     if args.show:
         plot(results)
-    return int(not all(met for met, _ in checked))
+    return 0 if all(met for met, _ in checked) else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Loaded into the real processes that `calibrate.py fit` starts. Counts what each machine does, beside its CPU time."""
+"""Python loads this module into the real processes that `calibrate.py fit` starts.
+
+It counts the steps that each machine takes, and appends the counts with its CPU time to a file for that process.
+"""
 
 import json
 import os
@@ -6,57 +9,104 @@ import sys
 import time
 from collections import Counter
 
+SECONDS_BETWEEN_LINES = 0.25
 
-def probe(machine, folder):
-    from covey.core import events as e
-    from covey.sim.costs import COOLING
 
-    handle, counts = machine.handle, Counter()
-    due = last = 0.0
-    news = False
-    is_launcher = machine.__name__ == "Launcher"
+class Probe:
+    """Counts the steps of one kind of machine. Each count is named for the field of Costs that it is to fit."""
 
-    forks = []  # A node is its guardian's fork, and its CPU clock begins again.
-    os.register_at_fork(before=lambda: forks.append(time.process_time()))
+    def __init__(self, folder, is_launcher):
+        self._folder = folder
+        self._is_launcher = is_launcher
+        self._counts = Counter()
+        self._children = set()
+        self._turn_has_messages = False
+        self._last_turn = 0.0
+        self._next_line = 0.0
+        # A node is its guardian's fork, and its CPU clock begins again. The time before that belongs to its start-up.
+        self._cpu_seconds_before_fork = 0.0
+        os.register_at_fork(before=self._note_fork)
 
-    def counted(self, event, now):
-        nonlocal due, last, news
-        actions, kind = handle(self, event, now), type(event)
+    def _note_fork(self):
+        if not self._cpu_seconds_before_fork:
+            self._cpu_seconds_before_fork = time.process_time()
+
+    def count(self, event, actions, now):
+        counts = self._counts
+        kind = type(event)
         if kind is e.BatchProgressed:
-            counts["ran"] += 1
-        elif kind is e.ParentSent or kind is e.ChildSent:
-            counts["packet"] += 1
-            counts["block" if kind is e.ParentSent else "report"] += len(event.packet.messages)
-            news |= bool(event.packet.messages)
+            counts["executor_report"] += 1
+        elif kind is e.ParentSent:
+            self._count_packet(event.packet, "block")
+        elif kind is e.ChildSent:
+            self._children.add(event.packet.node)
+            self._count_packet(event.packet, "child_message")
         elif kind is e.ClientSent:
             counts["block"] += sum(len(getattr(request, "tasks", ())) for request in event.requests)
-            news = True
+            self._turn_has_messages = True
         elif kind is e.TurnEnded:
-            counts["launcher_turn" if is_launcher else "turn"] += 1
-            counts["child"] += len(self._below.children) if news and not is_launcher else 0
-            counts["cold"] += min(1, (now - last) / COOLING)
-            news, last = False, now
-            for action in actions:
-                if type(action) is e.StartBatch:
-                    counts["start"] += 1
-                elif type(action) is e.SendUp or type(action) is e.SendDown:
-                    counts["packet"] += 1
-                    counts["block"] += len(action.packet.messages) if type(action) is e.SendDown else 0
-            if now > due:
-                due, main = now + 0.25, time.thread_time()
-                line = {"time": now, "main": main, "all": time.process_time() + sum(forks[:1]), **counts}
-                with open(f"{folder}/{os.getpid()}", "a") as file:
-                    file.write(json.dumps(line) + "\n")
-                counts["probe"] += time.thread_time() - main
+            self._count_turn(now)
+            self._count_actions(actions)
+            if now > self._next_line:
+                self._write_line(now)
+
+    def _count_packet(self, packet, cost_of_message):
+        self._counts["packet"] += 1
+        self._counts[cost_of_message] += len(packet.messages)
+        if packet.messages:
+            self._turn_has_messages = True
+
+    def _count_turn(self, now):
+        counts = self._counts
+        counts["launcher_turn" if self._is_launcher else "manager_turn"] += 1
+        if self._turn_has_messages:
+            counts["child"] += len(self._children)
+        counts["cold_turn"] += min(1, (now - self._last_turn) / CACHE_COOLING_SECONDS)
+        self._turn_has_messages = False
+        self._last_turn = now
+
+    def _count_actions(self, actions):
+        counts = self._counts
+        for action in actions:
+            kind = type(action)
+            if kind is e.StartBatch:
+                counts["batch_start"] += 1
+            elif kind is e.SendUp:
+                counts["packet"] += 1
+            elif kind is e.SendDown:
+                counts["packet"] += 1
+                counts["block"] += len(action.packet.messages)
+
+    def _write_line(self, now):
+        self._next_line = now + SECONDS_BETWEEN_LINES
+        main_thread = time.thread_time()
+        all_threads = time.process_time() + self._cpu_seconds_before_fork
+        line = {"time": now, "main_thread": main_thread, "all_threads": all_threads, **self._counts}
+        with open(f"{self._folder}/{os.getpid()}", "a") as file:
+            file.write(json.dumps(line) + "\n")
+        self._counts["probe"] += time.thread_time() - main_thread
+
+
+def instrument(machine_class, probe):
+    """Let the probe see every event that a machine of this class handles."""
+    handle = machine_class.handle
+
+    def handle_and_count(self, event, now):
+        actions = handle(self, event, now)
+        probe.count(event, actions, now)
         return actions
 
-    machine.handle = counted
+    machine_class.handle = handle_and_count
 
 
-if (folder := os.environ.get("COVEY_PROBE")) and "covey.runtime" in " ".join(sys.orig_argv):
+# Workers and tasks inherit the variable too, and must not pay for these imports.
+folder = os.environ.get("COVEY_PROBE")
+if folder and "covey.runtime" in " ".join(sys.orig_argv):
+    from covey.core import events as e
     from covey.core.launcher.machine import Launcher
     from covey.core.manager.machine import Manager
     from covey.core.root.machine import Root
+    from covey.sim.prediction.cpu_costs import CACHE_COOLING_SECONDS
 
-    for each in Launcher, Manager, Root:
-        probe(each, folder)
+    for machine_class in Launcher, Manager, Root:
+        instrument(machine_class, Probe(folder, is_launcher=machine_class is Launcher))

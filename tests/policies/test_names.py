@@ -1,3 +1,5 @@
+"""These tests check how a name, a class, an object or a function becomes a policy."""
+
 import sys
 from pathlib import Path
 
@@ -36,7 +38,7 @@ def test_names_take_options():
     assert [len(nodes) for nodes in resolve("routing", "static,a=3,b=1").split(range(8), 2)] == [6, 2]
 
 
-def test_the_defaults_need_no_steering():
+def test_the_defaults_need_no_policy_runner():
     assert resolve_levels("routing", "adaptive") == resolve_levels("order", ["fifo", "fifo,backfill"]) == []
     assert resolve_levels("routing", "adaptive,pull") and resolve_levels("order", ["fifo", "fifo,strict"])
 

@@ -1,4 +1,4 @@
-"""Policies in real runs."""
+"""These tests use policies in real runs."""
 
 import os
 import subprocess

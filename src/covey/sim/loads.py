@@ -1,4 +1,4 @@
-"""What is simulated: tasks as a client would submit them, and how long each one takes."""
+"""This module builds the workloads to simulate: tasks as a client would submit them, and how long each one takes."""
 
 import math
 from array import array
@@ -14,26 +14,36 @@ _SLEEP = Template(Command(((b"sleep",),)))
 
 
 class Load(Struct, frozen=True):
-    tasks: list[Submission]
-    seconds: Sequence[float]  # by id, so that the first item is unused
+    """Holds a run's submissions in order, and the true length of each task."""
 
-    def parts(self) -> Iterator[tuple[Template, Sequence[float]]]:
+    submissions: list[Submission]
+    seconds: Sequence[float]  # The index is the task's id, so the first item is unused.
+
+    @property
+    def task_count(self) -> int:
+        return len(self.seconds) - 1
+
+    def seconds_by_submission(self) -> Iterator[tuple[Template, Sequence[float]]]:
+        """Yield each submission's template, with the lengths of its tasks."""
         first = 1
-        for tasks in self.tasks:
-            yield tasks.template, self.seconds[first : first + tasks.count]
-            first += tasks.count
+        for submission in self.submissions:
+            yield submission.template, self.seconds[first : first + submission.count]
+            first += submission.count
 
 
 def synthetic(
     count: int, mean: float, variance: float = 0.0, distinct: bool = False, seed: int = 0, base: Template = _SLEEP
 ) -> Load:
-    """One array, or as many submissions as tasks. Lengths that vary are gamma-distributed.
+    """Return independent tasks with this mean length. Lengths that vary are gamma-distributed.
 
-    Distinct tasks state their lengths as estimates. Those of an array share one template, and so cannot.
+    The tasks are one array, or if `distinct` each is a submission of its own. Distinct tasks state their lengths as
+    estimates. Those of an array share one template, and so cannot.
     """
     if variance:
-        draw = Random(seed).gammavariate
-        seconds = array("d", (draw(mean * mean / variance, variance / mean) for _ in range(count + 1)))
+        rng = Random(seed)
+        shape = mean * mean / variance
+        scale = variance / mean
+        seconds = array("d", (rng.gammavariate(shape, scale) for _ in range(count + 1)))
     else:
         seconds = array("d", [mean]) * (count + 1)
     if not distinct:
@@ -43,9 +53,11 @@ def synthetic(
     return Load([Submission(replace(base, estimate=seconds[id]), 1) for id in range(1, count + 1)], seconds)
 
 
-def estimated(tasks: list[Submission], default: float = math.nan) -> Load:
-    """Each task takes as long as its estimate says, or else `default`."""
+def estimated(submissions: list[Submission], default: float = math.nan) -> Load:
+    """Return a workload in which each task takes as long as its estimate says, or else `default` seconds."""
     seconds = array("d", [0.0])
-    for each in tasks:
-        seconds += array("d", [default if each.template.estimate is None else each.template.estimate]) * each.count
-    return Load(tasks, seconds)
+    for submission in submissions:
+        estimate = submission.template.estimate
+        length = default if estimate is None else estimate
+        seconds += array("d", [length]) * submission.count
+    return Load(submissions, seconds)

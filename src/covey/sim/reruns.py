@@ -1,68 +1,88 @@
-"""A finished run as a load, to see what other nodes or another policy would have made of it."""
+"""This module turns a finished run into a workload, to see what other nodes or another policy would make of it."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from msgspec.structs import replace
 
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import Capacity
-from covey.model.task_spec import Condition, Function, Needs, Submission, Template, When
+from covey.model.task_spec import Block, Condition, Function, Needs, Submission, Template, When
 from covey.policies.names import resolve
-from covey.sim.costs import Costs
 from covey.sim.loads import Load
+from covey.sim.prediction.cpu_costs import Costs
 from covey.sim.simulation import Cluster, simulate
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader, read_tally
 
 _COSTS = Costs()
 
+_INSTANT = 1e-9
+"""No task that has run is shorter than this, since a length of 0 stands for one that never ran."""
+
 
 def recorded(run: RunDir, foreknown: bool = False) -> Load:
-    """Each task takes as long as its last attempt did, and succeeds. One that never ran takes no time and one core.
+    """Return a run's tasks, each of which succeeds and takes as long as its last attempt did.
 
-    If `foreknown`, that length is also its estimate. The cost of starting it is left out, since that is simulated.
+    The cost of starting a task is taken off its length, since that is simulated. If `foreknown`, the length is also the
+    task's estimate. A task that never ran takes no time, and one core.
     """
-    archive = RunReader(run)
-    history = archive.history
-    seconds = array("d", [0.0]) * history.next_id
-    tasks: list[Submission] = []
-    for first, end, (block, submitted) in history.submitted:
+    reader = RunReader(run)
+    replayed = reader.history
+    seconds = array("d", [0.0]) * replayed.next_id
+    submissions: list[Submission] = []
+    for first, end, (block, original) in replayed.submitted:
         overhead = _COSTS.function if isinstance(block.template.work, Function) else _COSTS.command
-        for row in archive.rows(first, end, live=False):
+        for row in reader.rows(first, end, live=False):
             if row.start is not None and row.end is not None:
-                seconds[row.id] = max(row.end - row.start - overhead, 1e-9)
-        spans = [*submitted.after, *((id, 1) for id, _ in submitted.inputs)]
-        after = tuple((-id, count) for id, count in spans)  # They are all in one submission, so they have no ids yet.
-        base = _anywhere(block.template)
-        for length, run_of in groupby(seconds[first:end], None if foreknown else bool):
-            part = block.part(first, first + sum(1 for _ in run_of))
-            template = base
-            if not length:
-                template = replace(template, needs=Needs(), estimate=1e-9)
-            elif foreknown:
-                template = replace(template, estimate=length)
-            tasks.append(Submission(template, part.count, part.args, part.index, after))
-            first = part.end
+                seconds[row.id] = max(row.end - row.start - overhead, _INSTANT)
+        submissions += _resubmissions(block.part(first, end), original, seconds[first:end], foreknown)
     if not any(seconds):
         raise InputError(f"no task of {run.path} has run, so there is nothing to simulate")
-    return Load(tasks, seconds)
+    return Load(submissions, seconds)
 
 
-def _anywhere(template: Template) -> Template:
-    """Without what ties it to one run: failures, the time of day, and the names of nodes."""
-    clauses = tuple(tuple(map(_on_success, clause)) for clause in (template.when or When()).clauses)
-    when = When(clauses) if clauses else None
+def _resubmissions(
+    block: Block, original: Submission, seconds: Sequence[float], foreknown: bool
+) -> Iterator[Submission]:
+    """Yield a block's tasks as submissions, cut wherever two neighbours need different templates."""
+    # One client submits the whole workload at once, so it names earlier tasks by negative numbers.
+    needed = [*original.after, *((id, 1) for id, _ in original.inputs)]
+    after = tuple((-id, count) for id, count in needed)
+    base = _portable(block.template)
+
+    # Neighbours can share a template if they have the same estimate, or else if both ran or neither did.
+    first = block.first
+    for _, group in groupby(seconds, key=None if foreknown else bool):
+        lengths = list(group)
+        if not lengths[0]:
+            template = replace(base, needs=Needs(), estimate=_INSTANT)
+        elif foreknown:
+            template = replace(base, estimate=lengths[0])
+        else:
+            template = base
+        part = block.part(first, first + len(lengths))
+        yield Submission(template, part.count, part.args, part.index, after)
+        first = part.end
+
+
+def _portable(template: Template) -> Template:
+    """Return a template without what ties it to one run: failures, the time of day, and the names of nodes."""
+    when = None
+    if template.when and template.when.clauses:
+        when = When(tuple(tuple(map(_portable_condition, clause)) for clause in template.when.clauses))
     return replace(template, needs=replace(template.needs, only=(), avoid=()), cautious=False, when=when)
 
 
-def _on_success(condition: Condition) -> Condition:
+def _portable_condition(condition: Condition) -> Condition:
+    """Return a condition that can be met although no task fails, and that names its tasks by negative numbers."""
     kind = "afterany" if condition.kind == "afternotok" else condition.kind
     return replace(condition, kind=kind, first=-condition.first)
 
 
 def nodes_of(run: RunDir) -> list[Capacity]:
+    """Return what each of the run's nodes had."""
     nodes = [node.capacity for node in run.nodes() if node.capacity]
     if not nodes:
         raise InputError(f"{run.path} does not say what its nodes were; give --nodes and --cores")
@@ -70,16 +90,17 @@ def nodes_of(run: RunDir) -> list[Capacity]:
 
 
 def makespans(run: RunDir, orders: Sequence[str], most: int = 20_000) -> dict[str, float]:
-    """Seconds under each order, on the run's own nodes, had every task's length been known.
+    """Return the seconds that the run would take on its own nodes under each order, had every length been known.
 
-    Empty if the run has more than `most` tasks, or cannot be simulated.
+    The result is empty if the run has more than `most` tasks, or cannot be simulated.
     """
-    tally, setup = read_tally(run), run.setup()
-    if tally.waiting + tally.running + tally.done + tally.failed + tally.cancelled > most:
+    counts = read_tally(run)
+    config = run.setup()
+    if counts.waiting + counts.running + counts.done + counts.failed + counts.cancelled > most:
         return {}
     try:
-        load = recorded(run, foreknown=True)
-        cluster = Cluster(nodes_of(run), resources=tuple(setup.total_resources.items()))
-        return {name: simulate(load, cluster, orders=[resolve("order", name)]).makespan_s for name in orders}
+        workload = recorded(run, foreknown=True)
+        cluster = Cluster(nodes_of(run), resources=tuple(config.total_resources.items()))
+        return {name: simulate(workload, cluster, orders=[resolve("order", name)]).makespan_s for name in orders}
     except (InputError, RunError):
         return {}

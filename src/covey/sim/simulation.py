@@ -1,9 +1,10 @@
-"""One simulated run: start a tree, submit a load, and see how long it takes."""
+"""This module simulates one run: it starts a tree, submits a workload as a client would, and times it."""
 
 import gc
 import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,34 +18,44 @@ from covey.core.replay import ReplayedState
 from covey.core.root.machine import Root
 from covey.model import client_messages as r
 from covey.model.errors import InputError, RunError
-from covey.model.journal_records import Ended, TreeConfig
+from covey.model.journal_records import Ended, Record, TreeConfig
 from covey.model.nodes import ROOT, Capacity, Hardware, Node, TreeSpec, default_depth, plan_tree
-from covey.model.task_spec import GPU, Context, Submission, Template
+from covey.model.task_spec import GPU, Context, Needs, Submission
 from covey.policies import Order, Routing
 from covey.runtime.policy_loader import learn_from
 from covey.sim.clock import Clock
-from covey.sim.costs import Costs
-from covey.sim.cpus import Cpus
 from covey.sim.loads import Load
-from covey.sim.timing import Branch, Leaf, Process
+from covey.sim.prediction.cpu_costs import Costs
+from covey.sim.prediction.shared_cpus import SharedCpus
+from covey.sim.prediction.timed_launcher import TimedLauncher
+from covey.sim.prediction.timed_manager import TimedManager
+from covey.sim.prediction.timed_process import Platform, TimedProcess
 from covey.store.run_directory import RunDir
 
-_NEVER = 1e18  # seconds
-_SUBMISSION = 10_000  # blocks in one request, if none of them depends on another
+_GIVE_UP_SECONDS = 1e18
+_NEVER_LOST_SECONDS = 1e9  # No node fails here, so none is to be given up for its silence.
+_SUBMISSIONS_PER_REQUEST = 10_000
+_INCARNATION = 1  # No process is ever restarted.
+_CLIENT = 0
 
 
 class Cluster(Struct, frozen=True):
+    """Describes the machines on which a run is simulated."""
+
     nodes: Sequence[Capacity]
-    depth: int | None = None
-    resources: tuple[tuple[str, int], ...] = ()
-    speeds: Mapping[str, float] = {}  # by site
-    delay: float = 0.0  # for which each task holds its cores before it runs
-    cpus: int | None = None  # all processes share this many, as on one machine
+    depth: int | None = None  # With None, the tree is as deep as a real run's would be.
+    resources: tuple[tuple[str, int], ...] = ()  # These are the totals of named resources.
+    speeds: Mapping[str, float] = {}  # The key is the site. One that is not listed has speed 1.
+    delay: float = 0.0  # Each task keeps its cores for so many seconds before it runs.
+    cpus: int | None = None  # All processes share this many CPUs, as on one machine.
     costs: Costs = Costs()
+
+    def speed_of(self, node: Capacity) -> float:
+        return self.speeds.get(node.site, 1.0)
 
 
 class Outcome(Struct, frozen=True):
-    """As `covey simulate --json` prints it."""
+    """Holds the figures of a simulated run. The names of the fields are the keys of `covey simulate --json`."""
 
     tasks: int
     nodes: int
@@ -58,171 +69,239 @@ class Outcome(Struct, frozen=True):
     root_busy: float
 
 
-class _Unwatched(TreeConfig):
-    """For launchers, whose parents never fail here."""
+def simulate(
+    workload: Load,
+    cluster: Cluster,
+    routings: Sequence[Routing] = (),
+    orders: Sequence[Order] = (),
+    history: RunDir | None = None,
+) -> Outcome:
+    """Return how a workload would run on a cluster.
+
+    Policies are listed from the root down. They learn durations beforehand from the earlier run `history`.
+    """
+    if any(submission.template.copies for submission in workload.submissions):
+        raise InputError("replicated tasks and groups cannot be simulated")
+    gc_was_enabled = gc.isenabled()
+    gc.disable()  # Millions of objects are alive, and a run leaves no garbage in cycles until it is over.
+    try:
+        return _Simulation(workload, cluster, routings, orders, history).run()
+    finally:
+        if gc_was_enabled:
+            gc.enable()
+
+
+class _ConfigWithoutHeartbeats(TreeConfig):
+    """Keeps a launcher from waking up to look for its parent's heartbeats, since no parent fails here."""
 
     @property
     def beat(self) -> float:
         return math.inf
 
 
-def simulate(
-    load: Load,
-    cluster: Cluster,
-    routings: Sequence[Routing] = (),
-    orders: Sequence[Order] = (),
-    history: RunDir | None = None,
-) -> Outcome:
-    """Policies are listed from the root down. Durations are learned from `history` beforehand."""
-    if any(tasks.template.copies for tasks in load.tasks):
-        raise InputError("replicated tasks and groups cannot be simulated")
-    collecting = gc.isenabled()
-    gc.disable()  # Millions of objects are alive, and a run leaves no garbage in cycles until it is over.
-    try:
-        return _Simulation(load, cluster, routings, orders, history).run()
-    finally:
-        if collecting:
-            gc.enable()
-
-
 class _Simulation:
+    """Starts the tree's processes, and acts as the run's only client."""
+
     def __init__(
-        self, load: Load, cluster: Cluster, routings: Sequence[Routing], orders: Sequence[Order], history: RunDir | None
+        self,
+        workload: Load,
+        cluster: Cluster,
+        routings: Sequence[Routing],
+        orders: Sequence[Order],
+        history: RunDir | None,
     ) -> None:
-        self._load, self._cluster, self._policies, self._history = load, cluster, (routings, orders), history
+        self._workload = workload
+        self._cluster = cluster
+        self._routings = routings
+        self._orders = orders
+        self._history = history
+        self._config = _plan(cluster, routings)
         self._clock = Clock()
-        self._cpus = Cpus(self._clock, cluster.cpus) if cluster.cpus else None
-        launchers = [TreeSpec(f"n{n}", Hardware(capacity)) for n, capacity in enumerate(cluster.nodes, 1)]
-        depth = cluster.depth
-        if depth is None:
-            depth = default_depth(len(launchers)) if len(launchers) > 1 else 0
-        plan = split_tree(launchers, depth, deepcopy(routings)) if routings else plan_tree(launchers, depth)
-        self._settings = TreeConfig(plan, depth, cluster.resources, 1e9, math.inf, pulled=pulls(routings))
-        self._began = self._ended = math.inf
-        self._root = self._start(self._settings.plan, None)
+        costs = cluster.costs
+        cpus = SharedCpus(self._clock, cluster.cpus) if cluster.cpus else None
+        link_seconds = costs.zeromq + costs.network if self._config.depth else 0.0
+        self._platform = Platform(self._clock, costs, cpus, link_seconds)
+        self._submitted_at = math.inf
+        self._ended_at = math.inf
+        self._root = self._start_root()
 
     def run(self) -> Outcome:
-        clock, cluster = self._clock, self._cluster
-        while self._ended == math.inf:
+        clock = self._clock
+        while self._ended_at == math.inf:
             clock.step()
-            if clock.now > _NEVER:
+            if clock.now > _GIVE_UP_SECONDS:
                 raise RunError("the simulated run never ends")
-        root, makespan = self._root, self._ended - self._began
-        assert isinstance(root, Branch)
-        cores, gpus, longest = _shares(self._load, cluster)
+        makespan = self._ended_at - self._submitted_at
+        bounds = _lower_bounds(self._workload, self._cluster)
         return Outcome(
-            tasks=len(self._load.seconds) - 1,
-            nodes=len(cluster.nodes),
-            depth=self._settings.depth,
+            tasks=self._workload.task_count,
+            nodes=len(self._cluster.nodes),
+            depth=self._config.depth,
             makespan_s=makespan,
-            lower_bound_s=max(cores, gpus, longest),
-            efficiency=cores / makespan if makespan else 1.0,
-            gpu_use=gpus / makespan if gpus else None,
-            startup_s=self._began,
-            root_messages=root.messages,
-            root_busy=min(1.0, root.busy / makespan) if makespan else 0.0,
+            lower_bound_s=max(bounds),
+            efficiency=bounds.cores / makespan if makespan else 1.0,
+            gpu_use=bounds.gpus / makespan if bounds.gpus else None,
+            startup_s=self._submitted_at,
+            root_messages=self._root.message_count,
+            root_busy=min(1.0, self._root.busy_seconds / makespan) if makespan else 0.0,
         )
 
-    def _start(self, plan: TreeSpec, parent: Branch | None, above: str | None = None) -> Process:
-        clock, cluster, cpus, settings = self._clock, self._cluster, self._cpus, self._settings
-        costs, now = cluster.costs, clock.now
-        process: Process
-        if plan.hardware:
-            capacity = plan.hardware.capacity
-            node = Node(plan.name, "launcher", plan.name, None, above, "up", capacity)
-            launcher = Launcher(node, 1, _Unwatched(plan, settings.depth), now, None, self._steer(node))
-            speed = cluster.speeds.get(capacity.site, 1.0)
-            process = Leaf(clock, costs, cpus, launcher, self._load.seconds, speed, cluster.delay)
+    # Starting the tree.
+
+    def _start_root(self) -> TimedManager:
+        config = self._config
+        node = Node(ROOT, "root", state="up")
+        machine = Root(node, _INCARNATION, config, ReplayedState(), self._clock.now, self._policy_runner(node))
+        root = TimedManager(self._platform, machine, None, config.beat, self._on_root_action)
+        self._spawn_children(config.plan, root)
+        return root
+
+    def _spawn_children(self, spec: TreeSpec, parent: TimedManager) -> None:
+        """Spawn a process's children one after the other."""
+        for number, child in enumerate(spec.children, 1):
+            self._spawn(child, parent, spec.name, self._clock.now + number * self._cluster.costs.spawn)
+
+    def _spawn(self, spec: TreeSpec, parent: TimedManager, parent_name: str, time: float) -> None:
+        def start_at(loaded: float) -> None:
+            self._clock.at(loaded, self._start_child, spec, parent, parent_name)
+
+        seconds = self._cluster.costs.process_startup
+        if cpus := self._platform.cpus:
+            cpus.spend(time, seconds, start_at)
         else:
-            if parent:
-                node = Node(plan.name, "manager", parent=above, state="up")
-                manager = Manager(node, 1, plan, settings, now, self._steer(node))
-                process = Branch(clock, costs, cpus, manager, settings.beat)
-            else:
-                node = Node(ROOT, "root", state="up")
-                root = Root(node, 1, settings, ReplayedState(), now, self._steer(node))
-                process = Branch(clock, costs, cpus, root, settings.beat)
-                process.on_action = self._on_root_action
-            for number, child in enumerate(plan.children, 1):
-                self._spawn(child, process, plan.name, now + number * costs.spawn)
-        if parent:
-            process.parent, parent.children[plan.name] = parent, process
-        if not settings.depth:
-            process.hop = 0.0
-        return process
+            start_at(time + seconds)
 
-    def _spawn(self, plan: TreeSpec, parent: Branch, above: str, time: float) -> None:
-        def start(loaded: float) -> None:
-            self._clock.at(loaded, self._start, plan, parent, above)
+    def _start_child(self, spec: TreeSpec, parent: TimedManager, parent_name: str) -> None:
+        now = self._clock.now
+        child: TimedProcess
+        if spec.hardware:
+            capacity = spec.hardware.capacity
+            node = Node(spec.name, "launcher", host=spec.name, parent=parent_name, state="up", capacity=capacity)
+            config = _ConfigWithoutHeartbeats(spec, self._config.depth)
+            launcher = Launcher(node, _INCARNATION, config, now, None, self._policy_runner(node))
+            speed = self._cluster.speed_of(capacity)
+            seconds = self._workload.seconds
+            child = TimedLauncher(self._platform, launcher, parent, spec.name, seconds, speed, self._cluster.delay)
+        else:
+            node = Node(spec.name, "manager", parent=parent_name, state="up")
+            manager = Manager(node, _INCARNATION, spec, self._config, now, self._policy_runner(node))
+            child = TimedManager(self._platform, manager, parent, self._config.beat)
+            self._spawn_children(spec, child)
+        parent.add_child(spec.name, child)
 
-        seconds = self._cluster.costs.load
-        self._cpus.spend(time, seconds, start) if self._cpus else start(time + seconds)
-
-    def _steer(self, node: Node) -> PolicyRunner | None:
-        if not any(self._policies):
+    def _policy_runner(self, node: Node) -> PolicyRunner | None:
+        if not self._routings and not self._orders:
             return None
-        steering = PolicyRunner(node, *deepcopy(self._policies))
+        routings, orders = deepcopy((self._routings, self._orders))
+        runner = PolicyRunner(node, routings, orders)
         if self._history and node.name == ROOT:
-            learn_from(self._history, steering.durations)
-        return steering
+            learn_from(self._history, runner.durations)
+        return runner
+
+    # Acting as the client.
 
     def _on_root_action(self, action: e.Action, time: float) -> None:
         if isinstance(action, e.Write):
-            if isinstance(action.record, Ended) and action.record.failure:
-                raise InputError(f"task {action.record.first} {action.record.failure.detail}")
+            _raise_if_failed(action.record)
         elif isinstance(action, e.WriteStatus):
-            if self._began == math.inf and action.nodes and all(node.state == "up" for node in action.nodes):
-                self._began = time
-                self._clock.at(time, self._submit)
+            self._submit_once_up(action.nodes, time)
         elif isinstance(action, e.SendReplies):
-            for reply in action.replies:
-                if isinstance(reply, r.Refused):
-                    raise InputError(reply.reason)
-            if bulk := sum(isinstance(reply, r.Results) for reply in action.replies):
-                self._request(time, r.Seen(bulk))
+            self._on_replies(action.replies, time)
         elif isinstance(action, e.Exit):
             if action.reason:
                 raise RunError(f"the simulated run stopped: {action.reason}")
-            self._ended = time
+            self._ended_at = time
+
+    def _on_replies(self, replies: list[r.Reply], time: float) -> None:
+        results = 0
+        for reply in replies:
+            if isinstance(reply, r.Refused):
+                raise InputError(reply.reason)
+            if isinstance(reply, r.Results):
+                results += 1
+        if results:
+            self._request(time, r.Seen(results))
+
+    def _submit_once_up(self, nodes: list[Node] | None, time: float) -> None:
+        """Begin to submit once all nodes are up, so that the makespan leaves the start-up out."""
+        if self._submitted_at == math.inf and nodes and all(node.state == "up" for node in nodes):
+            self._submitted_at = time
+            self._clock.at(time, self._submit)
 
     def _submit(self) -> None:
-        root, tasks = self._root, self._load.tasks
-        assert isinstance(root, Branch)
-        root.messages, root.busy = 0, 0.0
-        for key in {each.template.context for each in tasks}:
-            self._request(self._began, r.DefineContext(Context(key, b"/", {})))
-        if any(each.template.timeout or each.template.stall for each in tasks):
-            tasks = [replace(each, template=replace(each.template, timeout=None, stall=None)) for each in tasks]
-        self._feed(tasks, 0, len(tasks) if any(each.after or each.template.when for each in tasks) else _SUBMISSION)
+        self._root.reset_statistics()
+        submissions = self._workload.submissions
+        for key in {each.template.context for each in submissions}:
+            self._request(self._submitted_at, r.DefineContext(Context(key, b"/", {})))
+        if any(each.template.timeout or each.template.stall for each in submissions):
+            submissions = [_without_time_limits(each) for each in submissions]
+        has_dependencies = any(each.after or each.template.when for each in submissions)
+        per_request = len(submissions) if has_dependencies else _SUBMISSIONS_PER_REQUEST
+        self._submit_from(submissions, 0, per_request)
 
-    def _feed(self, tasks: list[Submission], at: int, step: int) -> None:
-        """As a client does, whose socket lets it be one request ahead of the root."""
-        now, part = self._clock.now, tasks[at : at + step]
-        self._request(now, r.Submit(part))
-        if at + step < len(tasks):
-            self._clock.after(len(part) * self._cluster.costs.block, self._feed, tasks, at + step, step)
+    def _submit_from(self, submissions: list[Submission], index: int, per_request: int) -> None:
+        """Send one request, and schedule the next. A real client's socket lets it be one request ahead of the root."""
+        now = self._clock.now
+        next_index = index + per_request
+        self._request(now, r.Submit(submissions[index:next_index]))
+        if next_index < len(submissions):
+            seconds = per_request * self._cluster.costs.block
+            self._clock.after(seconds, self._submit_from, submissions, next_index, per_request)
         else:
             self._request(now, r.Close(when_done=True))
 
     def _request(self, time: float, request: r.Request) -> None:
-        self._root.post(time, e.ClientSent(0, [request]))
+        self._root.post(time, e.ClientSent(_CLIENT, [request]))
 
 
-def _shares(load: Load, cluster: Cluster) -> tuple[float, float, float]:
-    """How long the load would keep all cores busy, and all GPUs; and its longest task on the fastest node."""
-    speeds = [cluster.speeds.get(node.site, 1.0) for node in cluster.nodes]
-    largest = max(cluster.nodes, key=lambda node: node.amounts)
-    cores = gpus = longest = 0.0
-    for template, seconds in load.parts():
-        width, work = _width(template, largest), sum(seconds)
-        cores, gpus, longest = cores + width[0] * work, gpus + width[1] * work, max(longest, max(seconds))
-    all_cores = sum(node.cores * speed for node, speed in zip(cluster.nodes, speeds, strict=True))
-    all_gpus = sum(node.gpus * speed for node, speed in zip(cluster.nodes, speeds, strict=True))
-    return cores / all_cores, gpus / (all_gpus or 1), longest / max(speeds)
+def _plan(cluster: Cluster, routings: Sequence[Routing]) -> TreeConfig:
+    launchers = [TreeSpec(f"n{number}", Hardware(capacity)) for number, capacity in enumerate(cluster.nodes, 1)]
+    depth = cluster.depth
+    if depth is None:
+        depth = default_depth(len(launchers)) if len(launchers) > 1 else 0
+    tree = split_tree(launchers, depth, deepcopy(routings)) if routings else plan_tree(launchers, depth)
+    return TreeConfig(
+        tree, depth, cluster.resources, lost_after=_NEVER_LOST_SECONDS, grace=math.inf, pulled=pulls(routings)
+    )
 
 
-def _width(template: Template, node: Capacity) -> tuple[float, float]:
-    needs = template.needs
+def _without_time_limits(submission: Submission) -> Submission:
+    """Return a submission whose tasks are never killed, which the simulated executors could not do."""
+    return replace(submission, template=replace(submission.template, timeout=None, stall=None))
+
+
+def _raise_if_failed(record: Record) -> None:
+    """Raise InputError if the root has failed a task. No attempt fails here, so the task cannot run at all."""
+    if isinstance(record, Ended) and record.failure:
+        raise InputError(f"task {record.first} {record.failure.detail}")
+
+
+class _LowerBounds(NamedTuple):
+    """Holds three times in seconds, none of which a run can beat."""
+
+    cores: float  # The workload would keep all cores busy for this long.
+    gpus: float  # It would keep all GPUs busy for this long.
+    longest_task: float  # Its longest task would take this long on the fastest node.
+
+
+def _lower_bounds(workload: Load, cluster: Cluster) -> _LowerBounds:
+    largest_node = max(cluster.nodes, key=lambda node: node.amounts)
+    core_seconds = gpu_seconds = longest = 0.0
+    for template, seconds in workload.seconds_by_submission():
+        cores, gpus = _cores_and_gpus(template.needs, largest_node)
+        total = sum(seconds)
+        core_seconds += cores * total
+        gpu_seconds += gpus * total
+        longest = max(longest, max(seconds))
+    all_cores = sum(node.cores * cluster.speed_of(node) for node in cluster.nodes)
+    all_gpus = sum(node.gpus * cluster.speed_of(node) for node in cluster.nodes)
+    top_speed = max(map(cluster.speed_of, cluster.nodes))
+    return _LowerBounds(core_seconds / all_cores, gpu_seconds / (all_gpus or 1), longest / top_speed)
+
+
+def _cores_and_gpus(needs: Needs, node: Capacity) -> tuple[float, float]:
+    """Return what one task occupies in all. A task that needs whole nodes is taken to get nodes like this one."""
     if needs.nodes:
         return needs.nodes * node.cores, needs.nodes * node.gpus
-    return needs.cores * (needs.ranks or 1), needs.gpus * (needs.ranks or 1) / GPU
+    ranks = needs.ranks or 1
+    return needs.cores * ranks, needs.gpus * ranks / GPU

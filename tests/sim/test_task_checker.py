@@ -1,4 +1,4 @@
-"""The checks bite: with one safeguard of the core broken, some seed fails, and for the right reason."""
+"""With one safeguard of the core broken on purpose, some seed fails a check, and for the right reason."""
 
 import re
 
@@ -18,11 +18,11 @@ from covey.core.root.named_resources import NamedResources
 from covey.core.task_table import PENDING
 from covey.model import tree_messages as m
 from covey.model.journal_records import Requeued
-from covey.sim.trial import Trial
+from covey.sim.fault_testing.task_scenario import TaskScenario
 
 
 def hear_replaced_incarnations(patch):
-    """Fencing has two layers, and either is enough: the incarnation's epoch, and the task's."""
+    """Fencing has two layers, and either is enough: the sender's incarnation, and the task's epoch."""
 
     def receive(self, packet, now):
         if packet.epoch < self._oldest_allowed:
@@ -74,18 +74,22 @@ def drop_what_is_returned(patch):
     patch(Dispatcher, "_on_returned", lambda self, child, message: None)
 
 
-def book_the_same_cores(patch):
+def lease_the_same_cores(patch):
+    def allocate(self, needs):
+        lease = original(self, needs)
+        return replace(lease, cores=(0,) * len(lease.cores)) if lease else lease
+
     original = NodeAllocator.allocate
-    patch(
-        NodeAllocator,
-        "allocate",
-        lambda self, needs: (b := original(self, needs)) and replace(b, cores=(0,) * len(b.cores)),
-    )
+    patch(NodeAllocator, "allocate", allocate)
 
 
-def book_the_same_gpu(patch):
+def lease_the_same_gpu(patch):
+    def choose_gpus(self, needs):
+        gpus = original(self, needs)
+        return (0,) * len(gpus) if gpus else gpus
+
     original = NodeAllocator._choose_gpus
-    patch(NodeAllocator, "_choose_gpus", lambda self, needs: (gpus := original(self, needs)) and (0,) * len(gpus))
+    patch(NodeAllocator, "_choose_gpus", choose_gpus)
 
 
 def ignore_dependencies(patch):
@@ -97,30 +101,34 @@ def forget_licences(patch):
 
 
 def replay_without_epochs(patch):
+    def add(self, record):
+        if not isinstance(record, Requeued):
+            original(self, record)
+
     original = ReplayedState.add
-    patch(ReplayedState, "add", lambda self, record: isinstance(record, Requeued) or original(self, record))
+    patch(ReplayedState, "add", add)
 
 
 @pytest.mark.parametrize(
-    ("sabotage", "complaint"),
+    ("break_core", "complaint"),
     [
         (hear_replaced_incarnations, "nothing justifies|wrong result"),
         (hand_out_again_in_the_same_epoch, "started twice"),
         (keep_what_is_returned, "started twice"),
         (take_back_without_waiting, "started twice"),
         (drop_what_is_returned, "does not end"),
-        (book_the_same_cores, "core .* booked twice"),
-        (book_the_same_gpu, "GPU .* booked twice"),
+        (lease_the_same_cores, "core .* leased twice"),
+        (lease_the_same_gpu, "GPU .* leased twice"),
         (ignore_dependencies, "started before"),
         (forget_licences, "more of .* is in use"),
         (replay_without_epochs, "journals give other"),
     ],
 )
-def test_a_broken_core_is_caught(monkeypatch, sabotage, complaint):
-    sabotage(monkeypatch.setattr)
+def test_a_broken_core_is_caught(monkeypatch, break_core, complaint):
+    break_core(monkeypatch.setattr)
     for seed in range(100):
         try:
-            Trial(seed).run()
+            TaskScenario(seed).run()
         except AssertionError as error:
             if re.search(complaint, str(error)):
                 return

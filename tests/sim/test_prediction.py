@@ -1,4 +1,4 @@
-"""The simulator that keeps time. benchmarks/calibrate.py compares it with real runs."""
+"""These tests check the simulator that predicts a run's time. `benchmarks/calibrate.py` compares it with real runs."""
 
 import pytest
 from msgspec.structs import replace
@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from covey.model.errors import InputError
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Needs, Submission, Template
-from covey.sim.costs import Costs
 from covey.sim.loads import estimated, synthetic
+from covey.sim.prediction.cpu_costs import Costs
 from covey.sim.simulation import Cluster, simulate
 
 FREE = Costs(**dict.fromkeys(Costs.__struct_fields__, 0.0))
@@ -52,7 +52,7 @@ def test_a_batch_holds_no_shared_cpu_while_its_tasks_sleep():
     assert simulate(synthetic(2000, 0.004), cluster).makespan_s == pytest.approx(2000 * 2e-3 / 2, rel=0.02)
 
 
-def test_gpus_and_counted_resources_limit_what_runs_at_once():
+def test_gpus_and_named_resources_limit_what_runs_at_once():
     cluster = Cluster([Capacity(8, 2)] * 2, resources=(("licence", 3),), costs=FREE)
     on_gpus = simulate(estimated([Submission(Template(needs=Needs(gpus=GPU), estimate=10), 12)]), cluster)
     assert (on_gpus.makespan_s, on_gpus.gpu_use, on_gpus.efficiency) == pytest.approx((30, 1, 0.25), rel=0.01)

@@ -1,4 +1,4 @@
-"""Whole trees in fair weather, or with one chosen fault."""
+"""These tests run whole trees on the virtual clock, with no fault or with one chosen fault."""
 
 from collections import Counter
 
@@ -9,46 +9,50 @@ from covey.core import events as e
 from covey.model import client_messages as r
 from covey.model.journal_records import RunCounts, TreeConfig
 from covey.sim.clock import Clock
-from covey.sim.executor import Attempt
-from covey.sim.world import World
+from covey.sim.fault_testing.fake_executor import AttemptPlan
+from covey.sim.fault_testing.simulated_tree import SimulatedTree
 
 
 class Run:
-    """One array on a tree that has started. Task `id` takes `seconds(id)`."""
+    """Runs one array on a tree that has started. Task `id` takes `seconds(id)`."""
 
     def __init__(self, nodes, cores, depth, count, seconds):
-        self.seconds, self.clock = seconds, Clock()
-        self.executions, self.messages, self.makespan = Counter(), 0, None
-        self.world = World(self.clock, TreeConfig(tree([cores] * nodes, depth), depth, lost_after=10.0), self, self)
-        self.world.clients.append(lambda tell: None)
-        self.world.start()
+        self.seconds = seconds
+        self.clock = Clock()
+        self.attempts = Counter()
+        self.messages = 0
+        self.makespan = None
+        config = TreeConfig(tree([cores] * nodes, depth), depth, lost_after=10.0)
+        self.tree = SimulatedTree(self.clock, config, self, self)
+        self.tree.add_client(lambda action: None)
+        self.tree.start()
         self.clock.run(1.0)
         self.request(r.DefineContext(CONTEXT), r.Submit([tasks(count)]))
 
     def request(self, *requests):
-        self.world.root.post(e.ClientSent(0, list(requests)))
+        self.tree.root.post(e.ClientSent(0, list(requests)))
 
     def finish(self):
         self.request(r.Close(when_done=True))
         while self.makespan is None and self.clock.now < 1000:
             self.clock.run(self.clock.now + 1)
-        return self.world.history().tally("done")
+        return self.tree.replay().tally("done")
 
-    def transit(self, sender, receiver):
+    def packet_seconds(self, sender, receiver):
         return 0.0002
 
-    def lag(self, process):
+    def wake_seconds(self):
         return 0.0001
 
-    def start_up(self, name):
+    def startup_seconds(self):
         return 0.1
 
-    def attempt(self, process, order, block, id):
-        self.executions[id] += 1
-        return Attempt(self.seconds(id))
+    def plan_attempt(self, process, order, block, id):
+        self.attempts[id] += 1
+        return AttemptPlan(self.seconds(id))
 
-    def turned(self, process, events, actions):
-        if process is self.world.root:
+    def on_turn(self, process, events, actions):
+        if process is self.tree.root:
             self.messages += sum(len(event.packet.messages) for event in events if isinstance(event, e.ChildSent))
             if e.Exit() in actions:
                 self.makespan = self.clock.now - 1.0
@@ -78,18 +82,18 @@ def test_quick_tasks_reach_the_root_in_few_messages():
 def test_tasks_run_on_through_the_death_of_a_process_above_their_launcher(victim):
     run = Run(8, 2, 3, 100, lambda id: 3.0)
     run.clock.run(2.0)
-    run.world.kill(run.world.incarnations[victim][0])
+    run.tree.kill(run.tree.incarnations[victim][0])
     run.clock.run(5.0)
     if victim == "root":
-        run.world.start()
+        run.tree.start()
     assert run.finish() == RunCounts("done", done=100)
-    assert set(run.executions.values()) == {1}
-    assert [name for name, processes in run.world.incarnations.items() if len(processes) > 1] == [victim]
+    assert set(run.attempts.values()) == {1}
+    assert [name for name, processes in run.tree.incarnations.items() if len(processes) > 1] == [victim]
 
 
 def test_a_dead_launcher_costs_only_the_tasks_that_it_was_running():
     run = Run(2, 2, 1, 20, lambda id: 3.0)
     run.clock.run(2.0)
-    run.world.kill(run.world.incarnations["n1"][0])
+    run.tree.kill(run.tree.incarnations["n1"][0])
     assert run.finish() == RunCounts("done", done=20)
-    assert [id for id, count in run.executions.items() if count > 1] == [1, 2]
+    assert [id for id, count in run.attempts.items() if count > 1] == [1, 2]

@@ -1,30 +1,31 @@
-"""`benchmarks/faults.py --groups` runs many more of these."""
+"""These tests run replicated groups under seeded faults. `benchmarks/faults.py --groups` runs many more seeds."""
 
 from collections import Counter
 
 import pytest
 
 from covey.core.dataspace import DataspaceEntry, DataspaceState
-from covey.sim.groups import GroupTrial
+from covey.sim.fault_testing.group_scenario import GroupScenario
 
 
 def test_copies_see_the_same_answers_and_no_value_is_taken_twice():
-    struck, repeated = Counter(), 0
+    injected = Counter()
+    repeated = 0
     for seed in range(150):
-        trial = GroupTrial(seed)
+        scenario = GroupScenario(seed)
         try:
-            trial.run()
+            scenario.run()
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-        struck += trial.faults.struck
-        repeated += trial.repeated
-    assert len(struck) == 13 and repeated > 1000
+        injected += scenario.faults.injected
+        repeated += scenario.repeated_answers
+    assert len(injected) == 13 and repeated > 1000
 
 
-def run_some():
+def run_some_seeds():
     for seed in range(60):
-        GroupTrial(seed).run()
+        GroupScenario(seed).run()
 
 
 def test_the_checks_see_a_get_that_leaves_its_value(monkeypatch):
@@ -37,7 +38,7 @@ def test_the_checks_see_a_get_that_leaves_its_value(monkeypatch):
 
     monkeypatch.setattr(DataspaceState, "apply", leave)
     with pytest.raises(AssertionError, match="taken twice"):
-        run_some()
+        run_some_seeds()
 
 
 def test_the_checks_see_a_lagging_read_that_gets_the_present_value(monkeypatch):
@@ -52,4 +53,4 @@ def test_the_checks_see_a_lagging_read_that_gets_the_present_value(monkeypatch):
 
     monkeypatch.setattr(DataspaceState, "apply", rewrite)
     with pytest.raises(AssertionError, match="different answers"):
-        run_some()
+        run_some_seeds()

@@ -1,0 +1,41 @@
+"""This module lists how long covey's own work takes. `benchmarks/calibrate.py` fits these figures to real runs."""
+
+from msgspec import Struct
+
+CACHE_COOLING_SECONDS = 0.01
+"""After sleeping this long, a process finds nothing of its own in the CPU's caches."""
+
+
+class Costs(Struct, frozen=True):
+    """Holds the seconds of CPU time that each step takes. The defaults are for a machine in docs/performance.md."""
+
+    # Any process pays this for a turn that follows such a sleep, and a part of it after a shorter one.
+    cold_turn: float = 316e-6
+
+    # The root and the managers pay these.
+    manager_turn: float = 107e-6
+    child: float = 4.2e-6  # It is paid for each child, in each turn.
+    block: float = 5.9e-6  # It is paid for each block that a process is given or hands on. Launchers pay it too.
+    child_message: float = 29e-6
+
+    # Launchers pay these.
+    launcher_turn: float = 102e-6
+    batch_start: float = 54e-6
+    executor_report: float = 28e-6
+
+    # Each packet on a link costs these.
+    packet: float = 28e-6  # It is paid at each end.
+    zeromq: float = 137e-6  # It is paid in ZeroMQ's own threads, and covers both ends.
+
+    # A task pays these on its own core.
+    command: float = 1.99e-3  # It covers the time until the program runs, and from its exit until the report.
+    function_batch: float = 360e-6
+    function: float = 2e-6  # It is paid for each function in a batch.
+
+    # These are paid at start-up.
+    spawn: float = 1e-3  # The parent pays it for each child.
+    process_startup: float = 130e-3
+    listed_node: float = 2e-6  # It is paid for each node in a list of nodes.
+
+    # A packet takes this long between two hosts. It is not CPU time, and is not fitted.
+    network: float = 100e-6
