@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import COVEY, is_alive, wait_for
+from support import COVEY, is_alive, run_script, wait_for
 
 import covey
 
@@ -81,3 +81,8 @@ def test_more_commands_at_once_than_a_process_may_open_files(workdir):
         "0.2",
     ]
     assert subprocess.run(argv).returncode == 0
+
+
+def test_a_spawner_loads_nothing_that_only_rarer_commands_need(workdir):
+    loaded = run_script("import sys, covey.executors.command.spawner; print(*sys.modules)").split()
+    assert not {"logging", "subprocess", "hashlib", "covey.files", "covey.sites", "covey.model.options"} & set(loaded)

@@ -1,16 +1,17 @@
 """Works out the environment variables and the CPUs that a task starts with."""
 
 from collections.abc import Iterable, MutableMapping
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from covey.core.events import ResourceLease, StartBatch
-from covey.core.launcher.gang_reservations import member_of
 from covey.model.base_struct import Data
 from covey.model.nodes import MASKS, Hardware
 from covey.model.pilots import Allocation
 from covey.model.task_spec import GangMember
+
+if TYPE_CHECKING:  # Workers load this module, and need nothing of the core.
+    from covey.core.events import ResourceLease, StartBatch
 
 Env = dict[bytes, bytes]
 
@@ -40,15 +41,17 @@ class NodeEnvironment(Data, tag=True):
     changes: EnvChanges = ()  # These are made to every submitter's environment.
     shared: bool = True  # This is false if the host cannot see the run directory, and `dir` is a scratch folder.
 
-    def gang_of(self, order: StartBatch) -> tuple[GangMember, ...]:
+    def gang_of(self, order: "StartBatch") -> tuple[GangMember, ...]:
         """Return the members of the batch's gang. A task on a part of this node counts as a gang of one."""
+        from covey.core.launcher.gang_reservations import member_of
+
         block = order.blocks[0]
         if block.team:
             return block.team.members
         return (member_of(self.node, self.host, self.hardware, order.booking, block.template.needs.ranks),)
 
 
-def task_environment(order: StartBatch, node: NodeEnvironment) -> Env:
+def task_environment(order: "StartBatch", node: NodeEnvironment) -> Env:
     """Return the submitter's environment with the node's changes, and with the variables for the batch's resources.
 
     The task's own `env` option is not in it. That goes over all of these.
@@ -96,7 +99,7 @@ def gpu_mask(hardware: Hardware, gpus: tuple[int, ...]) -> Env:
     return {MASKS[hardware.vendor].encode(): mask}
 
 
-def cpus_of(hardware: Hardware, lease: ResourceLease) -> tuple[int, ...]:
+def cpus_of(hardware: Hardware, lease: "ResourceLease") -> tuple[int, ...]:
     """Return the kernel's numbers for a lease's cores, or none on a node where tasks are not pinned."""
     if not hardware.cpus:
         return ()
