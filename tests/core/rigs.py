@@ -68,7 +68,7 @@ class Rig:
         self.now = 0.0
         self.journal = []
         self.sequences = Counter()  # of the packets that each neighbour has sent
-        self.links = {}  # each child's epoch and session
+        self.links = {}  # each child's incarnation and session
         self.audits = {}
         self.session = 1
 
@@ -94,8 +94,8 @@ class Rig:
         self.sequences[name] += bool(messages)
         return e.ChildSent(m.Packet(name, *self.links[name], self.sequences[name], list(messages)))
 
-    def hello(self, name, epoch=1, session=1):
-        self.links[name], self.sequences[name] = (epoch, session), 0
+    def hello(self, name, incarnation=1, session=1):
+        self.links[name], self.sequences[name] = (incarnation, session), 0
         return self.child(name, m.Hello())
 
     def holding(self, name, *blocks):
@@ -106,8 +106,8 @@ class Rig:
     def describe(self, spec):
         return node_of(spec)
 
-    def join(self, name, epoch=1):
-        self.hello(name, epoch)
+    def join(self, name, incarnation=1):
+        self.hello(name, incarnation)
         return self.child(name, self.holding(name))
 
     def wait(self, seconds, silent=()):
@@ -190,5 +190,3 @@ class LauncherRig(Rig):
 
     def turn_out_slow(self, id):
         return self.ran(id, 0, then="running", seconds=0.0)
-
-    linger = turn_out_slow  # TRANSITIONAL

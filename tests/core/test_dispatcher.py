@@ -146,7 +146,7 @@ def test_a_silent_managers_tasks_wait_for_its_successor():
     turn = rig.wait(11, silent=["m1"])
     assert turn.of(e.SpawnChild) == [e.SpawnChild("m1")]
     assert turn.writes == [NodeUptime("n1", up=4.0, losses=1)]
-    rig.hello("m1", epoch=2)
+    rig.hello("m1", incarnation=2)
     turn = rig.child("m1", rig.holding("m1", block(1)))
     assert (turn.writes, turn.down) == ([], {})
 
@@ -172,4 +172,4 @@ def test_a_child_that_finishes_tasks_is_always_restarted():
         assert spans(rig.submit(tasks()).blocks["n1"]) == [(id, id + 1)]
         rig.child("n1", m.Done(id, id + 1, 0))
         assert rig.turn(e.ChildExited("n1")).of(e.SpawnChild) == [e.SpawnChild("n1")]
-        rig.join("n1", epoch=id + 1)
+        rig.join("n1", incarnation=id + 1)

@@ -203,8 +203,8 @@ def test_a_launcher_starts_only_what_fits_its_time_and_warns_before_the_end():
     rig = LauncherRig(4, ends=300.0)
     turn = rig.assign(block(1, estimate=600), block(2, estimate=60), block(3, name="g", signal=(10, 20.0)))
     assert turn.started == [(2, 3), (3, 4)] and [message.first for message in turn.up] == [1]
-    rig.linger(2)
-    rig.linger(3)
+    rig.turn_out_slow(2)
+    rig.turn_out_slow(3)
     rig.now = 280.0
     assert rig.parent().of(e.SendSignal) == [e.SendSignal(rig.slots[3], 10)]
     assert [message.failure.cause for message in rig.ran(3).up if isinstance(message, m.Failed)] == ["cancelled"]
@@ -217,7 +217,7 @@ def test_a_task_that_a_whole_allocation_cannot_end_fails_at_its_third_attempt():
     third = [replace(block(id, name=str(id), signal=(10, 5.0) if id == 2 else None), attempt=2) for id in (1, 2, 4)]
     for rig.now, blocks in (1.0, [*third[:2], block(3)]), (200.0, third[2:]):
         for id, _ in rig.assign(*blocks).started:
-            rig.linger(id)
+            rig.turn_out_slow(id)
     rig.now = 300.0
     rig.parent()
     causes = [rig.ran(id).up[-1].failure.cause for id in (1, 2, 3, 4)]

@@ -28,7 +28,7 @@ from covey.model.client_messages import Accepted, Answer, DefineContext, Submit,
 from covey.model.errors import InputError, RunError
 from covey.model.task_ids import show_span
 from covey.model.task_spec import Span
-from covey.model.tree_messages import KILL, LEND, Mark
+from covey.model.tree_messages import Cancel, ReleaseCores
 from covey.planner.file_locations import FileLocations
 from covey.planner.identities import Identities
 from covey.planner.plan_state import Plan
@@ -59,7 +59,7 @@ def _run_subworkflow(submit_dir: str, key: str, *planner_argv: str) -> None:
     os.environ["PWD"] = submit_dir
     config = _read_config(submit_dir, key)
     with closing(Connection.open(run)) as connection:
-        connection.send(Mark([(own_id, own_id + 1)], LEND))  # The inner tasks may use this task's cores.
+        connection.send(ReleaseCores([(own_id, own_id + 1)]))  # The inner tasks may use this task's cores.
         _wait_for(connection, plans(run).get(own_id, []))  # An earlier attempt's tasks may still be running.
         plan, span = _plan_and_submit(connection, config, outer_folder, list(planner_argv))
         note_plan(run, own_id, span)
@@ -85,7 +85,7 @@ def _wait_for(connection: Connection, spans: list[Span]) -> bool:
     try:
         answer = ask(connection, Wait(next_serial(), spans))
     except KeyboardInterrupt:
-        connection.send(Mark(spans, KILL))
+        connection.send(Cancel(spans, "kill"))
         raise
     return isinstance(answer, Answer) and answer.succeeded
 

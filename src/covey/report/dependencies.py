@@ -64,7 +64,7 @@ def explain_conditions(block: Block, replayed: ReplayedState, now: float) -> Ite
     for clause, met in zip(when.clauses, clauses_met, strict=True):
         if met is Met.NEVER:
             yield f"waits for {show_clauses((clause,))}, which cannot be met. `covey update` can change that."
-        elif met is Met.NOT_YET:
+        elif met is Met.NOT_YET and Met.NEVER not in clauses_met:  # Otherwise meeting it would change nothing.
             yield f"waits for {show_clauses((clause,))}."
     if when.begin > now:
         yield f"may not start before {show_clock(when.begin)}."

@@ -19,7 +19,7 @@ from covey.model.client_messages import Answer, Wait, Watch
 from covey.model.errors import RunError
 from covey.model.task_ids import existing, parse_ids
 from covey.model.task_spec import Span
-from covey.model.tree_messages import KILL, Mark
+from covey.model.tree_messages import Cancel
 from covey.store.run_directory import RunDir
 
 
@@ -53,7 +53,7 @@ def _cancel(connection: Connection, spans: list[Span]) -> bool:
         _, end = spans[-1]
         connection.send(Watch(next_serial(), end - 1))
         await_reply(connection)
-    connection.send(Mark(spans or [(1, sys.maxsize)], KILL), Wait(next_serial(), spans or None))
+    connection.send(Cancel(spans or [(1, sys.maxsize)], "kill"), Wait(next_serial(), spans or None))
     return isinstance(await_reply(connection), Answer)
 
 

@@ -19,7 +19,7 @@ from covey.model.client_messages import Accepted, Answer, Closed, Wait
 from covey.model.errors import InputError
 from covey.model.task_ids import parse_ids
 from covey.model.task_spec import Span
-from covey.model.tree_messages import LEND, Mark
+from covey.model.tree_messages import ReleaseCores
 from covey.store.run_directory import RunDir
 
 
@@ -75,4 +75,4 @@ def _release_own_cores(connection: Connection, spans: list[Span]) -> None:
     own_id = int(task_id)
     if not spans or any(first <= own_id < end for first, end in spans):
         raise InputError(f"task {own_id} would wait for itself; name the ids that `covey submit` printed")
-    connection.send(Mark([(own_id, own_id + 1)], LEND))
+    connection.send(ReleaseCores([(own_id, own_id + 1)]))
