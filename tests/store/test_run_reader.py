@@ -8,8 +8,19 @@ import pytest
 from msgspec.structs import astuple
 
 from covey.model.errors import InputError, RunError
-from covey.model.journal_records import Began, Ended, Finished, Output, Requeued, RunCounts, Submitted
-from covey.model.task_spec import Command, Failure, Needs, Submission, Template
+from covey.model.journal_records import (
+    Began,
+    CopyEnded,
+    CopyPlaced,
+    Ended,
+    Finished,
+    Output,
+    ReplicaResultChosen,
+    Requeued,
+    RunCounts,
+    Submitted,
+)
+from covey.model.task_spec import COPIES, Command, Failure, Needs, Replication, Submission, Template
 from covey.store.run_directory import NodeRecord, RunDir
 from covey.store.run_reader import RunReader, read_tally, recall
 from covey.store.task_output import Outputs
@@ -189,3 +200,22 @@ def test_a_success_that_was_taken_back_stays_so_among_others_in_any_order(run, j
     journal("root.1", [Ended(2, 3, 1)])
     reader.refresh()
     assert reader.value(2) == b"two"
+
+
+def test_a_replicated_task_starts_when_its_first_copy_runs_and_not_when_that_is_placed(run, journal):
+    winner, loser = COPIES, COPIES + 1
+    journal(
+        "root.1",
+        [
+            Submitted(1, 0, [Submission(Template(Command(((b"sim",),)), copies=Replication(2)), 1)]),
+            CopyPlaced(winner, 0, 1, 0, "n1", 10.0),
+            CopyPlaced(loser, 0, 1, 0, "n2", 10.0),
+            CopyEnded(winner, b"result"),
+            ReplicaResultChosen(1, 0, 1, 10.0, 60.0, [(winner, "n1")], b"result"),
+            Ended(1, 2, 0),
+        ],
+    )
+    journal("n1.1", [Finished(winner, 0, 1, 50.0, [60.0])])
+    journal("n2.1", [Began(loser, 0, 1, 40.0)])
+    [row] = RunReader(run).rows(1, 2, live=False)
+    assert (row.state, row.node, row.start, row.end) == ("done", "n1", 40.0, 60.0)

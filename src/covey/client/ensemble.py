@@ -17,7 +17,7 @@ from covey.model.client_messages import AddPilot, CancelPilots, Wait
 from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Template
-from covey.model.tree_messages import KILL, Mark
+from covey.model.tree_messages import Cancel
 from covey.model.units import parse_count
 from covey.sites.pilot_spec import Pilot
 from covey.store.run_directory import RunConfig, RunDir
@@ -96,7 +96,7 @@ class Ensemble(OptionsExecutor):
             return
         spans = merge_spans((future.id, future.id + 1) for future in unended)
         session = self._submitter.session
-        session.send(Mark(spans, KILL))
+        session.send(Cancel(spans, "kill"))
         for future in unended:
             if future._submission.session is session:
                 session.wait(future.done)

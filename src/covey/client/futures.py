@@ -14,7 +14,7 @@ from covey.client.python_internals import CANCELLED_AND_NOTIFIED, FINISHED, PEND
 from covey.client.submissions import Failed, PendingSubmission, SessionOfTasks
 from covey.model.errors import RunError
 from covey.model.task_spec import Template
-from covey.model.tree_messages import WITHDRAW, Mark
+from covey.model.tree_messages import Cancel
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class TaskFuture(Future[T]):
             self._wait_until_accepted()
         if self._state is PENDING:
             session = self._submission.session
-            session.send(Mark([(self.id, self.id + 1)], WITHDRAW))
+            session.send(Cancel([(self.id, self.id + 1)], "withdraw"))
             session.wait(lambda: self._state is not PENDING)
         return self._state is CANCELLED_AND_NOTIFIED
 

@@ -14,7 +14,7 @@ from covey.client.futures import TaskFuture
 from covey.client.session import Session
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Template
-from covey.model.tree_messages import KILL, Mark
+from covey.model.tree_messages import Cancel
 
 _LARGE_BYTES = 1 << 20
 
@@ -94,7 +94,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         if spans := merge_spans((future.id, future.id + 1) for future in list(self._unended) if not future.done()):
-            self._session.send(Mark(spans, KILL))
+            self._session.send(Cancel(spans, "kill"))
 
 
 def _size(value: Any) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 from covey.client.session import Session
 from covey.client.submissions import Failed, PendingSubmission
 from covey.model.task_spec import Template
-from covey.model.tree_messages import HALT, WITHDRAW
 
 
 class MapResults:
@@ -38,7 +37,7 @@ class MapResults:
         """
         position = 0
         arrived = self._arrived
-        mark = WITHDRAW  # With HALT, the tasks that are left stay for `covey resume` to run.
+        resumable = False  # After a failure or an interrupt, the tasks that are left stay for `covey resume` to run.
         try:
             while position < self.size:
                 if position not in arrived:
@@ -52,18 +51,18 @@ class MapResults:
                     if type(outcome) is Failed:
                         if outcome.error is None:
                             raise CancelledError
-                        mark |= HALT
+                        resumable = True
                         raise outcome.error
                     yield outcome
                 if refill:
                     refill(len(outcomes))
         except KeyboardInterrupt:
-            mark |= HALT
+            resumable = True
             raise
         finally:
             self._is_wanted = False
             arrived.clear()
-            self.session.abandon(list(self._unended), mark)
+            self.session.abandon(list(self._unended), resumable)
 
     def _wait_for(self, position: int, deadline: float | None) -> None:
         timeout = None if deadline is None else deadline - monotonic()

@@ -26,7 +26,7 @@ from covey.model import limits
 from covey.model.errors import InputError, RunError
 from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.task_spec import Submission, Template
-from covey.model.tree_messages import WITHDRAW, Mark, Printed
+from covey.model.tree_messages import Cancel, Printed
 from covey.model.value_refs import result_of
 
 TASK_BYTES = 48
@@ -68,7 +68,7 @@ class Session:
         # At the root.
         self._unended: RangeMap[PendingSubmission] = RangeMap()
         self._watched: dict[int, FutureSubmission] = {}  # By id. These tasks may be anyone's.
-        self._abandoned: deque[tuple[list[PendingSubmission], int]] = deque()  # Each with the mark that is to be sent.
+        self._abandoned: deque[tuple[list[PendingSubmission], bool]] = deque()  # The arguments of `abandon`.
         self._last_serial = 0
         self._answers: dict[int, messages.Answer | messages.Refused] = {}  # By serial.
         # The root pauses the run while a client has much to read, so it is told what has been.
@@ -221,10 +221,10 @@ class Session:
 
     # Ending. The garbage collector may call the first two, in the middle of anything.
 
-    def abandon(self, submissions: list[PendingSubmission], mark: int) -> None:
-        """Cancel those of their tasks that have not started, with this kind of `Mark`."""
+    def abandon(self, submissions: list[PendingSubmission], resumable: bool) -> None:
+        """Cancel those of their tasks that have not started. If `resumable`, a resumed run takes them up."""
         if submissions:
-            self._abandoned.append((submissions, mark))
+            self._abandoned.append((submissions, resumable))
         self._send_due_if_safe()
 
     def close(self) -> None:
@@ -238,7 +238,7 @@ class Session:
         self.wait(lambda: not self._unanswered and not self._outbox)
         with self.lock:
             spans = merge_spans((first, end) for first, end, _ in self._unended)
-            self.send(Mark(spans, WITHDRAW))
+            self.send(Cancel(spans, "withdraw"))
 
     def stop(self) -> None:
         """End at once, and end the run too if this session owns it."""
@@ -276,8 +276,9 @@ class Session:
         if (self._outbox and not self._unanswered) or self._unacknowledged_bytes > _FLUSH_BYTES:
             self._flush()
         while self._abandoned and not self._unanswered:
-            submissions, mark = self._abandoned.popleft()
-            self._flush(Mark(merge_spans(submission.span for submission in submissions), mark))
+            submissions, resumable = self._abandoned.popleft()
+            spans = merge_spans(submission.span for submission in submissions)
+            self._flush(Cancel(spans, "withdraw", resumable))
         if self._is_closing and not self._has_sent_close and not self._unanswered:
             if self.owner:
                 self._has_sent_close = True

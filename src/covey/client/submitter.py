@@ -21,7 +21,7 @@ from covey.model.client_messages import DefineContext
 from covey.model.id_ranges import merge_spans
 from covey.model.nodes import ROOT
 from covey.model.task_spec import Function, Template
-from covey.model.tree_messages import LEND, Mark
+from covey.model.tree_messages import ReleaseCores
 
 Futures = Sequence[TaskFuture[Any]]
 
@@ -65,7 +65,7 @@ class Submitter:
         if not id or id == self._parent_task:
             return
         self._parent_task = id
-        self.session.send(Mark([(id, id + 1)], LEND))
+        self.session.send(ReleaseCores([(id, id + 1)]))
         if task:  # In the parent's own context, its tasks share its warm workers.
             parent = template_of(task)
             base = Template(

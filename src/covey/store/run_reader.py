@@ -35,6 +35,7 @@ from covey.store.run_directory import RunDir
 from covey.store.task_copies import TaskCopies
 
 _CPU_DIGITS = 6
+_OF_ONE_TASKS_COPIES = (CopyPlaced, CopyEnded, ReplicaResultChosen)
 
 
 class TaskRow(Struct):
@@ -206,10 +207,6 @@ class RunReader:
                 return attempts
         return None
 
-    def last_attempt(self, id: int) -> tuple[int, AttemptRange] | None:  # TRANSITIONAL
-        attempts = self.attempt_of(id)
-        return (attempts.epoch, attempts) if attempts else None
-
     def _may_count(self, id: int, epoch: int) -> bool:
         """Rule out an attempt that came after the accepted one, and one of a lost submission that had the same id."""
         block = self._block_of(id)
@@ -226,23 +223,20 @@ class RunReader:
         block = self._block_of(id)
         return block.template.copies.size if block and block.template.copies else 0
 
-    def representative_copies(self, id: int) -> list[tuple[CopyPlaced, AttemptRange]]:
-        """Return the copy that stands for each started process of a replicated task, with that copy's attempt."""
-        copies = self.lineups.get(id)
-        if not copies:
-            return []
+    def _started_copies(self, id: int) -> dict[CopyPlaced, AttemptRange]:
+        """Return each copy of a replicated task that a launcher has journalled, with its attempt."""
         self._index_attempts()
         started = {}
-        for copy in copies.copies.values():
+        for copy in self.lineups[id].copies.values():
             if copy.epoch in self._attempts and (attempts := self._attempts[copy.epoch].at(copy.copy)):
                 started[copy] = attempts
-        return [(copy, started[copy]) for copy in copies.representatives(started)]
+        return started
 
     def sources(self, id: int) -> list[Source]:
         """Return where the output of a task's last attempt is: in one place, or in one for each process of a group."""
         if id in self.lineups:
             is_group = self.size(id) > 0
-            copies = [copy for copy, _ in self.representative_copies(id)]
+            copies = self.lineups[id].representatives(self._started_copies(id))
             return [Source(copy.copy, copy.epoch, copy.node, copy.rank if is_group else None) for copy in copies]
         if attempts := self.attempt_of(id):
             return [Source(id, attempts.epoch, attempts.node)]
@@ -290,29 +284,31 @@ class RunReader:
                 row.cause = ended.failure.cause
         elif live and self.history.running.at(id):
             row.state = "running"
-        if copies := self.representative_copies(id):
-            _add_copies(row, [attempts for _, attempts in copies])
-            if live and not ended and (running := self.history.pasts.get(id)):
-                row.state = "running"
-                row.start, row.end = running.start, None
+        if id in self.lineups:
+            self._add_copies(row, is_running=live and not ended and id in self.history.pasts)
         return row
 
-
-_OF_ONE_TASKS_COPIES = (CopyPlaced, CopyEnded, ReplicaResultChosen)
-
-
-def _add_copies(row: TaskRow, attempts: list[AttemptRange]) -> None:
-    """Complete the row of a replicated task from the attempts of its representative copies."""
-    row.attempts = attempts[0].attempt
-    row.node = row.node or attempts[0].node
-    if row.start is None:  # The copies have come to no result.
-        row.start = min(each.start for each in attempts)
-        if all(each.ends for each in attempts):
+    def _add_copies(self, row: TaskRow, is_running: bool) -> None:
+        """Complete the row of a replicated task from the attempts of its copies."""
+        started = self._started_copies(row.id)
+        representatives = self.lineups[row.id].representatives(started)
+        if not representatives:
+            return
+        attempts = [started[copy] for copy in representatives]
+        row.attempts = attempts[0].attempt
+        row.node = row.node or attempts[0].node
+        # The root knows only when it placed the first copy, which may then have waited in a launcher's queue.
+        epoch = max(copy.epoch for copy in representatives)
+        row.start = min(each.start for copy, each in started.items() if copy.epoch == epoch and copy.rank >= 0)
+        if is_running:
+            row.state = "running"
+            row.end = None
+        elif row.end is None and all(each.ends for each in attempts):  # The copies have come to no result.
             row.end = max(each.ends[0] for each in attempts)
-    usages = list(filter(None, (each.usage_of(each.first) for each in attempts)))
-    if usages:
-        row.cpu = round(sum(cpu_seconds for cpu_seconds, _ in usages), _CPU_DIGITS)
-        row.memory = max(peak_memory for _, peak_memory in usages) or None
+        usages = list(filter(None, (each.usage_of(each.first) for each in attempts)))
+        if usages:
+            row.cpu = round(sum(cpu_seconds for cpu_seconds, _ in usages), _CPU_DIGITS)
+            row.memory = max(peak_memory for _, peak_memory in usages) or None
 
 
 def read_tally(run: RunDir) -> RunCounts:
