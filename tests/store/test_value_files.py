@@ -6,6 +6,7 @@ import pytest
 from covey.data.value_files import ValueWriter, read_stored
 from covey.model.errors import RunError
 from covey.model.limits import INLINE_BYTES
+from covey.model.value_refs import parse_value
 
 LARGE = [bytes([n]) * (INLINE_BYTES + 1) for n in (1, 2)]
 
@@ -23,7 +24,7 @@ def test_large_values_share_a_file_and_equal_ones_are_stored_once(run):
     writer = ValueWriter(run, "n1")
     references = [writer.shrink(data) for data in LARGE * 3]
     assert max(map(len, references)) < 100
-    assert [read_stored(run, reference) for reference in references] == LARGE * 3
+    assert [read_stored(run, parse_value(reference)) for reference in references] == LARGE * 3
     assert [file.stat().st_size for file in files(run)] == [sum(map(len, LARGE))]
 
 
@@ -33,9 +34,9 @@ def test_a_changed_cut_or_missing_value_is_reported(run):
     (file,) = files(run)
     for data in (file.read_bytes()[:-1] + b"x", file.read_bytes()[:-1]):
         file.write_bytes(data)
-        assert read_stored(run, first) == LARGE[0]
+        assert read_stored(run, parse_value(first)) == LARGE[0]
         with pytest.raises(RunError, match=re.escape(f"{file} is damaged at offset {len(LARGE[0])}")):
-            read_stored(run, second)
+            read_stored(run, parse_value(second))
     file.unlink()
     with pytest.raises(RunError, match=re.escape(f"{file} cannot be read")):
-        read_stored(run, first)
+        read_stored(run, parse_value(first))

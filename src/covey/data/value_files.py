@@ -58,8 +58,6 @@ class ValueWriter:
 
 def read_stored(run: RunDir, stored: StoredValue) -> bytes:
     """Return the value that a reference names. Raise RunError if it cannot be read, or is damaged."""
-    if isinstance(stored, bytes):  # TRANSITIONAL
-        stored = __import__("covey.model.value_refs", fromlist=["x"]).parse_value(stored)
     name = f"values/{stored.file}"
     try:
         data = run.read(name, stored.offset, stored.length)

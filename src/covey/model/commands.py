@@ -92,8 +92,4 @@ def name_of(block: Block, offset: int) -> str:
     return shlex.join(argv)
 
 
-def values_of(block: Block, offset: int) -> list[bytes]:  # TRANSITIONAL
-    return _decode_argument(block.args[offset]) if block.args else params_of(block, offset)
-
-
-pack_values, words_of, shell_words = pack_params, argv_of, shell_argv  # TRANSITIONAL
+values_of, pack_values, words_of = params_of, pack_params, argv_of  # TRANSITIONAL

@@ -16,8 +16,6 @@ from covey.model import limits
 from covey.model import option_parsers as parsers
 from covey.model import option_row as row
 from covey.model.errors import InputError
-from covey.model.option_parsers import parse_resources as parse_resources  # TRANSITIONAL
-from covey.model.option_parsers import to_bytes as to_bytes  # TRANSITIONAL
 from covey.model.option_row import Option, Part, Way
 from covey.model.start_conditions import parse_time
 from covey.model.task_spec import GPU, Needs, Replication, Template

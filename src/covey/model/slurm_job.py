@@ -3,9 +3,7 @@
 Journals store these as arrays, so keep the order of fields, and add new ones at the end, with defaults.
 """
 
-from typing import Any, Literal
-
-import msgspec
+from typing import Literal
 
 from covey.model.base_struct import Data
 
@@ -86,11 +84,4 @@ def deal(tasks: int, capacities: list[int]) -> list[int]:
     return counts
 
 
-decode_job = msgspec.msgpack.Decoder(SlurmJob).decode  # TRANSITIONAL
 PRESENT = "COVEY_JOB"  # TRANSITIONAL
-
-
-def __getattr__(name: str) -> Any:  # TRANSITIONAL
-    if name != "RunningJob":
-        raise AttributeError(name)
-    return __import__("covey.model.running_slurm_job", fromlist=[name]).RunningJob

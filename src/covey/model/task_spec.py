@@ -4,11 +4,11 @@ Journals store these as arrays, so keep the order of fields, and add new ones at
 Whatever reaches the operating system (arguments, paths, the environment) is bytes.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-import msgspec  # TRANSITIONAL
+from msgspec import Meta
 
-from covey.model.base_struct import Data as Data
+from covey.model.base_struct import Data
 from covey.model.file_ops import FileContext, RunProgram
 from covey.model.slurm_job import SlurmJob
 from covey.stored import stored_name
@@ -68,16 +68,21 @@ class Needs(Data, cache_hash=True):
 
 
 # The kinds of work. A worker process runs every Function, and a spawner every Command, subclasses included.
-# Journals lay them out differently, and store/format_1.py converts.
+
+_Empty = Annotated[bytes, Meta(max_length=0)]
+"""A field that is always empty, and only keeps its place. In a journal, it holds what a subclass adds.
+
+Plain functions and commands thus have the journal's layout as they are. store/format_1.py converts the subclasses.
+"""
 
 
-class Function(Data, tag="function", forbid_unknown_fields=False):
+class Function(Data, tag="function"):
     """A pickled callable. Each task's argument is its pickled call; a task without one passes its index."""
 
     code: bytes
     name: str
     path: tuple[bytes, ...] = ()  # What the submitter has added to sys.path since its context was taken.
-    files: bytes = b""  # TRANSITIONAL
+    journal_files: _Empty = b""
 
 
 class FunctionWithFiles(Function, tag="function-with-files", kw_only=True):
@@ -90,12 +95,9 @@ class FunctionWithFiles(Function, tag="function-with-files", kw_only=True):
         """Hash it as every other kind of work can be. The file operation has lists, so only equality looks at it."""
         return hash((self.code, self.name, self.path))
 
-    def __post_init__(self) -> None:  # TRANSITIONAL
-        msgspec.structs.force_setattr(self, "files", msgspec.msgpack.encode((self.file_context, self.file_op)))
-
 
 @stored_name
-class Command(Data, tag="command", forbid_unknown_fields=False):
+class Command(Data, tag="command"):
     """A program to run. Each task's argument holds its params; a task without one has its index as the only param.
 
     With no `words`, the params are the program's argv as they stand. model/commands.py packs and reads them.
@@ -105,8 +107,8 @@ class Command(Data, tag="command", forbid_unknown_fields=False):
     exports: tuple[tuple[bytes, Pattern], ...] = ()  # The variables that differ from task to task.
     label: Pattern = ()  # What to call a task: its name or its command line, as the user wrote it.
     cwd: Pattern = ()  # Relative to the template's.
-    setting: bytes = b""  # TRANSITIONAL
-    job: bytes = b""  # TRANSITIONAL
+    journal_file_context: _Empty = b""
+    journal_slurm_job: _Empty = b""
 
 
 class CommandWithFiles(Command, tag="command-with-files", kw_only=True):
@@ -114,17 +116,11 @@ class CommandWithFiles(Command, tag="command-with-files", kw_only=True):
 
     file_context: FileContext
 
-    def __post_init__(self) -> None:  # TRANSITIONAL
-        msgspec.structs.force_setattr(self, "setting", msgspec.msgpack.encode(self.file_context))
-
 
 class SlurmScript(Command, tag="slurm-script", kw_only=True):
     """A job that was submitted to covey's emulation of Slurm. Its argv starts the job's script."""
 
     slurm_job: SlurmJob
-
-    def __post_init__(self) -> None:  # TRANSITIONAL
-        msgspec.structs.force_setattr(self, "job", msgspec.msgpack.encode(self.slurm_job))
 
 
 Work = Function | FunctionWithFiles | Command | CommandWithFiles | SlurmScript
@@ -204,9 +200,6 @@ class Replication(Data):
     threshold: float = 0  # A node that scores less gets no copy.
     size: int = 0  # The number of processes in the group. With 0, it is no group.
 
-    def why_not(self, needs: Needs) -> str | None:  # TRANSITIONAL
-        return __import__("covey.model.options", fromlist=["x"]).why_refused(Template(needs=needs, copies=self))  # type: ignore[no-any-return]
-
 
 class CopyOf(Data):
     """Marks a task as one copy of the replicated task with this id."""
@@ -248,16 +241,6 @@ class Template(Data):
     plain: Literal["", "try", "only"] = ""  # Whether a function's result is encoded as plain data.
     ambient: tuple[bytes, ...] = ()  # The names in `env` that come from the submitter's environment, not the option.
 
-    def __post_init__(self) -> None:  # TRANSITIONAL
-        if type(work := self.work) is Command and work.job:
-            job = msgspec.msgpack.decode(work.job, type=SlurmJob)
-            script = SlurmScript(work.words, work.exports, work.label, work.cwd, slurm_job=job)
-            msgspec.structs.force_setattr(self, "work", script)
-
-    @property
-    def job(self) -> bytes:  # TRANSITIONAL
-        return self.work.job if isinstance(self.work, Command) else b""
-
     @property
     def expected(self) -> float | None:
         """The seconds that a task should take, as the user has stated or else as the run has learned."""
@@ -279,7 +262,7 @@ class Template(Data):
     @property
     def has_files(self) -> bool:
         """Whether file operations go with the work."""
-        return isinstance(self.work, FunctionWithFiles | CommandWithFiles)
+        return isinstance(self.work, (FunctionWithFiles, CommandWithFiles))
 
     @property
     def reports_start_at_once(self) -> bool:

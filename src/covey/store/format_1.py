@@ -6,17 +6,16 @@ Format 1 differs in two ways, and no other module knows of either.
   bytes in trailing fields of a function or a command. Templates appear only in `Submitted` records.
 - Release 0.1.0 wrote no `Failure.blamed_task` or `Failure.could_not_start`, and left those facts in the message.
 
-Plain functions and commands are written as they are, since the format lets trailing fields be left out. `Function` and
-`Command` forbid unknown fields, so the decoder of today's structures rejects just the frames that have those trailing
-fields, and only they are converted. If either class gains a field, it must go after them, and so be converted too.
+Plain functions and commands have those fields too, always empty, and so are never converted. The decoder of today's
+structures rejects a frame in which one is not empty, and only such a frame takes the slower way.
 """
 
 import re
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from covey.model.base_struct import Data
 from covey.model.file_ops import FileContext, RunProgram
@@ -28,37 +27,41 @@ from covey.model.task_spec import (
     Failure,
     Function,
     FunctionWithFiles,
-    Pattern,
     SlurmScript,
     Submission,
     Template,
     Work,
 )
 
-
-class _StoredFunction(Data, tag="function"):
-    """A function as format 1 has it."""
-
-    code: bytes
-    name: str
-    path: tuple[bytes, ...] = ()
-    files: bytes = b""  # An encoded FileContext and RunProgram.
+S = TypeVar("S", bound=Data)
 
 
-class _StoredCommand(Data, tag="command"):
-    """A command as format 1 has it."""
+# A subclass's field replaces its parent's in place, and every other field is inherited.
 
-    argv: tuple[Pattern, ...] = ()
-    exports: tuple[tuple[bytes, Pattern], ...] = ()
-    label: Pattern = ()
-    cwd: Pattern = ()
-    file_context: bytes = b""  # An encoded FileContext.
-    slurm_job: bytes = b""  # An encoded SlurmJob.
+
+class _StoredFunction(Function, tag="function"):
+    """A function of any kind, as format 1 has it."""
+
+    journal_files: bytes = b""  # An encoded FileContext and RunProgram.
+
+
+class _StoredCommand(Command, tag="command"):
+    """A command of any kind, as format 1 has it."""
+
+    journal_file_context: bytes = b""  # An encoded FileContext.
+    journal_slurm_job: bytes = b""  # An encoded SlurmJob.
 
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_as_is = msgspec.msgpack.Decoder(list[Record]).decode
 _NEED_NO_CONVERSION = (Function, Command)
+_COULD_NOT_START = ("cannot run ", "cannot enter ", "cannot start a worker")
+
+
+def _copy_as(kind: type[S], source: Data, **changes: object) -> S:
+    """Return a structure of a related class that has the same fields, apart from these changes."""
+    shared = {name: value for name, value in asdict(source).items() if name in kind.__struct_fields__}
+    return kind(**shared | changes)
 
 
 # Writing.
@@ -68,24 +71,24 @@ def to_stored(record: Submitted) -> Submitted:
     """Return a record that encodes as format 1 requires. It is fit only for being encoded."""
     for submission in record.tasks:
         if type(submission.template.work) not in _NEED_NO_CONVERSION:
-            return replace(record, tasks=[_with_work(each, _stored_work(each.template.work)) for each in record.tasks])
+            return replace(record, tasks=list(map(_stored_submission, record.tasks)))
     return record
 
 
-def _stored_work(work: Work) -> Work | _StoredFunction | _StoredCommand:
+def _stored_submission(submission: Submission) -> Submission:
+    template = submission.template
+    return replace(submission, template=replace(template, work=_stored_work(template.work)))
+
+
+def _stored_work(work: Work) -> Work:
     match work:
         case FunctionWithFiles():
-            return _StoredFunction(work.code, work.name, work.path, _encode((work.file_context, work.file_op)))
+            return _copy_as(_StoredFunction, work, journal_files=_encode((work.file_context, work.file_op)))
         case CommandWithFiles():
-            file_context = _encode(work.file_context)
-            return _StoredCommand(work.words, work.exports, work.label, work.cwd, file_context=file_context)
+            return _copy_as(_StoredCommand, work, journal_file_context=_encode(work.file_context))
         case SlurmScript():
-            return _StoredCommand(work.words, work.exports, work.label, work.cwd, slurm_job=_encode(work.slurm_job))
+            return _copy_as(_StoredCommand, work, journal_slurm_job=_encode(work.slurm_job))
     return work
-
-
-def _with_work(submission: Submission, work: Any) -> Submission:
-    return replace(submission, template=replace(submission.template, work=work))
 
 
 # Reading.
@@ -95,8 +98,6 @@ def decode_records(payload: bytes) -> list[Record]:
     """Return the records in a frame as today's structures. Raise msgspec.DecodeError if it holds anything else."""
     try:
         records = _decode_as_is(payload)
-        if any(type(r) is Submitted for r in records):  # TRANSITIONAL
-            records = [_from_stored(record) for record in _stored_decoder().decode(payload)]
     except msgspec.ValidationError:
         records = [_from_stored(record) for record in _stored_decoder().decode(payload)]
     # Searching the bytes costs far less than looking at each record.
@@ -110,7 +111,6 @@ def _stored_decoder() -> "msgspec.msgpack.Decoder[list[Any]]":
     """Return a decoder of records whose work is as format 1 has it. Most processes never need one."""
 
     def with_field(base: type[Data], name: str, annotation: object, *default: object) -> Any:
-        # A subclass's field replaces its parent's in place, and every other field is inherited.
         tag = base.__struct_config__.tag
         return msgspec.defstruct(base.__name__, [(name, annotation, *default)], bases=(base,), tag=tag)  # type: ignore[list-item]
 
@@ -128,25 +128,26 @@ def _from_stored(record: Record) -> Record:
         return record
     submissions = []
     for stored in record.tasks:
-        stored_work, *template_fields = msgspec.structs.astuple(stored.template)
-        _, *submission_fields = msgspec.structs.astuple(stored)
-        submissions.append(Submission(Template(_work_from(stored_work), *template_fields), *submission_fields))
-    return replace(Submitted(*msgspec.structs.astuple(record)), tasks=submissions)
+        template = _copy_as(Template, stored.template, work=_work_from(stored.template.work))
+        submissions.append(_copy_as(Submission, stored, template=template))
+    return _copy_as(Submitted, record, tasks=submissions)
 
 
-def _work_from(stored: _StoredFunction | _StoredCommand) -> Work:
+def _work_from(stored: Function | Command) -> Work:
+    """Return the kind of work that a `_StoredFunction` or a `_StoredCommand` stands for."""
     decode = msgspec.msgpack.decode
-    if isinstance(stored, _StoredFunction):
-        if not stored.files:
-            return Function(stored.code, stored.name, stored.path)
-        file_context, file_op = decode(stored.files, type=tuple[FileContext, RunProgram])
-        return FunctionWithFiles(stored.code, stored.name, stored.path, file_context=file_context, file_op=file_op)
-    patterns = stored.argv, stored.exports, stored.label, stored.cwd
-    if stored.slurm_job:
-        return SlurmScript(*patterns, slurm_job=decode(stored.slurm_job, type=SlurmJob))
-    if stored.file_context:
-        return CommandWithFiles(*patterns, file_context=decode(stored.file_context, type=FileContext))
-    return Command(*patterns)
+    if isinstance(stored, Function):
+        function = _copy_as(Function, stored, journal_files=b"")
+        if not stored.journal_files:
+            return function
+        file_context, file_op = decode(stored.journal_files, type=tuple[FileContext, RunProgram])
+        return _copy_as(FunctionWithFiles, function, file_context=file_context, file_op=file_op)
+    command = _copy_as(Command, stored, journal_file_context=b"", journal_slurm_job=b"")
+    if stored.journal_slurm_job:
+        return _copy_as(SlurmScript, command, slurm_job=decode(stored.journal_slurm_job, type=SlurmJob))
+    if stored.journal_file_context:
+        return _copy_as(CommandWithFiles, command, file_context=decode(stored.journal_file_context, type=FileContext))
+    return command
 
 
 def command_from_old_pickle(*fields: Any) -> Work:
@@ -168,6 +169,3 @@ def _filled_in(failure: Failure) -> Failure:
     elif failure.cause in ("exit", "crash") and failure.detail.startswith(_COULD_NOT_START):
         return replace(failure, could_not_start=True)
     return failure
-
-
-_COULD_NOT_START = ("cannot run ", "cannot enter ", "cannot start a worker")
