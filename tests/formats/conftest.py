@@ -7,7 +7,7 @@ import pytest
 from covey.cli.plans import prepare
 from covey.formats.detect import read_file
 from covey.formats.inline_command import read_line
-from covey.model.commands import SHELL, fill, name_of, values_of, words_of
+from covey.model.commands import SHELL, argv_of, fill, name_of, params_of
 from covey.model.task_spec import Block, Template
 from covey.planner.plan_state import PlannerOptions, Site
 from covey.planner.planning import make_plan
@@ -45,15 +45,15 @@ class Reader:
 
     def words(self, tasks):
         return [
-            [os.fsdecode(word) for word in words_of(block.template.work, values_of(block, offset))]
+            [os.fsdecode(word) for word in argv_of(block.template.work, params_of(block, offset))]
             for block, offset in self.members(tasks)
         ]
 
     def run(self, tasks, shell="sh"):
         outputs = []
         for block, offset in self.members(tasks):
-            command, values = block.template.work, values_of(block, offset)
-            words = [shell if word == SHELL else word for word in words_of(command, values)]
+            command, values = block.template.work, params_of(block, offset)
+            words = [shell if word == SHELL else word for word in argv_of(command, values)]
             env = {**os.environb, **dict(block.template.env)}
             env |= {name: fill(value, values) for name, value in command.exports}
             done = subprocess.run(words, env=env, capture_output=True, stdin=subprocess.DEVNULL)

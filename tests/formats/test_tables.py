@@ -1,7 +1,7 @@
 import pytest
 
 from covey.model import limits
-from covey.model.commands import pack_values
+from covey.model.commands import pack_params
 from covey.model.errors import InputError
 
 
@@ -47,7 +47,7 @@ def test_names_that_differ_only_in_case(read):
 def test_only_used_columns_travel_in_bounded_batches(read):
     tasks = read.line("p {b}", table="a,b\n" + "1,2\n" * 20_001)
     assert [each.count for each in tasks] == [10_000, 10_000, 1]
-    assert tasks[2].args == [pack_values([b"2"])]
+    assert tasks[2].args == [pack_params([b"2"])]
 
 
 @pytest.mark.parametrize(

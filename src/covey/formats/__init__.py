@@ -1,1 +1,1 @@
-"""Files and flags that users write, read into tasks."""
+"""The readers that turn task files, workflows and command lines into submissions, or into an abstract workflow."""

@@ -1,4 +1,4 @@
-"""A command with placeholders, made into the template that its tasks share."""
+"""The conversion of a command with placeholders into the template that its tasks share."""
 
 import re
 import shlex
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from covey.formats.placeholders import Parts, Placeholders, pattern_of, varies
+from covey.formats.placeholders import Parts, Placeholders, has_placeholder, pattern_of
 from covey.formats.sources import encoded
 from covey.model import limits
 from covey.model.commands import SHELL, fill, shell_argv
@@ -18,129 +18,159 @@ _WHOLE_NUMBER = re.compile(rb"[-+]?[0-9]+")
 
 
 def check_command(command: str | list[str]) -> None:
-    words = [command] if isinstance(command, str) else command
-    if not words or not words[0].strip():
+    """Refuse a shell line or an argv that is empty, or that no program could be given."""
+    argv = [command] if isinstance(command, str) else command
+    if not argv or not argv[0].strip():
         raise InputError("the command is empty; name a program to run")
-    for word in words:
-        to_bytes(encoded(word))
+    for argument in argv:
+        to_bytes(encoded(argument))
 
 
 class CommandTemplate:
-    """A shell line or a list of words, with the options of `base` that may hold placeholders too.
+    """A shell line or an argv, together with those options of `base` that may hold placeholders too.
 
-    `line` is the command as it was written, and `name` the option of that name if it holds a placeholder.
+    `line` is the command as it was written. `name` is the option of that name if it holds a placeholder, or else empty.
     """
 
     def __init__(self, command: str | list[str], base: Template, placeholders: Placeholders) -> None:
         check_command(command)
         self._placeholders = placeholders
-        self._numbers: set[int] = set()
+        self._numeric_params: set[int] = set()  # The positions of those that stand in shell arithmetic.
         self._exports: dict[bytes, Pattern] = {}
         if isinstance(command, str):
             self.line = placeholders.split(command.strip())
-            words = self._shell(placeholders.split(command))
+            argv = self._argv_of_shell_line(placeholders.split(command))
         else:
-            words = [placeholders.split(word) for word in command]
-            self.line = [part for word in words for part in (" ", *_quoted(word))][1:]
-            words = self._guarded(words)
-        self._words = tuple(map(pattern_of, words))
+            argv = [placeholders.split(argument) for argument in command]
+            self.line = _join_as_line(argv)
+            argv = self._rewrite_scripts(argv)
+        self._argv = tuple(map(pattern_of, argv))
         self._base = base
         self._cwd: Pattern = ()
         self.name: Parts = []
-        self._take_options()
-        patterns = (*self._words, self._cwd, *((name, *value) for name, value in self._exports.items()))
-        self._sized = [(pattern, sum(isinstance(part, int) for part in pattern)) for pattern in patterns]
-        # While a task's values are shorter than this in all, nothing that they go into can be too long.
-        self._room = min(
-            (limits.WORD_BYTES - sum(len(part) for part in pattern if isinstance(part, bytes))) // (uses or 1)
-            for pattern, uses in self._sized
-        )
-        if self._room < 0:
+        self._take_varying_options()
+        variables = [(name, *value) for name, value in self._exports.items()]
+        self._patterns = [*self._argv, self._cwd, *variables]
+        # While a task's params are no longer than this in all, nothing that they go into can be too long.
+        self._safe_length = min(map(_room_for_params, self._patterns))
+        if self._safe_length < 0:
             raise InputError(f"the command grows past {limits.WORD_BYTES:,} bytes; put it in a script")
 
     def template(self, label: Parts) -> Template:
+        """Return the template of the command's tasks, which listings will call by this label."""
         exports = tuple(self._exports.items())
-        work = Command(self._words, exports, pattern_of(label), cwd=self._cwd)
+        work = Command(self._argv, exports, pattern_of(label), cwd=self._cwd)
         return replace(self._base, work=work)
 
-    def fault(self, values: Sequence[bytes]) -> str | None:
-        """Why the command cannot take these values, if it cannot."""
-        for position in self._numbers:
-            if not _WHOLE_NUMBER.fullmatch(values[position]):
+    def why_refused(self, params: Sequence[bytes]) -> str | None:
+        """Return why the command cannot take these params, or None if it can."""
+        for position in self._numeric_params:
+            if not _WHOLE_NUMBER.fullmatch(params[position]):
                 return (
-                    f'{{{self._placeholders.name_at(position)}}} is "{values[position].decode()[:40]}", '
+                    f'{{{self._placeholders.name_at(position)}}} is "{params[position].decode()[:40]}", '
                     "and stands in shell arithmetic; only whole numbers can stand there"
                 )
-        if sum(map(len, values)) > self._room and any(
-            len(fill(pattern, list(values))) > limits.WORD_BYTES for pattern, _ in self._sized
-        ):
+        if sum(map(len, params)) <= self._safe_length:
+            return None
+        if any(len(fill(pattern, list(params))) > limits.WORD_BYTES for pattern in self._patterns):
             return f"an argument would be longer than {limits.WORD_BYTES:,} bytes; pass that value in a file"
         return None
 
-    def _shell(self, parts: Parts) -> list[Parts]:
-        if not varies(parts):
-            line = encoded("".join(map(str, parts)).lstrip().removesuffix("\n"))
-            return [[word.decode(errors="surrogateescape")] for word in shell_argv(line)]
-        words: list[Parts] = [[]]
-        for part in self.line:
-            first, *others = [part] if isinstance(part, int) else re.split(r"[ \t]+", part)
-            words[-1].append(first)
-            words += [[other] for other in others]
-        words = [[part for part in word if part != ""] for word in words]
-        # As the first word, a value could name one of the shell's own commands.
-        if not varies(words[0]) and shell_argv(encoded(_sample(self.line)))[0] != SHELL:
-            return self._guarded(words)
-        return [[SHELL.decode()], ["-c"], self._script(parts)]
+    def _argv_of_shell_line(self, parts: Parts) -> list[Parts]:
+        """Return the argv that runs a shell line. A line that a shell would only split is run without one."""
+        if not has_placeholder(parts):
+            line = encoded(_sample(parts).lstrip().removesuffix("\n"))
+            return [[argument.decode(errors="surrogateescape")] for argument in shell_argv(line)]
+        argv = _split_at_blanks(self.line)
+        # As the program, a param could name one of the shell's own commands.
+        if has_placeholder(argv[0]) or shell_argv(encoded(_sample(self.line)))[0] == SHELL:
+            return [[SHELL.decode()], ["-c"], self._rewrite_script(parts)]
+        return self._rewrite_scripts(argv)
 
-    def _guarded(self, words: list[Parts]) -> list[Parts]:
-        """The words, with no value inside one that is a shell's script."""
-        samples = [_sample(word) for word in words]
+    def _rewrite_scripts(self, argv: list[Parts]) -> list[Parts]:
+        """Return the argv with no param inside an argument that a shell will take as its script."""
+        samples = [_sample(argument) for argument in argv]
         if not any(sample.endswith("sh") for sample in samples):
-            return words
-        from covey.formats.shell import awaits_script
+            return argv
+        from covey.formats.shell_rewriting import awaits_script
 
         return [
-            self._script(word) if len(word) > 1 and awaits_script(samples[:at]) else word
-            for at, word in enumerate(words)
+            self._rewrite_script(argument) if len(argument) > 1 and awaits_script(samples[:index]) else argument
+            for index, argument in enumerate(argv)
         ]
 
-    def _script(self, parts: Parts) -> Parts:
-        from covey.formats.shell import rewrite, variable
+    def _rewrite_script(self, parts: Parts) -> Parts:
+        """Return a script that reads its params from variables, and export those."""
+        from covey.formats.shell_rewriting import rewrite_script, variable_for
 
-        script, numbers = rewrite(parts)
-        self._numbers |= numbers
-        self._exports |= {variable(part).encode(): (part,) for part in parts if isinstance(part, int)}
+        script, numeric_params = rewrite_script(parts)
+        self._numeric_params |= numeric_params
+        self._exports |= {variable_for(part).encode(): (part,) for part in parts if isinstance(part, int)}
         return [script]
 
-    def _take_options(self) -> None:
-        """Move what differs from task to task out of the template's options."""
+    def _take_varying_options(self) -> None:
+        """Move the options that differ from task to task out of the template, and into the command's patterns."""
         env = []
         for variable, value in self._base.env:
-            fixed, pattern = self._settle(value)
+            fixed, pattern = self._fixed_or_pattern(value)
             if pattern:
                 self._exports[variable] = pattern
             else:
                 env.append((variable, fixed))
-        cwd, self._cwd = self._settle(self._base.cwd)
-        parts = self._placeholders.split(self._base.name or "")
-        self.name = parts if varies(parts) else []
-        name = None if self.name else _sample(parts) or None
+        cwd, self._cwd = self._fixed_or_pattern(self._base.cwd)
+        name_parts = self._placeholders.split(self._base.name or "")
+        name = None
+        if has_placeholder(name_parts):
+            self.name = name_parts
+        elif name_parts:
+            name = _sample(name_parts)
         self._base = replace(self._base, name=name, cwd=cwd, env=tuple(env))
 
-    def _settle(self, value: bytes | None) -> tuple[bytes | None, Pattern]:
-        """An option's value if it is the same for every task, or else its pattern."""
+    def _fixed_or_pattern(self, value: bytes | None) -> tuple[bytes | None, Pattern]:
+        """Return an option's value and () if it is the same for every task, or else None and its pattern."""
         if value is None:
             return None, ()
         parts = self._placeholders.split(value.decode(errors="surrogateescape"))
-        return (None, pattern_of(parts)) if varies(parts) else (encoded(_sample(parts)), ())
+        if has_placeholder(parts):
+            return None, pattern_of(parts)
+        return encoded(_sample(parts)), ()
 
 
 def _sample(parts: Parts) -> str:
+    """Return the text with a harmless letter for each placeholder."""
     return "".join(part if isinstance(part, str) else "x" for part in parts)
 
 
-def _quoted(word: Parts) -> Parts:
-    sample = _sample(word)
+def _room_for_params(pattern: Pattern) -> int:
+    """Return how long each param of a pattern may be without making its text too long for an argument."""
+    fixed_length = sum(len(part) for part in pattern if isinstance(part, bytes))
+    uses = len([part for part in pattern if isinstance(part, int)])
+    return (limits.WORD_BYTES - fixed_length) // max(uses, 1)
+
+
+def _split_at_blanks(line: Parts) -> list[Parts]:
+    argv: list[Parts] = [[]]
+    for part in line:
+        if isinstance(part, int):
+            argv[-1].append(part)
+        else:
+            continuation, *others = re.split(r"[ \t]+", part)
+            argv[-1].append(continuation)
+            argv += [[other] for other in others]
+    return [[part for part in argument if part != ""] for argument in argv]
+
+
+def _join_as_line(argv: list[Parts]) -> Parts:
+    """Return an argv as a user would type it into a shell."""
+    line = list(_quoted(argv[0]))
+    for argument in argv[1:]:
+        line += [" ", *_quoted(argument)]
+    return line
+
+
+def _quoted(argument: Parts) -> Parts:
+    sample = _sample(argument)
     if shlex.quote(sample) == sample:
-        return word
-    return ["'", *(part.replace("'", "'\\''") if isinstance(part, str) else part for part in word), "'"]
+        return argument
+    escaped = [part.replace("'", "'\\''") if isinstance(part, str) else part for part in argument]
+    return ["'", *escaped, "'"]

@@ -1,12 +1,12 @@
-"""A command given on covey's own command line, to run once, over an array or over a table."""
+"""The reader of a command that is given on covey's own command line, to run once, over an array or over a table."""
 
 from msgspec.structs import replace
 
 from covey.formats.arrays import parse_array
-from covey.formats.batches import batches
 from covey.formats.command_template import CommandTemplate, check_command
-from covey.formats.placeholders import Placeholders, mentioned
+from covey.formats.placeholders import Placeholders, mentioned_names
 from covey.formats.sources import encoded, located
+from covey.formats.submission_building import split_into_submissions
 from covey.model.commands import pack_params, shell_argv
 from covey.model.errors import InputError
 from covey.model.task_spec import Command, Submission, Template
@@ -15,49 +15,55 @@ from covey.model.task_spec import Command, Submission, Template
 def read_line(
     base: Template, *, words: list[str] | None, shell: str | None, array: str | None, table: str | None
 ) -> list[Submission]:
+    """Return the submissions for a command, which is a `shell` line or else the argv in `words`."""
     if array is not None and table is not None:
         raise InputError("--array and --table cannot be combined; give one, or use a YAML file with a sweep")
-    command = (words or []) if shell is None else shell
+    command: str | list[str] = words or []
+    if shell is not None:
+        command = shell
     if array is not None:
         return _over_array(command, base, array)
     if table is not None:
         return _over_table(command, base, table)
     check_command(command)
-    values = shell_argv(encoded(command)) if isinstance(command, str) else list(map(encoded, command))
-    return [Submission(replace(base, work=Command()), 1, [pack_params(values)])]
+    argv = shell_argv(encoded(command)) if isinstance(command, str) else list(map(encoded, command))
+    return [Submission(replace(base, work=Command()), 1, [pack_params(argv)])]
 
 
 def _over_array(command: str | list[str], base: Template, spec: str) -> list[Submission]:
     with located("--array"):
         ranges, throttle = parse_array(spec)
-    if throttle:
+    if throttle:  # A resource that is named "%N" has N units.
         resources = tuple(sorted((*base.needs.resources, (f"%{throttle}", 1))))
         base = replace(base, needs=replace(base.needs, resources=resources))
-    recipe = CommandTemplate(command, base, Placeholders(["i"]))
-    if fault := recipe.fault([b"%d" % max(indices[-1] for indices in ranges)]):
-        raise InputError(fault)
-    template = _template(recipe, base)
-    return [
-        Submission(template, len(indices), index=(indices.start, indices.step if len(indices) > 1 else 1))
-        for indices in ranges
-    ]
+    command_template = CommandTemplate(command, base, Placeholders(["i"]))
+    largest_index = max(indices[-1] for indices in ranges)
+    if refusal := command_template.why_refused([b"%d" % largest_index]):
+        raise InputError(refusal)
+    template = _labelled_template(command_template, base)
+    submissions = []
+    for indices in ranges:
+        step = indices.step if len(indices) > 1 else 1
+        submissions.append(Submission(template, len(indices), index=(indices.start, step)))
+    return submissions
 
 
 def _over_table(command: str | list[str], base: Template, path: str) -> list[Submission]:
-    from covey.formats.tables import Table
+    from covey.formats.csv_tables import Table
 
     check_command(command)
-    table = Table(path, mentioned(command))
+    table = Table(path, mentioned_names(command))
     placeholders = Placeholders(table.columns, " in the header")
     with located(f"{table.name}:{table.line}"):
-        recipe = CommandTemplate(command, base, placeholders)
+        command_template = CommandTemplate(command, base, placeholders)
     args = []
-    for line, values in table.rows(placeholders.used):
-        if fault := recipe.fault(values):
-            raise InputError(f"{table.name}:{line}: {fault}")
-        args.append(pack_params(values))
-    return batches(_template(recipe, base), args)
+    for line, params in table.rows(placeholders.used):
+        if refusal := command_template.why_refused(params):
+            raise InputError(f"{table.name}:{line}: {refusal}")
+        args.append(pack_params(params))
+    return split_into_submissions(_labelled_template(command_template, base), args)
 
 
-def _template(recipe: CommandTemplate, base: Template) -> Template:
-    return recipe.template(recipe.name if base.name else recipe.line)
+def _labelled_template(command_template: CommandTemplate, base: Template) -> Template:
+    """Return the template, whose tasks are labelled by `--name` if that was given, or else by their command line."""
+    return command_template.template(command_template.name if base.name else command_template.line)

@@ -1,44 +1,65 @@
-"""Pegasus's catalogs: where files are, where programs are, and what sites are like."""
+"""Pegasus's catalogs, which say where files are, where programs are, and what sites are like.
+
+The settings of sub-workflows are pickles of these dataclasses, so keep the names of their fields.
+"""
 
 import os
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from covey.stored import stored_name
 
 Profiles = dict[str, str]
-"""By `namespace.key`, in lower case but for the names of variables."""
+"""The values of profiles by `namespace.key`, which is in lower case but for the names of variables."""
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _PROGRAM = re.compile(r"(?:(.*?)::)?(.*?)(?::([^:]*))?", re.DOTALL)
 
 
+class ProgramName(NamedTuple):
+    """The parts of a transformation's `namespace::name:version`. A part that is left out is empty."""
+
+    namespace: str
+    name: str
+    version: str
+
+    def matches(self, other: "ProgramName") -> bool:
+        """Return whether the two agree in every part that both have."""
+        return all(own == theirs for own, theirs in zip(self, other, strict=True) if own and theirs)
+
+
 def profile_key(namespace: str, key: str) -> str:
+    """Return the key under which `Profiles` holds a profile."""
     return f"env.{key}" if namespace.lower() == "env" else f"{namespace}.{key}".lower()
 
 
 def program_name(namespace: str | None, name: str, version: str | None) -> str:
+    """Return a transformation's full name, `namespace::name:version`."""
     return f"{namespace or ''}::{name}:{version or ''}"
 
 
-def split_program(program: str) -> tuple[str, str, str]:
+def split_program(program: str) -> ProgramName:
     match = _PROGRAM.fullmatch(program)
     assert match
-    return match[1] or "", match[2], match[3] or ""
+    return ProgramName(*match.groups(default=""))
 
 
-def expanded(text: str) -> str:
-    """With the planner's own `${VARIABLES}` filled in, as Pegasus does."""
-    return _VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), text) if "${" in text else text
+def expand_variables(text: str) -> str:
+    """Return the text with each `${VARIABLE}` that the planner's environment has filled in, as Pegasus does."""
+    if "${" not in text:
+        return text
+    return _VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), text)
 
 
 def location(text: str, file: str) -> str:
-    """A URL, or an absolute path. A relative one starts from the file that names it."""
-    text = expanded(text.strip())
+    """Return a location as a URL or an absolute path. A relative path starts from the `file` that names it."""
+    text = expand_variables(text.strip())
     if text.startswith("file:"):
         text = re.sub(r"^file:(?://(?:localhost(?=/))?)?", "", text)
-        text = text if "%" not in text or os.path.exists(text) else unquote(text)
+        if "%" in text and not os.path.exists(text):
+            text = unquote(text)
     elif "://" in text:
         return text
     return text if text.startswith("/") else os.path.abspath(os.path.join(os.path.dirname(file), text))
@@ -47,6 +68,8 @@ def location(text: str, file: str) -> str:
 @stored_name
 @dataclass(slots=True)
 class ReplicaEntry:
+    """One location of a file in the replica catalog."""
+
     site: str
     location: str
 
@@ -54,8 +77,10 @@ class ReplicaEntry:
 @stored_name
 @dataclass
 class Installation:
+    """A transformation's program at one site."""
+
     location: str
-    installed: bool  # or else it is copied to wherever it is to run
+    installed: bool  # Otherwise it is copied to wherever it is to run.
     profiles: Profiles = field(default_factory=dict)
     sha256: str = ""
 
@@ -63,6 +88,8 @@ class Installation:
 @stored_name
 @dataclass
 class Transformation:
+    """A program in the transformation catalog, with the other transformations and the files that it needs."""
+
     sites: dict[str, Installation] = field(default_factory=dict)
     profiles: Profiles = field(default_factory=dict)
     requires: list[str] = field(default_factory=list)
@@ -72,30 +99,36 @@ class Transformation:
 @stored_name
 @dataclass
 class SiteEntry:
+    """A site in the site catalog."""
+
     scratch: str = ""
     scratch_url: str = ""
-    storage: str = ""  # a path or a URL
+    storage: str = ""  # The path or URL to which outputs are delivered.
     profiles: Profiles = field(default_factory=dict)
 
 
 @stored_name
 @dataclass
 class Catalogs:
+    """The replica, transformation and site catalogs of one workflow."""
+
     replicas: dict[str, list[ReplicaEntry]] = field(default_factory=dict)
     patterns: list[tuple[re.Pattern[str], list[ReplicaEntry]]] = field(default_factory=list)
     checksums: dict[str, str] = field(default_factory=dict)
     transformations: dict[str, Transformation] = field(default_factory=dict)
     sites: dict[str, SiteEntry] = field(default_factory=dict)
-    profiles: Profiles = field(default_factory=dict)  # of the properties file
-    ignored: dict[str, None] = field(default_factory=dict)  # what was read, and has no meaning here
+    profiles: Profiles = field(default_factory=dict)  # Those of the properties file.
+    ignored: dict[str, None] = field(default_factory=dict)  # An ordered set of what has no meaning here.
 
     def add(self, lesser: "Catalogs") -> None:
-        """Take in what these do not say already."""
+        """Merge other catalogs into these. Where both speak of the same thing, these count."""
         for name, replicas in lesser.replicas.items():
             self.replicas.setdefault(name, []).extend(replicas)
         for name, other in lesser.transformations.items():
             own = self.transformations.setdefault(name, other)
-            own.sites, own.profiles = own.sites | (other.sites | own.sites), other.profiles | own.profiles
+            new_sites = {site: entry for site, entry in other.sites.items() if site not in own.sites}
+            own.sites = own.sites | new_sites
+            own.profiles = other.profiles | own.profiles
         self.patterns += lesser.patterns
         self.checksums = lesser.checksums | self.checksums
         self.sites = lesser.sites | self.sites
@@ -103,22 +136,28 @@ class Catalogs:
         self.ignored |= lesser.ignored
 
     def replicas_of(self, name: str, by_pattern: bool = True) -> list[ReplicaEntry]:
-        """In a pattern's locations, `[0]` stands for the name, and `[1]` for its first group."""
-        found = self.replicas.get(name, [])
-        for pattern, replicas in self.patterns if by_pattern else ():
+        """Return the replica catalog's entries for a file, followed by those of the patterns that match its name."""
+        entries = self.replicas.get(name, [])
+        if not by_pattern:
+            return entries
+        for pattern, pattern_entries in self.patterns:
             if match := pattern.fullmatch(name):
-                groups = {f"[{number}]": match[number] or "" for number in range(pattern.groups + 1)}
-                for each in replicas:
-                    parts = re.split(r"(\[\d+\])", each.location)
-                    found = [*found, ReplicaEntry(each.site, "".join(groups.get(part, part) for part in parts))]
-        return found
+                entries = entries + [_with_groups(entry, match) for entry in pattern_entries]
+        return entries
 
     def transformation(self, program: str) -> tuple[str, Transformation] | None:
-        """A namespace or version that either side leaves out matches any."""
+        """Return the full name and the entry of a program. A namespace or version that is left out matches any."""
         if program in self.transformations:
             return program, self.transformations[program]
         wanted = split_program(program)
-        for name, found in self.transformations.items():
-            if all(a == b or not (a and b) for a, b in zip(wanted, split_program(name), strict=True)):
-                return name, found
+        for name, transformation in self.transformations.items():
+            if wanted.matches(split_program(name)):
+                return name, transformation
         return None
+
+
+def _with_groups(entry: ReplicaEntry, match: re.Match[str]) -> ReplicaEntry:
+    """Return a pattern's entry for one file. In its location, `[0]` is the name and `[1]` its first group."""
+    groups = {f"[{number}]": match[number] or "" for number in range(match.re.groups + 1)}
+    filled = re.sub(r"\[\d+\]", lambda reference: groups.get(reference[0], reference[0]), entry.location)
+    return ReplicaEntry(entry.site, filled)

@@ -1,101 +1,129 @@
-"""Finding `{name}` in text that is full of other braces."""
+"""The search for placeholders, `{name}`, in text that is full of other braces, such as those of awk and the shell."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 
 from covey.formats.sources import encoded
-from covey.model.errors import InputError, unknown
+from covey.model.errors import InputError
 from covey.model.task_spec import Pattern
 
 Parts = list[str | int]
-"""Text that is not empty, mixed with positions in a task's list of values."""
+"""Pieces of text, none of them empty, mixed with the positions of the params that go between them."""
 
-_BRACES = re.compile(r"\{\{([^{}\n]+)\}\}|(?<!\$)\{([^{}\n]+)\}")
-_FORMATTED = re.compile(r"(.+):(?:0[0-9]+|[0-9]*(?:\.[0-9]+)?[dfeg])")
+_BRACES = re.compile(r"\{\{(?P<escaped>[^{}\n]+)\}\}|(?<!\$)\{(?P<name>[^{}\n]+)\}")
+_FORMATTED = re.compile(r"(.+):(?:0[0-9]+|[0-9]*(?:\.[0-9]+)?[dfeg])")  # As in Python's `{seed:03}`.
+_CLOSE_PHRASE = 0.8  # This is the similarity from which a phrase counts as a misspelt name.
 
 
 class Placeholders:
-    """The names on offer. A name gets its position among a task's values when it is first used."""
+    """The names that a command may use. A name gets its position among a task's params when it is first used.
+
+    A column is an index in `names`. `origin` has the words with which a message says where the names come from.
+    """
 
     def __init__(self, names: Sequence[str], origin: str = "") -> None:
         self.names = names
-        self.used: list[int] = []  # for each position, its index in `names`
+        self.used: list[int] = []  # The column of each param.
         self._origin = origin
-        self._folded: dict[str, list[int]] = {}
+        self._columns: dict[str, list[int]] = {}  # By folded name.
         for column, name in enumerate(names):
             if name:
-                self._folded.setdefault(fold(name), []).append(column)
+                self._columns.setdefault(fold(name), []).append(column)
 
-    def position(self, column: int) -> int:
+    def use(self, column: int) -> int:
+        """Make a column one of the params, unless it is already, and return its position."""
         if column not in self.used:
             self.used.append(column)
         return self.used.index(column)
 
     def name_at(self, position: int) -> str:
+        """Return the name of the param at this position."""
         return self.names[self.used[position]]
 
     def split(self, text: str) -> Parts:
+        """Split text at its placeholders. `{{name}}` gives `{name}`, and braces that hold no name stay as they are."""
         parts: Parts = []
-        literal, done = "", 0
+        literal = ""
+        consumed = 0
         for match in _BRACES.finditer(text):
-            if self._is_name(match[1] or match[2]):
-                literal += text[done : match.start()]
-                done = match.end()
-                if match[1]:
-                    literal += match[0][1:-1]
-                else:
-                    parts += [literal, self.position(self._column(match[2]))]
-                    literal = ""
-        return [part for part in (*parts, literal + text[done:]) if part != ""]
+            if not self._is_meant_as_name(match["escaped"] or match["name"]):
+                continue
+            literal += text[consumed : match.start()]
+            consumed = match.end()
+            if match["escaped"]:
+                literal += "{" + match["escaped"] + "}"
+            else:
+                parts += [literal, self.use(self._column_of(match["name"]))]
+                literal = ""
+        parts.append(literal + text[consumed:])
+        return [part for part in parts if part != ""]
 
-    def _is_name(self, word: str) -> bool:
-        """Whether braces around this word are meant for covey, be the word right or wrong."""
-        folded = fold(word)
-        if folded in self._folded or (".." not in word and re.sub(r"(?<=.)[-.]", "_", word).isidentifier()):
+    def _is_meant_as_name(self, text: str) -> bool:
+        """Return whether braces around this text are meant for covey, be the name right or wrong."""
+        folded = fold(text)
+        if folded in self._columns:
             return True
-        if (formatted := _FORMATTED.fullmatch(folded)) and formatted[1] in self._folded:
+        if ".." not in text and re.sub(r"(?<=.)[-.]", "_", text).isidentifier():  # `{a..z}` is the shell's.
             return True
-        # `{print NR}` belongs to awk, but `{sampel name}` is a slip, and so is `{sample no}`.
-        phrases = [name for name in self._folded if not name.isidentifier()]
+        formatted = _FORMATTED.fullmatch(folded)
+        if formatted and formatted[1] in self._columns:
+            return True
+        return self._is_misspelt_phrase(folded)
+
+    def _is_misspelt_phrase(self, folded: str) -> bool:
+        """Tell a slip such as `{sampel name}` or `{sample no}` from `{print NR}`, which belongs to awk."""
+        phrases = [name for name in self._columns if not name.isidentifier()]
         if not phrases and " " not in folded:
             return False
-        if re.fullmatch(r"\w+( \w+)+", folded) and any(set(name.split()) & set(folded.split()) for name in phrases):
+        shares_a_word = any(set(phrase.split()) & set(folded.split()) for phrase in phrases)
+        if shares_a_word and re.fullmatch(r"\w+( \w+)+", folded):
+            return True
+        if folded.replace(" ", "_") in self._columns:
             return True
         from difflib import get_close_matches
 
-        return folded.replace(" ", "_") in self._folded or bool(get_close_matches(folded, phrases, 1, 0.8))
+        return bool(get_close_matches(folded, phrases, n=1, cutoff=_CLOSE_PHRASE))
 
-    def _column(self, word: str) -> int:
-        columns = self._folded.get(fold(word), [])
-        exact = [column for column in columns if self.names[column] == word.strip()]
-        if len(found := exact or columns) == 1:
-            return found[0]
-        if found:
+    def _column_of(self, name: str) -> int:
+        """Return the one column that a name means. An exact match outranks those that agree only when folded."""
+        columns = self._columns.get(fold(name), [])
+        exact = [column for column in columns if self.names[column] == name.strip()]
+        found = exact or columns
+        if not found:
+            raise self._unknown_error(name)
+        if len(found) > 1:
             both = " and ".join(f'"{self.names[column]}"' for column in found)
-            raise InputError(f"{{{word}}} could mean {both}{self._origin}; rename one of them")
-        known = ", ".join(f"{{{name}}}" for name in self.names if name) or "none"
-        guess = unknown("placeholder", word, self._folded).rpartition("; ")[2]
-        raise InputError(
-            f"unknown placeholder {{{word}}}; {guess + ' ' if guess.endswith('?') else ''}"
-            f"known{self._origin}: {known}; write {{{{{word}}}}} for the braces themselves"
+            raise InputError(f"{{{name}}} could mean {both}{self._origin}; rename one of them")
+        return found[0]
+
+    def _unknown_error(self, name: str) -> InputError:
+        from difflib import get_close_matches
+
+        close = get_close_matches(name.lower(), self._columns, n=1)
+        guess = f'did you mean "{close[0]}"? ' if close else ""
+        known = ", ".join(f"{{{each}}}" for each in self.names if each) or "none"
+        return InputError(
+            f"unknown placeholder {{{name}}}; {guess}"
+            f"known{self._origin}: {known}; write {{{{{name}}}}} for the braces themselves"
         )
 
 
 def pattern_of(parts: Parts) -> Pattern:
+    """Return the parts with their text encoded, as a template holds them."""
     return tuple(encoded(part) if isinstance(part, str) else part for part in parts)
 
 
-def varies(parts: Parts) -> bool:
+def has_placeholder(parts: Parts) -> bool:
     return any(isinstance(part, int) for part in parts)
 
 
-def mentioned(command: str | list[str]) -> set[str]:
-    """All that could be a placeholder's name in a command, folded."""
+def mentioned_names(command: str | list[str]) -> set[str]:
+    """Return all that could be a placeholder's name in a command, folded."""
     text = command if isinstance(command, str) else "\n".join(command)
-    return {fold(match[2]) for match in _BRACES.finditer(text) if match[2]}
+    return {fold(match["name"]) for match in _BRACES.finditer(text) if match["name"]}
 
 
 def fold(name: str) -> str:
-    """A name without the differences that people do not see or mean."""
+    """Return a name without the differences that people do not see or mean: of case, blanks and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

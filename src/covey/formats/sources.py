@@ -1,4 +1,4 @@
-"""The text of a user's file, and the place in it that an error names."""
+"""The reading of a user's file as text, and the `file:line` with which errors point into it."""
 
 import sys
 from collections.abc import Iterator
@@ -10,13 +10,14 @@ from covey.model.units import show_size
 _NOT_TEXT = "this is not UTF-8 text; save it as plain text in UTF-8 (in a spreadsheet, as CSV UTF-8)"
 
 
-def shown(path: str) -> str:
+def display_name(path: str) -> str:
+    """Return what messages call the file at this path."""
     return "<stdin>" if path == "-" else path
 
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
-    """Put a place in front of the errors of code that does not know where its input came from."""
+    """Put `where` in front of the errors of code that does not know where its input came from."""
     try:
         yield
     except InputError as error:
@@ -24,8 +25,8 @@ def located(where: str) -> Iterator[None]:
 
 
 def read_text(path: str, limit: int) -> str:
-    """The text of a file, or of standard input for "-", with every line ending as a line feed."""
-    name = shown(path)
+    """Return the text of a file of at most `limit` bytes, or of standard input for "-". Lines end in line feeds."""
+    name = display_name(path)
     try:
         if path == "-":
             data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
@@ -43,7 +44,8 @@ def read_text(path: str, limit: int) -> str:
         raise InputError(f"{name}:{line}: {_NOT_TEXT}") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
-        raise InputError(f"{name}:{line_at(text, text.index(chr(0)))}: {_NOT_TEXT}")
+        line = line_at(text, text.index("\0"))
+        raise InputError(f"{name}:{line}: {_NOT_TEXT}")
     return text
 
 
@@ -52,10 +54,11 @@ def check_size(name: str, size: int, limit: int) -> None:
         raise InputError(f"{name}: larger than the limit of {show_size(limit)}; split it")
 
 
-def line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
+def line_at(text: str, offset: int) -> int:
+    """Return the number of the line that has the character at this offset."""
+    return text.count("\n", 0, offset) + 1
 
 
 def encoded(text: str) -> bytes:
-    """Text as a program gets it. Bytes of a command line that were not UTF-8 come back as they were."""
+    """Return text as a program gets it. Bytes of a command line that were not UTF-8 come back as they were."""
     return text.encode(errors="surrogateescape")

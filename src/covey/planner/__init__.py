@@ -1,1 +1,1 @@
-"""From an abstract workflow to tasks. `planning.py` has the order of the steps, and each has a file of its own."""
+"""The planner, which turns an abstract workflow into the tasks of a run. `make_plan` calls its steps in order."""

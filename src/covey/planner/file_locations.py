@@ -1,4 +1,4 @@
-"""Where a workflow's files can be had, and what they hold now.
+"""The planner's look-up of where a workflow's files can be had, and of what they hold now.
 
 A URL is opened here only if covey has used it before.
 """
@@ -15,34 +15,55 @@ from covey.planner.site_storage import output_dir
 
 
 class FileLocations:
-    def __init__(self, plan: Plan, identities: Identities) -> None:
-        self._plan, self._identities, self._catalog = plan, identities, plan.catalog
-        self._remote = {site.name for site in plan.choices.sites if site.remote}
-        beside = os.path.abspath(os.path.dirname(plan.workflow.file))
-        self._folders = list(dict.fromkeys([*plan.choices.input_dirs, beside, plan.home]))
+    """Finds the files of one plan, and remembers the locations and digests of its inputs."""
+
+    def __init__(self, plan: Plan, keys: Identities) -> None:
+        self._plan = plan
+        self._keys = keys
+        self._catalog = plan.catalog
+        self._remote_sites = {site.name for site in plan.choices.sites if site.remote}
+        workflow_folder = os.path.abspath(os.path.dirname(plan.workflow.file))
+        self._input_folders = list(dict.fromkeys([*plan.choices.input_dirs, workflow_folder, plan.home]))
         self._output_dir = output_dir(plan)
         self._sources: dict[str, list[ReplicaEntry]] = {}
         self._digests: dict[str, str | None] = {}
 
     def listed(self, name: str, by_pattern: bool = True) -> list[ReplicaEntry]:
-        """Those in the replica catalog that may exist: files here, files at the run's other sites, and then URLs."""
-        replicas = self._plan.workflow.catalogs.replicas_of(name, by_pattern)
-        ranked = [(0 if os.path.exists(each.location) else 1 + is_url(each.location), each) for each in replicas]
-        ranked.sort(key=lambda item: item[0])
-        return [each for rank, each in ranked if rank != 1 or each.site in self._remote]
+        """Return a file's entries in the replica catalog that may exist, the best first.
+
+        Paths on this machine come first, then paths at the run's remote sites, and then URLs.
+        """
+        here, remote, urls = [], [], []
+        for entry in self._plan.workflow.catalogs.replicas_of(name, by_pattern):
+            if os.path.exists(entry.location):
+                here.append(entry)
+            elif is_url(entry.location):
+                urls.append(entry)
+            elif entry.site in self._remote_sites:
+                remote.append(entry)
+        return here + remote + urls
 
     def sources(self, name: str) -> list[ReplicaEntry]:
-        """Of an input that no task is to make."""
+        """Return the locations of an input that no task is to make, the best first."""
         if name not in self._sources:
-            folders = self._folders if self._plan.workflow.logical else [self._plan.home]
-            if name in self._plan.workflow.catalogs.replicas:  # Another file of that name is not what was meant.
-                folders = self._plan.choices.input_dirs
-            paths = filter(os.path.exists, (os.path.join(folder, name) for folder in folders))
-            self._sources[name] = self.listed(name) or [ReplicaEntry("local", path) for path in paths][:1]
+            self._sources[name] = self.listed(name) or self._search_folders(name)
         return self._sources[name]
 
+    def _search_folders(self, name: str) -> list[ReplicaEntry]:
+        if name in self._plan.workflow.catalogs.replicas:
+            folders = self._plan.choices.input_dirs  # Another file that happens to have its name is not what was meant.
+        elif self._plan.workflow.logical:
+            folders = self._input_folders
+        else:
+            folders = [self._plan.home]
+        for folder in folders:
+            path = os.path.join(folder, name)
+            if os.path.exists(path):
+                return [ReplicaEntry("local", path)]
+        return []
+
     def digest(self, name: str) -> str | None:
-        """Of such an input. None if it is missing or is known to have changed."""
+        """Return the SHA-256 of an input that no task is to make, or None if it is missing or known to have changed."""
         if name not in self._digests:
             self._digests[name] = self._find_digest(name)
         return self._digests[name]
@@ -50,39 +71,56 @@ class FileLocations:
     def _find_digest(self, name: str) -> str | None:
         if stated := self._plan.workflow.catalogs.checksums.get(name):
             return stated
-        if not (sources := self.sources(name)):
+        sources = self.sources(name)
+        if not sources:
             return None
-        if os.path.exists(first := sources[0].location):
-            return self._catalog.digest(os.fsencode(first))
-        staged = self._catalog.get(self._identities.staged_key(name))
-        copy = staged and staged.outputs.get(os.fsencode(name))
-        if not staged or not copy or copy.sources[:1] != (os.fsencode(first),):
+        best = sources[0].location
+        if os.path.exists(best):
+            return self._catalog.digest(os.fsencode(best))
+        return self._digest_when_staged(name, best)
+
+    def _digest_when_staged(self, name: str, source: str) -> str | None:
+        """Return the digest that an input had when it was last staged in from this source, if that still holds."""
+        record = self._catalog.get(self._keys.staged_key(name))
+        if not record:
             return None
-        same = not is_url(first) or version_of(first, os.environb) in ("", staged.version)
-        return copy.sha256 if same else None
+        staged = record.outputs.get(os.fsencode(name))
+        if not staged or staged.sources[:1] != (os.fsencode(source),):
+            return None
+        if is_url(source) and version_of(source, os.environb) not in ("", record.version):
+            return None
+        return staged.sha256
 
     def target(self, name: str) -> str:
+        """Return the path or URL to which an output is to be delivered."""
         folder = self._output_dir
         return join(folder, os.fsencode(name)) if is_url(folder) else os.path.join(folder, name)
 
     def is_delivered(self, name: str, sha256: str | None) -> bool:
-        if not is_url(target := self.target(name)):
-            return sha256 is not None and self._catalog.digest(os.fsencode(target)) == sha256
-        return self._is_at_url(name, sha256 or "", target)
+        """Return whether an output's target has this content already."""
+        target = self.target(name)
+        if is_url(target):
+            return self._is_at_url(name, sha256 or "", only_url=target)
+        return sha256 is not None and self._catalog.digest(os.fsencode(target)) == sha256
 
-    def _is_at_url(self, name: str, sha256: str, only: str = "") -> bool:
-        """Whether a URL to which it was delivered is as it was then."""
-        notes = self._catalog.notes(delivery_key(os.fsencode(name), sha256))
-        urls = ((note.outputs[os.fsencode(name)].url, note.version) for note in notes if note.version)
-        return any(version_of(url, os.environb) == version for url, version in urls if only in ("", url))
+    def _is_at_url(self, name: str, sha256: str, only_url: str = "") -> bool:
+        """Return whether a URL to which this content was delivered is still as it was then."""
+        encoded_name = os.fsencode(name)
+        for note in self._catalog.notes(delivery_key(encoded_name, sha256)):
+            if not note.version:
+                continue
+            url = note.outputs[encoded_name].url
+            if only_url in ("", url) and version_of(url, os.environb) == note.version:
+                return True
+        return False
 
-    def has(self, name: str, copy: FileLocation) -> bool:
-        """Whether a file that covey made is still to be had. One on another host is verified when it is fetched."""
+    def still_exists(self, name: str, made: FileLocation) -> bool:
+        """Return whether a file that covey made is still to be had. One on another host is verified when fetched."""
         if not self._plan.workflow.logical:
-            return self._catalog.digest(os.fsencode(os.path.join(self._plan.home, name))) == copy.sha256
-        sources = sources_of(os.fsencode(name), copy, self._plan.setting, self._catalog)
-        if any(self._catalog.digest(os.fsencode(path)) == copy.sha256 for path in sources if not is_url(path)):
+            return self._catalog.digest(os.fsencode(os.path.join(self._plan.home, name))) == made.sha256
+        sources = sources_of(os.fsencode(name), made, self._plan.setting, self._catalog)
+        if any(self._catalog.digest(os.fsencode(path)) == made.sha256 for path in sources if not is_url(path)):
             return True
-        if self._is_at_url(name, copy.sha256):
+        if self._is_at_url(name, made.sha256):
             return True
-        return bool(copy.url and not os.path.exists(copy.path) and version_of(copy.url, os.environb))
+        return bool(made.url and not os.path.exists(made.path) and version_of(made.url, os.environb))

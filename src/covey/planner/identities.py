@@ -1,10 +1,14 @@
-"""What makes a task the same from one plan to the next: the key of its record, and the digest of its command."""
+"""The keys and digests by which the catalog knows a task again from one plan to the next.
+
+Catalogs of earlier runs hold them, so nothing that is hashed here may change.
+"""
 
 import os
 from collections import Counter
 
 from covey.files.catalog import key_of
-from covey.formats.pegasus_catalogs import expanded
+from covey.formats.abstract_workflow import WorkflowTask
+from covey.formats.pegasus_catalogs import expand_variables
 from covey.model.commands import argv_of, fill
 from covey.model.options import digest_extras
 from covey.model.task_spec import Command
@@ -12,46 +16,63 @@ from covey.planner.plan_state import Plan
 
 
 class Identities:
+    """Computes the catalog's keys for the tasks and inputs of one plan.
+
+    A task is known by its outputs, so it may be renamed or moved. One that has none is known by its name.
+    """
+
     def __init__(self, plan: Plan) -> None:
-        """A task is known by its outputs, so it may be renamed or moved. One that has none is known by its name."""
         self._plan = plan
-        self._barriers: dict[int, str] = {}
+        self._barrier_digests: dict[int, str] = {}
         self._keys: dict[int, str] = {}
-        self._scope = plan.space if plan.workflow.logical else ""
+        self._scope = plan.namespace if plan.workflow.logical else ""
         seen: Counter[str] = Counter()
         for position, task in enumerate(plan.workflow.tasks):
             if not task.outputs:
                 seen[task.id] += 1
-                self._keys[position] = key_of("task", plan.space, os.fsencode(task.id), seen[task.id])
+                self._keys[position] = key_of("task", plan.namespace, os.fsencode(task.id), seen[task.id])
 
     def key(self, position: int) -> str:
+        """Return the key of a task's record."""
         if position not in self._keys:
             outputs = "\0".join(sorted(self._plan.workflow.tasks[position].outputs))
             self._keys[position] = key_of("outputs", self._scope, os.fsencode(outputs))
         return self._keys[position]
 
     def staged_key(self, name: str) -> str:
+        """Return the key of the record that says where an input was staged in."""
         return key_of("input", self._scope, os.fsencode(name))
 
-    def command(self, position: int) -> str:
-        """Followed, after a blank, by a digest of the steps that it waits for."""
-        task, graph = self._plan.workflow.tasks[position], self._plan.graph
-        if not task.template:
-            # Variables that catalogs set differ from site to site, and a move to another site changes nothing.
-            profiles = self._plan.workflow.profiles | (task.profiles or {})
-            env = sorted(item for item in profiles.items() if item[0].startswith("env."))
-            arguments = os.fsencode(expanded(task.arguments))
-            return key_of(task.program, arguments, task.streams, env, *digest_extras(self._plan.choices.base))
-        template, command, values = task.template, task.template.work, task.values or []
+    def command_digest(self, position: int) -> str:
+        """Return a digest of all that a task does, followed by one for each step that it waits for, between blanks."""
+        task = self._plan.workflow.tasks[position]
+        template = task.template
+        if not template:
+            return self._program_digest(task)
+        command = template.work
         assert isinstance(command, Command)
-        exports = [(name, fill(pattern, values)) for name, pattern in command.exports]
-        where = template.cwd, fill(command.cwd, values)
-        argv = argv_of(command, values)
-        digest = key_of(argv, exports, template.env, where, template.needs.ranks, *digest_extras(template))
-        barriers = sorted(self._barrier(node) for node in graph.parents[position] if node >= graph.size)
+        params = task.values or []
+        exports = [(name, fill(pattern, params)) for name, pattern in command.exports]
+        cwd = template.cwd, fill(command.cwd, params)
+        argv = argv_of(command, params)
+        digest = key_of(argv, exports, template.env, cwd, template.needs.ranks, *digest_extras(template))
+        graph = self._plan.graph
+        barriers = sorted(self._barrier_digest(node) for node in graph.parents[position] if node >= graph.size)
         return " ".join([digest, *barriers])
 
-    def _barrier(self, node: int) -> str:
-        if node not in self._barriers:
-            self._barriers[node] = key_of(sorted(map(self.key, self._plan.graph.parents[node])))[:12]
-        return self._barriers[node]
+    def _program_digest(self, task: WorkflowTask) -> str:
+        # The variables that catalogs set are left out. They differ from site to site, and a move changes nothing.
+        profiles = self._plan.workflow.profiles | (task.profiles or {})
+        env = sorted(item for item in profiles.items() if item[0].startswith("env."))
+        arguments = os.fsencode(expand_variables(task.arguments))
+        return key_of(task.program, arguments, task.streams, env, *digest_extras(self._plan.choices.base))
+
+    def _barrier_digest(self, node: int) -> str:
+        if node not in self._barrier_digests:
+            self._barrier_digests[node] = key_of(sorted(map(self.key, self._plan.graph.parents[node])))[:12]
+        return self._barrier_digests[node]
+
+
+def is_same_command(digest: str, other: str) -> bool:
+    """Return whether two results of `command_digest` agree, apart from the steps that the task waits for."""
+    return digest.split()[0] == other.split()[0]

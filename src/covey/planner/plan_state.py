@@ -1,8 +1,10 @@
-"""What the user asks of the planner, and the plan that its steps fill in one after the other."""
+"""The options that the user gives the planner, and the plan that its steps fill in one after the other."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Literal
 
 from msgspec import Struct
 
@@ -16,12 +18,16 @@ from covey.model.task_spec import Template
 from covey.planner.graph import Graph
 from covey.stored import stored_name
 
+DataTaskKind = Literal["stage-in", "transfer", "stage-out", "clean-up"]
+
 
 @stored_name
 @dataclass(frozen=True)
 class Site:
+    """A set of the run's nodes that share a scratch directory. Catalogs hold pickles of it: keep its fields' names."""
+
     name: str
-    cores: int = 1  # of all its nodes
+    cores: int = 1  # The total over all its nodes.
     node: Capacity = BOUNDLESS
     speed: float = 1.0
     scratch: str = ""
@@ -31,105 +37,136 @@ class Site:
 @stored_name
 @dataclass
 class PlannerOptions:
+    """What the user asks of the planner. Catalogs hold pickles of it: keep its fields' names."""
+
     sites: list[Site]
-    base: Template = Template()  # noqa: RUF009
+    base: Template = Template()  # noqa: RUF009  # The task options of the command line.
     force: bool = False
-    replay: float | None = None
-    simulated: bool = False  # as a replay, but tasks keep their needs
+    replay: float | None = None  # In a replay, tasks only sleep, for their recorded runtimes times this factor.
+    simulated: bool = False  # A simulation is planned as a replay is, but tasks keep their needs.
     selector: str = "late"
     clustering: dict[str, float] = field(default_factory=dict)
     catalogs: Catalogs = field(default_factory=Catalogs)
     input_dirs: list[str] = field(default_factory=list)
     output_dir: str = ""
 
-    # Of a sub-workflow.
-    space: str = ""
-    kept: frozenset[str] = frozenset()  # outputs that its parent will fetch
+    # Only a sub-workflow has these.
+    space: str = ""  # It replaces the workflow's name in `Plan.namespace`.
+    kept: frozenset[str] = frozenset()  # The outputs that its parent will fetch.
 
 
 @dataclass
 class Binding:
-    """How tasks of one kind run. Each dictionary has the sites at which they can, in the run's order."""
+    """How tasks of one kind run. Each dictionary is keyed by the sites at which they can, in the run's order."""
 
     templates: dict[str, Template]
     profiles: dict[str, Profiles] = field(default_factory=dict)
     programs: dict[str, str] = field(default_factory=dict)
-    installed: dict[str, tuple[str, str]] = field(default_factory=dict)  # the entry in the transformation catalog
-    files: tuple[str, ...] = ()  # that the program brings with it
-    free: bool = True  # any site will do, with the same options
+    installed: dict[str, tuple[str, str]] = field(default_factory=dict)  # Site and path in the transformation catalog.
+    files: tuple[str, ...] = ()  # The files that the program brings with it.
+    runs_anywhere: bool = True  # Any site will do, with the same options.
 
-    def profile(self, site: str) -> Profiles:
+    def template_at(self, site: str = "") -> Template:
+        """Return the template for this site, or else that for the first site."""
+        return self.templates.get(site) or next(iter(self.templates.values()))
+
+    def profiles_at(self, site: str = "") -> Profiles:
+        """Return the profiles for this site, or else those for the first site."""
         return self.profiles.get(site) or next(iter(self.profiles.values()), {})
 
 
 class DataTask(Struct, gc=False):
+    """A task that the planner adds to copy or remove files."""
+
+    kind: DataTaskKind
     label: str
     site: str
-    chores: list[FileOp]
-    after: list[int]  # among the jobs, and then the data tasks
+    file_ops: list[FileOp]
+    after: list[int]  # The numbers of the clusters and data tasks that it waits for.
 
 
 @dataclass
 class Plan:
-    """Lists go by a task's position in the workflow. A job is one task of the run: a cluster, or a task by itself."""
+    """A workflow, with all that the planner has decided about it.
+
+    A task's position is its index in the workflow, and lists are indexed by it unless they say otherwise.
+    A cluster is one or more of the workflow's tasks, which run one after the other as one task of the run.
+    The run's tasks are numbered from 0, through the clusters and then through the data tasks.
+    """
 
     workflow: Workflow
     choices: PlannerOptions
     graph: Graph
-    figures: dict[str, float | None]  # of the file as it was read
-    time: int
-    home: str
+    figures: dict[str, float | None]  # They describe the file as it was read, before any step has changed it.
+    time: int  # When it was made, in nanoseconds. Records name a plan by this.
+    home: str  # The directory in which it was made.
     notes: list[str] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)  # why it cannot be run
-    places: dict[str, SiteStorage] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)  # The reasons why it cannot be run.
+    storage: dict[str, SiteStorage] = field(default_factory=dict)  # By site. A workflow over paths has only "".
 
+    # `bind_programs` fills these in.
     bindings: list[Binding] = field(default_factory=list)
-    executables: set[str] = field(default_factory=set)
+    executables: set[str] = field(default_factory=set)  # The logical names of the programs that are staged.
 
+    # `decide_what_runs` fills these in.
     runs: list[bool] = field(default_factory=list)
     reasons: list[str] = field(default_factory=list)
-    since: list[int] = field(default_factory=list)  # the plan in which each last changed
-    records: dict[int, CatalogRecord] = field(default_factory=dict)  # of those that have not changed
-    supplied: set[int] = field(default_factory=set)  # the replica catalog stands in for them
+    changed_in: list[int] = field(default_factory=list)  # For each node of the graph, the plan that last changed it.
+    records: dict[int, CatalogRecord] = field(default_factory=dict)  # Only unchanged tasks have one here.
+    supplied: set[int] = field(default_factory=set)  # The tasks that the replica catalog makes unnecessary.
 
-    sites: list[str] = field(default_factory=list)  # "": whichever has room
+    # `select_sites` fills this in.
+    sites: list[str] = field(default_factory=list)  # With "", a task goes to whichever site has room.
 
-    jobs: list[list[int]] = field(default_factory=list)
-    job_of: list[int] = field(default_factory=list)
+    # `cluster_tasks` fills these in.
+    jobs: list[list[int]] = field(default_factory=list)  # For each cluster, the positions of its members.
+    job_of: list[int] = field(default_factory=list)  # For each task, the number of its cluster.
 
+    # `add_data_tasks` fills these in.
     data: list[DataTask] = field(default_factory=list)
-    waits: dict[int, list[int]] = field(default_factory=dict)  # the data tasks before a job
-    tails: dict[int, list[FileOp]] = field(default_factory=dict)  # what a job does last
+    data_tasks_before: dict[int, list[int]] = field(default_factory=dict)  # By cluster.
+    final_file_ops: dict[int, list[FileOp]] = field(default_factory=dict)  # By cluster, what it does last.
 
     @property
     def pretends(self) -> bool:
+        """Whether this is a replay or a simulation, in which no program runs."""
         return self.choices.replay is not None
 
     @cached_property
     def catalog(self) -> Catalog:
+        """covey's own catalog, which records what earlier runs in this directory have made."""
         return Catalog.beside(os.fsencode(self.home))
 
     @cached_property
-    def space(self) -> str:
-        """Logical names mean the same in workflows of one name that are run from one directory."""
+    def namespace(self) -> str:
+        """The scope of logical names. They mean the same in workflows of one name that are run from one directory."""
         name = self.workflow.name or os.path.basename(self.workflow.file)
         return key_of(os.fsencode(self.home), self.choices.space or encoded(name))[:12]
 
     @cached_property
     def setting(self) -> FileContext:
-        latest = key_of("latest", self.space) if self.choices.space else ""
-        return FileContext(self.catalog.folder, self.time, tuple(self.places.values()), self.workflow.logical, latest)
+        """What the file operations of this plan have in common."""
+        latest = key_of("latest", self.namespace) if self.choices.space else ""
+        return FileContext(self.catalog.folder, self.time, tuple(self.storage.values()), self.workflow.logical, latest)
 
     def runtime(self, position: int, site: str = "") -> float | None:
-        """As recorded. One in the transformation catalog is for its site, and outranks the job's."""
-        profiles = self.bindings[position].profiles
-        given = profiles and self.bindings[position].profile(site).get("pegasus.runtime")
-        return float(given) if given else self.workflow.tasks[position].runtime
+        """Return a task's recorded runtime. One in the transformation catalog is for its site, and comes first."""
+        binding = self.bindings[position]
+        if binding.profiles and (stated := binding.profiles_at(site).get("pegasus.runtime")):
+            return float(stated)
+        return self.workflow.tasks[position].runtime
 
-    def has_copies(self, position: int) -> bool:
-        return bool(next(iter(self.bindings[position].templates.values())).copies)
+    def is_replicated(self, position: int) -> bool:
+        """Return whether a task runs as several copies."""
+        return bool(self.bindings[position].template_at().copies)
 
-    def tag(self, position: int, key: str) -> str:
-        """A task's `label` or `group`."""
+    def tag(self, position: int, key: Literal["label", "group"]) -> str:
+        """Return the label or the group that a task's profiles give it, or "" if they give none."""
         own = self.workflow.tasks[position].profiles or {}
-        return self.bindings[position].profile("").get(f"pegasus.{key}") or own.get(f"pegasus.{key}", "")
+        return self.bindings[position].profiles_at().get(f"pegasus.{key}") or own.get(f"pegasus.{key}", "")
+
+    def possible_sites(self, position: int) -> Iterable[str]:
+        """Return the site that was selected for a task, or else all that can run it."""
+        if site := self.sites[position]:
+            return (site,)
+        return self.bindings[position].templates

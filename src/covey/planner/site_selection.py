@@ -1,11 +1,10 @@
-"""The second step: the site at which each task runs."""
+"""The step of planning that selects the site at which each task runs, by the selector that `--select` names."""
 
 import heapq
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable
-from itertools import count
 from random import Random
 from typing import NamedTuple
 
@@ -13,7 +12,11 @@ from covey.model.errors import InputError, unknown
 from covey.planner.graph import longest_paths
 from covey.planner.plan_state import Plan
 
-_BANDWIDTH = 100e6  # bytes a second between two scratch directories, for HEFT's estimates
+_BANDWIDTH = 100e6  # HEFT assumes this many bytes a second between two scratch directories.
+_DEFAULT_RUNTIME = 1.0  # HEFT assumes this many seconds for a task that has no recorded runtime.
+
+_Selector = Callable[[Plan, list[int]], None]
+"""A selector fills in `plan.sites` for the tasks at these positions, which are in topological order."""
 
 
 class Candidate(NamedTuple):
@@ -28,51 +31,58 @@ class Candidate(NamedTuple):
 
 
 def select_sites(plan: Plan) -> None:
+    """Fill in the site of each task that runs. With one site, only a user's own selector is asked."""
     plan.sites = [""] * plan.graph.size
-    selector = plan.choices.selector
-    select = _SELECTORS.get(selector) or _import(selector)
-    if len(plan.choices.sites) > 1 or selector not in _SELECTORS:
+    name = plan.choices.selector
+    select = _SELECTORS.get(name) or _import_selector(name)
+    if len(plan.choices.sites) > 1 or name not in _SELECTORS:
         select(plan, [node for node in plan.graph.order if node < plan.graph.size and plan.runs[node]])
 
 
-def _in_turn(plan: Plan) -> Callable[[int], str]:
-    """Of a task's sites, the one that has been given the fewest."""
-    given: Counter[str] = Counter()
+def common_sites(plan: Plan, members: list[int], what: str) -> list[str]:
+    """Return the sites that can run all these tasks. If there is none, raise an error that calls them `what`."""
+    sites = list(plan.bindings[members[0]].templates)
+    for position in members:
+        sites = [site for site in sites if site in plan.bindings[position].templates]
+        if not sites:
+            where = plan.workflow.where(plan.workflow.tasks[position])
+            raise InputError(f"{where}: no one site can run all tasks of the {what}; split it")
+    return sites
 
-    def pick(position: int) -> str:
+
+def _assign_in_turn(plan: Plan, positions: list[int]) -> None:
+    """Give each task that one of its sites which has been given the fewest so far."""
+    given: Counter[str] = Counter()
+    for position in positions:
         site = min(plan.bindings[position].templates, key=given.__getitem__)
         given[site] += 1
-        return site
-
-    return pick
+        plan.sites[position] = site
 
 
-def _late(plan: Plan, positions: list[int]) -> None:
-    pick = _in_turn(plan)
-    for position in positions:
-        if not plan.bindings[position].free:
-            plan.sites[position] = pick(position)
+def _select_late(plan: Plan, positions: list[int]) -> None:
+    """Leave the choice to the run, for every task that can run anywhere."""
+    _assign_in_turn(plan, [position for position in positions if not plan.bindings[position].runs_anywhere])
 
 
-def _round_robin(plan: Plan, positions: list[int]) -> None:
-    """Level by level, so that tasks which can run side by side are the ones that take turns."""
-    pick, levels = _in_turn(plan), longest_paths(plan.graph.parents, plan.graph.order, [1] * plan.graph.size)
-    for position in sorted(positions, key=levels.__getitem__):
-        plan.sites[position] = pick(position)
+def _select_round_robin(plan: Plan, positions: list[int]) -> None:
+    """Assign sites in turn, level by level, so that tasks which can run side by side are the ones that take turns."""
+    levels = plan.graph.levels()
+    _assign_in_turn(plan, sorted(positions, key=levels.__getitem__))
 
 
-def _random(plan: Plan, positions: list[int]) -> None:
-    """The same for the same workflow, so that `covey plan` shows what `covey run` will do."""
+def _select_at_random(plan: Plan, positions: list[int]) -> None:
+    """Draw sites with a fixed seed, so that `covey plan` shows what `covey run` will do."""
     choice = Random(0).choice
     for position in positions:
         plan.sites[position] = choice(list(plan.bindings[position].templates))
 
 
-def _group(plan: Plan, positions: list[int]) -> None:
+def _select_by_group(plan: Plan, positions: list[int]) -> None:
+    """Send the tasks of each group, or else of each label, to one site."""
     groups: dict[str, list[int]] = {}
     for position in positions:
         groups.setdefault(plan.tag(position, "group") or plan.tag(position, "label"), []).append(position)
-    _late(plan, groups.pop("", []))
+    _select_late(plan, groups.pop("", []))
     given: Counter[str] = Counter()
     for name, members in groups.items():
         site = min(common_sites(plan, members, f'group "{name}"'), key=given.__getitem__)
@@ -81,63 +91,74 @@ def _group(plan: Plan, positions: list[int]) -> None:
             plan.sites[position] = site
 
 
-def common_sites(plan: Plan, members: list[int], what: str) -> list[str]:
-    sites = list(plan.bindings[members[0]].templates)
-    for position in members:
-        if not (sites := [site for site in sites if site in plan.bindings[position].templates]):
-            where = plan.workflow.where(plan.workflow.tasks[position])
-            raise InputError(f"{where}: no one site can run all tasks of the {what}; split it")
-    return sites
-
-
-def _heft(plan: Plan, positions: list[int]) -> None:
-    """The task with the longest way to go is placed first, at the site where it would end first."""
-    graph, sites = plan.graph, {site.name: site for site in plan.choices.sites}
-    costs: dict[int, dict[str, float]] = {}
-    for position in positions:
-        costs[position] = {}
-        for name in plan.bindings[position].templates.keys() & sites.keys():
-            runtime = plan.runtime(position, name)
-            costs[position][name] = (1.0 if runtime is None else runtime) / sites[name].speed
-    means = [sum(each.values()) / len(each) if (each := costs.get(node)) else 0 for node in range(graph.size)]
-    ranks = longest_paths(graph.children, graph.order[::-1], means)
-    free = {name: [0.0] * min(site.cores, graph.size) for name, site in sites.items()}  # when each core is
+def _select_by_heft(plan: Plan, positions: list[int]) -> None:
+    """Place the task with the longest way to go first, at the site where it would end first."""
+    graph = plan.graph
+    costs = _runtimes_by_site(plan, positions)
+    mean_costs = [0.0] * graph.size
+    for position, by_site in costs.items():
+        if by_site:
+            mean_costs[position] = sum(by_site.values()) / len(by_site)
+    way_to_go = longest_paths(graph.children, graph.order[::-1], mean_costs)
+    # Each site has a heap of the times at which its cores become free.
+    free_times = {site.name: [0.0] * min(site.cores, graph.size) for site in plan.choices.sites}
     ends = [0.0] * len(graph.parents)
-    for _, _, node in sorted(zip((-ranks[node] for node in graph.order), count(), graph.order)):
-        ready = ends[node] = max(map(ends.__getitem__, graph.parents[node]), default=0.0)
-        options = []
-        for name, cost in costs.get(node, {}).items():
-            needs = plan.bindings[node].templates[name].needs
-            width = min(needs.cores * (needs.ranks or 1), len(free[name]))
-            start = free[name][0] if width == 1 else heapq.nsmallest(width, free[name])[-1]
-            options.append((max(start, ready) + _transfer_time(plan, node, name) + cost, name, width))
-        if options:
-            ends[node], plan.sites[node], width = min(options)
-            for _ in range(width):
-                heapq.heapreplace(free[plan.sites[node]], ends[node])
+    for node in sorted(graph.order, key=lambda node: -way_to_go[node]):
+        ready = max(map(ends.__getitem__, graph.parents[node]), default=0.0)
+        ends[node] = ready
+        offers = []
+        for site, cost in costs.get(node, {}).items():
+            needs = plan.bindings[node].templates[site].needs
+            cores = min(needs.cores * (needs.ranks or 1), len(free_times[site]))
+            free = free_times[site][0] if cores == 1 else heapq.nsmallest(cores, free_times[site])[-1]
+            end = max(free, ready) + _transfer_time(plan, node, site) + cost
+            offers.append((end, site, cores))
+        if offers:
+            end, site, cores = min(offers)
+            ends[node] = end
+            plan.sites[node] = site
+            for _ in range(cores):
+                heapq.heapreplace(free_times[site], end)
+
+
+def _runtimes_by_site(plan: Plan, positions: list[int]) -> dict[int, dict[str, float]]:
+    """Return how long each of these tasks would take at each of the run's sites that can run it."""
+    speeds = {site.name: site.speed for site in plan.choices.sites}
+    runtimes: dict[int, dict[str, float]] = {}
+    for position in positions:
+        runtimes[position] = {}
+        for site in plan.bindings[position].templates.keys() & speeds.keys():
+            runtime = plan.runtime(position, site)
+            if runtime is None:
+                runtime = _DEFAULT_RUNTIME
+            runtimes[position][site] = runtime / speeds[site]
+    return runtimes
 
 
 def _transfer_time(plan: Plan, position: int, site: str) -> float:
+    """Return the seconds that it would take to bring a task's inputs from other sites to this one."""
     if not plan.workflow.sizes:
         return 0.0
-    size, here = 0.0, plan.places[site]
+    size = 0.0
+    here = plan.storage[site]
     for name in plan.workflow.tasks[position].inputs:
         origin = plan.sites[plan.graph.producers.get(name, position)] or site
-        if origin != site and (here.private or plan.places[origin].folder != here.folder):
+        if origin != site and (here.private or plan.storage[origin].folder != here.folder):
             size += plan.workflow.sizes.get(name, 0)
     return size / _BANDWIDTH
 
 
-_SELECTORS: dict[str, Callable[[Plan, list[int]], None]] = {
-    "late": _late,
-    "random": _random,
-    "round-robin": _round_robin,
-    "group": _group,
-    "heft": _heft,
+_SELECTORS: dict[str, _Selector] = {
+    "late": _select_late,
+    "random": _select_at_random,
+    "round-robin": _select_round_robin,
+    "group": _select_by_group,
+    "heft": _select_by_heft,
 }
 
 
-def _import(spec: str) -> Callable[[Plan, list[int]], None]:
+def _import_selector(spec: str) -> _Selector:
+    """Return a selector that asks the user's `module:function` for each task. An answer of None means `late`."""
     if ":" not in spec:
         raise InputError(f"--select: {unknown('selector', spec, _SELECTORS)}")
     from pkgutil import resolve_name
@@ -150,9 +171,10 @@ def _import(spec: str) -> Callable[[Plan, list[int]], None]:
 
     def select(plan: Plan, positions: list[int]) -> None:
         for position in positions:
-            task, sites = plan.workflow.tasks[position], list(plan.bindings[position].templates)
-            files = tuple(task.inputs), tuple(task.outputs)
-            candidate = Candidate(task.id, task.name, plan.tag(position, "label"), *files, plan.runtime(position))
+            task = plan.workflow.tasks[position]
+            sites = list(plan.bindings[position].templates)
+            label, runtime = plan.tag(position, "label"), plan.runtime(position)
+            candidate = Candidate(task.id, task.name, label, tuple(task.inputs), tuple(task.outputs), runtime)
             try:
                 site = choose(candidate, sites.copy())
             except Exception as error:
@@ -162,6 +184,6 @@ def _import(spec: str) -> Callable[[Plan, list[int]], None]:
                     f"--select: {spec} gave {site!r} for {task.label}, which can run at {', '.join(sites)}"
                 )
             plan.sites[position] = site or ""
-        _late(plan, [position for position in positions if not plan.sites[position]])
+        _select_late(plan, [position for position in positions if not plan.sites[position]])
 
     return select

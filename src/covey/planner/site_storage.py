@@ -1,11 +1,11 @@
-"""A run's sites, and the folders in which each keeps a workflow's files."""
+"""A run's sites as the planner sees them, and the folders in which each keeps a workflow's files."""
 
 import os
 from dataclasses import replace
 
 import msgspec
 
-from covey.formats.pegasus_catalogs import SiteEntry, expanded
+from covey.formats.pegasus_catalogs import SiteEntry, expand_variables
 from covey.model.file_ops import SiteStorage
 from covey.model.nodes import BOUNDLESS
 from covey.planner.plan_state import Plan, Site
@@ -14,39 +14,56 @@ from covey.sites.pilot_spec import offer_of, read_spec
 from covey.store.run_directory import RunConfig
 
 
-def sites_of(setup: RunConfig) -> list[Site]:
-    """A node whose cores are not stated is taken to be like this one."""
-    pilots = [*setup.pilots, *filter(None, [setup.batch])]
-    own = [] if pilots and not setup.max_workers else [Site("local", setup.max_workers or granted_cores())]
-    sites = {site.name: site for site in own}
+def sites_of(config: RunConfig) -> list[Site]:
+    """Return the sites that a run will have. Pilots that name the same site are counted together."""
+    pilots = list(config.pilots)
+    if config.batch:
+        pilots.append(config.batch)
+    sites = {}
+    if config.max_workers or not pilots:
+        sites["local"] = Site("local", config.max_workers or granted_cores())
     for pilot in pilots:
-        spec, offer = read_spec(pilot), offer_of(pilot)
-        shape = msgspec.structs.asdict(offer) if offer else spec.options
-        known = {key: shape[key] for key in ("cores", "gpus", "memory") if shape.get(key) is not None}
-        cores = (shape.get("nodes") or 1) * known.get("cores", granted_cores()) * shape.get("max", 1)
-        scratch = os.path.expanduser(expanded(spec.options.get("scratch", "")))
-        node = msgspec.structs.replace(BOUNDLESS, **known)
-        site = Site(spec.site, cores, node, scratch=scratch, remote=offer is not None)
+        site = _site_of_pilot(pilot)
         if other := sites.get(site.name):
-            site = replace(site, cores=cores + other.cores, node=BOUNDLESS, scratch=scratch or other.scratch)
+            site = replace(site, cores=site.cores + other.cores, node=BOUNDLESS, scratch=site.scratch or other.scratch)
         sites[site.name] = site
     return list(sites.values())
 
 
-def find_places(plan: Plan) -> None:
-    """Below each scratch directory there is a folder of the workflow's own, so that all in it is covey's."""
+def _site_of_pilot(pilot: str) -> Site:
+    """Return the site that one pilot spec describes. A node whose cores are not stated is taken to be like this one."""
+    spec = read_spec(pilot)
+    batch_job = offer_of(pilot)
+    shape = msgspec.structs.asdict(batch_job) if batch_job else spec.options
+    stated = {key: shape[key] for key in ("cores", "gpus", "memory") if shape.get(key) is not None}
+    nodes = (shape.get("nodes") or 1) * shape.get("max", 1)
+    cores = nodes * stated.get("cores", granted_cores())
+    scratch = os.path.expanduser(expand_variables(spec.options.get("scratch", "")))
+    node = msgspec.structs.replace(BOUNDLESS, **stated)
+    return Site(spec.site, cores, node, scratch=scratch, remote=batch_job is not None)
+
+
+def assign_storage(plan: Plan) -> None:
+    """Fill in the folder of each site. It is the workflow's own, below the scratch directory, so all in it is covey's.
+
+    A workflow over paths has only one, which is the directory where it was planned.
+    """
     if not plan.workflow.logical:
-        plan.places = {"": SiteStorage("", os.fsencode(plan.home))}
+        plan.storage = {"": SiteStorage("", os.fsencode(plan.home))}
         return
-    own = f"covey-{plan.space}"
+    subfolder = f"covey-{plan.namespace}"
     for site in plan.choices.sites:
         entry = plan.workflow.catalogs.sites.get(site.name, SiteEntry())
         scratch = site.scratch or entry.scratch
-        folder = os.path.join(plan.home, scratch or ".covey/scratch", own)
-        url = f"{entry.scratch_url.rstrip('/')}/{own}" if entry.scratch_url and scratch == entry.scratch else ""
-        plan.places[site.name] = SiteStorage(site.name, os.fsencode(folder), url, private=site.remote and bool(scratch))
+        folder = os.path.join(plan.home, scratch or ".covey/scratch", subfolder)
+        url = ""
+        if entry.scratch_url and scratch == entry.scratch:
+            url = f"{entry.scratch_url.rstrip('/')}/{subfolder}"
+        private = site.remote and bool(scratch)
+        plan.storage[site.name] = SiteStorage(site.name, os.fsencode(folder), url, private)
 
 
 def output_dir(plan: Plan) -> str:
+    """Return the folder or URL to which a workflow's outputs are delivered."""
     stated = plan.choices.output_dir or plan.workflow.catalogs.sites.get("local", SiteEntry()).storage
     return stated or os.path.join(plan.home, "output")

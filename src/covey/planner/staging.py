@@ -1,7 +1,9 @@
-"""The fourth step: the data tasks that move files in, between sites and out, and clear them away.
+"""The step of planning that adds the data tasks, which move files in, between sites and out, and clear them away.
 
 A task fetches by itself any input that is not in its folder. So a file that a data task puts at the wrong site, as
-happens when sites are bound late, costs one more copy and nothing else.
+happens when sites are bound late, costs one more transfer and nothing else.
+
+A number here is that of a task of the run: a cluster, or after the last cluster a data task.
 """
 
 import os
@@ -9,142 +11,191 @@ import os
 from covey.model.file_ops import FetchInput, FileOp, InputFile, RemoveFile, StageIn, StageOut
 from covey.planner.file_locations import FileLocations
 from covey.planner.identities import Identities
-from covey.planner.plan_state import DataTask, Plan
+from covey.planner.plan_state import DataTask, DataTaskKind, Plan
 
 
-def origin_of(plan: Plan, identities: Identities, name: str, reader: int | None = None) -> InputFile:
-    """A file, with the key of the record that says where it is."""
+def origin_of(plan: Plan, keys: Identities, name: str, reader: int | None = None) -> InputFile:
+    """Return a file as an operation's input, with the key of the record that will say where it is."""
     producer = plan.graph.producers.get(name)
     if producer is None or producer == reader or producer in plan.supplied:
-        logical = plan.workflow.logical
-        return InputFile(os.fsencode(name), identities.staged_key(name) if logical else "", staged=logical)
-    return InputFile(os.fsencode(name), identities.key(producer), name in plan.workflow.tasks[producer].optional)
+        if plan.workflow.logical:
+            return InputFile(os.fsencode(name), keys.staged_key(name), staged=True)
+        return InputFile(os.fsencode(name))
+    optional = name in plan.workflow.tasks[producer].optional
+    return InputFile(os.fsencode(name), keys.key(producer), optional)
 
 
 def is_external(plan: Plan, name: str, reader: int) -> bool:
+    """Return whether a task's input comes from outside, since no other task of this plan is to make it."""
     producer = plan.graph.producers.get(name, reader)
     return producer == reader or producer in plan.supplied
 
 
-def add_data_tasks(plan: Plan, identities: Identities, replicas: FileLocations) -> None:
-    if plan.pretends or not (plan.workflow.logical or any(task.temporary for task in plan.workflow.tasks)):
+def add_data_tasks(plan: Plan, keys: Identities, locations: FileLocations) -> None:
+    """Fill in the plan's data tasks. A workflow over paths needs them only to remove its temporary files."""
+    logical = plan.workflow.logical
+    if plan.pretends:
         return
-    staging = _Staging(plan, identities, replicas)
-    running = [job for job, members in enumerate(plan.jobs) if plan.runs[members[0]]]
-    for job in running:
-        staging.supply(job)
-    if plan.workflow.logical:
-        for job in range(len(plan.jobs)):
-            staging.deliver(job)
-    staging.clear()
+    if not logical and not any(task.temporary for task in plan.workflow.tasks):
+        return
+    staging = _Staging(plan, keys, locations)
+    running = [cluster for cluster, members in enumerate(plan.jobs) if plan.runs[members[0]]]
+    for cluster in running:
+        staging.note_files_used(cluster)
+    if logical:
+        for cluster in running:
+            staging.bring_inputs(cluster)
+        for cluster in range(len(plan.jobs)):
+            staging.deliver_outputs(cluster)
+    staging.clean_up()
 
 
 class _Staging:
-    def __init__(self, plan: Plan, identities: Identities, replicas: FileLocations) -> None:
-        self._plan, self._identities, self._replicas = plan, identities, replicas
-        self._tasks = plan.workflow.tasks
-        self._users: dict[str, list[int]] = {}  # the jobs and data tasks that need each file in a folder
-        self._staged: dict[str, tuple[int, str]] = {}  # the data task that brings each input in, and its site
-        self._moved: dict[tuple[str, str], int] = {}
+    """Adds data tasks to a plan, and remembers which of them handles each file, so that none is moved twice."""
 
-    def _add(self, verb: str, names: list[str], site: str, chores: list[FileOp], after: list[int]) -> int:
+    def __init__(self, plan: Plan, keys: Identities, locations: FileLocations) -> None:
+        self._plan = plan
+        self._keys = keys
+        self._locations = locations
+        self._tasks = plan.workflow.tasks
+        self._users: dict[str, list[int]] = {}  # The clusters and data tasks that need each file in a folder.
+        self._staged_in: dict[str, tuple[int, str]] = {}  # The data task that brings each input in, and its site.
+        self._transfers: dict[tuple[str, str], int] = {}  # The data task that brings a file to a site.
+
+    def _add(self, kind: DataTaskKind, names: list[str], site: str, file_ops: list[FileOp], after: list[int]) -> int:
+        """Add a data task, and return its number."""
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        self._plan.data.append(DataTask(f"{verb} {names[0]}{more}", site, chores, after))
+        self._plan.data.append(DataTask(kind, f"{kind} {names[0]}{more}", site, file_ops, after))
         return len(self._plan.jobs) + len(self._plan.data) - 1
 
     def _origin(self, name: str, reader: int | None = None) -> InputFile:
-        return origin_of(self._plan, self._identities, name, reader)
+        return origin_of(self._plan, self._keys, name, reader)
 
-    def supply(self, job: int) -> None:
-        plan, logical = self._plan, self._plan.workflow.logical
-        site, inputs = plan.sites[plan.jobs[job][0]], dict[str, int]()
-        for position in plan.jobs[job]:
+    def note_files_used(self, cluster: int) -> None:
+        """Keep the files of a cluster from being removed before it has run."""
+        for position in self._plan.jobs[cluster]:
             task = self._tasks[position]
             for name in (*task.inputs, *task.outputs):
-                self._users.setdefault(name, []).append(job)
-            inputs |= dict.fromkeys(task.inputs, position)
-        if not logical:
-            return
-        external = [name for name, reader in inputs.items() if is_external(plan, name, reader)]
-        if waits := [*self._stage_in(external, site), *self._move(inputs, site)]:
-            plan.waits[job] = waits
+                self._users.setdefault(name, []).append(cluster)
+
+    def bring_inputs(self, cluster: int) -> None:
+        """Make a cluster wait for data tasks that bring its inputs to its site."""
+        plan = self._plan
+        members = plan.jobs[cluster]
+        site = plan.sites[members[0]]
+        readers = {name: position for position in members for name in self._tasks[position].inputs}
+        external = [name for name, reader in readers.items() if is_external(plan, name, reader)]
+        data_tasks = [*self._stage_in(external, site), *self._transfer(readers, site)]
+        if data_tasks:
+            plan.data_tasks_before[cluster] = data_tasks
 
     def _stage_in(self, names: list[str], site: str) -> set[int]:
-        """Files on another site's own disk can be read only there."""
-        groups: dict[str, list[str]] = {}
+        """Return the data tasks that bring these inputs in from outside, adding those that are lacking."""
+        by_site: dict[str, list[str]] = {}
         for name in names:
-            if name not in self._staged and (sources := self._replicas.sources(name)):
-                far = "://" not in sources[0].location and not os.path.exists(sources[0].location)
-                groups.setdefault(sources[0].site if far else site, []).append(name)
-        for at, group in groups.items():
-            number = self._add("stage-in", group, at, list(map(self._fetch, group)), [])
-            self._staged |= dict.fromkeys(group, (number, at))
-        return {self._staged[name][0] for name in names if name in self._staged}
+            if name in self._staged_in:
+                continue
+            if sources := self._locations.sources(name):
+                best = sources[0]
+                # A file on another site's own disk can be read only there.
+                is_on_other_disk = "://" not in best.location and not os.path.exists(best.location)
+                by_site.setdefault(best.site if is_on_other_disk else site, []).append(name)
+        for reading_site, group in by_site.items():
+            number = self._add("stage-in", group, reading_site, list(map(self._stage_in_op, group)), [])
+            self._staged_in |= dict.fromkeys(group, (number, reading_site))
+        return {self._staged_in[name][0] for name in names if name in self._staged_in}
 
-    def _fetch(self, name: str) -> FileOp:
-        sources = [os.fsencode(each.location) for each in self._replicas.sources(name)]
-        sha256, key = self._plan.workflow.catalogs.checksums.get(name, ""), self._identities.staged_key(name)
-        return StageIn(os.fsencode(name), key, sources, sha256, name in self._plan.executables)
+    def _stage_in_op(self, name: str) -> FileOp:
+        sources = [os.fsencode(entry.location) for entry in self._locations.sources(name)]
+        sha256 = self._plan.workflow.catalogs.checksums.get(name, "")
+        return StageIn(os.fsencode(name), self._keys.staged_key(name), sources, sha256, name in self._plan.executables)
 
-    def _move(self, inputs: dict[str, int], site: str) -> set[int]:
+    def _transfer(self, readers: dict[str, int], site: str) -> set[int]:
+        """Return the data tasks that bring these inputs here from other sites, adding those that are lacking."""
         plan = self._plan
-        if site not in plan.places:
+        if site not in plan.storage:
             return set()
-        here = plan.places[site]
-        groups: dict[int, list[str]] = {}
-        for name, reader in inputs.items():
+        here = plan.storage[site]
+        by_source: dict[int, list[str]] = {}
+        for name, reader in readers.items():
             if is_external(plan, name, reader):
-                source, at = self._staged.get(name, (0, site))
+                source, source_site = self._staged_in.get(name, (0, site))
             else:
-                source, at = plan.job_of[plan.graph.producers[name]], plan.sites[plan.graph.producers[name]]
-            there = plan.places.get(at, here)
-            if there is not here and (there.folder != here.folder or here.private) and (name, site) not in self._moved:
-                groups.setdefault(source, []).append(name)
-        for source, names in groups.items():
-            chores: list[FileOp] = [FetchInput(self._origin(name, inputs[name])) for name in names]
-            number = self._add("transfer", names, site, chores, [source])
-            self._moved |= {(name, site): number for name in names}
-        return {self._moved[name, site] for name in inputs if (name, site) in self._moved}
+                producer = plan.graph.producers[name]
+                source, source_site = plan.job_of[producer], plan.sites[producer]
+            there = plan.storage.get(source_site, here)
+            is_visible = there is here or (there.folder == here.folder and not here.private)
+            if not is_visible and (name, site) not in self._transfers:
+                by_source.setdefault(source, []).append(name)
+        for source, names in by_source.items():
+            file_ops: list[FileOp] = [FetchInput(self._origin(name, readers[name])) for name in names]
+            number = self._add("transfer", names, site, file_ops, [source])
+            self._transfers |= {(name, site): number for name in names}
+        return {self._transfers[name, site] for name in readers if (name, site) in self._transfers}
 
-    def deliver(self, job: int) -> None:
-        plan, first = self._plan, self._plan.jobs[job][0]
-        names = [name for position in plan.jobs[job] for name in self._undelivered(position)]
+    def deliver_outputs(self, cluster: int) -> None:
+        """Add a data task that copies a cluster's outputs to where the user wants them, unless they are there."""
+        plan = self._plan
+        members = plan.jobs[cluster]
+        first = members[0]
+        names = [name for position in members for name in self._undelivered(position)]
         if first in plan.supplied:
-            after = self._stage_in([*names, *plan.choices.kept.intersection(self._tasks[first].outputs)], "")
+            for_parent_workflow = plan.choices.kept.intersection(self._tasks[first].outputs)
+            after = self._stage_in([*names, *for_parent_workflow], "")
         else:
-            after = {job}
-        if names:
-            chores: list[FileOp] = [
-                StageOut(self._origin(name), os.fsencode(self._replicas.target(name))) for name in names
-            ]
-            number = self._add("stage-out", names, plan.sites[first], chores, list(after))
-            for name in names:
-                self._users.setdefault(name, []).append(number)
+            after = {cluster}
+        if not names:
+            return
+        file_ops: list[FileOp] = [
+            StageOut(self._origin(name), os.fsencode(self._locations.target(name))) for name in names
+        ]
+        number = self._add("stage-out", names, plan.sites[first], file_ops, list(after))
+        for name in names:
+            self._users.setdefault(name, []).append(number)
 
     def _undelivered(self, position: int) -> list[str]:
-        plan, task, replicas = self._plan, self._tasks[position], self._replicas
+        plan, locations = self._plan, self._locations
+        task = self._tasks[position]
         names = [name for name in dict.fromkeys(task.outputs) if name not in task.temporary]
         if plan.runs[position]:
             return names
         if position in plan.supplied:
-            return [name for name in names if not replicas.is_delivered(name, replicas.digest(name))]
-        copies = {name: plan.records[position].outputs.get(os.fsencode(name)) for name in names}
-        return [name for name, copy in copies.items() if copy and not replicas.is_delivered(name, copy.sha256)]
+            return [name for name in names if not locations.is_delivered(name, locations.digest(name))]
+        undelivered = []
+        for name in names:
+            made = plan.records[position].outputs.get(os.fsencode(name))
+            if made and not locations.is_delivered(name, made.sha256):
+                undelivered.append(name)
+        return undelivered
 
-    def clear(self) -> None:
-        """A file that has one last user is removed by it. Others get a data task for each set of users."""
-        plan, groups = self._plan, dict[tuple[int, ...], list[str]]()
-        passing = None if plan.workflow.logical else {name for task in self._tasks for name in task.temporary}
-        for name, users in self._users.items():
-            if (passing is None or name in passing) and name not in plan.choices.kept:
-                producer = plan.graph.producers.get(name)
-                last = set(users) - {plan.job_of[producer]} if producer is not None else set(users)
-                groups.setdefault(tuple(sorted(last or users[:1])), []).append(name)
-        for after, names in groups.items():
-            chores: list[FileOp] = [RemoveFile(self._origin(name)) for name in names]
-            if len(after) > 1 or (after[0] < len(plan.jobs) and plan.has_copies(plan.jobs[after[0]][0])):
-                self._add("clean-up", names, "", chores, list(after))
-            elif after[0] < len(plan.jobs):
-                plan.tails[after[0]] = chores
+    def clean_up(self) -> None:
+        """Have each file removed after its last use: by its last user if it has only one, or else by a data task."""
+        plan = self._plan
+        cluster_count = len(plan.jobs)
+        for users, names in self._removable_by_last_users().items():
+            file_ops: list[FileOp] = [RemoveFile(self._origin(name)) for name in names]
+            user = users[0]
+            is_cluster = user < cluster_count
+            # Each copy of a replicated task would remove the files while the others still read them.
+            if len(users) > 1 or (is_cluster and plan.is_replicated(plan.jobs[user][0])):
+                self._add("clean-up", names, "", file_ops, list(users))
+            elif is_cluster:
+                plan.final_file_ops[user] = file_ops
             else:
-                plan.data[after[0] - len(plan.jobs)].chores += chores
+                plan.data[user - cluster_count].file_ops += file_ops
+
+    def _removable_by_last_users(self) -> dict[tuple[int, ...], list[str]]:
+        """Return the files to remove, grouped by the numbers of the tasks that must end first."""
+        plan = self._plan
+        logical = plan.workflow.logical  # If so, the folders are covey's own, and every file in them goes.
+        temporary = set() if logical else {name for task in self._tasks for name in task.temporary}
+        groups: dict[tuple[int, ...], list[str]] = {}
+        for name, users in self._users.items():
+            if name in plan.choices.kept or not (logical or name in temporary):
+                continue
+            last_users = set(users)
+            producer = plan.graph.producers.get(name)
+            if producer is not None and len(last_users) > 1:
+                last_users.discard(plan.job_of[producer])  # The others wait for it anyway.
+            groups.setdefault(tuple(sorted(last_users)), []).append(name)
+        return groups

@@ -1,4 +1,4 @@
-"""What a sub-workflow takes over from the plan above it. It waits in the catalog until the sub-workflow is ready."""
+"""The settings that a sub-workflow takes over from the plan above it. They wait in the catalog until its task runs."""
 
 import os
 import pickle
@@ -16,27 +16,36 @@ from covey.stored import stored_name
 @stored_name
 @dataclass
 class SubworkflowConfig:
+    """All that a sub-workflow's task needs to plan it. Catalogs hold pickles of it: keep its fields' names."""
+
     choices: PlannerOptions
     task: WorkflowTask
-    original: str  # of its file, if that is an input that lies on a shared disk
-    private: bool  # other hosts may not see the folder in which its task runs
+    original: str  # The path of its file, if that is an input that lies on a shared disk.
+    private: bool  # Other hosts may not see the folder in which its task runs.
 
 
 def bequeath(plan: Plan) -> None:
-    identities = Identities(plan)
-    replicas, choices = FileLocations(plan, identities), plan.choices
-    folders = [*choices.input_dirs, os.path.abspath(os.path.dirname(plan.workflow.file))]
-    shared = replace(choices, catalogs=plan.workflow.catalogs, input_dirs=folders, output_dir=output_dir(plan))
-    private = any(place.private for place in plan.places.values())
+    """Store in the catalog the settings of each sub-workflow that will run."""
+    keys = Identities(plan)
+    locations = FileLocations(plan, keys)
+    folders = [*plan.choices.input_dirs, os.path.abspath(os.path.dirname(plan.workflow.file))]
+    shared = replace(plan.choices, catalogs=plan.workflow.catalogs, input_dirs=folders, output_dir=output_dir(plan))
+    private = any(storage.private for storage in plan.storage.values())
     for position, task in enumerate(plan.workflow.tasks):
-        if task.kind == "workflow" and plan.runs[position]:
-            own = replace(shared, space=f"{plan.space}/{task.id}", kept=frozenset(task.outputs))
-            sources = [] if task.program in plan.graph.producers else replicas.sources(task.program)
-            original = sources[0].location if sources and os.path.exists(sources[0].location) else ""
-            result = pickle.dumps(SubworkflowConfig(own, task, original, private))
-            plan.catalog.put(key_of("bequest", identities.key(position)), CatalogRecord(result=result))
+        if task.kind != "workflow" or not plan.runs[position]:
+            continue
+        options = replace(shared, space=f"{plan.namespace}/{task.id}", kept=frozenset(task.outputs))
+        sources = [] if task.program in plan.graph.producers else locations.sources(task.program)
+        original = sources[0].location if sources and os.path.exists(sources[0].location) else ""
+        config = SubworkflowConfig(options, task, original, private)
+        plan.catalog.put(_config_key(keys.key(position)), CatalogRecord(result=pickle.dumps(config)))
 
 
-def inherit(catalog: Catalog, key: str) -> SubworkflowConfig | None:
-    record = catalog.get(key_of("bequest", key))
+def inherit(catalog: Catalog, task_key: str) -> SubworkflowConfig | None:
+    """Return the stored settings of the sub-workflow whose task has this key, or None if they are lost."""
+    record = catalog.get(_config_key(task_key))
     return pickle.loads(record.result) if record else None
+
+
+def _config_key(task_key: str) -> str:
+    return key_of("bequest", task_key)  # Existing catalogs have their keys from this label.

@@ -1,10 +1,10 @@
-"""Pegasus's profiles as covey's options."""
+"""The translation of Pegasus's profiles into covey's task options."""
 
 import re
 from collections.abc import Callable, Iterable
 
-from covey.formats.abstract_workflow import amount
-from covey.formats.pegasus_catalogs import Profiles, expanded
+from covey.formats.abstract_workflow import parse_amount
+from covey.formats.pegasus_catalogs import Profiles, expand_variables
 from covey.model.errors import InputError
 from covey.model.options import with_option
 from covey.model.task_spec import Template
@@ -19,7 +19,8 @@ def _minutes(text: str) -> float:
     return 60 * parse_number(text)
 
 
-# Where one place has two keys for the same option, the later counts.
+# The profiles that set a task option, each with that option and the conversion of its value.
+# If one layer has two keys for the same option, the one that comes later here counts.
 _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "pegasus.pmc_request_cpus": ("cores", str),
     "globus.count": ("cores", str),
@@ -38,11 +39,11 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "dagman.priority": ("priority", str),
     "condor.priority": ("priority", str),
 }
-# What the steps of the planner read, each with what its value must be.
-_OF_STEPS: dict[str, Callable[[str], object]] = {
+# The profiles that the steps of planning read, each with the parser that checks its value.
+_FOR_PLANNING: dict[str, Callable[[str], object]] = {
     "pegasus.label": str,
     "pegasus.group": str,
-    "pegasus.runtime": lambda text: amount(parse_number(text)) or 0,
+    "pegasus.runtime": lambda text: parse_amount(parse_number(text)) or 0,
     "pegasus.clusters.size": lambda text: parse_count(text, 1),
     "pegasus.clusters.num": lambda text: parse_count(text, 1),
     "pegasus.clusters.maxruntime": parse_duration,
@@ -50,6 +51,7 @@ _OF_STEPS: dict[str, Callable[[str], object]] = {
     "selector.execution.site": str,
     "selector.pfn": str,
 }
+# Older versions of Pegasus had other names for these.
 _RENAMED = {
     "pegasus.collapse": "pegasus.clusters.size",
     "pegasus.bundle": "pegasus.clusters.num",
@@ -63,24 +65,33 @@ _RENAMED = {
 def apply_profiles(
     template: Template, layers: Iterable[Profiles], ignored: dict[str, None]
 ) -> tuple[Template, Profiles]:
-    """Later layers outrank earlier ones. Give also the variables, and what the steps read."""
-    rest: Profiles = {}
+    """Return the template with the options that the profiles set, and the profiles for variables and for planning.
+
+    Later layers outrank earlier ones. Profiles that are unknown or malformed are added to `ignored`.
+    """
+    kept: Profiles = {}
     for layer in layers:
-        for key in [*(key for key in layer if key not in _OPTIONS), *(key for key in _OPTIONS if key in layer)]:
-            text = layer[key] if key.startswith("env.") else expanded(layer[key]).strip()
-            key = _RENAMED.get(key, key)
+        options = [key for key in _OPTIONS if key in layer]
+        others = [key for key in layer if key not in _OPTIONS]
+        for given_key in others + options:
+            key = _RENAMED.get(given_key, given_key)
+            text = layer[given_key]
+            if not key.startswith("env."):
+                text = expand_variables(text).strip()
             try:
                 if key in _OPTIONS:
-                    template = with_option(template, _OPTIONS[key][0], _OPTIONS[key][1](text))
-                elif key in _OF_STEPS:
-                    rest[key] = str(_OF_STEPS[key](text))
+                    option, convert = _OPTIONS[key]
+                    template = with_option(template, option, convert(text))
+                elif key in _FOR_PLANNING:
+                    kept[key] = str(_FOR_PLANNING[key](text))
                 elif key.startswith("env."):
-                    with_option(template, "env", {key[4:]: text})
-                    rest[key] = text
+                    with_option(template, "env", {key.removeprefix("env."): text})  # This only checks it.
+                    kept[key] = text
                 else:
                     ignored[f"the profile {key}"] = None
             except InputError:
                 ignored[f'the profile {key} = "{text[:60]}"'] = None
-    if rest.get("globus.jobtype") == "mpi":
-        template = with_option(with_option(template, "ranks", template.needs.cores), "cores", None)
-    return template, rest
+    if kept.get("globus.jobtype") == "mpi":  # What was counted as cores is then the number of ranks.
+        template = with_option(template, "ranks", template.needs.cores)
+        template = with_option(template, "cores", None)
+    return template, kept

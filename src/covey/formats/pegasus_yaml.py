@@ -1,10 +1,10 @@
-"""Pegasus 5: a workflow or a catalog, from YAML or JSON. Keys that covey has no use for are passed over."""
+"""The reader of Pegasus 5's workflows and catalogs, in YAML or JSON. Keys that covey has no use for are passed over."""
 
 import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from covey.formats.abstract_workflow import Workflow, WorkflowTask, amount
+from covey.formats.abstract_workflow import TaskKind, Workflow, WorkflowTask, parse_amount
 from covey.formats.pegasus_catalogs import (
     Catalogs,
     Installation,
@@ -17,72 +17,85 @@ from covey.formats.pegasus_catalogs import (
     program_name,
     split_program,
 )
-from covey.formats.pegasus_common import add_use, job_label, take_runtime
+from covey.formats.pegasus_jobs import LINKS, add_use, job_label, take_runtime
 from covey.model.errors import InputError, unknown
 
 _Entry = dict[str, Any]
-_KINDS: dict[str, Any] = {
+_KINDS: dict[str, TaskKind] = {
     "job": "program",
     "pegasusWorkflow": "workflow",
     "dax": "workflow",
     "condorWorkflow": "dag",
     "dag": "dag",
 }
-_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = (None, "", "~", "null")
-_INLINE = ("replicaCatalog", "transformationCatalog", "siteCatalog")
-_CATALOGS = ("replicas", "transformations", "sites")
+_INLINE_CATALOG_KEYS = ("replicaCatalog", "transformationCatalog", "siteCatalog")
+_CATALOG_KEYS = ("replicas", "transformations", "sites")
 
 
 def read_pegasus(document: Any, file: str, text: str = "") -> Workflow:
-    """`text` is that of a JSON file."""
-    return _Reader(file).workflow(document, text)
+    """Return the workflow in a parsed document. For JSON, give its `text` too, in which lines are then searched."""
+    return _PegasusReader(file).workflow(document, text)
 
 
 def read_catalog(document: Any, file: str) -> Catalogs:
-    reader = _Reader(file)
-    if not isinstance(document, dict) or document.keys().isdisjoint(_CATALOGS):
+    """Return the catalogs in a parsed document."""
+    reader = _PegasusReader(file)
+    if not isinstance(document, dict) or document.keys().isdisjoint(_CATALOG_KEYS):
         raise InputError(f'{file}:1: not a Pegasus 5 catalog, which has "replicas", "transformations" or "sites"')
-    reader.catalog(document)
+    reader.add_catalogs(document)
     return reader.catalogs
 
 
-class _Reader:
+class _PegasusReader:
+    """Reads the entries of one file, and collects the catalogs that it meets."""
+
     def __init__(self, file: str) -> None:
         self._file = file
         self.catalogs = Catalogs()
 
     def workflow(self, top: Any, text: str) -> Workflow:
         if not isinstance(top, dict) or "jobs" not in top:
-            is_catalog = isinstance(top, dict) and not top.keys().isdisjoint(_CATALOGS)
+            is_catalog = isinstance(top, dict) and not top.keys().isdisjoint(_CATALOG_KEYS)
             self._fail({}, "this is a catalog; give it with --catalog" if is_catalog else 'there is no "jobs" to run')
-        if not (version := self._text(top, "pegasus", "5")).startswith("5"):
+        version = self._text(top, "pegasus", "5")
+        if not version.startswith("5"):
             self._fail(top, f"this is version {version} of Pegasus's format, and covey reads version 5")
-        workflow = Workflow(self._file, self._text(top, "name", ""), True, catalogs=self.catalogs, text=text)
+        workflow = Workflow(self._file, self._text(top, "name", ""), logical=True, catalogs=self.catalogs, text=text)
         workflow.profiles = self._profiles(top)
-        for key in _INLINE:
-            self.catalog(self._mapping(top, key))
-        workflow.tasks = tasks = [self._job(job, workflow) for job in self._entries(top, "jobs")]
-        positions = workflow.positions()
+        for key in _INLINE_CATALOG_KEYS:
+            self.add_catalogs(self._mapping(top, key))
+        workflow.tasks = [self._job(job, workflow) for job in self._entries(top, "jobs")]
+        self._add_dependencies(top, workflow)
+        return workflow
+
+    def _add_dependencies(self, top: _Entry, workflow: Workflow) -> None:
+        tasks = workflow.tasks
+        positions = workflow.positions_by_id()
         for entry in self._entries(top, "jobDependencies"):
-            ids = [self._text(entry, "id"), *self._texts(entry, "children")]
+            parent_id = self._text(entry, "id")
+            child_ids = self._texts(entry, "children")
             try:
-                parent = positions[ids[0]]
-                for id in ids[1:]:
+                parent = positions[parent_id]
+                for id in child_ids:
                     tasks[positions[id]].parents.append(parent)
             except KeyError as error:
                 self._fail(entry, f'no job has the id "{error.args[0]}"; mend the dependency')
-        return workflow
 
     def _job(self, job: _Entry, workflow: Workflow) -> WorkflowTask:
         text = self._text
-        if (kind := _KINDS.get(text(job, "type", "job"))) is None:
+        kind = _KINDS.get(text(job, "type", "job"))
+        if kind is None:
             self._fail(job, unknown("type of job", text(job, "type"), _KINDS))
-        id, name = text(job, "id"), text(job, "name" if kind == "program" else "file")
-        task = WorkflowTask(id, job_label(name, id), name, getattr(job, "line", 0), [], [], [], cache=True, kind=kind)
-        task.program = (
-            name if kind != "program" else program_name(text(job, "namespace", ""), name, text(job, "version", ""))
-        )
+        id = text(job, "id")
+        if kind == "program":
+            name = text(job, "name")
+            program = program_name(text(job, "namespace", ""), name, text(job, "version", ""))
+        else:
+            name = program = text(job, "file")
+        line = getattr(job, "line", 0)
+        task = WorkflowTask(id, job_label(name, id), name, line, [], [], [], cache=True, kind=kind, program=program)
         task.arguments = " ".join(self._texts(job, "arguments"))
         if "stdin" in job or "stdout" in job or "stderr" in job:
             task.streams = (
@@ -93,71 +106,87 @@ class _Reader:
         if "profiles" in job or "hooks" in job:
             task.profiles = self._profiles(job)
             take_runtime(task)
+        self._add_uses(job, task, workflow)
+        return task
+
+    def _add_uses(self, job: _Entry, task: WorkflowTask, workflow: Workflow) -> None:
+        text = self._text
         for use in self._entries(job, "uses"):
-            name, link = text(use, "lfn"), text(use, "type", "none")
+            name = text(use, "lfn")
+            link = text(use, "type", "none")
             if "executable" in use and self._flag(use, "executable"):
                 task.requires += (program_name(text(use, "namespace", ""), name, text(use, "version", "")),)
                 continue
-            wanted = "stageOut" not in use or self._flag(use, "stageOut")
-            if not add_use(task, name, link, wanted, "optional" in use and self._flag(use, "optional")):
+            staged_out = "stageOut" not in use or self._flag(use, "stageOut")
+            optional = "optional" in use and self._flag(use, "optional")
+            if link not in LINKS:
                 self._fail(use, f'the type "{link}" is none of input, output, inout, checkpoint and none')
+            add_use(task, name, link, staged_out, optional)
             if "size" in use or "metadata" in use:
-                workflow.sizes[name] = amount(use.get("size") or self._mapping(use, "metadata").get("size")) or 0
-        return task
+                size = use.get("size") or self._mapping(use, "metadata").get("size")
+                workflow.sizes[name] = parse_amount(size) or 0
 
-    def catalog(self, top: _Entry) -> None:
+    def add_catalogs(self, top: _Entry) -> None:
         if "$ref" in top:
             self.catalogs.ignored["a catalog that is given by $ref"] = None
         for entry in self._entries(top, "replicas"):
-            self._replica(entry)
+            self._add_replica(entry)
         for entry in self._entries(top, "transformations"):
-            self._transformation(entry)
+            self._add_transformation(entry)
         for entry in self._entries(top, "sites"):
-            self._site(entry)
+            self._add_site(entry)
 
-    def _replica(self, entry: _Entry) -> None:
+    def _add_replica(self, entry: _Entry) -> None:
         name = self._text(entry, "lfn")
-        copies = [entry] if "pfn" in entry else self._entries(entry, "pfns")
-        replicas = [ReplicaEntry(self._text(each, "site", "local"), self._location(each, "pfn")) for each in copies]
+        pfns = [entry] if "pfn" in entry else self._entries(entry, "pfns")
+        locations = [ReplicaEntry(self._text(pfn, "site", "local"), self._location(pfn, "pfn")) for pfn in pfns]
         if "regex" in entry and self._flag(entry, "regex"):
             try:
-                self.catalogs.patterns.append((re.compile(name), replicas))
+                self.catalogs.patterns.append((re.compile(name), locations))
             except (re.error, RecursionError, OverflowError) as error:
                 self._fail(entry, f'"{name}" is not a regular expression ({error})')
             return
-        self.catalogs.replicas.setdefault(name, []).extend(replicas)
+        self.catalogs.replicas.setdefault(name, []).extend(locations)
         if checksum := self._checksum(entry):
             self.catalogs.checksums[name] = checksum
 
-    def _transformation(self, entry: _Entry) -> None:
+    def _add_transformation(self, entry: _Entry) -> None:
         text = self._text
         name = program_name(text(entry, "namespace", ""), text(entry, "name"), text(entry, "version", ""))
-        found = self.catalogs.transformations.setdefault(name, Transformation())
-        found.profiles |= self._profiles(entry)
-        found.requires += [program_name(*split_program(each)) for each in self._texts(entry, "requires")]
+        transformation = self.catalogs.transformations.setdefault(name, Transformation())
+        transformation.profiles |= self._profiles(entry)
+        transformation.requires += [program_name(*split_program(each)) for each in self._texts(entry, "requires")]
         for site in self._entries(entry, "sites"):
             installed = text(site, "type", "installed").lower() != "stageable"
-            where = text(site, "pfn")
-            where = where if installed and "/" not in where and "$" not in where else self._location(site, "pfn")
-            found.sites[text(site, "name")] = Installation(
-                where, installed, self._profiles(site), self._checksum(entry)
-            )
+            pfn = text(site, "pfn")
+            is_on_path = installed and "/" not in pfn and "$" not in pfn
+            if not is_on_path:
+                pfn = location(pfn, self._file)
+            installation = Installation(pfn, installed, self._profiles(site), self._checksum(entry))
+            transformation.sites[text(site, "name")] = installation
             if container := text(site, "container", ""):
                 self.catalogs.ignored[f'the container "{container}"'] = None
 
-    def _site(self, entry: _Entry) -> None:
+    def _add_site(self, entry: _Entry) -> None:
         site = self.catalogs.sites[self._text(entry, "name")] = SiteEntry(profiles=self._profiles(entry))
         for folder in self._entries(entry, "directories"):
-            kind, path = self._text(folder, "type"), self._location(folder, "path")
-            urls = {
-                self._text(server, "operation", "all"): url
-                for server in self._entries(folder, "fileServers")
-                if "://" in (url := self._location(server, "url"))
-            }
+            kind = self._text(folder, "type")
+            path = self._location(folder, "path")
+            urls = self._urls_by_operation(folder)
             if kind == "sharedScratch" or (kind == "localScratch" and not site.scratch):
-                site.scratch, site.scratch_url = path, urls.get("all") or urls.get("get", "")
+                site.scratch = path
+                site.scratch_url = urls.get("all") or urls.get("get", "")
             elif kind.endswith("Storage"):
                 site.storage = urls.get("all") or urls.get("put") or path
+
+    def _urls_by_operation(self, folder: _Entry) -> dict[str, str]:
+        """Return the URLs of a directory's file servers. A `file:` URL is only a path, and is left out."""
+        urls = {}
+        for server in self._entries(folder, "fileServers"):
+            url = self._location(server, "url")
+            if "://" in url:
+                urls[self._text(server, "operation", "all")] = url
+        return urls
 
     def _profiles(self, entry: _Entry) -> Profiles:
         if entry.get("hooks"):
@@ -165,7 +194,9 @@ class _Reader:
         namespaces = self._mapping(entry, "profiles")
         profiles = {}
         for namespace in namespaces:
-            values = {} if namespace.startswith("x-") else self._mapping(namespaces, namespace)
+            if namespace.startswith("x-"):
+                continue
+            values = self._mapping(namespaces, namespace)
             for key in values:
                 if not key.startswith("x-"):
                     profiles[profile_key(namespace, key)] = self._text(values, key, "")
@@ -177,20 +208,24 @@ class _Reader:
             self._fail(entry, f'"{checksum[:80]}" is not a SHA-256, which has 64 hexadecimal digits')
         return checksum
 
-    # One value of an entry.
-
     def _fail(self, entry: _Entry, message: str) -> NoReturn:
         raise InputError(f"{self._file}:{getattr(entry, 'line', 1)}: {message}")
 
+    # The methods below each return the value of one key of an entry, and refuse a value of another type.
+
     def _text(self, entry: _Entry, key: str, default: str | None = None) -> str:
+        """Return a key's value as text. Without a default, the key is required."""
         value = entry.get(key)
         if type(value) is str and value and "\0" not in value:
             return value
         if value is None or value == "":
-            return self._fail(entry, f'this entry has no "{key}"; add it') if default is None else default
+            if default is None:
+                self._fail(entry, f'this entry has no "{key}"; add it')
+            return default
         return self._scalar(entry, key, value)
 
     def _scalar(self, entry: _Entry, key: str, value: Any) -> str:
+        """Return as text a value that JSON gave as a number or a boolean."""
         if isinstance(value, dict | list) or "\0" in str(value):
             self._fail(entry, f'"{key}" must hold plain text')
         return str(value).lower() if isinstance(value, bool) else str(value)
@@ -199,7 +234,8 @@ class _Reader:
         return location(self._text(entry, key), self._file)
 
     def _flag(self, entry: _Entry, key: str) -> bool:
-        if (flag := _FLAGS.get(self._text(entry, key).lower())) is None:
+        flag = _BOOLEANS.get(self._text(entry, key).lower())
+        if flag is None:
             self._fail(entry, f'"{key}" must be true or false')
         return flag
 
@@ -207,7 +243,9 @@ class _Reader:
         value = entry.get(key)
         if type(value) is list:
             return value
-        return [] if value in _NULLS else self._fail(entry, f'"{key}" must be a list')
+        if value not in _NULLS:
+            self._fail(entry, f'"{key}" must be a list')
+        return []
 
     def _texts(self, entry: _Entry, key: str) -> list[str]:
         values = self._list(entry, key)
@@ -215,10 +253,14 @@ class _Reader:
 
     def _entries(self, entry: _Entry, key: str) -> Iterator[_Entry]:
         for each in self._list(entry, key):
-            yield each if isinstance(each, dict) else self._fail(entry, f'each item of "{key}" must be a mapping')
+            if not isinstance(each, dict):
+                self._fail(entry, f'each item of "{key}" must be a mapping')
+            yield each
 
     def _mapping(self, entry: _Entry, key: str) -> _Entry:
         value = entry.get(key)
         if isinstance(value, dict):
             return value
-        return {} if value in _NULLS else self._fail(entry, f'"{key}" must be a mapping')
+        if value not in _NULLS:
+            self._fail(entry, f'"{key}" must be a mapping')
+        return {}

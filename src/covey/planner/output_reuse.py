@@ -1,0 +1,217 @@
+"""The step of planning that decides which tasks need not run, because their outputs exist and are up to date.
+
+It makes three passes over the graph:
+
+1. From the last task up, as Pegasus does: drop those whose outputs the replica catalog lists, and then those that
+   only they needed.
+2. From the first task down: one that differs from its record has changed, and so has all that depends on it.
+3. From the last task up: an unchanged task runs if a file of its is gone that the user or a running task needs.
+"""
+
+import os
+
+from covey.files.catalog import CatalogRecord, subworkflow_key
+from covey.planner.file_locations import FileLocations
+from covey.planner.identities import Identities, is_same_command
+from covey.planner.plan_state import Plan
+
+
+def decide_what_runs(plan: Plan, keys: Identities, locations: FileLocations) -> None:
+    """Fill in whether each task runs, and the reason that `covey plan` gives for it."""
+    task_count = plan.graph.size
+    plan.runs = [True] * task_count
+    plan.changed_in = [plan.time] * len(plan.graph.parents)
+    if plan.pretends or plan.choices.force:
+        reason = "it is replayed" if plan.pretends else "it is forced"
+        plan.reasons = [reason] * task_count
+        return
+    plan.reasons = ["it has not run before"] * task_count
+    passes = _ReusePasses(plan, keys, locations)
+    if not plan.workflow.catalogs.replicas.keys().isdisjoint(plan.graph.producers):
+        passes.drop_supplied()
+    if plan.catalog.exists:
+        passes.find_changed()
+        passes.find_needed()
+
+
+class _ReusePasses:
+    """The three passes. Each method that starts with `_why` returns a reason for a task to run, or None."""
+
+    def __init__(self, plan: Plan, keys: Identities, locations: FileLocations) -> None:
+        self._plan = plan
+        self._graph = plan.graph
+        self._tasks = plan.workflow.tasks
+        self._keys = keys
+        self._locations = locations
+
+    def drop_supplied(self) -> None:
+        """Drop the tasks that the replica catalog makes unnecessary."""
+        plan, graph = self._plan, self._graph
+        needed_files = set(plan.choices.kept)
+        for position in reversed(graph.order):
+            task = self._tasks[position]
+            children = graph.children[position]
+            listed = {name for name in task.outputs if name not in task.inputs and self._is_listed(position, name)}
+            makes_nothing_needed = all(
+                name in listed or (name in task.temporary and name not in needed_files) for name in task.outputs
+            )
+            serves_only_dropped = children and plan.supplied.issuperset(children)
+            if makes_nothing_needed and (listed or serves_only_dropped):
+                plan.supplied.add(position)
+                plan.runs[position] = False
+                plan.changed_in[position] = 0
+                plan.reasons[position] = "the replica catalog has its outputs" if listed else "nothing needs it"
+            else:
+                needed_files.update(task.inputs)
+
+    def _is_listed(self, position: int, name: str) -> bool:
+        """Return whether the replica catalog supplies an output.
+
+        A file that covey made and delivered goes by its record, even if the user has listed it since.
+        """
+        entries = self._locations.listed(name, by_pattern=False)
+        if not entries:
+            return False
+        record = self._plan.catalog.get(self._keys.key(position))
+        made = record.outputs.get(os.fsencode(name)) if record else None
+        if not made or entries[0].location != self._locations.target(name):
+            return True
+        return not self._locations.still_exists(name, made)
+
+    def find_changed(self) -> None:
+        """Keep the record of each task that has not changed, and give the reason for each that has."""
+        plan, graph = self._plan, self._graph
+        changed_in = plan.changed_in
+        for node in graph.order:
+            if node >= graph.size:
+                changed_in[node] = max(map(changed_in.__getitem__, graph.parents[node]), default=0)
+            elif plan.is_replicated(node):
+                plan.reasons[node] = "it has copies"
+            elif node not in plan.supplied:
+                record = plan.catalog.get(self._keys.key(node))
+                if not record:
+                    continue
+                if reason := self._why_changed(node, record):
+                    plan.reasons[node] = reason
+                else:
+                    plan.records[node] = record
+                    changed_in[node] = record.since
+
+    def _why_changed(self, position: int, record: CatalogRecord) -> str | None:
+        task = self._tasks[position]
+        if task.cache is False:
+            return "it is not cached"
+        if not record.command:
+            return "it did not finish"
+        digest = self._keys.command_digest(position)
+        if digest != record.command:
+            if is_same_command(digest, record.command):
+                return "the tasks before it have changed"
+            return "its command has changed"
+        if record.installed and self._has_moved(task.program, *record.installed):
+            return "its program has changed"
+        return (
+            self._why_parents_changed(position, record)
+            or self._why_inputs_changed(position, record)
+            or self._why_files_changed(position, record)
+        )
+
+    def _has_moved(self, program: str, site: str, path: str) -> bool:
+        """Return whether the transformation catalog now gives another path for a program at this site."""
+        found = self._plan.workflow.catalogs.transformation(program)
+        if not found:
+            return False
+        _, transformation = found
+        return site in transformation.sites and transformation.sites[site].location != path
+
+    def _why_parents_changed(self, node: int, record: CatalogRecord) -> str | None:
+        """Name the first parent that has changed since the record was made, looking through barriers."""
+        changed_in = self._plan.changed_in
+        for parent in self._graph.parents[node]:
+            if changed_in[parent] > record.plan:
+                if parent >= self._graph.size:
+                    return self._why_parents_changed(parent, record)
+                return f"it depends on {self._tasks[parent].name}, which has changed"
+        return None
+
+    def _why_inputs_changed(self, position: int, record: CatalogRecord) -> str | None:
+        task = self._tasks[position]
+        recorded = {os.fsdecode(name): digest for name, digest in record.inputs.items()}
+        for name in task.inputs:
+            producer = self._graph.producers.get(name)
+            is_from_outside = (
+                producer is None or producer in self._plan.supplied or (producer == position and not task.template)
+            )
+            if is_from_outside:
+                digest = self._locations.digest(name)
+                if digest is None and not self._locations.sources(name):
+                    if name in task.optional and not recorded.get(name):
+                        continue
+                    return f"its input {name} is missing"
+                if digest != recorded.get(name):
+                    return f"its input {name} {'has changed' if name in recorded else 'is new'}"
+            elif name not in recorded:
+                return f"its input {name} is new"
+        if dropped := recorded.keys() - task.inputs:
+            return f"it no longer reads {next(iter(dropped))}"
+        return None
+
+    def _why_files_changed(self, position: int, record: CatalogRecord) -> str | None:
+        """Look at the inputs that only a sub-workflow knows of, and at outputs in the user's own directory."""
+        plan = self._plan
+        task = self._tasks[position]
+        if task.kind == "workflow":
+            inner = plan.catalog.get(subworkflow_key(self._keys.key(position))) or CatalogRecord()
+            for path, digest in inner.inputs.items():
+                if plan.catalog.digest(path) != digest:
+                    return f"its input {os.fsdecode(path)} has changed"
+        if plan.workflow.logical:
+            return None
+        # Whoever deletes a result in their own directory wants it made anew, with all that follows from it.
+        if lost := self._first_lost(record, set(task.outputs) - task.temporary):
+            return f"its output {lost} {'has changed' if os.path.exists(lost) else 'is gone'}"
+        return None
+
+    def _first_lost(self, record: CatalogRecord, names: set[str]) -> str | None:
+        """Return the first of these outputs that can no longer be had as it was recorded."""
+        for encoded_name, made in record.outputs.items():
+            name = os.fsdecode(encoded_name)
+            if name in names and not self._locations.still_exists(name, made):
+                return name
+        return None
+
+    def find_needed(self) -> None:
+        """Decide for each unchanged task whether it has to run all the same."""
+        plan, graph = self._plan, self._graph
+        needed_files = set(plan.choices.kept)
+        awaited: set[int] = set()  # The nodes that a running task waits for.
+        for node in reversed(graph.order):
+            if node >= graph.size:
+                if node in awaited:
+                    awaited.update(graph.parents[node])
+                continue
+            if record := plan.records.get(node):
+                reason = self._why_needed(node, record, needed_files, node in awaited)
+                plan.runs[node] = reason is not None
+                if reason is None:
+                    reason = "it is up to date" if self._is_cached(node) else "nothing needs it"
+                plan.reasons[node] = reason
+            if plan.runs[node]:
+                awaited.update(graph.parents[node])
+                needed_files.update(self._tasks[node].inputs)
+
+    def _is_cached(self, position: int) -> bool:
+        return bool(self._tasks[position].cache or self._tasks[position].outputs)
+
+    def _why_needed(self, position: int, record: CatalogRecord, needed_files: set[str], awaited: bool) -> str | None:
+        task = self._tasks[position]
+        if not self._is_cached(position):
+            is_last = not self._graph.children[position]
+            return "it declares no outputs" if awaited or is_last else None
+        wanted = needed_files & task.temporary
+        if self._plan.workflow.logical:
+            wanted |= set(task.outputs) - task.temporary
+        lost = self._first_lost(record, wanted) if wanted else None
+        if not lost:
+            return None
+        return f"its output {lost} is gone{', and is needed' if lost in task.temporary else ''}"
