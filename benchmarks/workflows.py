@@ -1,6 +1,6 @@
-"""What planning costs, and what it gains: `workflows.py [planning] [running] [simulated] [replays]`.
+"""Measure what planning costs and what it gains: `workflows.py [planning] [running] [simulated] [replays]`.
 
-docs/workflows.md gives the method. `planning` wants `snakemake` on PATH. The last two read ../shared/workflows.
+docs/performance.md gives the method. `planning` wants `snakemake` on PATH. The last two read ../shared/workflows.
 """
 
 import argparse
@@ -58,12 +58,12 @@ PEGASUS = """- type: job
 """
 
 
-def measure(*words):
-    """Seconds, CPU seconds, and peak megabytes."""
+def measure(*argv):
+    """Run a command, and return its seconds, CPU seconds and peak megabytes."""
     start = time.perf_counter()
-    process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, words
+    assert status == 0, argv
     return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
@@ -76,12 +76,13 @@ def planning(repeats):
             "DAX": f'<adag version="3.6">{"".join(DAX.format(i=i) for i in numbers)}</adag>',
             "Pegasus YAML": f"pegasus: '5.0'\njobs:\n{''.join(PEGASUS.format(i=i) for i in numbers)}",
         }.items():
-            Path(name := f"flow-{len(commands)}").write_text(text)
+            name = f"flow-{len(commands)}"
+            Path(name).write_text(text)
             commands[kind, count] = [*COVEY, "plan", name]
     if shutil.which("snakemake"):
         Path("Snakefile").write_text(SNAKEFILE.replace("HALF", "5000"))
         commands["Snakemake", 10_000] = ["snakemake", "--dry-run", "--quiet", "all", "--cores", "2"]
-    rounds = [{key: measure(*words) for key, words in commands.items()} for _ in range(repeats)]
+    rounds = [{key: measure(*argv) for key, argv in commands.items()} for _ in range(repeats)]
     figures = {key: [median(each[key][at] for each in rounds) for at in range(3)] for key in commands}
     print("| Planner | Tasks | Seconds | CPU seconds | MB | Against |\n| --- | --- | --- | --- | --- | --- |")
     for (kind, count), (seconds, cpu, size) in sorted(figures.items()):
@@ -102,8 +103,8 @@ def running(_):
     print(f"2,000 tasks: {files[0]:.1f} s, {files[0] / plain:.1f} times that with no files; reused, {files[1]:.2f} s")
 
 
-def printed(*words):
-    return subprocess.run([*COVEY, *map(str, words)], capture_output=True, check=True, text=True).stdout
+def printed(*argv):
+    return subprocess.run([*COVEY, *map(str, argv)], capture_output=True, check=True, text=True).stdout
 
 
 def simulated(_):

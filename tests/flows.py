@@ -67,8 +67,8 @@ def job(id, inputs="", output="", wanted=True, **more):
     return {"type": "job", "id": id, "name": "join", "arguments": arguments, "uses": uses} | more
 
 
-def replica(name, *places, **more):
-    return {"lfn": name, "pfns": [{"site": "local", "pfn": str(place)} for place in places]} | more
+def replica(name, *locations, **more):
+    return {"lfn": name, "pfns": [{"site": "local", "pfn": str(location)} for location in locations]} | more
 
 
 def pegasus(jobs, replicas=(), file="flow.yml", **more):

@@ -1,3 +1,5 @@
+"""A fixture that reads input as the command line does."""
+
 import os
 import subprocess
 from pathlib import Path

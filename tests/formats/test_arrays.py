@@ -1,3 +1,5 @@
+"""Tests of Slurm's array syntax."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

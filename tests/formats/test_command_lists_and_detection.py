@@ -1,3 +1,5 @@
+"""Tests of lists of commands, and of telling a file's format by its content."""
+
 import io
 import subprocess
 import sys

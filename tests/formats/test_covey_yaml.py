@@ -1,3 +1,5 @@
+"""Tests of covey's own YAML format."""
+
 import pytest
 
 from covey.model.errors import InputError

@@ -1,3 +1,5 @@
+"""Tests of tables of params, as people and spreadsheets save them."""
+
 import pytest
 
 from covey.model import limits

@@ -1,3 +1,5 @@
+"""Tests of commands that are given on covey's own command line."""
+
 import pytest
 
 from covey.model.errors import InputError

@@ -1,3 +1,5 @@
+"""Tests that a param reaches a shell line whole, and is never run as code."""
+
 import os
 import shutil
 import subprocess

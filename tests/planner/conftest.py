@@ -1,3 +1,5 @@
+"""The fixtures that the planner's tests share."""
+
 import pytest
 from flows import serving
 

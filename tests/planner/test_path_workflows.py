@@ -180,7 +180,7 @@ def test_kinds_of_dependency_start_times_and_deadlines(flags):
     assert run("run", write("flow.yaml", flow), *flags, status=1) == ["always", "each0", "rescue"]
 
 
-def test_a_failed_job_of_several_tasks_repeats_only_its_unfinished_members():
+def test_a_failed_cluster_of_several_tasks_repeats_only_its_unfinished_members():
     flow = """
     tasks:
       a:
@@ -232,7 +232,7 @@ def test_a_restartable_task_gets_its_signal_and_goes_on_only_from_its_own_output
     assert lines("state") == ["two"]
 
 
-def test_a_list_of_commands_can_be_joined_into_jobs():
+def test_a_list_of_commands_can_be_joined_into_clusters():
     assert run("run", write("list", "echo a >> ran\n" * 5), "--cluster=size=3", "--dir=run") == ["a"] * 5
     assert len(tasks_of("run")) == 2
 

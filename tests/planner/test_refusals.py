@@ -1,3 +1,5 @@
+"""Tests of the workflows that are refused, and of the messages that say why."""
+
 import json
 import os
 
