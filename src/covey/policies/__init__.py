@@ -1,4 +1,4 @@
-"""How tasks are routed through the tree, and in what order they start. See docs/policies.md."""
+"""Policies decide how tasks are routed through the tree, and in what order they start. See docs/guides/policies.md."""
 
 from covey.policies.order import CriticalPath, Fifo, Largest, Learned, Longest, Order, Shortest
 from covey.policies.routing import Adaptive, BinPacking, Routing, Static, Uniform

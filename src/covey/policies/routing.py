@@ -1,4 +1,4 @@
-"""How nodes are split among a manager's children, and which child gets which tasks."""
+"""This module holds the routing policies, which split nodes among a manager's children and give tasks to those."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
@@ -11,14 +11,19 @@ from covey.policies.views import Child, Children, Node, Task
 from covey.stored import stored_name
 
 Shares = Child | Mapping[Child, int]
+"""What `route` returns: the one child that gets all the tasks, or how many each child gets."""
 
 
 @stored_name
 class Routing:
-    """Override `route`. Every manager has a copy of its own, which may keep state.
+    """The base class of routing policies. A subclass must define `route`, and may define the other methods.
 
-    With `push`, a child takes all that it is given at once; without, only a small stock. None means push to
-    managers and not to launchers. With `take_back`, what waits in one child while another is idle is routed again.
+    The root and each manager have their own instance, which may keep state. It runs in the scheduler's loop, so it must
+    not block.
+
+    If `push` is true, a child takes at once all that it is given. If it is false, the child takes only a few tasks in
+    advance. None pushes to managers, but not to launchers. With `take_back`, tasks that wait in one child while another
+    is idle are routed again.
     """
 
     push: bool | None = None
@@ -29,123 +34,159 @@ class Routing:
             self.push = push
 
     def route(self, task: Task, children: Children) -> Shares:
-        """A child for all `task.count` tasks, or how many each child gets. What is left over is offered again."""
+        """Return the child that gets all `task.count` tasks, or a dict that says how many each child gets.
+
+        Tasks that are left over, or that exceed a child's `room`, are offered again.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no method route(task, children)")
 
     def ended(self, task: Task, child: Child, succeeded: bool) -> None:
-        """`task.count` tasks have left this child, other than by being taken back."""
+        """Take note that `task.count` tasks have left this child. It is not called for tasks that are taken back."""
 
     def split(self, nodes: Sequence[Node], depth: int) -> Sequence[Sequence[Node]]:
-        """The nodes of each child of a manager that has `depth` levels of managers, itself included."""
+        """Return the nodes of each child of a manager that has `depth` levels of managers, itself included.
+
+        It is called when the tree is planned, and must return each node exactly once.
+        """
         return [nodes[share] for share in split_evenly(len(nodes), depth)]
 
     def below(self) -> "Routing":
-        """The policy of the next level down, if the run names none for it."""
+        """Return the policy for the next level down, if the run names none for it. By default it is this one."""
         return self
 
 
 @stored_name
 class Adaptive(Routing):
-    """Idle resources first, those of the least loaded child before the others'. The default."""
+    """Gives tasks to the children that have idle resources, and favours the least loaded. This is the default.
+
+    If no child has any, the tasks are shared among the children in proportion to their size.
+    """
 
     take_back = True
 
     def route(self, task: Task, children: Children) -> Shares:
-        able = sorted((child for child in children if child.room(task)), key=lambda child: child.load(task))
-        idle = [min(child.idle(task), child.room(task)) for child in able]
-        if any(idle):
-            return dict(zip(able, apportion(task.count, idle, capped=True), strict=True))
-        return _stock(task, able)
+        candidates = sorted((child for child in children if child.room(task)), key=lambda child: child.load(task))
+        startable = [min(child.idle(task), child.room(task)) for child in candidates]
+        if any(startable):
+            return dict(zip(candidates, apportion(task.count, startable, capped=True), strict=True))
+        return _share_by_size(task, candidates)
 
 
 @stored_name
 class BinPacking(Routing):
-    """The fullest child that can start a task gets it, which keeps whole nodes free for wide tasks."""
+    """Gives a task to the fullest child that can start it, which keeps whole nodes free for wide tasks.
+
+    If no child can start it, the tasks are shared among the children in proportion to their size.
+    """
 
     take_back = True
 
     def route(self, task: Task, children: Children) -> Shares:
-        able = [child for child in children if child.room(task)]
-        if startable := [child for child in able if child.idle(task)]:
-            best = min(startable, key=lambda child: (child.idle(task), -child.load(task)))
-            return {best: min(task.count, best.idle(task))}
-        return _stock(task, sorted(able, key=lambda child: child.load(task)))
+        candidates = [child for child in children if child.room(task)]
+        can_start = [child for child in candidates if child.idle(task)]
+        if can_start:
+            fullest = min(can_start, key=lambda child: (child.idle(task), -child.load(task)))
+            return {fullest: min(task.count, fullest.idle(task))}
+        return _share_by_size(task, sorted(candidates, key=lambda child: child.load(task)))
 
 
 @stored_name
 class Uniform(Routing):
-    """Each child in turn, whatever its load."""
+    """Gives tasks to each child in turn, whatever its load."""
 
     push = True
     _turn = 0
 
     def route(self, task: Task, children: Children) -> Shares:
-        shares, self._turn = _deal(task, children, self._turn)
+        shares, self._turn = _share_round_robin(task, children, self._turn)
         return shares
 
 
 @stored_name
 class Static(Routing):
-    """Each tag has children of its own: `Static({"train": 3, "score": 1})` gives one three quarters of the nodes.
+    """Gives each tag its own children. `Static({"train": 3, "score": 1})` gives `train` three quarters of the nodes.
 
-    With no shares, tags are dealt out to the children as they appear. A task with no such tag may go anywhere,
-    as may one that none of its tag's children can hold. Below this level, routing is adaptive.
+    Without `shares`, each new tag gets the next child in turn. A task may go to any child if it has none of the tags,
+    or if none of its tag's children can hold it. Below this level, routing is adaptive.
     """
 
     push = True
 
     def __init__(self, shares: Mapping[str, float] | None = None, *, push: bool | None = None) -> None:
         super().__init__(push=push)
+        # A run stores its policies by pickling them, so these attributes must keep their names.
         self._shares = {tag: parse_number(share) for tag, share in (shares or {}).items()}
         if any(share <= 0 for share in self._shares.values()):
             raise InputError(f"expected a positive share for each tag, got {shares}")
-        self._seen: dict[str, int] = {}
-        self._turns: dict[str | None, int] = {}
+        self._seen: dict[str, int] = {}  # Without shares, this numbers the tags in the order of their appearance.
+        self._turns: dict[str | None, int] = {}  # This says, for each tag, which of its children is next.
 
     def split(self, nodes: Sequence[Node], depth: int) -> Sequence[Sequence[Node]]:
-        if not 0 < len(self._shares) <= len(nodes):
+        if not self._can_divide(len(nodes)):
             return super().split(nodes, depth)
-        return [nodes[first:end] for first, end in self._spans(len(nodes))]
+        return [nodes[first:end] for first, end in self._divide(len(nodes))]
 
     def route(self, task: Task, children: Children) -> Shares:
-        tag = next((tag for tag in task.tags if tag in self._shares or not self._shares), None)
-        own = children if tag is None else self._children_of(tag, children)
-        if not any(child.slots(task) for child in own):
-            own = children
-        shares, self._turns[tag] = _deal(task, own, self._turns.get(tag, 0))
+        tag = self._tag_of(task)
+        candidates = children if tag is None else self._children_of(tag, children)
+        if not any(child.slots(task) for child in candidates):
+            candidates = children
+        shares, self._turns[tag] = _share_round_robin(task, candidates, self._turns.get(tag, 0))
         return shares
 
     def below(self) -> Routing:
         return Adaptive()
 
+    def _tag_of(self, task: Task) -> str | None:
+        """Return the first of a task's tags that has a share, or its very first if the policy has no shares."""
+        for tag in task.tags:
+            if not self._shares or tag in self._shares:
+                return tag
+        return None
+
     def _children_of(self, tag: str, children: Children) -> Children:
-        place = list(self._shares).index(tag) if self._shares else self._seen.setdefault(tag, len(self._seen))
-        if not 0 < len(self._shares) <= len(children):
-            return [children[place % len(children)]]
-        first, end = self._spans(len(children))[place]
+        index = list(self._shares).index(tag) if self._shares else self._seen.setdefault(tag, len(self._seen))
+        if not self._can_divide(len(children)):
+            return [children[index % len(children)]]
+        first, end = self._divide(len(children))[index]
         return children[first:end]
 
-    def _spans(self, count: int) -> list[tuple[int, int]]:
-        """Cut `count` things in proportion to the shares, with at least one for each tag."""
+    def _can_divide(self, count: int) -> bool:
+        """Return whether there are shares, and `count` nodes or children are enough for each tag to have one."""
+        return 0 < len(self._shares) <= count
+
+    def _divide(self, count: int) -> list[tuple[int, int]]:
+        """Return each tag's range of `count` nodes or children, in proportion to its share but never empty."""
         total = sum(self._shares.values())
+        later_tags = len(self._shares)
         cuts = [0]
-        for left, share in zip(range(len(self._shares) - 1, -1, -1), accumulate(self._shares.values()), strict=True):
-            cuts.append(min(max(round(count * share / total), cuts[-1] + 1), count - left))
+        for shares_so_far in accumulate(self._shares.values()):
+            later_tags -= 1
+            proportional = round(count * shares_so_far / total)
+            lowest = cuts[-1] + 1
+            highest = count - later_tags
+            cuts.append(min(max(proportional, lowest), highest))
         return list(pairwise(cuts))
 
 
-def _stock(task: Task, children: Children) -> Shares:
-    """In proportion to size."""
-    return dict(
-        zip(children, apportion(task.count, [child.slots(task) for child in children], capped=False), strict=True)
-    )
+def _share_by_size(task: Task, children: Children) -> Shares:
+    """Return shares in proportion to how many such tasks each child can run at once."""
+    sizes = [child.slots(task) for child in children]
+    return dict(zip(children, apportion(task.count, sizes, capped=False), strict=True))
 
 
-def _deal(task: Task, children: Children, turn: int) -> tuple[Shares, int]:
-    """Equal shares, beginning with the child whose turn it is. Also gives whose turn is next."""
-    places = [n % len(children) for n in range(turn, turn + len(children)) if children[n % len(children)].room(task)]
-    if not places:
+def _share_round_robin(task: Task, children: Children, turn: int) -> tuple[Shares, int]:
+    """Return equal shares for the children that have room, and the index of the child whose turn is next.
+
+    What does not divide evenly goes one task each to the child at index `turn` and to those after it.
+    """
+    rotated = [(turn + step) % len(children) for step in range(len(children))]
+    indices = [index for index in rotated if children[index].room(task)]
+    if not indices:
         return {}, turn
-    each, more = divmod(task.count, len(places))
-    shares = {children[place]: each + (n < more) for n, place in enumerate(places if each else places[:more])}
-    return shares, places[more - 1] + 1
+    each, remainder = divmod(task.count, len(indices))
+    shares = {children[index]: each + 1 for index in indices[:remainder]}
+    if each:
+        shares.update({children[index]: each for index in indices[remainder:]})
+    last_served = indices[remainder - 1] if remainder else indices[-1]
+    return shares, last_served + 1
