@@ -15,9 +15,10 @@ from covey.core.manager.placement_table import PlacementTable
 from covey.core.replay import ReplayedState
 from covey.core.root.lifecycle import Lifecycle
 from covey.core.root.named_resources import NamedResources
-from covey.core.task_table import PENDING
+from covey.core.task_table import CANCELLED, FAILED, PENDING
 from covey.model import tree_messages as m
 from covey.model.journal_records import Requeued
+from covey.sim.fault_testing.simulated_tree import SimulatedTree
 from covey.sim.fault_testing.task_scenario import TaskScenario
 
 
@@ -109,6 +110,20 @@ def replay_without_epochs(patch):
     patch(ReplayedState, "add", add)
 
 
+def replay_failures_as_cancellations(patch):
+    """Only the replayed table is spoiled, so neither the records nor the live root's counts show it."""
+
+    def replay(self):
+        replayed = original(self)
+        for first, end in replayed.tasks.in_state(1, replayed.next_id, FAILED):
+            replayed.tasks.move(first, end, PENDING)
+            replayed.tasks.move(first, end, CANCELLED)
+        return replayed
+
+    original = SimulatedTree.replay
+    patch(SimulatedTree, "replay", replay)
+
+
 @pytest.mark.parametrize(
     ("break_core", "complaint"),
     [
@@ -122,6 +137,7 @@ def replay_without_epochs(patch):
         (ignore_dependencies, "started before"),
         (forget_licences, "more of .* is in use"),
         (replay_without_epochs, "journals give other"),
+        (replay_failures_as_cancellations, "task table has other states"),
     ],
 )
 def test_a_broken_core_is_caught(monkeypatch, break_core, complaint):

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from covey.core import events as e
+from covey.core.task_table import TaskTable
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.model.commands import params_of
@@ -305,12 +306,22 @@ class TaskChecker:
             id: record for first, end, record in replayed.ended for id in range(first, end) if id not in unheard
         }
         assert outcomes == self.ended, "the journals give other outcomes than the root had"
+        self._check_task_table(replayed.tasks, unheard)
         blocks = [block for block, _ in replayed.blocks(1, replayed.next_id)]
         epochs = {id: block.epoch for block in blocks for id in range(block.first, block.end)}
         assert epochs == self._epochs, "the journals give other epochs than the root had"
         if self.run_is_over:
             assert len(self.ended) == len(self._arrays), "the run is over, and a task has not ended"
             assert replayed.tally(self.counts.state) == self.counts, "the journals give other counts than the root had"
+
+    def _check_task_table(self, table: TaskTable, unheard: set[int]) -> None:
+        """Check that the same tasks have ended in the replayed table as here, and in the same states."""
+        assert table.next_id == len(self._arrays) + 1, "the journals give other tasks than the root had"
+        expected: dict[int, str] = dict.fromkeys(unheard, "done")
+        expected.update({id: state_of(record.failure) for id, record in self.ended.items()})
+        states = {id: state.value for first, end, state in table.states(1, table.next_id) for id in range(first, end)}
+        ended = {id: state for id, state in states.items() if state in ("done", "failed", "cancelled")}
+        assert ended == expected, "the replayed task table has other states than the root had"
 
 
 def _total_of_throttle(name: str) -> int:

@@ -10,7 +10,7 @@ A large simulation takes millions of turns, so the methods of a turn make few ca
 import math
 from heapq import heappush
 from itertools import count
-from typing import Any
+from typing import Any, Final
 
 from msgspec import Struct
 
@@ -25,9 +25,10 @@ TURN_ENDED = e.TurnEnded()
 _QueuedEvent = tuple[float, int, float, Any]
 """The time of an event's arrival, a serial number that breaks ties, the time to wake up for it, and the event."""
 
-ARRIVAL = 0
-WAKE_TIME = 2
-EVENT = 3
+# These are positions in such a tuple.
+ARRIVAL: Final = 0
+_WAKE_TIME: Final = 2
+EVENT: Final = 3
 
 _IN_TURN = -math.inf
 """This stands for the time of the next turn while a turn is under way, so that nothing schedules another."""
@@ -92,7 +93,7 @@ class TimedProcess:
         self._next_turn = math.inf
         wake_time = self.machine.alarm + self._alarm_delay
         if self._inbox:
-            wake_time = min(wake_time, self._inbox[0][WAKE_TIME])
+            wake_time = min(wake_time, self._inbox[0][_WAKE_TIME])
         self._wake_at(wake_time)
         return self._busy_until
 
