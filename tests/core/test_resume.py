@@ -2,8 +2,9 @@ from core.rigs import RootRig, block, failed, tasks
 
 from covey.core import events as e
 from covey.model import tree_messages as m
-from covey.model.journal_records import Began, Ended, Finished, Requeued, RunCounts, by_id
+from covey.model.journal_records import Began, Ended, Finished, Requeued, RunCounts
 from covey.model.task_spec import Needs
+from covey.model.value_refs import result_of
 
 
 def finished(id, epoch=0):
@@ -62,7 +63,7 @@ def with_a_dependent():
 
 def test_a_dependent_reads_its_input_from_the_journal():
     (again,) = RootRig(1, journal=[*with_a_dependent(), finished(1)]).join("n1").blocks["n1"]
-    assert (again.first, again.inputs) == (2, [by_id(1)])
+    assert (again.first, again.inputs) == (2, [result_of(1)])
 
 
 def test_a_success_whose_result_a_power_cut_took_is_run_again_first():

@@ -9,9 +9,10 @@ from covey.core.manager.health import RESTARTS
 from covey.model import client_messages as r
 from covey.model import limits
 from covey.model import tree_messages as m
-from covey.model.journal_records import Ended, RunCounts, Submitted, by_id
+from covey.model.journal_records import Ended, RunCounts, Submitted
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Failure, Needs
+from covey.model.value_refs import result_of
 
 HALTED = Failure("halted", "too many tasks failed")
 
@@ -58,7 +59,7 @@ def test_a_result_that_its_client_has_seen_is_read_from_the_journal():
     rig.child("n1", m.Done(1, 2, 0, [b"one"]))
     assert rig.submit(tasks(inputs=((-1, None),))).blocks["n1"][0].inputs == [b"one"]
     rig.client(r.Seen(1))
-    assert rig.submit(tasks(inputs=((1, None),))).blocks["n1"][0].inputs == [by_id(1)]
+    assert rig.submit(tasks(inputs=((1, None),))).blocks["n1"][0].inputs == [result_of(1)]
 
 
 def test_a_clients_own_numbers_skip_the_tasks_of_others():

@@ -9,6 +9,7 @@ of a check, an option's name stands for all its checks.
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -45,14 +46,13 @@ LIMITS = {
 }
 """The manual says that these have no effect. A task with the options that are given must succeed all the same."""
 
-FAULTS = {
-    ("ssh", "inputs"): "the file is not sent to the host, and the task is not refused",
-    ("ssh", "outputs"): "the file stays on the host, and a command counts as a success all the same",
+UNFIT = {
+    ("ssh", "inputs"): {"inputs": ["input"]},
+    ("ssh", "outputs"): {"outputs": ["output"]},
 }
-"""These break the rule, for the reason given. Each is expected to fail, so mending one means deleting its line."""
+"""Only the node can tell that these cannot work. A task with the options that are given must fail there as `unfit`."""
 
 _TIMEOUT = 90
-_TIMEOUT_OF_A_FAULT = 3  # It may wait for ever, and failing too early does no harm.
 
 
 class Cell(NamedTuple):
@@ -78,13 +78,8 @@ def cells_of(way):
 
 def parameters(ways):
     """Return the cells of these columns as pytest's parameters, one column after another."""
-    found = []
-    for way in ways:
-        for cell in cells_of(way):
-            fault = cell.entry_in(FAULTS)
-            marks = [pytest.mark.xfail(strict=True, reason=fault)] if fault else []
-            found.append(pytest.param(cell, id=f"{way.name}-{cell.kind}-{cell.check}", marks=marks))
-    return found
+    cells = [cell for way in ways for cell in cells_of(way)]
+    return [pytest.param(cell, id=f"{cell.way.name}-{cell.kind}-{cell.check}") for cell in cells]
 
 
 class CellRunner:
@@ -123,13 +118,15 @@ class CellRunner:
         self._in_background = {(cell.check, cell.kind): threads.submit(self._try, cell) for cell in cells}
 
     def _try(self, cell):
-        timeout = _TIMEOUT_OF_A_FAULT if cell.entry_in(FAULTS) else _TIMEOUT
         check = CHECKS[cell.check].function
-        with closing(Trial(self._run, cell.kind, timeout)) as trial:
+        with closing(Trial(self._run, cell.kind, _TIMEOUT)) as trial:
             if pattern := cell.entry_in(REFUSED):
                 with pytest.raises(covey.InputError, match=pattern):
                     check(trial)
                 assert not trial.futures, "the refusal has come after a task was accepted"
+            elif options := cell.entry_in(UNFIT):
+                Path("input").touch()
+                assert "does not share" in str(trial.submit(**options).fails("unfit"))
             elif options := cell.entry_in(LIMITS):
                 trial.submit(**options).succeeds()
             else:

@@ -9,7 +9,7 @@ import os
 import shutil
 from contextlib import suppress
 
-from covey.files.catalog import Catalog, CatalogRecord, FileLocation, key_of
+from covey.files.catalog import HOME, Catalog, CatalogRecord, FileLocation, key_of
 from covey.files.errors import StagingError, quoted
 from covey.files.workdir import WorkDir
 from covey.model.file_ops import FileContext, RunProgram
@@ -30,13 +30,29 @@ def delete(path: bytes) -> None:
 
 
 def check_on_unshared_host(op: RunProgram, context: FileContext) -> None:
-    """Raise StagingError if this operation needs the submitter's files, which this host does not see.
+    """Raise StagingError if this operation has files in the submitter's directory, and this host lacks that directory.
 
-    A plan moves files between sites. A task from Python has none, and would leave its outputs where nobody looks.
+    A plan moves files between sites. A task from Python has no plan, and would leave its outputs where nobody looks.
+    A file that lies elsewhere is taken to be on a file system that the user knows to be shared.
     """
-    if not context.plan and (op.inputs or op.outputs):
-        cause = f"has inputs or outputs, and {os.uname().nodename} does not share the submitter's files"
-        raise StagingError("unfit", f"{cause}; send it to a site that does, with the option `site`")
+    submitters_folder = context.catalog.removesuffix(HOME)
+    if context.plan or _has_users_files(submitters_folder):
+        return
+    for name in (*(file.name for file in op.inputs), *op.outputs):
+        if os.path.normpath(os.path.join(context.places[0].folder, name)).startswith(submitters_folder):
+            cause = f"has the file {quoted(name)}, and {os.uname().nodename} does not share the submitter's directory"
+            raise StagingError("unfit", f"{cause}; send it to a site that does, with the option `site`")
+
+
+def _has_users_files(folder: bytes) -> bool:
+    """Return whether a folder is here, and was not merely created by a cached task for a catalog of this host's own."""
+    try:
+        with os.scandir(folder) as entries:
+            return any(entry.name != os.path.dirname(HOME) for entry in entries)
+    except FileNotFoundError:
+        return False
+    except OSError:  # It is here, and may not be listed.
+        return True
 
 
 class OutputTracker:

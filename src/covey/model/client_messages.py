@@ -5,7 +5,7 @@ A request that expects an answer has a `serial` of the client's choosing, which 
 
 from covey.model.pilots import PilotTemplate
 from covey.model.task_spec import Context, Failure, Span, Submission, WhenUpdate
-from covey.model.tree_messages import Cancel, Mark, Message, Printed, ReleaseCores, Signal
+from covey.model.tree_messages import Cancel, Message, Printed, ReleaseCores, Signal
 
 PROTOCOL = 2
 """The version of all messages between covey's processes. Processes that differ in it refuse each other."""
@@ -143,7 +143,7 @@ class Closed(Message):
     reason: str  # This is empty if the run ended as asked.
 
 
-_AboutTasks = DefineContext | Submit | Cancel | ReleaseCores | Mark | Signal | Watch | Wait | Update | Seen
+_AboutTasks = DefineContext | Submit | Cancel | ReleaseCores | Signal | Watch | Wait | Update | Seen
 Request = _AboutTasks | Close | AddPilot | CancelPilots | ReloadTickets
 Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Notice | Closed
 

@@ -90,6 +90,3 @@ def name_of(block: Block, offset: int) -> str:
     if len(argv) == 3 and argv[:2] == [SHELL.decode(), "-c"]:
         return argv[2]
     return shlex.join(argv)
-
-
-values_of, pack_values, words_of = params_of, pack_params, argv_of  # TRANSITIONAL

@@ -13,9 +13,6 @@ from covey.model.dataspace_calls import CallPosition, DataspaceCall
 from covey.model.nodes import Capacity, TreeSpec
 from covey.model.pilots import PilotState, PilotTemplate
 from covey.model.task_spec import Condition, Context, Failure, GangMember, Needs, Outcome, Submission, WhenUpdate
-from covey.model.value_refs import result_of
-
-by_id = result_of  # TRANSITIONAL
 
 Usage = tuple[float, int]
 """An attempt's CPU seconds, and the peak resident bytes of its largest process, or 0 if that is not known."""

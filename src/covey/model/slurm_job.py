@@ -82,6 +82,3 @@ def deal(tasks: int, capacities: list[int]) -> list[int]:
             counts[node] += 1
             tasks -= 1
     return counts
-
-
-PRESENT = "COVEY_JOB"  # TRANSITIONAL

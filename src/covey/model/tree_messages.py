@@ -13,12 +13,6 @@ Claim = tuple[int, int, int]
 CancelMode = Literal["withdraw", "kill"]
 """A task is withdrawn only if it has not started. It is killed even then."""
 
-# TRANSITIONAL: these four and Mark go once clients send Cancel and ReleaseCores.
-WITHDRAW = 1
-KILL = 2
-LEND = 4
-HALT = 16
-
 
 class Message(Data, tag=True):
     """The base of all messages. On the wire, each is tagged with the name of its class."""
@@ -96,11 +90,6 @@ class GangRequests(Message):
     """Lists all that the child's nodes are to reserve for gangs, the oldest first."""
 
     requests: list[GangRequest]
-
-
-class Mark(Message):
-    spans: list[Span]
-    mark: int
 
 
 class Cancel(Message):

@@ -21,12 +21,6 @@ LONGEST_ARGUMENT = 32 << 10
 HYDRA_OPTIONS = ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS")
 """The variables from which Hydra takes options for its srun or ssh."""
 
-JOB_MARKS = (  # TRANSITIONAL
-    *("SLURM_JOBID", "SLURM_JOB_ID", "SLURM_NODELIST", "SLURM_JOB_NODELIST", "PBS_NODEFILE", "PBS_ENVIRONMENT"),
-    *("HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP", *HYDRA_OPTIONS),  # Slurm sets these from 23.11 on.
-)
-"""An mpiexec that sees these variables starts its processes through the batch system, even on its own host."""
-
 
 class MpiRequest(NamedTuple):
     """What is known of one launch when its MPI launcher is chosen."""

@@ -82,9 +82,6 @@ def read_spec(text: str) -> PilotSpec:
     return _with_values(named, name, given)
 
 
-parse_pilot = read_spec  # TRANSITIONAL
-
-
 def _spec_named(name: str) -> PilotSpec:
     """Return what a kind, or the name of a site, stands for before any more keys are given."""
     is_kind = name in built_in_kinds() or name in all_kinds()  # The first test spares the slow search for plug-ins.

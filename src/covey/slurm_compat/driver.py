@@ -8,7 +8,7 @@ import subprocess
 import threading
 from contextlib import suppress
 
-from covey.model.slurm_job import PRESENT
+from covey.model.running_slurm_job import JOB_VARIABLE
 from covey.sites.job_environment import is_of_job
 from covey.sites.variables import without_shims
 from covey.slurm_compat.install import ShimFolder
@@ -40,4 +40,5 @@ def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thre
 def _environment(folder: ShimFolder) -> dict[str, str]:
     """Return the driver's environment. The driver is outside any job, even if covey itself runs in one."""
     env = without_shims(os.environ)
-    return folder.on_path({name: value for name, value in env.items() if name != PRESENT and not is_of_job(name)})
+    outside_job = {name: value for name, value in env.items() if name != JOB_VARIABLE and not is_of_job(name)}
+    return folder.on_path(outside_job)

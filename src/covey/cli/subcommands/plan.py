@@ -130,6 +130,6 @@ def _show_totals(plan: Plan) -> str:
     if counts["jobs"] < counts["run"]:
         text += f" as {show_count(counts['jobs'], 'job')}"
     text += f", {counts['reused']:,} reused"
-    if data_tasks := Counter(task.label.partition(" ")[0] for task in plan.data):
+    if data_tasks := Counter(task.kind for task in plan.data):
         text += "; data tasks: " + ", ".join(f"{count:,} {kind}" for kind, count in data_tasks.items())
     return text

@@ -82,7 +82,6 @@ class Root:
             r.Submit: self._on_submit,
             r.Seen: lambda request, client: self._clients.get_or_add(client).on_seen(request.count),
             r.DefineContext: self._on_define_context,
-            m.Mark: self._on_mark,
             m.Cancel: lambda request, _: self._lifecycle.cancel(request.spans, request.cancellation),
             m.ReleaseCores: lambda request, _: self._scheduler.release_cores(request.spans),
             m.Signal: lambda request, _: self._dispatcher.signal(request),
@@ -164,14 +163,6 @@ class Root:
 
     def _answer(self, client: int, serial: int, refusal: str | None = None) -> None:
         self._clients.get_or_add(client).send(r.Refused(refusal, serial) if refusal else r.Answer(serial))
-
-    def _on_mark(self, request: m.Mark, client: int) -> None:  # TRANSITIONAL
-        if request.mark == m.LEND:
-            self._scheduler.release_cores(request.spans)
-        elif request.mark & m.KILL:
-            self._lifecycle.cancel(request.spans, m.KILLING)
-        else:
-            self._lifecycle.cancel(request.spans, m.Cancellation("withdraw", bool(request.mark & m.HALT)))
 
     def _on_define_context(self, request: r.DefineContext, client: int) -> None:
         if not self._dispatcher.has_context(request.context.key):

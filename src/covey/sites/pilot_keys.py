@@ -1,5 +1,0 @@
-"""TRANSITIONAL"""
-
-from covey.sites.pilot_spec import parse_mpi
-
-__all__ = ["parse_mpi"]

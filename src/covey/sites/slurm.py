@@ -1,5 +1,0 @@
-"""TRANSITIONAL"""
-
-from covey.sites.hosts import show_counts
-
-__all__ = ["show_counts"]
