@@ -7,15 +7,18 @@ import traceback
 from collections import Counter
 
 from covey.sim.fault_testing.group_scenario import GroupScenario
+from covey.sim.fault_testing.mixed_scenario import MixedScenario
 from covey.sim.fault_testing.task_scenario import TaskScenario
 
 
-def coverage_of(scenario: TaskScenario | GroupScenario) -> dict[str, int]:
+def coverage_of(scenario: TaskScenario | GroupScenario | MixedScenario) -> dict[str, int]:
     """Return counts that show how much a scenario has exercised."""
     tree = scenario.tree
     counts = {f"depth {tree.config.depth}": 1, "resumes": tree.root.incarnation - 1}
     if isinstance(scenario, GroupScenario):
         counts["answers given again"] = scenario.repeated_answers
+    elif isinstance(scenario, MixedScenario):
+        counts["copies"] = len(scenario.copies)
     else:
         counts["tasks"] = len(scenario.checker.ended)
         counts["attempts"] = len(scenario.checker.attempts)
@@ -30,9 +33,15 @@ def main() -> int:
     parser.add_argument("end", type=int, nargs="?", default=10_000, help="the seed to stop before (default: 10000)")
     parser.add_argument("--story", action="store_true", help="print all that happens under the first seed")
     parser.add_argument("--calm", action="store_true", help="the same trees and tasks, with no faults")
-    parser.add_argument("--groups", action="store_true", help="a group with replicas, in place of ordinary tasks")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--groups", action="store_true", help="a group with replicas, in place of ordinary tasks")
+    kinds.add_argument("--mixed", action="store_true", help="ordinary tasks, replicated ones and groups together")
     args = parser.parse_args()
-    scenario_class = GroupScenario if args.groups else TaskScenario
+    scenario_class = TaskScenario
+    if args.groups:
+        scenario_class = GroupScenario
+    elif args.mixed:
+        scenario_class = MixedScenario
     if args.story:
         scenario_class(args.first, with_faults=not args.calm, log=print).run()
         return 0

@@ -42,6 +42,10 @@ class FakeExecutor:
         self.plan_attempt = plan_attempt
         self._batches: dict[int, _Batch] = {}  # The key is the slot.
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._batches
+
     def is_running(self, slot: int) -> bool:
         return slot in self._batches
 
