@@ -1,10 +1,11 @@
 """Run millions of functions, commands and MPI programs through a tree of small schedulers.
 
-The names in `__all__` are public, and all else is internal. They load on first use, so that covey's own processes
-import only what they need.
+The names in `__all__` are public, and so is `covey.policies`. All else is internal. The public names are loaded on
+first use, so that covey's own processes import only what they need.
 """
 
-from covey import stored as stored  # Importing it lets the names in old pickles and job scripts resolve.
+# Importing this also lets the names in old pickles and job scripts resolve.
+from covey import stored
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,23 +17,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Ensemble", "InputError", "Pilot", "RunError", "TaskFailed", "connect", "current", "results"]
 
-_HOMES = {
-    "Ensemble": "client.ensemble",
-    "connect": "client.ensemble",
-    "results": "client.stored_results",
-    "current": "executors.task_context",
-    "InputError": "model.errors",
-    "RunError": "model.errors",
-    "TaskFailed": "model.errors",
-    "Pilot": "sites.pilot_spec",
-}
-
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'covey' has no attribute {name!r}")
-    value = globals()[name] = getattr(__import__(f"covey.{_HOMES[name]}", fromlist=[name]), name)
-    return value
+    globals()[name] = getattr(stored, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

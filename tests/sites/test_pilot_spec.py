@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from support import covey
 
 from covey import Pilot
-from covey.model.client_messages import PROTOCOL
 from covey.model.errors import InputError
+from covey.model.protocol_version import PROTOCOL
 from covey.runtime.node_config import remote_command
 from covey.sites.local import plan_launchers
 from covey.sites.pilot_spec import offer_of, read_spec

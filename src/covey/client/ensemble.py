@@ -62,9 +62,11 @@ class Ensemble(OptionsExecutor):
     def _begin_session(
         self, connection: Connection, initializer: bytes | None, owner: bool, is_temporary: bool
     ) -> None:
-        from covey.client.submitter import (
-            Submitter,
-        )  # This loads cloudpickle, which is best done while the root starts.
+        # Modules that are slow to load are best loaded now, while the root starts. The first brings in cloudpickle.
+        from covey.client.submitter import Submitter
+
+        if is_temporary:
+            import shutil  # noqa: F401 (It removes the run at the end.)
 
         def on_end() -> None:
             if is_temporary:

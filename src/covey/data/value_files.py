@@ -2,7 +2,6 @@
 
 import os
 import threading
-from hashlib import sha256
 
 from covey.model import limits
 from covey.model.errors import RunError
@@ -34,7 +33,7 @@ class ValueWriter:
 
     def store(self, data: bytes) -> bytes:
         """Store a value, and return a reference to it. Raise Unstorable if it cannot be written."""
-        digest = sha256(data).digest()
+        digest = _digest(data)
         with self._lock:
             if digest not in self._references:
                 if len(self._references) > _REMEMBERED_VALUES:
@@ -63,6 +62,12 @@ def read_stored(run: RunDir, stored: StoredValue) -> bytes:
         data = run.read(name, stored.offset, stored.length)
     except OSError as error:
         raise RunError(f"{run / name} cannot be read: {error.strerror}") from None
-    if sha256(data).digest() != stored.digest:
+    if _digest(data) != stored.digest:
         raise RunError(f"{run / name} is damaged at offset {stored.offset}: a checksum does not match")
     return data
+
+
+def _digest(data: bytes) -> bytes:
+    from hashlib import sha256  # It loads OpenSSL, which a worker with only small values can do without.
+
+    return sha256(data).digest()

@@ -7,9 +7,6 @@ from covey.model.pilots import PilotTemplate
 from covey.model.task_spec import Context, Failure, Span, Submission, WhenUpdate
 from covey.model.tree_messages import Cancel, Message, Printed, ReleaseCores, Signal
 
-PROTOCOL = 2
-"""The version of all messages between covey's processes. Processes that differ in it refuse each other."""
-
 _REPLY_OVERHEAD_BYTES = 200
 _VALUE_OVERHEAD_BYTES = 48
 

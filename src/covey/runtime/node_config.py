@@ -7,10 +7,10 @@ import msgspec
 from msgspec.structs import replace
 
 from covey.model.base_struct import Data
-from covey.model.client_messages import PROTOCOL
 from covey.model.journal_records import TreeConfig
 from covey.model.nodes import TreeSpec
 from covey.model.pilots import Allocation
+from covey.model.protocol_version import PROTOCOL
 from covey.store.run_directory import RunDir
 from covey.system import processes
 from covey.system.channel import encode, receive_blocking

@@ -53,7 +53,6 @@ class _StoredCommand(Command, tag="command"):
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode_as_is = msgspec.msgpack.Decoder(list[Record]).decode
 _NEED_NO_CONVERSION = (Function, Command)
 _COULD_NOT_START = ("cannot run ", "cannot enter ", "cannot start a worker")
 
@@ -97,13 +96,19 @@ def _stored_work(work: Work) -> Work:
 def decode_records(payload: bytes) -> list[Record]:
     """Return the records in a frame as today's structures. Raise msgspec.DecodeError if it holds anything else."""
     try:
-        records = _decode_as_is(payload)
+        records = _decoder().decode(payload)
     except msgspec.ValidationError:
         records = [_from_stored(record) for record in _stored_decoder().decode(payload)]
     # Searching the bytes costs far less than looking at each record.
     if b"dependency" in payload or b"cannot " in payload:
         return [_with_failure_fields(record) for record in records]
     return records
+
+
+@cache
+def _decoder() -> "msgspec.msgpack.Decoder[list[Record]]":
+    """Return a decoder of today's records. It takes a while to build, and a new run never reads a journal."""
+    return msgspec.msgpack.Decoder(list[Record])
 
 
 @cache

@@ -14,10 +14,10 @@ from typing import TypeVar
 import msgspec
 
 from covey.model.base_struct import Data
-from covey.model.client_messages import PROTOCOL
 from covey.model.errors import InputError, RunError
 from covey.model.journal_records import PilotStateChanged, PolicySpec, RunCounts
 from covey.model.nodes import ROOT, Node
+from covey.model.protocol_version import PROTOCOL
 from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
 from covey.store.journal import VERSION, pack_frame, unpack_frame
 from covey.system.processes import Identity
