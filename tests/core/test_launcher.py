@@ -10,7 +10,7 @@ from covey.core import events as e
 from covey.model import tree_messages as m
 from covey.model.journal_records import Began, Finished
 from covey.model.nodes import Capacity
-from covey.model.task_spec import GPU, Failure, Needs
+from covey.model.task_spec import GPU, CopyOf, Failure, Needs
 
 CANCELLED = Failure("cancelled")
 KILLED = Failure("crash", stderr=b"last words")
@@ -201,8 +201,9 @@ def test_a_task_passes_a_wide_one_only_if_it_is_known_to_end_in_time(limits, pas
 @pytest.mark.parametrize(("running", "passes"), [(PEER, True), (Needs(), False)])
 def test_a_groups_process_passes_a_wide_task_only_if_that_waits_for_another_such_process(running, passes):
     rig = LauncherRig(4)
-    rig.assign(block(1, needs=running))
-    assert rig.assign(block(2, needs=WIDE), block(3), block(4, needs=PEER)).started == ([(4, 5)] if passes else [])
+    rig.assign(block(1, needs=running, origin=CopyOf(9)))
+    turn = rig.assign(block(2, needs=WIDE), block(3), block(4, needs=PEER, origin=CopyOf(9)))
+    assert turn.started == ([(4, 5)] if passes else [])
 
 
 def wide_tasks_start(seed, stream):

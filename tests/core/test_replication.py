@@ -1,18 +1,20 @@
-"""Replicated tasks and groups in a whole root, with the test in the place of the launchers and managers."""
+"""Replicated tasks and groups in a whole root, manager or launcher, with the test in the place of its neighbours."""
 
 import pytest
-from core.rigs import RootRig, node_of, tasks
+from core.rigs import LauncherRig, ManagerRig, RootRig, block, node_of, tasks
 from msgspec.structs import replace
 
 from covey.core import events as e
+from covey.core.manager.copy_nodes import NodeChooser
 from covey.core.replication.group_calls import LAG
+from covey.core.task_queue import DEPTH
 from covey.model import client_messages as r
 from covey.model import limits
 from covey.model import tree_messages as m
 from covey.model.dataspace_calls import DataspaceCall
 from covey.model.journal_records import CopyPlaced, Ended, NodeUptime
 from covey.model.nodes import Capacity
-from covey.model.task_spec import Failure, Needs, Replication
+from covey.model.task_spec import COPIES, GPU, CopyOf, Failure, Needs, Replication
 from covey.policies import Longest, Static
 
 
@@ -315,3 +317,91 @@ def test_a_group_with_no_node_left_stops_the_run_and_does_not_fail(has_begun):
     assert turn.of(e.Exit) == [e.Exit("every node that could run task 1 has been lost")] and not ended(turn)
     resumed = Rig(1, journal=rig.journal)
     assert placed(resumed.join("n1")) == [(1, "n1")]
+
+
+# Large trees.
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_copies_that_wait_in_a_manager_for_many_busy_nodes_do_not_hide_the_work_for_an_idle_one(is_copy):
+    busy = [f"n{number}" for number in range(1, DEPTH + 2)]
+    idle = f"n{DEPTH + 2}"
+    rig = ManagerRig(*[1] * (DEPTH + 2))
+    three_each = [block(3 * number + 1, 3, Needs(only=(node,))) for number, node in enumerate(busy)]
+    rig.parent(*map(m.Assign, three_each))
+    later = block(1000, needs=Needs(only=(idle,)) if is_copy else Needs())
+    assert rig.parent(m.Assign(later)).assigned[idle] == [(1000, 1001)]
+
+
+def test_replicated_tasks_with_many_different_tags_do_not_hide_later_tasks():
+    rig = Rig(Capacity(2, gpus=1))
+    rig.submit(*[tasks(needs=Needs(gpus=GPU), copies=Replication(), tags=(f"sample {n}",)) for n in range(2 * DEPTH)])
+    assert rig.submit(tasks()).assigned
+
+
+def test_a_turn_looks_at_each_node_a_few_times_while_copies_wait_for_gpus_beside_idle_cores(monkeypatch):
+    rig = Rig(*[Capacity(8, gpus=2)] * 20)
+    rig.replicate(1000, Needs(gpus=GPU))
+    looked_at = []
+    eligible = NodeChooser._eligible
+
+    def spy(chooser, request, names, now):
+        looked_at.extend(names)
+        return eligible(chooser, request, names, now)
+
+    monkeypatch.setattr(NodeChooser, "_eligible", spy)
+    assert nodes(placed(rig.finish("n1"))) == ["n1"]
+    assert len(looked_at) <= 5 * 20
+
+
+# The processes of groups in a launcher.
+
+
+def process(number, group, **fields):
+    return block(COPIES + number, needs=Needs(waits_for_peers=True), origin=CopyOf(group), **fields)
+
+
+def started_processes(turn):
+    return [first - COPIES for first, _ in turn.started if first >= COPIES]
+
+
+def whole_node_request(id):
+    return m.GangRequests([m.GangRequest(id, 0, "n1", "root", Needs(nodes=1))])
+
+
+def grants(turn):
+    return [grant.id for message in turn.up if isinstance(message, m.GangGrants) for grant in message.grants]
+
+
+def test_a_stream_of_newer_groups_does_not_keep_passing_a_wide_task():
+    rig = LauncherRig(2)
+    rig.assign(process(1, group=1))
+    assert not rig.assign(block(2, needs=Needs(2)), process(2, group=3)).started
+    assert rig.ran(COPIES + 1).started == [(2, 3)]
+
+
+def test_an_older_group_passes_a_wide_task_even_from_behind_a_newer_one():
+    rig = LauncherRig(3)
+    rig.assign(process(1, group=2))
+    turn = rig.assign(block(4, needs=Needs(3), priority=2), process(2, group=3, priority=1), process(3, group=1))
+    assert started_processes(turn) == [3]
+
+
+def test_a_gang_does_not_take_a_node_for_which_a_groups_process_was_already_waiting():
+    rig = LauncherRig(1)
+    rig.assign(block(1))
+    rig.assign(process(1, group=2))
+    rig.parent(whole_node_request(3))
+    rig.assign(process(2, group=4))
+    turn = rig.ran(1)
+    assert (started_processes(turn), grants(turn)) == ([1], [])
+    turn = rig.ran(COPIES + 1)
+    assert (started_processes(turn), grants(turn)) == ([], [3])
+
+
+def test_a_groups_process_does_not_pass_a_gang_on_the_strength_of_its_estimate():
+    rig = LauncherRig(2)
+    rig.assign(block(1, estimate=100))
+    rig.parent(whole_node_request(2))
+    assert not rig.assign(process(1, group=3, estimate=1)).started
+    assert rig.assign(block(4, estimate=1)).started == [(4, 5)]

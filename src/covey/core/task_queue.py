@@ -18,7 +18,7 @@ from covey.model.id_ranges import RangeMap
 from covey.model.task_spec import Block, Needs, Replication
 
 DEPTH = 64
-"""How many shapes are looked at in one pass."""
+"""How many shapes are looked at in one pass. A manager looks at more if some are pinned to a node."""
 
 Precedence = tuple[float, int, float, int]
 """A task's place in the order: its priority, level and rank, all negated, and its id. Lower goes first."""
@@ -47,6 +47,11 @@ class CopyShape(Needs):
     excluded_nodes: frozenset[str] = frozenset()  # None of the missing copies may go to these.
     oversubscribed: bool = False
     group_id: int = 0  # A group that lacks an essential copy has a shape to itself, since it may make its own room.
+
+
+def is_pinned(needs: Needs) -> bool:
+    """Tell whether such a task can run on one node only, as every copy can."""
+    return len(needs.only or ()) == 1
 
 
 def without_copy_shape(block: Block) -> Block:
@@ -111,6 +116,32 @@ class TaskQueue:
     def shapes(self) -> list[Needs]:
         """Return the shapes whose tasks are next, in order, and no more than DEPTH."""
         return [needs for _, needs in self._order[:DEPTH]]
+
+    def shapes_for_many_nodes(self) -> list[Needs]:
+        """Return the next shapes in order, without counting toward DEPTH those that are pinned to one node.
+
+        Each node has its own pinned shapes, so those of the busy nodes could otherwise hide all work for the idle ones.
+        """
+        shapes = self.shapes()
+        if len(shapes) == len(self._order):
+            return shapes
+        shapes = []
+        unpinned = 0
+        for _, needs in self._order:
+            shapes.append(needs)
+            if not is_pinned(needs):
+                unpinned += 1
+                if unpinned == DEPTH:
+                    break
+        return shapes
+
+    def blocks_of(self, needs: Needs) -> list[Block]:
+        """Return all tasks of this shape, in order."""
+        entries = [item[ENTRY] for item in sorted(self._heaps[needs].heap)]
+        return [entry.block.part(entry.first, entry.end) for entry in entries if entry.first < entry.end]
+
+    def __contains__(self, id: int) -> bool:
+        return self._by_id.at(id) is not None
 
     def front(self) -> Needs:
         """Return the shape of the very next task."""

@@ -1,13 +1,17 @@
 """This module holds the parts of a node that are reserved for gangs. manager/gang_scheduler.py has the protocol.
 
 - Requests are granted in the order of their arrival, and one that has to wait keeps the later ones waiting.
+- A request also waits until the processes of groups that were queued here before it have started. Their peers may be
+  running on the gang's other nodes, and then the gang and the group would each keep a node that the other waits for.
 - On a gang's first node, its task takes the lease over. On the others, the lease stays here until the request is gone.
 """
+
+from collections.abc import Callable
 
 from covey.core.events import ResourceLease
 from covey.core.launcher.allocator import NodeAllocator
 from covey.model.nodes import Hardware, Node
-from covey.model.task_spec import GangMember, Needs
+from covey.model.task_spec import Block, GangMember, Needs
 from covey.model.tree_messages import GangGrant, GangGrants, GangRequest
 
 GangKey = tuple[int, int]
@@ -29,12 +33,16 @@ class GangReservations:
         self.grants: dict[GangKey, GangGrant] = {}
         self.leases: dict[GangKey, ResourceLease] = {}  # but for those that a task has taken over
         self.has_news = False  # The grants have changed since they were last reported.
+        self._processes_ahead: dict[GangKey, list[Block]] = {}  # by request
         self._node = node
         self._hardware = hardware
         self._allocator = allocator
 
-    def replace_requests(self, requests: list[GangRequest]) -> list[GangKey]:
-        """Take a new list of requests, and return the gangs that are no longer on it."""
+    def replace_requests(self, requests: list[GangRequest], queued_processes: list[Block]) -> list[GangKey]:
+        """Take a new list of requests, and return the gangs that are no longer on it.
+
+        `queued_processes` are the processes of groups that wait on this node. They go before the requests that are new.
+        """
         wanted = {(request.id, request.epoch): request for request in requests}
         gone = [key for key in self.requests if key not in wanted]
         for key in gone:
@@ -44,13 +52,20 @@ class GangReservations:
             if lease := self.leases.pop(key, None):
                 self._allocator.release(lease)
         self.requests |= wanted
+        self._processes_ahead = {key: self._processes_ahead.get(key, queued_processes) for key in wanted}
         return gone
 
-    def grant_in_order(self) -> Needs | None:
-        """Grant requests until one has to wait, and return the needs of that one."""
+    def grant_in_order(self, try_to_start: Callable[[Block], bool]) -> Needs | None:
+        """Grant requests until one has to wait, and return the needs of that one, or of the process that it waits for.
+
+        `try_to_start` starts a process of a group if that fits, and tells whether it has left the queue.
+        """
         for key, request in self.requests.items():
             if key in self.grants:
                 continue
+            for process in self._processes_ahead[key]:
+                if not try_to_start(process):
+                    return process.template.needs
             lease = self._allocator.allocate(request.needs)
             if lease is None:
                 return request.needs

@@ -157,7 +157,7 @@ class Launcher:
         self._parent.send(m.Returned(self._queue.pop_blocks(message.needs, message.count)))
 
     def _on_gang_requests(self, message: m.GangRequests, now: float) -> None:
-        if gone := self._gangs.replace_requests(message.requests):
+        if gone := self._gangs.replace_requests(message.requests, self._starter.queued_processes()):
             self._slots.interrupt_gangs(gone)
 
     def _on_cancel(self, message: m.Cancel, now: float) -> None:

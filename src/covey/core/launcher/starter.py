@@ -1,9 +1,11 @@
 """This module decides which of the tasks in a node's queue start now.
 
-- The requests of gangs go before the queue.
+- The requests of gangs go before the queue, but for the processes of groups that were there first.
 - Tasks start in the queue's order until one does not fit, and then those that cannot delay it (see backfill.py).
 - A group's process also passes a task that cannot start before another such process has ended. That one may be waiting
-  for it, so otherwise all three could wait for ever.
+  for it, so otherwise all three could wait for ever. It does so only if its group is no newer than one that runs here.
+  Then the oldest group can always go on, and an endless stream of groups cannot starve the task.
+- A group's process never passes on the strength of its estimate, since it cannot end before its peers have started.
 - A task that would not end before the allocation does is given back.
 """
 
@@ -44,9 +46,11 @@ class TaskStarter:
 
     def start_what_fits(self, now: float) -> None:
         queue, allocator = self._queue, self._allocator
-        if self._gangs.requests and (waiting_gang := self._gangs.grant_in_order()):
-            self._backfill(waiting_gang, queue.shapes(), now)
-            return
+        if self._gangs.requests:
+            blocked = self._gangs.grant_in_order(lambda process: self._try_to_start(process, now))
+            if blocked:
+                self._backfill(blocked, queue.shapes(), now)
+                return
         while allocator.free_cores and len(queue):
             needs = queue.front()
             lease = allocator.allocate(needs)
@@ -54,6 +58,10 @@ class TaskStarter:
                 self._backfill(needs, queue.shapes()[1:], now)
                 return
             self._start_batch(needs, lease, now, may_be_several=True)
+
+    def queued_processes(self) -> list[Block]:
+        """Return the processes of groups that wait here."""
+        return self._processes_of(self._queue.shapes())
 
     def give_back_too_long(self, blocks: list[Block], now: float) -> list[Block]:
         """Give back the tasks that would not end before the allocation does, and return the others."""
@@ -76,7 +84,8 @@ class TaskStarter:
                 reservation = reservation or self._reserve_for(blocked, now)
                 template = self._queue.head(needs).template
                 takes_only_unneeded = reservation.take_unneeded(needs)
-                if not takes_only_unneeded and not reservation.outlasts(template.expected or template.timeout):
+                seconds = None if needs.waits_for_peers else template.expected or template.timeout
+                if not takes_only_unneeded and not reservation.outlasts(seconds):
                     break
                 lease = self._allocator.allocate(needs)
                 assert lease
@@ -84,19 +93,32 @@ class TaskStarter:
                 self._start_batch(needs, lease, now, may_be_several=takes_only_unneeded)
 
     def _pass_with_peers(self, blocked: Needs, shapes: list[Needs], now: float) -> None:
-        """Start the processes of groups that fit, if the blocked task must wait for such processes anyway."""
-        shapes = [needs for needs in shapes if needs.waits_for_peers]
-        if not shapes or not self._must_wait_for_groups(blocked):
+        """Start the processes of groups that fit, if the blocked task must wait for a group that is no older."""
+        processes = self._processes_of(shapes)
+        if not processes:
             return
-        for needs in shapes:
-            while self._queue.count(needs) and (lease := self._allocator.allocate(needs)):
-                self._start_batch(needs, lease, now, may_be_several=False)
+        running = [slot for slot in self._slots.by_number.values() if slot.blocks[0].template.needs.waits_for_peers]
+        if not running or self._allocator.would_fit_beside([slot.lease for slot in running], blocked):
+            return
+        newest_group = max(_group_of(slot.blocks[0]) for slot in running)
+        for process in processes:
+            if _group_of(process) <= newest_group:
+                self._try_to_start(process, now)
 
-    def _must_wait_for_groups(self, blocked: Needs) -> bool:
-        """Tell whether a task could not start even if all that runs had ended, but for the processes of groups."""
-        slots = self._slots.by_number.values()
-        leases = [slot.lease for slot in slots if slot.blocks[0].template.needs.waits_for_peers]
-        return not self._allocator.would_fit_beside(leases, blocked)
+    def _processes_of(self, shapes: list[Needs]) -> list[Block]:
+        """Return the processes of groups that wait under these shapes."""
+        shapes = [needs for needs in shapes if needs.waits_for_peers]
+        return [process for needs in shapes for process in self._queue.blocks_of(needs)]
+
+    def _try_to_start(self, process: Block, now: float) -> bool:
+        """Start a group's process out of its turn if it fits, and tell whether it has left the queue."""
+        if process.first not in self._queue:
+            return True
+        lease = self._allocator.allocate(process.template.needs)
+        if lease is None:
+            return False
+        self._start(self._queue.remove(process.first, process.end), lease, now)
+        return True
 
     def _reserve_for(self, blocked: Needs, now: float) -> BackfillReservation:
         running = [(slot.expected_end, slot.lease) for slot in self._slots.by_number.values()]
@@ -108,10 +130,18 @@ class TaskStarter:
         waiting = self._queue.count(needs)
         if may_be_several and waiting > 1:  # A batch takes no more than its share, so that each core gets one.
             most = math.ceil(waiting / self._allocator.capacity.slots(needs))
-        blocks = self._batcher.take_batch(self._queue, needs, most)
+        self._start(self._batcher.take_batch(self._queue, needs, most), lease, now)
+
+    def _start(self, blocks: list[Block], lease: ResourceLease, now: float) -> None:
         if self._has_time_limit:
             blocks = self.give_back_too_long(blocks, now)
         if blocks:
             self._slots.start(blocks, lease, now)
         else:
             self._allocator.release(lease)
+
+
+def _group_of(process: Block) -> int:
+    """Return the id of the group that a process belongs to."""
+    assert process.template.origin
+    return process.template.origin.id

@@ -20,7 +20,7 @@ from covey.core.manager.copy_nodes import CopyRequest, NodeChoice, NodeChooser
 from covey.core.manager.load_reports import LoadReports
 from covey.core.manager.placement_table import PlacementTable
 from covey.core.task_queue import DEPTH, CopyShape, TaskQueue, without_copy_shape
-from covey.model.task_spec import Block, Failure
+from covey.model.task_spec import Block, Failure, Needs, Replication
 from covey.model.tree_messages import KILLING, WITHDRAWAL, Cancellation
 
 if TYPE_CHECKING:
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from covey.core.policy.runner import PolicyRunner
 
 _REPORT_TIMEOUT = 0.5  # After so many seconds, copies are placed without the first load reports, and moved if need be.
+
+_Kind = tuple[Needs, Replication | None, float]
+"""A copy's needs, its task's options and its least seconds. The same nodes suit all copies of one kind."""
 
 
 class CopyCoordinator(Protocol):
@@ -67,6 +70,7 @@ class CopyPlacer:
         self._root = table.listener
         self._load_reports = load_reports
         self._policies = policies
+        self.routes_by_tags = router is not None
         self._takes_back = not router or router.takes_back
         self._clock = clock
         self._movable: dict[str, dict[int, None]] = {}  # by node, the copies that are not known to have started
@@ -155,10 +159,11 @@ class CopyPlacer:
         if not idle_nodes:
             return
         promised = Counter(self._withdrawing.values())
+        unplaceable: set[_Kind] = set()
         for name in [name for name in self._movable if self.chooser.is_overloaded(name)]:
             # The newest copies are the likeliest to be waiting. One that has started ignores its withdrawal.
             for copy_id in list(islice(reversed(self._movable[name]), DEPTH)):
-                if target := self._idle_node_for(copy_id, idle_nodes, promised, now):
+                if target := self._idle_node_for(copy_id, idle_nodes, promised, unplaceable, now):
                     self._leave_in_place(copy_id)
                     self._withdrawing[copy_id] = target
                     promised[target] += 1
@@ -171,13 +176,25 @@ class CopyPlacer:
             self._load_reports.switch(are_needed)
             self._await_loads_until = self._clock() + _REPORT_TIMEOUT
 
-    def _idle_node_for(self, copy_id: int, idle_nodes: list[str], promised: Counter[str], now: float) -> str | None:
+    def _idle_node_for(
+        self, copy_id: int, idle_nodes: list[str], promised: Counter[str], unplaceable: set[_Kind], now: float
+    ) -> str | None:
+        """Return a node that could start this copy now. If there is none for any of its kind, that joins `unplaceable`.
+
+        Nodes may have idle cores and no idle GPU for a whole run, and must not all be looked at for every copy.
+        """
         request = self._coordinator.request_for(copy_id, now)
-        if request.oversubscribed:
+        template = request.block.template
+        kind = template.needs, template.copies, template.least_seconds
+        if request.oversubscribed or kind in unplaceable:
             return None
-        good = [name for name in idle_nodes if name in request.scores and name not in request.avoided_nodes]
-        for name, idle_slots in self.chooser.idle_slots(request, good, now).items():
-            if idle_slots > promised[name]:
+        good = [name for name in idle_nodes if name in request.scores]
+        idle_slots = self.chooser.idle_slots(replace(request, sibling_nodes=()), good, now)
+        free = [name for name, count in idle_slots.items() if count > promised[name]]
+        if not free:
+            unplaceable.add(kind)
+        for name in free:
+            if name not in request.sibling_nodes and name not in request.avoided_nodes:
                 return name
         return None
 

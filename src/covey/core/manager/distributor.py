@@ -16,7 +16,7 @@ from covey.core.children.record import ChildRecord
 from covey.core.manager.gang_scheduler import GangScheduler
 from covey.core.manager.placement_table import PlacementTable
 from covey.core.policy.default_routing import Delivery, choose_donors, share_out
-from covey.core.task_queue import DEPTH, CopyShape, TaskQueue
+from covey.core.task_queue import DEPTH, CopyShape, TaskQueue, is_pinned
 from covey.model.gangs import needs_gang
 from covey.model.task_spec import Needs
 
@@ -95,7 +95,7 @@ class Distributor:
     def _serve_shapes(self, ready: list[ChildRecord], blocked: set[Needs], gang_shapes: set[Needs], now: float) -> bool:
         """Give each shape its turn, and tell whether any task was handed out. Those with no room join `blocked`."""
         served_any = False
-        for needs in self._queue.shapes():
+        for needs in self._queue.shapes_for_many_nodes():
             if needs in blocked:
                 continue
             if type(needs) is CopyShape:
@@ -116,6 +116,8 @@ class Distributor:
     def _serve(self, needs: Needs, ready: list[ChildRecord], gang_shapes: set[Needs], now: float) -> _Served:
         """Hand out tasks of one shape. If no child can fit one alone, the shape may join `gang_shapes`."""
         queue = self._queue
+        if needs.only and is_pinned(needs) and (launcher := self._children.get(needs.only[0])):
+            ready = [launcher] if launcher.is_ready else []  # There may be such a shape for each of many children.
         able = [child for child in ready if child.subtree.slots(needs)]
         if not able and needs.avoid:  # A node where it has failed is better than none.
             able = [child for child in ready if child.subtree.slots(replace(needs, avoid=()))]
@@ -176,9 +178,11 @@ class Distributor:
         shapes: dict[Needs, None] = {}
         for child in ready:
             if child.load.assigned and len(shapes) < DEPTH:
-                for needs in islice(child.load.assigned, DEPTH):
-                    if not needs.only or len(needs.only) > 1:  # A pinned task could start nowhere else.
+                for needs in child.load.assigned:
+                    if not needs.only or not is_pinned(needs):  # A pinned task could start nowhere else.
                         shapes[needs] = None
+                        if len(shapes) == DEPTH:
+                            break
         for needs in shapes:
             if not self._queue.count(needs) and (idle := sum([child.load.idle_slots(needs) for child in ready])):
                 self.take_back(needs, idle)

@@ -102,7 +102,7 @@ class CopySupply:
             seconds=self._timed(template).seconds,
             of_copy=needs,
             replication=options,
-            tags=template.tags,
+            tags=template.tags if self._placer.routes_by_tags else (),
             stage=stage,
             missing_copies=missing_copies,
             excluded_nodes=excluded_nodes,
