@@ -169,6 +169,15 @@ def test_a_copy_that_starts_before_it_is_withdrawn_stays():
     assert ended(rig.finish("n1")) == [Ended(3, 4, 0)]
 
 
+def test_a_process_that_is_withdrawn_goes_to_the_idle_node_and_not_to_a_spare_that_waits_on_a_busy_one():
+    rig = Rig(1, 1, 1)
+    rig.submit(tasks(3))
+    assert nodes(rig.replicate(size=1, spares=1)) == ["n1", "n2"]
+    rig.child("n3", m.Done(3, 4, 0))
+    assert rig.cancelled == [("n1", "withdraw")]
+    assert placed(rig.fail("n1", "cancelled")) == [(4, "n3")]
+
+
 def test_below_managers_a_copy_and_later_tasks_wait_for_the_loads_which_are_reported_only_while_there_are_copies():
     rig = Rig(1, 1, 1, 1, depth=2)
     assert set(rig.submit(tasks(2)).assigned) == {"m1", "m2"}
@@ -339,9 +348,7 @@ def test_replicated_tasks_with_many_different_tags_do_not_hide_later_tasks():
     assert rig.submit(tasks()).assigned
 
 
-def test_a_turn_looks_at_each_node_a_few_times_while_copies_wait_for_gpus_beside_idle_cores(monkeypatch):
-    rig = Rig(*[Capacity(8, gpus=2)] * 20)
-    rig.replicate(1000, Needs(gpus=GPU))
+def watch_nodes_looked_at(monkeypatch):
     looked_at = []
     eligible = NodeChooser._eligible
 
@@ -350,6 +357,21 @@ def test_a_turn_looks_at_each_node_a_few_times_while_copies_wait_for_gpus_beside
         return eligible(chooser, request, names, now)
 
     monkeypatch.setattr(NodeChooser, "_eligible", spy)
+    return looked_at
+
+
+def test_a_turn_looks_at_each_node_a_few_times_while_tasks_of_many_shapes_wait_for_cores(monkeypatch):
+    rig = Rig(*[Capacity(1, memory=1000)] * 20)
+    rig.submit(*[tasks(needs=Needs(memory=memory), copies=Replication()) for memory in range(1, 200)])
+    looked_at = watch_nodes_looked_at(monkeypatch)
+    assert nodes(placed(rig.finish("n1"))) == ["n1"]
+    assert len(looked_at) <= 5 * 20
+
+
+def test_a_turn_looks_at_each_node_a_few_times_while_copies_wait_for_gpus_beside_idle_cores(monkeypatch):
+    rig = Rig(*[Capacity(8, gpus=2)] * 20)
+    rig.replicate(1000, Needs(gpus=GPU))
+    looked_at = watch_nodes_looked_at(monkeypatch)
     assert nodes(placed(rig.finish("n1"))) == ["n1"]
     assert len(looked_at) <= 5 * 20
 
@@ -405,3 +427,11 @@ def test_a_groups_process_does_not_pass_a_gang_on_the_strength_of_its_estimate()
     rig.parent(whole_node_request(2))
     assert not rig.assign(process(1, group=3, estimate=1)).started
     assert rig.assign(block(4, estimate=1)).started == [(4, 5)]
+
+
+def test_a_gangs_request_does_not_overtake_a_groups_process_that_waits_in_a_manager():
+    rig = ManagerRig(1, 1)
+    rig.parent(m.Assign(block(1, 2, Needs(only=("n1",), waits_for_peers=True), origin=CopyOf(9))))
+    waiting = block(3, needs=Needs(only=("n1",), waits_for_peers=True), origin=CopyOf(9))
+    assert not rig.parent(m.Assign(waiting)).assigned
+    assert [type(message) for message in rig.parent(whole_node_request(10)).down["n1"]] == [m.Assign, m.GangRequests]

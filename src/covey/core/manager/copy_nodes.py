@@ -10,13 +10,14 @@
 import math
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from covey.core.children.record import ChildRecord
 from covey.core.task_queue import Precedence
-from covey.model.nodes import NOTHING, Amounts, Node, add_amounts, scale_amounts
+from covey.model.nodes import NOTHING, Amounts, Capacity, Node, add_amounts, scale_amounts
 from covey.model.task_spec import Block, Needs, Template
 
 if TYPE_CHECKING:
@@ -90,6 +91,7 @@ class NodeChooser:
         self._a_group_lacks_room = False  # in this round
         self._precedence: Precedence = (0, 0, 0, 0)  # of the task whose turn it is, as is the next
         self._forbids_prefetch = False
+        self._full_nodes: dict[int, set[str]] = {}  # by the cores of a copy; it holds for the rest of the round
 
     def nodes_changed(self) -> None:
         self._launchers = None
@@ -98,9 +100,12 @@ class NodeChooser:
     def begin_round(self) -> None:
         """Note that the dispatcher goes through its queue from the front again."""
         self._a_group_lacks_room = False
+        self._full_nodes.clear()
 
     def begin_turn(self, precedence: Precedence, forbids_prefetch: bool) -> None:
         """Note whose turn it is. The requests that follow are for that task."""
+        if precedence < self._precedence:  # A node that was full for a later task may have room for this one.
+            self._full_nodes.clear()
         self._precedence = precedence
         self._forbids_prefetch = forbids_prefetch
 
@@ -122,6 +127,7 @@ class NodeChooser:
 
     def release(self, copy_id: int) -> None:
         booking = self._bookings.pop(copy_id)
+        self._full_nodes.clear()
         if booking.group_amounts:
             freed = scale_amounts(booking.group_amounts, -1)
             self._group_use[booking.node] = add_amounts((self._group_use[booking.node], freed))
@@ -184,13 +190,12 @@ class NodeChooser:
 
         def drawbacks(candidate: _Candidate) -> tuple[bool, bool, int, float, float]:
             option = candidate.option
+            score = round(request.scores[option.name], 1)  # Smaller differences are within the error of measurement.
             return (
                 option.name in request.avoided_nodes,
                 not candidate.idle_slots,
                 sibling_hosts.count(option.host),
-                -round(
-                    request.scores[option.name], 1
-                ),  # Hosts that differ by less than measurements do count as equal.
+                -score,
                 candidate.core_share,
             )
 
@@ -224,6 +229,11 @@ class NodeChooser:
     def _candidates(self, request: CopyRequest, names: Iterable[str], now: float) -> list[_Candidate]:
         """Return those of these nodes that could start the copy now, or may prefetch it."""
         is_of_group = _is_of_group(request.block.template)
+        full_nodes: set[str] = set()
+        if not is_of_group:
+            needs = request.block.template.needs
+            full_nodes = self._full_nodes.setdefault(needs.cores * (needs.ranks or 1), full_nodes)
+            names = [name for name in names if name not in full_nodes]
         candidates = []
         for option in self._eligible(request, names, now):
             used = option.child.load.used_on(option.name)
@@ -236,6 +246,8 @@ class NodeChooser:
                 used = self._group_use.get(option.name, NOTHING)
             if has_room:
                 candidates.append(_Candidate(option, idle_slots, used[0] / option.total[0]))
+            elif not is_of_group and self._lacks_cores(option, used):
+                full_nodes.add(option.name)
         return candidates
 
     def _eligible(self, request: CopyRequest, names: Iterable[str], now: float) -> list[_Option]:
@@ -250,13 +262,18 @@ class NodeChooser:
         total = _room_for_groups(option.total, request.oversubscribed)
         return _count_fitting(option.demand, total, self._group_use.get(option.name, NOTHING))
 
-    def _has_prefetch_room(self, option: _Option) -> bool:
-        """Tell whether a busy node may have one more copy.
+    def _lacks_cores(self, option: _Option, used: Amounts) -> bool:
+        """Tell whether a node has no room for a copy with this many cores, whatever else the copy needs."""
+        cores, total = option.demand[0], option.total[0]
+        return used[0] + cores > total and self._copies_ahead(option) >= _PREFETCH_FACTOR * (total // cores)
 
-        Only the copies that go before this one count, or a task would have to wait for those that it outranks.
-        """
-        ahead = bisect_left(self._precedences.get(option.name, ()), self._precedence)
-        return ahead < _PREFETCH_FACTOR * option.slots and self._may_prefetch(option.child)
+    def _has_prefetch_room(self, option: _Option) -> bool:
+        """Tell whether a busy node may have one more copy."""
+        return self._copies_ahead(option) < _PREFETCH_FACTOR * option.slots and self._may_prefetch(option.child)
+
+    def _copies_ahead(self, option: _Option) -> int:
+        """Count a node's copies that go before this one. A task does not wait for those that it outranks."""
+        return bisect_left(self._precedences.get(option.name, ()), self._precedence)
 
     def _may_prefetch(self, child: ChildRecord) -> bool:
         # Where other tasks wait below the root, a copy must wait there too, or it would come after them all.
@@ -289,7 +306,14 @@ class NodeChooser:
 def copy_slots(node: Node, needs: Needs, oversubscribed: bool) -> int:
     """Return how many copies with these needs a node can run at once."""
     capacity = node.capacity
-    if not capacity or not capacity.slots(needs) or (needs.only and node.name not in needs.only):
+    if not capacity or (needs.only and node.name not in needs.only):
+        return 0
+    return _slots_of(capacity, needs, oversubscribed)
+
+
+@lru_cache(maxsize=_CACHED_SHAPES)  # Most nodes are alike.
+def _slots_of(capacity: Capacity, needs: Needs, oversubscribed: bool) -> int:
+    if not capacity.slots(needs):
         return 0
     return _count_fitting(capacity.demand(needs), _room_for_groups(capacity.amounts, oversubscribed), NOTHING)
 

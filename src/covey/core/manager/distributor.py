@@ -77,6 +77,8 @@ class Distributor:
         if gang_shapes:
             self._gangs.form(self._queue, gang_shapes, now)
         if self._gangs.has_unsent_requests:
+            if self._gangs.requests:
+                self._push_group_processes(ready)
             self._gangs.send_requests()
         if len(self._children) > 1 or not self._pushes or self._router:
             self._rebalance(ready)
@@ -142,6 +144,18 @@ class Distributor:
             for block in queue.pop_blocks(needs, count):
                 self._table.assign(child, block)
         return served if shares else "nothing"
+
+    def _push_group_processes(self, ready: list[ChildRecord]) -> None:
+        """Hand down all waiting processes of groups, so that no gang's request overtakes one on its way to its node.
+
+        A gang and a group must arrive in the same order wherever they meet; see launcher/gang_reservations.py.
+        """
+        for needs in self._queue.shapes_for_many_nodes():
+            if not needs.waits_for_peers:
+                continue
+            if child := next((child for child in ready if child.subtree.slots(needs)), None):
+                for block in self._queue.pop_blocks(needs, self._queue.count(needs)):
+                    self._table.assign(child, block)
 
     def _delivery(self, needs: Needs, able: list[ChildRecord]) -> Delivery:
         """Return how many tasks of this shape a child may be given."""

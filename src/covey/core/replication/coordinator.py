@@ -288,6 +288,8 @@ class ReplicaCoordinator:
             was_repeating = task.dataspace.has_calls_after(rank.number, copy.calls_made)
         if failure.cause == "crash" or (copy.has_started and not was_repeating):
             rank.add_death()
+        if failure.cause == "cancelled" and not copy.has_started:
+            rank.note_withdrawal()
         self._copies.retire(copy)
         if rank.deaths >= LOSSES * task.options.replicas:
             detail = f"lost {rank.deaths} copies in a row; the last {failure.detail}"

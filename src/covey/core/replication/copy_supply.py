@@ -60,12 +60,20 @@ class CopySupply:
                     self._copies.dismiss(copy)
 
     def promote_spares(self, task: ReplicatedTask, now: float) -> list[Copy]:
-        """Give spares the ranks that lack copies, and return them. The furthest with its set-up goes first."""
+        """Give spares the ranks that lack copies, and return them. The furthest with its set-up goes first.
+
+        A rank that is being moved to an idle node takes only a spare that runs. One that waits on a busy node would be
+        withdrawn in its turn, and so would the next, without end.
+        """
         promoted = []
         if task.spares:
+            moving = [rank for rank in task.ranks if rank.take_withdrawal()]
             for rank in self._vacancies(task):
                 used = rank.used_nodes()
-                if spares := [spare for spare in task.spares.values() if spare.node not in used]:
+                spares = [spare for spare in task.spares.values() if spare.node not in used]
+                if rank in moving:
+                    spares = [spare for spare in spares if spare.has_started]
+                if spares:
                     spare = max(spares, key=lambda spare: (spare.begin_request is not None, spare.has_started))
                     self._copies.promote(spare, rank.number, now)
                     promoted.append(spare)

@@ -88,6 +88,7 @@ class Rank:
         self.deaths = 0  # of copies, since it last got further
         self.divergences = 0
         self._checkpoint_time = -math.inf
+        self._is_moving = False
 
     def live_copies(self, nodes: NodeScores) -> list[Copy]:
         """Return the copies on nodes that are up. One on a quiet node is left to come back, but is not counted on."""
@@ -115,6 +116,16 @@ class Rank:
     def add_divergence(self, node: str) -> None:
         self.divergences += 1
         self.avoid(node)
+
+    def note_withdrawal(self) -> None:
+        """Note that a copy has come back unstarted, so that an idle node can have the next."""
+        self._is_moving = True
+
+    def take_withdrawal(self) -> bool:
+        """Tell whether a copy has come back unstarted since this was last asked."""
+        was_moving = self._is_moving
+        self._is_moving = False
+        return was_moving
 
     def add_death(self) -> None:
         self.deaths += 1
