@@ -267,6 +267,13 @@ def test_one_copy_of_a_process_is_heard_and_not_one_on_a_silent_node():
     assert [rig.coordinator.task_behind(rig.copies[node].first) for node in ("n1", "n2")] == [None, 1]
 
 
+@pytest.mark.parametrize(("size", "spares", "waits"), [(1, 0, False), (1, 1, True), (2, 0, True)])
+def test_launchers_are_told_which_copies_cannot_end_before_others_have_started(size, spares, waits):
+    rig = Rig(1, 1)
+    rig.replicate(size=size, spares=spares)
+    assert {copy.template.needs.waits_for_peers for copy in rig.copies.values()} == {waits}
+
+
 def test_the_log_is_trimmed_behind_the_checkpoint_and_the_slowest_copy():
     rig = Rig(1, 1)
     rig.replicate(size=1, replicas=2)

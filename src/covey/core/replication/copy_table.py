@@ -94,9 +94,8 @@ class CopyTable:
 def _block_of(copy: Copy) -> Block:
     """Return a copy as the task that managers and launchers see."""
     task = copy.task
-    needs = replace(
-        task.needs, only=(copy.node,), resources=(), avoid=(), seconds=0, waits_for_peers=len(task.ranks) > 1
-    )
+    waits_for_peers = len(task.ranks) > 1 or task.options.spares > 0  # A spare stays until the group has ended.
+    needs = replace(task.needs, only=(copy.node,), resources=(), avoid=(), seconds=0, waits_for_peers=waits_for_peers)
     template = replace(
         task.block.template,
         needs=needs,
