@@ -9,9 +9,9 @@ from statistics import fmean
 
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Needs, Submission, Template
-from covey.policies.names import resolve
-from covey.sim.loads import estimated
-from covey.sim.simulation import Cluster, simulate
+from covey.policies.lookup import resolve
+from covey.sim.prediction.simulation import Cluster, simulate
+from covey.sim.prediction.workloads import workload_from_estimates
 
 NODES = 16
 TASKS = 100
@@ -36,7 +36,9 @@ def draw(variance, seed):
 
 def over_bound(bag, order):
     """Return the simulated makespan divided by its lower bound."""
-    load = estimated([Submission(Template(needs=Needs(nodes=nodes), estimate=seconds), 1) for nodes, seconds in bag])
+    load = workload_from_estimates(
+        [Submission(Template(needs=Needs(nodes=nodes), estimate=seconds), 1) for nodes, seconds in bag]
+    )
     outcome = simulate(load, Cluster([Capacity(102)] * NODES), orders=[resolve("order", order)])
     node_seconds = sum(nodes * seconds for nodes, seconds in bag)
     longest = max(seconds for _, seconds in bag)

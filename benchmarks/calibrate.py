@@ -16,19 +16,19 @@ import numpy
 import psutil
 
 import covey
-from covey.cli.requests import ask
+from covey.cli.root_requests import ask
 from covey.client.connection import Connection
 from covey.client.environment import take_context
 from covey.core.launcher.batching import BATCH_SECONDS
-from covey.formats.inline_command import read_line
+from covey.formats.inline_command import read_inline_command
 from covey.model.client_messages import DefineContext, Submit
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Function, Template
-from covey.sim.loads import synthetic
 from covey.sim.prediction.cpu_costs import Costs
-from covey.sim.simulation import Cluster, simulate
+from covey.sim.prediction.simulation import Cluster, simulate
+from covey.sim.prediction.workloads import synthetic_workload
 from covey.store.run_directory import RunDir
-from covey.store.run_reader import RunReader, read_tally
+from covey.store.run_reader import RunReader, read_counts
 
 CORES = 2
 MAX_OTHER_LOAD = 0.1  # A case is marked as disturbed if other programs take more of the machine than this.
@@ -68,11 +68,11 @@ class Tree:
         else:
             context = take_context()
             line = {"words": ["sleep", str(seconds)], "shell": None, "table": None}
-            tasks = read_line(Template(context=context.key), array=None if distinct else f"1-{count}", **line)
+            tasks = read_inline_command(Template(context=context.key), array=None if distinct else f"1-{count}", **line)
             with closing(Connection.open(self.run)) as connection:
                 ask(connection, DefineContext(context), Submit(tasks * count if distinct else tasks))
         self._count += count
-        while read_tally(self.run).done < self._count:
+        while read_counts(self.run).done < self._count:
             time.sleep(0.2)
         return self._count - count + 1, self._count + 1
 
@@ -210,9 +210,9 @@ def least_squares(counts, seconds):
 def simulate_case(nodes, kind, seconds, count, costs):
     """Return the simulated outcome of one case, on as many CPUs as this process may use."""
     if kind == "function":
-        workload = synthetic(count, seconds, base=Template(Function(b"", "sleep"), collect=True))
+        workload = synthetic_workload(count, seconds, base=Template(Function(b"", "sleep"), collect=True))
     else:
-        workload = synthetic(count, seconds)
+        workload = synthetic_workload(count, seconds)
     return simulate(workload, Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)), costs=costs))
 
 

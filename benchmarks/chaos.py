@@ -74,7 +74,7 @@ def processes_of(folder):
 def running_pids(run, role):
     """Return the pids of the run's processes in this role that are alive and not paused."""
     pids = []
-    for name, record in run.presences():
+    for name, record in run.node_records():
         if name.startswith(NAME_PREFIXES[role]) and record.process.is_alive:
             with suppress(psutil.NoSuchProcess):
                 node = psutil.Process(record.process.pid)

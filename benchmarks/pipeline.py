@@ -11,8 +11,8 @@ import covey
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Command, Function, Needs, Submission, Template
 from covey.policies import Adaptive, Static, Uniform
-from covey.sim.loads import estimated
-from covey.sim.simulation import Cluster, simulate
+from covey.sim.prediction.simulation import Cluster, simulate
+from covey.sim.prediction.workloads import workload_from_estimates
 from covey.store.run_directory import RunDir
 
 
@@ -91,7 +91,7 @@ def simulated(size, routing, cpus=None):
         previous_first = first
         first += len(inputs)
     cluster = Cluster([Capacity(size.cores, size.gpus)] * size.nodes, depth=2, cpus=cpus)
-    return simulate(estimated(tasks), cluster, [] if type(routing) is Adaptive else [routing]).makespan_s
+    return simulate(workload_from_estimates(tasks), cluster, [] if type(routing) is Adaptive else [routing]).makespan_s
 
 
 def measured(size, routing):

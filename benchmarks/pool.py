@@ -158,7 +158,7 @@ class Pool:
     def run(self):
         """Return the hours that the group takes."""
         self.clock.run(WATCHED)
-        template = Template(Function(b"", "program"), copies=Replication(self._replicas, size=RANKS))
+        template = Template(Function(b"", "program"), replication=Replication(self._replicas, size=RANKS))
         self._coordinator.admit(Block(template, 1, 1))
         self._heartbeat()
         while self._end == math.inf and self.clock.now < WATCHED + LONGEST:

@@ -17,7 +17,7 @@ from statistics import median
 
 from isolation import isolate
 
-from covey.formats.detect import read_file
+from covey.formats.detect_format import read_file
 from covey.model.task_spec import Template
 from covey.planner.graph import Graph
 

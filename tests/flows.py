@@ -12,11 +12,11 @@ from urllib.parse import unquote, urlsplit
 from support import covey, lines
 
 from covey.cli.parsing import Parser
-from covey.cli.plans import read_choices
 from covey.cli.subcommands import plan as command
-from covey.formats.detect import read_file
+from covey.cli.workflow_planning import read_planner_options
+from covey.formats.detect_format import read_file
 from covey.model.task_spec import Template
-from covey.planner.planning import make_plan
+from covey.planner.make_plan import make_plan
 from covey.planner.site_storage import sites_of
 from covey.store.run_directory import RunConfig
 
@@ -50,7 +50,7 @@ def plan_of(*words):
     args = parser.read(list(map(str, words)))
     workflow = read_file(args.file, Template(), whole=True)
     sites = sites_of(RunConfig(max_workers=args.max_workers, pilots=tuple(args.pilot or ())))
-    return make_plan(workflow, read_choices(workflow, args, Template(), sites))
+    return make_plan(workflow, read_planner_options(workflow, args, Template(), sites))
 
 
 def reasons(*words):

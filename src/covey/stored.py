@@ -62,8 +62,8 @@ _NAMES: dict[str, tuple[str, str]] = {
     "Capacity": ("model.nodes", "model.nodes"),
     # A sub-workflow's settings, which wait in the catalog. The fields of a dataclass are pickled by name.
     "SubworkflowConfig": ("planner.subworkflows", "planner.inheritance:Bequest"),
-    "PlannerOptions": ("planner.plan_state", "planner.plan:Choices"),
-    "Site": ("planner.plan_state", "planner.plan"),
+    "PlannerOptions": ("planner.plan_and_options", "planner.plan:Choices"),
+    "Site": ("planner.plan_and_options", "planner.plan"),
     "WorkflowTask": ("formats.abstract_workflow", "formats.abstract:Task"),
     "Catalogs": ("formats.pegasus_catalogs", "formats.catalogs"),
     "ReplicaEntry": ("formats.pegasus_catalogs", "formats.catalogs:Replica"),

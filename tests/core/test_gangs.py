@@ -27,7 +27,7 @@ def started_pair():
     assert requested(rig.submit(tasks(1, PAIR))) == {"n1": [1], "n2": [1]}
     assert not rig.child("n2", grants("n2", 1)).down
     (sent,) = rig.child("n1", grants("n1", 1)).blocks["n1"]
-    assert [member.node for member in sent.team.members] == ["n1", "n2"]
+    assert [member.node for member in sent.gang.members] == ["n1", "n2"]
     return rig
 
 
@@ -67,7 +67,7 @@ def test_a_restarted_manager_finds_its_gang_again_and_disturbs_nothing():
     rig = ManagerRig(2, 2, attached=False)
     rig.parent(m.Audit(1, [(1, 2, 0)], [], False))
     gang = GangPlacement("m1", (GangMember("n1", "", 0, 2), GangMember("n2", "", 0, 2)))
-    for name, blocks in (("n1", [Block(block(1, 1, PAIR).template, 1, 1, team=gang)]), ("n2", [])):
+    for name, blocks in (("n1", [Block(block(1, 1, PAIR).template, 1, 1, gang=gang)]), ("n2", [])):
         rig.hello(name)
         request, nodes = m.GangRequest(1, 0, name, "m1", Needs(nodes=1)), rig.holding(name).nodes
         turn = rig.child(name, m.AuditReply(rig.audits[name].number, blocks, nodes, (request,), grants(name, 1).grants))
@@ -82,7 +82,7 @@ def test_a_launcher_serves_a_gangs_request_before_its_queue_and_stops_the_task_w
     assert not rig.ran(1).started
     (granted,) = [message for message in rig.ran(2).up if isinstance(message, m.GangGrants)]
     gang = GangPlacement("root", (granted.grants[0].member,))
-    assert rig.assign(Block(block(9, 1, PAIR).template, 9, 1, team=gang)).started == [(9, 10)]
+    assert rig.assign(Block(block(9, 1, PAIR).template, 9, 1, gang=gang)).started == [(9, 10)]
     rig.turn_out_slow(9)
     assert rig.parent(m.GangRequests([])).of(e.KillTask) == [e.KillTask(rig.slots[9])]
     assert rig.ran(9).started == [(3, 4)]

@@ -29,7 +29,7 @@ def in_a_batch():
 def test_tasks_start_in_order_on_cores_of_their_own():
     turn = LauncherRig(3).assign(block(1, 5), block(6, priority=1))
     assert turn.started == [(6, 7), (1, 2), (2, 3)]
-    assert [order.booking.cores for order in turn.of(e.StartBatch)] == [(0,), (1,), (2,)]
+    assert [order.lease.cores for order in turn.of(e.StartBatch)] == [(0,), (1,), (2,)]
 
 
 def test_an_outcome_is_journalled_before_it_is_reported():
@@ -130,7 +130,7 @@ def test_a_task_that_waits_for_its_own_tasks_releases_its_cores_to_them():
 
 def test_after_a_failure_that_may_halt_others_nothing_starts_until_the_root_has_answered():
     rig = LauncherRig(1)
-    rig.assign(block(1, 2, cautious=True))
+    rig.assign(block(1, 2, halts_on_failure=True))
     assert rig.ran(1, failure=Failure("exit")).started == []
     assert rig.parent(m.FailureHandled("n1", 1)).started == [(2, 3)]
 
@@ -201,8 +201,8 @@ def test_a_task_passes_a_wide_one_only_if_it_is_known_to_end_in_time(limits, pas
 @pytest.mark.parametrize(("running", "passes"), [(PEER, True), (Needs(), False)])
 def test_a_groups_process_passes_a_wide_task_only_if_that_waits_for_another_such_process(running, passes):
     rig = LauncherRig(4)
-    rig.assign(block(1, needs=running, origin=CopyOf(9)))
-    turn = rig.assign(block(2, needs=WIDE), block(3), block(4, needs=PEER, origin=CopyOf(9)))
+    rig.assign(block(1, needs=running, copy_of=CopyOf(9)))
+    turn = rig.assign(block(2, needs=WIDE), block(3), block(4, needs=PEER, copy_of=CopyOf(9)))
     assert turn.started == ([(4, 5)] if passes else [])
 
 

@@ -18,7 +18,7 @@ GPUS = PilotTemplate("slurm:gpus=2", "gpu", 1, 4, 2, max=3, idle=20)
 
 class Fleet(RootRig):
     def __init__(self, *offers, journal=None):
-        super().__init__(journal=journal, offers=offers)
+        super().__init__(journal=journal, pilot_templates=offers)
         self.now = 1.0
 
     def queue(self, *names):

@@ -34,7 +34,7 @@ class Rig(RootRig):
         turn = super().turn(*events)
         for message in (message for messages in turn.down.values() for message in messages):
             match message:
-                case m.Assign(block) if block.template.origin:
+                case m.Assign(block) if block.template.copy_of:
                     self.copies[block.template.needs.only[0]] = block
                 case m.Cancel(spans, mode):
                     named = [node for node, block in self.copies.items() if (block.first, block.end) in spans]
@@ -44,7 +44,9 @@ class Rig(RootRig):
         return turn
 
     def replicate(self, count=1, needs=None, estimate=None, tags=(), **options):
-        return placed(self.submit(tasks(count, needs, copies=Replication(**options), estimate=estimate, tags=tags)))
+        return placed(
+            self.submit(tasks(count, needs, replication=Replication(**options), estimate=estimate, tags=tags))
+        )
 
     def from_node(self, node, *messages):
         child = next(child for child in self.plan.children if any(each.name == node for each in child.walk()))
@@ -132,7 +134,7 @@ def test_a_group_gets_all_its_processes_even_where_a_routing_policy_gives_it_too
 
 def test_a_copy_that_ran_out_of_memory_is_followed_by_one_with_more():
     rig = Rig(Capacity(1, memory=100))
-    rig.submit(tasks(needs=Needs(memory=30), copies=Replication(), retries=2))
+    rig.submit(tasks(needs=Needs(memory=30), replication=Replication(), retries=2))
     rig.fail("n1", "memory")
     assert rig.copies["n1"].template.needs.memory == 60
     rig.fail("n1", "memory")
@@ -181,7 +183,7 @@ def test_a_process_that_is_withdrawn_goes_to_the_idle_node_and_not_to_a_spare_th
 def test_below_managers_a_copy_and_later_tasks_wait_for_the_loads_which_are_reported_only_while_there_are_copies():
     rig = Rig(1, 1, 1, 1, depth=2)
     assert set(rig.submit(tasks(2)).assigned) == {"m1", "m2"}
-    turn = rig.submit(tasks(copies=Replication()), tasks())
+    turn = rig.submit(tasks(replication=Replication()), tasks())
     assert turn.down == {"m1": [m.ReportLoads(True)], "m2": [m.ReportLoads(True)]}
     rig.child("m1", m.NodeLoads({"n1": (1, 0, 0), "n2": (0, 0, 0)}))
     turn = rig.child("m2", m.NodeLoads({"n3": (1, 0, 0), "n4": (0, 0, 0)}))
@@ -203,12 +205,12 @@ def test_plain_and_replicated_tasks_keep_one_order():
         (1000, None),
         (500, Replication()),
     ]:
-        assert not rig.submit(tasks(estimate=estimate, copies=copies)).assigned
+        assert not rig.submit(tasks(estimate=estimate, replication=copies)).assigned
     order = []
     running = (1, 2)
     for _ in range(5):
         (block,) = rig.child("n1", m.Done(*running, 0, [b""] if order and order[-1][1] else None)).blocks["n1"]
-        order.append((block.template.estimate, bool(block.template.origin)))
+        order.append((block.template.estimate, bool(block.template.copy_of)))
         running = block.first, block.end
     assert order == [(1000, False), (500, True), (100, True), (10, False), (1, True)]
 
@@ -216,7 +218,7 @@ def test_plain_and_replicated_tasks_keep_one_order():
 def test_a_copy_does_not_wait_at_the_root_for_the_copies_that_it_outranks():
     rig = Rig(1)
     assert len(rig.replicate(10)) == 2
-    assert placed(rig.submit(tasks(copies=Replication(), priority=1))) == [(11, "n1")]
+    assert placed(rig.submit(tasks(replication=Replication(), priority=1))) == [(11, "n1")]
 
 
 def test_a_group_that_lacks_room_starts_no_process_and_keeps_later_groups_off_it_but_no_other_task():
@@ -328,7 +330,7 @@ def test_a_group_with_no_node_left_stops_the_run_and_does_not_fail(has_begun):
     if has_begun:
         rig.replicate(size=1)
     lost = m.NodesChanged([replace(node_of(rig.plan.children[0]), state="lost")])
-    submitted = [] if has_begun else [r.Submit([tasks(copies=Replication(size=1))], 0)]
+    submitted = [] if has_begun else [r.Submit([tasks(replication=Replication(size=1))], 0)]
     turn = rig.turn(rig.from_child("n1", lost), e.ClientSent(0, submitted))
     assert turn.of(e.Exit) == [e.Exit("every node that could run task 1 has been lost")] and not ended(turn)
     resumed = Rig(1, journal=rig.journal)
@@ -351,7 +353,9 @@ def test_copies_that_wait_in_a_manager_for_many_busy_nodes_do_not_hide_the_work_
 
 def test_replicated_tasks_with_many_different_tags_do_not_hide_later_tasks():
     rig = Rig(Capacity(2, gpus=1))
-    rig.submit(*[tasks(needs=Needs(gpus=GPU), copies=Replication(), tags=(f"sample {n}",)) for n in range(2 * DEPTH)])
+    rig.submit(
+        *[tasks(needs=Needs(gpus=GPU), replication=Replication(), tags=(f"sample {n}",)) for n in range(2 * DEPTH)]
+    )
     assert rig.submit(tasks()).assigned
 
 
@@ -387,7 +391,7 @@ def test_a_turn_looks_at_each_node_a_few_times_while_copies_wait_for_gpus_beside
 
 
 def process(number, group, **fields):
-    return block(COPIES + number, needs=Needs(waits_for_peers=True), origin=CopyOf(group), **fields)
+    return block(COPIES + number, needs=Needs(waits_for_peers=True), copy_of=CopyOf(group), **fields)
 
 
 def started_processes(turn):

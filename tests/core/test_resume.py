@@ -20,7 +20,7 @@ def test_it_adopts_what_has_finished_leaves_what_runs_and_hands_out_the_rest():
     old.submit(tasks(4))
     rig = RootRig(2, journal=[*old.journal, finished(1), finished(3, epoch=9), Began(2, 0, 1, 0.0)])
     assert rig.first_turn.writes == [Ended(1, 2, 0)]
-    assert rig.first_turn.of(e.WriteStatus)[0].tally == RunCounts(waiting=2, running=1, done=1)
+    assert rig.first_turn.of(e.WriteStatus)[0].counts == RunCounts(waiting=2, running=1, done=1)
     assert rig.hello("n1").down["n1"][0].claims == [(2, 5, 0)]
     turn = rig.child("n1", rig.holding("n1", block(2)))
     assert (requeued(turn), turn.assigned) == ([(3, 5, 1)], {"n1": [(3, 5)]})
@@ -68,7 +68,7 @@ def test_a_dependent_reads_its_input_from_the_journal():
 
 def test_a_success_whose_result_a_power_cut_took_is_run_again_first():
     rig = RootRig(1, journal=[*with_a_dependent(), finished(1, epoch=9), Began(2, 0, 1, 0.0)])
-    assert rig.first_turn.of(e.WriteStatus)[0].tally == RunCounts(waiting=2)
+    assert rig.first_turn.of(e.WriteStatus)[0].counts == RunCounts(waiting=2)
     assert rig.join("n1").assigned == {"n1": [(1, 2)]}
 
 

@@ -66,7 +66,7 @@ def test_a_clients_own_numbers_skip_the_tasks_of_others():
     rig = RootRig(1)
     for number in 0, 1, 0:
         rig.client(r.Submit([tasks(2)]), number=number)
-    assert rig.submit(tasks(after=((-2, 2),))).writes[0].tasks[0].after == ((2, 1), (5, 1))
+    assert rig.submit(tasks(after=((-2, 2),))).writes[0].submissions[0].after == ((2, 1), (5, 1))
 
 
 def test_a_failure_stops_all_that_depends_on_it_however_long_the_chain():
@@ -114,7 +114,7 @@ def test_an_array_of_100_million_costs_the_root_a_few_messages_for_each_child():
 
     assert peak_bytes(run) < 50_000
     assert len(rig.journal) == 10
-    assert rig.client(r.Close(True)).of(e.WriteStatus)[0].tally == RunCounts("done", done=10**8)
+    assert rig.client(r.Close(True)).of(e.WriteStatus)[0].counts == RunCounts("done", done=10**8)
 
 
 # Limits on what runs.
@@ -195,7 +195,7 @@ def test_the_run_closes_when_its_last_task_has_ended():
     assert rig.client(r.Close(when_done=True)).actions == []
     turn = rig.child("n1", failed(1, "n1"))
     assert (turn.down, turn.told, turn.actions[-1]) == ({"n1": [m.Stop()]}, [r.Closed("")], e.Exit())
-    assert turn.of(e.WriteStatus)[0].tally == RunCounts("failed", failed=1)
+    assert turn.of(e.WriteStatus)[0].counts == RunCounts("failed", failed=1)
 
 
 def test_an_abort_stops_the_run_with_its_reason_and_restarts_nothing():
@@ -203,7 +203,7 @@ def test_an_abort_stops_the_run_with_its_reason_and_restarts_nothing():
     rig.submit(tasks(2))
     turn = rig.turn(rig.from_child("n1", m.Aborted("the disk is full"), m.Done(1, 2, 0)), e.ChildExited("n1"))
     assert (turn.of(e.SpawnChild), turn.actions[-1]) == ([], e.Exit("the disk is full"))
-    assert turn.of(e.WriteStatus)[0].tally == RunCounts("stopped", waiting=1, done=1)
+    assert turn.of(e.WriteStatus)[0].counts == RunCounts("stopped", waiting=1, done=1)
 
 
 def test_the_run_stops_when_a_task_has_no_node_left():

@@ -5,8 +5,8 @@ from core.rigs import RootRig, block, failed, tasks
 from msgspec.structs import replace
 
 from covey.core import events as e
+from covey.core.dependency_evaluator import Verdict
 from covey.core.replay import ReplayedState
-from covey.core.start_check import Verdict
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.model.journal_records import Began, Ended, Updated
@@ -147,8 +147,8 @@ def test_updates_that_are_refused():
 def test_a_patient_task_can_be_rescued_until_the_run_closes():
     rig = RootRig(8)
     rig.submit(tasks())
-    rig.submit(waiting("afterok:1", 2, patient=True))
-    rig.submit(waiting("afterany:3", patient=True), waiting(held=True, patient=True))
+    rig.submit(waiting("afterok:1", 2, wait_if_unsatisfiable=True))
+    rig.submit(waiting("afterany:3", wait_if_unsatisfiable=True), waiting(held=True, wait_if_unsatisfiable=True))
     assert causes(rig.child("n1", failed(1, "n1"))) == {1: "exit"}
     assert handed(update(rig, 2, 3, "afterany:1")) == [2]
     assert causes(rig.client(r.Close(when_done=True))) == {}
@@ -206,7 +206,7 @@ def test_nothing_starts_too_early_and_everything_ends(seed):
     for step in range(200):
         count, choice = history.next_id - 1, pick.random()
         if step < 40 and choice < 0.4:
-            take(rig.submit(waiting(text(count), pick.randint(1, 3), patient=pick.random() < 0.5)))
+            take(rig.submit(waiting(text(count), pick.randint(1, 3), wait_if_unsatisfiable=pick.random() < 0.5)))
         elif step < 40 and choice < 0.6 and (id := pick.randint(1, count)) not in out:
             take(update(rig, id, id + 1, text(count)))
         elif step == 40:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from covey.cli.plans import prepare
-from covey.formats.detect import read_file
-from covey.formats.inline_command import read_line
+from covey.cli.workflow_planning import prepare_submissions
+from covey.formats.detect_format import read_file
+from covey.formats.inline_command import read_inline_command
 from covey.model.commands import SHELL, argv_of, fill, name_of, params_of
 from covey.model.task_spec import Block, Template
-from covey.planner.plan_state import PlannerOptions, Site
-from covey.planner.planning import make_plan
+from covey.planner.make_plan import make_plan
+from covey.planner.plan_and_options import PlannerOptions, Site
 
 DEFAULTS = Template()
 
@@ -22,7 +22,11 @@ class Reader:
 
     def file(self, content, name="tasks.txt", base=DEFAULTS):
         read = read_file(self.write(name, content), base)
-        return read if isinstance(read, list) else prepare(make_plan(read, PlannerOptions([Site("local")], base)))
+        return (
+            read
+            if isinstance(read, list)
+            else prepare_submissions(make_plan(read, PlannerOptions([Site("local")], base)))
+        )
 
     def yaml(self, content, base=DEFAULTS):
         return self.file(content, "flow.yaml", base)
@@ -30,7 +34,7 @@ class Reader:
     def line(self, command, *, array=None, table=None, base=DEFAULTS):
         words, shell = (None, command) if isinstance(command, str) else (command, None)
         path = None if table is None else self.write("t.csv", table)
-        return read_line(base, words=words, shell=shell, array=array, table=path)
+        return read_inline_command(base, words=words, shell=shell, array=array, table=path)
 
     def write(self, name, content):
         Path(name).parent.mkdir(exist_ok=True)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.formats.arrays import parse_array
+from covey.formats.slurm_array_syntax import parse_array
 from covey.model.errors import InputError
 
 

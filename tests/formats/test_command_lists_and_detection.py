@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from covey.formats.detect import read_file
+from covey.formats.detect_format import read_file
 from covey.model.errors import InputError
 from covey.model.task_spec import Template
 
@@ -68,6 +68,8 @@ def test_unreadable_files(read, path):
 
 
 def test_a_list_does_not_load_yaml():
-    code = "import sys, covey.formats.inline_command, covey.formats.detect as f\nf.read_file('-', f.Template())\n"
+    code = (
+        "import sys, covey.formats.inline_command, covey.formats.detect_format as f\nf.read_file('-', f.Template())\n"
+    )
     code += "sys.exit('yaml' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], input=b"true\n", check=True)

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from covey.model.errors import InputError
-from covey.model.limits import WORD_BYTES
+from covey.model.limits import ARGUMENT_BYTES
 from covey.model.option_parsers import to_bytes
 from covey.model.options import (
     NOT_OPTIONS,
@@ -56,7 +56,7 @@ def test_each_option_is_parsed_journalled_and_restored_by_none(key):
     value, parsed = GOOD[key]
     template = with_option(Template(), key, value)
     assert (
-        getattr(template if hasattr(template, key) else template.when or template.copies or template.needs, key)
+        getattr(template if hasattr(template, key) else template.when or template.replication or template.needs, key)
         == parsed
     )
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(template), type=Template) == template
@@ -87,7 +87,7 @@ def test_env_adds_to_what_is_set():
         ("env", {"A": ["1"]}, "expected text, a path or a number"),
         ("env", {"A": "\ud800"}, r"'\\ud800' cannot be passed to a program"),
         ("cwd", "a\0b", "a NUL byte"),
-        ("cwd", "x" * (WORD_BYTES + 1), "too long for one argument"),
+        ("cwd", "x" * (ARGUMENT_BYTES + 1), "too long for one argument"),
         ("executor", "threads", 'did you mean "thread"'),
     ],
     ids=lambda value: ascii(value)[:20],
@@ -110,7 +110,7 @@ def template_with(work=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("part", "struct"), [("", Template), ("needs", Needs), ("when", When), ("copies", Replication)]
+    ("part", "struct"), [("", Template), ("needs", Needs), ("when", When), ("replication", Replication)]
 )
 def test_every_field_is_an_option_or_declared_not_to_be(part, struct):
     options = [name for name, option in OPTIONS.items() if option.part == part]

@@ -28,7 +28,7 @@ def test_files_are_staged_in_delivered_cleared_away_and_reused():
     names = ["join_top", "join_l", "join_r", "join_end", "stage-in in", "stage-out r", "stage-out sub/e"]
     assert [row["name"] for row in tasks_of("run")][:7] == names
     plan = plan_of("flow.yml")
-    assert not any(plan.runs) and not plan.data
+    assert not any(plan.runs) and not plan.data_tasks
 
     assert run("run", "flow.yml", "--output-dir=elsewhere") == [] and files_in("elsewhere") == ["e", "r"]
     shutil.rmtree("elsewhere"), os.remove("output/sub/e")
@@ -48,7 +48,7 @@ def test_the_replica_catalog_drops_tasks_and_the_ancestors_that_only_they_needed
     assert len(reasons(diamond(*have.values()), "--force")) == 4
     os.remove("data/x")  # Nothing needs it.
     assert run("run", "flow.yml") == [] and lines("output/r") + lines("output/sub/e") == ["old r", "old sub/e"]
-    assert not plan_of("flow.yml").data
+    assert not plan_of("flow.yml").data_tasks
     assert run("run", diamond(have["l"], have["r"])) == ["end"] and lines("output/sub/e") == ["old l", "old r", "end"]
     assert reasons("flow.yml") == {} and files_in("old") == ["e", "l", "r"] and files_in(".covey/scratch") == []
 

@@ -8,7 +8,7 @@ import pytest
 from flows import plan_of, reasons, run, write
 from support import COVEY, covey, lines, processes_of_test, status_of, tasks_of, wait_for
 
-from covey.planner.submissions import tasks_of as submissions_of
+from covey.planner.plan_to_submissions import submissions_of as submissions_of
 
 FLOW = """
 tasks:

@@ -9,7 +9,7 @@ from flows import job, pegasus, plan_of, write
 from support import covey
 
 from covey.model.errors import InputError
-from covey.planner.submissions import tasks_of
+from covey.planner.plan_to_submissions import submissions_of
 
 SITES = ["--pilot=local:cores=4,site=a", "--pilot=local:cores=1,site=b"]
 
@@ -32,7 +32,7 @@ def test_a_transformation_outranks_a_site_and_that_a_job():
         profiles={"dagman": {"retry": 1}},
     )
     plan = plan_of("flow.yml")
-    first, second = (each.template for each in tasks_of(plan))
+    first, second = (each.template for each in submissions_of(plan))
     assert (first.needs.cores, first.needs.memory, first.needs.gpus) == (4, 2 << 30, 1000)
     assert (first.retries, first.timeout, second.retries) == (3, 120, 1)
     assert plan.notes == ["flow.yml: these have no meaning here, and are ignored: the profile condor.universe"]
@@ -88,12 +88,12 @@ def test_a_task_goes_only_where_its_program_is_and_it_fits(selector):
 def test_tasks_of_one_level_are_joined(kind, profiles, jobs):
     level = [tagged(f"j{n}", "", f"f{n}", runtime=n + 1) for n in range(5)]
     pegasus([*level, job("next", "f0")], transformationCatalog=installed({"pegasus": profiles}, local={}))
-    assert plan_of("flow.yml", f"--cluster={kind}").jobs == [*jobs, [5]]
+    assert plan_of("flow.yml", f"--cluster={kind}").clusters == [*jobs, [5]]
 
 
 def test_a_label_joins_a_chain_but_cannot_go_around_another_task():
     chain = [tagged("c", "b", "c", label="x"), tagged("b", "a", "b", label="x"), tagged("a", "", "a", label="x")]
-    assert plan_of(pegasus(chain), "--cluster=label").jobs == [[2, 1, 0]]
+    assert plan_of(pegasus(chain), "--cluster=label").clusters == [[2, 1, 0]]
     with pytest.raises(InputError, match=r'label "x" -> join_b -> label "x"'):
         plan_of(pegasus([chain[0], job("b", "a", "b"), chain[2]]), "--cluster=label")
 

@@ -7,7 +7,7 @@ import pytest
 from flows import plan_of
 from support import covey, tasks_of
 
-from covey.formats.catalog_files import read_catalog_file
+from covey.formats.pegasus_catalog_files import read_catalog_file
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = next((path for base in (ROOT, ROOT.parent) if (path := base / "shared/workflows").exists()), None)

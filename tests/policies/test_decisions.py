@@ -12,10 +12,10 @@ from covey.model.errors import RunError
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Function, Needs, Submission, Template
 from covey.policies import Adaptive, Order, Routing, Static, Uniform
-from covey.sim.loads import Load, estimated
 from covey.sim.prediction.cpu_costs import Costs
+from covey.sim.prediction.simulation import Cluster, simulate
 from covey.sim.prediction.timed_launcher import TimedLauncher
-from covey.sim.simulation import Cluster, simulate
+from covey.sim.prediction.workloads import Workload, workload_from_estimates
 
 
 def tasks(seconds, count=1, after=(), tags=(), priority=0, **needs):
@@ -41,7 +41,7 @@ def run(monkeypatch):
     def run(load, nodes=1, cores=1, depth=None, routing=(), order=()):
         run.node, run.start = {}, {}
         cluster = Cluster([Capacity(cores)] * nodes, depth, costs=Costs(**dict.fromkeys(Costs.__struct_fields__, 0.0)))
-        load = load if isinstance(load, Load) else estimated(load)
+        load = load if isinstance(load, Workload) else workload_from_estimates(load)
         return simulate(load, cluster, resolve_levels("routing", routing), resolve_levels("order", order)).makespan_s
 
     monkeypatch.setattr(TimedLauncher, "_run_batch", note_and_run_batch)
@@ -126,7 +126,7 @@ def test_each_level_has_its_own_order(run):
 def test_durations_are_learned_as_the_run_goes(run, nodes, cores):
     kinds = ["slow", *["quick"] * 120, "slow", "slow"]
     submissions = [Submission(Template(Function(b"", kind)), 1) for kind in kinds]
-    load = Load(submissions, [0, *(10 if kind == "slow" else 1 for kind in kinds)])
+    load = Workload(submissions, [0, *(10 if kind == "slow" else 1 for kind in kinds)])
     assert run(load, nodes, cores) > 42
     assert run(load, nodes, cores, order="longest") == pytest.approx(38, abs=0.5)
 

@@ -8,7 +8,7 @@ import pytest
 from covey.client.policies import resolve_levels
 from covey.model.errors import InputError
 from covey.policies import BinPacking, CriticalPath, Longest, Static, Uniform
-from covey.policies.names import resolve
+from covey.policies.lookup import resolve
 
 MODULE = """
 from covey.policies import Order

@@ -44,7 +44,7 @@ def test_a_peer_without_the_key_is_refused_before_anything_is_decoded(tree, pare
 
 def test_a_client_without_the_token_is_disconnected(tree):
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect("\0" + tree.latest("root")[1].door)
+        connection.connect("\0" + tree.latest("root")[1].client_socket)
         connection.sendall(frame(b"not the token") + frame([["Close", False]]))
         assert connection.recv(1) == b""
 

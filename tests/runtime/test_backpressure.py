@@ -33,7 +33,7 @@ def test_the_run_pauses_while_its_client_does_not_read(workdir):
         first.add_done_callback(lambda _: reading.wait())
         results = ens.options(after=first).map(lambda _: bytes(60_000), range(count), buffersize=count)
         Path("gate").touch()
-        wait_for(lambda: RunDir("run").tally(1) and RunDir("run").tally(1).done > count // 3)
+        wait_for(lambda: RunDir("run").counts(1) and RunDir("run").counts(1).done > count // 3)
         wait_for(lambda: status_of("run")["tasks"] == status_of("run")["tasks"])
         assert status_of("run")["tasks"]["done"] < count // 2
         reading.set()

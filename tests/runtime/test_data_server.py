@@ -14,7 +14,7 @@ from covey.data.client import RemoteRun
 from covey.data.server import DataServer
 from covey.model.errors import RunError
 from covey.store.run_directory import NodeRecord, RunDir
-from covey.system.network import bind, check_keys, curve_socket, open_guard, public_key
+from covey.system.network import bind, check_keys, curve_socket, open_zap_handler, public_key
 from covey.system.processes import identify
 
 
@@ -26,7 +26,7 @@ def remote(workdir):
         ens.command("seq 50000").result()
     run = RunDir("run")
     context = zmq.Context()
-    authenticator = open_guard(context)
+    authenticator = open_zap_handler(context)
     listener = curve_socket(context, zmq.ROUTER, run.secret("parent"))
     for folder in ("journal", "values/n7"):
         os.makedirs(f"scratch/{folder}")

@@ -198,7 +198,7 @@ def test_a_refusal_that_comes_as_it_hangs_up_does_not_keep_it_from_joining_again
         from covey.model.pilots import Host
         from covey.runtime.volunteers.tickets import Ticket
         from covey.runtime.volunteers.agent.connection import Volunteer
-        from covey.sites.local import find_hardware
+        from covey.sites.launcher_plans import find_hardware
         from covey.system import network
         context, secret = zmq.Context(), os.urandom(32)
         guard, listener = network.open_guard(context), network.curve_socket(context, zmq.ROUTER, secret)

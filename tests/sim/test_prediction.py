@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from covey.model.errors import InputError
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Needs, Submission, Template
-from covey.sim.loads import estimated, synthetic
 from covey.sim.prediction.cpu_costs import Costs
-from covey.sim.simulation import Cluster, simulate
+from covey.sim.prediction.simulation import Cluster, simulate
+from covey.sim.prediction.workloads import synthetic_workload, workload_from_estimates
 
 FREE = Costs(**dict.fromkeys(Costs.__struct_fields__, 0.0))
 
@@ -16,19 +16,23 @@ FREE = Costs(**dict.fromkeys(Costs.__struct_fields__, 0.0))
 @pytest.mark.parametrize("distinct", [False, True])
 @pytest.mark.parametrize(("nodes", "depth"), [(1, 0), (8, 1), (8, 2), (8, 3)])
 def test_free_of_costs_every_core_is_always_busy(nodes, depth, distinct):
-    load = synthetic(nodes * 4 * 5, 60, distinct=distinct)
+    load = synthetic_workload(nodes * 4 * 5, 60, distinct=distinct)
     outcome = simulate(load, Cluster([Capacity(4)] * nodes, depth, costs=FREE))
     assert outcome.lower_bound_s == 300 <= outcome.makespan_s < 300.1
 
 
 def test_the_same_seed_gives_the_same_outcome():
-    first, again, other = (simulate(synthetic(200, 1, 1, seed=n), Cluster([Capacity(4)] * 4)) for n in (1, 1, 2))
+    first, again, other = (
+        simulate(synthetic_workload(200, 1, 1, seed=n), Cluster([Capacity(4)] * 4)) for n in (1, 1, 2)
+    )
     assert first == again != other
 
 
 def test_an_array_costs_the_root_no_more_messages_for_having_more_tasks():
     def messages(cores, distinct):
-        return simulate(synthetic(9 * cores * 4, 1, distinct=distinct), Cluster([Capacity(cores)] * 9, 2)).root_messages
+        return simulate(
+            synthetic_workload(9 * cores * 4, 1, distinct=distinct), Cluster([Capacity(cores)] * 9, 2)
+        ).root_messages
 
     assert messages(64, distinct=False) < 2 * messages(4, distinct=False)
     assert messages(64, distinct=True) > 9 * 64 * 4
@@ -36,32 +40,40 @@ def test_an_array_costs_the_root_no_more_messages_for_having_more_tasks():
 
 def test_a_flat_tree_saturates_where_a_deeper_one_does_not():
     costs = replace(FREE, packet=1e-3, network=1e-4)
-    flat, deep = (simulate(synthetic(64 * 2 * 20, 0.05), Cluster([Capacity(2)] * 64, n, costs=costs)) for n in (1, 2))
+    flat, deep = (
+        simulate(synthetic_workload(64 * 2 * 20, 0.05), Cluster([Capacity(2)] * 64, n, costs=costs)) for n in (1, 2)
+    )
     assert flat.root_busy > 0.9 > deep.root_busy
     assert flat.efficiency < 0.7 * deep.efficiency
 
 
 def test_shared_cpus_bound_the_rate():
     cluster = Cluster([Capacity(4)] * 8, cpus=1)
-    assert simulate(synthetic(640, 0.001), cluster).makespan_s > 640 * cluster.costs.command
-    assert simulate(synthetic(640, 0.001), replace(cluster, cpus=None)).makespan_s < 64 * cluster.costs.command * 2
+    assert simulate(synthetic_workload(640, 0.001), cluster).makespan_s > 640 * cluster.costs.command
+    assert (
+        simulate(synthetic_workload(640, 0.001), replace(cluster, cpus=None)).makespan_s
+        < 64 * cluster.costs.command * 2
+    )
 
 
 def test_a_batch_holds_no_shared_cpu_while_its_tasks_sleep():
     cluster = Cluster([Capacity(2)] * 4, cpus=2, costs=replace(FREE, command=2e-3))
-    assert simulate(synthetic(2000, 0.004), cluster).makespan_s == pytest.approx(2000 * 2e-3 / 2, rel=0.02)
+    assert simulate(synthetic_workload(2000, 0.004), cluster).makespan_s == pytest.approx(2000 * 2e-3 / 2, rel=0.02)
 
 
 def test_gpus_and_named_resources_limit_what_runs_at_once():
     cluster = Cluster([Capacity(8, 2)] * 2, resources=(("licence", 3),), costs=FREE)
-    on_gpus = simulate(estimated([Submission(Template(needs=Needs(gpus=GPU), estimate=10), 12)]), cluster)
+    on_gpus = simulate(workload_from_estimates([Submission(Template(needs=Needs(gpus=GPU), estimate=10), 12)]), cluster)
     assert (on_gpus.makespan_s, on_gpus.gpu_use, on_gpus.efficiency) == pytest.approx((30, 1, 0.25), rel=0.01)
     licensed = simulate(
-        estimated([Submission(Template(needs=Needs(resources=(("licence", 1),)), estimate=10), 12)]), cluster
+        workload_from_estimates([Submission(Template(needs=Needs(resources=(("licence", 1),)), estimate=10), 12)]),
+        cluster,
     )
     assert licensed.makespan_s == pytest.approx(40, rel=0.01)
 
 
 def test_a_load_that_the_root_would_refuse_is_refused():
     with pytest.raises(InputError, match="no task 7"):
-        simulate(estimated([Submission(Template(estimate=1), 1, after=((7, 1),))]), Cluster([Capacity(1)]))
+        simulate(
+            workload_from_estimates([Submission(Template(estimate=1), 1, after=((7, 1),))]), Cluster([Capacity(1)])
+        )

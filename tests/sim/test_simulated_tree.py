@@ -36,7 +36,7 @@ class Run:
         self.request(r.Close(when_done=True))
         while self.makespan is None and self.clock.now < 1000:
             self.clock.run(self.clock.now + 1)
-        return self.tree.replay().tally("done")
+        return self.tree.replay().run_counts("done")
 
     def packet_seconds(self, sender, receiver):
         return 0.0002

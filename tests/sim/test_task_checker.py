@@ -26,7 +26,7 @@ def hear_replaced_incarnations(patch):
     """Fencing has two layers, and either is enough: the sender's incarnation, and the task's epoch."""
 
     def receive(self, packet, now):
-        if packet.epoch < self._oldest_allowed:
+        if packet.incarnation < self._oldest_allowed:
             return [message for message in packet.messages if isinstance(message, m.Done | m.Failed)]
         return fenced_receive(self, packet, now)
 

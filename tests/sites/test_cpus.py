@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from covey.sites.cpus import by_domain, granted_cores, granted_memory, thread_rank
+from covey.sites.hardware.cpus import by_domain, granted_cores, granted_memory, thread_rank
 
 MIB = 1 << 20
 ALL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from covey.model.errors import InputError
 from covey.model.pilots import Allocation, Host
-from covey.sites.batch_system import find_allocation, own_host
-from covey.sites.hosts import compress, expand, expand_counts, read_hostfile, show_counts
+from covey.sites.allocations import find_allocation, own_host
+from covey.sites.spec_parsing.host_lists import compress, expand, expand_counts, read_hostfile, show_counts
 
 
 def test_lists_expand_as_slurms_do():

@@ -74,8 +74,8 @@ def test_its_keys_are_checked_and_its_refusals_are_quoted(toy):
 def test_a_plain_machine_loads_no_batch_system_and_looks_for_no_plug_in(workdir):
     run_script("""
         import sys
-        from covey.sites.batch_system import find_allocation
-        from covey.sites.local import plan_launchers
+        from covey.sites.allocations import find_allocation
+        from covey.sites.launcher_plans import plan_launchers
 
         assert find_allocation({"PATH": "/bin", "HOME": "/"}) is None and plan_launchers(None, [])
         assert not {"covey.sites.batch_systems", "importlib.metadata"} & set(sys.modules)

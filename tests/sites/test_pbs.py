@@ -9,7 +9,7 @@ import pytest
 from covey.model.errors import InputError
 from covey.model.pilots import BatchJobStatus, Host
 from covey.sites import batch_jobs
-from covey.sites.batch_system import find_allocation, launch
+from covey.sites.allocations import find_allocation, launch
 
 GIB = 1 << 30
 RUNNING = """\

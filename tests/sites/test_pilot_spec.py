@@ -11,8 +11,8 @@ from covey import Pilot
 from covey.model.errors import InputError
 from covey.model.protocol_version import PROTOCOL
 from covey.runtime.node_config import remote_command
-from covey.sites.local import plan_launchers
-from covey.sites.pilot_spec import offer_of, read_spec
+from covey.sites.launcher_plans import plan_launchers
+from covey.sites.pilot_spec import pilot_template_of, read_spec
 
 SITES = """\
 [sites.gpu]
@@ -88,7 +88,7 @@ def test_a_bad_spec_is_refused_with_its_cause(text, message):
     ],
 )
 def test_an_offer_claims_to_know_only_what_the_spec_settles(text, shape):
-    offer = offer_of(text)
+    offer = pilot_template_of(text)
     assert (offer.nodes, offer.cores, offer.gpus) == shape
 
 

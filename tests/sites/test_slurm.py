@@ -10,7 +10,7 @@ from support import covey, is_alive, run_script, status_of, wait_for
 from covey.model.errors import InputError, RunError
 from covey.model.pilots import BatchJobStatus, Host
 from covey.sites import batch_jobs
-from covey.sites.batch_system import find_allocation, launch
+from covey.sites.allocations import find_allocation, launch
 from covey.sites.job_environment import task_changes
 
 GIB = 1 << 30

@@ -53,7 +53,7 @@ def test_each_kind_of_work_is_journalled_as_the_first_release_did(work, layout):
 def test_plain_work_is_read_with_the_empty_fields_that_the_first_release_wrote():
     works = ["function", b"code", "f", [], b""], ["command", [[b"sim"]], [], [], [], b"", b""]
     [record] = decode_records(msgpack.encode([["submitted", 1, 0, [[[work], 1] for work in works]]]))
-    assert [each.template for each in record.tasks] == [Template(Function(b"code", "f")), Template(Command(ARGV))]
+    assert [each.template for each in record.submissions] == [Template(Function(b"code", "f")), Template(Command(ARGV))]
 
 
 def test_plain_work_is_not_copied_for_the_journal():

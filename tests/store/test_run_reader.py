@@ -22,8 +22,8 @@ from covey.model.journal_records import (
 )
 from covey.model.task_spec import COPIES, Command, Failure, Needs, Replication, Submission, Template
 from covey.store.run_directory import NodeRecord, RunDir
-from covey.store.run_reader import RunReader, read_tally, recall
-from covey.store.task_output import Outputs
+from covey.store.run_reader import RunReader, read_claimed_attempts, read_counts
+from covey.store.task_output import OutputIndex
 from covey.system.processes import identify
 
 EXIT = Failure("exit", "exited with status 3", 3, node="n1")
@@ -89,7 +89,7 @@ def test_a_stale_success_is_not_the_result(run, journal):
     journal("root.1", [array(1, 1), Requeued(1, 2, 1, 2, Needs())])
     journal("n1.1", [Finished(1, 0, 1, 1.0, [2.0], [b"stale"])])
     reader = RunReader(run)
-    assert reader.history.tally("stopped") == RunCounts("stopped", waiting=1)
+    assert reader.state.run_counts("stopped") == RunCounts("stopped", waiting=1)
     journal("n2.1", [Finished(1, 1, 2, 1.0, [2.0], [b"fresh"])])
     reader.refresh()
     assert reader.value(1) == b"fresh"
@@ -119,20 +119,22 @@ def test_rows_of_a_huge_array_come_one_by_one(run, journal):
 
 def test_the_published_counts_are_trusted_while_their_root_lives_or_if_it_ended_the_run(run, story):
     replayed = RunCounts("stopped", waiting=2, done=4, failed=1, cancelled=1)
-    assert read_tally(run) == replayed
+    assert read_counts(run) == replayed
     me = identify(os.getpid())
     run.claim("root", 1, NodeRecord(me))
     run.publish(1, RunCounts(waiting=8), None)
-    assert read_tally(run) == RunCounts(waiting=8)
+    assert read_counts(run) == RunCounts(waiting=8)
     run.claim("root", 2, NodeRecord(type(me)(me.host, me.space, me.pid, me.born - 1)))
     run.publish(2, RunCounts(waiting=8), None)
-    assert read_tally(run) == replayed
+    assert read_counts(run) == replayed
     run.publish(2, RunCounts("done", done=8), None)
-    assert read_tally(run) == RunCounts("done", done=8)
+    assert read_counts(run) == RunCounts("done", done=8)
 
 
 def test_a_node_recalls_only_the_claimed_tasks_and_epochs(run, story):
-    assert recall(run, "n1", [(2, 3, 0), (3, 4, 1), (6, 8, 0)]) == [Finished(2, 0, 1, 11.0, [12.0], [b"two"])]
+    assert read_claimed_attempts(run, "n1", [(2, 3, 0), (3, 4, 1), (6, 8, 0)]) == [
+        Finished(2, 0, 1, 11.0, [12.0], [b"two"])
+    ]
 
 
 def test_a_run_in_a_newer_format_is_refused_by_name(run):
@@ -145,7 +147,7 @@ def test_a_run_in_a_newer_format_is_refused_by_name(run):
 
 def check_no_wrong_result(run):
     """Whatever is read is what happened, or less of it."""
-    reader, outputs = RunReader(run), Outputs(run)
+    reader, outputs = RunReader(run), OutputIndex(run)
     truth = dict.fromkeys(VALUES, "done") | {4: "failed", 5: "cancelled"}
     rows = list(reader.rows(1, 100, live=False))
     assert [row.id for row in rows] in ([], list(range(1, 9)))
@@ -155,7 +157,7 @@ def check_no_wrong_result(run):
             assert reader.value(row.id) == VALUES[row.id]
         except RunError as error:
             assert "do not hold the result" in str(error)
-    assert reader.history.tally("stopped").done == sum(row.state == "done" for row in rows)
+    assert reader.state.run_counts("stopped").done == sum(row.state == "done" for row in rows)
     outputs.refresh()
     for id in outputs.ids():
         assert all(part.data == PRINTED[id, part.epoch] for part in outputs.read(id, None))
@@ -207,7 +209,7 @@ def test_a_replicated_task_starts_when_its_first_copy_runs_and_not_when_that_is_
     journal(
         "root.1",
         [
-            Submitted(1, 0, [Submission(Template(Command(((b"sim",),)), copies=Replication(2)), 1)]),
+            Submitted(1, 0, [Submission(Template(Command(((b"sim",),)), replication=Replication(2)), 1)]),
             CopyPlaced(winner, 0, 1, 0, "n1", 10.0),
             CopyPlaced(loser, 0, 1, 0, "n2", 10.0),
             CopyEnded(winner, b"result"),

@@ -4,14 +4,14 @@ from covey.data.loader import Loader
 from covey.model.journal_records import Ended, Finished, Output, Submitted
 from covey.model.task_spec import Submission, Template
 from covey.model.value_refs import result_of
-from covey.store.task_output import Outputs
+from covey.store.task_output import OutputIndex
 
 
 def test_output_is_found_by_task_and_epoch_across_nodes(run, journal):
     ids = [10**10, 33, 32, 31, 1]
     journal("n1.1", [Output(id, 0, 1, b"%d" % id) for id in ids], [Output(32, 0, 2, b"\xff")])
     journal("n2.1", [Output(32, 1, 1, b"again")])
-    outputs = Outputs(run)
+    outputs = OutputIndex(run)
     outputs.refresh()
     assert list(outputs.ids()) == sorted(ids)
     assert [(part.stream, part.data) for part in outputs.read(32, 0)] == [(1, b"32"), (2, b"\xff")]
@@ -21,7 +21,7 @@ def test_output_is_found_by_task_and_epoch_across_nodes(run, journal):
 
 
 def test_a_refresh_adds_only_what_is_new_and_outlives_the_directory(run, journal):
-    outputs = Outputs(run)
+    outputs = OutputIndex(run)
     journal("n2.1", [Output(2, 0, 1, b"elsewhere")])
     for data in (b"a", b"b"):
         journal("n1.1", [Output(1, 0, 1, data)])

@@ -13,7 +13,7 @@ from covey.model.nodes import Node
 from covey.model.task_spec import Needs, Template
 from covey.model.units import show_duration, show_size
 from covey.sites import doctor_probes
-from covey.sites.hosts import compress
+from covey.sites.spec_parsing.host_lists import compress
 from covey.store.run_directory import RunDir
 from covey.system import log
 
@@ -129,7 +129,7 @@ class Doctor:
             return
         yield CheckResult("ok", "nodes", _describe_nodes(self._nodes))
         _, root = self._run.live_root()
-        if not absent and root and root.depot:
+        if not absent and root and root.data_address:
             yield CheckResult("ok", "addresses", f"all nodes have joined; the root listens at {root.address}")
 
     def _launchers(self) -> list[Node]:
@@ -164,7 +164,7 @@ class Doctor:
         """Compare every node's versions, view of the directories, and clock with this host's."""
         asked_at = time.time()
         futures = [
-            (node.host, self._executor_on(node).submit(doctor_probes.look, self._run.path, os.getcwd()))
+            (node.host, self._executor_on(node).submit(doctor_probes.view_from_node, self._run.path, os.getcwd()))
             for node in self._nodes
         ]
         facts_of_host = {host: self._result_of(future) for host, future in futures}

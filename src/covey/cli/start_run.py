@@ -4,13 +4,13 @@ from contextlib import closing, suppress
 from time import monotonic
 
 from covey.cli.display.progress import Progress
-from covey.cli.requests import ask, await_reply
+from covey.cli.root_requests import ask, await_reply
 from covey.cli.terminal import EXIT_INTERRUPTED, print_message, print_results, show_path
 from covey.client.connection import Connection
 from covey.model.client_messages import Closed, Request
 from covey.model.errors import RunError
 from covey.model.units import show_duration
-from covey.report.counts import show_counts
+from covey.report.run_status import show_counts
 from covey.store.run_directory import RunDir
 
 
@@ -19,7 +19,7 @@ def start_run(run: RunDir, *requests: Request, detach: bool) -> int:
 
     Exactly one of the requests must have a reply. Unless the run is detached, they must also close it.
     """
-    if run.setup().batch:
+    if run.config().batch:
         return _queue_as_batch_job(run, requests)
     if detach:
         return _start_detached(run, requests)

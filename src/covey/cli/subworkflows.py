@@ -11,17 +11,17 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from covey.cli.plans import prepare
-from covey.cli.requests import ask, next_serial
+from covey.cli.root_requests import ask, next_serial
 from covey.cli.terminal import EXIT_FAILED, EXIT_INTERRUPTED, print_message
+from covey.cli.workflow_planning import prepare_submissions
 from covey.client.connection import Connection
 from covey.client.environment import nesting_level, take_context
 from covey.files.catalog import Catalog, CatalogRecord, subworkflow_key
 from covey.files.errors import StagingError
 from covey.files.staging import remove
 from covey.files.workdir import WorkDir
-from covey.formats.catalog_files import named_catalogs, read_catalogs
-from covey.formats.detect import read_file
+from covey.formats.detect_format import read_file
+from covey.formats.pegasus_catalog_files import named_catalogs, read_catalogs
 from covey.formats.pegasus_catalogs import Catalogs, ReplicaEntry
 from covey.model import limits
 from covey.model.client_messages import Accepted, Answer, DefineContext, Submit, Wait
@@ -29,12 +29,12 @@ from covey.model.errors import InputError, RunError
 from covey.model.task_ids import show_span
 from covey.model.task_spec import Span
 from covey.model.tree_messages import Cancel, ReleaseCores
+from covey.planner.catalog_keys import CatalogKeys
 from covey.planner.file_locations import FileLocations
-from covey.planner.identities import Identities
-from covey.planner.plan_state import Plan
-from covey.planner.planning import make_plan
+from covey.planner.make_plan import make_plan
+from covey.planner.plan_and_options import Plan
 from covey.planner.staging import origin_of
-from covey.planner.subworkflows import SubworkflowConfig, inherit
+from covey.planner.subworkflows import SubworkflowConfig, load_subworkflow_config
 from covey.store.run_directory import RunDir
 from covey.store.subworkflows import note_plan, plans
 
@@ -66,13 +66,13 @@ def _run_subworkflow(submit_dir: str, key: str, *planner_argv: str) -> None:
         print(f"{config.task.program} is tasks {show_span(*span)}", flush=True)
         if not _wait_for(connection, [span]):
             raise RunError(f"not all of {config.task.program} succeeded; see tasks {show_span(*span)}")
-    identities = Identities(plan)
+    identities = CatalogKeys(plan)
     _deliver_outputs(plan, identities, outer_folder)
     plan.catalog.put(subworkflow_key(key), CatalogRecord(inputs=_hidden_inputs(plan, identities, outer_folder)))
 
 
 def _read_config(submit_dir: str, key: str) -> SubworkflowConfig:
-    config = inherit(Catalog.beside(os.fsencode(submit_dir)), key)
+    config = load_subworkflow_config(Catalog.beside(os.fsencode(submit_dir)), key)
     if config is None:
         raise InputError("the catalog has lost this sub-workflow's settings; run the outer workflow again")
     if nesting_level() > limits.NESTING:
@@ -98,8 +98,8 @@ def _plan_and_submit(
     options = config.choices
     options.base = replace(options.base, context=context.key, level=nesting_level(), when=None)
     plan = _make_plan(config, outer_folder, planner_argv)
-    submissions = prepare(plan)
-    plan.catalog.put(plan.setting.latest, CatalogRecord(plan.time))
+    submissions = prepare_submissions(plan)
+    plan.catalog.put(plan.file_context.latest, CatalogRecord(plan.time))
     accepted = ask(connection, DefineContext(context), Submit(submissions))
     assert isinstance(accepted, Accepted)
     count = sum(submission.count for submission in submissions)
@@ -137,17 +137,17 @@ def _catalogs_named_by(planner_argv: list[str], outer_folder: str) -> Catalogs:
     return read_catalogs(list(named.values()), [outer_folder], properties_file)
 
 
-def _deliver_outputs(plan: Plan, identities: Identities, outer_folder: str) -> None:
+def _deliver_outputs(plan: Plan, identities: CatalogKeys, outer_folder: str) -> None:
     """Move the files that the outer workflow expects from the inner workflow's folder to the outer one."""
-    inner_folder = WorkDir(plan.setting, os.environb)
-    for name in plan.choices.kept & plan.graph.producers.keys():
+    inner_folder = WorkDir(plan.file_context, os.environb)
+    for name in plan.options.kept & plan.graph.producers.keys():
         file = origin_of(plan, identities, name)
         if location := inner_folder.origin(file).outputs.get(file.name):
             inner_folder.send(file.name, location, os.path.join(outer_folder, name))
             remove(file, inner_folder)
 
 
-def _hidden_inputs(plan: Plan, identities: Identities, outer_folder: str) -> dict[bytes, str]:
+def _hidden_inputs(plan: Plan, identities: CatalogKeys, outer_folder: str) -> dict[bytes, str]:
     """Return the digests, by path, of the inputs that the outer plan does not know, with those of deeper workflows."""
     locations = FileLocations(plan, identities)
     digests = {}

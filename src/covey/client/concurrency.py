@@ -6,7 +6,7 @@ from covey.client.session import Session
 from covey.model.gangs import count_slots
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Needs
-from covey.sites.pilot_spec import offer_of
+from covey.sites.pilot_spec import pilot_template_of
 from covey.store.run_directory import RunDir
 from covey.system.processes import wait_until
 
@@ -38,8 +38,8 @@ def count_concurrent(session: Session, needs: Needs) -> int:
 def _nodes_of_pilots(run: RunDir, seen_at_site: dict[str, Capacity]) -> Counter[Capacity]:
     """Return the nodes that the run would have with as many pilots as it may."""
     nodes: Counter[Capacity] = Counter()
-    specs = {*run.setup().pilots, *(pilot.spec for pilot in run.pilots())}
-    for pilot in filter(None, map(offer_of, specs)):
+    specs = {*run.config().pilots, *(pilot.spec for pilot in run.pilots())}
+    for pilot in filter(None, map(pilot_template_of, specs)):
         guess = Capacity(
             cores=pilot.cores or _UNKNOWN_NODE.cores,
             gpus=_UNKNOWN_NODE.gpus if pilot.gpus is None else pilot.gpus,

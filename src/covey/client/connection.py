@@ -71,7 +71,7 @@ class Connection:
             raise RunError(f"{run.path} is not running; `covey resume` starts it again")
         if root.versions != VERSIONS:
             raise RunError(f"{run.path} runs with {root.versions}, and this is {VERSIONS}")
-        if root.process.is_near:
+        if root.process.is_on_this_host:
             channel = _connect_locally(run, root)
         else:
             from covey.client.file_tunnel import open_tunnel
@@ -134,7 +134,7 @@ def _connect_locally(run: RunDir, root: NodeRecord) -> socket.socket:
     """Return an authenticated socket to a root on this host."""
     channel = socket.socket(socket.AF_UNIX)
     try:
-        channel.connect("\0" + root.door)
+        channel.connect("\0" + root.client_socket)
         # Anyone could take the name of a root that has just died, and its results would be unpickled here.
         peer_pid = peer_of(channel)[0]
         if peer_pid != root.process.pid:

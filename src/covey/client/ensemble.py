@@ -11,7 +11,7 @@ from typing import Any
 from covey.client.connection import Connection
 from covey.client.executor import OptionsExecutor
 from covey.client.futures import TaskFuture
-from covey.client.run_config import make_setup, read_offer
+from covey.client.run_config import make_run_config, read_pilot_template
 from covey.client.session import Session
 from covey.model.client_messages import AddPilot, CancelPilots, Wait
 from covey.model.errors import InputError
@@ -51,7 +51,7 @@ class Ensemble(OptionsExecutor):
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
     ) -> None:
-        config = make_setup(max_workers, pilots, depth, total_resources, routing=routing, order=order)
+        config = make_run_config(max_workers, pilots, depth, total_resources, routing=routing, order=order)
         pickled_initializer = _pickle_initializer(initializer, initargs)
         run = _create_run(dir, config)
         is_temporary = dir is None
@@ -107,7 +107,7 @@ class Ensemble(OptionsExecutor):
 
     def add_pilot(self, pilot: Pilot | str) -> None:
         """Let the run have pilots of this kind too."""
-        template = read_offer(pilot)
+        template = read_pilot_template(pilot)
         self._submitter.session.ask(lambda serial: AddPilot(serial, template))
 
     def pilots(self) -> list[dict[str, str]]:
@@ -184,7 +184,7 @@ def _create_run(dir: str | os.PathLike[str] | None, config: RunConfig) -> RunDir
 
 def _remove_if_successful(run: RunDir) -> None:
     """Delete a run that its first root has ended with nothing left to look into or to resume."""
-    counts = run.tally(1)
+    counts = run.counts(1)
     if counts and not counts.failed and not counts.waiting and counts.state != "running":
         run.remove()
 

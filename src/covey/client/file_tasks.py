@@ -216,7 +216,7 @@ class _FileTask:
 
 def _file_op(files: FileOptions, template: Template) -> RunProgram:
     """Return the operation that runs a task with these files. It has no key or digest yet."""
-    if template.copies and (files.outputs or files.cache):
+    if template.replication and (files.outputs or files.cache):
         raise InputError("copies of a task would write the same files, so it cannot have outputs or cache")
     inputs = [InputFile(name) for name in dict.fromkeys(files.inputs)]
     outputs = list(dict.fromkeys(files.outputs))

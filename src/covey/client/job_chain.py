@@ -20,7 +20,7 @@ from covey.model.errors import InputError, RunError
 from covey.model.journal_records import RunCounts
 from covey.runtime.node_config import check_protocol, remote_command
 from covey.sites import batch_jobs
-from covey.store.run_directory import PULSE, ROOT_SILENCE_TIMEOUT, RunDir
+from covey.store.run_directory import HEARTBEAT_SECONDS, ROOT_SILENCE_TIMEOUT, RunDir
 
 _END_FILE = "over"
 _IDLE_JOBS_FILE = "barren"
@@ -32,7 +32,7 @@ class JobChain:
 
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._spec = run.setup().batch or ""
+        self._spec = run.config().batch or ""
         self._last_review = -POLL
         self._queued_job = ""  # A description of the job that was found queued at that review.
 
@@ -139,7 +139,7 @@ class JobChain:
 
     def _await_death_of_last_root(self) -> None:
         """Wait for as long as it takes a root that died on another host to count as dead."""
-        deadline = time.monotonic() + ROOT_SILENCE_TIMEOUT + PULSE
+        deadline = time.monotonic() + ROOT_SILENCE_TIMEOUT + HEARTBEAT_SECONDS
         while self._has_live_root() and time.monotonic() < deadline:
             time.sleep(_FILE_POLL_SECONDS)
 

@@ -16,7 +16,7 @@ from covey.client.session import Session
 from covey.model.display_text import show_count
 from covey.model.errors import RunError
 from covey.store.run_directory import RunDir
-from covey.store.run_reader import read_tally
+from covey.store.run_reader import read_counts
 
 _DEFERRAL_TIMEOUT = 10.0  # After this, an interrupt is let through, since the root may never read what is being sent.
 _RETRY_SECONDS = 0.001
@@ -75,7 +75,7 @@ def show_html(session: Session) -> str:
     except RunError:
         if not os.path.isdir(run.path):
             return f"<div>{title}: ended with no failure, and left no files</div>"
-    counts = asdict(read_tally(run))
+    counts = asdict(read_counts(run))
     state = counts.pop("state")
     if state == "running" and (nodes := _describe_nodes(run)):
         state += f" on {nodes}"

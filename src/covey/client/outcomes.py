@@ -51,7 +51,7 @@ def failed_outcome(loader: Loader, id: int, failure: Failure) -> Failed:
 
 def journalled_outcome(loader: Loader, id: int) -> Any:
     """Return the outcome of a task that has ended, read from the journals."""
-    ended = loader.archive(id).history.ended.at(id)
+    ended = loader.reader(id).state.ended.at(id)
     if ended and ended.failure:
         return failed_outcome(loader, id, ended.failure)
     return _load_outcome(loader, result_of(id))

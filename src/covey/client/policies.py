@@ -14,7 +14,7 @@ from covey.core.policy.routing import pulls
 from covey.model.errors import InputError
 from covey.model.journal_records import PolicySpec
 from covey.policies import Learned
-from covey.policies.names import BUILT_IN, Kind, is_default, resolve
+from covey.policies.lookup import BUILT_IN, Kind, is_default, resolve
 from covey.store.run_directory import RunConfig, RunDir
 from covey.system.processes import PYTHON
 

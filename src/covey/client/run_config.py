@@ -7,13 +7,13 @@ from covey.model.errors import InputError
 from covey.model.option_parsers import parse_resources
 from covey.model.pilots import PilotTemplate
 from covey.model.units import parse_count
-from covey.sites.pilot_spec import Pilot, check, local_nodes, offer_of, read_spec
+from covey.sites.pilot_spec import Pilot, check_can_submit, local_nodes, pilot_template_of, read_spec
 from covey.store.run_directory import RunConfig
 
 _GREATEST_DEPTH = 3
 
 
-def make_setup(
+def make_run_config(
     max_workers: int | None,
     pilots: Iterable[Pilot | str] | Pilot | str,
     depth: int | None,
@@ -50,10 +50,10 @@ def make_setup(
     return with_policies(config, routing, order)
 
 
-def read_offer(pilot: Pilot | str) -> PilotTemplate:
+def read_pilot_template(pilot: Pilot | str) -> PilotTemplate:
     """Return the template of a pilot that is added to a live run."""
     text = _checked_spec(pilot)
-    if template := offer_of(text):
+    if template := pilot_template_of(text):
         return template
     # It is a `local` pilot. With min=1, it starts at once and stays, as it would have if the run had begun with it.
     spec = read_spec(text)
@@ -64,7 +64,7 @@ def read_offer(pilot: Pilot | str) -> PilotTemplate:
 def _checked_spec(pilot: Pilot | str) -> str:
     """Return a pilot's spec in its normal spelling."""
     spec = str(read_spec(str(pilot)))
-    check(spec)
+    check_can_submit(spec)
     return spec
 
 
@@ -72,7 +72,7 @@ def _require_one_node(max_workers: int | None, specs: tuple[str, ...]) -> None:
     nodes = len(local_nodes(max_workers, specs))
     if nodes > 1:
         raise InputError(f"depth 0 is one launcher alone, and this run has {nodes} nodes; leave the depth out")
-    if any(map(offer_of, specs)):
+    if any(map(pilot_template_of, specs)):
         raise InputError("depth 0 is one launcher alone, and this run has pilots; leave the depth out")
 
 

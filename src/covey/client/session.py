@@ -338,7 +338,7 @@ class Session:
     def _note_read(self, reply: messages.Results | Printed) -> None:
         with self.lock:
             self._unacknowledged_replies += 1
-            self._unacknowledged_bytes += messages.weight(reply)
+            self._unacknowledged_bytes += messages.backlog_bytes_of(reply)
 
     def _on_accepted(self, first: int) -> None:
         """Give ids to the tasks of the oldest unanswered request, and send those that have piled up since."""

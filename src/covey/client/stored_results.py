@@ -26,7 +26,7 @@ class _Results(Mapping[int, Future[Any]]):
 
     def __init__(self, run: RunDir) -> None:
         self._loader = Loader(run)
-        self._ended = self._loader.archive(0).history.ended
+        self._ended = self._loader.reader(0).state.ended
 
     def __len__(self) -> int:
         return self._ended.size

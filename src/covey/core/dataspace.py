@@ -53,7 +53,7 @@ class CallLog:
 
         It may not have: a power cut can take calls from the journal whose answers a copy on another host has had.
         """
-        return position.number <= self.end and position.era == self.incarnation_at(position.number)
+        return position.number <= self.end and position.incarnation == self.incarnation_at(position.number)
 
     def append(self, entry: DataspaceEntry, incarnation: int) -> None:
         self.end += 1
@@ -93,7 +93,7 @@ class DataspaceState:
             answer = self.values.pop(call.tag)
         else:
             answer = self.values[call.tag]
-        self.logs[record.rank].append(DataspaceEntry(call.verb, call.tag, call.digest, answer), record.era)
+        self.logs[record.rank].append(DataspaceEntry(call.verb, call.tag, call.digest, answer), record.incarnation)
 
     def save(self, record: CheckpointSaved) -> None:
         self.logs[record.position.rank].save(record)

@@ -238,7 +238,7 @@ class StartBatch(Action):
 
     slot: int
     blocks: list[Block]
-    booking: ResourceLease
+    lease: ResourceLease
     context: Context
 
 
@@ -306,6 +306,6 @@ class PollPilots(Action):
 class WriteStatus(Action):
     """Publish the state of the run. A list that is None has not changed."""
 
-    tally: RunCounts
+    counts: RunCounts
     nodes: list[Node] | None
     pilots: list[PilotStateChanged] | None = None

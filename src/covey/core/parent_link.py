@@ -39,7 +39,7 @@ class ParentLink:
         self._session = 0
         self._last_heard = now
         self._last_check = now
-        self._next_check = now + config.beat
+        self._next_check = now + config.heartbeat_seconds
         self._last_flush = -math.inf
         self._begin_session()
 
@@ -128,12 +128,12 @@ class ParentLink:
 
     def _check_parent(self, now: float, actions: list[Action]) -> None:
         config = self._config
-        self._last_heard = discount_pause(self._last_heard, self._last_check, now, config.beat)
+        self._last_heard = discount_pause(self._last_heard, self._last_check, now, config.heartbeat_seconds)
         self._last_check = now
-        self._next_check = now + config.beat
+        self._next_check = now + config.heartbeat_seconds
         silence = now - self._last_heard
         shares_this_process = config.depth == 0
-        if shares_this_process or silence < QUIET_BEATS * config.beat:
+        if shares_this_process or silence < QUIET_BEATS * config.heartbeat_seconds:
             return
         if silence < config.grace:
             actions.append(FindParent())

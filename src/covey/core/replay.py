@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from covey.core.dataspace import DataspaceState
-from covey.core.start_check import NameIndex, StartCheck
+from covey.core.dependency_evaluator import NameIndex, StartCheck
 from covey.core.task_table import FAILED, PENDING, RUNNING, IllegalTransition, TaskTable
 from covey.model.errors import RunError
 from covey.model.id_ranges import RangeMap, merge_spans
@@ -44,9 +44,9 @@ class ReplayedCopies:
 
     def __init__(self, start: float) -> None:
         self.start = start
-        self.space = DataspaceState()
+        self.dataspace = DataspaceState()
         self.copies: dict[int, CopyPlaced] = {}  # These may still be running.
-        self.retired: list[tuple[CopyPlaced, CopyEnded]] = []  # These have ended with an outcome that counts.
+        self.ended: list[tuple[CopyPlaced, CopyEnded]] = []  # These have ended with an outcome that counts.
 
 
 class ReplayedState:
@@ -69,12 +69,14 @@ class ReplayedState:
         self.adopted: list[Ended] = []  # A launcher has journalled these successes, and the root has not.
         self.unproven: RangeMap[int] = RangeMap()  # A power cut has taken the results of these. The value is the epoch.
 
-        self.offers: dict[str, PilotTemplate] = {}  # These were added to the live run. The key is the spec.
+        self.added_pilot_templates: dict[
+            str, PilotTemplate
+        ] = {}  # These were added to the live run. The key is the spec.
         self.pilots: dict[str, PilotStateChanged] = {}
 
-        self.pasts: dict[int, ReplayedCopies] = {}  # The key is the id of the replicated task.
-        self.originals: dict[int, CopyPlaced] = {}  # The key is the id of the copy.
-        self.attendance: dict[str, NodeUptime] = {}
+        self.replicated_tasks: dict[int, ReplayedCopies] = {}  # The key is the id of the replicated task.
+        self.copies: dict[int, CopyPlaced] = {}  # The key is the id of the copy.
+        self.node_uptimes: dict[str, NodeUptime] = {}
 
         self._proving = proving
         self._results_at_root: RangeMap[None] = RangeMap()  # No launcher's journal has to prove these.
@@ -116,7 +118,7 @@ class ReplayedState:
     def _on_submitted(self, record: Submitted) -> None:
         self.tasks.apply(record)
         first = record.first
-        for submission in record.tasks:
+        for submission in record.submissions:
             block = Block(submission.template, first, submission.count, submission.args, submission.index, record.epoch)
             self.submitted.put(first, block.end, (block, submission))
             first = block.end
@@ -138,8 +140,8 @@ class ReplayedState:
         self.running.take(record.first, record.end)
         self.ended.take(record.first, record.end)
         self.unproven.take(record.first, record.end)
-        for id in [id for id in self.pasts if record.first <= id < record.end]:
-            del self.pasts[id]
+        for id in [id for id in self.replicated_tasks if record.first <= id < record.end]:
+            del self.replicated_tasks[id]
         self._names = None
 
     def _on_began(self, record: Began) -> None:
@@ -162,7 +164,7 @@ class ReplayedState:
     def _on_ended(self, record: Ended) -> None:
         self._end(record)
         if record.failure:
-            self.pasts.pop(record.first, None)
+            self.replicated_tasks.pop(record.first, None)
         elif self._proving:
             for span in self._results_at_root.gaps(record.first, record.end):
                 self.unproven.assign(*span, record.epoch)
@@ -182,38 +184,38 @@ class ReplayedState:
         return [(block.first, block.end) for block in blocks if block.epoch == epoch]
 
     def _on_pilot_template_changed(self, record: PilotTemplateChanged) -> None:
-        template = record.offer
-        known = self.offers.pop(template.spec, None)
+        template = record.template
+        known = self.added_pilot_templates.pop(template.spec, None)
         if record.instead and not known:  # It is one of the run's own, which the next resume asks for again.
             return
         if known and not record.instead:
             template = combined(known, template)
         if template.max:
-            self.offers[template.spec] = template
+            self.added_pilot_templates[template.spec] = template
 
     def _on_replication_record(self, record: Record) -> None:
         match record:
             case DataspaceCallApplied():
-                self.pasts[record.id].space.apply(record)
+                self.replicated_tasks[record.id].dataspace.apply(record)
             case CheckpointSaved():
-                space = self.pasts[record.id].space
+                space = self.replicated_tasks[record.id].dataspace
                 space.save(record)
                 space.logs[record.position.rank].trim(record.position.number)
             case CopyPlaced():
-                if record.id not in self.pasts:
-                    self.pasts[record.id] = ReplayedCopies(record.time)
-                self.pasts[record.id].copies[record.copy] = record
-                self.originals[record.copy] = record
+                if record.id not in self.replicated_tasks:
+                    self.replicated_tasks[record.id] = ReplayedCopies(record.time)
+                self.replicated_tasks[record.id].copies[record.copy] = record
+                self.copies[record.copy] = record
             case CopyEnded():
-                past = self.pasts[self.originals[record.copy].id]
+                past = self.replicated_tasks[self.copies[record.copy].id]
                 placed = past.copies.pop(record.copy)
                 if record.value is not None or record.failure:
-                    past.retired.append((placed, record))
+                    past.ended.append((placed, record))
             case ReplicaResultChosen():
                 self._results_at_root.assign(record.id, record.id + 1, None)
-                self.pasts.pop(record.id, None)
+                self.replicated_tasks.pop(record.id, None)
             case NodeUptime():
-                self.attendance[record.node] = record
+                self.node_uptimes[record.node] = record
 
     # Questions.
 
@@ -264,6 +266,6 @@ class ReplayedState:
                 if isinstance(block.template.work, Function):
                     yield block
 
-    def tally(self, state: RunState) -> RunCounts:
+    def run_counts(self, state: RunState) -> RunCounts:
         """Return the run's counts. Without a root to vouch for them, running tasks count as waiting."""
         return self.tasks.run_counts(state, with_running=False)

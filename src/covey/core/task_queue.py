@@ -214,7 +214,7 @@ class TaskQueue:
         self._serial += 1
         entry = QueueEntry(block, first, end, rank)
         # Entries are ordered by `end`, which stays as tasks are popped. So one that comes back passes its old block.
-        order_id = template.origin.id + 1 if template.origin else end
+        order_id = template.copy_of.id + 1 if template.copy_of else end
         item = (-template.priority, -template.level, -rank, order_id, self._serial, entry)
         heappush(shape.heap, item)
         shape.count += end - first

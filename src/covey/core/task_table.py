@@ -90,7 +90,7 @@ class TaskTable:
         if record.first != self.next_id:
             raise IllegalTransition(f"task {record.first} is submitted where task {self.next_id} should be")
         end = record.first
-        for submission in record.tasks:
+        for submission in record.submissions:
             if submission.template.reused:
                 self._reusable.put(end, end + submission.count, None)
             end += submission.count

@@ -23,7 +23,7 @@ from covey.model.value_refs import (
     parse_value,
 )
 from covey.store.run_directory import RunDir
-from covey.store.task_output import Outputs
+from covey.store.task_output import OutputIndex
 from covey.stored import stored_name
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class CommandResult:
     Long output is read from the journal when it is first asked for.
     """
 
-    def __init__(self, value: CommandValue, outputs: Outputs | None) -> None:
+    def __init__(self, value: CommandValue, outputs: OutputIndex | None) -> None:
         self.returncode = 0
         self._value = value
         self._outputs = outputs
@@ -62,7 +62,7 @@ class CommandResult:
         return f"<CommandResult of {whose}, returncode={self.returncode}>"
 
 
-def _read_stream(value: CommandValue, outputs: Outputs | None, stream: int) -> bytes:
+def _read_stream(value: CommandValue, outputs: OutputIndex | None, stream: int) -> bytes:
     if value.streams:
         stdout, stderr = value.streams
         return stdout if stream == _STDOUT else stderr
@@ -70,7 +70,7 @@ def _read_stream(value: CommandValue, outputs: Outputs | None, stream: int) -> b
     return b"".join(part.data for part in outputs.read(value.id, value.epoch) if part.stream == stream)
 
 
-def _read_streams(value: CommandValue, outputs: Outputs | None) -> tuple[bytes, bytes]:
+def _read_streams(value: CommandValue, outputs: OutputIndex | None) -> tuple[bytes, bytes]:
     return _read_stream(value, outputs, _STDOUT), _read_stream(value, outputs, _STDERR)
 
 
@@ -79,7 +79,7 @@ class Loader:
 
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self._outputs = Outputs(run)
+        self._outputs = OutputIndex(run)
         self._reader: RunReader | None = None
         self._reader_lock = threading.Lock()
 
@@ -101,20 +101,20 @@ class Loader:
 
                 return plain_encoding.loads(data)
 
-    def archive(self, id: int) -> "RunReader":
+    def reader(self, id: int) -> "RunReader":
         """Return a reader of the run's journals that has read far enough to hold this task's end, if it has ended."""
         from covey.store.run_reader import RunReader
 
         with self._reader_lock:
             if self._reader is None:
                 self._reader = RunReader(self._run)
-            elif self._reader.history.ended.at(id) is None:
+            elif self._reader.state.ended.at(id) is None:
                 self._reader.refresh()
             return self._reader
 
     def journalled(self, id: int) -> bytes:
         """Return the result of a task that has succeeded, as it would have been sent to a client."""
-        reader = self.archive(id)
+        reader = self.reader(id)
         if data := reader.value(id):
             return data
         # It is a command that no client collected, so only its output is in the journal.

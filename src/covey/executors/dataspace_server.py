@@ -34,16 +34,16 @@ class DataspaceServer:
         """
         [block] = order.blocks
         template = block.template
-        if not template.copies or not template.copies.size:
+        if not template.replication or not template.replication.size:
             return order
         env = dict(template.env)
         env[b"COVEY_SPACE"] = f"{block.first}:{template.plain}:{self._listener.name}:{self._node}".encode()
-        lease = order.booking
-        if template.origin and template.origin.crowded:
+        lease = order.lease
+        if template.copy_of and template.copy_of.oversubscribed:
             env.setdefault(b"OMP_NUM_THREADS", b"%d" % len(lease.cores))
             lease = replace(lease, cores=tuple(range(cores)))
         block = replace(block, template=replace(template, env=tuple(env.items())))
-        return replace(order, blocks=[block], booking=lease)
+        return replace(order, blocks=[block], lease=lease)
 
     def answer(self, order: AnswerDataspaceCall) -> None:
         if channels := self._waiting.get(order.id):

@@ -46,9 +46,9 @@ class NodeEnvironment(Data, tag=True):
         from covey.core.launcher.gang_reservations import member_of
 
         block = order.blocks[0]
-        if block.team:
-            return block.team.members
-        return (member_of(self.node, self.host, self.hardware, order.booking, block.template.needs.ranks),)
+        if block.gang:
+            return block.gang.members
+        return (member_of(self.node, self.host, self.hardware, order.lease, block.template.needs.ranks),)
 
 
 def task_environment(order: "StartBatch", node: NodeEnvironment) -> Env:
@@ -57,7 +57,7 @@ def task_environment(order: "StartBatch", node: NodeEnvironment) -> Env:
     The task's own `env` option is not in it. That goes over all of these.
     """
     block = order.blocks[0]
-    gang = block.team
+    gang = block.gang
     env = overlay(order.context.env.copy(), node.changes)
     env[b"COVEY_DIR"] = node.dir
     if gang:
@@ -69,8 +69,8 @@ def task_environment(order: "StartBatch", node: NodeEnvironment) -> Env:
         for name in ALL_MASKS:
             env.pop(name, None)
     ranks_here = gang.members[0].ranks if gang else block.template.needs.ranks
-    env[b"OMP_NUM_THREADS"] = b"%d" % max(1, len(order.booking.cores) // (ranks_here or 1))
-    env |= gpu_mask(node.hardware, order.booking.gpus)
+    env[b"OMP_NUM_THREADS"] = b"%d" % max(1, len(order.lease.cores) // (ranks_here or 1))
+    env |= gpu_mask(node.hardware, order.lease.gpus)
     return env
 
 

@@ -36,7 +36,7 @@ class LocalExecutor:
         if not self._node.shared and not os.path.isdir(order.context.cwd):
             # A host that lacks the submitter's directory works in its scratch folder.
             order = replace(order, context=replace(order.context, cwd=os.fsencode(self._run / "work")))
-        if template.origin:
+        if template.copy_of:
             order = self._dataspace.introduce(order, self._node.hardware.capacity.cores)
         if isinstance(template.work, Function):
             self._functions.start(order)

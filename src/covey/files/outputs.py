@@ -39,7 +39,7 @@ def check_on_unshared_host(op: RunProgram, context: FileContext) -> None:
     if context.plan or _has_users_files(submitters_folder):
         return
     for name in (*(file.name for file in op.inputs), *op.outputs):
-        if os.path.normpath(os.path.join(context.places[0].folder, name)).startswith(submitters_folder):
+        if os.path.normpath(os.path.join(context.storages[0].folder, name)).startswith(submitters_folder):
             cause = f"has the file {quoted(name)}, and {os.uname().nodename} does not share the submitter's directory"
             raise StagingError("unfit", f"{cause}; send it to a site that does, with the option `site`")
 
@@ -82,7 +82,7 @@ class OutputTracker:
             return earlier.result
         return None
 
-    def make_way(self) -> None:
+    def clear_outputs(self) -> None:
         """Make the outputs' folders, record the task as unfinished, and delete its stale outputs."""
         op, workdir = self._op, self._workdir
         if workdir.context.scratch:

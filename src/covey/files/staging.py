@@ -100,7 +100,7 @@ def remove(file: InputFile, workdir: WorkDir) -> None:
     locations = [location, *(note.outputs[file.name] for note in notes)]
     paths = {each.path for each in locations}
     urls = {each.url for each in locations if each.url and each.url != here.url}
-    for storage in workdir.context.places:
+    for storage in workdir.context.storages:
         paths.add(os.path.join(storage.folder, file.name))
         if storage.url and not os.path.isdir(storage.folder):
             urls.add(join(storage.url, file.name))

@@ -58,9 +58,9 @@ def sources_of(name: bytes, location: FileLocation, context: FileContext, catalo
     deliveries = catalog.notes(delivery_key(name, location.sha256))
     known = [location, *(note.outputs[name] for note in deliveries)]
     sources = [os.fsdecode(each.path) for each in known]
-    sources += [os.fsdecode(os.path.join(storage.folder, name)) for storage in context.places]
+    sources += [os.fsdecode(os.path.join(storage.folder, name)) for storage in context.storages]
     sources += [each.url for each in known]
-    sources += [join(storage.url, name) for storage in context.places if storage.url]
+    sources += [join(storage.url, name) for storage in context.storages if storage.url]
     sources += map(os.fsdecode, location.sources)
     return [source for source in dict.fromkeys(sources) if source]
 
@@ -73,7 +73,7 @@ class WorkDir:
         self.env = env
         self.catalog = Catalog(context.catalog)
         self.site = env.get(b"COVEY_SITE", b"").decode(errors="replace")
-        self.storage = next((each for each in context.places if each.site == self.site), context.places[0])
+        self.storage = next((each for each in context.storages if each.site == self.site), context.storages[0])
         self._was_warned = False
         self._finished_records: dict[str, CatalogRecord] = {}
 

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from covey.formats.pegasus_catalogs import Catalogs, Profiles
-from covey.formats.sources import line_at
+from covey.formats.text_input import line_at
 from covey.model.commands import name_of, params_of
 from covey.model.errors import InputError
 from covey.model.task_spec import Block, Submission, Template

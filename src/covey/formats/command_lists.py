@@ -21,9 +21,9 @@ def read_commands(text: str, name: str, base: Template) -> list[Submission]:
     args: list[bytes] = []
     for number, command in _commands(text, name):
         line = command.encode()
-        if len(line) > limits.WORD_BYTES:
+        if len(line) > limits.ARGUMENT_BYTES:
             raise InputError(
-                f"{name}:{number}: the command is longer than {limits.WORD_BYTES:,} bytes; put it in a script"
+                f"{name}:{number}: the command is longer than {limits.ARGUMENT_BYTES:,} bytes; put it in a script"
             )
         if len(args) == limits.LISTED_TASKS:
             raise too_many_tasks(f"{name}:{number}")

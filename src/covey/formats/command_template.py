@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from covey.formats.placeholders import Parts, Placeholders, has_placeholder, pattern_of
-from covey.formats.sources import encoded
+from covey.formats.text_input import encoded
 from covey.model import limits
 from covey.model.commands import SHELL, fill, shell_argv
 from covey.model.errors import InputError
@@ -54,7 +54,7 @@ class CommandTemplate:
         # While a task's params are no longer than this in all, nothing that they go into can be too long.
         self._safe_length = min(map(_room_for_params, self._patterns))
         if self._safe_length < 0:
-            raise InputError(f"the command grows past {limits.WORD_BYTES:,} bytes; put it in a script")
+            raise InputError(f"the command grows past {limits.ARGUMENT_BYTES:,} bytes; put it in a script")
 
     def template(self, label: Parts) -> Template:
         """Return the template of the command's tasks, which listings will call by this label."""
@@ -72,8 +72,8 @@ class CommandTemplate:
                 )
         if sum(map(len, params)) <= self._safe_length:
             return None
-        if any(len(fill(pattern, list(params))) > limits.WORD_BYTES for pattern in self._patterns):
-            return f"an argument would be longer than {limits.WORD_BYTES:,} bytes; pass that value in a file"
+        if any(len(fill(pattern, list(params))) > limits.ARGUMENT_BYTES for pattern in self._patterns):
+            return f"an argument would be longer than {limits.ARGUMENT_BYTES:,} bytes; pass that value in a file"
         return None
 
     def _argv_of_shell_line(self, parts: Parts) -> list[Parts]:
@@ -145,7 +145,7 @@ def _room_for_params(pattern: Pattern) -> int:
     """Return how long each param of a pattern may be without making its text too long for an argument."""
     fixed_length = sum(len(part) for part in pattern if isinstance(part, bytes))
     uses = len([part for part in pattern if isinstance(part, int)])
-    return (limits.WORD_BYTES - fixed_length) // max(uses, 1)
+    return (limits.ARGUMENT_BYTES - fixed_length) // max(uses, 1)
 
 
 def _split_at_blanks(line: Parts) -> list[Parts]:

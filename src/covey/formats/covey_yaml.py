@@ -9,8 +9,8 @@ from covey.formats.command_template import CommandTemplate
 from covey.formats.covey_yaml_steps import Step, refuse_cycles, submissions_of_steps, workflow_of_steps
 from covey.formats.covey_yaml_sweeps import SWEEP_KEYS, Sweep
 from covey.formats.placeholders import Parts, Placeholders, mentioned_names, pattern_of
-from covey.formats.sources import display_name, located
 from covey.formats.submission_building import relative_id
+from covey.formats.text_input import display_name, located
 from covey.formats.yaml_located import Node, compose
 from covey.model import limits
 from covey.model.errors import InputError, unknown

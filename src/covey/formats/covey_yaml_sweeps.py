@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from itertools import product
 
-from covey.formats.arrays import parse_range
 from covey.formats.command_template import CommandTemplate
 from covey.formats.csv_tables import Table
-from covey.formats.sources import located
+from covey.formats.slurm_array_syntax import parse_range
 from covey.formats.submission_building import too_many_tasks
+from covey.formats.text_input import located
 from covey.formats.yaml_located import Node
 from covey.model import limits
 from covey.model.errors import InputError

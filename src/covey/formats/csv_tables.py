@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from covey.formats.placeholders import fold
-from covey.formats.sources import display_name, read_text
 from covey.formats.submission_building import too_many_tasks
+from covey.formats.text_input import display_name, read_text
 from covey.model import limits
 from covey.model.errors import InputError
 
@@ -101,7 +101,7 @@ class Table:
                 line = reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):  # The csv module tells its errors apart in no other way.
-                cause = f"a cell is longer than {limits.WORD_BYTES:,} bytes; look for a quote that is not closed"
+                cause = f"a cell is longer than {limits.ARGUMENT_BYTES:,} bytes; look for a quote that is not closed"
             else:
                 cause = 'the quotes of a cell do not pair up; close them, and write "" for one inside'
             raise InputError(f"{self.name}:{line}: {cause}") from None

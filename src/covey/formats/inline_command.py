@@ -2,17 +2,17 @@
 
 from msgspec.structs import replace
 
-from covey.formats.arrays import parse_array
 from covey.formats.command_template import CommandTemplate, check_command
 from covey.formats.placeholders import Placeholders, mentioned_names
-from covey.formats.sources import encoded, located
+from covey.formats.slurm_array_syntax import parse_array
 from covey.formats.submission_building import split_into_submissions
+from covey.formats.text_input import encoded, located
 from covey.model.commands import pack_params, shell_argv
 from covey.model.errors import InputError
 from covey.model.task_spec import Command, Submission, Template
 
 
-def read_line(
+def read_inline_command(
     base: Template, *, words: list[str] | None, shell: str | None, array: str | None, table: str | None
 ) -> list[Submission]:
     """Return the submissions for a command, which is a `shell` line or else the argv in `words`."""

@@ -53,7 +53,7 @@ def expand_variables(text: str) -> str:
     return _VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), text)
 
 
-def location(text: str, file: str) -> str:
+def resolve_location(text: str, file: str) -> str:
     """Return a location as a URL or an absolute path. A relative path starts from the `file` that names it."""
     text = expand_variables(text.strip())
     if text.startswith("file:"):

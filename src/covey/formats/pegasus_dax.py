@@ -11,9 +11,9 @@ from covey.formats.pegasus_catalogs import (
     Profiles,
     ReplicaEntry,
     Transformation,
-    location,
     profile_key,
     program_name,
+    resolve_location,
 )
 from covey.formats.pegasus_jobs import LINKS, add_use, job_label, take_runtime
 from covey.model import limits
@@ -215,7 +215,9 @@ class _DaxReader:
         if tag == "file":
             self._name = attributes.get("file") or attributes["name"]
         elif tag == "pfn":
-            entry = ReplicaEntry(attributes.get("site", "local"), location(attributes["url"], self._workflow.file))
+            entry = ReplicaEntry(
+                attributes.get("site", "local"), resolve_location(attributes["url"], self._workflow.file)
+            )
             self._catalogs.replicas.setdefault(self._name, []).append(entry)
 
     def _in_executable(self, tag: str, attributes: _Attributes) -> None:
@@ -226,7 +228,7 @@ class _DaxReader:
             self._profiles = {}
             self._checksum = ""
         elif tag == "pfn":
-            installation = Installation(location(attributes["url"], self._workflow.file), self._installed)
+            installation = Installation(resolve_location(attributes["url"], self._workflow.file), self._installed)
             self._installations.append(installation)
             self._transformation.sites[attributes.get("site", "local")] = installation
 

@@ -12,9 +12,9 @@ from covey.formats.pegasus_catalogs import (
     ReplicaEntry,
     SiteEntry,
     Transformation,
-    location,
     profile_key,
     program_name,
+    resolve_location,
     split_program,
 )
 from covey.formats.pegasus_jobs import LINKS, add_use, job_label, take_runtime
@@ -161,7 +161,7 @@ class _PegasusReader:
             pfn = text(site, "pfn")
             is_on_path = installed and "/" not in pfn and "$" not in pfn
             if not is_on_path:
-                pfn = location(pfn, self._file)
+                pfn = resolve_location(pfn, self._file)
             installation = Installation(pfn, installed, self._profiles(site), self._checksum(entry))
             transformation.sites[text(site, "name")] = installation
             if container := text(site, "container", ""):
@@ -231,7 +231,7 @@ class _PegasusReader:
         return str(value).lower() if isinstance(value, bool) else str(value)
 
     def _location(self, entry: _Entry, key: str) -> str:
-        return location(self._text(entry, key), self._file)
+        return resolve_location(self._text(entry, key), self._file)
 
     def _flag(self, entry: _Entry, key: str) -> bool:
         flag = _BOOLEANS.get(self._text(entry, key).lower())

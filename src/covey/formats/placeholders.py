@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from covey.formats.sources import encoded
+from covey.formats.text_input import encoded
 from covey.model.errors import InputError
 from covey.model.task_spec import Pattern
 

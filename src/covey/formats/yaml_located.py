@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import yaml
 
-from covey.formats.sources import line_at
+from covey.formats.text_input import line_at
 from covey.model import limits
 from covey.model.errors import InputError
 

@@ -12,7 +12,7 @@ from covey.model.task_ids import existing
 from covey.model.value_refs import result_of
 from covey.report.timeline import Timeline
 from covey.store.run_reader import TaskRow
-from covey.store.task_output import Outputs
+from covey.store.task_output import OutputIndex
 
 _PAGE_BYTES = 16_000
 _LONGEST_NAME = 500
@@ -43,7 +43,7 @@ def describe_outcomes(timeline: Timeline, rows: Iterable[TaskRow], offset: int) 
     loader = Loader(timeline.run)
     for row in rows:
         reply: Reply = {"id": row.id, "state": row.state}
-        ended = timeline.history.ended.at(row.id)
+        ended = timeline.replayed.ended.at(row.id)
         if ended and ended.failure:
             reply["cause"] = ended.failure.cause
             reply["detail"] = ended.failure.detail[:_LONGEST_ERROR]
@@ -75,9 +75,9 @@ def _as_list_or_text(value: Any) -> object:
 
 def page_of_output(timeline: Timeline, id: int, stream: int, offset: int) -> Reply:
     """Return a page of a task's stdout (1) or stderr (2), from a byte offset. A negative one counts from the end."""
-    existing([(id, id + 1)], timeline.history.next_id)
-    sources = timeline.archive.sources(id)
-    outputs = Outputs(timeline.run)
+    existing([(id, id + 1)], timeline.replayed.next_id)
+    sources = timeline.reader.sources(id)
+    outputs = OutputIndex(timeline.run)
     for node in {source.node for source in sources}:
         outputs.refresh(node)
 

@@ -23,12 +23,12 @@ from covey.model.option_row import Form
 from covey.model.options import OPTIONS
 from covey.model.task_ids import existing, parse_ids, show_span, show_spans
 from covey.model.task_spec import Span
-from covey.report.counts import by_interest, describe_status, read_nodes, troubled_first
 from covey.report.explain_task import explain_task
 from covey.report.html_page import make_report
+from covey.report.run_status import active_pilots_first, describe_status, read_nodes, troubled_first
 from covey.report.task_filter import TaskFilter
 from covey.report.timeline import Timeline
-from covey.store.run_reader import read_tally
+from covey.store.run_reader import read_counts
 
 DEFAULT_WAIT_SECONDS = 20.0
 """A call waits this long for tasks by default. Clients commonly give up after 60 seconds."""
@@ -111,13 +111,13 @@ class Tools:
         if not self._served.exists:
             return describe_status(RunCounts(), []) | {"state": "not started"}
         run = self._served.run
-        counts = read_tally(run)
+        counts = read_counts(run)
         nodes = troubled_first(read_nodes(run, counts))
         return {
             "dir": run.path,
             **describe_status(counts, nodes[:_MOST_NODES]),
             "node_count": len(nodes),
-            "pilots": [pilot.describe() for pilot in by_interest(run.pilots())[:_MOST_PILOTS]],
+            "pilots": [pilot.describe() for pilot in active_pilots_first(run.pilots())[:_MOST_PILOTS]],
         }
 
     def tasks(
@@ -287,18 +287,18 @@ def _with_parameters_of(function: Callable[..., Any], wrapper: Callable[..., Any
 
 def _read_ids(timeline: Timeline, ids: str, cursor: int = 1) -> list[Span]:
     """Return the tasks that `ids` names, or all if it is empty, from the id `cursor` on."""
-    spans = existing(parse_ids([ids] if ids else []), timeline.history.next_id)
+    spans = existing(parse_ids([ids] if ids else []), timeline.replayed.next_id)
     return [(max(first, cursor), end) for first, end in spans if end > max(first, cursor)]
 
 
 def _count_unended(timeline: Timeline, spans: list[Span]) -> int:
-    return sum(end - first for span in spans for first, end in timeline.history.ended.gaps(*span))
+    return sum(end - first for span in spans for first, end in timeline.replayed.ended.gaps(*span))
 
 
 def _count_outcomes(timeline: Timeline, spans: list[Span]) -> dict[str, int]:
     counts = {"done": 0, "failed": 0, "cancelled": 0, "unended": _count_unended(timeline, spans)}
     for span in spans:
-        for first, end, ended in timeline.history.ended.get(*span):
+        for first, end, ended in timeline.replayed.ended.get(*span):
             counts[state_of(ended.failure)] += end - first
     return counts
 

@@ -23,7 +23,7 @@ class DefineContext(Message):
 class Submit(Message):
     """Adds tasks to the run. It is answered by Accepted or Refused."""
 
-    tasks: list[Submission]
+    submissions: list[Submission]
     max_failures: int = 0
 
 
@@ -65,7 +65,7 @@ class AddPilot(Message):
     """Lets the run ask for pilots of one more spec. It is answered by Answer."""
 
     serial: int
-    offer: PilotTemplate
+    template: PilotTemplate
 
 
 class CancelPilots(Message):
@@ -145,7 +145,7 @@ Request = _AboutTasks | Close | AddPilot | CancelPilots | ReloadTickets
 Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Notice | Closed
 
 
-def weight(reply: Results | Printed) -> int:
+def backlog_bytes_of(reply: Results | Printed) -> int:
     """Return about how many bytes the root spends on a reply until the client has seen it."""
     if isinstance(reply, Printed):
         return _REPLY_OVERHEAD_BYTES + len(reply.data)

@@ -70,9 +70,9 @@ def fill(pattern: Pattern, params: list[bytes]) -> bytes:
 
 def argv_of(command: Command, params: list[bytes]) -> list[bytes]:
     """Return the argv of the task that has these params."""
-    if not command.words:
+    if not command.argv:
         return params
-    return [fill(pattern, params) for pattern in command.words]
+    return [fill(pattern, params) for pattern in command.argv]
 
 
 def name_of(block: Block, offset: int) -> str:

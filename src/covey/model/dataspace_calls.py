@@ -29,8 +29,8 @@ class CallPosition(Data):
     rank: int
     size: int
     number: int = 0  # of calls made
-    era: int = 0  # the incarnation of the root that logged the last of them
-    saves: int = 0  # checkpoints made, by it and by the copies that it descends from
+    incarnation: int = 0  # the incarnation of the root that logged the last of them
+    checkpoints: int = 0  # checkpoints made, by it and by the copies that it descends from
 
 
 def pack_final_result(position: CallPosition | None, result: bytes) -> bytes:

@@ -21,7 +21,7 @@ class FileContext(Data):
 
     catalog: bytes  # The catalog's folder.
     plan: int  # When the plan was made, in nanoseconds. Tasks from Python have no plan, and 0 here.
-    places: tuple[SiteStorage, ...]
+    storages: tuple[SiteStorage, ...]
     scratch: bool = False  # The folders are covey's own, and tasks start in them.
     latest: str = ""  # In a sub-workflow, the key of the record that says which of its plans counts.
 
@@ -38,7 +38,7 @@ class InputFile(Data):
 class Program(Data):
     """How to start a task's program at one site."""
 
-    words: list[bytes] | None = None  # Its argv. None stands for the command's own.
+    argv: list[bytes] | None = None  # Its argv. None stands for the command's own.
     env: tuple[tuple[bytes, bytes | None], ...] = ()
     cwd: bytes | None = None
     installed: tuple[str, str] | None = None  # Its site and path in the transformation catalog.

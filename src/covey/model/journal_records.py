@@ -35,22 +35,22 @@ class PolicySpec(Struct, frozen=True):
 class TreeConfig(Data):
     """The configuration of the tree of managers and launchers below one incarnation of a root."""
 
-    plan: TreeSpec
+    tree: TreeSpec
     depth: int
     resources: tuple[tuple[str, int], ...] = ()  # The run's totals of named resources.
     lost_after: float = 30.0  # A node that is silent for so many seconds is given up.
     grace: float = 600.0  # A node works on for so many seconds without a parent.
-    offers: tuple[PilotTemplate, ...] = ()
+    pilot_templates: tuple[PilotTemplate, ...] = ()
     chain: PilotTemplate | None = None  # With `--batch`, the jobs in which the root itself runs, one after the other.
-    rescue: bool = True  # A resumed run tries failed tasks again.
-    pulled: bool = False  # The root keeps tasks back for pilots, so managers ask for more as launchers do.
+    retry_failed: bool = True  # A resumed run tries failed tasks again.
+    root_keeps_tasks: bool = False  # The root keeps tasks back for pilots, so managers ask for more as launchers do.
     routing: PolicySpec | None = None  # None stands for the default.
     order: PolicySpec | None = None
-    invites: bool = False  # The run has tickets, so volunteers may come.
+    has_tickets: bool = False  # The run has tickets, so volunteers may come.
     joinable: Capacity | None = None  # The largest node that may join by itself, with a ticket.
 
     @property
-    def beat(self) -> float:
+    def heartbeat_seconds(self) -> float:
         """The seconds between a node's heartbeats, of which at least ten fit into `lost_after`."""
         return min(1.0, self.lost_after / 10)
 
@@ -94,7 +94,7 @@ class Submitted(Data, tag="submitted"):
 
     first: int
     epoch: int
-    tasks: list[Submission]  # Their ids follow on from `first`, and no id in them is negative.
+    submissions: list[Submission]  # Their ids follow on from `first`, and no id in them is negative.
     max_failures: int = 0  # Once so many of them have failed, the rest are halted. With 0, there is no limit.
 
 
@@ -129,7 +129,7 @@ class Ended(Data, tag="ended"):
 class PilotTemplateChanged(Data, tag="offered"):
     """A kind of pilot was added to the live run. With `instead`, pilots were cancelled, and this is what is left."""
 
-    offer: PilotTemplate
+    template: PilotTemplate
     instead: bool = False
 
 
@@ -165,7 +165,7 @@ class CopyPlaced(Data, tag="copied"):
     rank: int  # This is -1 for a spare.
     node: str
     time: float
-    crowded: bool = False
+    oversubscribed: bool = False
 
 
 class CopyEnded(Data, tag="retired"):
@@ -182,7 +182,7 @@ class DataspaceCallApplied(Data, tag="called"):
 
     id: int
     rank: int
-    era: int  # The incarnation of the root that applied it.
+    incarnation: int  # The incarnation of the root that applied it.
     call: DataspaceCall
     expired: bool = False
 
@@ -226,7 +226,7 @@ class Began(Data, tag="began"):
     epoch: int
     attempt: int
     start: float
-    team: tuple[GangMember, ...] = ()
+    gang: tuple[GangMember, ...] = ()
 
 
 class Finished(Data, tag="finished"):
@@ -243,7 +243,7 @@ class Finished(Data, tag="finished"):
     values: list[bytes] | None = None
     failure: Failure | None = None
     usage: list[Usage | None] | None = None
-    team: tuple[GangMember, ...] = ()
+    gang: tuple[GangMember, ...] = ()
 
     @property
     def end(self) -> int:
@@ -256,7 +256,7 @@ class Finished(Data, tag="finished"):
         values = self.values[low:high] if self.values else self.values
         usage = self.usage[low:high] if self.usage else self.usage
         return Finished(
-            first, self.epoch, self.attempt, start, self.ends[low:high], values, self.failure, usage, self.team
+            first, self.epoch, self.attempt, start, self.ends[low:high], values, self.failure, usage, self.gang
         )
 
 

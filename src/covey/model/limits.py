@@ -15,7 +15,7 @@ YAML_BYTES = 32 << 20
 NESTING = 32
 """The most levels in a YAML file, or in plain data."""
 
-WORD_BYTES = (128 << 10) - 32
+ARGUMENT_BYTES = (128 << 10) - 32
 """The longest argument, shell line or value. Linux passes no longer string to a program."""
 
 MESSAGE_BYTES = 1 << 30
@@ -39,7 +39,7 @@ TAG_LENGTH = 1024
 LOG_BYTES = 16 << 20
 """The most that the root keeps of one process's calls for the sake of copies that lag behind its checkpoint."""
 
-LENT_BYTES = 4 << 30
+UPLOAD_BYTES = 4 << 30
 """The largest value or file from a volunteer."""
 
 CORES = 1 << 16

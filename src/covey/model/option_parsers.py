@@ -27,8 +27,8 @@ def to_bytes(value: object) -> bytes:
         raise InputError(f"{error.object[error.start]!a} cannot be passed to a program in {error.encoding}") from None
     if b"\0" in data:
         raise InputError(f"a NUL byte cannot be passed to a program: {data[:40]!r}")
-    if len(data) > limits.WORD_BYTES:
-        raise InputError(f"{len(data):,} bytes are too long for one argument; the limit is {limits.WORD_BYTES:,}")
+    if len(data) > limits.ARGUMENT_BYTES:
+        raise InputError(f"{len(data):,} bytes are too long for one argument; the limit is {limits.ARGUMENT_BYTES:,}")
     return data
 
 

@@ -12,7 +12,7 @@ from covey.model.volunteer_nodes import VOLUNTEER
 Form = Literal["integer", "number", "text", "path", "list", "amounts", "variables"]
 """How a value is written as a flag, in YAML and in JSON. Amounts and variables are names with values."""
 
-Part = Literal["", "needs", "when", "copies"]
+Part = Literal["", "needs", "when", "replication"]
 """The field of a Template within which an option is kept. With "", it is a field of the Template itself."""
 
 Way = Literal["functions", "commands", "tasks with files", "threads", "replicated tasks", "groups", "volunteers"]
@@ -23,13 +23,13 @@ IS_IN_WAY: dict[Way, Callable[[Template], object]] = {
     "commands": lambda template: isinstance(template.work, Command),
     "tasks with files": lambda template: template.has_files,
     "threads": lambda template: template.executor == "thread" and isinstance(template.work, Function),
-    "replicated tasks": lambda template: template.copies,
-    "groups": lambda template: template.copies and template.copies.size,
+    "replicated tasks": lambda template: template.replication,
+    "groups": lambda template: template.replication and template.replication.size,
     "volunteers": lambda template: template.needs.site == VOLUNTEER,
 }
 
 _BLANK = Template()
-_BLANK_PARTS: dict[Part, Any] = {"": _BLANK, "needs": Needs(), "when": When(), "copies": Replication()}
+_BLANK_PARTS: dict[Part, Any] = {"": _BLANK, "needs": Needs(), "when": When(), "replication": Replication()}
 
 Merge = Callable[[list[Any], Any], Any]
 """Returns a cluster's value of an option, from the values of its members and the value on the command line."""

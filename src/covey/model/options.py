@@ -254,7 +254,7 @@ _ROWS = [
     ),
     Option(
         name="replicas",
-        part="copies",
+        part="replication",
         parse=partial(parse_count, least=1, most=limits.REPLICAS),
         form="integer",
         metavar="N",
@@ -265,7 +265,7 @@ _ROWS = [
     ),
     Option(
         name="quorum",
-        part="copies",
+        part="replication",
         parse=partial(parse_count, least=1, most=limits.REPLICAS),
         form="integer",
         metavar="N",
@@ -276,7 +276,7 @@ _ROWS = [
     ),
     Option(
         name="spares",
-        part="copies",
+        part="replication",
         parse=partial(parse_count, least=0, most=limits.GROUP_COPIES),
         form="integer",
         metavar="N",
@@ -287,7 +287,7 @@ _ROWS = [
     ),
     Option(
         name="threshold",
-        part="copies",
+        part="replication",
         parse=parsers.parse_fraction,
         form="number",
         metavar="SCORE",
@@ -298,7 +298,7 @@ _ROWS = [
     ),
     Option(
         name="size",
-        part="copies",
+        part="replication",
         parse=partial(parse_count, least=1, most=limits.GROUP_COPIES),
         form="integer",
         metavar="N",
@@ -335,10 +335,21 @@ OPTIONS: dict[str, Option] = {option.name: option for option in _ROWS}
 """Every option by its name, in the order of `--help`."""
 
 NOT_OPTIONS: dict[Part, tuple[str, ...]] = {
-    "": ("work", "context", "collect", "level", "cautious", "forecast", "reused", "origin", "plain", "ambient"),
+    "": (
+        "work",
+        "context",
+        "collect",
+        "level",
+        "halts_on_failure",
+        "forecast",
+        "reused",
+        "copy_of",
+        "plain",
+        "ambient",
+    ),
     "needs": ("avoid", "spread", "seconds", "parts", "only", "waits_for_peers"),
-    "when": ("clauses", "held", "patient"),
-    "copies": (),
+    "when": ("clauses", "held", "wait_if_unsatisfiable"),
+    "replication": (),
 }
 """The fields of a Template and of its parts that covey sets by itself. A test requires every other to have a row."""
 
@@ -373,7 +384,7 @@ _REFUSALS = _refusals_by_way()
 
 def why_refused(template: Template) -> str | None:
     """Return why a template's options cannot work together or with its kind of work, or None if they can."""
-    if template.copies and (reason := _why_not_replicated(template.copies, template.needs)):
+    if template.replication and (reason := _why_not_replicated(template.replication, template.needs)):
         return reason
     for way, refusals in _REFUSALS.items():
         if row.IS_IN_WAY[way](template):

@@ -55,7 +55,7 @@ class SlurmJob(Data):
     append: bool = False
     umask: int = 0o22
     array: JobArray | None = None
-    pretended: bool = False  # Several nodes are on one host, so they go by covey's names for them.
+    uses_node_names: bool = False  # Several nodes are on one host, so they go by covey's names for them.
     warning: tuple[int, int] | None = None  # A signal for its steps, and how many seconds before the limit.
     command: bytes = b""
     comment: bytes = b""
@@ -69,7 +69,7 @@ class SlurmJob(Data):
         return (int(params[0]) - self.array.least) // self.array.step
 
 
-def deal(tasks: int, capacities: list[int]) -> list[int]:
+def distribute_tasks(tasks: int, capacities: list[int]) -> list[int]:
     """Return how many of a job's tasks each node gets.
 
     They go in turn to the nodes that have room, where each has room for at least one. Once all are full, all get more.

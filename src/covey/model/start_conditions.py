@@ -1,6 +1,6 @@
 """When a task may start, as users write it: dependencies in Slurm's syntax, start times and deadlines.
 
-This module parses, changes and shows those conditions. `core/start_check.py` judges them.
+This module parses, changes and shows those conditions. `core/dependency_evaluator.py` judges them.
 """
 
 import itertools

@@ -103,7 +103,7 @@ class Command(Data, tag="command"):
     With no `words`, the params are the program's argv as they stand. model/commands.py packs and reads them.
     """
 
-    words: tuple[Pattern, ...] = ()
+    argv: tuple[Pattern, ...] = ()
     exports: tuple[tuple[bytes, Pattern], ...] = ()  # The variables that differ from task to task.
     label: Pattern = ()  # What to call a task: its name or its command line, as the user wrote it.
     cwd: Pattern = ()  # Relative to the template's.
@@ -170,7 +170,7 @@ class When(Data):
     begin: float = 0
     deadline: float = 0
     held: bool = False
-    patient: bool = False  # If the clauses cannot be met, the task waits for new ones instead of failing.
+    wait_if_unsatisfiable: bool = False  # If the clauses cannot be met, the task waits for new ones instead of failing.
 
 
 class WhenUpdate(Data):
@@ -205,7 +205,7 @@ class CopyOf(Data):
     """Marks a task as one copy of the replicated task with this id."""
 
     id: int
-    crowded: bool = False  # Its group has more processes than the run has cores.
+    oversubscribed: bool = False  # Its group has more processes than the run has cores.
 
 
 @stored_name
@@ -231,13 +231,13 @@ class Template(Data):
     env: tuple[tuple[bytes, bytes | None], ...] = ()  # Option. It goes over the context's, and None unsets.
     cwd: bytes | None = None  # Option. It is relative to the context's.
     executor: Literal["process", "thread"] = "process"  # Option.
-    cautious: bool = False  # A failure may halt its siblings, so launchers wait for the root's verdict.
+    halts_on_failure: bool = False  # A failure may halt its siblings, so launchers wait for the root's verdict.
     signal: tuple[int, float] | None = None  # Option. The signal, and how many seconds before the time is up.
     when: When | None = None  # Options.
     forecast: Forecast | None = None
     reused: bool = False  # An earlier run did the work. If it is collected, each task's argument is its result.
-    copies: Replication | None = None  # Options.
-    origin: CopyOf | None = None
+    replication: Replication | None = None  # Options.
+    copy_of: CopyOf | None = None
     plain: Literal["", "try", "only"] = ""  # Whether a function's result is encoded as plain data.
     ambient: tuple[bytes, ...] = ()  # The names in `env` that come from the submitter's environment, not the option.
 
@@ -300,7 +300,7 @@ class Block(Data):
     epoch: int = 0  # This grows each time that the root hands these tasks out anew.
     attempt: int = 1
     inputs: list[bytes] | None = None  # The results of the tasks that these take as arguments.
-    team: GangPlacement | None = None  # Only a block with one task has this.
+    gang: GangPlacement | None = None  # Only a block with one task has this.
 
     @property
     def end(self) -> int:

@@ -304,7 +304,7 @@ class Packet(Data):
     """
 
     node: str
-    epoch: int
+    incarnation: int
     session: int
     sequence: int
     messages: list[Down | Up]

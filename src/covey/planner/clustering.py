@@ -11,7 +11,7 @@ from covey.model.errors import InputError, unknown
 from covey.model.options import can_be_clustered
 from covey.model.units import parse_count, parse_duration
 from covey.planner.graph import Cycle, longest_paths, topological_order
-from covey.planner.plan_state import Plan
+from covey.planner.plan_and_options import Plan
 from covey.planner.site_selection import common_sites
 
 # The kinds of clustering, each with the parser of its value if it takes one.
@@ -44,20 +44,20 @@ def cluster_tasks(plan: Plan) -> None:
     """Fill in the plan's clusters. Every task is in one, by itself unless `--cluster` joins it to others."""
     task_count = plan.graph.size
     heads = list(range(len(plan.graph.parents)))
-    if plan.choices.clustering:
+    if plan.options.clustering:
         _join(plan, heads)
     members: dict[int, list[int]] = {head: [] for head in heads[:task_count]}
     for node in plan.graph.order:
         if node < task_count:
             members[heads[node]].append(node)
-    plan.jobs = list(members.values())
+    plan.clusters = list(members.values())
     numbers = {head: number for number, head in enumerate(members)}
-    plan.job_of = [numbers[head] for head in heads[:task_count]]
+    plan.cluster_of = [numbers[head] for head in heads[:task_count]]
 
 
 def _join(plan: Plan, heads: list[int]) -> None:
     """Join tasks by label first, and then those that are left by level."""
-    kinds = plan.choices.clustering
+    kinds = plan.options.clustering
     candidates = _joinable(plan)
     if "label" in kinds:
         candidates = _join_by_label(plan, candidates, heads)
@@ -80,7 +80,7 @@ def _joinable(plan: Plan) -> list[int]:
         if not plan.runs[position] or position in watched or task.kind == "workflow":
             continue
         template = plan.bindings[position].template_at()
-        if can_be_clustered(template) and template.when == plan.choices.base.when:
+        if can_be_clustered(template) and template.when == plan.options.base.when:
             joinable.append(position)
     return joinable
 
@@ -158,7 +158,7 @@ def _split(plan: Plan, tasks: list[int]) -> list[list[int]]:
 
     A transformation's profiles outrank the values on the command line. As in Pegasus, a number outranks a size.
     """
-    kinds = plan.choices.clustering
+    kinds = plan.options.clustering
     site = plan.sites[tasks[0]]
     profiles = plan.bindings[tasks[0]].profiles_at(site)
     size = int(profiles.get("pegasus.clusters.size", 0))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from html import escape
 
 from covey.model.display_text import clipped
-from covey.planner.plan_state import Plan
+from covey.planner.plan_and_options import Plan
 
 _MOST_SINGLE_BOXES = 150  # In a workflow of more tasks, those of one name and level share a box.
 _FILL = "#cfe2f8"

@@ -9,21 +9,21 @@ from covey.files.catalog import FileLocation
 from covey.files.transfers import is_url, join, version_of
 from covey.files.workdir import delivery_key, sources_of
 from covey.formats.pegasus_catalogs import ReplicaEntry
-from covey.planner.identities import Identities
-from covey.planner.plan_state import Plan
+from covey.planner.catalog_keys import CatalogKeys
+from covey.planner.plan_and_options import Plan
 from covey.planner.site_storage import output_dir
 
 
 class FileLocations:
     """Finds the files of one plan, and remembers the locations and digests of its inputs."""
 
-    def __init__(self, plan: Plan, keys: Identities) -> None:
+    def __init__(self, plan: Plan, keys: CatalogKeys) -> None:
         self._plan = plan
         self._keys = keys
         self._catalog = plan.catalog
-        self._remote_sites = {site.name for site in plan.choices.sites if site.remote}
+        self._remote_sites = {site.name for site in plan.options.sites if site.remote}
         workflow_folder = os.path.abspath(os.path.dirname(plan.workflow.file))
-        self._input_folders = list(dict.fromkeys([*plan.choices.input_dirs, workflow_folder, plan.home]))
+        self._input_folders = list(dict.fromkeys([*plan.options.input_dirs, workflow_folder, plan.home]))
         self._output_dir = output_dir(plan)
         self._sources: dict[str, list[ReplicaEntry]] = {}
         self._digests: dict[str, str | None] = {}
@@ -51,7 +51,7 @@ class FileLocations:
 
     def _search_folders(self, name: str) -> list[ReplicaEntry]:
         if name in self._plan.workflow.catalogs.replicas:
-            folders = self._plan.choices.input_dirs  # Another file that happens to have its name is not what was meant.
+            folders = self._plan.options.input_dirs  # Another file that happens to have its name is not what was meant.
         elif self._plan.workflow.logical:
             folders = self._input_folders
         else:
@@ -118,7 +118,7 @@ class FileLocations:
         """Return whether a file that covey made is still to be had. One on another host is verified when fetched."""
         if not self._plan.workflow.logical:
             return self._catalog.digest(os.fsencode(os.path.join(self._plan.home, name))) == made.sha256
-        sources = sources_of(os.fsencode(name), made, self._plan.setting, self._catalog)
+        sources = sources_of(os.fsencode(name), made, self._plan.file_context, self._catalog)
         if any(self._catalog.digest(os.fsencode(path)) == made.sha256 for path in sources if not is_url(path)):
             return True
         if self._is_at_url(name, made.sha256):

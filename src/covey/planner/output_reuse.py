@@ -11,18 +11,18 @@ It makes three passes over the graph:
 import os
 
 from covey.files.catalog import CatalogRecord, subworkflow_key
+from covey.planner.catalog_keys import CatalogKeys, is_same_command
 from covey.planner.file_locations import FileLocations
-from covey.planner.identities import Identities, is_same_command
-from covey.planner.plan_state import Plan
+from covey.planner.plan_and_options import Plan
 
 
-def decide_what_runs(plan: Plan, keys: Identities, locations: FileLocations) -> None:
+def decide_what_runs(plan: Plan, keys: CatalogKeys, locations: FileLocations) -> None:
     """Fill in whether each task runs, and the reason that `covey plan` gives for it."""
     task_count = plan.graph.size
     plan.runs = [True] * task_count
     plan.changed_in = [plan.time] * len(plan.graph.parents)
-    if plan.pretends or plan.choices.force:
-        reason = "it is replayed" if plan.pretends else "it is forced"
+    if plan.is_replay or plan.options.force:
+        reason = "it is replayed" if plan.is_replay else "it is forced"
         plan.reasons = [reason] * task_count
         return
     plan.reasons = ["it has not run before"] * task_count
@@ -37,7 +37,7 @@ def decide_what_runs(plan: Plan, keys: Identities, locations: FileLocations) -> 
 class _ReusePasses:
     """The three passes. Each method that starts with `_why` returns a reason for a task to run, or None."""
 
-    def __init__(self, plan: Plan, keys: Identities, locations: FileLocations) -> None:
+    def __init__(self, plan: Plan, keys: CatalogKeys, locations: FileLocations) -> None:
         self._plan = plan
         self._graph = plan.graph
         self._tasks = plan.workflow.tasks
@@ -47,7 +47,7 @@ class _ReusePasses:
     def drop_supplied(self) -> None:
         """Drop the tasks that the replica catalog makes unnecessary."""
         plan, graph = self._plan, self._graph
-        needed_files = set(plan.choices.kept)
+        needed_files = set(plan.options.kept)
         for position in reversed(graph.order):
             task = self._tasks[position]
             children = graph.children[position]
@@ -183,7 +183,7 @@ class _ReusePasses:
     def find_needed(self) -> None:
         """Decide for each unchanged task whether it has to run all the same."""
         plan, graph = self._plan, self._graph
-        needed_files = set(plan.choices.kept)
+        needed_files = set(plan.options.kept)
         awaited: set[int] = set()  # The nodes that a running task waits for.
         for node in reversed(graph.order):
             if node >= graph.size:

@@ -7,7 +7,7 @@ import sys
 from covey.formats.abstract_workflow import Workflow, split_arguments
 from covey.model.errors import InputError
 from covey.planner.file_locations import FileLocations
-from covey.planner.plan_state import Plan
+from covey.planner.plan_and_options import Plan
 from covey.planner.staging import is_external
 
 # Finding a task's line in JSON takes a search of the file, so longer lists name only the file.
@@ -34,9 +34,9 @@ def check_locale(workflow: Workflow) -> None:
 
 def find_faults(plan: Plan, locations: FileLocations) -> None:
     """Fill in the plan's faults. A replay or a simulation has fewer, since it runs no program."""
-    if not plan.choices.simulated:
+    if not plan.options.simulated:
         _find_unsupported_tasks(plan)
-    if plan.pretends:
+    if plan.is_replay:
         plan.notes += plan.graph.describe_shared_outputs()
         return
     plan.faults += [f"{line}; give each task a file of its own" for line in plan.graph.describe_shared_outputs()]
@@ -50,7 +50,7 @@ def find_faults(plan: Plan, locations: FileLocations) -> None:
         way_out = 'create them, or list them under some step\'s "outputs"'
     missing = _missing_inputs(plan, locations, running)
     _report(plan, missing, f"these inputs do not exist and no other task makes them; {way_out}")
-    if logical and not any(site.remote for site in plan.choices.sites):
+    if logical and not any(site.remote for site in plan.options.sites):
         way_out = "mend the transformation catalog, or stand in for them with --replay"
         _report(plan, _missing_programs(plan, running), f"these programs are not installed; {way_out}")
 

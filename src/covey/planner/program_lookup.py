@@ -15,7 +15,7 @@ from covey.formats.pegasus_catalogs import (
 from covey.model.task_spec import Template
 from covey.planner.graph import Graph
 from covey.planner.pegasus_profiles import apply_profiles
-from covey.planner.plan_state import Binding, Plan, Site
+from covey.planner.plan_and_options import Binding, Plan, Site
 
 # These profiles differ from task to task, and change nothing in how a task runs.
 _TAGS = ("pegasus.label", "pegasus.group")
@@ -37,7 +37,7 @@ def bind_programs(plan: Plan) -> None:
             if key not in known:
                 known[key] = _bind_program(plan, task, dict(profiles))
         plan.bindings.append(known[key])
-    if plan.workflow.logical and not plan.pretends:
+    if plan.workflow.logical and not plan.is_replay:
         added = _add_unlisted_files(plan)
         if added:
             plan.graph = Graph(plan.workflow)
@@ -62,7 +62,7 @@ def _fitting(sites: list[Site], templates: dict[str, Template]) -> dict[str, Tem
 
 def _bind_command(plan: Plan, template: Template) -> Binding:
     """Return the binding of tasks in one of covey's own formats, whose command is known already."""
-    sites = plan.choices.sites
+    sites = plan.options.sites
     if template.needs.site:
         return Binding({template.needs.site: template})
     return Binding(_fitting(sites, {site.name: template for site in sites}))
@@ -70,7 +70,7 @@ def _bind_command(plan: Plan, template: Template) -> Binding:
 
 def _bind_program(plan: Plan, task: WorkflowTask, task_profiles: Profiles) -> Binding:
     """Return the binding of tasks whose program has to be looked up in the catalogs."""
-    catalogs, sites = plan.workflow.catalogs, plan.choices.sites
+    catalogs, sites = plan.workflow.catalogs, plan.options.sites
     found = catalogs.transformation(task.program) if task.kind == "program" else None
     name, transformation = found or ("", Transformation())
     binding = Binding({})
@@ -84,7 +84,7 @@ def _bind_program(plan: Plan, task: WorkflowTask, task_profiles: Profiles) -> Bi
             transformation.profiles,
             installation.profiles,
         )
-        template, profiles = apply_profiles(plan.choices.base, layers, catalogs.ignored)
+        template, profiles = apply_profiles(plan.options.base, layers, catalogs.ignored)
         binding.templates[site] = template
         binding.profiles[site] = profiles
         if "selector.pfn" in profiles or task.kind != "program" or not installation.location:
@@ -106,7 +106,7 @@ def _bind_program(plan: Plan, task: WorkflowTask, task_profiles: Profiles) -> Bi
 
 def _keep_requested_site(plan: Plan, binding: Binding) -> None:
     """Narrow a binding to the site that the command line or a profile names, if its tasks can run there."""
-    from_flag = plan.choices.base.needs.site
+    from_flag = plan.options.base.needs.site
     requested = from_flag or binding.profiles_at().get("selector.execution.site")
     if requested in binding.templates:
         binding.templates = {requested: binding.templates[requested]}

@@ -9,9 +9,9 @@ from covey.formats.pegasus_catalogs import expand_variables
 from covey.model.commands import SHELL, argv_of, fill
 from covey.model.file_ops import FileOp, InputFile, Placeholder, Program, RunProgram
 from covey.model.task_spec import Command, Template
+from covey.planner.catalog_keys import CatalogKeys
 from covey.planner.file_locations import FileLocations
-from covey.planner.identities import Identities
-from covey.planner.plan_state import Plan
+from covey.planner.plan_and_options import Plan
 from covey.planner.staging import is_external, origin_of
 from covey.system.processes import python_command
 
@@ -27,12 +27,12 @@ class ProgramOperations:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._tasks = plan.workflow.tasks
-        self._keys = Identities(plan)
+        self._keys = CatalogKeys(plan)
         self._locations = FileLocations(plan, self._keys)
 
     def for_cluster(self, members: list[int], argv_in_command: bool) -> list[FileOp]:
         """Return one operation for each member of a cluster, in order."""
-        if self._plan.pretends:
+        if self._plan.is_replay:
             return [self._placeholder(position) for position in members]
         indices = {position: index for index, position in enumerate(members)}
         return [self._run_program(position, indices, argv_in_command) for position in members]
@@ -56,7 +56,7 @@ class ProgramOperations:
     def _placeholder(self, position: int) -> Placeholder:
         plan = self._plan
         task = self._tasks[position]
-        seconds = (plan.runtime(position, plan.sites[position]) or 0) * (plan.choices.replay or 0)
+        seconds = (plan.runtime(position, plan.sites[position]) or 0) * (plan.options.replay or 0)
         inputs = [_flat_name(name) for name in task.inputs if not is_external(plan, name, position)]
         return Placeholder(_valid_utf8(task.label), seconds, inputs, list(map(_flat_name, task.outputs)))
 
@@ -70,7 +70,7 @@ class ProgramOperations:
             sites = plan.possible_sites(position)
             programs = {site: self._catalog_program(position, site, argv_in_command) for site in sites}
         stdin, stdout, stderr = (os.fsencode(name) if name else None for name in task.streams)
-        signal = (task.template or plan.choices.base).signal
+        signal = (task.template or plan.options.base).signal
         # A step that is warned of its timeout goes on from whatever it has written.
         checkpoints = task.outputs if signal and task.template else task.checkpoints
         return RunProgram(
@@ -105,7 +105,7 @@ class ProgramOperations:
         for parent in graph.parents[position]:
             if parent in indices:
                 found.append(indices[parent])
-            elif parent >= graph.size and "label" in self._plan.choices.clustering:
+            elif parent >= graph.size and "label" in self._plan.options.clustering:
                 found += [index for member, index in indices.items() if member in graph.parents[parent]]
         return tuple(found)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from covey.model.errors import InputError, unknown
 from covey.planner.graph import longest_paths
-from covey.planner.plan_state import Plan
+from covey.planner.plan_and_options import Plan
 
 _BANDWIDTH = 100e6  # HEFT assumes this many bytes a second between two scratch directories.
 _DEFAULT_RUNTIME = 1.0  # HEFT assumes this many seconds for a task that has no recorded runtime.
@@ -33,9 +33,9 @@ class Candidate(NamedTuple):
 def select_sites(plan: Plan) -> None:
     """Fill in the site of each task that runs. With one site, only a user's own selector is asked."""
     plan.sites = [""] * plan.graph.size
-    name = plan.choices.selector
+    name = plan.options.selector
     select = _SELECTORS.get(name) or _import_selector(name)
-    if len(plan.choices.sites) > 1 or name not in _SELECTORS:
+    if len(plan.options.sites) > 1 or name not in _SELECTORS:
         select(plan, [node for node in plan.graph.order if node < plan.graph.size and plan.runs[node]])
 
 
@@ -101,7 +101,7 @@ def _select_by_heft(plan: Plan, positions: list[int]) -> None:
             mean_costs[position] = sum(by_site.values()) / len(by_site)
     way_to_go = longest_paths(graph.children, graph.order[::-1], mean_costs)
     # Each site has a heap of the times at which its cores become free.
-    free_times = {site.name: [0.0] * min(site.cores, graph.size) for site in plan.choices.sites}
+    free_times = {site.name: [0.0] * min(site.cores, graph.size) for site in plan.options.sites}
     ends = [0.0] * len(graph.parents)
     for node in sorted(graph.order, key=lambda node: -way_to_go[node]):
         ready = max(map(ends.__getitem__, graph.parents[node]), default=0.0)
@@ -123,7 +123,7 @@ def _select_by_heft(plan: Plan, positions: list[int]) -> None:
 
 def _runtimes_by_site(plan: Plan, positions: list[int]) -> dict[int, dict[str, float]]:
     """Return how long each of these tasks would take at each of the run's sites that can run it."""
-    speeds = {site.name: site.speed for site in plan.choices.sites}
+    speeds = {site.name: site.speed for site in plan.options.sites}
     runtimes: dict[int, dict[str, float]] = {}
     for position in positions:
         runtimes[position] = {}

@@ -8,9 +8,9 @@ import msgspec
 from covey.formats.pegasus_catalogs import SiteEntry, expand_variables
 from covey.model.file_ops import SiteStorage
 from covey.model.nodes import BOUNDLESS
-from covey.planner.plan_state import Plan, Site
-from covey.sites.cpus import granted_cores
-from covey.sites.pilot_spec import offer_of, read_spec
+from covey.planner.plan_and_options import Plan, Site
+from covey.sites.hardware.cpus import granted_cores
+from covey.sites.pilot_spec import pilot_template_of, read_spec
 from covey.store.run_directory import RunConfig
 
 
@@ -33,7 +33,7 @@ def sites_of(config: RunConfig) -> list[Site]:
 def _site_of_pilot(pilot: str) -> Site:
     """Return the site that one pilot spec describes. A node whose cores are not stated is taken to be like this one."""
     spec = read_spec(pilot)
-    batch_job = offer_of(pilot)
+    batch_job = pilot_template_of(pilot)
     shape = msgspec.structs.asdict(batch_job) if batch_job else spec.options
     stated = {key: shape[key] for key in ("cores", "gpus", "memory") if shape.get(key) is not None}
     nodes = (shape.get("nodes") or 1) * shape.get("max", 1)
@@ -52,7 +52,7 @@ def assign_storage(plan: Plan) -> None:
         plan.storage = {"": SiteStorage("", os.fsencode(plan.home))}
         return
     subfolder = f"covey-{plan.namespace}"
-    for site in plan.choices.sites:
+    for site in plan.options.sites:
         entry = plan.workflow.catalogs.sites.get(site.name, SiteEntry())
         scratch = site.scratch or entry.scratch
         folder = os.path.join(plan.home, scratch or ".covey/scratch", subfolder)
@@ -65,5 +65,5 @@ def assign_storage(plan: Plan) -> None:
 
 def output_dir(plan: Plan) -> str:
     """Return the folder or URL to which a workflow's outputs are delivered."""
-    stated = plan.choices.output_dir or plan.workflow.catalogs.sites.get("local", SiteEntry()).storage
+    stated = plan.options.output_dir or plan.workflow.catalogs.sites.get("local", SiteEntry()).storage
     return stated or os.path.join(plan.home, "output")

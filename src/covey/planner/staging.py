@@ -9,12 +9,12 @@ A number here is that of a task of the run: a cluster, or after the last cluster
 import os
 
 from covey.model.file_ops import FetchInput, FileOp, InputFile, RemoveFile, StageIn, StageOut
+from covey.planner.catalog_keys import CatalogKeys
 from covey.planner.file_locations import FileLocations
-from covey.planner.identities import Identities
-from covey.planner.plan_state import DataTask, DataTaskKind, Plan
+from covey.planner.plan_and_options import DataTask, DataTaskKind, Plan
 
 
-def origin_of(plan: Plan, keys: Identities, name: str, reader: int | None = None) -> InputFile:
+def origin_of(plan: Plan, keys: CatalogKeys, name: str, reader: int | None = None) -> InputFile:
     """Return a file as an operation's input, with the key of the record that will say where it is."""
     producer = plan.graph.producers.get(name)
     if producer is None or producer == reader or producer in plan.supplied:
@@ -31,21 +31,21 @@ def is_external(plan: Plan, name: str, reader: int) -> bool:
     return producer == reader or producer in plan.supplied
 
 
-def add_data_tasks(plan: Plan, keys: Identities, locations: FileLocations) -> None:
+def add_data_tasks(plan: Plan, keys: CatalogKeys, locations: FileLocations) -> None:
     """Fill in the plan's data tasks. A workflow over paths needs them only to remove its temporary files."""
     logical = plan.workflow.logical
-    if plan.pretends:
+    if plan.is_replay:
         return
     if not logical and not any(task.temporary for task in plan.workflow.tasks):
         return
     staging = _Staging(plan, keys, locations)
-    running = [cluster for cluster, members in enumerate(plan.jobs) if plan.runs[members[0]]]
+    running = [cluster for cluster, members in enumerate(plan.clusters) if plan.runs[members[0]]]
     for cluster in running:
         staging.note_files_used(cluster)
     if logical:
         for cluster in running:
             staging.bring_inputs(cluster)
-        for cluster in range(len(plan.jobs)):
+        for cluster in range(len(plan.clusters)):
             staging.deliver_outputs(cluster)
     staging.clean_up()
 
@@ -53,7 +53,7 @@ def add_data_tasks(plan: Plan, keys: Identities, locations: FileLocations) -> No
 class _Staging:
     """Adds data tasks to a plan, and remembers which of them handles each file, so that none is moved twice."""
 
-    def __init__(self, plan: Plan, keys: Identities, locations: FileLocations) -> None:
+    def __init__(self, plan: Plan, keys: CatalogKeys, locations: FileLocations) -> None:
         self._plan = plan
         self._keys = keys
         self._locations = locations
@@ -65,15 +65,15 @@ class _Staging:
     def _add(self, kind: DataTaskKind, names: list[str], site: str, file_ops: list[FileOp], after: list[int]) -> int:
         """Add a data task, and return its number."""
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        self._plan.data.append(DataTask(kind, f"{kind} {names[0]}{more}", site, file_ops, after))
-        return len(self._plan.jobs) + len(self._plan.data) - 1
+        self._plan.data_tasks.append(DataTask(kind, f"{kind} {names[0]}{more}", site, file_ops, after))
+        return len(self._plan.clusters) + len(self._plan.data_tasks) - 1
 
     def _origin(self, name: str, reader: int | None = None) -> InputFile:
         return origin_of(self._plan, self._keys, name, reader)
 
     def note_files_used(self, cluster: int) -> None:
         """Keep the files of a cluster from being removed before it has run."""
-        for position in self._plan.jobs[cluster]:
+        for position in self._plan.clusters[cluster]:
             task = self._tasks[position]
             for name in (*task.inputs, *task.outputs):
                 self._users.setdefault(name, []).append(cluster)
@@ -81,7 +81,7 @@ class _Staging:
     def bring_inputs(self, cluster: int) -> None:
         """Make a cluster wait for data tasks that bring its inputs to its site."""
         plan = self._plan
-        members = plan.jobs[cluster]
+        members = plan.clusters[cluster]
         site = plan.sites[members[0]]
         readers = {name: position for position in members for name in self._tasks[position].inputs}
         external = [name for name, reader in readers.items() if is_external(plan, name, reader)]
@@ -122,7 +122,7 @@ class _Staging:
                 source, source_site = self._staged_in.get(name, (0, site))
             else:
                 producer = plan.graph.producers[name]
-                source, source_site = plan.job_of[producer], plan.sites[producer]
+                source, source_site = plan.cluster_of[producer], plan.sites[producer]
             there = plan.storage.get(source_site, here)
             is_visible = there is here or (there.folder == here.folder and not here.private)
             if not is_visible and (name, site) not in self._transfers:
@@ -136,11 +136,11 @@ class _Staging:
     def deliver_outputs(self, cluster: int) -> None:
         """Add a data task that copies a cluster's outputs to where the user wants them, unless they are there."""
         plan = self._plan
-        members = plan.jobs[cluster]
+        members = plan.clusters[cluster]
         first = members[0]
         names = [name for position in members for name in self._undelivered(position)]
         if first in plan.supplied:
-            for_parent_workflow = plan.choices.kept.intersection(self._tasks[first].outputs)
+            for_parent_workflow = plan.options.kept.intersection(self._tasks[first].outputs)
             after = self._stage_in([*names, *for_parent_workflow], "")
         else:
             after = {cluster}
@@ -171,18 +171,18 @@ class _Staging:
     def clean_up(self) -> None:
         """Have each file removed after its last use: by its last user if it has only one, or else by a data task."""
         plan = self._plan
-        cluster_count = len(plan.jobs)
+        cluster_count = len(plan.clusters)
         for users, names in self._removable_by_last_users().items():
             file_ops: list[FileOp] = [RemoveFile(self._origin(name)) for name in names]
             user = users[0]
             is_cluster = user < cluster_count
             # Each copy of a replicated task would remove the files while the others still read them.
-            if len(users) > 1 or (is_cluster and plan.is_replicated(plan.jobs[user][0])):
+            if len(users) > 1 or (is_cluster and plan.is_replicated(plan.clusters[user][0])):
                 self._add("clean-up", names, "", file_ops, list(users))
             elif is_cluster:
                 plan.final_file_ops[user] = file_ops
             else:
-                plan.data[user - cluster_count].file_ops += file_ops
+                plan.data_tasks[user - cluster_count].file_ops += file_ops
 
     def _removable_by_last_users(self) -> dict[tuple[int, ...], list[str]]:
         """Return the files to remove, grouped by the numbers of the tasks that must end first."""
@@ -191,11 +191,11 @@ class _Staging:
         temporary = set() if logical else {name for task in self._tasks for name in task.temporary}
         groups: dict[tuple[int, ...], list[str]] = {}
         for name, users in self._users.items():
-            if name in plan.choices.kept or not (logical or name in temporary):
+            if name in plan.options.kept or not (logical or name in temporary):
                 continue
             last_users = set(users)
             producer = plan.graph.producers.get(name)
             if producer is not None and len(last_users) > 1:
-                last_users.discard(plan.job_of[producer])  # The others wait for it anyway.
+                last_users.discard(plan.cluster_of[producer])  # The others wait for it anyway.
             groups.setdefault(tuple(sorted(last_users)), []).append(name)
         return groups

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from covey.files.catalog import Catalog, CatalogRecord, key_of
 from covey.formats.abstract_workflow import WorkflowTask
+from covey.planner.catalog_keys import CatalogKeys
 from covey.planner.file_locations import FileLocations
-from covey.planner.identities import Identities
-from covey.planner.plan_state import Plan, PlannerOptions
+from covey.planner.plan_and_options import Plan, PlannerOptions
 from covey.planner.site_storage import output_dir
 from covey.stored import stored_name
 
@@ -24,12 +24,12 @@ class SubworkflowConfig:
     private: bool  # Other hosts may not see the folder in which its task runs.
 
 
-def bequeath(plan: Plan) -> None:
+def store_subworkflow_configs(plan: Plan) -> None:
     """Store in the catalog the settings of each sub-workflow that will run."""
-    keys = Identities(plan)
+    keys = CatalogKeys(plan)
     locations = FileLocations(plan, keys)
-    folders = [*plan.choices.input_dirs, os.path.abspath(os.path.dirname(plan.workflow.file))]
-    shared = replace(plan.choices, catalogs=plan.workflow.catalogs, input_dirs=folders, output_dir=output_dir(plan))
+    folders = [*plan.options.input_dirs, os.path.abspath(os.path.dirname(plan.workflow.file))]
+    shared = replace(plan.options, catalogs=plan.workflow.catalogs, input_dirs=folders, output_dir=output_dir(plan))
     private = any(storage.private for storage in plan.storage.values())
     for position, task in enumerate(plan.workflow.tasks):
         if task.kind != "workflow" or not plan.runs[position]:
@@ -41,7 +41,7 @@ def bequeath(plan: Plan) -> None:
         plan.catalog.put(_config_key(keys.key(position)), CatalogRecord(result=pickle.dumps(config)))
 
 
-def inherit(catalog: Catalog, task_key: str) -> SubworkflowConfig | None:
+def load_subworkflow_config(catalog: Catalog, task_key: str) -> SubworkflowConfig | None:
     """Return the stored settings of the sub-workflow whose task has this key, or None if they are lost."""
     record = catalog.get(_config_key(task_key))
     return pickle.loads(record.result) if record else None

@@ -30,7 +30,7 @@ class Task:
     def id(self) -> int:
         """The id of the first of the tasks. A copy of a replicated task has the id of that task."""
         self._singled_out = True
-        copy_of = self._block.template.origin
+        copy_of = self._block.template.copy_of
         return copy_of.id if copy_of else self._block.first
 
     @property

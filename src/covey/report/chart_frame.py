@@ -6,8 +6,8 @@ from itertools import groupby
 from xml.etree.ElementTree import Element
 
 from covey.report.html_elements import tag
-from covey.report.kinds import TaskKind
 from covey.report.number_formats import show_time
+from covey.report.task_kinds import TaskKind
 from covey.report.time_bins import BINS, TimeAxis
 
 # The plot's place and width within a chart, in pixels.

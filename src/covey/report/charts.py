@@ -27,8 +27,8 @@ from covey.report.chart_frame import (
 )
 from covey.report.critical_path import PathTask
 from covey.report.html_elements import tag
-from covey.report.kinds import TaskKind
 from covey.report.number_formats import show_number, show_time
+from covey.report.task_kinds import TaskKind
 from covey.report.time_bins import BINS, TimeAxis, merge_bins, sum_by_bin
 from covey.report.utilisation import Utilisation
 

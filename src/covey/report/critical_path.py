@@ -57,7 +57,7 @@ class _PathSearch:
         tasks.ready_at = min(ready_at, tasks.first_start)
 
     def longest_path(self) -> list[PathTask]:
-        _, task = self._summarise(1, self._utilisation.timeline.history.next_id)
+        _, task = self._summarise(1, self._utilisation.timeline.replayed.next_id)
         path: dict[int, PathTask] = {}
         while task.id and task.id not in path:
             path[task.id] = task
@@ -100,7 +100,7 @@ def _deciding_attempts_last(utilisation: Utilisation) -> list[tuple[TimedAttempt
     """Sort the attempts so that a task's last comes last, and of its copies the one that it waited for longest."""
     timeline = utilisation.timeline
     pairs = utilisation.attempts
-    if timeline.archive.lineups:
+    if timeline.reader.copies:
         needed = [(attempts, tasks) for attempts, tasks in pairs if not timeline.is_surplus(attempts)]
         pairs = sorted(needed, key=_order_of_copies)
     return sorted(pairs, key=lambda pair: pair[0].epoch)

@@ -1,10 +1,10 @@
-"""What a task waits for before it is ready, put into words. The verdicts are the root's, from `core/start_check.py`."""
+"""What a task waits for before it is ready, put into words. The verdicts come from the root's own evaluator."""
 
 import time
 from collections.abc import Iterator
 
+from covey.core.dependency_evaluator import Met, Verdict, required_spans
 from covey.core.replay import ReplayedState
-from covey.core.start_check import Met, Verdict, required_spans
 from covey.model.id_ranges import merge_spans
 from covey.model.start_conditions import show_clauses
 from covey.model.task_spec import Block, Condition, Span, Submission

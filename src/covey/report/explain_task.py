@@ -11,9 +11,9 @@ from covey.model.start_conditions import show_clauses
 from covey.model.task_ids import existing, show_spans
 from covey.model.task_spec import Block, Failure, Submission, Template
 from covey.model.units import show_duration, show_size
-from covey.report.counts import show_pilot
 from covey.report.dependencies import dependencies, show_clock
 from covey.report.explain_wait import WaitExplainer
+from covey.report.run_status import show_pilot
 from covey.report.timeline import TimedAttempts, Timeline
 from covey.store.task_copies import TaskCopies
 
@@ -25,16 +25,16 @@ _PHRASE_OF_STATE = {"done": "is done", "failed": "has failed", "cancelled": "was
 
 def explain_task(timeline: Timeline, id: int) -> Iterator[str]:
     """Yield the lines that `covey why` prints for a task."""
-    existing([(id, id + 1)], timeline.history.next_id)
-    block, submission = next(timeline.history.blocks(id, id + 1))
-    row = next(timeline.archive.rows(id, id + 1, timeline.live))
-    ended = timeline.history.ended.at(id)
+    existing([(id, id + 1)], timeline.replayed.next_id)
+    block, submission = next(timeline.replayed.blocks(id, id + 1))
+    row = next(timeline.reader.rows(id, id + 1, timeline.live))
+    ended = timeline.replayed.ended.at(id)
     attempts = _attempts_at(timeline, id)
 
     state = _PHRASE_OF_STATE.get(row.state, f"is {row.state}")
     yield f"Task {id} ({clipped(row.name, 200)}) {state}."
     yield _describe_submission(timeline, id, block.template, submission)
-    if block.template.copies:
+    if block.template.replication:
         yield from _describe_copies(timeline, id, attempts)
     else:
         yield from _describe_attempts(timeline, attempts, block, ended)
@@ -85,11 +85,11 @@ def _describe_attempts(
 
 def _why_node_left(timeline: Timeline, attempt: TimedAttempts) -> str:
     """Return a clause on why the attempt's node stopped, if it did so together with the attempt, and else ""."""
-    incarnation = attempt.life
+    incarnation = attempt.incarnation
     if incarnation.end - attempt.ends[0] > _NODE_EXIT_SECONDS or incarnation.end >= timeline.now:
         return ""
     pilot_name, _, _ = incarnation.node.partition("-")
-    pilot = timeline.history.pilots.get(pilot_name)
+    pilot = timeline.replayed.pilots.get(pilot_name)
     if pilot and pilot.state in ("ended", "failed"):
         return f": pilot {show_pilot(pilot)}"
     return ": its node stopped"
@@ -97,7 +97,7 @@ def _why_node_left(timeline: Timeline, attempt: TimedAttempts) -> str:
 
 def _describe_copies(timeline: Timeline, id: int, attempts: list[TimedAttempts]) -> Iterator[str]:
     """Describe the copies of a replicated task. If they are too many, those that went wrong are the ones shown."""
-    copies = timeline.archive.lineups.get(id)
+    copies = timeline.reader.copies.get(id)
     if not copies:
         return
 
@@ -109,7 +109,7 @@ def _describe_copies(timeline: Timeline, id: int, attempts: list[TimedAttempts])
         yield from _describe_attempt(attempt, timeline.describe_copy(attempt), _copy_outcome(timeline, copies, attempt))
     if len(attempts) > _MOST_ATTEMPTS:
         yield f"({len(attempts) - _MOST_ATTEMPTS:,} more copies are left out)"
-    placed = timeline.history.pasts.get(id)
+    placed = timeline.replayed.replicated_tasks.get(id)
     if timeline.live and placed:
         started = {attempt.copy.copy for attempt in attempts if attempt.copy}
         if nodes := sorted({copy.node for copy in placed.copies.values() if copy.copy not in started}):
@@ -118,7 +118,7 @@ def _describe_copies(timeline: Timeline, id: int, attempts: list[TimedAttempts])
 
 def _why_dropped(copies: TaskCopies, attempt: TimedAttempts) -> str:
     """Return the root's reason for dropping this copy, or "" if it gave none."""
-    copy_ended = copies.retired.get(attempt.copy.copy) if attempt.copy else None
+    copy_ended = copies.ended.get(attempt.copy.copy) if attempt.copy else None
     return copy_ended.note if copy_ended else ""
 
 
@@ -128,7 +128,7 @@ def _copy_outcome(timeline: Timeline, copies: TaskCopies, attempt: TimedAttempts
         return f"was dropped: {clipped(reason, 300)}"
     if not attempt.failure:
         return "succeeded, but another's result was taken" if timeline.is_surplus(attempt) else "succeeded"
-    if attempt.failure.cause == "cancelled" and attempt.copy.copy in copies.retired:
+    if attempt.failure.cause == "cancelled" and attempt.copy.copy in copies.ended:
         return "was stopped"
     return _describe_failure(attempt.failure)
 
@@ -148,10 +148,10 @@ def _describe_attempt(attempt: TimedAttempts, subject: str, outcome: str) -> Ite
 
 
 def _show_nodes(attempt: TimedAttempts) -> str:
-    nodes = [member.node for member in attempt.team[:_MOST_MEMBERS]]
-    if len(attempt.team) > _MOST_MEMBERS:
+    nodes = [member.node for member in attempt.gang[:_MOST_MEMBERS]]
+    if len(attempt.gang) > _MOST_MEMBERS:
         nodes.append("...")
-    return ",".join(nodes) or attempt.life.node
+    return ",".join(nodes) or attempt.incarnation.node
 
 
 def _show_time_taken(attempt: TimedAttempts) -> str:
@@ -198,13 +198,13 @@ def _describe_root_cause(timeline: Timeline, id: int) -> Iterator[str]:
 
 def _failed_dependencies(timeline: Timeline, id: int) -> list[tuple[int, Failure]]:
     """Return the first id and the failure of each span of a task's dependencies that did not succeed."""
-    submitted = timeline.history.submitted.at(id)
+    submitted = timeline.replayed.submitted.at(id)
     if not submitted:
         return []
     _, submission = submitted
     return [
         (first, ended.failure)
         for span in dependencies(submission)
-        for first, _, ended in timeline.history.ended.get(*span)
+        for first, _, ended in timeline.replayed.ended.get(*span)
         if ended.failure
     ]

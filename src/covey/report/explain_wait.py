@@ -20,10 +20,10 @@ from covey.model.options import describe_needs
 from covey.model.task_ids import show_spans
 from covey.model.task_spec import Block, Needs, Span
 from covey.model.units import show_duration, show_size
-from covey.report.counts import by_interest, show_pilot
 from covey.report.dependencies import awaited_tasks, explain_conditions, is_ready
-from covey.report.loads import Loads
-from covey.report.timeline import Timeline, holdings
+from covey.report.node_usage import NodeUsage
+from covey.report.run_status import active_pilots_first, show_pilot
+from covey.report.timeline import Timeline, resources_held
 
 _MOST_SHOWN = 4  # This many nodes, pilots or links of a chain of dependencies are listed.
 
@@ -33,7 +33,7 @@ class WaitExplainer:
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._replayed = timeline.history
+        self._replayed = timeline.replayed
         self._attempts = timeline.running()
         # Of a replicated task's copies, the oldest stands for the task.
         self._running = {attempt.first: attempt for attempt in reversed(self._attempts)}
@@ -76,7 +76,7 @@ class WaitExplainer:
 
     def _explain_head(self, id: int, subject: str) -> Iterator[str]:
         """Say what holds up a task that waits for no other task to end."""
-        if batch_job := self._timeline.awaited():
+        if batch_job := self._timeline.awaited_job():
             yield f"The run waits for {printable(batch_job)}."
             return
         if not self._timeline.live:
@@ -84,7 +84,7 @@ class WaitExplainer:
             return
         if attempt := self._running.get(id):
             age = show_duration(round(attempt.ends[0] - attempt.start, 1))
-            yield f"{subject} has been running on {attempt.life.node} for {age}."
+            yield f"{subject} has been running on {attempt.incarnation.node} for {age}."
             return
         block, _ = next(self._replayed.blocks(id, id + 1))
         conditions = list(explain_conditions(block, self._replayed, self._timeline.now))
@@ -101,7 +101,7 @@ class WaitExplainer:
     # Each of the next three yields nothing if it does not apply. Its first line lacks its subject.
 
     def _explain_named_resources(self, block: Block) -> Iterator[str]:
-        totals = self._timeline.run.setup().total_resources
+        totals = self._timeline.run.config().total_resources
         for name, amount in block.template.needs.resources:
             in_use = {id: dict(self._timeline.needs(id).resources).get(name, 0) for id in self._running}
             total = throttle_size(name) or totals.get(name, 0)
@@ -124,7 +124,7 @@ class WaitExplainer:
             asked += f" for {show_duration(block.template.least_seconds)}"
         pilots = [pilot for pilot in self._timeline.run.pilots() if needs.site in ("", pilot.site)]
         yield f"waits for {'a pilot' if pilots else 'a node'}: none that is up can give it {asked}."
-        for pilot in by_interest(pilots)[:_MOST_SHOWN]:
+        for pilot in active_pilots_first(pilots)[:_MOST_SHOWN]:
             yield f"  pilot {show_pilot(pilot)}"
         absent = [node for node in launchers if node.state not in ("up", "stopped")]
         for node in absent[:_MOST_SHOWN]:
@@ -132,10 +132,10 @@ class WaitExplainer:
 
     def _explain_busy_nodes(self, block: Block) -> Iterator[str]:
         needs = block.template.needs
-        loads = Loads(self._timeline).read()
+        loads = NodeUsage(self._timeline).read()
         free = {node: self._free_capacity(node, loads) for node in self._usable_nodes(block)}
         ahead = list(self._ready_blocks_ahead(block))
-        group_size = self._timeline.archive.size(block.first)
+        group_size = self._timeline.reader.group_size(block.first)
         room = count_slots(needs, Counter(free.values()))
         reserving = next((other for other in ahead if not _fits(other.template.needs, free)), None)
         if 0 < room < group_size:
@@ -182,7 +182,7 @@ class WaitExplainer:
     def _running_by_node(self) -> dict[str, list[int]]:
         running = defaultdict(list)
         for attempt in self._attempts:
-            for node, _, _ in holdings(attempt, self._timeline.needs(attempt.first)):
+            for node, _, _ in resources_held(attempt, self._timeline.needs(attempt.first)):
                 running[node].append(attempt.first)
         return running
 
@@ -223,7 +223,7 @@ class WaitExplainer:
     def _ready_blocks(self) -> Iterator[Block]:
         replayed = self._replayed
         started: RangeMap[None] = RangeMap()
-        for id in {*replayed.pasts, *self._running}:
+        for id in {*replayed.replicated_tasks, *self._running}:
             started.put(id, id + 1, None)
         for pending in replayed.tasks.in_state(1, replayed.next_id, PENDING):
             for span in started.gaps(*pending):

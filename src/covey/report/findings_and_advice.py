@@ -125,7 +125,7 @@ class Findings:
 
     def _wait_for_first_node(self) -> Iterator[Finding]:
         waited = self._utilisation.axis.start - self._timeline.submitted_at(1)
-        if self._timeline.history.pilots and waited > _NOTABLE_SHARE * self._run_seconds:
+        if self._timeline.replayed.pilots and waited > _NOTABLE_SHARE * self._run_seconds:
             yield Finding(f"The run waited {show_time(waited)} for its first node.", "The charts begin when that came.")
 
     def _idle_cores(self) -> Iterator[Finding]:
@@ -177,11 +177,11 @@ class Findings:
 
     def _better_order(self) -> Finding | None:
         """Simulate a finished run under other orders, and return the best if it would have saved a notable time."""
-        if self._counts.state not in ("done", "failed") or self._timeline.archive.lineups:
+        if self._counts.state not in ("done", "failed") or self._timeline.reader.copies:
             return None
-        from covey.sim.reruns import makespans
+        from covey.sim.prediction.recorded_runs import makespans_by_order
 
-        makespan_of = makespans(self._timeline.run, ["fifo", *_ORDER_NAMES], most=_MOST_TASKS_SIMULATED)
+        makespan_of = makespans_by_order(self._timeline.run, ["fifo", *_ORDER_NAMES], most=_MOST_TASKS_SIMULATED)
         if not makespan_of:
             return None
         # Of orders that are within a hundredth of each other, the first is taken.

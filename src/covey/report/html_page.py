@@ -13,20 +13,20 @@ from covey.model.options import describe_needs
 from covey.model.units import show_size
 from covey.report.chart_frame import COLOURS, OTHER_KINDS_STYLE, style_of
 from covey.report.charts import critical_path_chart, duration_histogram, throughput_chart, use_by_kind_chart
-from covey.report.counts import count_tasks, show_counts
 from covey.report.critical_path import PathTask, find_critical_path
 from covey.report.failure_groups import FailureGroup, group_failures
 from covey.report.findings_and_advice import Finding, Findings
 from covey.report.html_elements import table, tag
 from covey.report.idle_time import IdleTime
-from covey.report.kinds import TaskKind
 from covey.report.node_chart import node_chart
 from covey.report.number_formats import show_number, show_share, show_time, time_unit
+from covey.report.run_status import count_tasks, show_counts
+from covey.report.task_kinds import TaskKind
 from covey.report.time_bins import sum_by_bin
 from covey.report.timeline import Timeline
 from covey.report.utilisation import Utilisation
 from covey.store.run_directory import RunDir
-from covey.store.run_reader import read_tally
+from covey.store.run_reader import read_counts
 
 _MOST_KINDS = 30
 _MOST_FAILURE_GROUPS = 20
@@ -55,10 +55,10 @@ def make_report(run: RunDir) -> tuple[str, list[Finding]]:
 
 
 def _make_report(run: RunDir) -> tuple[str, list[Finding]]:
-    counts = read_tally(run)
+    counts = read_counts(run)
     timeline = Timeline(run)
     utilisation = Utilisation(timeline)
-    failure_groups = group_failures(timeline.history, [(1, timeline.history.next_id)])
+    failure_groups = group_failures(timeline.replayed, [(1, timeline.replayed.next_id)])
     critical_path = find_critical_path(utilisation)
     idle_time = IdleTime(utilisation)
     findings = list(Findings(utilisation, counts, failure_groups, critical_path, idle_time))
@@ -295,7 +295,7 @@ def _failure_group(timeline: Timeline, group: FailureGroup) -> Iterator[Element]
 
 
 def _pilots_section(timeline: Timeline) -> Iterator[Element]:
-    pilots = list(timeline.history.pilots.values())[-_MOST_PILOTS:]
+    pilots = list(timeline.replayed.pilots.values())[-_MOST_PILOTS:]
     if pilots:
         fields = "name", "spec", "job", "state", "detail"
         yield tag("h2", "Pilots")

@@ -51,7 +51,7 @@ def _waiting_by_bin(utilisation: Utilisation) -> tuple[list[float], list[float]]
     for tasks in utilisation.task_ranges:
         if tasks.started >= tasks.end - tasks.first:
             waited_until = tasks.last_start
-        elif timeline.history.ended.gaps(tasks.first, tasks.end):
+        elif timeline.replayed.ended.gaps(tasks.first, tasks.end):
             waited_until = inf
         else:
             waited_until = max(tasks.last_start, given_up_at.get(tasks, 0.0))

@@ -8,10 +8,10 @@ from xml.etree.ElementTree import Element
 from covey.model.display_text import clipped
 from covey.report.chart_frame import PIXELS_PER_BIN, TOP, WIDTH, frame, left_label, stepped_area, style_of, x_of
 from covey.report.html_elements import tag
-from covey.report.kinds import TaskKind
 from covey.report.number_formats import show_time
+from covey.report.task_kinds import TaskKind
 from covey.report.time_bins import merge_bins
-from covey.report.timeline import TimedAttempts, holdings
+from covey.report.timeline import TimedAttempts, resources_held
 from covey.report.utilisation import NodeRow, Utilisation
 
 # Beyond any of these, the chart shows shares of cores in place of tasks.
@@ -75,7 +75,7 @@ def _lay_out_bars(utilisation: Utilisation) -> list[_Bar]:
     }
     pixel_seconds = utilisation.axis.seconds / WIDTH
     for attempts, tasks in sorted(utilisation.attempts, key=lambda pair: pair[0].start):
-        for node, core_count, _ in holdings(attempts, tasks.kind.needs):
+        for node, core_count, _ in resources_held(attempts, tasks.kind.needs):
             last_bar_on_core = last_bars_on_node.get(node, [])
             for cores in _adjacent_ranges(_pick_cores(last_bar_on_core, core_count, attempts.start)):
                 bar = last_bar_on_core[cores.start]

@@ -10,7 +10,7 @@ from covey.model.errors import InputError, unknown
 from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.task_ids import existing
 from covey.model.task_spec import Cause, Command, Span, Template
-from covey.report.counts import STATES
+from covey.report.run_status import STATES
 from covey.report.timeline import Timeline
 from covey.store.run_reader import TaskRow
 
@@ -44,9 +44,9 @@ class TaskFilter:
 
     def rows(self, timeline: Timeline, spans: list[Span]) -> Iterator[TaskRow]:
         """Return the rows of those of these tasks that pass, in id order. No spans stand for all tasks."""
-        spans = existing(spans, timeline.history.next_id)
+        spans = existing(spans, timeline.replayed.next_id)
         if self._states or self._causes:
-            spans = _intersect(spans, self._candidates_by_state(timeline.history))
+            spans = _intersect(spans, self._candidates_by_state(timeline.replayed))
         if self._matches_node:
             spans = _intersect(spans, _attempted_on(timeline, self._matches_node))
         return self._passing_rows(timeline, spans)
@@ -63,18 +63,18 @@ class TaskFilter:
             spans += replayed.ended.gaps(1, replayed.next_id)
         if "running" in states:
             spans += [(first, end) for first, end, _ in replayed.running]
-            spans += [(id, id + 1) for id in replayed.pasts]
+            spans += [(id, id + 1) for id in replayed.replicated_tasks]
         return spans
 
     def _passing_rows(self, timeline: Timeline, spans: list[Span]) -> Iterator[TaskRow]:
         for span in spans:
-            for first, end, (block, _) in timeline.history.submitted.get(*span):
+            for first, end, (block, _) in timeline.replayed.submitted.get(*span):
                 if not self._may_pass(block.template):
                     continue
                 matches_name = self._matches_name
                 if matches_name and block.template.name and matches_name(block.template.name):
                     matches_name = None  # The name of the step matches, so all its tasks do.
-                for row in timeline.archive.rows(first, end, timeline.live):
+                for row in timeline.reader.rows(first, end, timeline.live):
                     if (
                         (not self._states or row.state in self._states)
                         and (not self._causes or row.cause in self._causes)
@@ -106,7 +106,9 @@ def _wildcard_matcher(patterns: Sequence[str]) -> _Matcher:
 def _attempted_on(timeline: Timeline, matches_node: _Matcher) -> list[Span]:
     """Return the tasks that have had any attempt on a node that matches."""
     nodes = {incarnation.node for incarnation in timeline.incarnations.values() if matches_node(incarnation.node)}
-    return [(attempts.first, attempts.end) for attempts in timeline.all_attempts() if attempts.life.node in nodes]
+    return [
+        (attempts.first, attempts.end) for attempts in timeline.all_attempts() if attempts.incarnation.node in nodes
+    ]
 
 
 def _intersect(spans: list[Span], others: list[Span]) -> list[Span]:

@@ -48,7 +48,7 @@ class TimedAttempts(Struct, gc=False):
     Only successes come several to a range. A range that has failed or is running has one attempt.
     """
 
-    life: NodeIncarnation
+    incarnation: NodeIncarnation
     first: int
     epoch: int
     attempt: int
@@ -56,7 +56,7 @@ class TimedAttempts(Struct, gc=False):
     ends: Sequence[float]
     failure: Failure | None = None
     usage: list[Usage | None] | None = None
-    team: tuple[GangMember, ...] = ()
+    gang: tuple[GangMember, ...] = ()
     running: bool = False  # If so, its end time is the present.
     copy: CopyPlaced | None = None  # This is set for a copy of a replicated task, whose id is then `first`.
     was_cut_off: bool = False  # If so, its end time is only the last time in its node's journal.
@@ -80,7 +80,7 @@ class TimedAttempts(Struct, gc=False):
         start = self.ends[low - 1] if low else self.start
         usage = self.usage[low:high] if self.usage else None
         return TimedAttempts(
-            self.life, self.first + low, self.epoch, self.attempt, start, self.ends[low:high], usage=usage
+            self.incarnation, self.first + low, self.epoch, self.attempt, start, self.ends[low:high], usage=usage
         )
 
 
@@ -100,8 +100,8 @@ class Timeline:
         # The root's journal is read first, so a launcher's may tell of copies whose tasks are not known yet.
         self._unmatched_copies: list[TimedAttempts] = []
         self._read_published_state()
-        self.archive = RunReader(run, self._on_records, proving=False)
-        self.history = self.archive.history
+        self.reader = RunReader(run, self._on_records, proving=False)
+        self.replayed = self.reader.state
         self._match_copies()
         self._extend_to_now()
 
@@ -109,7 +109,7 @@ class Timeline:
 
     def refresh(self) -> None:
         self._read_published_state()
-        self.archive.refresh()
+        self.reader.refresh()
         self._match_copies()
         self._extend_to_now()
 
@@ -137,7 +137,7 @@ class Timeline:
                     ends,
                     record.failure,
                     record.usage,
-                    record.team,
+                    record.gang,
                 )
                 if record.first < COPIES:
                     self.finished.append(attempts)
@@ -159,13 +159,13 @@ class Timeline:
 
     def _match_copies(self) -> None:
         """Move the finished copies whose tasks are known by now into `finished`."""
-        originals = self.history.originals
+        originals = self.replayed.copies
         self.finished += [self._under_task_id(copy) for copy in self._unmatched_copies if copy.first in originals]
         self._unmatched_copies = [copy for copy in self._unmatched_copies if copy.first not in originals]
 
     def _under_task_id(self, attempts: TimedAttempts) -> TimedAttempts:
         """Return a copy's attempt under the id of its task, and any other attempts as they are."""
-        copy = self.history.originals.get(attempts.first)
+        copy = self.replayed.copies.get(attempts.first)
         return replace(attempts, first=copy.id, copy=copy) if copy else attempts
 
     def _extend_to_now(self) -> None:
@@ -182,11 +182,11 @@ class Timeline:
 
     def _is_alive_on_this_host(self, node: str) -> bool:
         _, record = self.run.latest(node)
-        return record is not None and record.process.is_near and record.process.is_alive
+        return record is not None and record.process.is_on_this_host and record.process.is_alive
 
     # Questions about the run.
 
-    def awaited(self) -> str:
+    def awaited_job(self) -> str:
         """Describe the batch job that is to take the run up, or return "" if the run waits for none.
 
         Now and then this asks the batch system.
@@ -197,7 +197,7 @@ class Timeline:
 
     def goes_on(self) -> bool:
         """Return whether the run was live at the last refresh, or had a batch job to come."""
-        self.awaited()  # If the job has vanished, this ends the chain, and the next refresh sees that.
+        self.awaited_job()  # If the job has vanished, this ends the chain, and the next refresh sees that.
         return self.live or self._was_chained
 
     @cached_property
@@ -212,7 +212,7 @@ class Timeline:
             running = incarnation in self._present
             failure = None if running else Failure("lost", "nothing more was heard of it", node=incarnation.node)
             for (id, epoch), began in incarnation.unfinished.items():
-                if id >= COPIES and id not in self.history.originals:
+                if id >= COPIES and id not in self.replayed.copies:
                     continue
                 attempt = TimedAttempts(
                     incarnation,
@@ -222,7 +222,7 @@ class Timeline:
                     began.start,
                     ends=[max(incarnation.end, began.start)],
                     failure=failure,
-                    team=began.team,
+                    gang=began.gang,
                     running=running,
                     was_cut_off=not running,
                 )
@@ -242,19 +242,19 @@ class Timeline:
         assert attempt.copy
         if attempt.copy.rank < 0:
             return "a spare"
-        is_group = self.archive.size(attempt.first) > 0
+        is_group = self.reader.group_size(attempt.first) > 0
         return f"rank {attempt.copy.rank}" if is_group else "a copy"
 
     def is_surplus(self, attempt: TimedAttempts) -> bool:
         """Return whether this is a copy that did not fail, of a task that has succeeded without it."""
         if not attempt.copy or attempt.has_failed or attempt.was_cut_off:
             return False
-        ended = self.history.ended.at(attempt.first)
-        copies = self.archive.lineups[attempt.first]
+        ended = self.replayed.ended.at(attempt.first)
+        copies = self.reader.copies[attempt.first]
         if not ended or ended.failure or attempt.copy.copy in copies.chosen:
             return False
         # A result that came before the task's end was needed, as a vote in a quorum.
-        copy_ended = copies.retired.get(attempt.copy.copy)
+        copy_ended = copies.ended.get(attempt.copy.copy)
         return not copy_ended or copy_ended.value is None
 
     def submitted_at(self, id: int) -> float:
@@ -264,7 +264,7 @@ class Timeline:
 
     def name(self, id: int) -> str:
         """Return a task's name. It is empty if only a launcher's journal, read after the root's, has the task."""
-        submitted = self.history.submitted.at(id)
+        submitted = self.replayed.submitted.at(id)
         if not submitted:
             return ""
         block, _ = submitted
@@ -272,19 +272,19 @@ class Timeline:
 
     def needs(self, id: int) -> Needs:
         """Return what a task asked for when it was submitted."""
-        submitted = self.history.submitted.at(id)
+        submitted = self.replayed.submitted.at(id)
         if not submitted:
             return Needs()
         block, _ = submitted
         return block.template.needs
 
 
-def holdings(attempts: TimedAttempts, needs: Needs) -> list[tuple[str, int, float]]:
+def resources_held(attempts: TimedAttempts, needs: Needs) -> list[tuple[str, int, float]]:
     """Return `(node, cores, GPUs)` for each node that these attempts were on, with what they held there."""
-    if attempts.team:
+    if attempts.gang:
         shares_gpus = 0 < needs.gpus < GPU and (needs.spread or not needs.nodes)
         share = needs.gpus / GPU if shares_gpus else 1
-        return [(member.node, member.cores, len(member.gpus) * share) for member in attempts.team]
-    capacity = attempts.life.capacity or Capacity(1)
+        return [(member.node, member.cores, len(member.gpus) * share) for member in attempts.gang]
+    capacity = attempts.incarnation.capacity or Capacity(1)
     cores, gpus, _ = capacity.demand(needs)
-    return [(attempts.life.node, cores, gpus / GPU)]
+    return [(attempts.incarnation.node, cores, gpus / GPU)]

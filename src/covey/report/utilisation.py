@@ -12,9 +12,9 @@ from math import ceil, inf
 
 from covey.model.task_spec import Span
 from covey.report.dependencies import dependencies
-from covey.report.kinds import TaskKind, TaskKinds
+from covey.report.task_kinds import TaskKind, TaskKinds
 from covey.report.time_bins import BINS, BinnedSeries, TimeAxis, sum_by_bin
-from covey.report.timeline import TimedAttempts, Timeline, holdings
+from covey.report.timeline import TimedAttempts, Timeline, resources_held
 
 _MOST_ROWS = 64  # If a run has more nodes than this, they share the rows of the chart by node.
 
@@ -53,7 +53,7 @@ class Utilisation:
         self.launchers = [incarnation for incarnation in timeline.incarnations.values() if incarnation.capacity]
         self.axis = TimeAxis((launcher.start, launcher.end) for launcher in self.launchers)
 
-        submitted = [block_and_submission for _, _, block_and_submission in timeline.history.submitted]
+        submitted = [block_and_submission for _, _, block_and_submission in timeline.replayed.submitted]
         kinds = TaskKinds([block for block, _ in submitted])
         self.task_ranges: list[TaskRange] = []
         for block, submission in submitted:
@@ -86,7 +86,7 @@ class Utilisation:
 
     def _split_by_task_range(self, all_attempts: list[TimedAttempts]) -> Iterator[tuple[TimedAttempts, TaskRange]]:
         """Yield the attempts with their range of tasks, cut wherever they span two."""
-        next_id = self.timeline.history.next_id
+        next_id = self.timeline.replayed.next_id
         for attempts in all_attempts:
             first = attempts.first
             end = min(first + len(attempts.ends), next_id)
@@ -126,7 +126,7 @@ class Utilisation:
             start = position(attempts.start)
             end = position(attempts.ends[-1])
             cores_held = 0
-            for node, cores, gpus in holdings(attempts, kind.needs):
+            for node, cores, gpus in resources_held(attempts, kind.needs):
                 cores_held += cores
                 if row := self.row_of_node.get(node):
                     row.cores_busy.add(start, end, cores)
@@ -154,7 +154,7 @@ class Utilisation:
         self.failures_by_cause[attempt.failure.cause] += 1
         if attempt.has_failed:
             self.failures_by_bin[bin] += 1
-            self.failures_by_node[attempt.life.node] += 1
+            self.failures_by_node[attempt.incarnation.node] += 1
 
     def _count_successes_across_bins(self, attempts: TimedAttempts) -> None:
         """Count each attempt in the bin in which it ended. Bisection makes that one step for a bin, not for a task."""

@@ -41,7 +41,7 @@ def starts_hosts_one_by_one(config: NodeConfig) -> bool:
     """Return whether each host of the node's allocation takes a command of its own, as it does with SSH."""
     if not config.allocation:
         return False
-    from covey.sites.batch_system import fans_out
+    from covey.sites.allocations import fans_out
 
     return fans_out(config.allocation)
 
@@ -51,7 +51,7 @@ def _start_host_agents(config: NodeConfig, hosts: Sequence[str], fresh: bool) ->
 
     Unless it is `fresh`, an agent adopts those of its nodes that are alive.
     """
-    from covey.sites.batch_system import launch
+    from covey.sites.allocations import launch
 
     assert config.allocation
     if starts_hosts_one_by_one(config):
@@ -78,7 +78,7 @@ def _spawn_with_input(argv: list[str], env: Mapping[bytes, bytes], stdin: bytes)
 def live_process(run: RunDir, name: str) -> Identity | None:
     """Return the process of a node's newest incarnation, if that is alive on this host."""
     _, record = run.latest(name)
-    if record and record.process.is_near and record.process.is_alive:
+    if record and record.process.is_on_this_host and record.process.is_alive:
         return record.process
     return None
 
@@ -149,7 +149,7 @@ class ChildSupervisor:
             del self._adopted[name]
             self._post(ChildExited(name))
         if self._adopted:
-            self._loop.later(self._config.tree.beat / 2, self._watch_adopted)
+            self._loop.later(self._config.tree.heartbeat_seconds / 2, self._watch_adopted)
 
 
 def live_local_nodes(run: RunDir) -> list[Identity]:
@@ -157,8 +157,8 @@ def live_local_nodes(run: RunDir) -> list[Identity]:
 
     The calling process is left out.
     """
-    found = [record.process for name, record in run.presences() if name != ROOT]
-    return [process for process in found if process.is_near and process.is_alive and process.pid != os.getpid()]
+    found = [record.process for name, record in run.node_records() if name != ROOT]
+    return [process for process in found if process.is_on_this_host and process.is_alive and process.pid != os.getpid()]
 
 
 def end_local_nodes(run: RunDir) -> None:

@@ -99,10 +99,10 @@ class LauncherRuntime:
             self._executor.start(order)
 
     def _read_attempts(self, order: ReadAttempts) -> None:
-        from covey.store.run_reader import recall
+        from covey.store.run_reader import read_claimed_attempts
 
         self.journal.flush()
-        self._hosted.post(AttemptsRead(order.audit, recall(self._run, self._name, order.claims)))
+        self._hosted.post(AttemptsRead(order.audit, read_claimed_attempts(self._run, self._name, order.claims)))
 
     def _report(self, action: SendUp) -> None:
         """Send a packet to the parent, but only if the journal holds all that it tells of."""
@@ -113,5 +113,5 @@ class LauncherRuntime:
     def _abort(self, reason: str) -> None:
         """Send a last packet, which says why nothing more can be reported, and end the launcher a little later."""
         last = self._last_packet
-        self._send_up(Packet(last.node, last.epoch, last.session, last.sequence + 1, [Aborted(reason)]))
+        self._send_up(Packet(last.node, last.incarnation, last.session, last.sequence + 1, [Aborted(reason)]))
         self._loop.later(_ABORT_TIMEOUT, lambda: self._hosted.post(Interrupted(reason)))

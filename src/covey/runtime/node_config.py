@@ -41,18 +41,18 @@ class NodeConfig(Data):
 
     @property
     def plan(self) -> TreeSpec:
-        return self.tree.plan
+        return self.tree.tree
 
     @property
     def name(self) -> str:
-        return self.tree.plan.name
+        return self.tree.tree.name
 
     @property
     def is_launcher(self) -> bool:
-        return self.tree.plan.hardware is not None
+        return self.tree.tree.hardware is not None
 
     def for_child(self, plan: TreeSpec) -> "NodeConfig":
-        return replace(self, parent=self.name, tree=replace(self.tree, plan=plan))
+        return replace(self, parent=self.name, tree=replace(self.tree, tree=plan))
 
     def open_run(self) -> RunDir:
         """Return the run directory, which is reached through the root if this host does not share it."""

@@ -21,7 +21,7 @@ from covey.store.run_directory import RunDir
 from covey.system.processes import PYTHON
 
 
-def unpickle(kind: str, spec: PolicySpec | None, where: str) -> list[Any]:
+def load_policies(kind: str, spec: PolicySpec | None, where: str) -> list[Any]:
     """Return the policies of one kind, "routing" or "order", from the root down.
 
     Raise RunError if they cannot be loaded. Its message names `where` as the place at which that was tried.
@@ -40,7 +40,7 @@ def unpickle(kind: str, spec: PolicySpec | None, where: str) -> list[Any]:
 def plan_routed_tree(launchers: Sequence[TreeSpec], depth: int, routing: PolicySpec, name: str) -> TreeSpec:
     """Return the subtree under the root or a pilot's manager, with the launchers grouped as the policies wish."""
     level = 0 if name == ROOT else 1
-    return split_tree(launchers, depth, unpickle("routing", routing, name), name, level=level)
+    return split_tree(launchers, depth, load_policies("routing", routing, name), name, level=level)
 
 
 def make_runner(node: Node, tree: TreeConfig, run: RunDir | None = None) -> PolicyRunner:
@@ -49,8 +49,8 @@ def make_runner(node: Node, tree: TreeConfig, run: RunDir | None = None) -> Poli
     The root gives its `run`. It then learns durations from the earlier run that the order names, and from its own past.
     """
     try:
-        routings = [] if node.role == "launcher" else unpickle("routing", tree.routing, node.name)
-        runner = PolicyRunner(node, routings, unpickle("order", tree.order, node.name))
+        routings = [] if node.role == "launcher" else load_policies("routing", tree.routing, node.name)
+        runner = PolicyRunner(node, routings, load_policies("order", tree.order, node.name))
     except RunError as error:
         if node.role == "root":  # No client is connected yet, to be told why the run has stopped.
             raise

@@ -17,7 +17,7 @@ from covey.model.tree_messages import Packet
 from covey.store.run_directory import RunDir
 from covey.system.channel import encode
 from covey.system.loop import Loop
-from covey.system.network import Socket, bind, check_keys, choose_address, curve_socket, open_guard, public_key
+from covey.system.network import Socket, bind, check_keys, choose_address, curve_socket, open_zap_handler, public_key
 
 _decode = msgspec.msgpack.Decoder(Packet).decode
 
@@ -71,7 +71,7 @@ class TreeLinks:
     def server_socket(self) -> Socket:
         """Return a new ROUTER socket, not yet bound, which admits only the holders of the run's key."""
         if not self._authenticator:
-            authenticator = open_guard(self._context)
+            authenticator = open_zap_handler(self._context)
             admitted = [public_key(self._child_key)]
             self._loop.on_readable(authenticator.fileno(), lambda: check_keys(authenticator, admitted))
             check_keys(authenticator, admitted)  # Its descriptor signals nothing until it has been polled once.
@@ -160,7 +160,7 @@ class TreeLinks:
 
     def _send_down(self, packet: Packet) -> None:
         if self._down:
-            self._down.send(_routing_id(packet.node, packet.epoch), _FIRST_PART)
+            self._down.send(_routing_id(packet.node, packet.incarnation), _FIRST_PART)
             self._down.send(encode(packet), _LAST_PART)
 
     def _keep_beating(self, beat: float) -> None:
@@ -176,7 +176,7 @@ class TreeLinks:
 
 def heartbeat_after(last: Packet) -> Packet:
     """Return a packet without messages, which repeats the numbers of the last one that was sent."""
-    return Packet(last.node, last.epoch, last.session, last.sequence, [])
+    return Packet(last.node, last.incarnation, last.session, last.sequence, [])
 
 
 def _is_readable(socket: Socket) -> bool:

@@ -14,9 +14,9 @@ from covey.model.units import parse_duration
 from covey.model.volunteer_nodes import ANY_VOLUNTEER
 from covey.runtime.child_processes import live_local_nodes
 from covey.runtime.node_config import NodeConfig
-from covey.sites.batch_system import find_allocation
-from covey.sites.local import plan_allocation, plan_launchers
-from covey.sites.pilot_spec import offer_of
+from covey.sites.allocations import find_allocation
+from covey.sites.launcher_plans import plan_allocation, plan_launchers
+from covey.sites.pilot_spec import pilot_template_of
 from covey.store.run_directory import RunConfig, RunDir
 from covey.system.processes import Identity
 
@@ -32,9 +32,9 @@ def plan_subtree(launchers: list[TreeSpec], depth: int, routing: PolicySpec | No
 
 def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]) -> NodeConfig:
     """Return the root's own configuration. `flags` are those of `Connection.start`."""
-    asked = run.setup()
-    pilots = tuple(filter(None, map(offer_of, asked.pilots)))
-    chain = offer_of(asked.batch) if asked.batch else None
+    asked = run.config()
+    pilots = tuple(filter(None, map(pilot_template_of, asked.pilots)))
+    chain = pilot_template_of(asked.batch) if asked.batch else None
     is_parked = "parked" in flags
     allocation = None if is_parked else find_allocation(os.environ, asked.batch)
     site = _site_of(chain, allocation)
@@ -46,11 +46,11 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
         tuple(asked.total_resources.items()),
         routing=asked.routing,
         order=asked.order,
-        offers=pilots,
+        pilot_templates=pilots,
         chain=chain,
-        rescue="as-is" not in flags,
-        pulled=bool(pilots),
-        invites=os.path.exists(run / "tickets.json"),
+        retry_failed="as-is" not in flags,
+        root_keeps_tasks=bool(pilots),
+        has_tickets=os.path.exists(run / "tickets.json"),
         joinable=ANY_VOLUNTEER,
     )
     tree = replace(tree, lost_after=_read_duration("COVEY_LOST_AFTER", tree.lost_after))

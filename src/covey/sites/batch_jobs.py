@@ -11,7 +11,7 @@ from covey.model.errors import RunError
 from covey.model.pilots import BatchJobStatus
 from covey.sites.batch_support.discovery import system_of
 from covey.sites.batch_support.protocol import BatchSystem, JobRequest
-from covey.sites.pilot_spec import LOCAL, check, read_spec
+from covey.sites.pilot_spec import LOCAL, check_can_submit, read_spec
 from covey.store.run_directory import RunDir
 from covey.system.log import for_users
 
@@ -34,7 +34,7 @@ def submit(spec: str, name: str, argv: Sequence[str], log: str, stdin: bytes = b
 
     It does not start until the job `after` has ended.
     """
-    check(spec)
+    check_can_submit(spec)
     pilot = read_spec(spec)
     try:
         return pilot.system.submit(JobRequest(pilot.options, name, argv, os.path.abspath(log), after, stdin))

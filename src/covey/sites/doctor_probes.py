@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from covey.model.nodes import MASKS
-from covey.sites.batch_system import allocation_around_task, launch
+from covey.sites.allocations import allocation_around_task, launch
 
 _STEP_START_TIMEOUT = 30.0
 
@@ -37,7 +37,7 @@ _GPU_DRIVERS = (
 )
 
 
-def look(run: str, folder: str) -> NodeView:
+def view_from_node(run: str, folder: str) -> NodeView:
     """Return this node's view, given the paths of the run directory and of the driver's working directory."""
     return NodeView(version_here(), os.path.exists(f"{run}/run.json"), os.path.isdir(folder), time.time())
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from covey.model.nodes import MASKS
 from covey.sites.batch_support.discovery import built_in_systems, plugins_in, systems_in
-from covey.sites.variables import HOST, LOGIN_PATH, PILOT_ENDS, without_shims
+from covey.sites.variable_names import HOST, LOGIN_PATH, PILOT_ENDS, without_shims
 
 if TYPE_CHECKING:
     from covey.sites.batch_support.protocol import BatchSystem

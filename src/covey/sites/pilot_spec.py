@@ -125,7 +125,7 @@ def parse_mpi(value: object, kind: str = LOCAL) -> str:
     return matching("|".join(choices), ", ".join(choices.values()))(value)
 
 
-def check(text: str) -> None:
+def check_can_submit(text: str) -> None:
     """Refuse a pilot that could never be submitted from this machine."""
     spec = read_spec(text)
     program = spec.system.required_program(spec.options)
@@ -153,7 +153,7 @@ def local_nodes(max_workers: int | None, pilots: Sequence[str]) -> list[PilotSpe
     return nodes
 
 
-def offer_of(text: str) -> PilotTemplate | None:
+def pilot_template_of(text: str) -> PilotTemplate | None:
     """Return what pilots of this spec can supply, or None for a `local` one, whose nodes start with the run."""
     spec = read_spec(text)
     if spec.kind == LOCAL:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from covey.model.nodes import BOUNDLESS, Capacity, Node
 from covey.model.pilots import PilotTemplate
 from covey.report.timeline import Timeline
-from covey.sites.pilot_spec import offer_of
+from covey.sites.pilot_spec import pilot_template_of
 
 _ASSUMED_PILOT_NODES = 1024  # for a pilot whose spec does not say
 
@@ -23,8 +23,8 @@ class Cluster(NamedTuple):
 def describe_cluster(timeline: Timeline, pilot_specs: Sequence[str]) -> Cluster:
     """Return the cluster as of the timeline's last refresh. `pilot_specs` are those that the run was started with."""
     launchers = [node for node in timeline.nodes.values() if node.capacity and node.state != "stopped"]
-    templates = [template for spec in pilot_specs if (template := offer_of(spec))]
-    templates += timeline.history.offers.values()
+    templates = [template for spec in pilot_specs if (template := pilot_template_of(spec))]
+    templates += timeline.replayed.added_pilot_templates.values()
 
     specs = [*pilot_specs, *(template.spec for template in templates)]
     has_local_pilot = any(spec.startswith("local") for spec in specs)
@@ -35,7 +35,7 @@ def describe_cluster(timeline: Timeline, pilot_specs: Sequence[str]) -> Cluster:
 
 def _groups(timeline: Timeline, launchers: list[Node], templates: list[PilotTemplate]) -> list[list[Capacity]]:
     """Return the run's own nodes, if it has any, and the nodes of one pilot of each kind."""
-    pilots = timeline.history.pilots
+    pilots = timeline.replayed.pilots
     own_nodes = []
     seen_capacities: dict[str, Capacity] = {}  # of the first node of each pilot spec
     for node in launchers:

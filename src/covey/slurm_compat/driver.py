@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from covey.model.running_slurm_job import JOB_VARIABLE
 from covey.sites.job_environment import is_of_job
-from covey.sites.variables import without_shims
+from covey.sites.variable_names import without_shims
 from covey.slurm_compat.install import ShimFolder
 from covey.slurm_compat.shim.client import ServerChannel, obey_server, shell_status
 

@@ -22,7 +22,7 @@ from hashlib import sha256
 from importlib.machinery import SourceFileLoader
 
 from covey.model.errors import InputError
-from covey.sites.variables import SHIM_FOLDER
+from covey.sites.variable_names import SHIM_FOLDER
 from covey.store.atomic_write import write_atomically
 from covey.store.run_directory import RunDir
 

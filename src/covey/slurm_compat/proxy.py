@@ -21,7 +21,7 @@ import zmq
 from covey.slurm_compat.install import ShimFolder
 from covey.store.run_directory import RunDir
 from covey.system import log
-from covey.system.network import Socket, bind, check_keys, choose_address, curve_socket, open_guard, public_key
+from covey.system.network import Socket, bind, check_keys, choose_address, curve_socket, open_zap_handler, public_key
 from covey.system.peers import peer_of
 
 # These labels of the run's secrets are stored, and must stay.
@@ -109,7 +109,7 @@ def open_gateway(run: RunDir) -> None:
     """Publish an address for proxies in the run directory, and serve them from a new thread."""
     context = zmq.Context()
     folder = ShimFolder(run)
-    guard = open_guard(context)
+    guard = open_zap_handler(context)
     multiplexer = _Multiplexer(curve_socket(context, zmq.ROUTER, run.secret(_GATEWAY_SECRET)))
     multiplexer.poller.register(guard, zmq.POLLIN)
     allowed_keys = [public_key(run.secret(_PROXY_SECRET))]

@@ -71,7 +71,7 @@ class Server:
     def _serves_other_hosts(self) -> bool:
         """Return whether the root listens on the network, as it does once the run may have nodes on other hosts."""
         _, root = self._run.latest(ROOT)
-        return bool(root and root.depot)
+        return bool(root and root.data_address)
 
     async def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Start a shim's command, and pass it the shim's messages. Cancel it when the shim goes away."""

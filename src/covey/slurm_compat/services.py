@@ -32,7 +32,7 @@ def build_services(run: RunDir, connection: Connection) -> Services:
     timeline = Timeline(run)
     jobs = JobTable(timeline)
     root = RootClient(connection, jobs)
-    submitter = JobSubmitter(run.setup(), timeline, folder, front_end, jobs, root)
+    submitter = JobSubmitter(run.config(), timeline, folder, front_end, jobs, root)
     allocations = Allocations(jobs)
     deadlocks = DeadlockBreaker(front_end, jobs, root, allocations)
     return Services(folder, front_end, jobs, root, submitter, allocations, deadlocks)

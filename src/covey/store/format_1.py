@@ -68,9 +68,9 @@ def _copy_as(kind: type[S], source: Data, **changes: object) -> S:
 
 def to_stored(record: Submitted) -> Submitted:
     """Return a record that encodes as format 1 requires. It is fit only for being encoded."""
-    for submission in record.tasks:
+    for submission in record.submissions:
         if type(submission.template.work) not in _NEED_NO_CONVERSION:
-            return replace(record, tasks=list(map(_stored_submission, record.tasks)))
+            return replace(record, submissions=list(map(_stored_submission, record.submissions)))
     return record
 
 
@@ -121,7 +121,7 @@ def _stored_decoder() -> "msgspec.msgpack.Decoder[list[Any]]":
 
     template = with_field(Template, "work", _StoredFunction | _StoredCommand, _StoredCommand())
     submission = with_field(Submission, "template", template)
-    records = with_field(Submitted, "tasks", list[submission])  # type: ignore[valid-type]
+    records = with_field(Submitted, "submissions", list[submission])  # type: ignore[valid-type]
     for other in Record.__args__:
         if other is not Submitted:
             records |= other
@@ -132,10 +132,10 @@ def _from_stored(record: Record) -> Record:
     if not isinstance(record, Submitted):
         return record
     submissions = []
-    for stored in record.tasks:
+    for stored in record.submissions:
         template = _copy_as(Template, stored.template, work=_work_from(stored.template.work))
         submissions.append(_copy_as(Submission, stored, template=template))
-    return _copy_as(Submitted, record, tasks=submissions)
+    return _copy_as(Submitted, record, submissions=submissions)
 
 
 def _work_from(stored: Function | Command) -> Work:

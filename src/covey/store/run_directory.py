@@ -25,10 +25,10 @@ from covey.system.processes import Identity
 HOME = ".covey"
 """The folder in which runs go that the user has not named."""
 
-PULSE = 10.0
+HEARTBEAT_SECONDS = 10.0
 """A live root rewrites its counts every so many seconds, so that other hosts can tell that it lives."""
 
-ROOT_SILENCE_TIMEOUT = 6 * PULSE
+ROOT_SILENCE_TIMEOUT = 6 * HEARTBEAT_SECONDS
 """A root on another host counts as dead once it has written nothing for this long."""
 
 VERSIONS = f"protocol {PROTOCOL} on Python {sys.version_info.major}.{sys.version_info.minor}"
@@ -61,9 +61,11 @@ class NodeRecord(msgspec.Struct, frozen=True):
 
     process: Identity
     address: str = ""  # Where its children connect.
-    door: str = msgspec.field(default="", name="door")  # The Unix socket where clients on its host connect.
+    client_socket: str = msgspec.field(default="", name="door")  # The Unix socket where clients on its host connect.
     versions: str = VERSIONS
-    depot: str = msgspec.field(default="", name="depot")  # Where hosts connect that do not share the run directory.
+    data_address: str = msgspec.field(
+        default="", name="depot"
+    )  # Where hosts connect that do not share the run directory.
 
 
 class _Status(Data):
@@ -102,7 +104,7 @@ class RunDir:
                 os.mkdir(run / folder)
             with open(os.open(run / "key", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(os.urandom(_KEY_BYTES))
-            run.save_setup(config)
+            run.save_config(config)
         except OSError as error:
             raise InputError(f"cannot make the run directory {error.filename or path}: {error.strerror}") from None
         except UnicodeEncodeError as error:
@@ -123,7 +125,7 @@ class RunDir:
                     "send this task to a site that does, with the option `site`"
                 )
             raise InputError(f"{run.path} is not a run directory that you can read")
-        run.setup()  # This raises if the format is too new.
+        run.config()  # This raises if the format is too new.
         return run
 
     def remove(self) -> None:
@@ -138,14 +140,14 @@ class RunDir:
 
     # Its files.
 
-    def setup(self) -> RunConfig:
+    def config(self) -> RunConfig:
         """Return what the user asked of the run. Raise RunError if it is in a format that this covey cannot read."""
         version = (self.load("run.json", dict[str, object]) or {}).get("format")
         if version != VERSION:
             raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
         return self.load("run.json", RunConfig) or RunConfig()
 
-    def save_setup(self, config: RunConfig) -> None:
+    def save_config(self, config: RunConfig) -> None:
         self.save("run.json", config)
 
     def save(self, name: str, value: object) -> None:
@@ -226,7 +228,7 @@ class RunDir:
         except RunError:
             return incarnation, None
 
-    def presences(self) -> Iterator[tuple[str, NodeRecord]]:
+    def node_records(self) -> Iterator[tuple[str, NodeRecord]]:
         """Yield the node's name and the record of every incarnation, in the order of their files' names."""
         try:
             files = sorted(os.listdir(self / "nodes"))
@@ -250,7 +252,7 @@ class RunDir:
             incarnation, root = self.latest(ROOT)
         if root is None:
             return incarnation, None
-        is_alive = root.process.is_alive if root.process.is_near else self._seems_alive(incarnation, root)
+        is_alive = root.process.is_alive if root.process.is_on_this_host else self._seems_alive(incarnation, root)
         return incarnation, root if is_alive else None
 
     def _seems_alive(self, incarnation: int, root: NodeRecord) -> bool:
@@ -272,7 +274,7 @@ class RunDir:
         incarnation, _ = self.latest(ROOT)
         if not incarnation:
             return True
-        counts = self.tally(incarnation)
+        counts = self.counts(incarnation)
         return counts is not None and counts.state != "running"
 
     def has_work(self) -> bool:
@@ -305,7 +307,7 @@ class RunDir:
         status = _Status(incarnation, time.time(), counts)
         os.pwrite(self._status_fd, pack_frame(msgspec.msgpack.encode(status)), 0)
 
-    def tally(self, incarnation: int) -> RunCounts | None:
+    def counts(self, incarnation: int) -> RunCounts | None:
         """Return the published counts of tasks, if they are from this incarnation of the root."""
         status = self._status(incarnation)
         return status.counts if status else None
@@ -313,7 +315,7 @@ class RunDir:
     def latest_counts(self) -> RunCounts | None:
         """Return the counts of tasks that the newest root has published, if it has."""
         incarnation, _ = self.latest(ROOT)
-        return self.tally(incarnation)
+        return self.counts(incarnation)
 
     def nodes(self) -> list[Node]:
         """Return the nodes as the root last published them."""

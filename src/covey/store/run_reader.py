@@ -102,8 +102,8 @@ class RunReader:
         `observe` is given the node, the journal's path and the records of every frame but those of output.
         `proving` is passed to `ReplayedState`; only a reader that is to resume the run needs it.
         """
-        self.history = ReplayedState(proving)
-        self.lineups: dict[int, TaskCopies] = defaultdict(TaskCopies)  # For each task that has had copies.
+        self.state = ReplayedState(proving)
+        self.copies: dict[int, TaskCopies] = defaultdict(TaskCopies)  # For each task that has had copies.
         self._observe = observe
         self._run = run
         self._journals: dict[str, JournalReader] = {}  # By path.
@@ -127,7 +127,7 @@ class RunReader:
                 self._add_successes(successes)
 
     def _read(self, node: str, journal: JournalReader, successes: dict[int, list[Span]]) -> None:
-        replay, unindexed = self.history.add, self._unindexed
+        replay, unindexed = self.state.add, self._unindexed
         for offset, records in journal.advance():
             for record in records:
                 if type(record) is Clock:
@@ -160,8 +160,8 @@ class RunReader:
     def _note_copy(
         self, record: CopyPlaced | CopyEnded | ReplicaResultChosen, journal: JournalReader, offset: int
     ) -> None:
-        id = self.history.originals[record.copy].id if isinstance(record, CopyEnded) else record.id
-        self.lineups[id].add(record)
+        id = self.state.copies[record.copy].id if isinstance(record, CopyEnded) else record.id
+        self.copies[id].add(record)
         if isinstance(record, ReplicaResultChosen):
             nodes = [node for _copy, node in record.copies] or [""]
             self._unindexed[record.epoch, id] = AttemptRange(
@@ -172,7 +172,7 @@ class RunReader:
         """Replay the successes that have been put aside. Tasks end in any order, but merge into a few long spans."""
         for epoch, spans in successes.items():
             for first, end in merge_spans(spans):
-                self.history.add(Ended(first, end, epoch))
+                self.state.add(Ended(first, end, epoch))
         successes.clear()
 
     def _skips_tasks(self, record: Record) -> bool:
@@ -181,8 +181,8 @@ class RunReader:
         What looks like the torn tail of an earlier journal may have been read, and built on, when it was whole.
         """
         if isinstance(record, (Ended, Requeued)):
-            return record.end > self.history.next_id
-        return isinstance(record, Submitted) and record.first != self.history.next_id
+            return record.end > self.state.next_id
+        return isinstance(record, Submitted) and record.first != self.state.next_id
 
     def _index_attempts(self) -> None:
         """Index the attempts that have been read. This waits for a look-up, which a report or a resume never makes."""
@@ -210,33 +210,33 @@ class RunReader:
     def _may_count(self, id: int, epoch: int) -> bool:
         """Rule out an attempt that came after the accepted one, and one of a lost submission that had the same id."""
         block = self._block_of(id)
-        ended = self.history.ended.at(id)
+        ended = self.state.ended.at(id)
         return block is not None and block.epoch <= epoch and (ended is None or epoch <= ended.epoch)
 
     def _block_of(self, id: int) -> Block | None:
         """Return the block in which a task was submitted."""
-        submitted = self.history.submitted.at(id)
+        submitted = self.state.submitted.at(id)
         return submitted[0] if submitted else None
 
-    def size(self, id: int) -> int:
+    def group_size(self, id: int) -> int:
         """Return the number of processes in a task's group, or 0 if it is no group."""
         block = self._block_of(id)
-        return block.template.copies.size if block and block.template.copies else 0
+        return block.template.replication.size if block and block.template.replication else 0
 
     def _started_copies(self, id: int) -> dict[CopyPlaced, AttemptRange]:
         """Return each copy of a replicated task that a launcher has journalled, with its attempt."""
         self._index_attempts()
         started = {}
-        for copy in self.lineups[id].copies.values():
+        for copy in self.copies[id].copies.values():
             if copy.epoch in self._attempts and (attempts := self._attempts[copy.epoch].at(copy.copy)):
                 started[copy] = attempts
         return started
 
     def sources(self, id: int) -> list[Source]:
         """Return where the output of a task's last attempt is: in one place, or in one for each process of a group."""
-        if id in self.lineups:
-            is_group = self.size(id) > 0
-            copies = self.lineups[id].representatives(self._started_copies(id))
+        if id in self.copies:
+            is_group = self.group_size(id) > 0
+            copies = self.copies[id].representatives(self._started_copies(id))
             return [Source(copy.copy, copy.epoch, copy.node, copy.rank if is_group else None) for copy in copies]
         if attempts := self.attempt_of(id):
             return [Source(id, attempts.epoch, attempts.node)]
@@ -249,7 +249,7 @@ class RunReader:
             if block.args and block.template.collect:
                 return block.args[id - block.first]
             return pack_value(CommandValue(id, block.epoch, "", streams=(b"", b"")))
-        ended = self.history.ended.at(id)
+        ended = self.state.ended.at(id)
         attempts = self.attempt_of(id)
         if ended and not ended.failure and attempts and attempts.epoch == ended.epoch:
             for record in attempts.journal.records(attempts.offset):
@@ -263,7 +263,7 @@ class RunReader:
 
     def rows(self, first: int, end: int, live: bool) -> Iterator[TaskRow]:
         """Yield a row for each of these tasks, in order. Unless the run is `live`, none is shown as running."""
-        blocks = [block for block, _ in self.history.blocks(first, end)]
+        blocks = [block for block, _ in self.state.blocks(first, end)]
         for block in sorted(blocks, key=lambda block: block.first):
             for id in range(block.first, block.end):
                 yield self._row(block, id, live)
@@ -277,21 +277,21 @@ class RunReader:
             if usage := attempts.usage_of(id):
                 cpu_seconds, peak_memory = usage
                 row.cpu, row.memory = round(cpu_seconds, _CPU_DIGITS), peak_memory or None
-        ended = self.history.ended.at(id)
+        ended = self.state.ended.at(id)
         if ended:
             row.state = "reused" if block.template.reused else state_of(ended.failure)
             if ended.failure and row.state == "failed":
                 row.cause = ended.failure.cause
-        elif live and self.history.running.at(id):
+        elif live and self.state.running.at(id):
             row.state = "running"
-        if id in self.lineups:
-            self._add_copies(row, is_running=live and not ended and id in self.history.pasts)
+        if id in self.copies:
+            self._add_copies(row, is_running=live and not ended and id in self.state.replicated_tasks)
         return row
 
     def _add_copies(self, row: TaskRow, is_running: bool) -> None:
         """Complete the row of a replicated task from the attempts of its copies."""
         started = self._started_copies(row.id)
-        representatives = self.lineups[row.id].representatives(started)
+        representatives = self.copies[row.id].representatives(started)
         if not representatives:
             return
         attempts = [started[copy] for copy in representatives]
@@ -311,19 +311,19 @@ class RunReader:
             row.memory = max(peak_memory for _, peak_memory in usages) or None
 
 
-def read_tally(run: RunDir) -> RunCounts:
+def read_counts(run: RunDir) -> RunCounts:
     """Return a run's counts of tasks: the published ones if they can be trusted, and else those in the journals.
 
     A root that died may have missed its launchers' last results.
     """
     incarnation, root = run.live_root()
-    counts = run.tally(incarnation)
+    counts = run.counts(incarnation)
     if counts and (root or counts.state in ("done", "failed")):
         return counts
-    return RunReader(run, proving=False).history.tally("running" if root or run.is_chained else "stopped")
+    return RunReader(run, proving=False).state.run_counts("running" if root or run.is_chained else "stopped")
 
 
-def recall(run: RunDir, node: str, claims: list[Claim]) -> list[Finished]:
+def read_claimed_attempts(run: RunDir, node: str, claims: list[Claim]) -> list[Finished]:
     """Return the attempts that a node's journals hold for the claimed tasks, each in its claimed epoch."""
     claimed_epochs: RangeMap[int] = RangeMap()
     for claim in claims:

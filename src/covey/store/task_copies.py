@@ -13,7 +13,7 @@ class TaskCopies:
 
     def __init__(self) -> None:
         self.copies: dict[int, CopyPlaced] = {}  # The oldest comes first.
-        self.retired: dict[int, CopyEnded] = {}
+        self.ended: dict[int, CopyEnded] = {}
         self.chosen: Container[int] = ()  # Those whose outcome became the task's.
 
     def add(self, record: CopyPlaced | CopyEnded | ReplicaResultChosen) -> None:
@@ -22,7 +22,7 @@ class TaskCopies:
             self.copies[record.copy] = record
             self.chosen = ()  # The task is running again, so an earlier choice is void.
         elif isinstance(record, CopyEnded):
-            self.retired[record.copy] = record
+            self.ended[record.copy] = record
         else:
             self.chosen = {copy for copy, _node in record.copies}
 
@@ -39,7 +39,7 @@ class TaskCopies:
 
         Among copies that run or have succeeded, the oldest is best. Among the others, the newest is.
         """
-        ended = self.retired.get(copy.copy)
+        ended = self.ended.get(copy.copy)
         if not ended:
             return False, copy.epoch, _UNENDED, -copy.copy
         is_chosen = copy.copy in self.chosen

@@ -14,7 +14,7 @@ _TASKS_PER_PAGE = 32
 _ENTRY = struct.Struct("<BIQ")  # The task's position in its page, the journal's number, and the frame's offset.
 
 
-class Outputs:
+class OutputIndex:
     """An index from tasks to the frames that hold their output. Several threads may use it.
 
     Building it reads only the frames' heads, and keeps 13 bytes of each. Consecutive tasks share a page of entries,

@@ -136,7 +136,7 @@ def curve_socket(context: zmq.Context[Socket], kind: int, secret: bytes, server:
     return new
 
 
-def open_guard(context: zmq.Context[Socket]) -> Socket:
+def open_zap_handler(context: zmq.Context[Socket]) -> Socket:
     """Return the ZAP handler of a context's servers. CURVE alone would admit anyone who knows their public keys."""
     handler = context.socket(zmq.REP)
     handler.bind("inproc://zeromq.zap.01")

@@ -36,7 +36,7 @@ class Identity(Data):
     born: int  # When it started, in clock ticks since the boot.
 
     @property
-    def is_near(self) -> bool:
+    def is_on_this_host(self) -> bool:
         """Whether this process could see it, since both are in one pid namespace on one host."""
         return self.space == _pid_space()
 

@@ -5,8 +5,8 @@ from argparse import Namespace
 from msgspec.structs import replace
 
 from covey.cli.parsing import Parser, parse_pairs, split_commas
-from covey.client.run_config import make_setup
-from covey.formats.sources import located
+from covey.client.run_config import make_run_config
+from covey.formats.text_input import located
 from covey.model.option_parsers import parse_resources
 from covey.store.run_directory import RunConfig
 
@@ -30,7 +30,7 @@ def read_run_config(args: Namespace, base: RunConfig) -> RunConfig:
         base = replace(base, max_workers=None, pilots=())
     elif args.pilot or args.max_workers:
         base = replace(base, batch=None)
-    return make_setup(
+    return make_run_config(
         base.max_workers if args.max_workers is None else args.max_workers,
         args.pilot or base.pilots,
         base.depth if args.depth is None else args.depth,

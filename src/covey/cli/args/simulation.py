@@ -12,15 +12,16 @@ from msgspec.structs import replace
 from covey.cli.args.planner import add_planning_flags, first_planning_flag
 from covey.cli.args.run_config import read_total_resources
 from covey.cli.parsing import Parser, parse_pairs, split_commas
-from covey.formats.sources import located
+from covey.formats.text_input import located
 from covey.model import limits
 from covey.model.commands import name_of
 from covey.model.errors import InputError, unknown
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Block, Submission, Template
 from covey.model.units import parse_count, parse_duration, parse_number, parse_size
-from covey.sim import loads, reruns
-from covey.sim.simulation import Cluster
+from covey.sim.prediction import recorded_runs as reruns
+from covey.sim.prediction import workloads as loads
+from covey.sim.prediction.simulation import Cluster
 from covey.store.run_directory import RunConfig, RunDir
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ _SITE_KEYS = (*_SIZE_PARSERS, "speed")
 class Scenario(NamedTuple):
     """What to simulate, and on what."""
 
-    load: loads.Load
+    load: loads.Workload
     cluster: Cluster
     config: RunConfig  # If the load is a finished run, this has its policies.
 
@@ -112,14 +113,14 @@ def _scenario_of_finished_run(args: Namespace) -> Scenario:
         run = RunDir.find(args.dir)
     except InputError as error:
         raise InputError(str(error) if args.dir else "nothing to simulate; give a FILE, --tasks or --dir") from None
-    config = run.setup()
+    config = run.config()
     flags_describe_nodes = args.site or (args.cores and not run.nodes())
     nodes = [_DEFAULT_NODE] if flags_describe_nodes else reruns.nodes_of(run)
     cluster = _read_cluster(args, nodes, config)
-    return Scenario(reruns.recorded(run, foreknown=bool(args.order or args.compare)), cluster, config)
+    return Scenario(reruns.workload_from_run(run, foreknown=bool(args.order or args.compare)), cluster, config)
 
 
-def _synthetic_load(args: Namespace, duration: float) -> loads.Load:
+def _synthetic_load(args: Namespace, duration: float) -> loads.Workload:
     if args.duration is None:
         raise InputError("--tasks needs --duration, such as 90s")
     most = _MOST_DISTINCT_TASKS if args.distinct else _MOST_TASKS
@@ -128,11 +129,11 @@ def _synthetic_load(args: Namespace, duration: float) -> loads.Load:
     if variance and not 1e-9 <= variance / duration**2 <= 1e3:
         raise InputError(f"--variance: expected up to 1,000 times the square of the duration, got {args.variance}")
     seed = _parse_flag(args, "seed", parse_count, 0)
-    return loads.synthetic(count, duration, variance, args.distinct, seed)
+    return loads.synthetic_workload(count, duration, variance, args.distinct, seed)
 
 
-def _load_of_file(args: Namespace, cluster: Cluster, duration: float) -> loads.Load:
-    from covey.formats.detect import read_file
+def _load_of_file(args: Namespace, cluster: Cluster, duration: float) -> loads.Workload:
+    from covey.formats.detect_format import read_file
 
     if os.path.isdir(args.file):
         raise InputError(f"{args.file} is a directory; name a run with --dir {args.file}")
@@ -140,7 +141,7 @@ def _load_of_file(args: Namespace, cluster: Cluster, duration: float) -> loads.L
     if isinstance(submissions_or_workflow, list):
         submissions = submissions_or_workflow
     else:
-        from covey.cli.plans import plan_to_simulate
+        from covey.cli.workflow_planning import plan_to_simulate
 
         default_runtime = None if args.duration is None else duration
         submissions = plan_to_simulate(submissions_or_workflow, args, cluster, default_runtime)
@@ -148,7 +149,7 @@ def _load_of_file(args: Namespace, cluster: Cluster, duration: float) -> loads.L
         raise InputError(f"{args.file} has no tasks")
     if args.duration is None:
         _require_estimates(args.file, submissions)
-    return loads.estimated(submissions, duration)
+    return loads.workload_from_estimates(submissions, duration)
 
 
 def _require_estimates(path: str, submissions: list[Submission]) -> None:

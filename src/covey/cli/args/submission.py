@@ -10,7 +10,7 @@ from covey.cli.args.planner import add_planning_flags, first_planning_flag
 from covey.cli.parsing import Parser, parse_pairs, split_commas
 from covey.cli.terminal import STDIN
 from covey.client.environment import nesting_level, take_context
-from covey.formats.sources import located
+from covey.formats.text_input import located
 from covey.model.client_messages import DefineContext, Submit
 from covey.model.errors import InputError
 from covey.model.option_row import Form
@@ -87,9 +87,9 @@ def _read_command(args: Namespace, template: Template) -> list[Submission]:
         raise InputError(f'"{args.files[0]}" stands beside a command; give a file or a command, not both')
     if flag := first_planning_flag(args):
         raise InputError(f"{flag} is for a FILE, which is planned; leave it out")
-    from covey.formats.inline_command import read_line
+    from covey.formats.inline_command import read_inline_command
 
-    return read_line(template, words=args.trailing, shell=args.shell, array=args.array, table=args.table)
+    return read_inline_command(template, words=args.trailing, shell=args.shell, array=args.array, table=args.table)
 
 
 def _read_task_file(args: Namespace, template: Template, config: RunConfig) -> list[Submission]:
@@ -100,12 +100,12 @@ def _read_task_file(args: Namespace, template: Template, config: RunConfig) -> l
         raise InputError(f"expected one file, got {len(args.files)}; to run a program, put it after --")
     if not args.files and os.isatty(STDIN):
         raise InputError("nothing to run; name a file, pipe commands in, or put a program after --")
-    from covey.formats.detect import read_file
+    from covey.formats.detect_format import read_file
 
     path = args.files[0] if args.files else "-"
     submissions_or_workflow = read_file(path, template, whole=first_planning_flag(args) is not None)
     if isinstance(submissions_or_workflow, list):
         return submissions_or_workflow
-    from covey.cli.plans import plan_to_run
+    from covey.cli.workflow_planning import plan_to_run
 
     return plan_to_run(submissions_or_workflow, args, template, config)

@@ -19,11 +19,11 @@ from covey.model.journal_records import RunCounts, state_of
 from covey.model.task_ids import show_span
 from covey.model.task_spec import Failure
 from covey.model.units import show_duration
-from covey.report.counts import by_interest, count_tasks, read_nodes, show_counts, show_pilot
-from covey.report.loads import Loads
+from covey.report.node_usage import NodeUsage
+from covey.report.run_status import active_pilots_first, count_tasks, read_nodes, show_counts, show_pilot
 from covey.report.timeline import TimedAttempts, Timeline
 from covey.store.run_directory import RunDir
-from covey.store.run_reader import read_tally
+from covey.store.run_reader import read_counts
 
 _REDRAW_SECONDS = 0.5
 _MOST_FAILURES = 12
@@ -55,24 +55,24 @@ class LiveView:
 
     def __init__(self, run: RunDir) -> None:
         self._run = run
-        self.counts = read_tally(run)
+        self.counts = read_counts(run)
         self.pause_seconds = 0.0  # The next refresh should wait this long.
         self._rate = RateMeter()
         # The first refresh makes these three.
         self._timeline: Timeline | None = None
-        self._node_usage: Loads | None = None
+        self._node_usage: NodeUsage | None = None
         self._failures: _RecentFailures | None = None
 
     def refresh(self) -> None:
         start = time.monotonic()
-        self.counts = read_tally(self._run)
+        self.counts = read_counts(self._run)
         if self._timeline and self._failures:
             self._timeline.refresh()
             # Reading takes at most a fifth of the time, since this may share a login node.
             self.pause_seconds = max(_REDRAW_SECONDS, 4 * (time.monotonic() - start))
         else:
             self._timeline = Timeline(self._run)
-            self._node_usage = Loads(self._timeline)
+            self._node_usage = NodeUsage(self._timeline)
             self._failures = _RecentFailures(self._timeline)
             self.pause_seconds = _REDRAW_SECONDS
         self._failures.refresh()
@@ -116,11 +116,11 @@ class LiveView:
         return [title, bar.append(f"  {rate}"), Text(show_counts(counts))]
 
     def _pilots(self, most: int) -> list[Text]:
-        pilots = by_interest(self._run.pilots())
+        pilots = active_pilots_first(self._run.pilots())
         lines = [
             Text(f"Pilot {show_pilot(pilot)}", _STYLE_OF_PILOT_STATE.get(pilot.state, "")) for pilot in pilots[:most]
         ]
-        awaited_job = self._timeline.awaited() if self._timeline else ""
+        awaited_job = self._timeline.awaited_job() if self._timeline else ""
         if awaited_job:
             lines.append(Text(f"Waiting for {printable(awaited_job)}"))
         elif len(pilots) > most:
@@ -161,13 +161,13 @@ def _longest_running(timeline: Timeline) -> list[Text]:
     oldest_of_task = {attempt.first: attempt for attempt in reversed(running)}
     shown = sorted(oldest_of_task.values(), key=lambda attempt: attempt.start)[:_MOST_RUNNING]
     id_width = max((len(str(attempt.first)) for attempt in shown), default=0)
-    node_width = max((len(attempt.life.node) for attempt in shown), default=0)
+    node_width = max((len(attempt.incarnation.node) for attempt in shown), default=0)
     lines = []
     for attempt in shown:
         copies = copies_of_task[attempt.first]
         line = Text.assemble(
             (f"{show_duration(round(attempt.ends[0] - attempt.start)):>8}", "dim"),
-            f"  {attempt.first:>{id_width}}  {attempt.life.node:<{node_width}}  ",
+            f"  {attempt.first:>{id_width}}  {attempt.incarnation.node:<{node_width}}  ",
             (f"({copies:,} copies) " if copies > 1 else "", "dim"),
             clipped(timeline.name(attempt.first), 300),
         )
@@ -203,7 +203,7 @@ class _RecentFailures:
                 new.append(_FailedTasks(attempt.ends[-1], attempt.first, attempt.end, attempt.failure, copy))
         for ended_at, ended in timeline.final_failures[self._final_failures_seen :]:
             # A failure that names a node is listed as its attempt's already, unless that attempt was only a copy.
-            if ended.failure and (not ended.failure.node or ended.first in timeline.archive.lineups):
+            if ended.failure and (not ended.failure.node or ended.first in timeline.reader.copies):
                 new.append(_FailedTasks(ended_at, ended.first, ended.end, ended.failure))
         self._attempts_seen = len(timeline.finished)
         self._final_failures_seen = len(timeline.final_failures)
@@ -236,7 +236,7 @@ class _RecentFailures:
 
     def _was_retried(self, failed: _FailedTasks) -> bool:
         """Return whether the task has been queued again, and this is not the failure with which it ended."""
-        replayed = self._timeline.history
+        replayed = self._timeline.replayed
         ended = replayed.ended.at(failed.first)
         is_final = ended is not None and ended.failure == failed.failure
         return bool(replayed.requeued.at(failed.first)) and not is_final

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from covey.model.display_text import clipped, show_count
 from covey.model.nodes import Node
-from covey.report.loads import CoresAndGpus
+from covey.report.node_usage import CoresAndGpus
 
 _STYLE_OF_STATE = {"up": "green", "starting": "cyan", "quiet": "yellow", "lost": "red", "sick": "red", "stopped": "dim"}
 _TROUBLED_STATES = ("quiet", "lost", "sick")

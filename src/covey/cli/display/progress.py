@@ -8,7 +8,7 @@ from covey.cli.terminal import STDERR, is_terminal, print_message
 from covey.model.journal_records import RunCounts
 from covey.model.nodes import ROOT
 from covey.model.units import show_duration
-from covey.report.counts import by_interest, count_tasks, show_counts, show_pilot
+from covey.report.run_status import active_pilots_first, count_tasks, show_counts, show_pilot
 from covey.store.run_directory import RunDir
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Progress:
 
     def tick(self) -> float:
         """Show the progress if that is due, and return the seconds after which to call again."""
-        if counts := self._run.tally(self._incarnation):
+        if counts := self._run.counts(self._incarnation):
             self._show(counts, monotonic())
         return _REDRAW_SECONDS
 
@@ -97,7 +97,7 @@ class Progress:
 
     def _describe_queued_pilot(self) -> str:
         """Describe a queued pilot, unless one runs. A job may stay queued for ever, and only its reason tells."""
-        pilots = by_interest(self._run.pilots())
+        pilots = active_pilots_first(self._run.pilots())
         if any(pilot.state == "running" for pilot in pilots):
             return ""
         return next((f"pilot {show_pilot(pilot)}" for pilot in pilots if pilot.state == "queued"), "")

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from covey.cli.open_journals import open_journals
-from covey.cli.requests import has_live_root
+from covey.cli.root_requests import has_live_root
 from covey.cli.terminal import EXIT_FAILED, EXIT_REFUSED, print_message, show_path
 from covey.core.replay import ReplayedState
 from covey.model.display_text import clipped, last_lines, show_count
@@ -11,8 +11,8 @@ from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import RunCounts, state_of
 from covey.model.task_ids import existing
 from covey.model.task_spec import SlurmScript, Span
-from covey.report.counts import show_counts
 from covey.report.failure_groups import FailureGroup, group_failures
+from covey.report.run_status import show_counts
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader
 from covey.store.subworkflows import superseded
@@ -23,9 +23,9 @@ _MOST_GROUPS = 10
 def print_summary(run: RunDir, spans: list[Span], stop_reason: str) -> int:
     """Print how these tasks have ended, or all tasks if there are no spans, and return the exit status."""
     reader = open_journals(run)
-    replayed = reader.history
+    replayed = reader.state
     dir_flag = f"--dir {show_path(run.path)}"
-    if replayed.next_id == 1 and not spans and not run.setup().standing:
+    if replayed.next_id == 1 and not spans and not run.config().standing:
         print_message(f"The run in {show_path(run.path)} ended before it was given any task; start a new one.")
         return EXIT_REFUSED
     spans = existing(spans, replayed.next_id) if spans else _tasks_that_count(run, replayed.next_id)

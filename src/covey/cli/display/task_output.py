@@ -18,7 +18,7 @@ from covey.report.timeline import Timeline
 from covey.store.journal import JournalReader
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader
-from covey.store.task_output import Outputs
+from covey.store.task_output import OutputIndex
 
 _LONGEST_PARTIAL_LINE = 1 << 16
 _SHORTEST_POLL_SECONDS = 0.1
@@ -90,10 +90,10 @@ class OutputPrinter:
 def print_in_id_order(run: RunDir, spans: list[Span], printer: OutputPrinter) -> None:
     """Print what the last attempts at these tasks have written so far."""
     reader = open_journals(run)
-    spans = existing(spans, reader.history.next_id)
-    outputs = Outputs(run)
+    spans = existing(spans, reader.state.next_id)
+    outputs = OutputIndex(run)
     outputs.refresh()
-    for id in heapq.merge(outputs.ids(), sorted(reader.lineups)):
+    for id in heapq.merge(outputs.ids(), sorted(reader.copies)):
         if not _is_wanted(id, spans):
             continue
         for source in reader.sources(id):
@@ -111,7 +111,7 @@ class OutputFollower:
         self._spans = spans
         self._printer = printer
         self._journals: dict[str, JournalReader] = {}  # The key is the path.
-        self._copies = _CopyFollower(timeline.archive, spans, printer)
+        self._copies = _CopyFollower(timeline.reader, spans, printer)
 
     def follow(self) -> None:
         # A task's output is journalled before its end. The timeline is read first, so no output is missed.
@@ -121,7 +121,7 @@ class OutputFollower:
             self._print_new_output(catching_up)
             is_over = self._is_over()
             for id, rank in self._printer.writers_in_mid_line():
-                if is_over or self._timeline.history.ended.at(id):
+                if is_over or self._timeline.replayed.ended.at(id):
                     self._printer.finish((id, rank))
             self._printer.flush()
             if is_over:
@@ -135,7 +135,7 @@ class OutputFollower:
     def _is_over(self) -> bool:
         if not self._timeline.goes_on():
             return True
-        return bool(self._spans) and not any(self._timeline.history.ended.gaps(*span) for span in self._spans)
+        return bool(self._spans) and not any(self._timeline.replayed.ended.gaps(*span) for span in self._spans)
 
     def _print_new_output(self, catching_up: bool) -> None:
         for node, path in self._timeline.run.journals():
@@ -158,7 +158,7 @@ class OutputFollower:
                 self._printer.print((id, None), record.stream, record.data)
 
     def _is_superseded(self, output: Output) -> bool:
-        last = self._timeline.archive.attempt_of(output.id)
+        last = self._timeline.reader.attempt_of(output.id)
         return last is not None and output.epoch < last.epoch
 
 
@@ -184,10 +184,10 @@ class _CopyFollower:
         self._copies_with_new_frames.add(copy)
 
     def print_new_output(self) -> None:
-        replayed = self._reader.history
-        known = {copy for copy in self._copies_with_new_frames if copy in replayed.originals}
+        replayed = self._reader.state
+        known = {copy for copy in self._copies_with_new_frames if copy in replayed.copies}
         self._copies_with_new_frames -= known  # The others wait until the root's journal tells their tasks.
-        self._open_tasks |= {replayed.originals[copy].id for copy in known}
+        self._open_tasks |= {replayed.copies[copy].id for copy in known}
         for id in sorted(self._open_tasks):
             if _is_wanted(id, self._spans):
                 for source in self._reader.sources(id):

@@ -12,7 +12,7 @@ from contextlib import closing
 
 from covey.cli.args.task_ids import add_ids_argument
 from covey.cli.parsing import Parser
-from covey.cli.requests import await_reply, connect_if_live, connect_to_change, has_live_root, next_serial
+from covey.cli.root_requests import await_reply, connect_if_live, connect_to_change, has_live_root, next_serial
 from covey.cli.terminal import print_message, show_path
 from covey.client.connection import Connection
 from covey.model.client_messages import Answer, Wait, Watch
@@ -61,7 +61,7 @@ def _require_ended(run: RunDir, spans: list[Span]) -> None:
     """Raise an error unless these tasks have ended. Only a live root could cancel them."""
     from covey.cli.open_journals import open_journals
 
-    replayed = open_journals(run).history
+    replayed = open_journals(run).state
     if any(replayed.ended.gaps(*span) for span in existing(spans, replayed.next_id)):
         where = show_path(run.path)
         raise RunError(f"{where} is not running; to cancel its tasks, first: covey resume --detach --dir {where}")

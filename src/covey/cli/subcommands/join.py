@@ -13,7 +13,7 @@ from argparse import Namespace
 
 from covey.cli.parsing import Parser
 from covey.cli.terminal import print_message
-from covey.formats.sources import located, read_text
+from covey.formats.text_input import located, read_text
 from covey.model import limits
 from covey.model.pilots import Host
 from covey.model.units import parse_count, parse_duration, parse_size
@@ -21,7 +21,7 @@ from covey.model.volunteer_nodes import VOLUNTEER
 from covey.runtime.volunteers.agent.blob_cache import open_cache
 from covey.runtime.volunteers.agent.connection import Volunteer
 from covey.runtime.volunteers.tickets import Ticket
-from covey.sites.local import find_hardware
+from covey.sites.launcher_plans import find_hardware
 from covey.system import processes
 
 _LONGEST_TICKET_FILE = 1 << 16

@@ -33,7 +33,7 @@ def perform(args: Namespace) -> int:
     with open(STDOUT, "wb", closefd=False) as stdout, open(STDERR, "wb", closefd=False) as stderr:
         if args.follow:
             timeline = Timeline(run)
-            existing(spans, timeline.history.next_id)
+            existing(spans, timeline.replayed.next_id)
             printer = OutputPrinter(stdout, stderr, label=args.label, whole_lines=not _is_one_process(timeline, spans))
             OutputFollower(timeline, spans, printer).follow()
         else:
@@ -46,4 +46,4 @@ def _is_one_process(timeline: Timeline, spans: list[Span]) -> bool:
     if len(spans) != 1:
         return False
     [(id, end)] = spans
-    return end == id + 1 and timeline.archive.size(id) <= 1
+    return end == id + 1 and timeline.reader.group_size(id) <= 1

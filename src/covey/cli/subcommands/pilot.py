@@ -14,10 +14,10 @@ from contextlib import closing
 import msgspec
 
 from covey.cli.parsing import Parser
-from covey.cli.requests import ask, next_serial
+from covey.cli.root_requests import ask, next_serial
 from covey.cli.terminal import align_columns, print_results
 from covey.client.connection import Connection
-from covey.client.run_config import read_offer
+from covey.client.run_config import read_pilot_template
 from covey.model.client_messages import AddPilot, CancelPilots, Request
 from covey.model.errors import InputError
 from covey.store.run_directory import RunDir
@@ -40,7 +40,7 @@ def perform(args: Namespace) -> int:
     if args.verb == "cancel":
         requests = [CancelPilots(next_serial(), args.items)]
     elif args.items:
-        requests = [AddPilot(next_serial(), read_offer(spec)) for spec in args.items]
+        requests = [AddPilot(next_serial(), read_pilot_template(spec)) for spec in args.items]
     else:
         raise InputError("name a pilot to add, such as slurm:nodes=4,walltime=1h")
     with closing(Connection.open(RunDir.find(args.dir))) as connection:

@@ -17,15 +17,15 @@ import msgspec
 
 from covey.cli.args.planner import add_planning_flags
 from covey.cli.parsing import Parser
-from covey.cli.plans import read_choices
 from covey.cli.terminal import print_message, print_results
-from covey.formats.detect import read_file
+from covey.cli.workflow_planning import read_planner_options
+from covey.formats.detect_format import read_file
 from covey.model.display_text import clipped, printable, show_count
 from covey.model.errors import InputError
 from covey.model.task_spec import Template
 from covey.model.units import parse_count, show_duration
-from covey.planner.plan_state import Plan
-from covey.planner.planning import make_plan
+from covey.planner.make_plan import make_plan
+from covey.planner.plan_and_options import Plan
 from covey.planner.site_storage import sites_of
 from covey.store.run_directory import RunConfig
 
@@ -52,7 +52,7 @@ def perform(args: Namespace) -> int:
     sites = sites_of(RunConfig(max_workers=cores, pilots=tuple(args.pilot or ())))
     workflow = read_file(args.file, Template(), whole=True)
     assert not isinstance(workflow, list)
-    plan = make_plan(workflow, read_choices(workflow, args, Template(), sites))
+    plan = make_plan(workflow, read_planner_options(workflow, args, Template(), sites))
     if args.graph:
         _write_graph(plan, args.graph)
     if args.json:
@@ -76,8 +76,8 @@ def _write_graph(plan: Plan, path: str) -> None:
 def _count(plan: Plan) -> dict[str, int]:
     """Return the plan's counts, under their keys in JSON. There, "jobs" are the clusters of tasks that will run."""
     to_run = sum(plan.runs)
-    clusters = sum(1 for members in plan.jobs if plan.runs[members[0]])
-    return {"run": to_run, "reused": len(plan.runs) - to_run, "jobs": clusters, "data_tasks": len(plan.data)}
+    clusters = sum(1 for members in plan.clusters if plan.runs[members[0]])
+    return {"run": to_run, "reused": len(plan.runs) - to_run, "jobs": clusters, "data_tasks": len(plan.data_tasks)}
 
 
 def _describe_plan(plan: Plan) -> dict[str, object]:
@@ -86,11 +86,11 @@ def _describe_plan(plan: Plan) -> dict[str, object]:
     def describe_task(id: int, label: str, runs: bool, reason: str, site: str) -> dict[str, object]:
         return {"id": id, "name": printable(label), "run": runs, "reason": printable(reason), "site": site or None}
 
-    columns = zip(plan.workflow.tasks, plan.job_of, plan.runs, plan.reasons, plan.sites, strict=True)
+    columns = zip(plan.workflow.tasks, plan.cluster_of, plan.runs, plan.reasons, plan.sites, strict=True)
     tasks = [
         describe_task(cluster + 1, task.label, runs, reason, site) for task, cluster, runs, reason, site in columns
     ]
-    for id, data_task in enumerate(plan.data, len(plan.jobs) + 1):
+    for id, data_task in enumerate(plan.data_tasks, len(plan.clusters) + 1):
         tasks.append(describe_task(id, data_task.label, True, "it is a data task", data_task.site))
     return {**plan.figures, **_count(plan), "runnable": not plan.faults, "plan": tasks}
 
@@ -130,6 +130,6 @@ def _show_totals(plan: Plan) -> str:
     if counts["jobs"] < counts["run"]:
         text += f" as {show_count(counts['jobs'], 'job')}"
     text += f", {counts['reused']:,} reused"
-    if data_tasks := Counter(task.kind for task in plan.data):
+    if data_tasks := Counter(task.kind for task in plan.data_tasks):
         text += "; data tasks: " + ", ".join(f"{count:,} {kind}" for kind, count in data_tasks.items())
     return text

@@ -12,7 +12,7 @@ from argparse import Namespace
 
 from covey.cli.args.run_config import add_run_flags, read_run_config
 from covey.cli.parsing import Parser
-from covey.cli.requests import PING, has_live_root
+from covey.cli.root_requests import PING, has_live_root
 from covey.cli.start_run import start_run
 from covey.model.client_messages import Close
 from covey.store.run_directory import RunDir
@@ -24,9 +24,9 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
-    config = read_run_config(args, run.setup())
-    if config != run.setup() and not has_live_root(run):  # A live run is refused below, and must stay as it is.
-        run.save_setup(config)
+    config = read_run_config(args, run.config())
+    if config != run.config() and not has_live_root(run):  # A live run is refused below, and must stay as it is.
+        run.save_config(config)
     if config.standing:
         return start_run(run, PING, detach=True)
     return start_run(run, PING, Close(when_done=True), detach=args.detach)

@@ -16,7 +16,7 @@ from time import monotonic
 
 from covey.cli.args.run_config import add_run_flags, read_run_config
 from covey.cli.parsing import Parser
-from covey.cli.requests import PING, ask
+from covey.cli.root_requests import PING, ask
 from covey.cli.start_run import report_end, wait_for_end
 from covey.cli.terminal import STDIN, print_message, show_path
 from covey.client.connection import Connection
@@ -83,5 +83,5 @@ def _check_arguments(args: Namespace) -> None:
 
 
 def _has_no_tasks(run: RunDir) -> bool:
-    counts = run.tally(incarnation=1)
+    counts = run.counts(incarnation=1)
     return counts is not None and not (counts.waiting or counts.done or counts.failed or counts.cancelled)

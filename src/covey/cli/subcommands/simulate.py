@@ -23,10 +23,10 @@ from covey.model.display_text import printable, show_count
 from covey.model.errors import RunError
 from covey.model.journal_records import PolicySpec
 from covey.model.units import show_duration
-from covey.policies.names import Kind
-from covey.runtime.policy_loader import unpickle
-from covey.sim.loads import Load
-from covey.sim.simulation import Cluster, Outcome, simulate
+from covey.policies.lookup import Kind
+from covey.runtime.policy_loader import load_policies
+from covey.sim.prediction.simulation import Cluster, Outcome, simulate
+from covey.sim.prediction.workloads import Workload
 from covey.store.run_directory import RunDir
 
 _ORDERS = ("fifo", "shortest", "longest", "largest", "critical-path")
@@ -88,7 +88,7 @@ def _pairs_to_compare(routing: _Policy, order: _Policy, nodes: int) -> list[tupl
     return pairs
 
 
-def _run_trial(load: Load, cluster: Cluster, routing: _Policy, order: _Policy) -> _Trial:
+def _run_trial(load: Workload, cluster: Cluster, routing: _Policy, order: _Policy) -> _Trial:
     routings = _load_policy("routing", routing)
     orders = _load_policy("order", order)
     # An order may learn its estimates from an earlier run.
@@ -99,7 +99,7 @@ def _run_trial(load: Load, cluster: Cluster, routing: _Policy, order: _Policy) -
 
 def _load_policy(kind: Kind, policy: _Policy) -> list[Any]:
     """Return the policy's object for each level of the tree."""
-    return unpickle(kind, policy, "the run") if isinstance(policy, PolicySpec) else resolve_levels(kind, policy)
+    return load_policies(kind, policy, "the run") if isinstance(policy, PolicySpec) else resolve_levels(kind, policy)
 
 
 def _describe_trial(trial: _Trial) -> dict[str, object]:

@@ -10,7 +10,7 @@ from argparse import Namespace
 
 from covey.cli.args.run_config import add_run_flags, read_run_config
 from covey.cli.parsing import Parser
-from covey.cli.requests import PING
+from covey.cli.root_requests import PING
 from covey.cli.start_run import start_run
 from covey.store.run_directory import RunConfig, RunDir
 

@@ -20,9 +20,9 @@ from covey.cli.parsing import Parser
 from covey.cli.terminal import STDOUT, align_columns, is_terminal, print_message, print_results, show_path
 from covey.model.display_text import printable
 from covey.model.nodes import Node
-from covey.report.counts import (
+from covey.report.run_status import (
     NODE_FIELDS,
-    by_interest,
+    active_pilots_first,
     describe_status,
     read_nodes,
     show_counts,
@@ -30,7 +30,7 @@ from covey.report.counts import (
     troubled_first,
 )
 from covey.store.run_directory import RunDir
-from covey.store.run_reader import read_tally
+from covey.store.run_reader import read_counts
 
 _MOST_NODES = 20
 _MOST_PILOTS = 5
@@ -44,7 +44,7 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
-    awaited_job = _check_job_chain(run) if run.setup().batch else ""
+    awaited_job = _check_job_chain(run) if run.config().batch else ""
     if args.watch and is_terminal(STDOUT) and not args.json:
         from covey.cli.display.live_view import watch
 
@@ -52,7 +52,7 @@ def perform(args: Namespace) -> int:
     elif args.watch:
         _print_changes(run, as_json=args.json)
     elif args.json:
-        counts = read_tally(run)
+        counts = read_counts(run)
         print_results([msgspec.json.encode(describe_status(counts, read_nodes(run, counts))).decode()])
     else:
         print_results(_show_status(run, awaited_job))
@@ -76,7 +76,7 @@ def _print_changes(run: RunDir, *, as_json: bool) -> None:
     meter = RateMeter()
     last_status = None
     while os.path.isdir(run.path):  # A run that was given no directory removes its own when it succeeds.
-        counts = read_tally(run)
+        counts = read_counts(run)
         status = describe_status(counts, read_nodes(run, counts))
         line = f"{counts.state}: {show_counts(counts)}"
         if counts.state == "running" and (rate := meter.show(counts, time.monotonic())):
@@ -90,9 +90,9 @@ def _print_changes(run: RunDir, *, as_json: bool) -> None:
 
 
 def _show_status(run: RunDir, awaited_job: str) -> list[str]:
-    counts = read_tally(run)
+    counts = read_counts(run)
     lines = [f"{show_path(run.path)}: {counts.state}", show_counts(counts)]
-    lines += [f"Pilot {show_pilot(pilot)}" for pilot in by_interest(run.pilots())[:_MOST_PILOTS]]
+    lines += [f"Pilot {show_pilot(pilot)}" for pilot in active_pilots_first(run.pilots())[:_MOST_PILOTS]]
     if awaited_job:
         lines.append(f"Waiting for {printable(awaited_job)}")
     if nodes := read_nodes(run, counts):

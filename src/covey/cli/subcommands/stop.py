@@ -11,13 +11,13 @@ from argparse import Namespace
 from contextlib import closing
 
 from covey.cli.parsing import Parser
-from covey.cli.requests import await_reply, connect_if_live, has_live_root
+from covey.cli.root_requests import await_reply, connect_if_live, has_live_root
 from covey.cli.terminal import print_message, show_path
 from covey.model.client_messages import Close
 from covey.model.display_text import show_count
 from covey.runtime.child_processes import end_local_nodes
 from covey.store.run_directory import RunDir
-from covey.store.run_reader import read_tally
+from covey.store.run_reader import read_counts
 
 _POLL_SECONDS = 0.01
 
@@ -38,7 +38,7 @@ def perform(args: Namespace) -> int:
         end_local_nodes(run)
     if not has_live_root(run):
         _cancel_batch_jobs(run)
-    if waiting := read_tally(run).waiting:
+    if waiting := read_counts(run).waiting:
         resume = f"covey resume --dir {show_path(run.path)}"
         print_message(f"Stopped with {show_count(waiting)} to run. Go on with: {resume}")
     return 0

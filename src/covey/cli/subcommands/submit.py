@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from covey.cli.args.submission import add_task_flags, read_submission
 from covey.cli.parsing import Parser
-from covey.cli.requests import ask, connect_to_change
+from covey.cli.root_requests import ask, connect_to_change
 from covey.cli.terminal import print_results
-from covey.formats.sources import located
+from covey.formats.text_input import located
 from covey.model.client_messages import Accepted
 from covey.model.start_conditions import has_kind, parse_clauses, with_change
 from covey.model.task_ids import parse_ids, show_span
@@ -37,13 +37,13 @@ def perform(args: Namespace) -> int:
         after = parse_ids([spec for spec in after_specs if not has_kind(spec)])
         clauses = tuple(clause for spec in after_specs if has_kind(spec) for clause in parse_clauses(spec))
     run = RunDir.find(args.dir)
-    define_context, submit = read_submission(args, run.setup(), after)
+    define_context, submit = read_submission(args, run.config(), after)
     if clauses:
-        submit = replace(submit, tasks=[_with_clauses(submission, clauses) for submission in submit.tasks])
+        submit = replace(submit, submissions=[_with_clauses(submission, clauses) for submission in submit.submissions])
     with closing(connect_to_change(run)) as connection:
         accepted = ask(connection, define_context, submit)
     assert isinstance(accepted, Accepted)
-    count = sum(submission.count for submission in submit.tasks)
+    count = sum(submission.count for submission in submit.submissions)
     print_results([show_span(accepted.first, accepted.first + count)])
     return 0
 

@@ -63,7 +63,7 @@ def perform(args: Namespace) -> int:
 
 def _show_table(timeline: Timeline, rows: Iterator[TaskRow]) -> Iterator[str]:
     # The widths are settled beforehand, since there may be too many rows to look at first.
-    id_width = max(len("ID"), len(str(timeline.history.next_id - 1)))
+    id_width = max(len("ID"), len(str(timeline.replayed.next_id - 1)))
     node_width = max(map(len, ["NODE", *timeline.nodes]))
     format_of_column = {
         "ID": f">{id_width}",

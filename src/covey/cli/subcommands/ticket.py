@@ -16,10 +16,10 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from covey.cli.parsing import Parser
-from covey.cli.requests import ask, connect_if_live, next_serial
+from covey.cli.root_requests import ask, connect_if_live, next_serial
 from covey.cli.terminal import print_message, print_results
 from covey.client.connection import Connection
-from covey.formats.sources import located
+from covey.formats.text_input import located
 from covey.model.client_messages import ReloadTickets
 from covey.model.errors import InputError, RunError
 from covey.model.units import parse_count
@@ -54,7 +54,7 @@ def perform(args: Namespace) -> int:
 
 
 def _show_tickets(run: RunDir) -> Iterator[str]:
-    for name, record in tickets.stubs(run).items():
+    for name, record in tickets.read_records(run).items():
         made = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.made))
         yield f"{name}  {made}  {'revoked' if record.revoked else 'valid'}"
 
@@ -104,6 +104,6 @@ def _is_loopback(host: str) -> bool:
 def _hosts_of_root(run: RunDir) -> list[str]:
     """Return the names and addresses by which the root may be reached. Of another host, only the name is known."""
     _, root = run.live_root()
-    if root and not root.process.is_near:
+    if root and not root.process.is_on_this_host:
         return [root.process.host]
     return own_hosts()

@@ -11,8 +11,8 @@ from argparse import Namespace
 from contextlib import closing
 
 from covey.cli.parsing import Parser
-from covey.cli.requests import ask, connect_to_change, next_serial
-from covey.formats.sources import located
+from covey.cli.root_requests import ask, connect_to_change, next_serial
+from covey.formats.text_input import located
 from covey.model.client_messages import Update
 from covey.model.errors import InputError
 from covey.model.start_conditions import parse_clauses, parse_time

@@ -13,7 +13,7 @@ from contextlib import closing
 from covey.cli.args.task_ids import add_ids_argument
 from covey.cli.display.progress import Progress
 from covey.cli.parsing import Parser
-from covey.cli.requests import await_reply, connect_if_live, next_serial
+from covey.cli.root_requests import await_reply, connect_if_live, next_serial
 from covey.client.connection import Connection
 from covey.model.client_messages import Accepted, Answer, Closed, Wait
 from covey.model.errors import InputError
@@ -41,7 +41,7 @@ def perform(args: Namespace) -> int:
             break
     from covey.cli.display.run_summary import print_summary
 
-    if run.setup().batch:
+    if run.config().batch:
         from covey.client.job_chain import JobChain
 
         stop_reason = JobChain(run).reason() or stop_reason

@@ -27,9 +27,9 @@ class ChildLink:
 
     def receive(self, packet: Packet, now: float) -> list[Down | Up] | Packet:
         """Return the messages to act on, or else a packet with which to turn the sender away."""
-        if packet.epoch < self._oldest_allowed:
+        if packet.incarnation < self._oldest_allowed:
             return refusal(packet, Dismiss())
-        theirs = packet.epoch, packet.session
+        theirs = packet.incarnation, packet.session
         ours = self._incarnation, self._session
         if theirs < ours:
             return []
@@ -78,7 +78,7 @@ class ChildLink:
         self.last_heard = discount_pause(self.last_heard, last_check, now, beat)
 
     def _begin_session(self, packet: Packet) -> None:
-        self._incarnation = self._oldest_allowed = packet.epoch
+        self._incarnation = self._oldest_allowed = packet.incarnation
         self._session = packet.session
         self._sent = self._received = 0
         self._contexts_sent = set()
@@ -92,4 +92,4 @@ class ChildLink:
 
 def refusal(packet: Packet, message: Dismiss | Reset) -> Packet:
     """Return an answer to this packet that stands outside the sequence of its session."""
-    return Packet(packet.node, packet.epoch, packet.session, 0, [message])
+    return Packet(packet.node, packet.incarnation, packet.session, 0, [message])

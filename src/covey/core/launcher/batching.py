@@ -41,7 +41,7 @@ class Batcher:
         template = head.template
         tasks_left = min(most, BATCH_TASKS)
         seconds_left = BATCH_SECONDS
-        while not (template.cautious or template.origin or needs.ranks):
+        while not (template.halts_on_failure or template.copy_of or needs.ranks):
             seconds_each = self._seconds_each.get(_kind(template)) or BATCH_SECONDS
             count = min(tasks_left, int(seconds_left / seconds_each))
             if not count:
@@ -80,4 +80,4 @@ class Batcher:
 
 def _kind(template: Template) -> object:
     """Return what is equal for tasks that are expected to take equally long."""
-    return template.work.name if isinstance(template.work, Function) else template.work.words
+    return template.work.name if isinstance(template.work, Function) else template.work.argv

@@ -145,7 +145,7 @@ class Launcher:
         block = message.block
         if self._node.ends and not self._starter.give_back_too_long([block], now):
             return
-        if block.team is None:
+        if block.gang is None:
             self._queue.push(block)
             self._low_water_mark = len(self._queue) // 2
         elif lease := self._gangs.take_lease(block.first, block.epoch):

@@ -65,7 +65,7 @@ class Reporter:
 
     def started(self, block: Block, start: float) -> None:
         """Journal and report a task that has turned out slow."""
-        members = block.team.members if block.team else ()
+        members = block.gang.members if block.gang else ()
         self._actions.append(Write(Began(block.first, block.epoch, block.attempt, start, members)))
         if block.template.collect:
             self._parent.send(m.Started(block.first, block.end, block.epoch))
@@ -126,7 +126,7 @@ class Reporter:
             self.dataspace.remove_copy(block.first)
         if failure.cause != "cancelled":
             self._failure_streak += 1
-        if block.template.cautious and self._parent.is_attached:
+        if block.template.halts_on_failure and self._parent.is_attached:
             self.unhandled_failures.add(block.first)
         self._actions.append(Write(_record_of(block, event, position, position + 1, None, failure)))
         self._parent.send(m.Failed(block.first, block.first + 1, block.epoch, failure, self._failure_streak))
@@ -150,7 +150,7 @@ class Reporter:
 
 
 def is_copy_of_group(block: Block) -> bool:
-    return bool(block.template.origin and block.template.copies and block.template.copies.size)
+    return bool(block.template.copy_of and block.template.replication and block.template.replication.size)
 
 
 def _record_of(
@@ -158,7 +158,7 @@ def _record_of(
 ) -> Finished:
     """Return the record of a block's first tasks, which are those from `low` to `high` of the event."""
     start = event.ends[low - 1] if low else event.start
-    members = block.team.members if block.team else ()
+    members = block.gang.members if block.gang else ()
     usage: _Usages = event.usage and event.usage[low:high]
     if len(members) > 1:  # Only this node's processes were counted.
         usage = None

@@ -52,7 +52,7 @@ class SlotTable:
         """Have an executor run a batch on this lease."""
         first_block = blocks[0]
         template = first_block.template
-        if template.origin and is_copy_of_group(first_block):
+        if template.copy_of and is_copy_of_group(first_block):
             self._reporter.expect_calls_from(first_block)
         self._last_number += 1
         slot = Slot(self._last_number, blocks, lease, now + (template.expected or 0))
@@ -99,7 +99,7 @@ class SlotTable:
         for block, requests in slot.split_by_requests(unstarted):
             if self._reporter.dataspace:
                 self._reporter.dataspace.remove_copy(block.first)
-            if requests & _CANCELS or block.team:  # A gang can start only on its reservation, which is used up.
+            if requests & _CANCELS or block.gang:  # A gang can start only on its reservation, which is used up.
                 self._reporter.give_back(block)
             else:
                 self._queue.push(block)
@@ -141,7 +141,7 @@ class SlotTable:
         """Stop the gangs with these ids and epochs."""
         for slot in self.by_number.values():
             block = slot.blocks[0]
-            if block.team and (block.first, block.epoch) in gangs:
+            if block.gang and (block.first, block.epoch) in gangs:
                 self._interrupt(slot)
 
     def interrupt_all(self, allocation_began: float, now: float) -> None:

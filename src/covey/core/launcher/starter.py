@@ -143,5 +143,5 @@ class TaskStarter:
 
 def _group_of(process: Block) -> int:
     """Return the id of the group that a process belongs to."""
-    assert process.template.origin
-    return process.template.origin.id
+    assert process.template.copy_of
+    return process.template.copy_of.id

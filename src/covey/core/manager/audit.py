@@ -67,7 +67,7 @@ class Auditor:
 
     def _confirm(self, child: ChildRecord, listed: Block) -> list[PlacedSpan]:
         """Take the tasks that a child lists out of the table, and return them with their placements from now on."""
-        is_gang = listed.team is not None and listed.team.owner not in child.subtree.nodes
+        is_gang = listed.gang is not None and listed.gang.owner not in child.subtree.nodes
         confirmed = []
         for first, end, old in self._table.settle(child, listed.first, listed.end, listed.epoch):
             block = listed if old.block.template is _UNKNOWN else old.block

@@ -329,7 +329,7 @@ def _room_for_groups(total: Amounts, oversubscribed: bool) -> Amounts:
 
 
 def _is_of_group(template: Template) -> bool:
-    return template.copies is not None and template.copies.size > 0
+    return template.replication is not None and template.replication.size > 0
 
 
 def _count_fitting(demand: Amounts, total: Amounts, used: Amounts) -> int:

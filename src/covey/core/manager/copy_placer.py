@@ -185,7 +185,7 @@ class CopyPlacer:
         """
         request = self._coordinator.request_for(copy_id, now)
         template = request.block.template
-        kind = template.needs, template.copies, template.least_seconds
+        kind = template.needs, template.replication, template.least_seconds
         if request.oversubscribed or kind in unplaceable:
             return None
         good = [name for name in idle_nodes if name in request.scores]
@@ -210,14 +210,14 @@ class CopyPlacer:
     # From the placement table.
 
     def started(self, block: Block, first: int, end: int) -> None:
-        if block.template.origin:
+        if block.template.copy_of:
             self._leave_in_place(first)
             self._coordinator.copy_started(first, self._clock())
         else:
             self._root.started(block, first, end)
 
     def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
-        if block.template.origin:
+        if block.template.copy_of:
             self._coordinator.copy_ended(first, values[0] if values else b"", None, self._clock())
         else:
             self._root.done(block, first, end, values)
@@ -226,7 +226,7 @@ class CopyPlacer:
         self, block: Block, first: int, end: int, failure: Failure, cancellation: Cancellation | None, streak: int
     ) -> None:
         shape = block.template.needs
-        if block.template.origin:
+        if block.template.copy_of:
             self._coordinator.copy_ended(first, None, failure, self._clock())
         # A task that has had copies is its coordinator's to end, even if it was cancelled while it waited for more.
         elif type(shape) is not CopyShape or shape.stage == "new":

@@ -116,7 +116,7 @@ class Dispatcher:
 
     def enqueue(self, block: Block) -> None:
         self._changed = True
-        if block.team is None:
+        if block.gang is None:
             self._queue.push(block)
         else:
             self._gangs.pass_on(block)

@@ -54,8 +54,8 @@ class GangScheduler:
 
     def pass_on(self, block: Block) -> None:
         """Send a gang that has all its grants on toward its first member."""
-        assert block.team
-        child = self._child_toward(block.team.members[0].node)
+        assert block.gang
+        child = self._child_toward(block.gang.members[0].node)
         if child.is_ready:
             self._table.put(block.first, block.end, Placement(child, block, is_gang=True))
             child.link.assign(block, self._table.contexts)
@@ -116,8 +116,8 @@ class GangScheduler:
             if request.owner != self._name:
                 self.requests[request] = None
         for block in reply.blocks:
-            if block.team and block.team.owner == self._name:
-                ranks = {member.node: member.ranks for member in block.team.members}
+            if block.gang and block.gang.owner == self._name:
+                ranks = {member.node: member.ranks for member in block.gang.members}
                 self._add(Gang(block, requests_for(block, ranks, self._name), now, "sent"))
 
     # Its own gangs.
@@ -156,7 +156,7 @@ class GangScheduler:
                 self._table.fail(id, id + 1, placement, _MEMBER_LOST)
             elif members and not paused:
                 gang.mark_sent()
-                placement.child.link.assign(replace(gang.block, team=members), self._table.contexts)
+                placement.child.link.assign(replace(gang.block, gang=members), self._table.contexts)
 
     def send_requests(self) -> None:
         """Count each child's requests as its load, and tell it its list if that has changed."""

@@ -33,7 +33,7 @@ class HealthMonitor:
         restart: Callable[[str], None],
         now: float,
     ) -> None:
-        self.next_check = now + config.beat
+        self.next_check = now + config.heartbeat_seconds
         self._children = children
         self._table = table
         self._gangs = gangs
@@ -54,15 +54,15 @@ class HealthMonitor:
         for child in self._children.values():
             shares_this_process = not self._config.depth and not child.is_dynamic
             if not shares_this_process:
-                child.link.forgive_pause(self._last_check, now, self._config.beat)
+                child.link.forgive_pause(self._last_check, now, self._config.heartbeat_seconds)
                 child.allow_take_back()
                 self._check_silence(child, now)
         self._last_check = now
-        self.next_check = now + self._config.beat
+        self.next_check = now + self._config.heartbeat_seconds
 
     def _check_silence(self, child: ChildRecord, now: float) -> None:
         silence = now - child.link.last_heard
-        if child.state == "up" and silence > QUIET_BEATS * self._config.beat:
+        if child.state == "up" and silence > QUIET_BEATS * self._config.heartbeat_seconds:
             self._set_state(child, "quiet", now)
         timeout = self._config.lost_after
         if child.state == "starting":

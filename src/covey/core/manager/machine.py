@@ -36,7 +36,7 @@ class Manager:
         launchers = sum(1 for each in spec.walk() if each.hardware)
         self._parent = ParentLink(node.name, incarnation, config, launchers, now)
         dispatcher = self._dispatcher = ManagerDispatcher(spec, config, self, self._on_news, now, policies)
-        self._pulls = config.pulled or bool(config.routing and config.routing.pulls)
+        self._pulls = config.root_keeps_tasks or bool(config.routing and config.routing.pulls)
         self._audit_number = 0
         self._unanswered_take_back: m.TakeBack | None = None
         self._reported_grants: list[m.GangGrant] = []

@@ -131,7 +131,7 @@ class RootDispatcher(Dispatcher):
         return {
             placement.block.template.needs: first
             for first, _, placement in self._table.entries
-            if placement.child and not placement.block.template.origin
+            if placement.child and not placement.block.template.copy_of
         }
 
     def drop_waiting(self, needs: Needs) -> list[Block]:
@@ -144,7 +144,7 @@ class RootDispatcher(Dispatcher):
 
     def placed_spans(self) -> list[Span]:
         """Return all tasks that are handed down or unconfirmed, for checks."""
-        return [(first, end) for first, end, placement in self._table.entries if not placement.block.template.origin]
+        return [(first, end) for first, end, placement in self._table.entries if not placement.block.template.copy_of]
 
     def could_start(self, needs: Needs) -> bool:
         """Tell whether the children have the nodes and the time for such a task, or may yet show that they have."""
@@ -198,7 +198,7 @@ class RootDispatcher(Dispatcher):
             self._copies.review_load_reports()
 
     def _requeue(self, block: Block) -> None:
-        if block.template.origin:  # A copy is never handed down twice.
+        if block.template.copy_of:  # A copy is never handed down twice.
             self._table.listener.failed(block, block.first, block.end, CANCELLED, None, 0)
         else:
             self._queue.push(block)

@@ -50,7 +50,7 @@ class AdmissionControl:
         if now > self._verdicts_since + _CACHE_SECONDS:
             self._verdicts.clear()
             self._verdicts_since = now
-        options = template.copies or Replication()
+        options = template.replication or Replication()
         key = template.needs, options, template.least_seconds
         if key not in self._verdicts:
             self._verdicts[key] = self._judge(template, options, now)

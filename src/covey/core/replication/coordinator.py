@@ -62,7 +62,7 @@ class ReplicationHost(Protocol):
     def may_get_nodes(self, needs: Needs) -> bool:
         """Tell whether the run may yet get nodes that it does not have, for a task with these needs."""
 
-    def timed(self, template: Template) -> Needs:
+    def needs_with_time(self, template: Template) -> Needs:
         """Return a task's needs, with the seconds that it needs if some allocations have a limit."""
 
     def with_more_memory(self, needs: Needs) -> Needs | None:
@@ -81,7 +81,7 @@ class ReplicaCoordinator:
         self._nodes = nodes
         self._admission = AdmissionControl(self._nodes, host.may_get_nodes)
         self._copies = CopyTable(self._placer, incarnation, host.write, self._review_later)
-        self._supply = CopySupply(self._copies, self._placer, self._nodes, self._admission, host.timed)
+        self._supply = CopySupply(self._copies, self._placer, self._nodes, self._admission, host.needs_with_time)
         self._calls = GroupCalls(self._copies, self._on_divergence)
         self._tasks: dict[int, ReplicatedTask] = {}  # the open ones, by id
         self._to_review: dict[ReplicatedTask, None] = {}
@@ -133,12 +133,12 @@ class ReplicaCoordinator:
         unconfirmed = []
         for id in [id for id in replayed if block.first <= id < block.end]:
             past = replayed[id]
-            oversubscribed = any(record.crowded for record in past.copies.values())
-            task = self._new_task(block.part(id, id + 1), past.start, past.space, oversubscribed)
+            oversubscribed = any(record.oversubscribed for record in past.copies.values())
+            task = self._new_task(block.part(id, id + 1), past.start, past.dataspace, oversubscribed)
             self._tasks[id] = task
             self._placer.dequeue(id)
             unconfirmed += [self._copies.restore(task, record) for record in past.copies.values()]
-            for placed, ended in past.retired:
+            for placed, ended in past.ended:
                 self._count_outcome(task, task.ranks[placed.rank], placed.node, ended)
             self._review_later(task)
         return unconfirmed
@@ -209,7 +209,7 @@ class ReplicaCoordinator:
         admission = self._admission.judge(block.template, now)
         if admission.verdict != "admit" or len(self._tasks) >= len(self._copies.by_id) + _MOST_WITHOUT_COPIES:
             return False
-        options = block.template.copies or Replication()
+        options = block.template.replication or Replication()
         request = CopyRequest(block, self._nodes.at_least(admission.threshold, now), (), (), admission.oversubscribed)
         if options.size and not self._placer.chooser.claim_room_for_group(request, options.size, now):
             return False
@@ -222,7 +222,7 @@ class ReplicaCoordinator:
 
     def _new_task(self, block: Block, start: float, state: DataspaceState, oversubscribed: bool) -> ReplicatedTask:
         dataspace = None
-        if block.template.copies and block.template.copies.size:
+        if block.template.replication and block.template.replication.size:
             send = self._dispatcher.answer_dataspace_call
             dataspace = DataspaceService(block.first, state, self._incarnation, self._host.write, send)
         return ReplicatedTask(block, start, dataspace, oversubscribed)

@@ -39,7 +39,7 @@ class CopySupply:
 
     def enqueue_new(self, block: Block) -> None:
         """Let tasks wait in the dispatcher's queue for their first copies."""
-        options = block.template.copies or Replication()
+        options = block.template.replication or Replication()
         missing = (options.size or 1) * options.replicas + options.spares
         self._placer.enqueue(block, self._shape_of(block, "new", missing, frozenset(), oversubscribed=False))
 
@@ -101,7 +101,7 @@ class CopySupply:
         """Return the shape under which these tasks wait. Order policies see in it the needs of one copy."""
         template = block.template
         needs = template.needs
-        options = template.copies or Replication()
+        options = template.replication or Replication()
         return CopyShape(
             cores=needs.cores,
             gpus=needs.gpus,

@@ -101,9 +101,9 @@ def _block_of(copy: Copy) -> Block:
         needs=needs,
         collect=True,
         executor="process",
-        cautious=False,
+        halts_on_failure=False,
         when=None,
-        origin=CopyOf(task.id, task.oversubscribed),
+        copy_of=CopyOf(task.id, task.oversubscribed),
         plain="try" if task.options.quorum > 1 else "",
     )
     return replace(task.block, template=template, first=copy.id, epoch=copy.epoch)

@@ -60,9 +60,9 @@ class DataspaceService:
 
     def checkpoint(self, request: DataspaceRequest, before: CallPosition) -> bool:
         """Keep a checkpoint if it is its rank's newest, and tell whether it is. A lagging copy's is of no use."""
-        after = replace(before, saves=before.saves + 1)
+        after = replace(before, checkpoints=before.checkpoints + 1)
         last = self.log_of(before.rank).checkpoint
-        is_newest = not last or (after.number, after.saves) > (last.position.number, last.position.saves)
+        is_newest = not last or (after.number, after.checkpoints) > (last.position.number, last.position.checkpoints)
         if is_newest:
             record = CheckpointSaved(self._task_id, after, request.call.value)
             self._state.save(record)
@@ -152,5 +152,5 @@ class DataspaceService:
         assert before
         log = self.log_of(before.rank)
         number = before.number + 1
-        after = CallPosition(before.rank, before.size, number, log.incarnation_at(number), before.saves)
+        after = CallPosition(before.rank, before.size, number, log.incarnation_at(number), before.checkpoints)
         self._send(DataspaceReply(request.id, request.node, before, after, log.entries[number].answer))

@@ -152,7 +152,7 @@ class ReplicatedTask:
         self.id = block.first
         self.block = block  # with what each new copy needs
         self.start = start
-        self.options = block.template.copies or Replication()
+        self.options = block.template.replication or Replication()
         self.dataspace = dataspace  # Only a group has one.
         self.oversubscribed = oversubscribed  # Its copies share cores.
         self.ranks = [Rank(number) for number in range(self.options.size or 1)]

@@ -63,7 +63,7 @@ class AttemptOutcomes:
             self._on_lost(block, failure)
         else:
             self._on_attempt_failed(block, failure, streak)
-        if block.template.cautious and failure.node:
+        if block.template.halts_on_failure and failure.node:
             self._dispatcher.send_toward(FailureHandled(failure.node, first))
 
     def _on_lost(self, block: Block, failure: Failure) -> None:
@@ -119,7 +119,7 @@ class AttemptOutcomes:
     def may_get_nodes(self, needs: Needs) -> bool:
         return self._feasibility.may_get_nodes(needs)
 
-    def timed(self, template: Template) -> Needs:
+    def needs_with_time(self, template: Template) -> Needs:
         return self._feasibility.needs_with_time(template)
 
     def with_more_memory(self, needs: Needs) -> Needs | None:

@@ -62,7 +62,7 @@ class Client:
 
     def send_bulk(self, reply: r.Results | Printed) -> None:
         """Send a reply that counts toward the backlog until the client says that it has seen it."""
-        size = r.weight(reply)
+        size = r.backlog_bytes_of(reply)
         self._outbox.append(reply)
         self._unseen.append((reply, size))
         self.backlog_bytes += size

@@ -14,19 +14,19 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from covey.core.dependency_evaluator import required_spans
 from covey.core.dependency_graph import DependencyGraph
 from covey.core.replay import ReplayedState
-from covey.core.root import updates
+from covey.core.root import condition_updates as updates
 from covey.core.root.clients import Clients
 from covey.core.root.deadlines import MISSED_DEADLINE, Deadlines
 from covey.core.root.failure_limits import FailureLimits
 from covey.core.root.feasibility import Feasibility
 from covey.core.root.named_resources import NamedResources
-from covey.core.root.recalls import Recalls
+from covey.core.root.recalled_tasks import Recalls
 from covey.core.root.retries import Retries
 from covey.core.root.scheduler import Scheduler
 from covey.core.root.start_conditions import StartConditions, never_starts
-from covey.core.start_check import required_spans
 from covey.core.task_table import BLOCKED, DEFERRED, FAILED, PENDING, READY, RUNNING, THROTTLED, TaskTable
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import Ended, Record, Requeued, Submitted, Updated
@@ -137,7 +137,7 @@ class Lifecycle:
     def _why_unfit(self, template: Template) -> str | None:
         if reason := self._feasibility.why_unfit(template.needs, template.least_seconds):
             return reason
-        if template.copies and (reason := why_refused(template)):
+        if template.replication and (reason := why_refused(template)):
             return reason
         return self._resources.why_unfit(template.needs) if template.needs.resources else None
 
@@ -346,7 +346,7 @@ class Lifecycle:
         self._restore(handed_out, replayed)
         startable = self._conditions.take_startable(now)  # Some may have waited only for the start of those above.
         self._restore(startable, replayed)
-        self._scheduler.recover(handed_out + startable, replayed.pasts)
+        self._scheduler.recover(handed_out + startable, replayed.replicated_tasks)
 
     def _readmit_on_resume(self, block: Block, submission: Submission, replayed: ReplayedState) -> list[Block]:
         """Admit a block of a resumed run, and return those parts of it that the last root may have handed out."""

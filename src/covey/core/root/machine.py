@@ -18,7 +18,6 @@ from covey.core.replication.node_scores import NodeScores
 from covey.core.root import submissions
 from covey.core.root.attempt_outcomes import AttemptOutcomes
 from covey.core.root.clients import Clients
-from covey.core.root.dead_ends import DeadEndDetector
 from covey.core.root.feasibility import Feasibility
 from covey.core.root.lifecycle import Lifecycle
 from covey.core.root.named_resources import NamedResources
@@ -26,6 +25,7 @@ from covey.core.root.node_table import NodeTable
 from covey.core.root.pilots import PilotManager
 from covey.core.root.retries import Retries
 from covey.core.root.scheduler import Scheduler
+from covey.core.root.stranded_tasks import StrandedTaskDetector
 from covey.core.task_queue import TaskQueue
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
@@ -96,10 +96,10 @@ class Root:
 
         for context in replayed.contexts:
             self._dispatcher.add_context(context)
-        self._pilots.resume(config.offers, replayed, now)
-        if config.invites:
+        self._pilots.resume(config.pilot_templates, replayed, now)
+        if config.has_tickets:
             self._on_tickets_changed(any_valid=True)
-        self._lifecycle.resume(replayed, config.rescue, now)
+        self._lifecycle.resume(replayed, config.retry_failed, now)
 
     def _assemble(
         self, node: Node, config: TreeConfig, replayed: ReplayedState, policies: "PolicyRunner | None"
@@ -107,14 +107,16 @@ class Root:
         """Create the root's parts. Each is given the earlier ones that it asks or instructs."""
         tasks = self._tasks = replayed.tasks
         clients = self._clients = Clients(tasks)
-        dispatcher = self._dispatcher = RootDispatcher(config.plan, config, self, self._on_news, self._now, policies)
+        dispatcher = self._dispatcher = RootDispatcher(config.tree, config, self, self._on_news, self._now, policies)
         scheduler = self._scheduler = Scheduler(dispatcher, self._new_coordinator)
 
         nodes = self._nodes = NodeTable([node, *dispatcher.nodes()])
-        self._scores = NodeScores(nodes.all(), replayed.attendance, self._write, self._now)
+        self._scores = NodeScores(nodes.all(), replayed.node_uptimes, self._write, self._now)
         pilots = self._pilots = PilotManager(dispatcher, self._actions, clients.notify)
         feasibility = self._feasibility = Feasibility(nodes, pilots, config, self._now)
-        self._dead_ends = DeadEndDetector(tasks, nodes, dispatcher, scheduler, pilots, feasibility, bool(config.chain))
+        self._dead_ends = StrandedTaskDetector(
+            tasks, nodes, dispatcher, scheduler, pilots, feasibility, bool(config.chain)
+        )
 
         graph = DependencyGraph(tasks)
         if policies:
@@ -175,12 +177,12 @@ class Root:
             client.send(r.Refused(reason))
             return
         first = self._tasks.next_id
-        count = sum([submission.count for submission in request.tasks])
+        count = sum([submission.count for submission in request.submissions])
         client.send(r.Accepted(first))
         if not count:
             return
         client.note_submitted(first, count)
-        if request.tasks[0].template.collect:
+        if request.submissions[0].template.collect:
             self._clients.collect(first, first + count, number)
         self._lifecycle.submit(submissions.resolve(request, client, self._tasks, self._now), request.max_failures)
 
@@ -195,7 +197,7 @@ class Root:
             self._close("the run was stopped" if self._tasks.unended_count else "")
 
     def _on_add_pilot(self, request: r.AddPilot, client: int) -> None:
-        self._pilots.add(request.offer)
+        self._pilots.add(request.template)
         self._answer(client, request.serial)
 
     def _on_cancel_pilots(self, request: r.CancelPilots, client: int) -> None:

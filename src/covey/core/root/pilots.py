@@ -71,7 +71,7 @@ class PilotManager:
 
     def resume(self, templates: tuple[PilotTemplate, ...], replayed: ReplayedState, now: float) -> None:
         """Set up the run's pools, and take over the pilots that an earlier root has left."""
-        for template in (*templates, *replayed.offers.values()):
+        for template in (*templates, *replayed.added_pilot_templates.values()):
             self._add_pool(template)
         for record in replayed.pilots.values():
             self._records[record.name] = record

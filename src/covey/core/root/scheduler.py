@@ -40,16 +40,16 @@ class Scheduler:
     # Orders.
 
     def enqueue(self, block: Block) -> None:
-        if block.template.copies:
+        if block.template.replication:
             self._need_coordinator().admit(block)
         else:
             self._dispatcher.enqueue(block)
 
     def recover(self, blocks: list[Block], copies: dict[int, ReplayedCopies]) -> None:
         """Take over tasks that an earlier root may have handed out. Those that no node has will fail as lost."""
-        unconfirmed = [block for block in blocks if not block.template.copies]
+        unconfirmed = [block for block in blocks if not block.template.replication]
         for block in blocks:
-            if block.template.copies:
+            if block.template.replication:
                 unconfirmed += self._need_coordinator().restore(block, copies)
         self._dispatcher.begin_recovery(unconfirmed)
 

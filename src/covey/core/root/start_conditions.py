@@ -1,6 +1,6 @@
 """The tasks that are DEFERRED, because they wait for one of Slurm's kinds of dependency, a start time or a release.
 
-- `core/start_check.py` gives the verdicts. This module only notices when a verdict may have changed, and asks again.
+- `core/dependency_evaluator.py` gives the verdicts. This module only notices when one may have changed.
   No step costs more than the tasks that it concerns.
 - When all tasks of an `after` condition have started, the time at which it is met goes into the journal.
 - A task whose dependencies cannot be met fails, unless it has asked to wait for `covey update` to change them.
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from covey.core.start_check import ConditionProgress, NameIndex, StartCheck, Verdict, paired_spans
+from covey.core.dependency_evaluator import ConditionProgress, NameIndex, StartCheck, Verdict, paired_spans
 from covey.core.task_table import TaskTable
 from covey.model.id_ranges import RangeMap, RangeMultiMap
 from covey.model.journal_records import Updated
@@ -201,7 +201,7 @@ class StartConditions:
             if verdict is Verdict.MAY_START:
                 self._deferred.take(low, high)
                 yield Decision(deferred.block.part(low, high), None, deferred.needs_new_epoch)
-            elif verdict is Verdict.NEVER and not deferred.when.patient:
+            elif verdict is Verdict.NEVER and not deferred.when.wait_if_unsatisfiable:
                 self._deferred.take(low, high)
                 yield Decision(deferred.block.part(low, high), never_starts(deferred.block.template), False)
             elif verdict is Verdict.TOO_EARLY:
@@ -239,7 +239,7 @@ class StartConditions:
         for _, _, deferred in self._timers:
             if self._remaining(deferred, deferred.block.first, deferred.block.end):
                 return True
-        return any(each.when.held and not each.when.patient for _, _, each in self._deferred)
+        return any(each.when.held and not each.when.wait_if_unsatisfiable for _, _, each in self._deferred)
 
 
 def never_starts(template: Template) -> Failure:

@@ -16,7 +16,7 @@ from covey.model.task_spec import Clauses, Condition, Submission, When
 
 def why_invalid(request: Submit, tasks: TaskTable) -> str | None:
     """Return the reason to refuse a request whole, if there is one."""
-    for submission in request.tasks:
+    for submission in request.submissions:
         for first, count in submission.after:
             if reason := _why_unknown(first, count, tasks):
                 return reason
@@ -50,11 +50,11 @@ def resolve(request: Submit, client: Client, tasks: TaskTable, now: float) -> li
     """Return a request's submissions as they are journalled. They get the ids from the table's next one on."""
     resolved = []
     first = tasks.next_id
-    for submission in request.tasks:
+    for submission in request.submissions:
         template = submission.template
         if request.max_failures or template.needs.resources:
             needs = with_own_throttle(template.needs, tasks.next_id)
-            template = replace(template, needs=needs, cautious=bool(request.max_failures))
+            template = replace(template, needs=needs, halts_on_failure=bool(request.max_failures))
         if template.when:
             template = replace(template, when=_resolve_when(template.when, first, submission.count, client, now))
         if template is not submission.template or submission.after or submission.inputs:

@@ -29,7 +29,7 @@ class CommandExecutor:
         self._spawners: list[_SpawnerHandle] = []
 
     def start(self, order: StartBatch) -> None:
-        self._choose_spawner(order.booking.cores[0]).start(order)
+        self._choose_spawner(order.lease.cores[0]).start(order)
 
     def kill(self, order: KillTask) -> None:
         self._forward(order)
@@ -83,7 +83,7 @@ class _SpawnerHandle:
         self.channel.send(node)
 
     def start(self, order: StartBatch) -> None:
-        self.core = order.booking.cores[0]
+        self.core = order.lease.cores[0]
         self.slots.add(order.slot)
         self.channel.send(order)
 

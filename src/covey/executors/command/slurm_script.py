@@ -16,12 +16,12 @@ from msgspec.structs import replace
 
 from covey.executors.command.starter import BatchContext, CommandStarter
 from covey.executors.environment import Env, overlay
-from covey.executors.function.protocol import TAIL
+from covey.executors.function.protocol import STDERR_TAIL_BYTES
 from covey.model.commands import params_of
 from covey.model.running_slurm_job import JOB_VARIABLE, RunningJob
-from covey.model.slurm_job import JobPart, SlurmJob, deal
+from covey.model.slurm_job import JobPart, SlurmJob, distribute_tasks
 from covey.model.task_spec import Block, Failure, GangMember, SlurmScript
-from covey.sites.hosts import compress, show_counts
+from covey.sites.spec_parsing.host_lists import compress, show_counts
 from covey.system.launch_spec import LaunchSpec, spawn, wrap
 
 _NAME_FIELD = re.compile(rb"%(\d*)(.)")
@@ -40,13 +40,13 @@ class JobNode(NamedTuple):
     tasks: int
 
 
-def seats_of(job: SlurmJob, gang: Sequence[GangMember]) -> list[list[JobNode]]:
+def job_nodes(job: SlurmJob, gang: Sequence[GangMember]) -> list[list[JobNode]]:
     """Return the nodes of each part of a job that has been placed on this gang."""
     nodes_by_part = []
     for part, members in zip(job.parts, _members_by_part(job, gang), strict=True):
         nodes = []
         for member, tasks in zip(members, _tasks_on(members, part), strict=True):
-            nodes.append(JobNode(member.node if job.pretended else member.host, member, tasks))
+            nodes.append(JobNode(member.node if job.uses_node_names else member.host, member, tasks))
         nodes_by_part.append(nodes)
     return nodes_by_part
 
@@ -72,7 +72,7 @@ def _tasks_on(members: list[GangMember], part: JobPart) -> list[int]:
     if part.tasks_per_node:
         return [part.tasks_per_node] * len(members)
     capacities = [max(1, member.cores // part.cpus_per_task) for member in members]
-    return deal(part.tasks, capacities) if part.tasks else capacities
+    return distribute_tasks(part.tasks, capacities) if part.tasks else capacities
 
 
 def job_variables(job: SlurmJob, nodes_by_part: list[list[JobNode]]) -> Env:
@@ -166,7 +166,7 @@ def file_name(pattern: bytes, fields: Mapping[bytes, bytes]) -> bytes:
     return _NAME_FIELD.sub(value_of, pattern)
 
 
-class SlurmScriptLauncher(CommandStarter):
+class SlurmScriptStarter(CommandStarter):
     """Starts the scripts of one block of jobs. Two wrappers give each its variables and its streams."""
 
     grace = 8.0  # Scripts save their work in this time.
@@ -177,7 +177,7 @@ class SlurmScriptLauncher(CommandStarter):
         assert isinstance(block.template.work, SlurmScript)
         self._job = job = block.template.work.slurm_job
         gang = batch.node.gang_of(batch.order)
-        nodes_by_part = seats_of(job, gang)
+        nodes_by_part = job_nodes(job, gang)
         self._variables = job_variables(job, nodes_by_part) | _script_variables(job, nodes_by_part[0][0])
 
         # The job sees neither the real allocation nor covey's own choice of threads, but what its submitter had.
@@ -185,7 +185,7 @@ class SlurmScriptLauncher(CommandStarter):
         hidden += [b"OMP_NUM_THREADS", b"COVEY_TEAM"]
         self._as_submitted = [(name, batch.order.context.env.get(name)) for name in hidden]
 
-        self._only_member = None if block.team else gang[0]
+        self._only_member = None if block.gang else gang[0]
         self._allocation = batch.node.allocation
         if self._allocation:
             names = {member.host for member in gang}
@@ -281,8 +281,8 @@ class SlurmScriptLauncher(CommandStarter):
         with suppress(OSError):
             if os.path.isfile(self._error_file):
                 with open(self._error_file, "rb") as file:
-                    file.seek(max(0, os.path.getsize(self._error_file) - TAIL))
-                    return file.read(TAIL)
+                    file.seek(max(0, os.path.getsize(self._error_file) - STDERR_TAIL_BYTES))
+                    return file.read(STDERR_TAIL_BYTES)
         return b""
 
 

@@ -17,7 +17,7 @@ import msgspec
 from covey.core.events import BatchProgressed, KillTask, OutputWritten, SendSignal, StartBatch, UsageSampled
 from covey.executors.command.starter import BatchContext, CommandStarter, start_failure
 from covey.executors.environment import NodeEnvironment
-from covey.executors.function.protocol import LINGER, SAMPLE, TAIL
+from covey.executors.function.protocol import BATCH_TIMEOUT, SAMPLE_INTERVAL, STDERR_TAIL_BYTES
 from covey.model.journal_records import Usage
 from covey.model.task_spec import Block, CommandWithFiles, Failure, SlurmScript
 from covey.model.value_refs import CommandValue, pack_value
@@ -101,7 +101,7 @@ class _Output:
             self._read(_STDERR, READ_ALL)
 
     def stderr_tail(self) -> bytes:
-        return self._tails[_STDERR][-TAIL:]
+        return self._tails[_STDERR][-STDERR_TAIL_BYTES:]
 
     def as_result(self, task_id: int, epoch: int, node: str) -> bytes:
         """Return the task's result, which holds its output only if that is short."""
@@ -127,7 +127,7 @@ class _Output:
 
 
 class _Batch:
-    """Runs the commands of one slot, one after the other, until one fails or the batch has taken `LINGER` seconds."""
+    """Runs the commands of one slot, one after the other, until one fails or `BATCH_TIMEOUT` has passed."""
 
     def __init__(self, spawner: Spawner, order: StartBatch) -> None:
         self._spawner = spawner
@@ -137,7 +137,7 @@ class _Batch:
         streams = (spawner.devnull, self._output.write_ends[_STDOUT], self._output.write_ends[_STDERR])
         self._context = BatchContext(order, spawner.node, streams)
         self._waiting = ((block, offset) for block in order.blocks for offset in range(block.count))
-        self._timer = spawner.loop.later(LINGER, self._cut_short)
+        self._timer = spawner.loop.later(BATCH_TIMEOUT, self._cut_short)
 
         # These are of the task that is running.
         self._starter = _starter_for(order.blocks[0], self._context)
@@ -161,7 +161,7 @@ class _Batch:
         if block is not self._starter.block:
             self._starter = _starter_for(block, self._context)
         self._task_id = block.first + offset
-        self._output.begin_task(hashed=block.template.origin is not None)
+        self._output.begin_task(hashed=block.template.copy_of is not None)
         try:
             self._pid = self._starter.start(offset)
         except OSError as error:
@@ -181,7 +181,7 @@ class _Batch:
         """End the running command with all that it has started, and then the batch."""
         self._killed = True
         self._starter.before_kill()
-        variable = b"COVEY_COPY" if self._starter.block.template.origin else b"COVEY_TASK_ID"
+        variable = b"COVEY_COPY" if self._starter.block.template.copy_of else b"COVEY_TASK_ID"
         marker = b"%b=%d" % (variable, self._task_id)
         processes.Termination(self._loop, self._pid, marker, self._on_killed, self._starter.grace)
 
@@ -221,7 +221,7 @@ class _Batch:
         needs = self._starter.block.template.needs
         memory = processes.memory_of(self._pid, needs.memory * (needs.ranks or 1))
         send_blocking(_REPORTS, UsageSampled(self._slot, memory, progressed=False))
-        self._timer = self._loop.later(SAMPLE, self._sample_memory)
+        self._timer = self._loop.later(SAMPLE_INTERVAL, self._sample_memory)
 
     def _report(self, failure: Failure | None, then: Literal["running", "over"]) -> None:
         ended = len(self._end_times)
@@ -245,9 +245,9 @@ def _starter_for(block: Block, context: BatchContext) -> CommandStarter:
     """Return the starter for a block's kind of command. The rarer kinds are imported only when they come."""
     match block.template.work:
         case SlurmScript():
-            from covey.executors.command.slurm_script import SlurmScriptLauncher
+            from covey.executors.command.slurm_script import SlurmScriptStarter
 
-            return SlurmScriptLauncher(block, context)
+            return SlurmScriptStarter(block, context)
         case CommandWithFiles():
             from covey.executors.command.staging_process import StagingStarter
 

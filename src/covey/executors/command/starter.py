@@ -22,7 +22,7 @@ class BatchContext:
         self.order = order
         self.node = node
         self.streams = streams
-        self.cpus = cpus_of(node.hardware, order.booking)
+        self.cpus = cpus_of(node.hardware, order.lease)
         self.cache = LaunchCache()
         self.env = task_environment(order, node)
         self.env[b"COVEY_NODE"] = node.node.encode()
@@ -73,7 +73,7 @@ class CommandStarter:
         for name, pattern in command.exports:
             env[name] = fill(pattern, params)
         task_id = block.first + offset
-        copy_of = block.template.origin
+        copy_of = block.template.copy_of
         env[b"COVEY_TASK_ID"] = b"%d" % (copy_of.id if copy_of else task_id)
         env[b"COVEY_ATTEMPT"] = b"%d" % block.attempt
         if copy_of:

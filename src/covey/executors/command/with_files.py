@@ -44,14 +44,14 @@ def run_program(op: RunProgram, workdir: WorkDir, argv: list[bytes], env: Env, e
         _print(_STDOUT, stdout)
         _print(_STDERR, stderr)
         return
-    tracker.make_way()
+    tracker.clear_outputs()
     program = _program_at(workdir.site, op)
     cwd = workdir.storage.folder if workdir.context.scratch else program.cwd
     env = env.copy()
     if cwd:
         env[b"PWD"] = cwd
     overlay(env, program.env)
-    printed = execute(program.words or argv, env, cwd, op, workdir)
+    printed = execute(program.argv or argv, env, cwd, op, workdir)
     tracker.finish(printed, program.installed)
 
 

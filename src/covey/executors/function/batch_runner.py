@@ -205,9 +205,9 @@ class BatchRunner:
             return None
         block, task_id = task_at(self._blocks, self._buffer.control[CURRENT])
         template = block.template
-        if template.origin:
-            task_id = template.origin.id
-        hosts = tuple(member.host for member in block.team.members) if block.team else (os.uname().nodename,)
+        if template.copy_of:
+            task_id = template.copy_of.id
+        hosts = tuple(member.host for member in block.gang.members) if block.gang else (os.uname().nodename,)
         init = self._worker.init
         return CurrentTask(task_id, block.attempt, init.node, init.dir, self._comm, template, self._progress, hosts)
 

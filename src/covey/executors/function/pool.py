@@ -50,8 +50,8 @@ class _WorkerKey(NamedTuple):
             env = tuple((name, value) for name, value in env if is_read_at_start(name))
         cwd = template.cwd if kind == "thread" else None
         memory_class = template.needs.memory.bit_length()
-        gang = block.team.members if block.team else ()
-        lease = order.booking
+        gang = block.gang.members if block.gang else ()
+        lease = order.lease
         return cls(kind, worker_key(template), len(lease.cores), lease.gpus, env, cwd, memory_class, gang)
 
 
@@ -72,7 +72,7 @@ class FunctionExecutor:
     def start(self, order: StartBatch) -> None:
         key = _WorkerKey.of(order)
         is_pinned_for_good = key.kind == "mpi" and len(key.gang) > 1  # Such ranks were pinned as they started.
-        cpus = () if is_pinned_for_good else cpus_of(self._node.hardware, order.booking)
+        cpus = () if is_pinned_for_good else cpus_of(self._node.hardware, order.lease)
         try:
             channel = self._take_idle(key, cpus) or self._open_channel(order, key)
         except OSError as error:

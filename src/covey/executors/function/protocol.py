@@ -21,13 +21,13 @@ from covey.model.base_struct import Data
 from covey.model.journal_records import Usage
 from covey.model.task_spec import Block, Failure
 
-LINGER = 0.05
+BATCH_TIMEOUT = 0.05
 """Seconds after which a batch is cut back to its running task."""
 
-SAMPLE = 0.2
+SAMPLE_INTERVAL = 0.2
 """Seconds between looks at the memory and progress of a task that has a limit on either."""
 
-TAIL = 2000
+STDERR_TAIL_BYTES = 2000
 """Bytes of standard error that go with a failure."""
 
 BUFFER_TASKS = 8192

@@ -49,7 +49,7 @@ def call_with_files(function: Callable[..., Any], args: Any, kwargs: Any, awaite
     is_cached_everywhere = all(comm.allgather(cached is not None)) if comm else True
     if cached is not None and is_cached_everywhere:
         return pickle.loads(cached)
-    tracker.make_way()
+    tracker.clear_outputs()
     if comm:
         comm.Barrier()
     result = function(*args, **kwargs)

@@ -12,7 +12,7 @@ from typing import Any
 from covey.data.loader import Loader
 from covey.data.value_files import Unstorable, ValueWriter
 from covey.executors.environment import overlay
-from covey.executors.function.protocol import TAIL, Init
+from covey.executors.function.protocol import STDERR_TAIL_BYTES, Init
 from covey.executors.task_context import thread_state
 from covey.model.errors import RunError
 from covey.model.task_spec import Failure, Template
@@ -114,7 +114,7 @@ class Worker:
         detail = summary[:_LONGEST_DETAIL].decode(errors="ignore")
         error.__traceback__ = _innermost_frames(error.__traceback__)
         exception = self._dump_error(error, text.decode(), as_plain_data)
-        return Failure("exception", detail, exception=exception, stderr=text[-TAIL:])
+        return Failure("exception", detail, exception=exception, stderr=text[-STDERR_TAIL_BYTES:])
 
     def _dump_error(self, error: BaseException, traceback_text: str, as_plain_data: bool) -> bytes:
         from tblib import pickling_support

@@ -11,13 +11,13 @@ import msgspec
 from covey.core.events import BatchProgressed, Event, OutputWritten, ResultStoreFailed, StartBatch, UsageSampled
 from covey.data.value_files import read_stored
 from covey.executors.function.protocol import (
+    BATCH_TIMEOUT,
     CURRENT,
     FINISHED,
     HALT,
-    LINGER,
     PROGRESS,
-    SAMPLE,
-    TAIL,
+    SAMPLE_INTERVAL,
+    STDERR_TAIL_BYTES,
     Batch,
     Ready,
     ResultBuffer,
@@ -135,7 +135,7 @@ class WorkerHandle:
         if not data:
             return
         if stream == _STDERR:
-            self._stderr_tail = (self._stderr_tail + data[-TAIL:])[-TAIL:]
+            self._stderr_tail = (self._stderr_tail + data[-STDERR_TAIL_BYTES:])[-STDERR_TAIL_BYTES:]
         # What a background thread prints between tasks belongs to no task, and is dropped.
         for channel in self._channels:
             if channel.is_busy:
@@ -204,7 +204,7 @@ class WorkerChannel:
         self._kept = sum([block.count for block in order.blocks])
         self._reported = 0
         self.worker.forget_errors()
-        self._timer = self.worker.loop.later(LINGER, self._on_slow)
+        self._timer = self.worker.loop.later(BATCH_TIMEOUT, self._on_slow)
 
     def halt(self) -> None:
         """Have the worker start no further task of this batch."""
@@ -269,7 +269,7 @@ class WorkerChannel:
         has_progressed = progress != self._progress
         self._progress = progress
         memory = processes.memory_of(self.worker.pid, memory_limit) if memory_limit else 0
-        interval = min(SAMPLE, template.stall / 4) if template.stall else SAMPLE
+        interval = min(SAMPLE_INTERVAL, template.stall / 4) if template.stall else SAMPLE_INTERVAL
         self._timer = self.worker.loop.later(interval, self._sample_usage)
         self.worker.post(UsageSampled(self.slot, memory, has_progressed))
 

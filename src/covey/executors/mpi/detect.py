@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from covey.sites.mpi_support import Family, is_pals
+from covey.sites.batch_support.mpi_support import Family, is_pals
 
 # A command may be huge, so the search for the programs that it mentions is bounded.
 _MOST_BYTES = 8192  # of one argument or script

@@ -26,8 +26,8 @@ from covey.executors.mpi.rank_script import rank_script
 from covey.model.errors import InputError
 from covey.model.pilots import Allocation, Host
 from covey.model.task_spec import Function, GangMember, Template
-from covey.sites.batch_system import allocation_around_task, mpi_support, own_host
-from covey.sites.mpi_support import LONGEST_ARGUMENT, MpiLauncher, MpiRequest, spill
+from covey.sites.allocations import allocation_around_task, mpi_support, own_host
+from covey.sites.batch_support.mpi_support import LONGEST_ARGUMENT, MpiLauncher, MpiRequest, spill
 from covey.sites.pilot_spec import LOCAL, parse_mpi
 from covey.system.launch_spec import LaunchSpec, find_program
 from covey.system.processes import python_command

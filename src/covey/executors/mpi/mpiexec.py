@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Literal
 
 from covey.executors.mpi.detect import Mpiexec
-from covey.sites.job_environment import mpiexec_variables
-from covey.sites.mpi_support import (
+from covey.sites.batch_support.mpi_support import (
     HYDRA_OPTIONS,
     LONGEST_ARGUMENT,
     Family,
@@ -17,6 +16,7 @@ from covey.sites.mpi_support import (
     host_of_each_rank,
     spill,
 )
+from covey.sites.job_environment import mpiexec_variables
 
 _OPEN_MPI_DEFAULTS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",

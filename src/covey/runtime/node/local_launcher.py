@@ -102,7 +102,7 @@ def _find_environment(run: RunDir, config: NodeConfig) -> NodeEnvironment:
     if not allocation:
         return environment
     from covey.sites.job_environment import task_changes
-    from covey.sites.local import find_hardware
+    from covey.sites.launcher_plans import find_hardware
 
     host = next((host for host in allocation.hosts if host.name == plan.host), None)
     hardware = find_hardware(host, allocation.reserve, config.site) if host else plan.hardware

@@ -32,14 +32,14 @@ class _NodeProcess:
         self.run = config.open_run()
         self._hosted = HostedMachine()
         self._loop = process_setup.open_loop(self._hosted.post)
-        self._links = TreeLinks(self._loop, self.run, config.tree.beat, self._hosted.post)
+        self._links = TreeLinks(self._loop, self.run, config.tree.heartbeat_seconds, self._hosted.post)
         address = "" if config.is_launcher else self._links.listen(public=bool(config.plan.host))
         record = NodeRecord(processes.identify(os.getpid()), address)
         self._incarnation = process_setup.claim_incarnation(self.run, config.name, record)
         self._find_parent()
         self._loop.later(config.tree.lost_after + _FIRST_CONTACT_TIMEOUT, self._exit_if_never_connected)
         root = config.attached_root
-        if root and root.is_near:
+        if root and root.is_on_this_host:
             process_setup.end_with(self._loop, root, self._hosted.post, "the root of this attached run has gone")
 
     def serve_as_launcher(self) -> Exit:
@@ -54,7 +54,7 @@ class _NodeProcess:
         )
         if not config.scratch:
             _, root = self.run.latest(ROOT)
-            if root and not root.process.is_near:
+            if root and not root.process.is_on_this_host:
                 process_setup.start_slurm_service(self.run, "proxy")
         ending = drive(self._loop, [self._hosted], [launcher.journal.flush, self._links.poll])
         launcher.close()
@@ -87,7 +87,7 @@ class _NodeProcess:
             elif self.run.latest(name)[0] > self._incarnation:
                 self._hosted.post(Interrupted("replaced by a newer incarnation"))
             elif parent and parent.address:
-                self._links.connect(parent.address, parent.process.is_near, name, self._incarnation)
+                self._links.connect(parent.address, parent.process.is_on_this_host, name, self._incarnation)
 
     def _on_parent_silent(self) -> None:
         """Look for a launcher's parent, and tell the launcher if the root misses it.

@@ -26,8 +26,8 @@ from covey.runtime.child_processes import (
 from covey.runtime.node_config import NodeConfig, read_config
 from covey.runtime.process_setup import STOP_SIGNALS, when_ended
 from covey.sites import batch_jobs
-from covey.sites.batch_system import lingering_job, own_host
-from covey.store.run_directory import PULSE, RunDir
+from covey.sites.allocations import lingering_job, own_host
+from covey.store.run_directory import HEARTBEAT_SECONDS, RunDir
 from covey.system import log, processes
 from covey.system.loop import Loop
 from covey.system.processes import Identity
@@ -35,7 +35,7 @@ from covey.system.processes import Identity
 _STEADY_SECONDS = 60.0
 """The earlier deaths of a node no longer count once it has lived this long."""
 
-_ROOT_DEATH_TIMEOUT = 7 * PULSE
+_ROOT_DEATH_TIMEOUT = 7 * HEARTBEAT_SECONDS
 """Within these seconds, a root that has died on another host counts as dead."""
 
 _ROOT_CHECK_INTERVAL = 0.2

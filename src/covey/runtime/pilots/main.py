@@ -12,8 +12,8 @@ from covey.runtime.child_processes import start_whole_tree
 from covey.runtime.node_config import STDIN, NodeConfig, read_config
 from covey.runtime.pilots.host_agent import HostAgent, add_scratch_if_needed
 from covey.runtime.tree_planning import plan_subtree
-from covey.sites.batch_system import find_allocation
-from covey.sites.local import plan_allocation, plan_launchers
+from covey.sites.allocations import find_allocation
+from covey.sites.launcher_plans import plan_allocation, plan_launchers
 from covey.sites.pilot_spec import read_spec
 from covey.system import log
 from covey.system.loop import Loop
@@ -36,7 +36,7 @@ def _plan_pilot(config: NodeConfig) -> NodeConfig:
     # The depth that the user may have asked for counts the root, which is above this subtree.
     depth = max(1, config.tree.depth - 1) if config.tree.depth else default_depth(len(launchers))
     plan = plan_subtree(launchers, depth, config.tree.routing, config.name)
-    tree = replace(config.tree, plan=plan, depth=depth + 1)
+    tree = replace(config.tree, tree=plan, depth=depth + 1)
     return replace(config, tree=tree, allocation=allocation, site=spec.site, allocation_found=time())
 
 

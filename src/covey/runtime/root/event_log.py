@@ -20,7 +20,7 @@ class EventLog:
         self._pilot_states: dict[str, str] = {}
 
     def update(self, status: WriteStatus) -> None:
-        if status.nodes and status.tally.state == "running":  # At the end of the run all nodes stop, as they should.
+        if status.nodes and status.counts.state == "running":  # At the end of the run all nodes stop, as they should.
             for node in status.nodes:
                 if node is not self._nodes.get(node.name):
                     self._log_node(node)

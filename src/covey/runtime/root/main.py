@@ -66,7 +66,7 @@ class _RootProcess:
         token = run.secret("door")  # This label and the record's field of that name are stored, and cannot change.
         self._clients = ClientServer(self._loop, token, self._root.post)
         _, self._earlier_record = run.latest(ROOT)
-        self._record = NodeRecord(processes.identify(os.getpid()), door=self._clients.socket_name)
+        self._record = NodeRecord(processes.identify(os.getpid()), client_socket=self._clients.socket_name)
         self._incarnation = self._claim_run()
         history = self._replay_journals()
         self._journal = NodeJournal(run, ROOT, self._incarnation, self._interrupt)
@@ -79,7 +79,7 @@ class _RootProcess:
         restart_child = self._start_children(history)
         process_setup.start_slurm_service(run, "server")
         self._start_machine(history, restart_child)
-        if config.tree.invites:
+        if config.tree.has_tickets:
             self._read_tickets()
         self._serve_owner(owner_pid)
 
@@ -119,7 +119,7 @@ class _RootProcess:
             return ReplayedState()
         from covey.store.run_reader import RunReader
 
-        history = RunReader(self._run).history
+        history = RunReader(self._run).state
         other_pythons = {each.key: each.python for each in history.contexts if each.python != processes.PYTHON}
         if other_pythons:
             for block in history.functions_to_run():
@@ -200,7 +200,7 @@ class _RootProcess:
         if not self._links:
             from covey.runtime.tree_links import TreeLinks
 
-            self._links = TreeLinks(self._loop, self._run, self._config.tree.beat, self._root.post)
+            self._links = TreeLinks(self._loop, self._run, self._config.tree.heartbeat_seconds, self._root.post)
             self._after_turn.append(self._links.poll)
         return self._links
 
@@ -212,7 +212,7 @@ class _RootProcess:
         if public:
             self._serve_other_hosts()
         address = self._open_links().listen(public)
-        self._record = replace(self._record, address=address, depot=self._config.data_addresses)
+        self._record = replace(self._record, address=address, data_address=self._config.data_addresses)
         self._run.announce(ROOT, self._incarnation, self._record)
 
     def _serve_other_hosts(self) -> None:
@@ -221,7 +221,7 @@ class _RootProcess:
         from covey.system.network import bind
 
         # Hosts that cannot read the run directory look for a new root where the last one was.
-        earlier_addresses = self._earlier_record.depot if self._earlier_record else ""
+        earlier_addresses = self._earlier_record.data_address if self._earlier_record else ""
         listener = self._open_links().server_socket()
         addresses = bind(listener, True, earlier_addresses)
         DataServer(self._run, listener)
@@ -258,7 +258,7 @@ class _RootProcess:
         """Pass on a change of status. The run is not shown as over unless its journal is whole."""
         if action.nodes or action.pilots:
             self._event_log.update(action)
-        if action.tally.state == "running" or self._journal.flush():
+        if action.counts.state == "running" or self._journal.flush():
             self._status.update(action)
 
     def _send_pilot_order(self, order: "PilotOrder") -> None:
@@ -277,7 +277,9 @@ class _RootProcess:
         self._submitter.send(order)
 
     def _config_for_pilots(self) -> NodeConfig:
-        tree = replace(self._config.tree, depth=self._run.setup().depth or 0, offers=(), pulled=True)
+        tree = replace(
+            self._config.tree, depth=self._run.config().depth or 0, pilot_templates=(), root_keeps_tasks=True
+        )
         return replace(self._config, tree=tree, allocation=None, root_env=dict(os.environb))
 
     def _read_tickets(self) -> None:

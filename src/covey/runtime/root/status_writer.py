@@ -5,7 +5,7 @@ from contextlib import suppress
 from covey.core.events import WriteStatus
 from covey.model.journal_records import PilotStateChanged, RunCounts
 from covey.model.nodes import Node
-from covey.store.run_directory import PULSE, RunDir
+from covey.store.run_directory import HEARTBEAT_SECONDS, RunDir
 from covey.system.loop import Loop
 
 _WRITE_DELAY = 0.05
@@ -14,7 +14,7 @@ _WRITE_DELAY = 0.05
 class StatusWriter:
     """Gathers the root's changes of status for a moment, and then writes the latest.
 
-    It also writes every `PULSE` seconds, which is how other hosts tell that the root is alive.
+    It also writes every `HEARTBEAT_SECONDS` seconds, which is how other hosts tell that the root is alive.
     """
 
     def __init__(self, loop: Loop, run: RunDir, incarnation: int) -> None:
@@ -25,10 +25,10 @@ class StatusWriter:
         self._unwritten_nodes: list[Node] | None = None
         self._unwritten_pilots: list[PilotStateChanged] | None = None
         self._is_stale = False
-        loop.later(PULSE, self._keep_writing)
+        loop.later(HEARTBEAT_SECONDS, self._keep_writing)
 
     def update(self, status: WriteStatus) -> None:
-        self._counts = status.tally
+        self._counts = status.counts
         if status.nodes:
             self._unwritten_nodes = status.nodes
         if status.pilots:
@@ -50,4 +50,4 @@ class StatusWriter:
     def _keep_writing(self) -> None:
         self._is_stale = True
         self.flush()
-        self._loop.later(PULSE, self._keep_writing)
+        self._loop.later(HEARTBEAT_SECONDS, self._keep_writing)

@@ -62,14 +62,14 @@ class ListenAddress(msgspec.Struct, frozen=True):
     known_as: str = ""  # the host that the first ticket named
 
 
-def stubs(run: RunDir) -> dict[str, TicketRecord]:
+def read_records(run: RunDir) -> dict[str, TicketRecord]:
     """Return the records of all the run's tickets by name, revoked ones included."""
     return run.load("tickets.json", dict[str, TicketRecord]) or {}
 
 
 def issue(run: RunDir, name: str | None, key: bytes) -> str:
     """Record a new ticket's public key, and return its name, which by default is the first free one of t1, t2, ..."""
-    records = stubs(run)
+    records = read_records(run)
     if not name:
         name = next(f"t{number}" for number in count(1) if f"t{number}" not in records)
     if not _NAME.fullmatch(name):
@@ -83,7 +83,7 @@ def issue(run: RunDir, name: str | None, key: bytes) -> str:
 
 def revoke(run: RunDir, names: list[str]) -> None:
     """Mark these tickets as revoked, so durably that a power cut cannot make them valid again."""
-    records = stubs(run)
+    records = read_records(run)
     for name in names:
         if name not in records:
             raise InputError(unknown("ticket", name, records))

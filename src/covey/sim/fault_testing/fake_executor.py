@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from covey.core.events import BatchProgressed, Event, OutputWritten, StartBatch, UsageSampled
-from covey.executors.function.protocol import LINGER, SAMPLE
+from covey.executors.function.protocol import BATCH_TIMEOUT, SAMPLE_INTERVAL
 from covey.model.task_spec import Block, Failure
 from covey.sim.clock import Clock
 
@@ -104,7 +104,7 @@ class _Batch:
         if not self._ends:
             begin += attempt.worker_startup_seconds
         end = begin + attempt.seconds
-        if end > self._start + LINGER:
+        if end > self._start + BATCH_TIMEOUT:
             self._schedule_progress_reports(begin)
         if end < math.inf:
             executor.clock.at(end, self._end_task, attempt.failure)
@@ -121,16 +121,16 @@ class _Batch:
         self._over = True
 
     def _schedule_progress_reports(self, begin: float) -> None:
-        """Arrange to tell the launcher of a task that will still be there when the batch is LINGER seconds old."""
+        """Arrange to tell the launcher of a task that will still be there once BATCH_TIMEOUT has passed."""
         self._long_running = True
         clock = self._executor.clock
-        report_due = self._start + LINGER
+        report_due = self._start + BATCH_TIMEOUT
         if begin > report_due:
             clock.at(report_due, self._report, None, "starting")
         running_at = max(begin, report_due)
         clock.at(running_at, self._report, None, "running")
         if self._attempt.memory:
-            clock.at(running_at + SAMPLE, self._sample_memory)
+            clock.at(running_at + SAMPLE_INTERVAL, self._sample_memory)
 
     def _sample_memory(self) -> None:
         if not self._over:

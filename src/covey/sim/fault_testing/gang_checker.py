@@ -72,12 +72,12 @@ class GangChecker:
 
     def _check_members_are_granted(self, order: e.StartBatch) -> None:
         block = order.blocks[0]
-        if not block.team:
+        if not block.gang:
             return
         self.gangs_started += 1
-        assert order.booking.cores == block.team.members[0].cpus, f"task {block.first} is not on its own part"
+        assert order.lease.cores == block.gang.members[0].cpus, f"task {block.first} is not on its own part"
         attempt = _first_attempt_of(order)
-        for member in block.team.members:
+        for member in block.gang.members:
             assert (attempt, member) in self._ever_granted, f"task {block.first} has no grant: {member}"
 
     def _check_no_core_is_shared(self, process: SimulatedProcess, order: e.StartBatch) -> None:
@@ -88,7 +88,7 @@ class GangChecker:
         cores = _cores_of(process, order)
         for (launcher, _), other in self._running.items():
             other_block = other.blocks[0]
-            involves_gang = block.team or other_block.team
+            involves_gang = block.gang or other_block.gang
             if launcher.alive and involves_gang and not has_released_cores(other, self._released):
                 shared = cores & _cores_of(launcher, other)
                 assert not shared, f"tasks {block.first} and {other_block.first} both have {sorted(shared)}"
@@ -108,7 +108,7 @@ class GangChecker:
             if launcher is not process or _first_attempt_of(order) in granted_to:
                 continue
             if not has_released_cores(order, self._released):
-                cores += order.booking.cores
+                cores += order.lease.cores
         assert len(cores) == len(set(cores)), f"a core that {process} has granted is leased twice"
 
 
@@ -119,6 +119,6 @@ def _first_attempt_of(order: e.StartBatch) -> _Attempt:
 
 def _cores_of(launcher: SimulatedProcess, order: e.StartBatch) -> set[_Core]:
     """Return the cores that a batch runs on, which for a gang are those of all its members."""
-    if gang := order.blocks[0].team:
+    if gang := order.blocks[0].gang:
         return {(member.node, core) for member in gang.members for core in member.cpus}
-    return {(launcher.name, core) for core in order.booking.cores}
+    return {(launcher.name, core) for core in order.lease.cores}

@@ -126,7 +126,7 @@ class GroupScenario:
         self.tree.start()
         requests: list[r.Request] = []
         if self.tree.replay().next_id == 1:
-            template = Template(Function(b"", "program"), _CONTEXT.key, collect=True, copies=self._replication)
+            template = Template(Function(b"", "program"), _CONTEXT.key, collect=True, replication=self._replication)
             requests += [r.DefineContext(_CONTEXT), r.Submit([Submission(template, 1, [b""])])]
         requests.append(r.Close(when_done=True))
         self.tree.root.post(e.ClientSent(self._client, requests))
@@ -232,7 +232,7 @@ class GroupScenario:
             case e.AnswerDataspaceCall():
                 self._on_answer(process, action)
             case e.WriteStatus():
-                self._counts = action.tally
+                self._counts = action.counts
             case e.Write(record=CopyPlaced(copy=id)):
                 self._current_copies.add(id)
             case e.Write(record=Ended(failure=failure)) if failure:

@@ -33,7 +33,7 @@ class LeaseChecker:
     def on_batch_started(self, process: SimulatedProcess, order: StartBatch) -> None:
         hardware = process.tree.specs[process.name].hardware
         assert hardware
-        lease = order.booking
+        lease = order.lease
         leased = (len(lease.cores), len(lease.gpus) * lease.share, lease.memory)
         for block in order.blocks:
             assert leased == hardware.capacity.demand(_needs_on(process.name, block)), "a lease is wrong"
@@ -45,7 +45,7 @@ class LeaseChecker:
         gpu_shares: Counter[int] = Counter()
         memory = 0
         for order in self._running[process].values():
-            lease = order.booking
+            lease = order.lease
             if not has_released_cores(order, self._released):
                 cores += lease.cores
             for gpu in lease.gpus:
@@ -59,9 +59,9 @@ class LeaseChecker:
 def _needs_on(node: str, block: Block) -> Needs:
     """Return what a task needs of the node that starts it. A gang's members are checked on the way."""
     needs = block.template.needs
-    if not block.team:
+    if not block.gang:
         return needs
-    members = block.team.members
+    members = block.gang.members
     assert members[0].node == node, f"task {block.first} was not started by its first member"
     assert len({member.node for member in members}) == len(members), f"task {block.first} has a node twice"
     assert needs.nodes in (0, len(members)), f"task {block.first} has a wrong number of nodes"

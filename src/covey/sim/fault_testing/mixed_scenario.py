@@ -47,7 +47,7 @@ def _draw_submission(rng: Random, name: str) -> Submission:
         _CONTEXT.key,
         Needs(cores=rng.choice([1, 1, 1, 2])),
         collect=True,
-        copies=replication,
+        replication=replication,
         priority=rng.choice([0, 0, 0, 1]),
         estimate=rng.choice([None, 0.1, 1, 5]),
     )
@@ -136,7 +136,7 @@ class MixedScenario:
                 continue
             arrived = self._ranks_arrived.setdefault(copy.id, set())
             arrived.add(copy.rank)
-            replication = self._templates[copy.id].copies
+            replication = self._templates[copy.id].replication
             if replication and len(arrived) == replication.size:
                 launcher.executor.finish(slot, b"result")
                 del self._at_barrier[launcher, slot]
@@ -156,7 +156,7 @@ class MixedScenario:
             case "lost":
                 return self._with_faults
             case "output":  # Once nodes have been given up, too few may be left for a quorum.
-                replication = self._templates[id].copies
+                replication = self._templates[id].replication
                 return self._with_faults and replication is not None and replication.quorum > 1
             case _:
                 return False
@@ -166,7 +166,7 @@ class MixedScenario:
             return  # Such a policy is meant to leave tasks where it has put them.
         long_ago = self._clock.now - _MAX_IDLE_SECONDS
         for id, copy in self._unended_copies.items():
-            if id in self._started or copy.time >= long_ago or copy.crowded or copy.rank == _SPARE:
+            if id in self._started or copy.time >= long_ago or copy.oversubscribed or copy.rank == _SPARE:
                 continue
             used_nodes = {
                 other.node for other in self.copies.values() if (other.id, other.rank) == (copy.id, copy.rank)
@@ -207,7 +207,7 @@ class MixedScenario:
     def plan_attempt(self, process: SimulatedProcess, order: e.StartBatch, block: Block, id: int) -> AttemptPlan:
         self._started.add(id)
         template = block.template
-        if template.copies and template.copies.size:
+        if template.replication and template.replication.size:
             self._at_barrier[process, order.slot] = id
             return AttemptPlan(math.inf, kill_seconds=_KILL_SECONDS)
         seconds = template.estimate or self._rng.choice([0.001, 0.3, 4])

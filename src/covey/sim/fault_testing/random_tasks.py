@@ -83,7 +83,7 @@ class RandomTasks:
         self._rng = rng
         self.arrays: dict[str | None, TaskArray] = {}  # The key is the template's name.
         self.repaired = False
-        launchers = [spec.name for spec in config.plan.walk() if spec.hardware]
+        launchers = [spec.name for spec in config.tree.walk() if spec.hardware]
         self.faulty_node = rng.choice(launchers) if rng.random() < 0.15 else None  # Every attempt fails there.
 
         # Each of these is a share of all arrays or requests.

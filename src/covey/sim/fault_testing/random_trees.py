@@ -5,7 +5,7 @@ from random import Random
 from covey.model.journal_records import TreeConfig
 from covey.model.nodes import Capacity, Hardware, TreeSpec, plan_tree
 from covey.policies import Order, Routing
-from covey.policies.names import BUILT_IN
+from covey.policies.lookup import BUILT_IN
 
 LICENCE = "licence"
 """Every tree has a few of this named resource."""

@@ -77,7 +77,7 @@ class SimulatedProcess:
         self._last_packets: dict[str, Packet] = {}  # The key is the name of the link's child.
         self._last_arrivals: dict[SimulatedProcess, float] = {}  # No packet may overtake the last to that receiver.
         if tree.config.depth:
-            tree.clock.after(tree.config.beat, self._send_heartbeats)
+            tree.clock.after(tree.config.heartbeat_seconds, self._send_heartbeats)
 
     def __repr__(self) -> str:
         return f"{self.name}.{self.incarnation}"
@@ -173,7 +173,7 @@ class SimulatedProcess:
     def _transmit(self, packet: Packet) -> None:
         tree = self.tree
         goes_up = packet.node == self.name
-        receiver = self.parent if goes_up else tree.incarnations[packet.node][packet.epoch - 1]
+        receiver = self.parent if goes_up else tree.incarnations[packet.node][packet.incarnation - 1]
         assert receiver
         if not receiver.alive:
             return
@@ -197,8 +197,8 @@ class SimulatedProcess:
             return
         if self._sends_heartbeats:
             for last in self._last_packets.values():
-                self._transmit(Packet(last.node, last.epoch, last.session, last.sequence, []))
-        self.tree.clock.after(self.tree.config.beat, self._send_heartbeats)
+                self._transmit(Packet(last.node, last.incarnation, last.session, last.sequence, []))
+        self.tree.clock.after(self.tree.config.heartbeat_seconds, self._send_heartbeats)
 
     # Faults.
 
@@ -251,7 +251,7 @@ class SimulatedTree:
         self.observer = observer
         self.routings = routings
         self.orders = orders
-        self.specs = {spec.name: spec for spec in config.plan.walk()}
+        self.specs = {spec.name: spec for spec in config.tree.walk()}
         self.parents = {child.name: spec.name for spec in self.specs.values() for child in spec.children}
         self.incarnations: dict[str, list[SimulatedProcess]] = {name: [] for name in self.specs}
         self._clients: list[Callable[[e.SendReplies], None]] = []

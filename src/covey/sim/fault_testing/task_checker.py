@@ -106,7 +106,7 @@ class TaskChecker:
             case e.KillTask():
                 self._killed.add((process, action.slot))
             case e.WriteStatus():
-                self.counts = action.tally
+                self.counts = action.counts
                 self._check_counts()
 
     def _check_counts(self) -> None:
@@ -238,7 +238,7 @@ class TaskChecker:
     def _apply_submitted(self, record: Submitted) -> None:
         first = record.first
         assert first == len(self._arrays) + 1, "ids are not consecutive"
-        for submission in record.tasks:
+        for submission in record.submissions:
             array = self._tasks.arrays[submission.template.name]
             array.first = first
             for id in range(first, first + submission.count):
@@ -312,7 +312,9 @@ class TaskChecker:
         assert epochs == self._epochs, "the journals give other epochs than the root had"
         if self.run_is_over:
             assert len(self.ended) == len(self._arrays), "the run is over, and a task has not ended"
-            assert replayed.tally(self.counts.state) == self.counts, "the journals give other counts than the root had"
+            assert replayed.run_counts(self.counts.state) == self.counts, (
+                "the journals give other counts than the root had"
+            )
 
     def _check_task_table(self, table: TaskTable, unheard: set[int]) -> None:
         """Check that the same tasks have ended in the replayed table as here, and in the same states."""

@@ -9,7 +9,7 @@ from typing import Literal
 
 from covey.core import events as e
 from covey.core.launcher.machine import Launcher
-from covey.executors.function.protocol import LINGER
+from covey.executors.function.protocol import BATCH_TIMEOUT
 from covey.model.task_spec import Function
 from covey.sim.clock import Clock
 from covey.sim.prediction.cpu_costs import Costs
@@ -73,13 +73,13 @@ class TimedLauncher(TimedProcess):
     def _run_batch(self, order: e.StartBatch, start: float) -> None:
         """Queue the reports of a batch that has its cores to itself, all of which are known in advance.
 
-        Like a worker, it stops after the task that is running when the batch is LINGER seconds old.
+        Like a worker, it stops after the task that is running when the batch is BATCH_TIMEOUT seconds old.
         """
         inbox = self._inbox
         serials = self._serials
         slot = order.slot
         overhead, later_overhead = _overheads(self._costs, order)
-        report_due = start + LINGER
+        report_due = start + BATCH_TIMEOUT
         time = start
         ends: list[float] = []
         for block in order.blocks:
@@ -127,7 +127,7 @@ class _BatchOnSharedCpus:
         first_overhead, self._later_overhead = _overheads(costs, self._order)
         self._first_unreported_start = time
         self._cpus.spend(time, first_overhead, self._on_task_began)
-        self._clock.at(time + LINGER, self._on_report_due)
+        self._clock.at(time + BATCH_TIMEOUT, self._on_report_due)
 
     def _on_task_began(self, time: float) -> None:
         self._clock.at(time + self._seconds_of(self._current_id), self._on_task_ended)

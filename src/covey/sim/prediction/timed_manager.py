@@ -72,7 +72,9 @@ class TimedManager(TimedProcess):
         """Take note of an event, and return what it costs to handle."""
         costs = self._costs
         if isinstance(event, e.ClientSent):
-            return costs.block * sum(len(request.tasks) for request in event.requests if isinstance(request, r.Submit))
+            return costs.block * sum(
+                len(request.submissions) for request in event.requests if isinstance(request, r.Submit)
+            )
         messages = event.packet.messages
         if isinstance(event, e.ParentSent):
             return self._packet_cost + costs.block * len(messages)
@@ -94,7 +96,7 @@ class TimedManager(TimedProcess):
         handle = self.machine.handle
         for name, last in self._last_received.items():
             if self._children[name].last_packet_up is last:  # A heartbeat cannot pass a packet that is on its way.
-                handle(e.ChildSent(m.Packet(name, last.epoch, last.session, last.sequence, [])), now)
+                handle(e.ChildSent(m.Packet(name, last.incarnation, last.session, last.sequence, [])), now)
         return cost
 
     def _perform(self, actions: list[e.Action], time: float) -> float:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from covey.model.errors import InputError, RunError
 from covey.model.pilots import Options
-from covey.sites.variables import without_shims
+from covey.sites.variable_names import without_shims
 
 if TYPE_CHECKING:
     from subprocess import CompletedProcess

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from shlex import join, quote
 
 from covey.model.pilots import Options
-from covey.sites.variables import LOGIN_PATH, PILOT_ENDS
+from covey.sites.variable_names import LOGIN_PATH, PILOT_ENDS
 
 
 def job_script(options: Options, argv: Sequence[str], log: str, login: bool) -> str:

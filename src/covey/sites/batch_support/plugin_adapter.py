@@ -12,7 +12,7 @@ from covey.model.pilots import Allocation, BatchJobStatus, Host, Options
 from covey.sites.batch_support.job_scripts import job_script
 from covey.sites.batch_support.protocol import BatchSystem, JobRequest
 from covey.sites.batch_support.ssh_launch import allocation_over_ssh
-from covey.sites.hosts import merge_hosts
+from covey.sites.spec_parsing.host_lists import merge_hosts
 from covey.sites.spec_parsing.keys import SIZE_KEYS, parse_text
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from covey.model.pilots import Allocation, BatchJobStatus, Options
 from covey.sites.spec_parsing.keys import SIZE_KEYS, Keys
-from covey.sites.variables import HOST
+from covey.sites.variable_names import HOST
 
 if TYPE_CHECKING:
+    from covey.sites.batch_support.mpi_support import MpiSupport
     from covey.sites.batch_support.ssh_launch import Launch
-    from covey.sites.mpi_support import MpiSupport
 
 
 class JobRequest(NamedTuple):
@@ -132,7 +132,7 @@ class BatchSystem(ABC):
 
     def own_host(self, allocation: Allocation, env: Mapping[str, str], hostname: str = "") -> str:
         """Return which of the allocation's hosts this process is on, or "" if it is on none."""
-        from covey.sites.hosts import match_host
+        from covey.sites.spec_parsing.host_lists import match_host
 
         names = [host.name for host in allocation.hosts]
         given = env.get(self.host_variable)
@@ -148,7 +148,7 @@ class BatchSystem(ABC):
 
     def mpi_support(self, allocation: Allocation) -> "MpiSupport":
         """Return how MPI ranks are started in this allocation."""
-        from covey.sites.mpi_support import MpiSupport
+        from covey.sites.batch_support.mpi_support import MpiSupport
 
         return MpiSupport(allocation)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from covey.model.pilots import Allocation, Host, Options
 from covey.sites.batch_support.client_programs import extra_arguments
 from covey.sites.batch_support.job_scripts import script_lines
-from covey.sites.variables import HOST
+from covey.sites.variable_names import HOST
 
 # ssh takes the first value that it is given for an option, so the user's go before these.
 _DEFAULTS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=8")

@@ -24,12 +24,12 @@ from covey.sites.batch_support.client_programs import (
 from covey.sites.batch_support.job_scripts import job_script
 from covey.sites.batch_support.protocol import BatchSystem, JobRequest, NodeGroup
 from covey.sites.batch_support.ssh_launch import Launch
-from covey.sites.hosts import read_hostfile, read_small_file
 from covey.sites.job_environment import outside_job
+from covey.sites.spec_parsing.host_lists import read_hostfile, read_small_file
 from covey.sites.spec_parsing.keys import SIZE_KEYS, parse_extra, text_keys
 
 if TYPE_CHECKING:
-    from covey.sites.mpi_support import MpiSupport
+    from covey.sites.batch_support.mpi_support import MpiSupport
 
 _Record = Mapping[str, str]  # one job's attributes, as `qstat -f` prints them
 
@@ -145,7 +145,7 @@ class Pbs(BatchSystem):
     def launch(self, allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) -> list[Launch]:
         from shutil import which
 
-        from covey.sites.mpi_support import is_pals
+        from covey.sites.batch_support.mpi_support import is_pals
 
         facts = dict(allocation.facts)
         folder = os.path.join(facts["folder"], f".covey-{os.urandom(6).hex()}")
@@ -166,7 +166,7 @@ class Pbs(BatchSystem):
         return [Launch(["/bin/sh", "-c", _ON_THIS_HOST.format(launch=line), folder, *arguments], dict(os.environ))]
 
     def mpi_support(self, allocation: Allocation) -> "MpiSupport":
-        from covey.sites.mpi_support import MpiSupport
+        from covey.sites.batch_support.mpi_support import MpiSupport
 
         return MpiSupport(allocation, mpiexec_reads_job=True)
 

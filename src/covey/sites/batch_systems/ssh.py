@@ -8,7 +8,7 @@ from covey.model.pilots import Allocation, Options
 from covey.sites.batch_support.detached_jobs import DetachedJobs, start_detached
 from covey.sites.batch_support.protocol import JobRequest, NodeGroup
 from covey.sites.batch_support.ssh_launch import allocation_over_ssh, ssh_command
-from covey.sites.hosts import parse_hosts
+from covey.sites.spec_parsing.host_lists import parse_hosts
 from covey.sites.spec_parsing.keys import HOST_KEYS, NODE_SIZE_KEYS, parse_extra, refuse_second_pilot
 
 

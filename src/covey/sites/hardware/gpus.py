@@ -11,7 +11,7 @@ from glob import glob
 from itertools import takewhile
 
 from covey.model.nodes import MASKS, Vendor
-from covey.sites.cpus import read_kernel_file
+from covey.sites.hardware.cpus import read_kernel_file
 
 _INTEL_PCI_VENDOR = "0x8086"
 _INTEL_MAX_SERIES = "0x0b"  # The PCI ids of those cards begin with this.

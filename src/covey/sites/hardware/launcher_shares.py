@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from covey.model.nodes import Capacity, Hardware
-from covey.sites.cpus import by_domain, granted_cores, granted_memory, thread_rank
+from covey.sites.hardware.cpus import by_domain, granted_cores, granted_memory, thread_rank
 from covey.sites.hardware.gpus import find_gpus
 
 _claims: list[socket.socket] = []  # These stay open for the life of the process.

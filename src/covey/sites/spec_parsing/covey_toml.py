@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from covey.model.errors import InputError, unknown
 from covey.model.pilots import Options
-from covey.sites.hosts import read_small_file
+from covey.sites.spec_parsing.host_lists import read_small_file
 from covey.sites.spec_parsing.keys import Keys, parse_values, refuse_two_host_lists
 
 

@@ -145,13 +145,13 @@ def _lines_of_arguments(values: list[Any]) -> list[str]:
 
 
 def _parse_hosts(value: object) -> str:
-    from covey.sites.hosts import parse_hosts, show_hosts
+    from covey.sites.spec_parsing.host_lists import parse_hosts, show_hosts
 
     return show_hosts(parse_hosts(parse_text(value)))
 
 
 def _parse_hostfile(value: object) -> str:
-    from covey.sites.hosts import read_hostfile, show_hosts
+    from covey.sites.spec_parsing.host_lists import read_hostfile, show_hosts
 
     return show_hosts(read_hostfile(parse_text(value)))
 

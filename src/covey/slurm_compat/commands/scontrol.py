@@ -5,7 +5,7 @@ import time
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Span, WhenUpdate
 from covey.model.tree_messages import INTERRUPT
-from covey.sites.hosts import compress, expand
+from covey.sites.spec_parsing.host_lists import compress, expand
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.dependencies import read_dependency
 from covey.slurm_compat.jobs.fields import JobFields

@@ -7,8 +7,8 @@ on its host, or `rank`, if an MPI launcher has started it to run one.
 import os
 
 from covey.executors.environment import ALL_MASKS
-from covey.sites.batch_system import own_host
-from covey.sites.variables import HOST
+from covey.sites.allocations import own_host
+from covey.sites.variable_names import HOST
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.request import Request
 from covey.slurm_compat.services import Services

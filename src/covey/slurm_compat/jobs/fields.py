@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import starmap
 
-from covey.core.start_check import Met
+from covey.core.dependency_evaluator import Met
 from covey.executors.command.slurm_script import JobNode, file_name, name_fields
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import GPU, Condition
-from covey.sites.hosts import compress
+from covey.sites.spec_parsing.host_lists import compress
 from covey.slurm_compat.jobs.rows import JobRow
 from covey.slurm_compat.jobs.table import JobTable
 from covey.slurm_compat.jobs.user import user_name

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from covey.sites.hosts import expand
+from covey.sites.spec_parsing.host_lists import expand
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.fields import STATE_CODES, JobFields
 from covey.slurm_compat.jobs.rows import JobRow

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from covey.core.dependency_evaluator import Verdict
 from covey.core.replay import ReplayedState
-from covey.core.start_check import Verdict
 from covey.model.task_spec import Span, Template
 from covey.slurm_compat.jobs.rows import JobSubmission
 

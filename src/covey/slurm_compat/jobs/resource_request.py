@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from covey.model.errors import InputError
-from covey.sites.hosts import expand
+from covey.sites.spec_parsing.host_lists import expand
 from covey.slurm_compat.parsing import values
 from covey.slurm_compat.parsing.grammar import MEMORY_OPTIONS, Options
 

@@ -76,7 +76,7 @@ class JobSubmitter:
             variables=job.variables + _submission_variables(request),
             umask=request.umask,
             array=array,
-            pretended=cluster.has_virtual_nodes,
+            uses_node_names=cluster.has_virtual_nodes,
             warning=_warning_signal(options, for_batch_shell=False),
             comment=os.fsencode(options.get("comment", "")),
         )
@@ -196,7 +196,7 @@ def _read_array(options: Options, is_hetjob: bool) -> tuple[Sequence[int], JobAr
     """Return the indices of the job's elements in order, and the array's description, if it is an array."""
     if not options.get("array"):
         return (), None
-    from covey.formats.arrays import parse_array
+    from covey.formats.slurm_array_syntax import parse_array
 
     try:
         ranges, throttle = parse_array(options["array"].rstrip(",%"))

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from signal import SIGTERM
 
-from covey.core.start_check import Met
-from covey.executors.command.slurm_script import JobNode, seats_of
+from covey.core.dependency_evaluator import Met
+from covey.executors.command.slurm_script import JobNode, job_nodes
 from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import Began
@@ -36,7 +36,7 @@ class JobTable:
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
-        self._state = timeline.history
+        self._state = timeline.replayed
         self._submissions: dict[int, JobSubmission] = {}  # by first id
         self._past_gangs: dict[int, tuple[GangMember, ...]] = {}  # of the attempts that have ended, by job
         self._attempts_read = 0
@@ -50,8 +50,8 @@ class JobTable:
         """Read what has been added to the journals."""
         self._timeline.refresh()
         for attempts in self._timeline.finished[self._attempts_read :]:
-            if attempts.team:
-                self._past_gangs[attempts.first] = attempts.team
+            if attempts.gang:
+                self._past_gangs[attempts.first] = attempts.gang
         self._attempts_read = len(self._timeline.finished)
         self._callers = {job.id: job for job in self._callers.values() if job.attempt == self.current_attempt(job.id)}
 
@@ -153,7 +153,7 @@ class JobTable:
         """Return the nodes of each of the job's components, or no list at all if it has not started."""
         submission = self.submission_of(job_id)
         gang = self._gang_of(job_id)
-        return seats_of(submission.job, gang) if submission and gang else []
+        return job_nodes(submission.job, gang) if submission and gang else []
 
     def _gang_of(self, job_id: int) -> tuple[GangMember, ...]:
         """Return what the job has on each of its nodes, or had at its end."""
@@ -161,7 +161,7 @@ class JobTable:
         if caller and caller.member:
             return (caller.member,)
         if start_record := self._start_record(job_id):
-            gang = start_record.team
+            gang = start_record.gang
         elif self.current_attempt(job_id):
             return ()
         else:
@@ -170,7 +170,7 @@ class JobTable:
 
     def _single_member(self, job_id: int) -> tuple[GangMember, ...]:
         """Describe the node of a job that is no gang. For such a job, the journal has neither CPU nor GPU numbers."""
-        attempt = self._timeline.archive.attempt_of(job_id)
+        attempt = self._timeline.reader.attempt_of(job_id)
         needs = self._timeline.needs(job_id)
         if not attempt or needs.nodes or needs.spread:
             return ()
@@ -193,7 +193,7 @@ class JobTable:
             return []
         if not match["indices"]:
             return [(job_id, submission.end if job_id == submission.first else job_id + 1)]
-        from covey.formats.arrays import parse_array
+        from covey.formats.slurm_array_syntax import parse_array
 
         try:
             ranges, _ = parse_array(match["indices"])
@@ -269,7 +269,7 @@ class JobTable:
 
     def _ended_row(self, submission: JobSubmission, job_id: int, failure: Failure | None) -> JobRow:
         [(_, _, (block, _))] = self._state.submitted.get(job_id, job_id + 1)
-        task = next(self._timeline.archive.rows(job_id, job_id + 1, live=False))
+        task = next(self._timeline.reader.rows(job_id, job_id + 1, live=False))
         state, status = ("CANCELLED", ExitStatus()) if job_id in self._released else final_state(failure)
         if state == "CANCELLED" and task.start and submission.job.kind == "batch":
             status = ExitStatus(signal=SIGTERM.value)

@@ -17,10 +17,10 @@ import msgspec
 from covey.executors.mpi.detect import Search, library_of
 from covey.model.pilots import Allocation
 from covey.model.task_spec import GangMember, Template
-from covey.sites import batch_system
+from covey.sites import allocations as batch_system
 from covey.sites.batch_systems.slurm.variables import REAL_JOB
 from covey.sites.job_environment import is_of_job
-from covey.sites.variables import without_shims
+from covey.sites.variable_names import without_shims
 from covey.slurm_compat.shim.client import ServerChannel, original_environment, shell_status, write_all
 from covey.system.launch_spec import LaunchSpec, spawn
 

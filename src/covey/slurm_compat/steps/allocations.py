@@ -9,7 +9,7 @@ from functools import cached_property
 
 from covey.executors.command.slurm_script import JobNode
 from covey.model.pilots import Allocation
-from covey.sites.batch_system import find_allocation
+from covey.sites.allocations import find_allocation
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.rows import JobSubmission
 from covey.slurm_compat.jobs.table import JobTable

@@ -5,7 +5,7 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from covey.executors.command.slurm_script import JobNode
-from covey.model.slurm_job import deal
+from covey.model.slurm_job import distribute_tasks
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.resource_request import ResourceRequest
 
@@ -69,7 +69,7 @@ def place_step(request: ResourceRequest, nodes: Sequence[FreeResources], job_id:
     chosen.sort(key=nodes.index)
 
     # An overcommitted step has slots without end, but should still get a task on every core before any has two.
-    tasks_on_nodes = deal(tasks, [min(slots[free], max(1, len(free.cores))) for free in chosen])
+    tasks_on_nodes = distribute_tasks(tasks, [min(slots[free], max(1, len(free.cores))) for free in chosen])
     gpus_on_nodes = _gpus_on_nodes(request, chosen, tasks_on_nodes)
     if any(gpus > len(free.gpus) for free, gpus in zip(chosen, gpus_on_nodes, strict=True)):
         raise cannot_create_step(job_id, _BAD_GRES)

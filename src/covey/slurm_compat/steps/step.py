@@ -10,15 +10,15 @@ import signal
 import time
 from typing import NamedTuple
 
-from covey.executors.command.slurm_script import JobNode, SlurmScriptLauncher
-from covey.sites.hosts import compress
+from covey.executors.command.slurm_script import JobNode, SlurmScriptStarter
+from covey.sites.spec_parsing.host_lists import compress
 from covey.slurm_compat.request import Request, encode_env
 from covey.slurm_compat.shim.client import shell_status
 from covey.slurm_compat.shim.messages import StepdSettings, TaskFile, TaskLaunch
 from covey.slurm_compat.steps.placement import StepShare
 
 # The time from SIGTERM to SIGKILL is a little shorter than a job's, so that a step ends before its job is killed.
-_KILL_WAIT_SECONDS = SlurmScriptLauncher.grace - 0.5
+_KILL_WAIT_SECONDS = SlurmScriptStarter.grace - 0.5
 
 
 class StepTask(NamedTuple):

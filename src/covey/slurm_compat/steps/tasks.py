@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from covey.executors.command.slurm_script import file_name, id_variables, job_variables, name_fields
 from covey.executors.environment import gpu_mask
 from covey.model.nodes import Capacity, Hardware
-from covey.sites.hosts import show_counts
+from covey.sites.spec_parsing.host_lists import show_counts
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.parsing.grammar import Options
 from covey.slurm_compat.request import decode_env, encode_env

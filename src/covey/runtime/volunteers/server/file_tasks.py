@@ -140,7 +140,7 @@ class RemoteFileTask:
         workdir = WorkDir(work.file_context, env)
         outputs = OutputTracker(replace(work.file_op, key="", cached=False), workdir)
         outputs.prepare()
-        outputs.make_way()
+        outputs.clear_outputs()
         self._run_on_volunteer(self._block, work.file_op, workdir)
         outputs.finish(b"")
         return None
@@ -157,7 +157,7 @@ class RemoteFileTask:
         before = self._task_environment()
         added = tuple((name, value) for name, value in env.items() if value != before.get(name))
         sent = tuple((name, value) for name, value in added if name not in _PATH_VARIABLES)
-        command = replace(template.work, words=tuple((argument,) for argument in argv))
+        command = replace(template.work, argv=tuple((argument,) for argument in argv))
         template = replace(template, work=command, env=template.env + sent, cwd=cwd or template.cwd)
         self._run_on_volunteer(replace(self._block, template=template), file_op, workdir, _redirection(file_op))
         return b""

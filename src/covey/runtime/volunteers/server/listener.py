@@ -41,7 +41,7 @@ from covey.store.run_directory import VERSIONS, RunDir
 from covey.system import log
 from covey.system.channel import encode
 from covey.system.loop import Loop
-from covey.system.network import Socket, check_keys, curve_socket, open_guard
+from covey.system.network import Socket, check_keys, curve_socket, open_zap_handler
 
 MAX_VOLUNTEERS = 1000
 
@@ -107,7 +107,7 @@ class VolunteerListener:
         self._refusal_logged: dict[bytes, float] = {}  # when, by ticket key
 
         self._zmq = zmq.Context()
-        self._authenticator = open_guard(self._zmq)
+        self._authenticator = open_zap_handler(self._zmq)
         self._socket = curve_socket(self._zmq, zmq.ROUTER, run.secret("gate"))
         self._socket.maxmsgsize = MESSAGE_BYTES
         self._socket.rcvhwm = 16  # Few messages of that size may wait in memory for each volunteer.
@@ -120,7 +120,7 @@ class VolunteerListener:
 
     def read_tickets(self) -> None:
         """Read the run's tickets anew, disconnect the holders of revoked ones, and open the port if it is not open."""
-        records = tickets.stubs(self._run)
+        records = tickets.read_records(self._run)
         self._ticket_names = {record.key.encode(): name for name, record in records.items() if not record.revoked}
         for peer in list(self._volunteers):
             if peer.ticket_key not in self._ticket_names:
@@ -188,13 +188,13 @@ class VolunteerListener:
         """Send each volunteer a heartbeat, and give up those that have been silent for too long."""
         now = monotonic()
         for peer, (link, _) in list(self._volunteers.items()):
-            link.session.allow_for_pause(self._last_beat, now, self._tree.beat)
+            link.session.allow_for_pause(self._last_beat, now, self._tree.heartbeat_seconds)
             if link.session.is_silent_for(self._tree.lost_after):
                 self._disconnect(peer, _GIVEN_UP)
             else:
                 link.send(None)
         self._last_beat = now
-        self._loop.later(self._tree.beat, self._keep_beating)
+        self._loop.later(self._tree.heartbeat_seconds, self._keep_beating)
 
     # Messages.
 
@@ -250,7 +250,7 @@ class VolunteerListener:
         description = self._describe_node(peer, join)
         link = _Link(self._socket, route, message.session)
         link.session.accept(message.session, 1)  # A `Join` is the first message of its session.
-        link.send(Welcome(description.name, self._tree.beat, self._tree.lost_after))
+        link.send(Welcome(description.name, self._tree.heartbeat_seconds, self._tree.lost_after))
         node = VolunteerNode(self._context, description, link.send, on_exit=lambda: self._disconnect(peer, _GIVEN_UP))
         self._volunteers[peer] = _Volunteer(link, node)
         self._nodes[node.name] = node

@@ -49,8 +49,8 @@ class Uploads:
     def add(self, data: bytes, last: bool) -> None:
         """Store the next chunk."""
         self._unclaimed_bytes += len(data)
-        if self._unclaimed_bytes > limits.LENT_BYTES or len(self._unclaimed) >= _MAX_UNCLAIMED:
-            raise ProtocolViolation(f"it sends more than {limits.LENT_BYTES:,} bytes at once, which is the limit")
+        if self._unclaimed_bytes > limits.UPLOAD_BYTES or len(self._unclaimed) >= _MAX_UNCLAIMED:
+            raise ProtocolViolation(f"it sends more than {limits.UPLOAD_BYTES:,} bytes at once, which is the limit")
         if self._partial is None:
             self._partial = _PartialUpload(self._run, self._node)
         self._partial.write(data)

@@ -14,7 +14,7 @@ from time import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from covey.core.events import BatchProgressed, DataspaceCalled, OutputWritten, StartBatch, UsageSampled
-from covey.executors.function.protocol import TAIL
+from covey.executors.function.protocol import STDERR_TAIL_BYTES
 from covey.model import limits
 from covey.model.dataspace_calls import DataspaceCall
 from covey.model.journal_records import Usage
@@ -101,7 +101,7 @@ class RemoteBatch:
         block = self.block_of(event.id)
         if not block or event.stream not in (_STDOUT, _STDERR):
             raise ProtocolViolation("it sends the output of a task that it does not have")
-        if event.stream == _STDOUT and block.template.origin:
+        if event.stream == _STDOUT and block.template.copy_of:
             self._stdout_hashes[event.id].update(event.data)
         return OutputWritten(event.slot, event.id, event.stream, event.data)
 
@@ -168,7 +168,7 @@ class RemoteBatch:
             _printable(failure.detail[:_MAX_DETAIL_LENGTH]),
             returncode=failure.returncode if has_returncode else None,
             exception=self._uploads.accept_value(failure.exception) if failure.exception else None,
-            stderr=failure.stderr[-TAIL:],
+            stderr=failure.stderr[-STDERR_TAIL_BYTES:],
             # This earns a free retry. That is in a process of its own, so it cannot be claimed a second time.
             shared=failure.shared and task.block.template.executor == "thread",
             could_not_start=failure.could_not_start,

@@ -85,7 +85,7 @@ class VolunteerNode:
 
     def _relay_heartbeat(self) -> None:
         """Show the root that the node is alive. It must seem so only for as long as the volunteer is heard."""
-        if self._last_packet and monotonic() - self._last_heartbeat > self._context.tree.beat / 2:
+        if self._last_packet and monotonic() - self._last_heartbeat > self._context.tree.heartbeat_seconds / 2:
             self._last_heartbeat = monotonic()
             self._context.post_to_root(ChildSent(heartbeat_after(self._last_packet)))
 

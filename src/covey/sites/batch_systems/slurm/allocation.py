@@ -8,7 +8,7 @@ from covey.model.errors import RunError
 from covey.model.pilots import Allocation, Host
 from covey.sites.batch_support.client_programs import ALLOCATION_TIMEOUT, run_client
 from covey.sites.batch_systems.slurm.jobs import NO_SUCH_JOB
-from covey.sites.hosts import compress, expand, expand_counts
+from covey.sites.spec_parsing.host_lists import compress, expand, expand_counts
 
 _GRANT = r"(?m)^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES\S*?=(.*)"
 _GPU_COUNT = r"(?:^|,)gpu(?::[^:,(]+)??(?::|\(CNT:)(\d+)(?=[(),]|$)"  # as in gpu:a100:2(IDX:0-1) or gpu(CNT:2)

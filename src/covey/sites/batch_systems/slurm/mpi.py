@@ -7,9 +7,7 @@ import shutil
 from typing import Literal
 
 from covey.model.pilots import Allocation
-from covey.sites.batch_systems.slurm.steps import by_component, step_environment, step_options
-from covey.sites.hosts import compress, show_counts
-from covey.sites.mpi_support import (
+from covey.sites.batch_support.mpi_support import (
     LONGEST_ARGUMENT,
     MpiLauncher,
     MpiRequest,
@@ -18,6 +16,8 @@ from covey.sites.mpi_support import (
     host_of_each_rank,
     spill,
 )
+from covey.sites.batch_systems.slurm.steps import by_component, step_environment, step_options
+from covey.sites.spec_parsing.host_lists import compress, show_counts
 
 
 class SlurmMpiSupport(MpiSupport):

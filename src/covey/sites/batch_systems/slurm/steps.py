@@ -7,8 +7,8 @@ from covey.model.pilots import Allocation
 from covey.sites.batch_support.ssh_launch import Launch
 from covey.sites.batch_systems.slurm.allocation import JobFacts
 from covey.sites.batch_systems.slurm.variables import JOB_NODES, show_job_nodes
-from covey.sites.hosts import compress, expand
 from covey.sites.job_environment import is_of_job
+from covey.sites.spec_parsing.host_lists import compress, expand
 
 
 def launch(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) -> list[Launch]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from covey.model.pilots import Allocation
-from covey.sites.hosts import compress, show_counts
+from covey.sites.spec_parsing.host_lists import compress, show_counts
 
 JOB_NODES = "COVEY_JOB_NODES"
 """The number of the job's nodes, their names, and the CPUs on each. A step overwrites Slurm's variables for these."""

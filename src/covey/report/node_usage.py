@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 
-from covey.report.timeline import TimedAttempts, Timeline, holdings
+from covey.report.timeline import TimedAttempts, Timeline, resources_held
 
 _WINDOW_SECONDS = 2.0
 
 CoresAndGpus = tuple[float, float]
 
 
-class Loads:
+class NodeUsage:
     """Follows the use of each node on a timeline that is being refreshed.
 
     Quick tasks are journalled only when they have ended, so they count by their share of the last few seconds.
@@ -33,7 +33,7 @@ class Loads:
             if not attempts.running and attempts.ends[-1] - attempts.start > _WINDOW_SECONDS:
                 continue  # If another slow task had followed this one, its start would be in the journal.
             share = (attempts.ends[-1] - max(window_start, attempts.start)) / _WINDOW_SECONDS
-            for node, cores, gpus in holdings(attempts, timeline.needs(attempts.first)):
+            for node, cores, gpus in resources_held(attempts, timeline.needs(attempts.first)):
                 window_mean[node].add(cores * share, gpus * share)
                 if attempts.running:
                     held_now[node].add(cores, gpus)

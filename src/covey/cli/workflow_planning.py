@@ -10,26 +10,26 @@ from typing import TYPE_CHECKING
 from covey.cli.parsing import split_commas
 from covey.cli.terminal import print_message
 from covey.formats.abstract_workflow import Workflow
-from covey.formats.catalog_files import read_catalogs
-from covey.formats.pegasus_catalogs import location
-from covey.formats.sources import located
+from covey.formats.pegasus_catalog_files import read_catalogs
+from covey.formats.pegasus_catalogs import resolve_location
+from covey.formats.text_input import located
 from covey.model.display_text import printable
 from covey.model.errors import InputError
 from covey.model.task_spec import Submission, Template
 from covey.model.units import parse_number
 from covey.planner.clustering import parse_clustering
-from covey.planner.plan_state import Plan, PlannerOptions, Site
-from covey.planner.planning import make_plan
+from covey.planner.make_plan import make_plan
+from covey.planner.plan_and_options import Plan, PlannerOptions, Site
 from covey.planner.site_storage import sites_of
 from covey.store.run_directory import RunConfig
 
 if TYPE_CHECKING:
-    from covey.sim.simulation import Cluster
+    from covey.sim.prediction.simulation import Cluster
 
 _MOST_REPLAY_SCALE = 1e6
 
 
-def read_choices(workflow: Workflow, args: Namespace, base: Template, sites: list[Site]) -> PlannerOptions:
+def read_planner_options(workflow: Workflow, args: Namespace, base: Template, sites: list[Site]) -> PlannerOptions:
     """Return the planner's options for a workflow, from the flags that `args/planner.py` defines."""
     options = PlannerOptions(sites, base, bool(args.force), selector=args.select or "late")
     with located("--cluster"):
@@ -46,7 +46,7 @@ def read_choices(workflow: Workflow, args: Namespace, base: Template, sites: lis
         if not os.path.isdir(folder):
             raise InputError(f'--input-dir: there is no directory "{folder}"')
         options.input_dirs.append(os.path.abspath(folder))
-    options.output_dir = location(args.output_dir, "") if args.output_dir else ""
+    options.output_dir = resolve_location(args.output_dir, "") if args.output_dir else ""
     options.catalogs = read_catalogs(args.catalog or [], [os.path.dirname(workflow.file), ""])
     return options
 
@@ -58,27 +58,27 @@ def _refuse_flags_for_logical_files(workflow: Workflow, args: Namespace) -> None
             raise InputError(f"{flag} is for logical files, and {workflow.file} names paths; leave it out")
 
 
-def prepare(plan: Plan) -> list[Submission]:
+def prepare_submissions(plan: Plan) -> list[Submission]:
     """Return a plan's submissions, after making ready what they need on disk. A plan with faults is refused."""
-    from covey.planner.submissions import tasks_of
+    from covey.planner.plan_to_submissions import submissions_of
 
     if plan.faults:
         raise InputError("\n".join(printable(line) for fault in plan.faults for line in fault.split("\n")))
     for note in plan.notes:
         print_message(f"covey: {printable(note)}")
-    if not plan.pretends:
+    if not plan.is_replay:
         plan.catalog.create()
         if any(task.kind == "workflow" for task in plan.workflow.tasks):
-            from covey.planner.subworkflows import bequeath
+            from covey.planner.subworkflows import store_subworkflow_configs
 
-            bequeath(plan)
-    return tasks_of(plan)
+            store_subworkflow_configs(plan)
+    return submissions_of(plan)
 
 
 def plan_to_run(workflow: Workflow, args: Namespace, base: Template, config: RunConfig) -> list[Submission]:
     gc.freeze()  # A large workflow is millions of objects, none of them garbage.
-    options = read_choices(workflow, args, base, sites_of(config))
-    return prepare(make_plan(workflow, options))
+    options = read_planner_options(workflow, args, base, sites_of(config))
+    return prepare_submissions(make_plan(workflow, options))
 
 
 def plan_to_simulate(
@@ -88,8 +88,8 @@ def plan_to_simulate(
     for task in workflow.tasks:
         if task.runtime is None:
             task.runtime = default_runtime
-    options = read_choices(workflow, args, Template(), _simulated_sites(cluster))
-    return prepare(make_plan(workflow, replace(options, replay=1.0, simulated=True)))
+    options = read_planner_options(workflow, args, Template(), _simulated_sites(cluster))
+    return prepare_submissions(make_plan(workflow, replace(options, replay=1.0, simulated=True)))
 
 
 def _simulated_sites(cluster: "Cluster") -> list[Site]:

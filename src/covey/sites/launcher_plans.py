@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from covey.model.nodes import BOUNDLESS, Capacity, Hardware, TreeSpec
 from covey.model.pilots import Allocation, Host
-from covey.sites.batch_system import own_host
-from covey.sites.cpus import granted_cores
+from covey.sites.allocations import own_host
+from covey.sites.hardware.cpus import granted_cores
 from covey.sites.hardware.launcher_shares import ShareRequest, divide_machine
 from covey.sites.pilot_spec import local_nodes
 

@@ -40,7 +40,7 @@ def troubled_first(nodes: list[Node]) -> list[Node]:
     return sorted(nodes, key=lambda node: node.state in ("up", "stopped"))
 
 
-def by_interest(pilots: list[PilotStateChanged]) -> list[PilotStateChanged]:
+def active_pilots_first(pilots: list[PilotStateChanged]) -> list[PilotStateChanged]:
     """Return the pilots that are not over, then those that failed, then those that ended; each kind newest first."""
     place_of_state = {"failed": 1, "ended": 2}
     newest_first = pilots[::-1]

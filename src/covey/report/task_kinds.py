@@ -104,7 +104,7 @@ def _names_with_counts(block: Block) -> list[tuple[str, int]]:
         return [(template.name, block.count)]
     if not isinstance(template.work, Command):
         return [(name_of(block, 0), block.count)]
-    if template.work.words:
+    if template.work.argv:
         return [(_program_of(name_of(block, 0)), block.count)]
     # The lines of a list of commands share a block, whatever their programs.
     programs = (_program_of(name_of(block, offset)) for offset in range(block.count))

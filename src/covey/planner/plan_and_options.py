@@ -11,7 +11,7 @@ from msgspec import Struct
 from covey.files.catalog import Catalog, CatalogRecord, key_of
 from covey.formats.abstract_workflow import Workflow
 from covey.formats.pegasus_catalogs import Catalogs, Profiles
-from covey.formats.sources import encoded
+from covey.formats.text_input import encoded
 from covey.model.file_ops import FileContext, FileOp, SiteStorage
 from covey.model.nodes import BOUNDLESS, Capacity
 from covey.model.task_spec import Template
@@ -95,7 +95,7 @@ class Plan:
     """
 
     workflow: Workflow
-    choices: PlannerOptions
+    options: PlannerOptions
     graph: Graph
     figures: dict[str, float | None]  # They describe the file as it was read, before any step has changed it.
     time: int  # When it was made, in nanoseconds. Records name a plan by this.
@@ -119,18 +119,18 @@ class Plan:
     sites: list[str] = field(default_factory=list)  # With "", a task goes to whichever site has room.
 
     # `cluster_tasks` fills these in.
-    jobs: list[list[int]] = field(default_factory=list)  # For each cluster, the positions of its members.
-    job_of: list[int] = field(default_factory=list)  # For each task, the number of its cluster.
+    clusters: list[list[int]] = field(default_factory=list)  # For each cluster, the positions of its members.
+    cluster_of: list[int] = field(default_factory=list)  # For each task, the number of its cluster.
 
     # `add_data_tasks` fills these in.
-    data: list[DataTask] = field(default_factory=list)
+    data_tasks: list[DataTask] = field(default_factory=list)
     data_tasks_before: dict[int, list[int]] = field(default_factory=dict)  # By cluster.
     final_file_ops: dict[int, list[FileOp]] = field(default_factory=dict)  # By cluster, what it does last.
 
     @property
-    def pretends(self) -> bool:
+    def is_replay(self) -> bool:
         """Whether this is a replay or a simulation, in which no program runs."""
-        return self.choices.replay is not None
+        return self.options.replay is not None
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -141,12 +141,12 @@ class Plan:
     def namespace(self) -> str:
         """The scope of logical names. They mean the same in workflows of one name that are run from one directory."""
         name = self.workflow.name or os.path.basename(self.workflow.file)
-        return key_of(os.fsencode(self.home), self.choices.space or encoded(name))[:12]
+        return key_of(os.fsencode(self.home), self.options.space or encoded(name))[:12]
 
     @cached_property
-    def setting(self) -> FileContext:
+    def file_context(self) -> FileContext:
         """What the file operations of this plan have in common."""
-        latest = key_of("latest", self.namespace) if self.choices.space else ""
+        latest = key_of("latest", self.namespace) if self.options.space else ""
         return FileContext(self.catalog.folder, self.time, tuple(self.storage.values()), self.workflow.logical, latest)
 
     def runtime(self, position: int, site: str = "") -> float | None:
@@ -158,7 +158,7 @@ class Plan:
 
     def is_replicated(self, position: int) -> bool:
         """Return whether a task runs as several copies."""
-        return bool(self.bindings[position].template_at().copies)
+        return bool(self.bindings[position].template_at().replication)
 
     def tag(self, position: int, key: Literal["label", "group"]) -> str:
         """Return the label or the group that a task's profiles give it, or "" if they give none."""

@@ -15,7 +15,7 @@ from covey.core.task_table import TaskTable
 _NO_TIME = "its allocation has no time for the tasks that are left"
 
 
-class DeadEndDetector:
+class StrandedTaskDetector:
     """Asks the other parts of the root whether any task is left that nothing could run."""
 
     def __init__(

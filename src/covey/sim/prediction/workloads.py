@@ -13,7 +13,7 @@ from covey.model.task_spec import Command, Submission, Template
 _SLEEP = Template(Command(((b"sleep",),)))
 
 
-class Load(Struct, frozen=True):
+class Workload(Struct, frozen=True):
     """Holds a run's submissions in order, and the true length of each task."""
 
     submissions: list[Submission]
@@ -31,9 +31,9 @@ class Load(Struct, frozen=True):
             first += submission.count
 
 
-def synthetic(
+def synthetic_workload(
     count: int, mean: float, variance: float = 0.0, distinct: bool = False, seed: int = 0, base: Template = _SLEEP
-) -> Load:
+) -> Workload:
     """Return independent tasks with this mean length. Lengths that vary are gamma-distributed.
 
     The tasks are one array, or if `distinct` each is a submission of its own. Distinct tasks state their lengths as
@@ -47,17 +47,17 @@ def synthetic(
     else:
         seconds = array("d", [mean]) * (count + 1)
     if not distinct:
-        return Load([Submission(base, count, index=(1, 1))], seconds)
+        return Workload([Submission(base, count, index=(1, 1))], seconds)
     if not variance:
-        return Load([Submission(replace(base, estimate=mean), 1)] * count, seconds)
-    return Load([Submission(replace(base, estimate=seconds[id]), 1) for id in range(1, count + 1)], seconds)
+        return Workload([Submission(replace(base, estimate=mean), 1)] * count, seconds)
+    return Workload([Submission(replace(base, estimate=seconds[id]), 1) for id in range(1, count + 1)], seconds)
 
 
-def estimated(submissions: list[Submission], default: float = math.nan) -> Load:
+def workload_from_estimates(submissions: list[Submission], default: float = math.nan) -> Workload:
     """Return a workload in which each task takes as long as its estimate says, or else `default` seconds."""
     seconds = array("d", [0.0])
     for submission in submissions:
         estimate = submission.template.estimate
         length = default if estimate is None else estimate
         seconds += array("d", [length]) * submission.count
-    return Load(submissions, seconds)
+    return Workload(submissions, seconds)

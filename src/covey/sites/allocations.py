@@ -14,11 +14,11 @@ from covey.model.pilots import Allocation, Options
 from covey.model.units import parse_count
 from covey.sites.batch_support.discovery import built_in_systems, plugins_in, system_of, systems_in
 from covey.sites.pilot_spec import LOCAL, read_spec
-from covey.sites.variables import PILOT_ENDS
+from covey.sites.variable_names import PILOT_ENDS
 
 if TYPE_CHECKING:
+    from covey.sites.batch_support.mpi_support import MpiSupport
     from covey.sites.batch_support.ssh_launch import Launch
-    from covey.sites.mpi_support import MpiSupport
 
 
 def find_allocation(env: Mapping[str, str], spec: str | None = None) -> Allocation | None:
@@ -43,7 +43,7 @@ def _allocation_around(env: Mapping[str, str]) -> Allocation | None:
         return None
     if hostfile := env.get("COVEY_HOSTFILE"):
         from covey.sites.batch_support.ssh_launch import allocation_over_ssh
-        from covey.sites.hosts import read_hostfile
+        from covey.sites.spec_parsing.host_lists import read_hostfile
 
         return allocation_over_ssh(read_hostfile(hostfile), {})
     for system in systems:
@@ -100,7 +100,7 @@ def mpi_support(allocation: Allocation | None) -> "MpiSupport":
     """Return how MPI ranks are started in this allocation, or outside any."""
     if allocation:
         return system_of(allocation.system).mpi_support(allocation)
-    from covey.sites.mpi_support import MpiSupport
+    from covey.sites.batch_support.mpi_support import MpiSupport
 
     return MpiSupport(None)
 

@@ -7,12 +7,12 @@ import os
 import time
 
 from covey.formats.abstract_workflow import Workflow
+from covey.planner.catalog_keys import CatalogKeys
 from covey.planner.clustering import cluster_tasks
 from covey.planner.file_locations import FileLocations
 from covey.planner.graph import Graph
-from covey.planner.identities import Identities
 from covey.planner.output_reuse import decide_what_runs
-from covey.planner.plan_state import Plan, PlannerOptions
+from covey.planner.plan_and_options import Plan, PlannerOptions
 from covey.planner.preflight_checks import check_locale, find_faults
 from covey.planner.program_lookup import bind_programs
 from covey.planner.site_selection import select_sites
@@ -31,7 +31,7 @@ def make_plan(workflow: Workflow, options: PlannerOptions) -> Plan:
     plan = Plan(workflow, options, graph, graph.figures(), time.time_ns(), os.getcwd())
     assign_storage(plan)
     bind_programs(plan)
-    keys = Identities(plan)
+    keys = CatalogKeys(plan)
     locations = FileLocations(plan, keys)
     decide_what_runs(plan, keys, locations)
     select_sites(plan)

@@ -12,10 +12,10 @@ from covey.formats.pegasus_catalogs import expand_variables
 from covey.model.commands import argv_of, fill
 from covey.model.options import digest_extras
 from covey.model.task_spec import Command
-from covey.planner.plan_state import Plan
+from covey.planner.plan_and_options import Plan
 
 
-class Identities:
+class CatalogKeys:
     """Computes the catalog's keys for the tasks and inputs of one plan.
 
     A task is known by its outputs, so it may be renamed or moved. One that has none is known by its name.
@@ -65,7 +65,7 @@ class Identities:
         profiles = self._plan.workflow.profiles | (task.profiles or {})
         env = sorted(item for item in profiles.items() if item[0].startswith("env."))
         arguments = os.fsencode(expand_variables(task.arguments))
-        return key_of(task.program, arguments, task.streams, env, *digest_extras(self._plan.choices.base))
+        return key_of(task.program, arguments, task.streams, env, *digest_extras(self._plan.options.base))
 
     def _barrier_digest(self, node: int) -> str:
         if node not in self._barrier_digests:

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Block, Condition, Function, Needs, Submission, Template, When
-from covey.policies.names import resolve
-from covey.sim.loads import Load
+from covey.policies.lookup import resolve
 from covey.sim.prediction.cpu_costs import Costs
-from covey.sim.simulation import Cluster, simulate
+from covey.sim.prediction.simulation import Cluster, simulate
+from covey.sim.prediction.workloads import Workload
 from covey.store.run_directory import RunDir
-from covey.store.run_reader import RunReader, read_tally
+from covey.store.run_reader import RunReader, read_counts
 
 _COSTS = Costs()
 
@@ -22,14 +22,14 @@ _INSTANT = 1e-9
 """No task that has run is shorter than this, since a length of 0 stands for one that never ran."""
 
 
-def recorded(run: RunDir, foreknown: bool = False) -> Load:
+def workload_from_run(run: RunDir, foreknown: bool = False) -> Workload:
     """Return a run's tasks, each of which succeeds and takes as long as its last attempt did.
 
     The cost of starting a task is taken off its length, since that is simulated. If `foreknown`, the length is also the
     task's estimate. A task that never ran takes no time, and one core.
     """
     reader = RunReader(run)
-    replayed = reader.history
+    replayed = reader.state
     seconds = array("d", [0.0]) * replayed.next_id
     submissions: list[Submission] = []
     for first, end, (block, original) in replayed.submitted:
@@ -40,7 +40,7 @@ def recorded(run: RunDir, foreknown: bool = False) -> Load:
         submissions += _resubmissions(block.part(first, end), original, seconds[first:end], foreknown)
     if not any(seconds):
         raise InputError(f"no task of {run.path} has run, so there is nothing to simulate")
-    return Load(submissions, seconds)
+    return Workload(submissions, seconds)
 
 
 def _resubmissions(
@@ -72,7 +72,7 @@ def _portable(template: Template) -> Template:
     when = None
     if template.when and template.when.clauses:
         when = When(tuple(tuple(map(_portable_condition, clause)) for clause in template.when.clauses))
-    return replace(template, needs=replace(template.needs, only=(), avoid=()), cautious=False, when=when)
+    return replace(template, needs=replace(template.needs, only=(), avoid=()), halts_on_failure=False, when=when)
 
 
 def _portable_condition(condition: Condition) -> Condition:
@@ -89,17 +89,17 @@ def nodes_of(run: RunDir) -> list[Capacity]:
     return nodes
 
 
-def makespans(run: RunDir, orders: Sequence[str], most: int = 20_000) -> dict[str, float]:
+def makespans_by_order(run: RunDir, orders: Sequence[str], most: int = 20_000) -> dict[str, float]:
     """Return the seconds that the run would take on its own nodes under each order, had every length been known.
 
     The result is empty if the run has more than `most` tasks, or cannot be simulated.
     """
-    counts = read_tally(run)
-    config = run.setup()
+    counts = read_counts(run)
+    config = run.config()
     if counts.waiting + counts.running + counts.done + counts.failed + counts.cancelled > most:
         return {}
     try:
-        workload = recorded(run, foreknown=True)
+        workload = workload_from_run(run, foreknown=True)
         cluster = Cluster(nodes_of(run), resources=tuple(config.total_resources.items()))
         return {name: simulate(workload, cluster, orders=[resolve("order", name)]).makespan_s for name in orders}
     except (InputError, RunError):

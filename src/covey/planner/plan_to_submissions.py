@@ -10,7 +10,7 @@ from covey.model.commands import pack_params, pack_params_and_file_ops
 from covey.model.id_ranges import merge_spans
 from covey.model.options import merge_for_cluster
 from covey.model.task_spec import Command, CommandWithFiles, Condition, Needs, Span, Submission, Template, When
-from covey.planner.plan_state import Plan
+from covey.planner.plan_and_options import Plan
 from covey.planner.program_operations import ProgramOperations
 
 # Most tasks of a plan have one param, which is their name. This pattern gives it, as their argv and as their label.
@@ -18,7 +18,7 @@ _NAME = (0,)
 _NAME_ONLY = Command((_NAME,), label=_NAME)
 
 
-def tasks_of(plan: Plan) -> list[Submission]:
+def submissions_of(plan: Plan) -> list[Submission]:
     """Return the submissions that carry a plan out. Reused tasks are among them, so that every task has an id."""
     return _SubmissionBuilder(plan).build()
 
@@ -27,7 +27,7 @@ def _cluster_name(plan: Plan, members: list[int]) -> str:
     first = plan.workflow.tasks[members[0]]
     if len(members) == 1:
         return first.label
-    if "label" in plan.choices.clustering and (label := plan.tag(members[0], "label")):
+    if "label" in plan.options.clustering and (label := plan.tag(members[0], "label")):
         return f"{label} ({len(members):,} tasks)"
     return f"{first.label} and {len(members) - 1:,} more"
 
@@ -47,14 +47,14 @@ class _SubmissionBuilder:
         self._plan = plan
         self._tasks = plan.workflow.tasks
         self._operations = ProgramOperations(plan)
-        self._name_with_files = CommandWithFiles((_NAME,), label=_NAME, file_context=plan.setting)
+        self._name_with_files = CommandWithFiles((_NAME,), label=_NAME, file_context=plan.file_context)
         self._barrier_spans: dict[int, list[Span]] = {}
         self._last_dependencies: object = None  # What `_last_after` was computed from.
         self._last_after: After = ()
         self._drafts: list[_Draft] = []
 
     def build(self) -> list[Submission]:
-        for cluster, members in enumerate(self._plan.jobs):
+        for cluster, members in enumerate(self._plan.clusters):
             self._add_cluster(cluster, members)
         self._add_data_tasks()
         return [Submission(template, len(args), args, after=after) for template, after, args in self._drafts]
@@ -68,9 +68,9 @@ class _SubmissionBuilder:
         self._drafts.append(_Draft(template, after, [argument]))
 
     def _add_data_tasks(self) -> None:
-        base = self._plan.choices.base
+        base = self._plan.options.base
         shared = Template(self._name_with_files, base.context, level=base.level, retries=base.retries, env=base.env)
-        for task in self._plan.data:
+        for task in self._plan.data_tasks:
             template = replace(shared, needs=Needs(site=task.site), name=task.kind)
             after = relative_after((number, number + 1) for number in task.after)
             self._add(template, after, pack_params_and_file_ops([os.fsencode(task.label)], task.file_ops))
@@ -84,12 +84,12 @@ class _SubmissionBuilder:
             self._add(replace(template, work=_NAME_ONLY, reused=True), (), pack_params(params))
             return
         after = self._after(cluster, members)
-        if plan.choices.simulated:
+        if plan.options.simulated:
             self._add(replace(template, work=_NAME_ONLY), after, pack_params(params))
             return
         # The launcher must see such a task's argv, if only to put an MPI launcher before it.
         is_command_or_mpi = bool(self._tasks[first].template or template.needs.ranks)
-        argv_in_command = is_command_or_mpi and len(members) == 1 and not plan.pretends
+        argv_in_command = is_command_or_mpi and len(members) == 1 and not plan.is_replay
         work = self._name_with_files
         if argv_in_command:
             work, params = self._command_with_argv(first, params)
@@ -100,10 +100,10 @@ class _SubmissionBuilder:
     def _command_with_argv(self, position: int, name_params: list[bytes]) -> tuple[CommandWithFiles, list[bytes]]:
         """Return a command that has a task's real argv, and the params that go with it."""
         task = self._tasks[position]
-        file_context = self._plan.setting
+        file_context = self._plan.file_context
         work = task.template.work if task.template else None
-        if isinstance(work, Command) and work.words:
-            command = CommandWithFiles(work.words, work.exports, work.label, work.cwd, file_context=file_context)
+        if isinstance(work, Command) and work.argv:
+            command = CommandWithFiles(work.argv, work.exports, work.label, work.cwd, file_context=file_context)
             return command, task.values or []
         site = next(iter(self._plan.possible_sites(position)))
         patterns = tuple((argument,) for argument in self._operations.argv(position, site))
@@ -112,7 +112,7 @@ class _SubmissionBuilder:
     def _template(self, members: list[int]) -> Template:
         """Return the options of a cluster. Its work is put in later."""
         plan = self._plan
-        options = plan.choices
+        options = plan.options
         site = plan.sites[members[0]]
         templates = [plan.bindings[position].template_at(site) for position in members]
         template = templates[0] if len(members) == 1 else merge_for_cluster(templates, options.base)
@@ -138,7 +138,7 @@ class _SubmissionBuilder:
             if condition.first >= 0:  # It names a task outside the workflow.
                 return condition
             position = -1 - condition.first
-            return replace(condition, first=relative_id(self._plan.job_of[position]))
+            return replace(condition, first=relative_id(self._plan.cluster_of[position]))
 
         return replace(when, clauses=tuple(tuple(map(renumber, clause)) for clause in when.clauses))
 
@@ -162,7 +162,7 @@ class _SubmissionBuilder:
         spans = []
         for node in dict.fromkeys(nodes):
             if node < plan.graph.size:
-                cluster = plan.job_of[node]
+                cluster = plan.cluster_of[node]
                 spans.append((cluster, cluster + 1))
             elif node not in plan.workflow.conditional:
                 spans += self._spans_behind(node)
@@ -170,7 +170,7 @@ class _SubmissionBuilder:
 
     def _spans_behind(self, barrier: int) -> list[Span]:
         if barrier not in self._barrier_spans:
-            clusters = map(self._plan.job_of.__getitem__, self._plan.graph.parents[barrier])
+            clusters = map(self._plan.cluster_of.__getitem__, self._plan.graph.parents[barrier])
             self._barrier_spans[barrier] = merge_spans((cluster, cluster + 1) for cluster in clusters)
         return self._barrier_spans[barrier]
 

@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING
 
 from covey.formats.command_lists import read_commands
-from covey.formats.sources import check_size, display_name, line_at, read_text
+from covey.formats.text_input import check_size, display_name, line_at, read_text
 from covey.model import limits
 from covey.model.errors import InputError
 from covey.model.task_spec import Submission, Template

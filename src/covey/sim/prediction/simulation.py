@@ -24,12 +24,12 @@ from covey.model.task_spec import GPU, Context, Needs, Submission
 from covey.policies import Order, Routing
 from covey.runtime.policy_loader import learn_from
 from covey.sim.clock import Clock
-from covey.sim.loads import Load
 from covey.sim.prediction.cpu_costs import Costs
 from covey.sim.prediction.shared_cpus import SharedCpus
 from covey.sim.prediction.timed_launcher import TimedLauncher
 from covey.sim.prediction.timed_manager import TimedManager
 from covey.sim.prediction.timed_process import Platform, TimedProcess
+from covey.sim.prediction.workloads import Workload
 from covey.store.run_directory import RunDir
 
 _GIVE_UP_SECONDS = 1e18
@@ -70,7 +70,7 @@ class Outcome(Struct, frozen=True):
 
 
 def simulate(
-    workload: Load,
+    workload: Workload,
     cluster: Cluster,
     routings: Sequence[Routing] = (),
     orders: Sequence[Order] = (),
@@ -80,7 +80,7 @@ def simulate(
 
     Policies are listed from the root down. They learn durations beforehand from the earlier run `history`.
     """
-    if any(submission.template.copies for submission in workload.submissions):
+    if any(submission.template.replication for submission in workload.submissions):
         raise InputError("replicated tasks and groups cannot be simulated")
     gc_was_enabled = gc.isenabled()
     gc.disable()  # Millions of objects are alive, and a run leaves no garbage in cycles until it is over.
@@ -95,7 +95,7 @@ class _ConfigWithoutHeartbeats(TreeConfig):
     """Keeps a launcher from waking up to look for its parent's heartbeats, since no parent fails here."""
 
     @property
-    def beat(self) -> float:
+    def heartbeat_seconds(self) -> float:
         return math.inf
 
 
@@ -104,7 +104,7 @@ class _Simulation:
 
     def __init__(
         self,
-        workload: Load,
+        workload: Workload,
         cluster: Cluster,
         routings: Sequence[Routing],
         orders: Sequence[Order],
@@ -152,8 +152,8 @@ class _Simulation:
         config = self._config
         node = Node(ROOT, "root", state="up")
         machine = Root(node, _INCARNATION, config, ReplayedState(), self._clock.now, self._policy_runner(node))
-        root = TimedManager(self._platform, machine, None, config.beat, self._on_root_action)
-        self._spawn_children(config.plan, root)
+        root = TimedManager(self._platform, machine, None, config.heartbeat_seconds, self._on_root_action)
+        self._spawn_children(config.tree, root)
         return root
 
     def _spawn_children(self, spec: TreeSpec, parent: TimedManager) -> None:
@@ -185,7 +185,7 @@ class _Simulation:
         else:
             node = Node(spec.name, "manager", parent=parent_name, state="up")
             manager = Manager(node, _INCARNATION, spec, self._config, now, self._policy_runner(node))
-            child = TimedManager(self._platform, manager, parent, self._config.beat)
+            child = TimedManager(self._platform, manager, parent, self._config.heartbeat_seconds)
             self._spawn_children(spec, child)
         parent.add_child(spec.name, child)
 
@@ -261,7 +261,7 @@ def _plan(cluster: Cluster, routings: Sequence[Routing]) -> TreeConfig:
         depth = default_depth(len(launchers)) if len(launchers) > 1 else 0
     tree = split_tree(launchers, depth, deepcopy(routings)) if routings else plan_tree(launchers, depth)
     return TreeConfig(
-        tree, depth, cluster.resources, lost_after=_NEVER_LOST_SECONDS, grace=math.inf, pulled=pulls(routings)
+        tree, depth, cluster.resources, lost_after=_NEVER_LOST_SECONDS, grace=math.inf, root_keeps_tasks=pulls(routings)
     )
 
 
@@ -284,7 +284,7 @@ class _LowerBounds(NamedTuple):
     longest_task: float  # Its longest task would take this long on the fastest node.
 
 
-def _lower_bounds(workload: Load, cluster: Cluster) -> _LowerBounds:
+def _lower_bounds(workload: Workload, cluster: Cluster) -> _LowerBounds:
     largest_node = max(cluster.nodes, key=lambda node: node.amounts)
     core_seconds = gpu_seconds = longest = 0.0
     for template, seconds in workload.seconds_by_submission():

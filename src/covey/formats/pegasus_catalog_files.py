@@ -3,8 +3,8 @@
 import os
 import re
 
-from covey.formats.pegasus_catalogs import Catalogs, location, profile_key
-from covey.formats.sources import read_text
+from covey.formats.pegasus_catalogs import Catalogs, profile_key, resolve_location
+from covey.formats.text_input import read_text
 from covey.model import limits
 
 _DEFAULT_FILES = {"replica": "replicas.yml", "transformation": "transformations.yml", "site": "sites.yml"}
@@ -28,7 +28,7 @@ def read_catalog_file(path: str) -> Catalogs:
 def named_catalogs(properties: str, file: str) -> dict[str, str]:
     """Return the path of each kind of catalog that the text of a properties file names. Paths start from `file`."""
     named = _CATALOG_PROPERTY.findall(properties)
-    return {kind: location(path, file) for kind, path in named if kind in _DEFAULT_FILES}
+    return {kind: resolve_location(path, file) for kind, path in named if kind in _DEFAULT_FILES}
 
 
 def read_catalogs(paths: list[str], folders: list[str], properties: str = "pegasus.properties") -> Catalogs:
