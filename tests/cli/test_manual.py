@@ -10,7 +10,8 @@ Each page gets an empty directory with a copy of examples/, and its code blocks 
 | ```sh not-run, others  | left alone                                                                                |
 
 The reference is compared with tests/interface.txt, which another test keeps equal to what covey really offers.
-After a change to the task options, run this file as a script to renew their table in docs/reference/options.md.
+After a change to the task options or to a stored structure, run this file as a script. That renews the tables in
+docs/reference/options.md and docs/journal.md.
 """
 
 import ast
@@ -20,16 +21,23 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from typing import get_args
 
+import msgspec
 import pytest
 
 from covey import policies
+from covey.core.task_table import TRANSITIONS, TaskState
+from covey.model.file_ops import FileOp
+from covey.model.journal_records import Record
 from covey.model.options import markdown_table
+from covey.model.task_spec import CommandWithFiles, FunctionWithFiles, SlurmScript
 
 ROOT = Path(__file__).parents[2]
 MANUAL = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 OTHER_PAGES = ["CONTRIBUTING.md", "examples/README.md", "benchmarks/README.md", "tests/cluster/README.md"]
 OPTIONS_PAGE = "docs/reference/options.md"
+JOURNAL_PAGE = "docs/journal.md"
 INTERFACE = (ROOT / "tests/interface.txt").read_text().splitlines()
 COMMANDS = list(dict.fromkeys(line.split()[1] for line in INTERFACE if line.startswith("covey ")))
 INTERPRETERS = {"sh": ["bash", "-eo", "pipefail"], "python": [sys.executable]}
@@ -190,6 +198,56 @@ def test_the_table_of_options_is_the_one_in_the_source():
     assert read(OPTIONS_PAGE) == renewed_options_page(), "renew it with: python tests/cli/test_manual.py"
 
 
+def stored_structures():
+    """Return the structures that journal records hold at any depth, those that are encoded within bytes included."""
+    found = {}
+
+    def visit(kind):
+        if isinstance(kind, msgspec.inspect.StructType):
+            if kind.cls not in found:
+                found[kind.cls] = None
+                for field in kind.fields:
+                    visit(field.type)
+        elif isinstance(kind, msgspec.inspect.Type):
+            for part in msgspec.structs.astuple(kind):
+                for each in part if isinstance(part, tuple) else [part]:
+                    visit(each)
+
+    for kind in msgspec.inspect.multi_type_info([Record, FileOp]):
+        visit(kind)
+    never_stored = (FunctionWithFiles, CommandWithFiles, SlurmScript)
+    return [each for each in found if each not in get_args(Record) and each not in never_stored]
+
+
+def renewed_journal_page():
+    rows = ["| Structure | Tag | Fields |", "| --- | --- | --- |"]
+    for structure in stored_structures():
+        tag = structure.__struct_config__.tag
+        rows.append(
+            f"| `{structure.__name__}` | {f'`{tag}`' if tag else ''} | {', '.join(structure.__struct_fields__)} |"
+        )
+    before, _, after = re.split(r"<!-- /?structures -->\n", read(JOURNAL_PAGE))
+    return before + "\n".join(["<!-- structures -->", *rows, "<!-- /structures -->", after])
+
+
+def test_the_journal_page_lists_the_fields_of_every_record_and_structure():
+    assert read(JOURNAL_PAGE) == renewed_journal_page(), "run tests/cli/test_manual.py as a script to renew it"
+    for record in get_args(Record):
+        assert f"| `{record.__struct_config__.tag}` | {', '.join(record.__struct_fields__)} |" in read(JOURNAL_PAGE)
+
+
+def test_the_architecture_page_has_the_transitions_that_the_code_enforces():
+    rows = re.findall(rf"^\| ({'|'.join(TaskState)}) \|.*\| ([\w, ]+) \|$", read("docs/architecture.md"), re.MULTILINE)
+    assert {state: set(TaskState if after == "any" else after.split(", ")) for state, after in rows} == TRANSITIONS
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md", JOURNAL_PAGE])
+def test_every_source_file_that_a_page_names_exists(page):
+    paths = re.findall(r"`([a-z_0-9/]+\.py)`", read(page))
+    missing = [path for path in paths if not (ROOT / path).exists() and not (ROOT / "src/covey" / path).exists()]
+    assert paths and missing == []
+
+
 def short_name(name):
     return name.removeprefix("covey.").removeprefix("policies.")
 
@@ -295,3 +353,4 @@ def test_every_page_that_the_code_names_exists():
 
 if __name__ == "__main__":
     (ROOT / OPTIONS_PAGE).write_text(renewed_options_page())
+    (ROOT / JOURNAL_PAGE).write_text(renewed_journal_page())

@@ -7,7 +7,7 @@ import pytest
 
 from covey.model.options import OPTIONS
 from features.checks import CHECKS
-from features.table import FAULTS, LIMITS, REFUSED, CellRunner, cells_of, parameters
+from features.table import LIMITS, REFUSED, UNFIT, CellRunner, cells_of, parameters
 from features.ways import CLUSTER_WAYS, LOCAL_WAYS
 
 
@@ -29,4 +29,4 @@ def test_every_option_has_a_check():
 
 def test_every_special_case_names_a_cell():
     keys = {key for way in LOCAL_WAYS + CLUSTER_WAYS for cell in cells_of(way) for key in cell.table_keys()}
-    assert {*REFUSED, *LIMITS, *FAULTS} <= keys
+    assert {*REFUSED, *LIMITS, *UNFIT} <= keys

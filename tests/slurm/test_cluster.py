@@ -18,8 +18,10 @@ def test_a_node_belongs_to_the_pilot_above_it_whatever_its_name():
         Node("middle", "manager", parent="p1"),
         Node("leaf", "launcher", "compute7", parent="middle", capacity=LARGE),
     ]
-    history = SimpleNamespace(pilots={"p1": PilotStateChanged("p1", SPEC, "slurm", "running")}, offers={})
-    timeline = SimpleNamespace(nodes={node.name: node for node in nodes}, history=history)
+    replayed = SimpleNamespace(
+        pilots={"p1": PilotStateChanged("p1", SPEC, "slurm", "running")}, added_pilot_templates={}
+    )
+    timeline = SimpleNamespace(nodes={node.name: node for node in nodes}, replayed=replayed)
     cluster = describe_cluster(timeline, [SPEC])
     assert cluster.groups == [[SMALL], [LARGE, LARGE]]
     assert cluster.node_names == {"login": "p1-lookalike", "compute7": "leaf"}

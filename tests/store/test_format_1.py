@@ -47,7 +47,7 @@ def test_each_kind_of_work_is_journalled_as_the_first_release_did(work, layout):
     assert written[: len(layout)] == layout
     assert not any(written[len(layout) :])  # Trailing fields that are empty may be written or left out.
     assert decode_records(payload) == records
-    assert {records[0].tasks[0].template} == {Template(work, retries=2)}  # Workers key their caches by these.
+    assert {records[0].submissions[0].template} == {Template(work, retries=2)}  # Workers key their caches by these.
 
 
 def test_plain_work_is_read_with_the_empty_fields_that_the_first_release_wrote():
