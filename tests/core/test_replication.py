@@ -12,7 +12,7 @@ from covey.model import client_messages as r
 from covey.model import limits
 from covey.model import tree_messages as m
 from covey.model.dataspace_calls import DataspaceCall
-from covey.model.journal_records import CopyPlaced, Ended, NodeUptime
+from covey.model.journal_records import CopyPlaced, Ended, NodeUptime, Requeued
 from covey.model.nodes import Capacity
 from covey.model.task_spec import COPIES, GPU, CopyOf, Failure, Needs, Replication
 from covey.policies import Longest, Static
@@ -373,7 +373,7 @@ def watch_nodes_looked_at(monkeypatch):
 
 def test_a_turn_looks_at_each_node_a_few_times_while_tasks_of_many_shapes_wait_for_cores(monkeypatch):
     rig = Rig(*[Capacity(1, memory=1000)] * 20)
-    rig.submit(*[tasks(needs=Needs(memory=memory), copies=Replication()) for memory in range(1, 200)])
+    rig.submit(*[tasks(needs=Needs(memory=memory), replication=Replication()) for memory in range(1, 200)])
     looked_at = watch_nodes_looked_at(monkeypatch)
     assert nodes(placed(rig.finish("n1"))) == ["n1"]
     assert len(looked_at) <= 5 * 20
@@ -442,7 +442,24 @@ def test_a_groups_process_does_not_pass_a_gang_on_the_strength_of_its_estimate()
 
 def test_a_gangs_request_does_not_overtake_a_groups_process_that_waits_in_a_manager():
     rig = ManagerRig(1, 1)
-    rig.parent(m.Assign(block(1, 2, Needs(only=("n1",), waits_for_peers=True), origin=CopyOf(9))))
-    waiting = block(3, needs=Needs(only=("n1",), waits_for_peers=True), origin=CopyOf(9))
+    rig.parent(m.Assign(block(1, 2, Needs(only=("n1",), waits_for_peers=True), copy_of=CopyOf(9))))
+    waiting = block(3, needs=Needs(only=("n1",), waits_for_peers=True), copy_of=CopyOf(9))
     assert not rig.parent(m.Assign(waiting)).assigned
     assert [type(message) for message in rig.parent(whole_node_request(10)).down["n1"]] == [m.Assign, m.GangRequests]
+
+
+def test_a_gang_gives_way_when_it_and_a_group_each_keep_a_node_that_the_other_waits_for():
+    launcher = LauncherRig(1)
+    launcher.parent(whole_node_request(1))
+    [news] = [message for message in launcher.assign(process(1, group=2)).up if isinstance(message, m.GangGrants)]
+    assert [grant.delays_a_group for grant in news.grants] == [True]
+
+    root = RootRig(1, 1)
+    root.submit(tasks(needs=Needs(nodes=2)))
+    root.child("n1", news)
+    assert not root.wait(4).writes
+    turn = root.wait(1)
+    assert turn.writes == [Requeued(1, 2, epoch=1, attempt=1, needs=Needs(nodes=2))]
+    [renewed] = turn.down["n1"]
+    assert [(request.id, request.epoch) for request in renewed.requests] == [(1, 1)]
+    assert started_processes(launcher.parent(renewed)) == [1]

@@ -57,6 +57,7 @@ class GangGrant(Data):
     id: int
     epoch: int
     member: GangMember
+    delays_a_group: bool = False  # A group's process is queued on that node.
 
 
 # From parent to child.

@@ -3,10 +3,13 @@
 - Requests are granted in the order of their arrival, and one that has to wait keeps the later ones waiting.
 - A request also waits until the processes of groups that were queued here before it have started. Their peers may be
   running on the gang's other nodes, and then the gang and the group would each keep a node that the other waits for.
+- A grant says whether such a process has been queued here since, so that the gang's owner can give way to it.
 - On a gang's first node, its task takes the lease over. On the others, the lease stays here until the request is gone.
 """
 
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from covey.core.events import ResourceLease
 from covey.core.launcher.allocator import NodeAllocator
@@ -74,6 +77,13 @@ class GangReservations:
             self.grants[key] = GangGrant(request.id, request.epoch, member)
             self.has_news = True
         return None
+
+    def note_queued_processes(self, any_queued: bool) -> None:
+        """Let the grants say whether a group's process is waiting on this node."""
+        for key, grant in self.grants.items():
+            if grant.delays_a_group != any_queued:
+                self.grants[key] = replace(grant, delays_a_group=any_queued)
+                self.has_news = True
 
     def take_lease(self, id: int, epoch: int) -> ResourceLease | None:
         """Hand over what is reserved for a gang, for its task to run on."""

@@ -208,6 +208,8 @@ class Launcher:
             self._give_back_queued(0, sys.maxsize)
         else:
             self._start_tasks(now)
+        if self._gangs.grants:
+            self._gangs.note_queued_processes(bool(self._starter.queued_processes()))
         if self._gangs.has_news:
             self._parent.send(self._gangs.take_news())
         if self._allocator.free_cores or len(self._queue) <= self._low_water_mark:

@@ -275,7 +275,7 @@ class Dispatcher:
             for message in self._policies.take_news():
                 self._report(message)
         if self._gangs.owned and self._changed and not self._auditor.is_recovering:
-            self._gangs.review(self._paused)
+            self._gangs.review(self._paused, now)
 
     def flush(self, actions: list[Action]) -> None:
         """Hand out what can be, and add to `actions` all that is to be sent or started."""

@@ -27,7 +27,7 @@ _Ranks = dict[str, int]
 class Gang:
     """A gang at the manager that owns it. It is "reserving" until all its grants have come, and then "sent"."""
 
-    __slots__ = ("block", "expected_end", "requests", "state")
+    __slots__ = ("block", "expected_end", "formed_at", "requests", "state")
 
     def __init__(
         self, block: Block, requests: list[GangRequest], now: float, state: Literal["reserving", "sent"]
@@ -35,6 +35,7 @@ class Gang:
         self.block = block
         self.requests = requests
         self.state = state
+        self.formed_at = now
         self.expected_end = now + (block.template.expected or 0)
 
     def mark_sent(self) -> None:

@@ -7,6 +7,8 @@
 - Launchers grant requests in the order of their arrival. All requests of a gang leave a manager in one turn, so two
   gangs arrive in the same order wherever they meet, and cannot each keep a part that the other waits for.
 - A gang loses its reservations when it ends or a member fails. A launcher stops a task whose reservation has gone.
+- A gang that has waited long with only some of its reservations gives them up, if one of them keeps a group's process
+  from starting. That process's peers may have the node that the gang lacks. The root then hands the gang out anew.
 """
 
 from collections import Counter
@@ -23,7 +25,9 @@ from covey.model.nodes import Node, add_amounts
 from covey.model.task_spec import Block, Failure, GangPlacement, Needs
 from covey.model.tree_messages import AuditReply, GangGrant, GangRequest, GangRequests
 
-_MEMBER_LOST = Failure("lost", "a node of its team was lost")
+_MEMBER_LOST = Failure("lost", "a node of its gang was lost")
+_GAVE_WAY = Failure("lost", "it gave its nodes up to a group")
+_GIVE_WAY_SECONDS = 5.0
 _CACHED_SHAPES = 4096
 
 _GrantKey = tuple[int, int, str]
@@ -141,7 +145,7 @@ class GangScheduler:
             self._table.put(gang.block.first, gang.block.end, Placement(first_child, gang.block, is_gang=True))
         self._last_attempt = self._surveyed, shapes, queue.version, list(self.requests)
 
-    def review(self, paused: bool) -> None:
+    def review(self, paused: bool, now: float) -> None:
         """Send off the gangs that have all their grants, and drop those that have ended or never will start."""
         for id, gang in list(self.owned.items()):
             placement = self._table.entries.at(id)
@@ -157,6 +161,15 @@ class GangScheduler:
             elif members and not paused:
                 gang.mark_sent()
                 placement.child.link.assign(replace(gang.block, gang=members), self._table.contexts)
+            elif members is None and self._must_give_way(gang, now):
+                self._drop(gang)
+                self._table.fail(id, id + 1, placement, _GAVE_WAY)
+
+    def _must_give_way(self, gang: Gang, now: float) -> bool:
+        """Tell whether a gang that lacks some of its grants may be in a deadlock with a group."""
+        if now < gang.formed_at + _GIVE_WAY_SECONDS:
+            return False
+        return any(grant.delays_a_group for grant in self._grants_for(gang.requests))
 
     def send_requests(self) -> None:
         """Count each child's requests as its load, and tell it its list if that has changed."""

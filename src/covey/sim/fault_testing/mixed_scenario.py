@@ -1,4 +1,4 @@
-"""This module runs one seed's ordinary tasks, replicated tasks and groups together, under any policies.
+"""This module runs one seed's ordinary tasks, gangs, replicated tasks and groups together, under any policies.
 
 They compete for the same cores, and no rank of a group ends until all its ranks have started. The scenario checks that:
 
@@ -14,7 +14,7 @@ from covey.core import events as e
 from covey.model import client_messages as r
 from covey.model.journal_records import CopyEnded, CopyPlaced
 from covey.model.task_spec import Block, Context, Failure, Function, Needs, Replication, Submission, Template
-from covey.model.tree_messages import Cancel, CancelMode
+from covey.model.tree_messages import Cancel, CancelMode, GangRequests, Packet
 from covey.sim.clock import Clock
 from covey.sim.fault_testing.fake_executor import AttemptPlan
 from covey.sim.fault_testing.fault_injector import FaultInjector
@@ -33,19 +33,23 @@ _MAX_COPIES = 3000
 
 
 def _draw_submission(rng: Random, name: str) -> Submission:
-    """Return an array of ordinary tasks, of replicated tasks or of groups."""
+    """Return an array of ordinary tasks, of gangs, of replicated tasks or of groups."""
     chance = rng.random()
     replicas = rng.randint(1, 3)
-    if chance < 0.4:
+    needs = Needs(cores=rng.choice([1, 1, 1, 2]))
+    if chance < 0.15:
         replication = None
-    elif chance < 0.8:
+        needs = Needs(nodes=2)
+    elif chance < 0.4:
+        replication = None
+    elif chance < 0.7:
         replication = Replication(replicas, quorum=rng.randint(1, replicas))
     else:
         replication = Replication(replicas, spares=rng.choice([0, 1]), size=rng.randint(1, 5))
     template = Template(
         Function(b"", name),
         _CONTEXT.key,
-        Needs(cores=rng.choice([1, 1, 1, 2])),
+        needs,
         collect=True,
         replication=replication,
         priority=rng.choice([0, 0, 0, 1]),
@@ -76,7 +80,8 @@ class MixedScenario:
         self.copies: dict[int, CopyPlaced] = {}  # This has every copy that there has been, by its own id.
         self._unended_copies: dict[int, CopyPlaced] = {}
         self._started: set[int] = set()  # This has the ids of tasks and of copies.
-        self._last_progress: dict[str, float] = {}  # The key is the launcher's name.
+        self._last_progress: dict[str, float] = {}  # The key is the launcher's name, as in the next.
+        self._has_gang_requests: dict[str, bool] = {}
         self._at_barrier: dict[tuple[SimulatedProcess, int], int] = {}  # This maps a launcher's slot to its copy.
         self._ranks_arrived: dict[int, set[int]] = {}  # The key is the id of the group's task.
 
@@ -180,9 +185,16 @@ class MixedScenario:
         for process in self.tree.processes():
             hardware = self.tree.specs[process.name].hardware
             is_idle = process.executor.is_idle and self._last_progress.get(process.name, 0.0) < since
-            if hardware and process.alive and is_idle:
+            if hardware and process.alive and is_idle and not self._has_gang_requests.get(process.name):
                 idle[process.name] = hardware.capacity.cores
         return idle
+
+    def _note_gang_requests(self, node: str, packet: Packet) -> None:
+        """Count a node as busy for as long as a gang has asked for it, although only the first member runs a task."""
+        for message in packet.messages:
+            if isinstance(message, GangRequests):
+                self._last_progress[node] = self._clock.now
+                self._has_gang_requests[node] = bool(message.requests)
 
     def _on_copy_placed(self, copy: CopyPlaced) -> None:
         if not self._with_faults and copy.rank != _SPARE:
@@ -216,6 +228,9 @@ class MixedScenario:
     def on_turn(self, process: SimulatedProcess, events: list[e.Event], actions: list[e.Action]) -> None:
         if any(isinstance(event, e.BatchProgressed) for event in events):
             self._last_progress[process.name] = self._clock.now
+        for event in events:
+            if isinstance(event, e.ParentSent):
+                self._note_gang_requests(process.name, event.packet)
         for action in actions:
             if self._write_log:
                 self._log(f"{process} -> {action}")
