@@ -1,21 +1,17 @@
 """Pickles functions and their arguments. What cannot be pickled becomes a task that fails with the reason."""
 
-import io
-import marshal
 import operator
 import pickle
-import sys
 import types
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import partial
 from typing import Any
 
-import cloudpickle
-
+from covey.client.code_pickler import CodePickler, DeferredCall
 from covey.client.futures import TaskFuture
 from covey.client.python_internals import LruCacheWrapper
-from covey.data.cloudpickle_internals import global_names, is_importable
-from covey.executors.task_context import call_afresh, main_globals, reraise, take_input
+from covey.data.cloudpickle_internals import global_names
+from covey.executors.task_context import call_afresh, reraise
 
 ATOMS = frozenset({int, float, str, bytes, bool, complex, type(None)})
 """The types that the standard pickler can take, and that can hold neither a future nor anything that changes."""
@@ -26,24 +22,14 @@ _COMPARED_BYTES = 1 << 20  # The objects that a function with a larger pickle us
 _ABSENT = object()
 
 
-class DeferredCall:
-    """An object that unpickles as the result of a call, which is thus made in the worker."""
-
-    def __init__(self, function: Callable[..., Any], *args: object) -> None:
-        self._reduced = function, args
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
 def pickle_value(value: object) -> bytes:
     """Pickle a value that holds no futures, with the functions and classes in it that workers cannot import."""
-    return _Pickler(None).dumps(value)
+    return CodePickler(None).dumps(value)
 
 
 def pickle_call(args: tuple[Any, ...], kwargs: dict[str, Any], run_path: str) -> tuple[bytes, list[TaskFuture[Any]]]:
     """Return the pickle of a call's arguments, and the futures of this run that were among them."""
-    pickler = _Pickler(run_path)
+    pickler = CodePickler(run_path)
     try:
         return pickler.dumps([args, kwargs] if kwargs else args), pickler.futures
     except Exception as error:
@@ -61,7 +47,7 @@ class PickledFunction:
         self._function = function  # While it is kept alive, no other object can have its identity.
         self.name = str(getattr(function, "__qualname__", None) or type(function).__qualname__)
         self.is_reusable = False  # Whether `is_current` can tell. If not, it must be pickled for every task.
-        pickler = _Pickler(None)
+        pickler = CodePickler(None)
         try:
             self.code = pickler.dumps(_isolated(function))
         except Exception as error:
@@ -105,57 +91,6 @@ class PickledFunction:
             if _content(cell) is not value:
                 return False
         return self._snapshot is None or self._snapshot == self._take_snapshot()
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles one value, and notes the futures in it and the functions that it takes by value."""
-
-    def __init__(self, run_path: str | None) -> None:
-        """With a `run_path`, futures of that run may be among what is pickled."""
-        self._file = io.BytesIO()
-        super().__init__(self._file, _PROTOCOL)
-        # The functions of `__main__` get their globals from the worker, which adds what its initializer has set.
-        self.globals_ref[id(vars(sys.modules["__main__"]))] = DeferredCall(main_globals)
-        self._run_path = run_path
-        self.futures: list[TaskFuture[Any]] = []
-        self.functions_by_value: list[types.FunctionType] = []
-
-    def dumps(self, value: object) -> bytes:
-        self.dump(value)
-        return self._file.getvalue()
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is TaskFuture and self._run_path:
-            if value._submission.session.run.path != self._run_path:
-                raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
-            self.futures.append(value)
-            return take_input, (len(self.futures) - 1,)
-        if type(value) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, types.FunctionType | type | LruCacheWrapper):
-            _send_by_value_if_unimportable(value.__module__)
-        if type(value) is LruCacheWrapper and not is_importable(value):  # The worker decorates the function anew.
-            decorator = DeferredCall(lru_cache, *value.cache_parameters().values())
-            return operator.call, (decorator, value.__wrapped__)
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and type(value) is types.FunctionType:
-            self.functions_by_value.append(value)
-        return reduced
-
-
-@cache
-def _send_by_value_if_unimportable(module_name: str) -> None:
-    """Have cloudpickle copy what is in a module that was loaded from a path, since no worker could import it."""
-    module = sys.modules.get(module_name)
-    package = str(module_name).partition(".")[0]
-    file = getattr(module, "__file__", None)
-    if package == "__main__" or not file:
-        return
-    specs = (finder.find_spec(package, None) for finder in sys.meta_path)
-    spec = next(filter(None, specs), None)
-    finds_another_file = spec and package == module_name and spec.has_location and spec.origin != file
-    if spec is None or finds_another_file:
-        cloudpickle.register_pickle_by_value(module)
 
 
 def _pickle_that_raises(error: Exception, what: str) -> bytes:

@@ -1,0 +1,83 @@
+"""The pickler that decides how functions, classes and futures travel to a worker."""
+
+import io
+import marshal
+import operator
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import cloudpickle
+
+from covey.client.futures import TaskFuture
+from covey.client.python_internals import LruCacheWrapper
+from covey.data.cloudpickle_internals import is_importable
+from covey.executors.task_context import main_globals, take_input
+
+_PROTOCOL = 5
+
+
+class DeferredCall:
+    """An object that unpickles as the result of a call, which is thus made in the worker."""
+
+    def __init__(self, function: Callable[..., Any], *args: object) -> None:
+        self._reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles one value, and notes the futures in it and the functions that it takes by value."""
+
+    def __init__(
+        self, run_path: str | None, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None
+    ) -> None:
+        """With a `run_path`, futures of that run may be among what is pickled."""
+        self._file = io.BytesIO()
+        super().__init__(self._file, _PROTOCOL, buffer_callback)
+        # The functions of `__main__` get their globals from the worker, which adds what its initializer has set.
+        self.globals_ref[id(vars(sys.modules["__main__"]))] = DeferredCall(main_globals)
+        self._run_path = run_path
+        self.futures: list[TaskFuture[Any]] = []
+        self.functions_by_value: list[types.FunctionType] = []
+
+    def dumps(self, value: object) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is TaskFuture and self._run_path:
+            if value._submission.session.run.path != self._run_path:
+                raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
+            self.futures.append(value)
+            return take_input, (len(self.futures) - 1,)
+        if type(value) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, types.FunctionType | type | LruCacheWrapper):
+            _send_by_value_if_unimportable(value.__module__)
+        if type(value) is LruCacheWrapper and not is_importable(value):  # The worker decorates the function anew.
+            decorator = DeferredCall(lru_cache, *value.cache_parameters().values())
+            return operator.call, (decorator, value.__wrapped__)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and type(value) is types.FunctionType:
+            self.functions_by_value.append(value)
+        return reduced
+
+
+@cache
+def _send_by_value_if_unimportable(module_name: str) -> None:
+    """Have cloudpickle copy what is in a module that was loaded from a path, since no worker could import it."""
+    module = sys.modules.get(module_name)
+    package = str(module_name).partition(".")[0]
+    file = getattr(module, "__file__", None)
+    if package == "__main__" or not file:
+        return
+    specs = (finder.find_spec(package, None) for finder in sys.meta_path)
+    spec = next(filter(None, specs), None)
+    finds_another_file = spec and package == module_name and spec.has_location and spec.origin != file
+    if spec is None or finds_another_file:
+        cloudpickle.register_pickle_by_value(module)
