@@ -14,12 +14,13 @@ from rows import ROWS
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="the interpreter of the other installation, which needs the extra `bench`")
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="as for engine.py; by default all")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="as for engine.py; by default all without data")
     parser.add_argument("--repeats", type=int, default=5, help="of every trial, on each side (default: 5)")
     options = parser.parse_args()
     prepare()
 
-    rows = [row for row in ROWS if not options.rows or row.name in options.rows]
+    names = options.rows or [row.name for row in ROWS if row.covey.trial.script == "trials.py"]
+    rows = [row for row in ROWS if row.name in names]
     sides = [sys.executable, options.python]
     results = {(row.covey.trial, python): [] for row in rows for python in sides}
     for turn in range(options.repeats):

@@ -12,10 +12,17 @@ import work
 
 WORKERS = 2
 NETWORKED = ("ray", "parsl", "dask")
+_WARM_UP = 200
 
 
 def results(futures):
     return [future.result() for future in futures]
+
+
+def warm_up(submit, gather):
+    while len(set(gather([submit(work.nap) for _ in range(4 * WORKERS)]))) < WORKERS:
+        pass
+    gather([submit(work.noop) for _ in range(_WARM_UP)])
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import median
@@ -63,7 +64,7 @@ def prepare():
 
 def measure(trial, python=sys.executable):
     """Run a trial in a fresh process and a fresh directory, and return its figures, or None if it failed."""
-    argv = [python, _HERE / "trials.py", trial.name, trial.contestant, str(trial.count)]
+    argv = [python, _HERE / trial.script, trial.name, trial.contestant, str(trial.count)]
     env = os.environ | {"PATH": os.path.dirname(python) + os.pathsep + os.environ["PATH"], "PYTHONPATH": str(_HERE)}
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+", errors="replace") as log:
         process = subprocess.Popen(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -125,6 +126,9 @@ def _cells(row, results):
         label = figure.label or LABELS[figure.trial.contestant] if isinstance(figure, Figure) else "limit"
         return f"{label}: {text(figure)}"
 
+    if isinstance(row.base, tuple):
+        fastest, *slower = sorted(row.base, key=lambda figure: value(figure) or math.inf)
+        row = replace(row, base=fastest, peers=(*slower, *row.peers))
     higher = row.covey.unit == "rate"
     shown = verdict = ""
     if None not in (ours := value(row.covey), base := value(row.base)):

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Trial:
-    name: str  # a function in trials.py
+    name: str  # a function in the script
     contestant: str
     count: int
     repeats: int = 3
+    script: str = "trials.py"
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,15 @@ class Row:
     name: str
     title: str
     covey: Figure
-    base: Figure | float  # what covey's figure is divided by: another figure, or a fixed limit
+    # What covey's figure is divided by: another figure, the shortest of several times, or a fixed limit.
+    base: Figure | tuple[Figure, ...] | float
     target: float | None
     peers: tuple[Figure, ...] = ()
 
     @property
     def figures(self):
-        return [figure for figure in (self.covey, self.base, *self.peers) if isinstance(figure, Figure)]
+        bases = self.base if isinstance(self.base, tuple) else (self.base,)
+        return [figure for figure in (self.covey, *bases, *self.peers) if isinstance(figure, Figure)]
 
 
 LABELS = {
@@ -61,6 +64,17 @@ def _tenfold(title, figure):
     return Row("scale", title, more, replace(figure, label=f"at {figure.trial.count:,} tasks"), 1.3)
 
 
+def _with_data(trial, contestant, count, label=""):
+    return Figure(Trial(trial, contestant, count, script="data_trials.py"), "seconds", label=label)
+
+
+def _data_race(name, title, count, against, target, others):
+    """Return a row with data. It is set against the fastest of the peers in `against`."""
+    bases = tuple(_with_data(name, peer, count) for peer in against)
+    peers = tuple(_with_data(name, peer, count) for peer in others)
+    return Row(name, title, _with_data(name, "covey", count), bases, target, peers)
+
+
 _submits = {"covey": _TASKS, "pool": _TASKS, "ray": 3000, "parsl": 2000, "dask": 1000}
 _trips = {"covey": 500, "ray": 500, "pool": 500, "parsl": 300, "dask": 100}
 _chains = dict.fromkeys(("covey", "ray", "parsl", "dask"), 1000)
@@ -77,6 +91,8 @@ _waiting_peers = tuple(Figure(Trial("waiting", name, 2000, 1), "bytes") for name
 _huge = Figure(Trial("array", "covey", 10**8, 5), "seconds")
 _tiny = Figure(Trial("array", "covey", 10, 5), "seconds", label="an array of 10")
 _resume = Figure(Trial("resume", "covey", 10**6, 1), "seconds")
+_passed = _data_race("passed", "50 calls, each passed the same 20 MB array", 50, ["ray"], 1 / 2, ["dask", "pool"])
+_unkept = _data_race("steps", "the same steps, with `keep=False`", 30, ["dask"], 1, [])
 
 ROWS = [
     _submit,
@@ -95,4 +111,12 @@ ROWS = [
     Row("grain", "shortest task that keeps workers 90% busy, `map`", _grain_of_map, _grain.base, None),
     Row("idle", "an idle run, share of a core", Figure(Trial("idle", "covey", 10, 1), "share"), 0.01, 1),
     Row("resume", "resuming a million-task run", _resume, replace(_resume, key="first", label="its `submit` run"), 0.2),
+    _data_race("shared", "200 calls that read one shared 100 MB array", 200, ["ray"], 1, ["dask", "pool"]),
+    replace(_passed, peers=(*_passed.peers, _with_data("passed_once", "ray", 50, "Ray with `ray.put`"))),
+    _data_race("steps", "30 steps, each turning a 50 MB array into the next", 30, ["ray"], 1, ["dask", "pool"]),
+    replace(_unkept, name="unkept", covey=_with_data("steps_unkept", "covey", 30)),
+    _data_race("results", "500 results of 1 MB, brought to the caller", 500, ["ray"], 0.7, ["dask"]),
+    _data_race("results", "the same results", 500, ["pool"], 1, []),
+    _data_race("forest", "10,000 calls on a shared 200 MB random forest", 10_000, ["ray", "dask"], 1, ["pool"]),
+    _data_race("cholesky", "Cholesky of 4,000 x 4,000, in blocks of 500", 4000, ["ray", "dask"], 1, ["pool"]),
 ]

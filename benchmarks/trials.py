@@ -25,7 +25,6 @@ import work
 from contestants import WORKERS
 
 _COVEY = [sys.executable, os.path.join(os.path.dirname(sys.executable), "covey")]
-_WARM_UP = 200
 _BUSY = 0.9
 
 
@@ -54,16 +53,10 @@ def _tasks_done(*options):
     return json.loads(subprocess.check_output([*_COVEY, "status", "--json", *options]))["tasks"]["done"]
 
 
-def _warm_up(submit, gather):
-    while len(set(gather([submit(work.nap) for _ in range(4 * WORKERS)]))) < WORKERS:
-        pass
-    gather([submit(work.noop) for _ in range(_WARM_UP)])
-
-
 @contextmanager
 def _warm(name):
     with contestants.start(name) as (submit, gather):
-        _warm_up(submit, gather)
+        contestants.warm_up(submit, gather)
         yield submit, gather
 
 
@@ -72,7 +65,7 @@ def _warm_ensemble(**options):
     import covey
 
     with covey.Ensemble(WORKERS, **options) as ensemble:
-        _warm_up(ensemble.submit, contestants.results)
+        contestants.warm_up(ensemble.submit, contestants.results)
         yield ensemble
 
 
