@@ -35,7 +35,7 @@ def main() -> int:
     parser.add_argument("--calm", action="store_true", help="the same trees and tasks, with no faults")
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--groups", action="store_true", help="a group with replicas, in place of ordinary tasks")
-    kinds.add_argument("--mixed", action="store_true", help="ordinary tasks, replicated ones and groups together")
+    kinds.add_argument("--mixed", action="store_true", help="tasks, gangs, replicated tasks and groups together")
     args = parser.parse_args()
     scenario_class = TaskScenario
     if args.groups:

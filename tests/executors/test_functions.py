@@ -11,8 +11,6 @@ from support import covey as cli
 from support import hold, holders, run_script, status_of, tasks_of, wait_for
 
 import covey
-from covey.core.launcher.batching import BATCH_TASKS
-from covey.executors.function.protocol import BUFFER_TASKS
 
 
 def pid_env_and_cwd():
@@ -70,10 +68,6 @@ def test_a_flood_of_output_that_is_not_text_harms_nothing(ens, capsys):
     assert ens.submit(flood).result() == "done"
     assert "too much output" in capsys.readouterr().err
     assert os.path.getsize("run/journal/n1.1") > 200 << 20
-
-
-def test_the_result_buffer_has_room_for_the_largest_batch():
-    assert BUFFER_TASKS >= BATCH_TASKS
 
 
 def test_threads_share_one_process(ens):

@@ -1,4 +1,4 @@
-"""These tests run tasks, replicated tasks and groups together. `benchmarks/faults.py --mixed` runs many more seeds."""
+"""These tests mix tasks, gangs, replicated tasks and groups. `benchmarks/faults.py --mixed` runs many more seeds."""
 
 import pytest
 

@@ -24,6 +24,9 @@ MESSAGE_BYTES = 1 << 30
 INLINE_BYTES = 64 << 10
 """Arguments and results above this size travel through a file, and not in messages."""
 
+BATCH_TASKS = 8192
+"""The most tasks that a worker is given at once, and that its result buffer has room for."""
+
 BACKLOG_BYTES = 256 << 20
 """The most that a client may have unfinished before `submit` blocks, or unread before the run pauses."""
 

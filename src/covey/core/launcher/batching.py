@@ -6,14 +6,12 @@
 """
 
 from covey.core.task_queue import TaskQueue
+from covey.model import limits
 from covey.model.options import batch_key
 from covey.model.task_spec import Block, Function, Needs, Template
 
 BATCH_SECONDS = 0.04
 """How long a batch is meant to take. Starting one costs about a millisecond, and its results wait for its end."""
-
-BATCH_TASKS = 8192
-"""The most tasks in a batch."""
 
 _GROWTH = 8  # A batch has at most this many times the tasks that the last one of its kind got through.
 _WINDOW_SECONDS = 0.25
@@ -39,7 +37,7 @@ class Batcher:
             return [queue.pop(needs, 1)]
         blocks: list[Block] = []
         template = head.template
-        tasks_left = min(most, BATCH_TASKS)
+        tasks_left = min(most, limits.BATCH_TASKS)
         seconds_left = BATCH_SECONDS
         while not (template.halts_on_failure or template.copy_of or needs.ranks):
             seconds_each = self._seconds_each.get(_kind(template)) or BATCH_SECONDS

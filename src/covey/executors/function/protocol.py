@@ -30,9 +30,6 @@ SAMPLE_INTERVAL = 0.2
 STDERR_TAIL_BYTES = 2000
 """Bytes of standard error that go with a failure."""
 
-BUFFER_TASKS = 8192
-"""Tasks that a result buffer has room for. It is the launcher's largest batch, whose module is slow to import."""
-
 # These are the positions of the counters in `ResultBuffer.control`.
 FINISHED = 0  # How many tasks of the batch have succeeded.
 HALT = 1  # Whether the worker must start no further task.
@@ -42,8 +39,8 @@ PROGRESS = 3  # How often tasks have called `progress()`.
 # These are the offsets in the buffer at which its parts begin. The counters come first.
 _NUMBER_BYTES = 8
 _TIMES_START = 64
-_OFFSETS_START = _TIMES_START + _NUMBER_BYTES * (BUFFER_TASKS + 1)
-RESULTS_START = _OFFSETS_START + _NUMBER_BYTES * (BUFFER_TASKS + 1)
+_OFFSETS_START = _TIMES_START + _NUMBER_BYTES * (limits.BATCH_TASKS + 1)
+RESULTS_START = _OFFSETS_START + _NUMBER_BYTES * (limits.BATCH_TASKS + 1)
 RESULTS_LIMIT = RESULTS_START + (512 << 10)  # A batch stops once its results have passed this offset.
 _BUFFER_BYTES = RESULTS_LIMIT + limits.INLINE_BYTES
 

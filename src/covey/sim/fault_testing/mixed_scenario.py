@@ -1,6 +1,7 @@
 """This module runs one seed's ordinary tasks, gangs, replicated tasks and groups together, under any policies.
 
-They compete for the same cores, and no rank of a group ends until all its ranks have started. The scenario checks that:
+They compete for the same cores. A gang needs two whole nodes at once, and no rank of a group ends until all its ranks
+have started, so a gang and a group can each hold what the other waits for. The scenario checks that:
 
 - the run ends, and no task fails without a reason;
 - without faults, no two copies of a rank share a node, and no copy waits for long while a node that suits it is idle.
@@ -80,7 +81,7 @@ class MixedScenario:
         self.copies: dict[int, CopyPlaced] = {}  # This has every copy that there has been, by its own id.
         self._unended_copies: dict[int, CopyPlaced] = {}
         self._started: set[int] = set()  # This has the ids of tasks and of copies.
-        self._last_progress: dict[str, float] = {}  # The key is the launcher's name, as in the next.
+        self._last_busy: dict[str, float] = {}  # The key is the launcher's name, as in the next.
         self._has_gang_requests: dict[str, bool] = {}
         self._at_barrier: dict[tuple[SimulatedProcess, int], int] = {}  # This maps a launcher's slot to its copy.
         self._ranks_arrived: dict[int, set[int]] = {}  # The key is the id of the group's task.
@@ -119,6 +120,7 @@ class MixedScenario:
             assert clock.now < _DEADLINE, "the run does not end"
             clock.run(clock.now + _POLL_SECONDS)
             if not self._with_faults:
+                self._note_busy_nodes()
                 self._check_no_copy_waits_beside_an_idle_node()
             self._release_barriers()
         clock.run(clock.now + self._rng.choice([0, 4, 20]))
@@ -184,16 +186,22 @@ class MixedScenario:
         idle = {}
         for process in self.tree.processes():
             hardware = self.tree.specs[process.name].hardware
-            is_idle = process.executor.is_idle and self._last_progress.get(process.name, 0.0) < since
+            is_idle = process.executor.is_idle and self._last_busy.get(process.name, 0.0) < since
             if hardware and process.alive and is_idle and not self._has_gang_requests.get(process.name):
                 idle[process.name] = hardware.capacity.cores
         return idle
+
+    def _note_busy_nodes(self) -> None:
+        """Note the nodes that run a task. When a long one ends, a moment passes before its launcher hears of that."""
+        for process in self.tree.processes():
+            if not process.executor.is_idle:
+                self._last_busy[process.name] = self._clock.now
 
     def _note_gang_requests(self, node: str, packet: Packet) -> None:
         """Count a node as busy for as long as a gang has asked for it, although only the first member runs a task."""
         for message in packet.messages:
             if isinstance(message, GangRequests):
-                self._last_progress[node] = self._clock.now
+                self._last_busy[node] = self._clock.now
                 self._has_gang_requests[node] = bool(message.requests)
 
     def _on_copy_placed(self, copy: CopyPlaced) -> None:
@@ -227,7 +235,7 @@ class MixedScenario:
 
     def on_turn(self, process: SimulatedProcess, events: list[e.Event], actions: list[e.Action]) -> None:
         if any(isinstance(event, e.BatchProgressed) for event in events):
-            self._last_progress[process.name] = self._clock.now
+            self._last_busy[process.name] = self._clock.now
         for event in events:
             if isinstance(event, e.ParentSent):
                 self._note_gang_requests(process.name, event.packet)
