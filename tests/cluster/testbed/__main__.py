@@ -19,6 +19,7 @@ _PACKAGES = [
     *("slurmdbd", "slurm-wlm-mysql-plugin", "mariadb-server"),  # for sacct
     *("openmpi-bin", "libpmix-dev", "lammps"),
     *("openssh-client", "openssh-server", "iproute2"),
+    "redis-server",
 ]
 
 
