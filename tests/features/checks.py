@@ -91,6 +91,15 @@ def ranks_make_one_world(trial):
     assert sorted(report["rank"] for report in reports) == sorted([0, 1, 2] * trial.way.copies)
 
 
+@check("mpi")
+def ranks_without_mpi_get_the_variables_of_torchrun(trial):
+    envs = [report["env"] for report in trial.submit(ranks=3, mpi="none").succeeds()]
+    assert sorted(env["RANK"] for env in envs) == sorted(["0", "1", "2"] * trial.way.copies)
+    assert {env["WORLD_SIZE"] for env in envs} == {"3"}
+    assert len({env["MASTER_PORT"] for env in envs}) == trial.way.copies
+    assert not any("PMI_RANK" in env for env in envs)
+
+
 @check("resources")
 def resources_are_counted_over_the_run(trial):
     _assert_one_at_a_time(trial, resources={"licence": 1})

@@ -44,8 +44,8 @@ def _current_function_task():
 
 
 def _rank():
-    """Return this process's MPI rank, or None if no MPI launcher has started it."""
-    for name in ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK"):
+    """Return this process's rank, or None if it has not been started as one."""
+    for name in ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "RANK"):
         if name in os.environ:
             return int(os.environ[name])
     return None

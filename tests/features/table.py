@@ -23,12 +23,14 @@ _COPY_OPTIONS = ("replicas", "quorum", "size", "spares", "threshold")
 
 REFUSED = {
     ("thread", "ranks"): "thread",
+    ("thread", "mpi"): "thread",
     ("thread", "signal"): "thread",
     **{("thread", option): "thread" for option in _COPY_OPTIONS},
     ("mpi", "executor", "function"): "thread",
     ("mpi", "size"): "ranks",
     ("mpi", "spares"): "ranks",
     ("volunteer", "ranks"): "ranks",
+    ("volunteer", "mpi"): "ranks",
     ("volunteer", "nodes"): "nodes",
     ("replicated", "executor", "function"): "thread",
     ("replicated", "nodes"): "nodes",

@@ -29,6 +29,7 @@ GOOD = {
     "gpus": (0.29, 290),
     "memory": ("1G", 1 << 30),
     "ranks": (2, 2),
+    "mpi": ("none", "none"),
     "nodes": (1, 1),
     "resources": ({"z": 1, "licence": "2"}, (("licence", 2), ("z", 1))),
     "retries": ("3", 3),
@@ -132,8 +133,8 @@ def test_an_untrusted_host_gets_none_of_the_submitters_own_variables():
 @pytest.mark.parametrize("name", OPTIONS)
 def test_only_some_options_split_batches_and_workers(name):
     plain, changed = template_with(), template_with(**{name: GOOD[name][0]})
-    assert (batch_key(plain) != batch_key(changed)) == (name in ("env", "cwd", "executor", "ranks"))
-    assert (worker_key(plain) != worker_key(changed)) == (name in ("executor", "ranks"))
+    assert (batch_key(plain) != batch_key(changed)) == (name in ("env", "cwd", "executor", "ranks", "mpi"))
+    assert (worker_key(plain) != worker_key(changed)) == (name in ("executor", "ranks", "mpi"))
 
 
 @pytest.mark.parametrize("name", ["cwd", "env", "ranks", "cores", "timeout"])

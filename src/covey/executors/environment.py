@@ -64,6 +64,10 @@ def task_environment(order: "StartBatch", node: NodeEnvironment) -> Env:
         env[b"COVEY_HOSTS"] = ",".join(member.host for member in gang.members).encode()
         if block.template.needs.spread:
             env[b"COVEY_TEAM"] = msgspec.json.encode(gang.members)
+        elif node.allocation and (not block.template.needs.ranks or block.template.mpi == "none"):
+            from covey.sites.allocations import variables_for_hosts
+
+            env |= variables_for_hosts(node.allocation, [member.host for member in gang.members], env)
     if node.hardware.vendor:
         # AMD applies its masks one after the other, so a second one would hide the devices that the first leaves.
         for name in ALL_MASKS:

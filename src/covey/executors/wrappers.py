@@ -21,7 +21,11 @@ def wrappers_for(template: Template, order: StartBatch, node: NodeEnvironment) -
     Each is imported only when it is needed, since every spawner loads this module.
     """
     wrappers: list[Wrapper] = []
-    if starts_ranks(template):
+    if starts_ranks(template) and template.mpi == "none":
+        from covey.executors.gang.wrapper import GangWrapper
+
+        wrappers.append(GangWrapper(template, node.gang_of(order), node.allocation))
+    elif starts_ranks(template):
         from covey.executors.mpi.launch import MpiWrapper
 
         # A function's workers may be given other cores for their next task, so they pin themselves.
@@ -31,6 +35,6 @@ def wrappers_for(template: Template, order: StartBatch, node: NodeEnvironment) -
 
 
 def starts_ranks(template: Template) -> bool:
-    """Tell whether covey starts these tasks as MPI ranks. Others only have room for ranks, and start their own."""
+    """Tell whether covey starts these tasks as ranks. Others only have room for ranks, and start their own."""
     needs = template.needs
     return bool(needs.ranks) and not needs.spread and not isinstance(template.work, SlurmScript)

@@ -3,6 +3,7 @@
 Each takes what a user gave, from Python or as text, and returns it as a `Template` keeps it, or raises InputError.
 """
 
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -76,6 +77,13 @@ def parse_tags(value: object) -> tuple[str, ...]:
 def parse_executor(value: object) -> object:
     if value not in _EXECUTORS:
         raise InputError(unknown("executor", str(value), _EXECUTORS))
+    return value
+
+
+def parse_mpi(value: object) -> str:
+    """Check a way to start ranks. Whether the batch system has that launcher shows only on the task's node."""
+    if not isinstance(value, str) or not re.fullmatch(r"none|mpiexec|srun(:\w+)?", value):
+        raise InputError(unknown("way to start ranks", str(value), ["none", "mpiexec", "srun", "srun:PLUGIN"]))
     return value
 
 

@@ -92,6 +92,19 @@ _ROWS = [
         hashed=True,
     ),
     Option(
+        name="mpi",
+        parse=parsers.parse_mpi,
+        form="text",
+        metavar="KIND",
+        help="what starts its ranks: none (as torchrun does), mpiexec or srun",
+        manual="How the task's `ranks` are started. With `none` they need no MPI, and find each other by the variables "
+        "that torchrun sets. `mpiexec`, `srun` or `srun:PLUGIN` chooses an MPI launcher. "
+        "Without `ranks`, it has no effect.",
+        merge=row.first,
+        splits="workers",
+        hashed=True,
+    ),
+    Option(
         name="nodes",
         part="needs",
         parse=_parse_positive,

@@ -240,6 +240,7 @@ class Template(Data):
     copy_of: CopyOf | None = None
     plain: Literal["", "try", "only"] = ""  # Whether a function's result is encoded as plain data.
     ambient: tuple[bytes, ...] = ()  # The names in `env` that come from the submitter's environment, not the option.
+    mpi: str = ""  # Option.
 
     @property
     def expected(self) -> float | None:

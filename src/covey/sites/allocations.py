@@ -3,6 +3,7 @@
 Every run imports this, and one on a plain machine loads no batch system through it.
 """
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -103,6 +104,13 @@ def mpi_support(allocation: Allocation | None) -> "MpiSupport":
     from covey.sites.batch_support.mpi_support import MpiSupport
 
     return MpiSupport(None)
+
+
+def variables_for_hosts(allocation: Allocation, hosts: Sequence[str], env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """Return the variables that make a task with this environment take these hosts for its whole job."""
+    text_env = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
+    found = system_of(allocation.system or LOCAL).variables_for_hosts(allocation, list(dict.fromkeys(hosts)), text_env)
+    return {os.fsencode(name): os.fsencode(value) for name, value in found.items()}
 
 
 def lingering_job(allocation: Allocation) -> str | None:

@@ -13,17 +13,19 @@ from time import time
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from covey.core.events import BatchProgressed, KillTask, OutputWritten, SendSignal, StartBatch, UsageSampled
 from covey.executors.command.starter import BatchContext, CommandStarter, start_failure
 from covey.executors.environment import NodeEnvironment
 from covey.executors.function.protocol import BATCH_TIMEOUT, SAMPLE_INTERVAL, STDERR_TAIL_BYTES
+from covey.executors.mpi.rank_failures import FAILURE_TIMEOUT, FirstFailure
 from covey.model.journal_records import Usage
 from covey.model.task_spec import Block, CommandWithFiles, Failure, SlurmScript
 from covey.model.value_refs import CommandValue, pack_value
 from covey.system import processes
 from covey.system.channel import READ_ALL, READ_SOME, Channel, read_available, send_blocking
-from covey.system.loop import Loop
+from covey.system.loop import Loop, Timer
 from covey.system.usage import ChildMeter
 
 _ORDERS, _REPORTS = 0, 1  # These descriptors lead to the launcher.
@@ -84,8 +86,9 @@ class _Output:
             loop.on_readable(read_end, partial(self._read, stream, READ_SOME))
         self.begin_task(hashed=False)
 
-    def begin_task(self, hashed: bool) -> None:
+    def begin_task(self, hashed: bool, has_ranks: bool = False) -> None:
         """Forget the last task's output. The standard output of a copy is `hashed`, for a quorum to compare."""
+        self.ranks = FirstFailure() if has_ranks else None
         self._tails = {_STDOUT: b"", _STDERR: b""}
         self._size = 0
         self._hash = None
@@ -119,6 +122,8 @@ class _Output:
         data = read_available(self._read_ends[stream], most)
         if not data:
             return
+        if self.ranks and stream == _STDERR:
+            data = self.ranks.filter(data)
         self._size += len(data)
         if self._hash and stream == _STDOUT:
             self._hash.update(data)
@@ -144,6 +149,7 @@ class _Batch:
         self._task_id = 0
         self._pid = 0
         self._killed = False
+        self._rank_timer: Timer | None = None  # A rank has failed, and this will end the others.
 
         # These are of the tasks that have ended and are not yet reported.
         self._since = time()
@@ -161,7 +167,7 @@ class _Batch:
         if block is not self._starter.block:
             self._starter = _starter_for(block, self._context)
         self._task_id = block.first + offset
-        self._output.begin_task(hashed=block.template.copy_of is not None)
+        self._output.begin_task(block.template.copy_of is not None, has_ranks=block.template.needs.ranks > 0)
         try:
             self._pid = self._starter.start(offset)
         except OSError as error:
@@ -179,6 +185,8 @@ class _Batch:
 
     def kill(self) -> None:
         """End the running command with all that it has started, and then the batch."""
+        if self._killed:
+            return
         self._killed = True
         self._starter.before_kill()
         variable = b"COVEY_COPY" if self._starter.block.template.copy_of else b"COVEY_TASK_ID"
@@ -186,7 +194,17 @@ class _Batch:
         processes.Termination(self._loop, self._pid, marker, self._on_killed, self._starter.grace)
 
     def _on_output(self, stream: int, data: bytes) -> None:
-        send_blocking(_REPORTS, OutputWritten(self._slot, self._task_id, stream, data))
+        if data:
+            send_blocking(_REPORTS, OutputWritten(self._slot, self._task_id, stream, data))
+        if self._output.ranks and self._output.ranks.failure and not self._rank_timer:
+            self._rank_timer = self._loop.later(FAILURE_TIMEOUT, self.kill)
+
+    def _failure(self, status: int) -> Failure:
+        """Return the failure of the running task. That of its first rank to fail outranks its MPI launcher's."""
+        stderr = self._output.stderr_tail()
+        if self._output.ranks and (failure := self._output.ranks.failure):
+            return failure if failure.stderr else replace(failure, stderr=stderr)
+        return self._starter.failure(status, stderr)
 
     def _on_exit(self, status: int) -> None:
         self._usage.append(self._spawner.meter.read(self._loop.reaped))
@@ -196,7 +214,7 @@ class _Batch:
         self._end_times.append(time())
         self._output.drain()
         if status:
-            self._finish(self._starter.failure(status, self._output.stderr_tail()))
+            self._finish(self._failure(status))
             return
         block = self._starter.block
         if block.template.collect:
@@ -208,7 +226,7 @@ class _Batch:
     def _on_killed(self) -> None:
         self._end_times.append(time())
         self._output.drain()
-        self._finish(self._starter.failure(-signal.SIGKILL, self._output.stderr_tail()))
+        self._finish(self._failure(-signal.SIGKILL))
 
     def _cut_short(self) -> None:
         """Give back the tasks after the running one, and report those before it."""
@@ -237,6 +255,8 @@ class _Batch:
     def _finish(self, failure: Failure | None) -> None:
         self._report(failure, "over")
         self._timer.cancel()
+        if self._rank_timer:
+            self._rank_timer.cancel()
         self._output.close()
         self._spawner.forget(self._slot)
 

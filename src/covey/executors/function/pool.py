@@ -31,7 +31,7 @@ _RESERVED_DESCRIPTORS = 32
 class _WorkerKey(NamedTuple):
     """All that a process cannot change once its libraries are loaded. Tasks share a worker if they agree on it."""
 
-    kind: Literal["process", "thread", "mpi"]
+    kind: Literal["process", "thread", "mpi", "gang"]
     options: object
     cores: int
     gpus: tuple[int, ...]
@@ -44,9 +44,9 @@ class _WorkerKey(NamedTuple):
     def of(cls, order: StartBatch) -> "_WorkerKey":
         block = order.blocks[0]
         template = block.template
-        kind = "mpi" if template.needs.ranks else template.executor
+        kind = ("gang" if template.mpi == "none" else "mpi") if template.needs.ranks else template.executor
         env = template.env
-        if env and kind != "thread":
+        if env and kind not in ("thread", "gang"):
             env = tuple((name, value) for name, value in env if is_read_at_start(name))
         cwd = template.cwd if kind == "thread" else None
         memory_class = template.needs.memory.bit_length()

@@ -25,7 +25,7 @@ from covey.executors.mpi.mpiexec import launcher_for
 from covey.executors.mpi.rank_script import rank_script
 from covey.model.errors import InputError
 from covey.model.pilots import Allocation, Host
-from covey.model.task_spec import Function, GangMember, Template
+from covey.model.task_spec import Command, Function, GangMember, Template
 from covey.sites.allocations import allocation_around_task, mpi_support, own_host
 from covey.sites.batch_support.mpi_support import LONGEST_ARGUMENT, MpiLauncher, MpiRequest, spill
 from covey.sites.pilot_spec import LOCAL, parse_mpi
@@ -90,7 +90,7 @@ class MpiWrapper:
         allocation = self._allocation
         if not allocation and self._has_remote_ranks:
             allocation = allocation_around_task(env)
-        wanted, plugin = _wanted_launcher(env, allocation)
+        wanted, plugin = _wanted_launcher(self._template.mpi, env, allocation)
         named = _named_mpiexec(env, search)
         mpiexec = named or find_mpiexec(library, search)
         is_compatible = mpiexec is not None and are_compatible(library.family, mpiexec.family)
@@ -128,7 +128,8 @@ class MpiWrapper:
         for name, value in self._template.env:
             own_variables[os.fsdecode(name)] = None if value is None else env.get(os.fsdecode(name))
         argv = [os.fsdecode(word) for word in spec.argv]
-        script = rank_script(argv, gang, launcher.rank_expression, exports, own_variables, self._pin)
+        marks_failure = isinstance(self._template.work, Command) and self._template.needs.ranks > 1
+        script = rank_script(argv, gang, launcher.rank_expression, exports, own_variables, self._pin, marks_failure)
         if len(script) < LONGEST_ARGUMENT:
             return ["/bin/sh", "-c", script]
         return ["/bin/sh", spill([script], env)]
@@ -149,9 +150,9 @@ def _library(argv: Sequence[bytes], env: dict[str, str], search: Search) -> Libr
     return library
 
 
-def _wanted_launcher(env: dict[str, str], allocation: Allocation | None) -> tuple[str, str]:
-    """Return the MPI launcher and the plug-in that COVEY_MPI or the pilot's `mpi` asks for. Either may be empty."""
-    text = env.get("COVEY_MPI")
+def _wanted_launcher(option: str, env: dict[str, str], allocation: Allocation | None) -> tuple[str, str]:
+    """Return the MPI launcher and the plug-in that the task, COVEY_MPI or the pilot asks for. Either may be empty."""
+    text = option or env.get("COVEY_MPI")
     if not text and allocation:
         text = dict(allocation.facts).get("mpi")
     if not text:
@@ -159,7 +160,7 @@ def _wanted_launcher(env: dict[str, str], allocation: Allocation | None) -> tupl
     try:
         name, _, plugin = parse_mpi(text, allocation.system if allocation else LOCAL).partition(":")
     except InputError as error:
-        raise OSError(errno.EINVAL, f"COVEY_MPI: {error}", "mpiexec") from None
+        raise OSError(errno.EINVAL, f"{'mpi' if option else 'COVEY_MPI'}: {error}", "mpiexec") from None
     return name, plugin
 
 

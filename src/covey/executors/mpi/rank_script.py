@@ -1,10 +1,11 @@
-"""The shell script that an MPI launcher starts as each rank. It takes that rank's share and becomes the program."""
+"""The shell script that an MPI launcher starts as each rank. It takes that rank's share and runs the program."""
 
 import shlex
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from covey.executors.environment import ALL_MASKS, gpu_mask, share_of
+from covey.executors.mpi.rank_failures import run_and_mark_failure
 from covey.model.nodes import Capacity, Hardware
 from covey.model.task_spec import GangMember
 
@@ -23,10 +24,12 @@ def rank_script(
     exports: dict[str, str],
     own_variables: dict[str, str | None],
     pin: bool,
+    marks_failure: bool,
 ) -> str:
     """Return the script, as one line. The gang is in the order in which the MPI launcher numbers its ranks.
 
     Every rank gets `exports`. `own_variables` are those that the task sets or unsets itself, which outrank a share's.
+    The script becomes the program, unless it `marks_failure`; see rank_failures.py.
     """
     # The argv goes inside the script, because MPI launchers give a meaning of their own to a lone colon.
     steps = [f"set -- {shlex.join(argv)}"]
@@ -45,15 +48,16 @@ def rank_script(
         steps += ranks_by_step.keys()
     else:
         cases = " ".join(f"{'|'.join(ranks)}) {step};;" for step, ranks in ranks_by_step.items())
-        steps.append(f'case {rank_expression} in {cases} *) exec "$@";; esac')
+        steps.append(f"case {rank_expression} in {cases} esac")
+    steps.append(run_and_mark_failure('"$@"', rank_expression) if marks_failure else 'exec "$@"')
     return "; ".join(steps)
 
 
 def _take(share: _RankShare, own_variables: Container[str], pin: bool) -> str:
-    """Return the shell commands that take this share and become the program."""
+    """Return the shell commands that take this share, and leave the program's argv in "$@"."""
     variables = {name: value for name, value in share.variables.items() if name not in own_variables}
     taskset = f"taskset -c {','.join(map(str, share.cpus))} " if pin and share.cpus else ""
-    return "; ".join([*_export(variables), f'exec {taskset}"$@"'])
+    return "; ".join([*_export(variables), f'set -- {taskset}"$@"'])
 
 
 def _export(variables: dict[str, str]) -> list[str]:

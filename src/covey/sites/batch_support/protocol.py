@@ -169,3 +169,7 @@ class BatchSystem(ABC):
     def task_variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """Return what to set for each task of a launcher that has this environment. It may be in no such job."""
         return {}
+
+    def variables_for_hosts(self, allocation: Allocation, hosts: list[str], env: Mapping[str, str]) -> dict[str, str]:
+        """Return what to set for a task that has whole nodes, so that this system's launchers use only those."""
+        return {}

@@ -120,6 +120,12 @@ class Pbs(BatchSystem):
         ids = output_of(["qselect", "-N", name, "-u", user], os.environ).split()  # It lists no finished job.
         return ids[0] if ids else None
 
+    def variables_for_hosts(self, allocation: Allocation, hosts: list[str], env: Mapping[str, str]) -> dict[str, str]:
+        from covey.sites.batch_support.mpi_support import spill
+
+        cores_on = {host.name: host.cores or 1 for host in allocation.hosts}
+        return {"PBS_NODEFILE": spill([host for host in hosts for _ in range(cores_on[host])], dict(env))}
+
     def read_allocation(self, env: Mapping[str, str], options: Options) -> Allocation | None:
         id = env["PBS_JOBID"]
         node_file = env.get("PBS_NODEFILE", "")

@@ -1,0 +1,38 @@
+"""The wrapper that turns a program's launch spec into that of the supervisor of its ranks."""
+
+import os
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from covey.executors.gang.protocol import PLAN_VARIABLE, GangPlan
+from covey.model.pilots import Allocation
+from covey.model.task_spec import Command, GangMember, Template
+from covey.sites.batch_support.mpi_support import LONGEST_ARGUMENT, spill
+from covey.system.launch_spec import LaunchSpec, find_program
+from covey.system.processes import python_command
+
+
+class GangWrapper:
+    """Tells a supervisor where the ranks run. A function's worker is its own supervisor, and a command gets one."""
+
+    def __init__(self, template: Template, gang: Sequence[GangMember], allocation: Allocation | None) -> None:
+        hosts = {member.host for member in gang}
+        if allocation and len(hosts) > 1:
+            allocation = replace(allocation, hosts=tuple(host for host in allocation.hosts if host.name in hosts))
+        else:
+            allocation = None
+        self._plan = GangPlan(tuple(gang), allocation, tuple(name for name, _ in template.env))
+        self._is_command = isinstance(template.work, Command)
+
+    def __call__(self, spec: LaunchSpec) -> LaunchSpec:
+        plan = msgspec.json.encode(self._plan).decode()
+        if len(plan) > LONGEST_ARGUMENT:
+            plan = spill([plan], {"COVEY_DIR": os.fsdecode(spec.env[b"COVEY_DIR"])})
+        spec = spec.replace(env=spec.env | {PLAN_VARIABLE.encode(): os.fsencode(plan)})
+        if not self._is_command:
+            return spec
+        find_program(spec)  # If it is missing, this says so as for any other command.
+        supervisor = python_command("covey.executors.gang.supervisor")
+        return spec.replace(argv=[*map(os.fsencode, supervisor), *spec.argv])
