@@ -99,6 +99,13 @@ class TaskTable:
         self._counts[PENDING] += end - record.first
         self.next_id = end
 
+    def skip_to(self, next_id: int) -> None:
+        """Pass over the tasks before this id that a reader of only some tasks does not want. They count as DONE."""
+        if next_id > self.next_id:
+            self._states.put(self.next_id, next_id, DONE)
+            self._counts[DONE] += next_id - self.next_id
+            self.next_id = next_id
+
     def move(self, first: int, end: int, state: TaskState) -> None:
         """Put these tasks in a new state. This is the only place where a state changes."""
         if end > self.next_id:

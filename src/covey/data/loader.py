@@ -4,7 +4,6 @@ That may run any code, so only workers and clients load values. The root only re
 """
 
 import pickle
-import threading
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +27,7 @@ from covey.stored import stored_name
 
 if TYPE_CHECKING:
     from covey.store.run_reader import RunReader
+    from covey.store.task_lookup import TaskLookup
 
 _STDOUT, _STDERR = 1, 2
 
@@ -67,7 +67,7 @@ def _read_stream(value: CommandValue, outputs: OutputIndex | None, stream: int) 
         stdout, stderr = value.streams
         return stdout if stream == _STDOUT else stderr
     assert outputs
-    return b"".join(part.data for part in outputs.read(value.id, value.epoch) if part.stream == stream)
+    return b"".join(part.data for part in outputs.read(value.id, value.epoch, value.node) if part.stream == stream)
 
 
 def _read_streams(value: CommandValue, outputs: OutputIndex | None) -> tuple[bytes, bytes]:
@@ -80,8 +80,6 @@ class Loader:
     def __init__(self, run: RunDir) -> None:
         self._run = run
         self._outputs = OutputIndex(run)
-        self._reader: RunReader | None = None
-        self._reader_lock = threading.Lock()
 
     def load(self, data: bytes) -> Any:
         """Return the object that a value in any of the forms of model/value_refs.py stands for."""
@@ -102,15 +100,15 @@ class Loader:
                 return plain_encoding.loads(data)
 
     def reader(self, id: int) -> "RunReader":
-        """Return a reader of the run's journals that has read far enough to hold this task's end, if it has ended."""
-        from covey.store.run_reader import RunReader
+        """Return a reader of the run's journals that knows this task, and has read its end if it has ended."""
+        return self._lookup.reader(id)
 
-        with self._reader_lock:
-            if self._reader is None:
-                self._reader = RunReader(self._run)
-            elif self._reader.state.ended.at(id) is None:
-                self._reader.refresh()
-            return self._reader
+    @cached_property
+    def _lookup(self) -> "TaskLookup":
+        from covey.store.indexed_journals import IndexedJournals
+        from covey.store.task_lookup import TaskLookup
+
+        return TaskLookup(IndexedJournals(self._run))
 
     def journalled(self, id: int) -> bytes:
         """Return the result of a task that has succeeded, as it would have been sent to a client."""

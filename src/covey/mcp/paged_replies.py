@@ -83,7 +83,9 @@ def page_of_output(timeline: Timeline, id: int, stream: int, offset: int) -> Rep
 
     def chunks() -> Iterator[bytes]:
         for source in sources:
-            yield from (output.data for output in outputs.read(source.id, source.epoch) if output.stream == stream)
+            yield from (
+                output.data for output in outputs.read(source.id, source.epoch, source.node) if output.stream == stream
+            )
 
     size = sum(map(len, chunks()))
     start = max(0, size + offset) if offset < 0 else offset

@@ -12,7 +12,7 @@ from typing import cast, get_args
 from msgspec.structs import asdict, replace
 
 from covey.model.errors import InputError, unknown
-from covey.model.task_spec import Clauses, Condition, ConditionKind, Submission, Template, When, WhenUpdate
+from covey.model.task_spec import Clauses, Condition, ConditionKind, Span, Submission, Template, When, WhenUpdate
 from covey.model.units import parse_duration
 
 EARLIEST_ABSOLUTE_TIME = 1e9
@@ -109,6 +109,10 @@ def absolute_time(time: float, now: float) -> float:
 
 def conditions_of(clauses: Clauses) -> list[Condition]:
     return [condition for clause in clauses for condition in clause]
+
+
+def spans_named_in(clauses: Clauses) -> list[Span]:
+    return [(each.first, each.first + each.count) for each in conditions_of(clauses) if each.count]
 
 
 def map_conditions(clauses: Clauses, change: Callable[[Condition], Condition]) -> Clauses:

@@ -14,8 +14,11 @@ from covey.model.units import show_duration, show_size
 from covey.report.dependencies import dependencies, show_clock
 from covey.report.explain_wait import WaitExplainer
 from covey.report.run_status import show_pilot
-from covey.report.timeline import TimedAttempts, Timeline
+from covey.report.timeline import TimedAttempts, Timeline, timeline_of_unended
+from covey.store.run_directory import RunDir
+from covey.store.run_reader import RunReader
 from covey.store.task_copies import TaskCopies
+from covey.store.task_lookup import TaskLookup
 
 _MOST_ATTEMPTS = 20
 _MOST_MEMBERS = 8
@@ -23,9 +26,12 @@ _NODE_EXIT_SECONDS = 10.0  # A node may outlast the tasks that were stopped with
 _PHRASE_OF_STATE = {"done": "is done", "failed": "has failed", "cancelled": "was cancelled", "reused": "was reused"}
 
 
-def explain_task(timeline: Timeline, id: int) -> Iterator[str]:
+def explain_task(run: RunDir, id: int) -> Iterator[str]:
     """Yield the lines that `covey why` prints for a task."""
+    timeline = Timeline(run, [(id, id + 1)])
     existing([(id, id + 1)], timeline.replayed.next_id)
+    if next(timeline.reader.rows(id, id + 1, timeline.live)).state == "waiting":
+        timeline = timeline_of_unended(run, [(id, id + 1)])
     block, submission = next(timeline.replayed.blocks(id, id + 1))
     row = next(timeline.reader.rows(id, id + 1, timeline.live))
     ended = timeline.replayed.ended.at(id)
@@ -182,29 +188,30 @@ def _describe_final_failure(timeline: Timeline, id: int, ended: Ended, attempts:
 
 def _describe_root_cause(timeline: Timeline, id: int) -> Iterator[str]:
     """Follow failed dependencies back, and describe the task with which they began."""
+    lookup = TaskLookup(timeline.reader.journals)
     visited = set()
     while id not in visited:
         visited.add(id)
-        failed = _failed_dependencies(timeline, id)
+        failed = _failed_dependencies(lookup.reader(id), id)
         if not failed:
             return
-        for cause_id, failure in failed:
-            if failure.cause != "dependency":
-                name = clipped(timeline.name(cause_id), 60)
-                yield f"It began with task {cause_id} ({name}): {_describe_failure(failure)}"
-                return
-        id, _ = failed[0]
+        id = failed[0]
+        reader = lookup.reader(id)
+        ended = reader.state.ended.at(id)
+        if ended and ended.failure and ended.failure.cause != "dependency":
+            name = clipped(next(reader.rows(id, id + 1, live=False)).name, 60)
+            yield f"It began with task {id} ({name}): {_describe_failure(ended.failure)}"
+            return
 
 
-def _failed_dependencies(timeline: Timeline, id: int) -> list[tuple[int, Failure]]:
-    """Return the first id and the failure of each span of a task's dependencies that did not succeed."""
-    submitted = timeline.replayed.submitted.at(id)
-    if not submitted:
+def _failed_dependencies(reader: RunReader, id: int) -> list[int]:
+    """Return tasks that kept this one from running. Those that failed by themselves come first."""
+    ended = reader.state.ended.at(id)
+    if not ended or not ended.failure:
         return []
-    _, submission = submitted
-    return [
-        (first, ended.failure)
-        for span in dependencies(submission)
-        for first, _, ended in timeline.replayed.ended.get(*span)
-        if ended.failure
-    ]
+    if ended.failure.blamed_task:
+        return [ended.failure.blamed_task]
+    _, submission = next(reader.state.blocks(id, id + 1))
+    outcomes = RunReader(reader.journals, only=dependencies(submission), proving=False).state.ended
+    failures = [(each.failure.cause == "dependency", first) for first, _, each in outcomes if each.failure]
+    return [first for _, first in sorted(failures)]

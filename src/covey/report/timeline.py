@@ -15,9 +15,12 @@ from msgspec.structs import replace
 from covey.model.commands import name_of
 from covey.model.journal_records import Began, Clock, CopyPlaced, Ended, Finished, Record, Submitted, Usage
 from covey.model.nodes import Capacity, Node
-from covey.model.task_spec import COPIES, GPU, Failure, GangMember, Needs
+from covey.model.start_conditions import spans_named_in
+from covey.model.task_spec import COPIES, GPU, Failure, GangMember, Needs, Span
+from covey.store.journal_index import THE_RUN
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader
+from covey.store.unended_tasks import read_unended
 
 if TYPE_CHECKING:
     from covey.client.job_chain import JobChain
@@ -90,7 +93,8 @@ class Timeline:
     It holds what the run directory said at the time `now`. `refresh` takes in what has been written since.
     """
 
-    def __init__(self, run: RunDir) -> None:
+    def __init__(self, run: RunDir, only: list[Span] | None = None) -> None:
+        """Read the run. With `only`, just those tasks are read, and nothing may be asked about others."""
         raise_open_file_limit()
         self.run = run
         self.incarnations: dict[str, NodeIncarnation] = {}  # The key is the path of the journal.
@@ -100,7 +104,7 @@ class Timeline:
         # The root's journal is read first, so a launcher's may tell of copies whose tasks are not known yet.
         self._unmatched_copies: list[TimedAttempts] = []
         self._read_published_state()
-        self.reader = RunReader(run, self._on_records, proving=False)
+        self.reader = RunReader(run, self._on_records, proving=False, only=[THE_RUN, *only] if only else None)
         self.replayed = self.reader.state
         self._match_copies()
         self._extend_to_now()
@@ -277,6 +281,18 @@ class Timeline:
             return Needs()
         block, _ = submitted
         return block.template.needs
+
+
+def timeline_of_unended(run: RunDir, also: list[Span]) -> Timeline:
+    """Return a timeline of these tasks, of all that have not ended, and of those that their start conditions name."""
+    unended = read_unended(run)
+    if unended is None:
+        return Timeline(run)
+    timeline = Timeline(run, [*also, *unended])
+    replayed = timeline.replayed
+    blocks = (block for span in replayed.tasks.unended(1, replayed.next_id) for block, _ in replayed.blocks(*span))
+    named = [span for block in blocks if block.template.when for span in spans_named_in(block.template.when.clauses)]
+    return Timeline(run, [*also, *unended, *named]) if named else timeline
 
 
 def resources_held(attempts: TimedAttempts, needs: Needs) -> list[tuple[str, int, float]]:

@@ -7,7 +7,7 @@ can skip what it does not want.
 import os
 import struct
 from collections.abc import Iterator
-from typing import BinaryIO
+from io import FileIO
 from zlib import crc32
 
 import msgspec
@@ -15,6 +15,7 @@ import msgspec
 from covey.model.errors import RunError
 from covey.model.journal_records import Output, Record, Submitted
 from covey.store.format_1 import decode_records, to_stored
+from covey.store.journal_index import Frame, IndexWriter, Segmenter
 
 VERSION = 1
 _MAGIC = b"covey-j\n"
@@ -24,6 +25,9 @@ _UINT32 = struct.Struct("<I")
 _HEAD_BYTES = _FIELDS.size + _UINT32.size
 _RECORDS_PER_FRAME = 4096
 _READ_BYTES = 1 << 20
+_READ_AHEAD_BYTES = 1 << 15
+_HEAD = struct.Struct(_FIELDS.format + "I")
+_LAST_BYTES = 8  # A frame that ends with so many zeros has most likely been cut short.
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -56,13 +60,16 @@ class JournalWriter:
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._frames = [_HEADER]
         self._records: list[Record] = []
+        self._size = len(_HEADER)  # This includes the frames that wait.
+        self._index = IndexWriter(path)
+        self._segments = Segmenter()
         self._unsynced = False
         self._error: OSError | None = None
 
     def append(self, record: Record) -> None:
         """Add a record. Within one flush, output is written before all other records."""
         if isinstance(record, Output):
-            self._frames.append(pack_frame(_encode([record]), record.id))
+            self._add_frame(pack_frame(_encode([record]), record.id), [], record.id)
         elif type(record) is Submitted:
             self._records.append(to_stored(record))
         else:
@@ -78,7 +85,8 @@ class JournalWriter:
         if self._records:
             records, self._records = self._records, []
             for start in range(0, len(records), _RECORDS_PER_FRAME):
-                self._frames.append(pack_frame(_encode(records[start : start + _RECORDS_PER_FRAME])))
+                part = records[start : start + _RECORDS_PER_FRAME]
+                self._add_frame(pack_frame(_encode(part)), part, 0)
         if self._frames:
             data = memoryview(b"".join(self._frames))
             self._frames.clear()
@@ -89,6 +97,15 @@ class JournalWriter:
                 self._error = OSError(error.errno, error.strerror, self.path)
                 raise self._error from None
             self._unsynced = True
+            if self._segments.full:
+                self._index.add(self._segments.full)
+                self._segments.full.clear()
+
+    def _add_frame(self, data: bytes, records: list[Record], task: int) -> None:
+        start = self._size
+        self._size += len(data)
+        self._frames.append(data)
+        self._segments.add(Frame(start, self._size, records, task))
 
     def sync(self) -> None:
         """Put what was flushed on the disk. Another thread may call this. A failure is raised by the next flush."""
@@ -103,60 +120,91 @@ class JournalWriter:
         os.close(self._fd)
 
 
+class _OpenFile(FileIO):
+    """A file that several readers share. It is closed, with no warning, once the last of them has gone."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 class JournalReader:
     """Reads a journal that may still be growing. It keeps the file open, so it outlives the run directory."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, file: _OpenFile | None = None) -> None:
         self.path = path
         try:
-            self._file: BinaryIO = open(path, "rb")  # noqa: SIM115
+            self._file = file or _OpenFile(path)
         except OSError as error:
             raise RunError(f"{path} cannot be read: {error.strerror}") from None
-        self._offset = 0  # Where the next frame begins. It is 0 until the header has been read.
+        self.position = 0  # Where the next frame begins. It is 0 until the header has been read.
+        self._frozen_size: int | None = None
 
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+    def another(self) -> "JournalReader":
+        """Return a reader of the same open file, which goes on by itself from the start."""
+        reader = JournalReader(self.path, self._file)
+        reader._frozen_size = self._frozen_size
+        return reader
 
-    def scan(self, *, output: bool) -> Iterator[tuple[int, int]]:
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size if self._frozen_size is None else self._frozen_size
+
+    def freeze(self) -> None:
+        """Take the journal to end where it does now."""
+        self._frozen_size = self.size()
+
+    def is_written_up_to(self, end: int) -> bool:
+        """Return whether the frame that ends here seems to have reached the disk."""
+        return end <= self.size() and any(os.pread(self._file.fileno(), _LAST_BYTES, end - _LAST_BYTES))
+
+    def skip_to(self, offset: int) -> None:
+        """Go on from the start of a frame, or with 0 from the start of the journal."""
+        if offset and not self.position:
+            self._read_header()
+        self.position = offset
+
+    def scan(self, *, output: bool, end: int | None = None) -> Iterator[tuple[int, int]]:
         """Yield the offset and the task of each frame that is new since the last scan: those of output, or the others.
 
         The frames of the other kind are skipped for good, so use one reader for one kind.
         """
-        size = os.fstat(self._file.fileno()).st_size
-        if size < len(_HEADER):
-            return
-        if not self._offset and not self._read_header():
-            return
-        while self._offset + _HEAD_BYTES <= size:
-            offset = self._offset
-            self._file.seek(offset)
-            head = self._file.read(_HEAD_BYTES)
-            if head != _with_checksum(head[: _FIELDS.size]):
-                self._require_torn_tail(offset, offset + _HEAD_BYTES)
-                return
-            length, task, _ = _FIELDS.unpack_from(head)
-            if offset + _HEAD_BYTES + length > size:
-                return
-            self._offset += _HEAD_BYTES + length
+        for offset, task, _ in self._walk(end, payloads=False):
             if bool(task) == output:
                 yield offset, task
 
-    def advance(self) -> Iterator[tuple[int, list[Record]]]:
-        """Yield the offset and the records of each new frame that is not output.
+    def advance(self, end: int | None = None) -> Iterator[tuple[int, list[Record]]]:
+        """Yield the offset and the records of each new frame that is not output, up to the offset `end`."""
+        for offset, task, payload in self._walk(end, payloads=True):
+            if not task:
+                yield offset, self.records(offset) if payload is None else self._decode(offset, payload)
 
-        It is quicker than `scan` with `records`, since it reads through a buffer, with no system call for each frame.
-        """
-        read, seek = self._file.read, self._file.seek
-        for offset, _ in self.scan(output=False):
-            seek(offset)
-            frame = read(self._offset - offset)
-            payload = frame[_HEAD_BYTES:]
-            _, _, checksum = _FIELDS.unpack_from(frame)
-            if crc32(payload) == checksum:
-                yield offset, self._decode(offset, payload)
-            else:  # The buffer may be stale. This reads the file again, and tells a torn frame from damage.
-                yield offset, self.records(offset)
+    def frames(self) -> Iterator[Frame]:
+        """Yield every new frame, as an index wants it."""
+        for offset, task, payload in self._walk(None, payloads=True):
+            records = [] if task else self.records(offset) if payload is None else self._decode(offset, payload)
+            yield Frame(offset, self.position, records, task)
+
+    def _walk(self, end: int | None, payloads: bool) -> Iterator[tuple[int, int, bytes | None]]:
+        """Yield the offset and the task of each new frame, and its payload if that has been read ahead and is whole."""
+        size = self.size() if end is None else end
+        if size < len(_HEADER) or not (self.position or self._read_header()):
+            return
+        fd = self._file.fileno()
+        data = b""
+        data_offset = self.position
+        while self.position + _HEAD_BYTES <= size:
+            offset = self.position
+            at = offset - data_offset
+            if at + _HEAD_BYTES > len(data):
+                data, data_offset, at = os.pread(fd, _READ_AHEAD_BYTES, offset), offset, 0
+            length, task, of_payload, of_head = _HEAD.unpack_from(data, at)
+            if crc32(data[at : at + _FIELDS.size]) != of_head:
+                self._require_torn_tail(offset, offset + _HEAD_BYTES)
+                return
+            if offset + _HEAD_BYTES + length > size:
+                return
+            self.position += _HEAD_BYTES + length
+            payload = data[at + _HEAD_BYTES : at + _HEAD_BYTES + length] if payloads and not task else b""
+            yield offset, task, payload if len(payload) == length and crc32(payload) == of_payload else None
 
     def records(self, offset: int) -> list[Record]:
         """Return the records in a frame that `scan` has found. A torn last frame has none."""
@@ -178,13 +226,13 @@ class JournalReader:
         """Check the header, and return False if its write was cut short."""
         header = os.pread(self._file.fileno(), len(_HEADER), 0)
         if header == _HEADER:
-            self._offset = len(_HEADER)
+            self.position = len(_HEADER)
         elif header.startswith(_MAGIC) and header == _with_checksum(header[: -_UINT32.size]):
             (version,) = _UINT32.unpack_from(header, len(_MAGIC))
             raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
         else:
             self._require_torn_tail(0, len(_HEADER))
-        return bool(self._offset)
+        return bool(self.position)
 
     def _require_torn_tail(self, offset: int, end: int) -> None:
         """Raise RunError unless only zeros follow a bad frame, in which case it is a write that was cut short."""

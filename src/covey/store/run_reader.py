@@ -1,8 +1,10 @@
 """Reads a run's tasks, attempts and results from its journals, with or without a live root."""
 
 from array import array
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from threading import Lock
 from typing import NamedTuple
 
@@ -30,11 +32,14 @@ from covey.model.journal_records import (
 from covey.model.task_spec import Block, Span
 from covey.model.tree_messages import Claim
 from covey.model.value_refs import CommandValue, pack_value
+from covey.store.focus import Focus
+from covey.store.indexed_journals import IndexedJournal, IndexedJournals
 from covey.store.journal import JournalReader
 from covey.store.run_directory import RunDir
 from covey.store.task_copies import TaskCopies
 
 _CPU_DIGITS = 6
+_REMEMBERED_FRAMES = 8
 _OF_ONE_TASKS_COPIES = (CopyPlaced, CopyEnded, ReplicaResultChosen)
 
 
@@ -95,18 +100,27 @@ class RunReader:
     """
 
     def __init__(
-        self, run: RunDir, observe: Callable[[str, str, list[Record]], None] | None = None, *, proving: bool = True
+        self,
+        run: RunDir | IndexedJournals,
+        observe: Callable[[str, str, list[Record]], None] | None = None,
+        *,
+        proving: bool = True,
+        only: Iterable[Span] | None = None,
     ) -> None:
         """Read the journals.
 
         `observe` is given the node, the journal's path and the records of every frame but those of output.
         `proving` is passed to `ReplayedState`; only a reader that is to resume the run needs it.
+        With `only`, just those tasks are read, and nothing may be asked about others. Add `THE_RUN` to them for the
+        run's contexts and pilots.
         """
         self.state = ReplayedState(proving)
         self.copies: dict[int, TaskCopies] = defaultdict(TaskCopies)  # For each task that has had copies.
         self._observe = observe
-        self._run = run
-        self._journals: dict[str, JournalReader] = {}  # By path.
+        self.journals = IndexedJournals(run) if isinstance(run, RunDir) else run
+        self._focus = None if only is None else Focus(only)
+        self._readers: dict[str, JournalReader] = {}  # By path.
+        self._results_in = lru_cache(_REMEMBERED_FRAMES)(_results_in)
         self._attempts: dict[int, RangeMap[AttemptRange]] = {}  # By epoch.
         self._unindexed: dict[tuple[int, int], AttemptRange] = {}  # By epoch and first id, in the order read.
         self._attempts_lock = Lock()
@@ -116,19 +130,22 @@ class RunReader:
 
     def refresh(self) -> None:
         """Read what is new. The root's journals come first, so that every accepted outcome finds its attempt."""
-        for node, path in self._run.journals():
-            if path not in self._journals:
-                self._journals[path] = JournalReader(path)
+        for journal in self.journals.list():
+            if journal.path not in self._readers:
+                self._readers[journal.path] = journal.reader()
             successes: dict[int, list[Span]] = defaultdict(list)  # By epoch.
             try:
                 with self._attempts_lock:
-                    self._read(node, self._journals[path], successes)
+                    self._read(journal, successes)
             finally:
                 self._add_successes(successes)
+            if self._focus:
+                self.state.tasks.skip_to(self._focus.next_id)
 
-    def _read(self, node: str, journal: JournalReader, successes: dict[int, list[Span]]) -> None:
+    def _read(self, indexed: IndexedJournal, successes: dict[int, list[Span]]) -> None:
+        node, journal = indexed.node, self._readers[indexed.path]
         replay, unindexed = self.state.add, self._unindexed
-        for offset, records in journal.advance():
+        for offset, records in self._focus.advance(indexed, journal) if self._focus else journal.advance():
             for record in records:
                 if type(record) is Clock:
                     continue
@@ -182,7 +199,11 @@ class RunReader:
         """
         if isinstance(record, (Ended, Requeued)):
             return record.end > self.state.next_id
-        return isinstance(record, Submitted) and record.first != self.state.next_id
+        if not isinstance(record, Submitted):
+            return False
+        if self._focus:
+            self.state.tasks.skip_to(record.first)
+        return record.first != self.state.next_id
 
     def _index_attempts(self) -> None:
         """Index the attempts that have been read. This waits for a look-up, which a report or a resume never makes."""
@@ -252,12 +273,13 @@ class RunReader:
         ended = self.state.ended.at(id)
         attempts = self.attempt_of(id)
         if ended and not ended.failure and attempts and attempts.epoch == ended.epoch:
-            for record in attempts.journal.records(attempts.offset):
-                if isinstance(record, Finished) and record.epoch == ended.epoch and record.first <= id < record.end:
-                    return record.values[id - record.first] if record.values else None
-                if isinstance(record, ReplicaResultChosen) and (record.id, record.epoch) == (id, ended.epoch):
+            starts, records = self._results_in(attempts.journal, attempts.offset)
+            if position := bisect_right(starts, (ended.epoch, id)):
+                record = records[position - 1]
+                if isinstance(record, ReplicaResultChosen):
                     return record.value
-        raise RunError(f"the journals in {self._run.path} do not hold the result of task {id}")
+                return record.values[id - record.first] if record.values else None
+        raise RunError(f"the journals in {self.journals.run.path} do not hold the result of task {id}")
 
     # Listings.
 
@@ -311,6 +333,20 @@ class RunReader:
             row.memory = max(peak_memory for _, peak_memory in usages) or None
 
 
+def _results_in(
+    journal: JournalReader, offset: int
+) -> tuple[list[tuple[int, int]], list[Finished | ReplicaResultChosen]]:
+    """Return the epoch and first id of each record with results in a frame, in order, and those records."""
+    found: dict[tuple[int, int], Finished | ReplicaResultChosen] = {}
+    for record in journal.records(offset):
+        if isinstance(record, Finished):
+            found[record.epoch, record.first] = record
+        elif isinstance(record, ReplicaResultChosen):
+            found[record.epoch, record.id] = record
+    starts = sorted(found)
+    return starts, [found[start] for start in starts]
+
+
 def read_counts(run: RunDir) -> RunCounts:
     """Return a run's counts of tasks: the published ones if they can be trusted, and else those in the journals.
 
@@ -330,7 +366,9 @@ def read_claimed_attempts(run: RunDir, node: str, claims: list[Claim]) -> list[F
         claimed_epochs.put(*claim)
     found = []
     for _, path in run.journals(node):
-        for _, records in JournalReader(path).advance():
+        journal = IndexedJournal(node, path)
+        focus = Focus((first, end) for first, end, _ in claims)
+        for _, records in focus.advance(journal, journal.reader()):
             for record in records:
                 if isinstance(record, Finished):
                     spans = claimed_epochs.get(record.first, record.end)

@@ -22,7 +22,7 @@ _MOST_GROUPS = 10
 
 def print_summary(run: RunDir, spans: list[Span], stop_reason: str) -> int:
     """Print how these tasks have ended, or all tasks if there are no spans, and return the exit status."""
-    reader = open_journals(run)
+    reader = open_journals(run, spans)
     replayed = reader.state
     dir_flag = f"--dir {show_path(run.path)}"
     if replayed.next_id == 1 and not spans and not run.config().standing:

@@ -4,23 +4,26 @@ import heapq
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from os.path import commonprefix
 from typing import BinaryIO
 
 from covey.cli.open_journals import open_journals
 from covey.cli.terminal import STDERR, STDOUT
+from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import Output
 from covey.model.nodes import ROOT
 from covey.model.task_ids import existing
 from covey.model.task_spec import COPIES, Span
 from covey.report.timeline import Timeline
+from covey.store.indexed_journals import IndexedJournal
 from covey.store.journal import JournalReader
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader
 from covey.store.task_output import OutputIndex
 
 _LONGEST_PARTIAL_LINE = 1 << 16
+_MOST_SEARCHED_SINGLY = 1000  # For more tasks than this, one pass over all output is quicker.
 _SHORTEST_POLL_SECONDS = 0.1
 _LONGEST_POLL_SECONDS = 5.0
 
@@ -89,16 +92,21 @@ class OutputPrinter:
 
 def print_in_id_order(run: RunDir, spans: list[Span], printer: OutputPrinter) -> None:
     """Print what the last attempts at these tasks have written so far."""
-    reader = open_journals(run)
+    reader = open_journals(run, spans)
     spans = existing(spans, reader.state.next_id)
     outputs = OutputIndex(run)
     outputs.refresh()
-    for id in heapq.merge(outputs.ids(), sorted(reader.copies)):
+    ids: Iterable[int]
+    if sum(end - first for first, end in spans) <= _MOST_SEARCHED_SINGLY:
+        ids = (id for span in spans for id in range(*span))
+    else:
+        ids = heapq.merge(outputs.ids(), sorted(reader.copies))
+    for id in ids:
         if not _is_wanted(id, spans):
             continue
         for source in reader.sources(id):
             writer = id, source.rank
-            for output in outputs.read(source.id, source.epoch):
+            for output in outputs.read(source.id, source.epoch, source.node):
                 printer.print(writer, output.stream, output.data)
             printer.finish(writer)
 
@@ -138,18 +146,31 @@ class OutputFollower:
         return bool(self._spans) and not any(self._timeline.replayed.ended.gaps(*span) for span in self._spans)
 
     def _print_new_output(self, catching_up: bool) -> None:
-        for node, path in self._timeline.run.journals():
-            if node == ROOT:
+        for indexed in self._timeline.reader.journals.list():
+            if indexed.node == ROOT:
                 continue
-            if path not in self._journals:
-                self._journals[path] = JournalReader(path)
-            journal = self._journals[path]
-            for offset, id in journal.scan(output=True):
+            if indexed.path not in self._journals:
+                self._journals[indexed.path] = indexed.reader()
+            journal = self._journals[indexed.path]
+            for offset, id in self._new_frames(indexed, journal):
                 if id >= COPIES:
                     self._copies.add_frame(id, journal, offset)
                 elif _is_wanted(id, self._spans):
                     self._print_frame(id, journal, offset, catching_up)
         self._copies.print_new_output()
+
+    def _new_frames(self, indexed: IndexedJournal, journal: JournalReader) -> Iterator[tuple[int, int]]:
+        """Yield each new frame of output with its task. The first time, skip what the index rules out."""
+        if self._spans and not journal.position:
+            wanted: RangeMap[None] = RangeMap()
+            for span in (*self._spans, *((copy, copy + 1) for copy in self._timeline.replayed.copies)):
+                wanted.assign(*span, None)
+            index = indexed.index()
+            for segment in index.find(wanted):
+                journal.skip_to(segment.start)
+                yield from journal.scan(output=True, end=segment.end)
+            journal.skip_to(index.end)
+        yield from journal.scan(output=True)
 
     def _print_frame(self, id: int, journal: JournalReader, offset: int, catching_up: bool) -> None:
         """Print a frame of output. Of what was written before this command began, only the last attempt's counts."""

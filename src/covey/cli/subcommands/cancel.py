@@ -61,7 +61,7 @@ def _require_ended(run: RunDir, spans: list[Span]) -> None:
     """Raise an error unless these tasks have ended. Only a live root could cancel them."""
     from covey.cli.open_journals import open_journals
 
-    replayed = open_journals(run).state
+    replayed = open_journals(run, spans).state
     if any(replayed.ended.gaps(*span) for span in existing(spans, replayed.next_id)):
         where = show_path(run.path)
         raise RunError(f"{where} is not running; to cancel its tasks, first: covey resume --detach --dir {where}")

@@ -32,7 +32,7 @@ def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
     with open(STDOUT, "wb", closefd=False) as stdout, open(STDERR, "wb", closefd=False) as stderr:
         if args.follow:
-            timeline = Timeline(run)
+            timeline = Timeline(run, spans)
             existing(spans, timeline.replayed.next_id)
             printer = OutputPrinter(stdout, stderr, label=args.label, whole_lines=not _is_one_process(timeline, spans))
             OutputFollower(timeline, spans, printer).follow()

@@ -50,7 +50,7 @@ def perform(args: Namespace) -> int:
         tags=split_commas(args.tags),
         nodes=split_commas(args.node),
     )
-    timeline = Timeline(RunDir.find(args.dir))
+    timeline = Timeline(RunDir.find(args.dir), spans)
     rows = task_filter.rows(timeline, spans)
     if args.json:
         print_results(msgspec.json.encode(row).decode() for row in rows)

@@ -13,7 +13,6 @@ from covey.cli.terminal import print_results
 from covey.model.errors import InputError
 from covey.model.task_ids import parse_ids
 from covey.report.explain_task import explain_task
-from covey.report.timeline import Timeline
 from covey.store.run_directory import RunDir
 
 
@@ -26,5 +25,5 @@ def perform(args: Namespace) -> int:
     (id, end), *others = parse_ids([args.id])
     if others or end > id + 1:
         raise InputError(f"expected one task, got {args.id}; `covey tasks {args.id}` lists several")
-    print_results(explain_task(Timeline(RunDir.find(args.dir)), id))
+    print_results(explain_task(RunDir.find(args.dir), id))
     return 0

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from covey.core.root.submissions import why_unknown_in
 from covey.core.task_table import TaskTable
-from covey.model.start_conditions import absolute_time, conditions_of, map_conditions
-from covey.model.task_spec import Clauses, Condition, Span, WhenUpdate
+from covey.model.start_conditions import absolute_time, map_conditions, spans_named_in
+from covey.model.task_spec import Condition, Span, WhenUpdate
 
 AwaitedBy = Callable[[int, int], list[Span]]
 """Returns the tasks that a span of tasks is waiting for."""
@@ -48,10 +48,6 @@ def resolve(change: WhenUpdate, first: int, now: float) -> WhenUpdate:
     if change.deadline:
         change = replace(change, deadline=absolute_time(change.deadline, now))
     return change
-
-
-def spans_named_in(clauses: Clauses) -> list[Span]:
-    return [(each.first, each.first + each.count) for each in conditions_of(clauses) if each.count]
 
 
 def _leads_to(start: list[Span], goals: list[Span], awaited_by: AwaitedBy) -> bool:

@@ -31,6 +31,7 @@ from covey.core.task_table import BLOCKED, DEFERRED, FAILED, PENDING, READY, RUN
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import Ended, Record, Requeued, Submitted, Updated
 from covey.model.options import why_refused
+from covey.model.start_conditions import spans_named_in
 from covey.model.task_spec import Block, Failure, Needs, Span, Submission, Template, WhenUpdate
 from covey.model.tree_messages import KILLING, WITHDRAWAL, Cancellation
 
@@ -291,7 +292,7 @@ class Lifecycle:
             blocks.append(block)
         for block in blocks:
             if block.template.when:
-                awaited += updates.spans_named_in(block.template.when.clauses)
+                awaited += spans_named_in(block.template.when.clauses)
         return awaited
 
     def _recall(self, spans: list[Span], cancellation: Cancellation) -> None:

@@ -71,7 +71,7 @@ class _RootProcess:
         history = self._replay_journals()
         self._journal = NodeJournal(run, ROOT, self._incarnation, self._interrupt)
         self._after_turn: list[Callable[[], object]] = [self._journal.flush]
-        self._status = StatusWriter(self._loop, run, self._incarnation)
+        self._status = StatusWriter(self._loop, run, self._incarnation, history.tasks)
         self._event_log = EventLog(config.plan)
         self._file_tunnels = FileTunnelServer(run, self._incarnation, self._clients.socket_name, token)
         self._watch_directory()

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from covey.core.events import WriteStatus
+from covey.core.task_table import TaskTable
 from covey.model.journal_records import PilotStateChanged, RunCounts
 from covey.model.nodes import Node
 from covey.store.run_directory import HEARTBEAT_SECONDS, RunDir
@@ -17,10 +18,12 @@ class StatusWriter:
     It also writes every `HEARTBEAT_SECONDS` seconds, which is how other hosts tell that the root is alive.
     """
 
-    def __init__(self, loop: Loop, run: RunDir, incarnation: int) -> None:
+    def __init__(self, loop: Loop, run: RunDir, incarnation: int, tasks: TaskTable) -> None:
         self._loop = loop
         self._run = run
         self._incarnation = incarnation
+        self._tasks = tasks
+        self._has_listed_unended = False
         self._counts = RunCounts()
         self._unwritten_nodes: list[Node] | None = None
         self._unwritten_pilots: list[PilotStateChanged] | None = None
@@ -28,7 +31,9 @@ class StatusWriter:
         loop.later(HEARTBEAT_SECONDS, self._keep_writing)
 
     def update(self, status: WriteStatus) -> None:
-        self._counts = status.counts
+        before, self._counts = self._counts, status.counts
+        if self._has_listed_unended and _has_taken_up_ended_tasks(before, status.counts):
+            self._list_unended()
         if status.nodes:
             self._unwritten_nodes = status.nodes
         if status.pilots:
@@ -50,4 +55,16 @@ class StatusWriter:
     def _keep_writing(self) -> None:
         self._is_stale = True
         self.flush()
+        self._list_unended()
         self._loop.later(HEARTBEAT_SECONDS, self._keep_writing)
+
+    def _list_unended(self) -> None:
+        from covey.store.unended_tasks import publish_unended
+
+        self._has_listed_unended = True
+        with suppress(OSError):
+            publish_unended(self._run, self._incarnation, self._tasks)
+
+
+def _has_taken_up_ended_tasks(before: RunCounts, now: RunCounts) -> bool:
+    return now.failed < before.failed or now.cancelled < before.cancelled

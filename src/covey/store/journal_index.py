@@ -1,0 +1,247 @@
+"""The index of a journal, which says in which parts of it the records and the output of a task may be.
+
+A journal is cut into segments of whole frames. Each has an entry of a fixed size, with a few spans that cover all ids
+in it. The journal's writer appends these entries to a file beside it. That file only spares work: a reader checks it,
+and makes the entries that it lacks from the journal itself.
+"""
+
+import os
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from heapq import nlargest
+from itertools import chain
+from typing import NamedTuple
+from zlib import crc32
+
+from msgspec import Struct
+
+from covey.model import journal_records as records
+from covey.model.id_ranges import RangeMap, merge_spans
+from covey.model.journal_records import Record
+from covey.model.task_spec import COPIES, Span
+
+INDEX_SUFFIX = ".index"
+
+SEGMENT_BYTES = 1 << 16
+"""A segment ends once it has this many bytes of records, which is about what a reader decodes in a millisecond."""
+
+_OUTPUT_FRAME_BYTES = 64  # A reader passes over the payload of such a frame, however long it is.
+
+THE_RUN: Span = (0, 1)
+"""No task has the id 0. It stands for the records about the whole run: contexts, pilots and a node's capacity."""
+
+# An entry is a row of 64-bit words. A segment that has fewer spans repeats its last, and one that has none has zeros.
+_SPANS = 8
+_START, _END, _CLOCK, _FIRST_ID = range(4)
+_END_ID = _FIRST_ID + 2 * _SPANS - 1
+_CHECKSUM = _END_ID + 1  # It covers the whole file up to itself, so that a reader need check only the last.
+_WORDS = _CHECKSUM + 1
+_WORD_BYTES = 8
+ENTRY_BYTES = _WORDS * _WORD_BYTES
+
+_MICROSECONDS = 1e6
+_SPANS_OF_A_SEARCH = 4
+
+_OF_A_SPAN = frozenset({records.Finished, records.Ended, records.Requeued, records.Updated})
+_OF_ONE_TASK = frozenset(
+    {records.Began, records.DataspaceCallApplied, records.CheckpointSaved, records.ReplicaResultChosen}
+)
+_OF_THE_RUN = frozenset({records.ContextDefined, records.PilotStateChanged, records.PilotTemplateChanged})
+
+
+class Frame(Struct, gc=False):
+    """Where a frame is in its journal, with either its records or the task whose output it holds."""
+
+    start: int
+    end: int
+    records: list[Record]
+    task: int = 0
+
+
+class Segment(NamedTuple):
+    """Consecutive frames of a journal, with the time of the last `Clock` before them, or 0."""
+
+    start: int
+    end: int
+    clock: float
+
+
+def spans_of(record: Record) -> tuple[Span, ...]:
+    """Return the ids under which a record is found. A kind that is not listed here is seen only by a whole reading."""
+    kind = type(record)
+    if kind in _OF_A_SPAN:
+        return ((record.first, record.end),)  # type: ignore[union-attr, return-value]
+    if kind in _OF_ONE_TASK:
+        return ((record.id, record.id + 1),)  # type: ignore[union-attr]
+    if type(record) is records.Clock:
+        return (THE_RUN,) if record.capacity else ()
+    if type(record) is records.Submitted:
+        return ((record.first, record.first + sum([each.count for each in record.submissions])),)
+    if type(record) is records.CopyPlaced:
+        return (record.id, record.id + 1), (record.copy, record.copy + 1)
+    if type(record) is records.CopyEnded:
+        return ((record.copy, record.copy + 1),)
+    return (THE_RUN,) if kind in _OF_THE_RUN else ()
+
+
+def cover(spans: Iterable[Span], most: int) -> list[Span]:
+    """Return at most so many spans that hold all of these ids, and as few others as they can."""
+    merged = merge_spans(spans)
+    if len(merged) <= most:
+        return merged
+    widest_gaps = sorted(nlargest(most - 1, range(1, len(merged)), key=lambda at: merged[at][0] - merged[at - 1][1]))
+    return [
+        (merged[low][0], merged[high - 1][1]) for low, high in zip([0, *widest_gaps], [*widest_gaps, 0], strict=True)
+    ]
+
+
+class EntryMaker:
+    """Turns the frames of a journal, in order, into entries."""
+
+    def __init__(self, clock: float = 0.0) -> None:
+        self._clock = clock
+        self._checksum = 0
+
+    def entries_for(self, frames: list[Frame]) -> bytes:
+        """Return an entry for these frames, or several if some are about the whole run, which then stand alone."""
+        entries = []
+        start = frames[0].start
+        spans: list[Span] = []
+        for frame in frames:
+            own = [span for record in frame.records for span in spans_of(record)]
+            stands_alone = THE_RUN in own
+            if stands_alone and start < frame.start:
+                entries.append(self._entry(start, frame.start, spans))
+                start, spans = frame.start, []
+            spans += [(frame.task, frame.task + 1)] if frame.task else own
+            for record in frame.records:
+                if type(record) is records.Clock:
+                    self._clock = record.time
+            if stands_alone or frame is frames[-1]:
+                entries.append(self._entry(start, frame.end, spans))
+                start, spans = frame.end, []
+        return b"".join(entries)
+
+    def _entry(self, start: int, end: int, spans: list[Span]) -> bytes:
+        spans = cover(spans, _SPANS) or [(0, 0)]
+        spans += spans[-1:] * (_SPANS - len(spans))
+        fields = array("Q", [start, end, round(self._clock * _MICROSECONDS), *chain.from_iterable(spans)]).tobytes()
+        checksum = crc32(fields, self._checksum)
+        last_word = array("Q", [checksum]).tobytes()
+        self._checksum = crc32(last_word, checksum)
+        return fields + last_word
+
+
+def whole_entries(data: bytes, checksum: int) -> bytes:
+    """Return those entries at the start of `data` that are as they were written. `checksum` is of all before them."""
+
+    def are_whole(start: int, end: int, before: int) -> bool:
+        last_word = end - _WORD_BYTES
+        return array("Q", data[last_word:end])[0] == crc32(memoryview(data)[start:last_word], before)
+
+    length = len(data) - len(data) % ENTRY_BYTES
+    if length and not are_whole(0, length, checksum):
+        for start in range(0, length, ENTRY_BYTES):
+            if not are_whole(start, start + ENTRY_BYTES, checksum):
+                return data[:start]
+            checksum = crc32(data[start : start + ENTRY_BYTES], checksum)
+    return data[:length]
+
+
+def end_of_segment(entries: bytes, length: int) -> int:
+    """Return where the last segment ends that the first `length` bytes of these entries describe."""
+    return array("Q", entries[length - ENTRY_BYTES : length])[_END]
+
+
+class Segmenter:
+    """Gathers frames until they make up a segment."""
+
+    def __init__(self) -> None:
+        self.full: list[list[Frame]] = []  # The caller takes these away.
+        self.open: list[Frame] = []
+        self._weight = 0
+
+    def add(self, frame: Frame) -> None:
+        self.open.append(frame)
+        self._weight += _OUTPUT_FRAME_BYTES if frame.task else frame.end - frame.start
+        if self._weight >= SEGMENT_BYTES:
+            self.full.append(self.open)
+            self.open = []
+            self._weight = 0
+
+
+class IndexWriter:
+    """Appends entries to a journal's index as its segments are written. A short journal gets no index."""
+
+    def __init__(self, journal_path: str) -> None:
+        self._path = journal_path + INDEX_SUFFIX
+        self._maker = EntryMaker()
+        self._has_failed = False
+
+    def add(self, segments: list[list[Frame]]) -> None:
+        """Add segments that are in the journal. If that cannot be written, the index ends there."""
+        if self._has_failed:
+            return
+        try:
+            append_to(self._path, b"".join(map(self._maker.entries_for, segments)))
+        except OSError:
+            self._has_failed = True
+
+
+def append_to(path: str, data: bytes) -> None:
+    """Add to the end of a file that only its owner may read, and make it if need be."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
+        file.write(data)
+
+
+class JournalIndex:
+    """The entries of one journal, in order. Together they cover it up to `end`."""
+
+    def __init__(self) -> None:
+        self.end = 0
+        self.clock = 0.0  # The time of the last `Clock` before that.
+        self._words = array("Q")
+
+    def extend(self, entries: bytes) -> None:
+        """Add entries, but none whose segment has been covered already."""
+        words = array("Q", entries)
+        words = words[bisect_right(words[_END::_WORDS], self.end) * _WORDS :]
+        if words:
+            words[_START] = max(words[_START], self.end)
+            self._words += words
+            self.end = words[_END - _WORDS]
+            self.clock = words[_CLOCK - _WORDS] / _MICROSECONDS
+
+    def find(self, wanted: RangeMap[None], after: int = 0) -> Iterator[Segment]:
+        """Yield in order the segments that end after an offset, and that may hold any of these ids."""
+        if after >= self.end:
+            return
+        words = self._words
+        skipped = self._count_up_to(after) * _WORDS
+        lows, highs = words[skipped + _FIRST_ID :: _WORDS], words[skipped + _END_ID :: _WORDS]
+        hulls = list(zip(range(skipped, len(words), _WORDS), lows, highs, strict=False))
+        candidates: set[int] = set()
+        for first, end in cover(((first, end) for first, end, _ in wanted), _SPANS_OF_A_SEARCH):
+            candidates.update([at for at, low, high in hulls if low < end and first < high])
+        for at in sorted(candidates):
+            if any(wanted.get(*span) for span in self._spans_at(at)):
+                clock = words[at - _WORDS + _CLOCK] / _MICROSECONDS if at else 0.0
+                yield Segment(max(after, words[at + _START]), words[at + _END], clock)
+
+    def end_of_task_ids(self, offset: int) -> int:
+        """Return the id after the highest in the segments up to an offset, leaving out the ids of copies."""
+        count = self._count_up_to(offset)
+        highest = max(self._words[_END_ID : count * _WORDS : _WORDS], default=0)
+        if highest <= COPIES:
+            return highest
+        ends = (self._words[at : count * _WORDS : _WORDS] for at in range(_FIRST_ID + 1, _CHECKSUM, 2))
+        return max(filter(COPIES.__ge__, chain.from_iterable(ends)), default=0)
+
+    def _count_up_to(self, offset: int) -> int:
+        """Return how many segments end at or before an offset."""
+        return bisect_right(range(_END, len(self._words), _WORDS), offset, key=self._words.__getitem__)
+
+    def _spans_at(self, at: int) -> set[Span]:
+        ids = self._words[at + _FIRST_ID : at + _CHECKSUM]
+        return set(zip(ids[::2], ids[1::2], strict=True))
