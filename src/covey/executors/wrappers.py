@@ -22,7 +22,7 @@ def wrappers_for(template: Template, order: StartBatch, node: NodeEnvironment) -
     """
     wrappers: list[Wrapper] = []
     if starts_ranks(template) and template.mpi == "none":
-        from covey.executors.gang.wrapper import GangWrapper
+        from covey.executors.gang_wrapper import GangWrapper
 
         wrappers.append(GangWrapper(template, node.gang_of(order), node.allocation))
     elif starts_ranks(template):

@@ -88,7 +88,7 @@ class _Output:
 
     def begin_task(self, hashed: bool, has_ranks: bool = False) -> None:
         """Forget the last task's output. The standard output of a copy is `hashed`, for a quorum to compare."""
-        self.ranks = FirstFailure() if has_ranks else None
+        self.ranks = FirstFailure(STDERR_TAIL_BYTES) if has_ranks else None
         self._tails = {_STDOUT: b"", _STDERR: b""}
         self._size = 0
         self._hash = None

@@ -16,9 +16,5 @@ def main() -> None:
         from covey.executors.function.mpi_worker import serve_rank
 
         serve_rank(arguments)
-    elif kind == "gang":
-        from covey.executors.gang.function_worker import serve_gangs
-
-        serve_gangs(arguments)
     else:
         serve_process(arguments)

@@ -133,7 +133,8 @@ class FunctionExecutor:
         template = order.blocks[0].template
         worker = WorkerHandle(self._loop, self._run, self._post, self._on_change)
         channel = worker.add_channel(key)
-        argv = [*python_command("covey.executors.function.main", "-u"), key.kind, *channel.files]
+        program = "covey.executors.gang.function_worker" if key.kind == "gang" else "covey.executors.function.main"
+        argv = [*python_command(program, "-u"), key.kind, *channel.files]
         if key.kind == "mpi":
             argv += [*worker.output_files, str(template.needs.ranks)]
         env = overlay(task_environment(order, self._node), key.env)

@@ -4,6 +4,7 @@ So every task may set up a process group of its own, as PyTorch does once in a p
 """
 
 import os
+import sys
 from time import time
 
 import msgspec
@@ -22,8 +23,9 @@ from covey.system.channel import receive_blocking, send_blocking
 from covey.system.loop import Loop
 
 
-def serve_gangs(files: list[str]) -> None:
-    """Run tasks until the launcher closes the channel that has these files. See function/protocol.py."""
+def main() -> None:
+    """Run tasks until the launcher closes the channel. The arguments are those of function/main.py."""
+    _, _, *files = sys.argv
     processes.adopt_orphans()
     plan = read_plan()
     loop = Loop()

@@ -9,24 +9,12 @@ from base64 import b64decode, b64encode
 import msgspec
 
 from covey.executors.function.protocol import Batch, Init, Stopped
+from covey.executors.gang_wrapper import GangPlan
 from covey.model.base_struct import Data
-from covey.model.pilots import Allocation
-from covey.model.task_spec import GangMember
 from covey.system.channel import frame, split_frames
-
-PLAN_VARIABLE = "COVEY_GANG"
-"""This holds the supervisor's `GangPlan` as JSON, or the path of a file that does."""
 
 _LINE_PREFIX = b"covey-gang"
 _LINE_PAYLOAD_BYTES = 600  # srun keeps lines of up to 1024 bytes whole.
-
-
-class GangPlan(Data):
-    """Where a task's ranks run."""
-
-    members: tuple[GangMember, ...]
-    allocation: Allocation | None  # None if all the ranks are on this host.
-    own_variables: tuple[bytes, ...]  # The task sets these itself, which outranks what its ranks would be given.
 
 
 class StartRanks(Data, tag=True):

@@ -15,8 +15,6 @@ from msgspec.structs import replace
 from covey.executors.function.protocol import STDERR_TAIL_BYTES
 from covey.executors.gang.host_ranks import HostRanks, end_descendants
 from covey.executors.gang.protocol import (
-    PLAN_VARIABLE,
-    GangPlan,
     RankEnded,
     RankMessage,
     RankOutput,
@@ -26,6 +24,7 @@ from covey.executors.gang.protocol import (
     SignalRanks,
     StartRanks,
 )
+from covey.executors.gang_wrapper import PLAN_VARIABLE, GangPlan
 from covey.executors.mpi.rank_failures import failure_mark
 from covey.system import processes
 from covey.system.channel import READ_ALL, Channel, read_available
@@ -39,7 +38,7 @@ _WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGALR
 
 
 def read_plan() -> GangPlan:
-    """Take the plan that wrapper.py has left out of this process's environment."""
+    """Take the plan that gang_wrapper.py has left out of this process's environment."""
     text = os.environ.pop(PLAN_VARIABLE)
     if text.startswith("/"):
         with open(text) as file:

@@ -6,7 +6,6 @@ srun reports the status of those that it then kills. What they all do is forward
 
 import re
 
-from covey.executors.function.protocol import STDERR_TAIL_BYTES
 from covey.model.task_spec import Cause, Failure
 from covey.system.processes import describe_exit
 
@@ -33,7 +32,8 @@ def run_and_mark_failure(command: str, rank_expression: str) -> str:
 class FirstFailure:
     """Reads one task's standard error as it comes, and keeps the `failure` of the first rank that has left a mark."""
 
-    def __init__(self) -> None:
+    def __init__(self, tail_bytes: int) -> None:
+        self._tail_bytes = tail_bytes
         self.failure: Failure | None = None
         self._tail = b""
 
@@ -41,10 +41,10 @@ class FirstFailure:
         """Return the data without the marks."""
         if self.failure is None:
             seen = self._tail + data
-            self._tail = seen[-STDERR_TAIL_BYTES:]
+            self._tail = seen[-self._tail_bytes :]
             if mark := _MARK.search(seen):
                 rank, status = map(int, mark.groups())
-                errors = seen[: mark.start()][-STDERR_TAIL_BYTES:]
+                errors = seen[: mark.start()][-self._tail_bytes :]
                 cause: Cause = "exit" if status > 0 else "crash"
                 self.failure = Failure(cause, f"rank {rank} {describe_exit(status)}", status, stderr=errors)
         return _MARK.sub(b"", data)

@@ -1,4 +1,4 @@
-"""The wrapper that turns a program's launch spec into that of the supervisor of its ranks."""
+"""The wrapper that turns a program's launch spec into that of the supervisor of its ranks. See gang/."""
 
 import os
 from collections.abc import Sequence
@@ -6,12 +6,23 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from covey.executors.gang.protocol import PLAN_VARIABLE, GangPlan
+from covey.model.base_struct import Data
 from covey.model.pilots import Allocation
 from covey.model.task_spec import Command, GangMember, Template
 from covey.sites.batch_support.mpi_support import LONGEST_ARGUMENT, spill
 from covey.system.launch_spec import LaunchSpec, find_program
 from covey.system.processes import python_command
+
+PLAN_VARIABLE = "COVEY_GANG"
+"""This holds the supervisor's `GangPlan` as JSON, or the path of a file that does."""
+
+
+class GangPlan(Data):
+    """Where a task's ranks run."""
+
+    members: tuple[GangMember, ...]
+    allocation: Allocation | None  # None if all the ranks are on this host.
+    own_variables: tuple[bytes, ...]  # The task sets these itself, which outranks what its ranks would be given.
 
 
 class GangWrapper:
