@@ -4,6 +4,8 @@ The names in `__all__` are public, and so is `covey.policies`. All else is inter
 first use, so that covey's own processes import only what they need.
 """
 
+import gc
+
 # Importing this also lets the names in old pickles and job scripts resolve.
 from covey import stored
 
@@ -21,7 +23,13 @@ __all__ = ["Ensemble", "InputError", "Pilot", "RunError", "TaskFailed", "connect
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'covey' has no attribute {name!r}")
-    globals()[name] = getattr(stored, name)
+    collecting = gc.isenabled()
+    gc.disable()  # Imports make no garbage, and looking for it takes a tenth of their time.
+    try:
+        globals()[name] = getattr(stored, name)
+    finally:
+        if collecting:
+            gc.enable()
     return globals()[name]
 
 

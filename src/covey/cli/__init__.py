@@ -2,7 +2,8 @@
 
 A subcommand is a line in SUBCOMMANDS and a module of that name in `subcommands`. The module has `configure(parser)`,
 and `perform(args)`, which returns the exit status. Its docstring is its `--help`: a description, and then "examples:".
-Start-up counts in every short run, so only the module that was asked for is imported.
+Start-up counts in every short run, so only the module that was asked for is imported. A subcommand that
+starts a run has its root's process started first, so that the two load their modules side by side.
 """
 
 import gc
@@ -11,9 +12,7 @@ import signal
 import sys
 from importlib import import_module
 
-from covey.cli.parsing import Parser
 from covey.cli.terminal import EXIT_INTERRUPTED, EXIT_REFUSED, STDERR, STDOUT, print_message
-from covey.model.errors import InputError, RunError, unknown
 
 SUBCOMMANDS = {
     "run": "run a file of tasks, an array or a table",
@@ -41,6 +40,8 @@ SUBCOMMANDS = {
     "completion": "print a script that completes commands in a shell",
 }
 
+_STARTS_A_RUN = ("run", "resume", "start")
+
 _HELP = """\
 usage: covey COMMAND [OPTION ...]
 
@@ -63,8 +64,21 @@ def main() -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     _fill_closed_standard_streams()
+    words = sys.argv[1:]
+    if not words or words[0] not in _STARTS_A_RUN:
+        return _perform(words)
+    from covey.client.root_process import early_root
+
+    with early_root():
+        return _perform(words)
+
+
+def _perform(words: list[str]) -> int:
+    """Run a command line, and turn its errors into a message and an exit status."""
+    from covey.model.errors import InputError, RunError
+
     try:
-        return _dispatch(*sys.argv[1:])
+        return _dispatch(*words)
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     except BrokenPipeError:  # The reader has all that it wants, as under `| head`.
@@ -87,6 +101,9 @@ def _fill_closed_standard_streams() -> None:
 
 def _dispatch(name: str | None = None, *arguments: str) -> int:
     """Run the subcommand of this name, or print the help or the version. Return the exit status."""
+    from covey.cli.parsing import Parser
+    from covey.model.errors import InputError, unknown
+
     if name in SUBCOMMANDS:
         module = import_module(f"covey.cli.subcommands.{name}")
         parser = Parser(name, module.__doc__ or "")

@@ -9,13 +9,13 @@ from time import monotonic
 
 import msgspec
 
+from covey.client.root_process import start_root
 from covey.model import limits
 from covey.model.client_messages import Closed, Reply, Request
 from covey.model.errors import InputError, RunError
 from covey.store.run_directory import VERSIONS, NodeRecord, RunDir
 from covey.system.channel import frame, split_frames
 from covey.system.peers import peer_of
-from covey.system.processes import python_command
 
 _decode = msgspec.msgpack.Decoder(list[Reply]).decode
 _RECEIVE_BYTES = 1 << 16
@@ -48,20 +48,11 @@ class Connection:
         if root:
             raise RunError(f"{run.path} is being run by process {root.process.pid} on {root.process.host}")
         owner_pid = os.getpid() if attached else 0
-        argv = [*python_command("covey.runtime.root.main", "-u"), run.path, str(owner_pid), *flags]
-        ours, roots = socket.socketpair()
-        # The root's stdin is the connection, and its stdout and stderr are the run's log.
-        streams = [
-            (os.POSIX_SPAWN_DUP2, roots.fileno(), 0),
-            (os.POSIX_SPAWN_OPEN, 1, run / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),
-            (os.POSIX_SPAWN_DUP2, 1, 2),
-        ]
-        with roots:
-            try:
-                pid = os.posix_spawn(argv[0], argv, os.environb, file_actions=streams, setsigmask=[signal.SIGINT])
-            except OSError as error:
-                raise RunError(f"cannot start a root in {run.path}: {error.strerror}") from None
-        return cls(run, ours, pid, attached)
+        try:
+            pid, channel = start_root(run / "log", [run.path, str(owner_pid), *flags])
+        except OSError as error:
+            raise RunError(f"cannot start a root in {run.path}: {error.strerror}") from None
+        return cls(run, channel, pid, attached)
 
     @classmethod
     def open(cls, run: RunDir) -> "Connection":

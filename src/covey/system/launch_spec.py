@@ -9,6 +9,7 @@ Slurm's shims load this module, so it imports next to nothing.
 import errno
 import os
 import signal
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -105,6 +106,19 @@ def wrap(spec: LaunchSpec, wrappers: "Iterable[Wrapper]", cache: LaunchCache) ->
     for wrapper in wrappers:
         spec = wrapper(spec)
     return spec
+
+
+def python_command(program: str, *flags: str) -> list[str]:
+    """Return the argv that runs one of covey's functions, given as `module:function`, or as `module` for its `main`.
+
+    No file in the working directory can shadow an import. A command line that is stored must name `covey.stored`.
+    """
+    module, _, function = program.partition(":")
+    folder_with_covey = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    # Imports make no garbage, and looking for it takes a tenth of their time.
+    loading = f"gc.disable(); from {module} import {function or 'main'} as main; gc.freeze(); gc.enable()"
+    code = f"import gc, sys; sys.path.append({folder_with_covey!r}); {loading}; main()"
+    return [sys.executable, "-P", *flags, "-c", code]
 
 
 def spawn(

@@ -9,6 +9,7 @@ from functools import cache
 
 from covey.model.base_struct import Data
 from covey.system.launch_spec import LaunchSpec, spawn
+from covey.system.launch_spec import python_command as python_command
 from covey.system.loop import Loop
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -92,19 +93,6 @@ def wait_until(condition: Callable[[], object], timeout: float) -> None:
         if waited >= timeout:
             return
         time.sleep(0.001 + waited / 20)
-
-
-def python_command(program: str, *flags: str) -> list[str]:
-    """Return the argv that runs one of covey's functions, given as `module:function`, or as `module` for its `main`.
-
-    No file in the working directory can shadow an import. A command line that is stored must name `covey.stored`.
-    """
-    module, _, function = program.partition(":")
-    folder_with_covey = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    # Imports make no garbage, and looking for it takes a tenth of their time.
-    loading = f"gc.disable(); from {module} import {function or 'main'} as main; gc.freeze(); gc.enable()"
-    code = f"import gc, sys; sys.path.append({folder_with_covey!r}); {loading}; main()"
-    return [sys.executable, "-P", *flags, "-c", code]
 
 
 def start_process(argv: list[str], stdin: int | None = None, stdout: int | None = None) -> int:
