@@ -179,7 +179,9 @@ def test_a_script_that_never_shuts_down_waits_for_its_tasks(workdir):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_workers": 0}, "max_workers: expected a whole number"),
+        ({"max_workers": 0}, "max_workers must be greater than 0"),
+        ({"max_workers": 1.5}, "max_workers: expected a whole number"),
+        ({"max_tasks_per_child": 0}, "max_tasks_per_child must be >= 1"),
         ({"pilots": ["local:node=2"]}, 'did you mean "nodes"'),
         ({"pilots": [covey.Pilot("local", nodes=2)], "depth": 0}, "has 2 nodes"),
         ({"depth": 4}, "depth: expected"),

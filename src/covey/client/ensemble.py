@@ -13,6 +13,7 @@ from covey.client.executor import OptionsExecutor
 from covey.client.futures import TaskFuture
 from covey.client.run_config import make_run_config, read_pilot_template
 from covey.client.session import Session
+from covey.client.worker_options import WorkerOptions, check_max_workers, make_worker_options
 from covey.model.client_messages import AddPilot, CancelPilots, Wait
 from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
@@ -35,7 +36,8 @@ class Ensemble(OptionsExecutor):
 
     `max_workers` is the number of cores to use here. `dir` keeps the run; without it, one that succeeds leaves no
     files. `total_resources` are the run's amounts of named things, such as licences. `initializer(*initargs)` runs
-    once in each worker. `routing` and `order` are policies: see `covey.policies`.
+    once in each worker, and a worker is replaced after `max_tasks_per_child` tasks. `routing` and `order` are policies:
+    see `covey.policies`.
     """
 
     def __init__(
@@ -50,18 +52,19 @@ class Ensemble(OptionsExecutor):
         total_resources: Mapping[str, int] | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
+        mp_context: object = None,
     ) -> None:
+        check_max_workers(max_workers)
         config = make_run_config(max_workers, pilots, depth, total_resources, routing=routing, order=order)
-        pickled_initializer = _pickle_initializer(initializer, initargs)
+        workers = make_worker_options(mp_context, initializer, initargs, max_tasks_per_child)
         run = _create_run(dir, config)
         is_temporary = dir is None
         flags = ["temporary"] if is_temporary else []
         connection = Connection.start(run, *flags, attached=True)
-        self._begin_session(connection, pickled_initializer, owner=True, is_temporary=is_temporary)
+        self._begin_session(connection, workers, owner=True, is_temporary=is_temporary)
 
-    def _begin_session(
-        self, connection: Connection, initializer: bytes | None, owner: bool, is_temporary: bool
-    ) -> None:
+    def _begin_session(self, connection: Connection, workers: WorkerOptions, owner: bool, is_temporary: bool) -> None:
         # Modules that are slow to load are best loaded now, while the root starts. The first brings in cloudpickle.
         from covey.client.submitter import Submitter
 
@@ -79,7 +82,7 @@ class Ensemble(OptionsExecutor):
             from covey.client.notebooks import defer_interrupts_in
 
             defer_interrupts_in(_sessions)
-        super().__init__(Submitter(session, initializer), Template(), (), None)
+        super().__init__(Submitter(session, workers), Template(), (), None)
         weakref.finalize(self, session.close).atexit = False  # At exit, `_finish_all` does more.
 
     @property
@@ -157,18 +160,8 @@ def connect(dir: str | os.PathLike[str] | None = None) -> Ensemble:
     Shutting it down waits for its own tasks, and leaves the run going.
     """
     ensemble = Ensemble.__new__(Ensemble)
-    ensemble._begin_session(Connection.open(RunDir.find(dir)), None, owner=False, is_temporary=False)
+    ensemble._begin_session(Connection.open(RunDir.find(dir)), WorkerOptions(), owner=False, is_temporary=False)
     return ensemble
-
-
-def _pickle_initializer(initializer: Callable[..., object] | None, args: Iterable[Any]) -> bytes | None:
-    if initializer is None:
-        return None
-    if not callable(initializer):
-        raise TypeError("initializer must be a callable")
-    from covey.client.pickling import pickle_value
-
-    return pickle_value((initializer, tuple(args)))
 
 
 def _create_run(dir: str | os.PathLike[str] | None, config: RunConfig) -> RunDir:

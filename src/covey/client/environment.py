@@ -3,22 +3,18 @@
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
-from hashlib import sha256
-from types import ModuleType
 
 from msgspec.structs import replace
 
 from covey.client.python_internals import RAW_ENVIRON
-from covey.data.own_modules import is_own_path
 from covey.executors.environment import ALL_MASKS
 from covey.model.errors import InputError
+from covey.model.program import PythonProgram
 from covey.model.task_spec import Context, Template
 from covey.system.channel import encode
 from covey.system.processes import PYTHON
 
-_COVEY_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_KEY_DIGITS = 16
+_KEY_BYTES = 8
 
 # A task that submits tasks passes on neither its identity nor its place in an MPI world. These are prefixes.
 _NOT_INHERITED = (
@@ -29,22 +25,24 @@ _NOT_INHERITED = (
 _SET_FOR_EACH_TASK = frozenset({b"OMP_NUM_THREADS", *ALL_MASKS})
 
 
-def take_context(path: tuple[bytes, ...] = (), initializer: bytes | None = None, version: object = None) -> Context:
+def take_context() -> Context:
     """Return the context of this process as it is now."""
-    return make_context(working_directory(), os.environb, path, initializer, version)
+    return make_context(working_directory(), os.environb)
 
 
-def make_context(
-    cwd: bytes,
-    env: Mapping[bytes, bytes],
-    path: tuple[bytes, ...] = (),
-    initializer: bytes | None = None,
-    version: object = None,
-) -> Context:
-    """Return a context whose key is a digest of all this. Contexts of different `version`s thus share no workers."""
+def make_context(cwd: bytes, env: Mapping[bytes, bytes]) -> Context:
+    """Return a context for commands. Its key is a digest, so that many submissions from one place share it."""
+    from hashlib import sha256
+
     env = _inherited(env)
-    key = sha256(encode((cwd, sorted(env.items()), path, initializer, PYTHON, version))).hexdigest()[:_KEY_DIGITS]
-    return Context(key, cwd, env, path, initializer, PYTHON)
+    key = sha256(encode((cwd, sorted(env.items()), PYTHON))).hexdigest()[: 2 * _KEY_BYTES]
+    return Context(key, cwd, env, python=PYTHON)
+
+
+def take_program_context(initializer: bytes | None, program: PythonProgram) -> Context:
+    """Return the context of this Python program. No other has its key, so no other's tasks share its workers."""
+    key = os.urandom(_KEY_BYTES).hex()
+    return Context(key, working_directory(), _inherited(os.environb), search_path(), initializer, PYTHON, program)
 
 
 class EnvironmentTracker:
@@ -74,23 +72,6 @@ class EnvironmentTracker:
         env = _inherited(os.environb)
         names = sorted((env.keys() | self._first_env.keys()) - _SET_FOR_EACH_TASK)
         return {name: env.get(name) for name in names if env.get(name) != self._first_env.get(name)}
-
-
-def code_version() -> list[tuple[bytes, int, int]]:
-    """Return the path, time and size of each of the user's own modules that is loaded.
-
-    That changes when one is edited, of which a warm worker would still have the old text.
-    """
-    stamps = []
-    for name, module in sys.modules.copy().items():
-        if name == "__main__" or not issubclass(type(module), ModuleType):  # The main module travels by value.
-            continue
-        file = object.__getattribute__(module, "__dict__").get("__file__")  # `getattr` would load a lazy module.
-        if isinstance(file, str) and not file.startswith(_COVEY_PACKAGE) and is_own_path(file):
-            with suppress(OSError):
-                status = os.stat(file)
-                stamps.append((os.fsencode(file), status.st_mtime_ns, status.st_size))
-    return sorted(stamps)
 
 
 def search_path() -> tuple[bytes, ...]:

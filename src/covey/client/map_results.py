@@ -46,16 +46,17 @@ class MapResults:
                 if len(outcomes) > step:
                     arrived[position + step] = outcomes[step:]
                     outcomes = outcomes[:step]
-                position += len(outcomes)
-                for outcome in outcomes:
-                    if type(outcome) is Failed:
-                        if outcome.error is None:
-                            raise CancelledError
-                        resumable = True
-                        raise outcome.error
-                    yield outcome
+                count = len(outcomes)
+                position += count
+                outcomes.reverse()
+                while outcomes:  # No name here holds a result, so it is freed as soon as the caller lets it go.
+                    if type(outcomes[-1]) is Failed:
+                        error = outcomes.pop().error
+                        resumable = error is not None
+                        raise CancelledError if error is None else error
+                    yield outcomes.pop()
                 if refill:
-                    refill(len(outcomes))
+                    refill(count)
         except KeyboardInterrupt:
             resumable = True
             raise

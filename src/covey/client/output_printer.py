@@ -1,8 +1,11 @@
-"""Shows what functions print on their client's own stdout and stderr."""
+"""Shows what functions print on their client's own stdout and stderr, and gives their log records to its handlers."""
 
+import logging
 import sys
 from contextlib import suppress
 
+from covey.executors.function.log_forwarding import describe_handler, loggers_above
+from covey.model.program import LOG_STREAM, LogRecord, decode_log_record
 from covey.model.tree_messages import Printed
 
 _STDOUT, _STDERR = 1, 2
@@ -17,6 +20,9 @@ class OutputPrinter:
 
     def show(self, printed: Printed) -> None:
         """Print the lines that this output completes, and keep the rest."""
+        if printed.stream == LOG_STREAM:
+            _handle(decode_log_record(printed.data))
+            return
         key = printed.id, printed.stream
         data = self.unfinished_lines.pop(key, b"") + printed.data
         whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
@@ -35,6 +41,22 @@ class OutputPrinter:
         for id, stream in list(self.unfinished_lines):
             if first <= id < end:
                 _write(stream, self.unfinished_lines.pop((id, stream)))
+
+
+def _handle(sent: LogRecord) -> None:
+    """Give a record to this program's filters and handlers, except those whose twins in the worker have had it."""
+    try:
+        record = logging.makeLogRecord(sent.attributes)
+        logger = logging.getLogger(record.name)
+        if logger.disabled or not logger.filter(record):
+            return
+        for name, each in loggers_above(logger):
+            for handler in each.handlers:
+                is_twin = sent.handled_by and (name, describe_handler(handler)) in sent.handled_by
+                if record.levelno >= handler.level and not is_twin:
+                    handler.handle(record)
+    except Exception as error:  # A filter of the user's must not end the session.
+        _write(_STDERR, f"covey: logging has raised {error!r} for this record: {sent.text}".encode())
 
 
 def _write(stream: int, data: bytes) -> None:

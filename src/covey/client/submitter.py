@@ -8,12 +8,14 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from covey.client.environment import EnvironmentTracker, code_version, nesting_level, search_path, take_context
+from covey.client.environment import EnvironmentTracker, nesting_level, search_path, take_program_context
 from covey.client.futures import FutureSubmission, TaskFuture
 from covey.client.map_results import MapResults, MapSubmission
 from covey.client.pickling import ATOMS, PickledFunction, pickle_call
+from covey.client.program import describe_program
 from covey.client.session import TASK_BYTES, Session
 from covey.client.submissions import PendingSubmission
+from covey.client.worker_options import WorkerOptions
 from covey.data.value_files import ValueWriter
 from covey.executors.task_context import current, template_of
 from covey.model import limits
@@ -31,10 +33,11 @@ _REMEMBERED_FUNCTIONS = 256
 class Submitter:
     """Submits to one session. An Ensemble and all the executors that its `options` makes share one."""
 
-    def __init__(self, session: Session, initializer: bytes | None) -> None:
+    def __init__(self, session: Session, workers: WorkerOptions) -> None:
         self.session = session
         self._values = ValueWriter(session.run, ROOT)
-        self._initializer = self._values.shrink(initializer) if initializer else None
+        self._workers = workers
+        self._initializer = self._values.shrink(workers.initializer) if workers.initializer else None
         self._functions: dict[int, tuple[PickledFunction, Function]] = {}  # By the callable's identity.
         self._last_work: Function | None = None
         self._environment: EnvironmentTracker | None = None
@@ -50,10 +53,9 @@ class Submitter:
         return self._environment.refresh()
 
     def _define_context(self) -> EnvironmentTracker:
-        """Tell the root this program's directory, environment and module path."""
+        """Tell the root this program's directory, environment, module path and settings."""
         with self.session.lock:
-            version = None if self.session.owner else code_version()  # An owner's workers are all new.
-            context = take_context(search_path(), self._initializer, version)
+            context = take_program_context(self._initializer, describe_program(self._workers))
             self.session.send(DefineContext(context))
             level = nesting_level() if self._is_nested else 0
             return EnvironmentTracker(Template(context=context.key, collect=True, level=level), context.path)

@@ -6,6 +6,7 @@ itself, and they run as the worker unpickles it. Journals hold such pickles, so 
 
 import threading
 from collections.abc import Callable
+from types import CoroutineType
 from typing import Any, NoReturn, Protocol
 
 from covey.model.task_spec import Template
@@ -75,6 +76,7 @@ class _ThreadState(threading.local):
     runner: TaskRunner | None = None
 
     def __init__(self) -> None:
+        self.disturbances: set[str] = set()  # The calls that may spoil the next task; see function/task_state.py.
         self.new_namespaces: list[dict[str, Any]] = []  # `main_globals` has made these during the latest unpickling.
 
 
@@ -97,6 +99,15 @@ def current() -> CurrentTask | None:
     """Return the task that has called this, or None outside a task."""
     runner = thread_state.runner
     return runner.current() if runner else None
+
+
+def awaited(result: Any) -> Any:
+    """Return what a function has returned, or if that is a coroutine, run it in a new event loop and return its own."""
+    if type(result) is not CoroutineType:
+        return result
+    import asyncio
+
+    return asyncio.run(result)
 
 
 def template_of(task: CurrentTask) -> Template:

@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from covey.model.base_struct import Data
 from covey.model.file_ops import FileContext, RunProgram
+from covey.model.program import PythonProgram
 from covey.model.slurm_job import SlurmJob
 from covey.stored import stored_name
 
@@ -136,6 +137,7 @@ class Context(Data):
     path: tuple[bytes, ...] = ()
     initializer: bytes | None = None  # The pickled function and arguments that each new worker calls.
     python: str = ""  # The version that has pickled its functions.
+    program: PythonProgram | None = None  # Only a submitter that is a Python program has this.
 
 
 ConditionKind = Literal["after", "afterany", "afterok", "afternotok", "aftercorr", "singleton"]

@@ -26,6 +26,7 @@ _STATE = 0
 _PROCESS_GROUP = 2
 _THREAD_COUNT = 17
 _START_TIME = 19
+_ENVIRONMENT_ADDRESS = 47
 
 
 class Identity(Data):
@@ -114,6 +115,15 @@ def _prctl(option: int, value: int) -> None:
 def adopt_orphans() -> None:
     """Become the parent of any descendant that loses its own, so that none can slip away."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def set_start_variable(name: bytes, value: bytes) -> None:
+    """Set a variable, also as other processes see it in /proc. This one must have started with a value as long."""
+    os.environb[name] = value
+    offset = (b"\0" + _read_proc("self/environ")).index(b"\0" + name + b"=") + len(name) + 1
+    with open("/proc/self/mem", "wb", buffering=0) as memory:
+        memory.seek(int(_stat(os.getpid())[_ENVIRONMENT_ADDRESS]) + offset)
+        memory.write(value)
 
 
 def children_of(pid: int) -> list[int]:

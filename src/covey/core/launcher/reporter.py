@@ -14,6 +14,7 @@ from covey.core.launcher.slot import Slot
 from covey.core.parent_link import ParentLink
 from covey.model import tree_messages as m
 from covey.model.journal_records import Began, Finished, Output, Usage
+from covey.model.program import LOG_STREAM, decode_log_record
 from covey.model.task_spec import Block, Failure, Function
 
 if TYPE_CHECKING:
@@ -134,6 +135,11 @@ class Reporter:
     def output(self, slot: Slot, event: OutputWritten, now: float) -> None:
         """Journal a task's output. A function's is also sent to its client, up to a limit for each second."""
         block = next(block for block in slot.blocks if block.first <= event.id < block.end)
+        if event.stream == LOG_STREAM:  # The client may keep these in a file, so the limit is not for them.
+            text = decode_log_record(event.data).text.encode()
+            self._actions.append(Write(Output(event.id, block.epoch, _STDERR, text)))
+            self._parent.send(m.Printed(event.id, LOG_STREAM, event.data))
+            return
         self._actions.append(Write(Output(event.id, block.epoch, event.stream, event.data)))
         if not isinstance(block.template.work, Function):
             return

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from time import time
+from types import CoroutineType
 from typing import Any, NoReturn
 
 import msgspec
@@ -26,8 +27,9 @@ from covey.executors.function.protocol import (
     Stopped,
     task_at,
 )
+from covey.executors.function.task_state import WORTH_RESTORING, open_streams
 from covey.executors.function.worker import NOT_PICKLABLE, Worker
-from covey.executors.task_context import CurrentTask, set_process_runner, thread_state
+from covey.executors.task_context import CurrentTask, awaited, set_process_runner, thread_state
 from covey.model import limits
 from covey.model.task_spec import Block, Template
 from covey.system.channel import receive_blocking, send_blocking
@@ -101,6 +103,7 @@ class BatchRunner:
                         break
         except BaseException as error:
             self._exit_if_forked(error)
+            self._restore_state()
             ended = control[FINISHED] + 1
             self._buffer.times[ended] = time()
             as_plain_data = batch.blocks[0].template.plain == "only"
@@ -110,10 +113,14 @@ class BatchRunner:
     def _enter(self, cpus: tuple[int, ...], template: Template) -> AbstractContextManager[None]:
         """Move to the CPUs, and return the context in which the tasks of this template run."""
         self._worker.pin(cpus)
-        os.chdir(self._worker.cwd)  # The last task may have left it.
+        self._worker.state.enter(self._worker.cwd)
         if template.env or template.cwd:
             return self._worker.with_env_and_cwd(template)
         return nullcontext()
+
+    def _restore_state(self) -> None:
+        """Undo what the last task may have done that would spoil the next."""
+        self._worker.state.restore()
 
     def _run_block(self, block: Block) -> bool:
         """Call the block's function for each of its tasks. Return whether the batch may go on to the next block.
@@ -129,6 +136,8 @@ class BatchRunner:
         offsets = self._buffer.offsets
         poll_unread_output = self._poll_unread_output
         new_namespaces = thread_state.new_namespaces
+        disturbances = thread_state.disturbances
+        stdout, stderr = worker.state.stdout, worker.state.stderr
         largest_inline = limits.INLINE_BYTES
         loads = pickle.loads
         dumps: Callable[[object, int], bytes] = pickle.dumps
@@ -144,6 +153,7 @@ class BatchRunner:
 
         finished = control[FINISHED]
         offset = offsets[finished]
+        began = times[finished]
         for argument in arguments:
             control[CURRENT] = finished
             if has_indices:
@@ -154,6 +164,8 @@ class BatchRunner:
                     worker.share_globals()
                 # A call is a tuple of positional arguments, or else a list of those and the keyword arguments.
                 result = function(*call) if type(call) is tuple else function(*call[0], **call[1])
+            if type(result) is CoroutineType:
+                result = awaited(result)
 
             try:
                 data = encoded_none if result is None else dumps(result, 5)
@@ -165,9 +177,12 @@ class BatchRunner:
                 data = worker.values.shrink(data)
 
             offset += self._write_result(data)
+            now = time()
+            if now - began > WORTH_RESTORING or disturbances or sys.stdout is not stdout or sys.stderr is not stderr:
+                self._restore_state()
             finished += 1
             offsets[finished] = offset
-            times[finished] = time()
+            times[finished] = began = now
             control[FINISHED] = finished
             if poll_unread_output(0, 1) or control[HALT] or offset > RESULTS_LIMIT:
                 return False
@@ -243,5 +258,6 @@ def serve_process(files: list[str]) -> None:
     runner = BatchRunner(files)
     set_process_runner(runner)
     if init := runner.receive():
+        open_streams()
         runner.watch_output()
         runner.serve(Worker(init))

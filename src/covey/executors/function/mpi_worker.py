@@ -17,9 +17,10 @@ from typing import Any, NamedTuple, NoReturn
 from covey.executors.environment import share_of
 from covey.executors.function.batch_runner import BatchRunner, decode_order
 from covey.executors.function.protocol import FINISHED, RESULTS_START, Batch, Ready, Stopped, Stuck, open_shared_memory
+from covey.executors.function.task_state import open_streams
 from covey.executors.function.worker import Worker
 from covey.executors.mpi.output_relay import MARK
-from covey.executors.task_context import set_process_runner
+from covey.executors.task_context import awaited, set_process_runner
 from covey.model.journal_records import Usage
 from covey.model.task_spec import Block, Failure, Function
 from covey.model.value_refs import GatheredValues, pack_value
@@ -130,6 +131,7 @@ class _RankRunner(BatchRunner):
             self._exit_if_forked(error)
             error.add_note(f"(on rank {self._rank} of {self._size})")
             failure = self._worker.failure_of(error)
+        self._restore_state()
         usage = self._meter.read() if time.monotonic() - start >= WORTH_METERING else None
         if self._is_remote:
             for fd in self._relayed_streams:
@@ -149,6 +151,7 @@ class _RankRunner(BatchRunner):
                 result = function(*args, **kwargs)
             else:
                 result = function(block.index[0] if block.index else 0)
+            result = awaited(result)
             self._exit_if_forked()
             return self._worker.dump(result)
 
@@ -228,4 +231,5 @@ def serve_rank(arguments: list[str]) -> None:
     runner = _RankRunner(files, [stdout, stderr], MPI, int(leader) if leader else None, receipts)
     set_process_runner(runner)
     if init := runner.receive():
+        open_streams()
         runner.serve(Worker(init))

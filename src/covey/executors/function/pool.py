@@ -2,12 +2,17 @@
 
 import errno
 import os
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from time import time
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from covey.core.events import BatchProgressed, Event, KillTask, SendSignal, StartBatch
 from covey.executors.environment import (
+    Env,
     EnvChanges,
     NodeEnvironment,
     cpus_of,
@@ -15,17 +20,22 @@ from covey.executors.environment import (
     overlay,
     task_environment,
 )
-from covey.executors.function.protocol import AddThread, Init
+from covey.executors.function.protocol import AddThread, Init, Preload
+from covey.executors.function.warm_parent_handle import WarmParent
 from covey.executors.function.worker_handle import WorkerChannel, WorkerHandle
 from covey.executors.wrappers import wrappers_for
 from covey.model.options import worker_key
-from covey.model.task_spec import Failure, GangMember
+from covey.model.task_spec import Failure, Function, GangMember
 from covey.store.run_directory import RunDir
 from covey.system.launch_spec import LaunchSpec
 from covey.system.loop import Loop
 from covey.system.processes import python_command, send_signal
 
 _RESERVED_DESCRIPTORS = 32
+_KEPT_PARENTS = 4  # So many warm parents are kept, and one more for each GPU.
+_PARENT_TOKEN = b"0" * 16  # Each worker writes its own over this value of COVEY_WORKER.
+# With these, OpenMP binds its threads to the CPUs that the process had as the library loaded.
+_BINDING_VARIABLES = frozenset({b"OMP_PROC_BIND", b"OMP_PLACES", b"GOMP_CPU_AFFINITY", b"KMP_AFFINITY"})
 
 
 class _WorkerKey(NamedTuple):
@@ -68,6 +78,9 @@ class FunctionExecutor:
         self._idle_by_age: dict[WorkerChannel, None] = {}  # The same ones, the longest idle first.
         # A worker of threads has one channel that runs no tasks, and through which it is given the others.
         self._control_channels: dict[object, WorkerChannel] = {}
+        self._retiring: set[WorkerHandle] = set()  # These have run all their tasks, and exit by themselves.
+        self._parents: dict[object, WarmParent] = {}  # By all that their libraries may have read, the last used last.
+        self._started: Counter[str] = Counter()  # How many workers each context has had.
 
     def start(self, order: StartBatch) -> None:
         key = _WorkerKey.of(order)
@@ -88,11 +101,15 @@ class FunctionExecutor:
             channel.worker.end()
 
     def send_signal(self, order: SendSignal) -> None:
-        if channel := self._busy.get(order.slot):
+        if (channel := self._busy.get(order.slot)) and channel.worker.pid:
             send_signal(channel.worker.pid, order.signal)
 
     def close(self) -> list[int]:
-        pids = []
+        pids = [worker.pid for worker in self._retiring]
+        for parent in self._parents.values():
+            if parent.pid and not parent.is_busy:
+                parent.close()
+                pids.append(parent.pid)
         for channel in (*self._idle_by_age, *self._control_channels.values()):
             if not channel.worker.is_busy:
                 channel.close()
@@ -102,6 +119,8 @@ class FunctionExecutor:
     def _take_idle(self, key: _WorkerKey, cpus: tuple[int, ...]) -> WorkerChannel | None:
         """Return an idle channel with this key: one that is on these CPUs already, or else the last to have worked."""
         idle = self._idle.get(key)
+        if idle and key.kind == "thread":  # Other threads may be running the last tasks that their worker is allowed.
+            idle = [each for each in idle if each.worker.tasks_left != 0]
         if not idle:
             return None
         channel = next((each for each in idle if each.cpus == cpus), idle[-1])
@@ -120,7 +139,7 @@ class FunctionExecutor:
         _require_descriptors()
         if key.kind != "thread":
             return self._start_worker(order, key)
-        if key not in self._control_channels:
+        if key not in self._control_channels or self._control_channels[key].worker.tasks_left == 0:
             self._control_channels[key] = self._start_worker(order, key)
         control = self._control_channels[key]
         channel = control.worker.add_channel(key)
@@ -133,21 +152,61 @@ class FunctionExecutor:
         template = order.blocks[0].template
         worker = WorkerHandle(self._loop, self._run, self._post, self._on_change)
         channel = worker.add_channel(key)
-        program = "covey.executors.gang.function_worker" if key.kind == "gang" else "covey.executors.function.main"
-        argv = [*python_command(program, "-u"), key.kind, *channel.files]
+        context = order.context
+        program = context.program
+        if program and program.max_tasks:
+            worker.tasks_left = program.max_tasks
+        arguments = [key.kind, *channel.files]
         if key.kind == "mpi":
-            argv += [*worker.output_files, str(template.needs.ranks)]
+            arguments += [*worker.output_files, str(template.needs.ranks)]
         env = overlay(task_environment(order, self._node), key.env)
-        spec = LaunchSpec([os.fsencode(word) for word in argv], env)
         try:
-            worker.start(spec, wrappers_for(template, order, self._node))
+            start = partial(worker.start, _spec_for(order, arguments, env), wrappers_for(template, order, self._node))
+            if key.kind in ("process", "thread"):
+                worker.fork(self._parent_for(order, key, env), arguments, self._preload_for(order, env), start)
+            else:  # Ranks are started by their own launcher.
+                start()
         except OSError:
             worker.close()
             raise
-        context = order.context
+        self._started[context.key] += 1
         cwd = os.path.join(context.cwd, key.cwd) if key.cwd else context.cwd
-        channel.send(Init(self._run.path, self._node.node, cwd, context.path, context.initializer, self._node.shared))
+        node = self._node
+        number = self._started[context.key]
+        channel.send(
+            Init(self._run.path, node.node, cwd, context.path, context.initializer, node.shared, program, number)
+        )
         return channel
+
+    def _parent_for(self, order: StartBatch, key: _WorkerKey, env: Env) -> WarmParent:
+        """Return the warm parent for a worker. Programs share one if its libraries cannot tell them apart."""
+        context = order.context
+        template = order.blocks[0].template
+        spec = _spec_for(order, ["parent"], env | {b"COVEY_WORKER": _PARENT_TOKEN})
+        program = context.program and (context.program.argv, bool(context.program.libraries))
+        surroundings = tuple(spec.argv), frozenset(env.items()), template.env, context.cwd, context.path, program
+        parent_key = surroundings, worker_key(replace(template, context="")), key.memory_class
+        parent = self._parents.pop(parent_key, None)
+        parent = parent or WarmParent(self._loop, spec, wrappers_for(template, order, self._node))
+        for old_key in list(self._parents)[: -_KEPT_PARENTS - len(self._node.hardware.gpus)]:
+            if not self._parents[old_key].is_busy:
+                self._parents.pop(old_key).close()
+        self._parents[parent_key] = parent
+        return parent
+
+    def _preload_for(self, order: StartBatch, env: Env) -> Preload | None:
+        """Return what the warm parent should know of the first task of a new worker, if it may import for it."""
+        context = order.context
+        block = order.blocks[0]
+        template = block.template
+        work = template.work
+        assert isinstance(work, Function)
+        if not context.program or not context.program.libraries or _BINDING_VARIABLES & env.keys():
+            return None
+        values = [work.code, *(block.args or ())[:1], *(block.inputs or ())[:1], *filter(None, [context.initializer])]
+        cpus = cpus_of(self._node.hardware, order.lease)
+        path = (*work.path, *context.path)
+        return Preload(context.program, values, self._run.path, context.cwd, path, template.env, cpus, avoided=[])
 
     def _end_surplus_workers(self) -> None:
         """Keep no more idle workers than would fill the node twice. The longest idle go first."""
@@ -161,13 +220,37 @@ class FunctionExecutor:
         """Take note that a channel has finished its batch, or that its worker is ending."""
         if not channel.is_busy and self._busy.get(channel.slot) is channel:
             del self._busy[channel.slot]
-        if not channel.worker.is_ending:
+        worker = channel.worker
+        if not worker.is_ending:
             self._idle.setdefault(channel.key, []).append(channel)
             self._idle_by_age[channel] = None
-        elif channel in self._idle_by_age:
+            if worker.tasks_left == 0 and not worker.is_busy:
+                self._retire(worker)
+        else:
+            self._retiring.discard(worker)
+            self._forget(channel)
+
+    def _retire(self, worker: WorkerHandle) -> None:
+        for channel in (*self._idle_by_age, *self._control_channels.values()):
+            if channel.worker is worker:
+                self._forget(channel)
+        self._retiring.add(worker)
+        worker.retire()
+
+    def _forget(self, channel: WorkerChannel) -> None:
+        if channel in self._idle_by_age:
             self._remove_idle(channel)
         elif self._control_channels.get(channel.key) is channel:
             del self._control_channels[channel.key]
+
+
+def _spec_for(order: StartBatch, arguments: list[str], env: Env) -> LaunchSpec:
+    """Return the spec of an interpreter that has the program's flags, and that calls main.py with these arguments."""
+    program = order.context.program
+    flags = program.settings.flags if program else ()
+    module = "covey.executors.gang.function_worker" if arguments[0] == "gang" else "covey.executors.function.main"
+    argv = [*python_command(module, "-u", *flags), *arguments]
+    return LaunchSpec([os.fsencode(word) for word in argv], env)
 
 
 def _require_descriptors() -> None:

@@ -19,6 +19,7 @@ from typing import Any
 from covey.model import limits
 from covey.model.base_struct import Data
 from covey.model.journal_records import Usage
+from covey.model.program import PythonProgram
 from covey.model.task_spec import Block, Failure
 
 BATCH_TIMEOUT = 0.05
@@ -105,6 +106,8 @@ class Init(WorkerMessage):
     path: tuple[bytes, ...]  # The submitter's `sys.path`.
     initializer: bytes | None
     shared: bool = True  # As in `NodeEnvironment`.
+    program: PythonProgram | None = None
+    number: int = 1  # It counts the program's workers on this node.
 
 
 class Batch(WorkerMessage):
@@ -144,3 +147,41 @@ class Stopped(WorkerMessage):
     count: int  # The tasks that have ended, with the one that has failed.
     failure: Failure | None = None
     usage: Usage | None = None  # That of the last task.
+
+
+# These pass between a launcher and a warm parent.
+
+
+class Preload(Data):
+    """What a warm parent needs in order to import the libraries of a task."""
+
+    program: PythonProgram
+    values: list[bytes]  # The task's function, arguments and inputs, and the initializer.
+    dir: str
+    cwd: bytes
+    path: tuple[bytes, ...]
+    env: tuple[tuple[bytes, bytes | None], ...]  # The task's own.
+    cpus: tuple[int, ...]
+    avoided: list[str]  # The libraries to leave out.
+
+
+class Fork(WorkerMessage):
+    """Tells a warm parent to fork a worker. It answers with `Forked` or `ForkRefused`."""
+
+    arguments: list[str]  # Those of main.py.
+    stdout: str
+    stderr: str
+    token: bytes  # The worker's value of COVEY_WORKER.
+    preload: Preload | None
+
+
+class Forked(WorkerMessage):
+    """Tells the launcher which process is the worker for its oldest open order."""
+
+    pid: int
+
+
+class ForkRefused(WorkerMessage):
+    """Tells the launcher that a warm parent exits, since it could not safely fork once it had imported this library."""
+
+    library: str

@@ -8,6 +8,7 @@ from typing import Any
 import cloudpickle
 from msgspec.structs import replace
 
+from covey.executors.task_context import awaited as run_if_coroutine
 from covey.executors.task_context import current, task_runner, template_of
 from covey.files.catalog import key_of
 from covey.files.fingerprints import fingerprint
@@ -52,7 +53,7 @@ def call_with_files(function: Callable[..., Any], args: Any, kwargs: Any, awaite
     tracker.clear_outputs()
     if comm:
         comm.Barrier()
-    result = function(*args, **kwargs)
+    result = run_if_coroutine(function(*args, **kwargs))
     if comm:
         comm.Barrier()
     tracker.finish(_dumps(result) if op.cached else b"")

@@ -12,8 +12,10 @@ from typing import Any
 from covey.data.loader import Loader
 from covey.data.value_files import Unstorable, ValueWriter
 from covey.executors.environment import overlay
+from covey.executors.function.program_settings import apply_settings, without_warnings_as_errors
 from covey.executors.function.protocol import STDERR_TAIL_BYTES, Init
-from covey.executors.task_context import thread_state
+from covey.executors.function.task_state import ProcessState
+from covey.executors.task_context import awaited, thread_state
 from covey.model.errors import RunError
 from covey.model.task_spec import Failure, Template
 from covey.store.run_directory import RunDir
@@ -44,25 +46,27 @@ class Worker:
         self._initialized_globals: dict[str, Any] = {}
         self._setup_error: BaseException | None = None
         self._cpus: tuple[int, ...] = ()
-        for stream in (sys.stdout, sys.stderr, sys.stdout.buffer, sys.stderr.buffer):
-            stream.close = stream.flush  # type: ignore[method-assign]  # The next task needs it too.
         sys.path[:] = dict.fromkeys([*map(os.fsdecode, init.path), *sys.path])
         try:
             os.chdir(init.cwd)
+            if init.program:
+                apply_settings(init.program, init.number)
             if init.initializer:
                 self._run_initializer(init.initializer)
         except BaseException as error:
             self._setup_error = error
+        self.state = ProcessState()
 
     def _run_initializer(self, data: bytes) -> None:
         """Run it, and keep the globals that it may have set up.
 
         Each pickled function brings its own copy of `__main__`, and all of those must see them.
         """
-        initializer, args = self.loader.load(data)
+        with without_warnings_as_errors():
+            initializer, args = self.loader.load(data)
         snapshots = [(namespace, namespace.copy()) for namespace in thread_state.new_namespaces]
         thread_state.new_namespaces.clear()
-        initializer(*args)
+        awaited(initializer(*args))
         self.cwd = os.getcwdb()
         for namespace, before in snapshots:
             for name, value in namespace.items():
@@ -75,7 +79,8 @@ class Worker:
         if self._setup_error:
             raise RunError(f"the worker's initializer failed: {self._setup_error!r}") from self._setup_error
         sys.path[:0] = [folder for folder in map(os.fsdecode, path) if folder not in sys.path]
-        function: Callable[..., Any] = self.load(code)
+        with without_warnings_as_errors():
+            function: Callable[..., Any] = self.load(code)
         return function
 
     def load(self, data: bytes) -> Any:
@@ -145,11 +150,11 @@ class Worker:
         before = [(name, os.environb.get(name)) for name, _ in template.env]
         try:
             overlay(os.environb, template.env)
-            os.chdir(template.cwd or b".")
+            self.state.enter(template.cwd or b".")
             yield
         finally:
             overlay(os.environb, before)
-            os.chdir(self.cwd)
+            self.state.enter(self.cwd)
 
 
 def _from_first_user_frame(traceback: TracebackType | None) -> TracebackType | None:

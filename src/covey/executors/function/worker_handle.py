@@ -1,6 +1,7 @@
 """The launcher's side of a worker: its process, and the channels through which it runs batches. See protocol.py."""
 
 import os
+import signal
 from collections.abc import Callable
 from functools import partial
 from time import time
@@ -10,6 +11,7 @@ import msgspec
 
 from covey.core.events import BatchProgressed, Event, OutputWritten, ResultStoreFailed, StartBatch, UsageSampled
 from covey.data.value_files import read_stored
+from covey.executors.function.log_forwarding import RecordSplitter
 from covey.executors.function.protocol import (
     BATCH_TIMEOUT,
     CURRENT,
@@ -19,6 +21,8 @@ from covey.executors.function.protocol import (
     SAMPLE_INTERVAL,
     STDERR_TAIL_BYTES,
     Batch,
+    Fork,
+    Preload,
     Ready,
     ResultBuffer,
     Stopped,
@@ -29,7 +33,8 @@ from covey.executors.function.protocol import (
     task_at,
 )
 from covey.model.journal_records import Usage
-from covey.model.task_spec import Failure
+from covey.model.program import LOG_STREAM
+from covey.model.task_spec import Block, Failure
 from covey.model.value_refs import StoredValue, parse_value
 from covey.store.run_directory import RunDir
 from covey.system import processes
@@ -38,9 +43,11 @@ from covey.system.launch_spec import LaunchSpec, spawn
 from covey.system.loop import Loop, Timer
 
 if TYPE_CHECKING:
+    from covey.executors.function.warm_parent_handle import WarmParent
     from covey.system.launch_spec import Wrapper
 
 _STDOUT, _STDERR = 1, 2
+_RETIREMENT_TIMEOUT = 30.0  # Seconds that a worker which has run all its tasks has to exit by itself.
 _HALT_DELAY = 0.001  # Seconds between setting HALT and reading FINISHED.
 _decode_report = msgspec.msgpack.Decoder(Ready | ThreadOutput | Stuck | Stopped).decode
 
@@ -48,6 +55,16 @@ _decode_report = msgspec.msgpack.Decoder(Ready | ThreadOutput | Stuck | Stopped)
 def _path_of(fd: int) -> str:
     """Return the path by which another process on this host can open one of this process's descriptors."""
     return f"/proc/{os.getpid()}/fd/{fd}"
+
+
+def _first_tasks(blocks: list[Block], count: int) -> list[Block]:
+    """Return blocks that hold at most so many of these blocks' first tasks."""
+    parts = []
+    for block in blocks:
+        if count > 0:
+            parts.append(block.part(block.first, block.first + min(count, block.count)))
+        count -= block.count
+    return parts
 
 
 class WorkerHandle:
@@ -63,11 +80,13 @@ class WorkerHandle:
         self.run = run
         self.post = post
         self.on_change = on_change
-        self.pid = 0
+        self.pid = 0  # It stays 0 until a warm parent has forked the process.
+        self.tasks_left: int | None = None  # How many more tasks it may be given, if there is a limit.
         self.is_ending = False
         self._channels: list[WorkerChannel] = []
         self._status = 0
         self._stderr_tail = b""
+        self._records = RecordSplitter()
         self._token = os.urandom(8).hex().encode()  # Its descendants are known by this, in COVEY_WORKER.
         self._read_ends: dict[int, int] = {}
         self._write_ends: dict[int, int] = {}
@@ -93,7 +112,43 @@ class WorkerHandle:
     def start(self, spec: LaunchSpec, wrappers: "list[Wrapper]") -> None:
         spec = spec.replace(streams=(None, self._write_ends[_STDOUT], self._write_ends[_STDERR]))
         self.pid = spawn(spec, [*wrappers, self._with_token])
+        self._on_started()
+
+    def fork(
+        self, parent: "WarmParent", arguments: list[str], preload: Preload | None, start: Callable[[], None]
+    ) -> None:
+        """Have the process forked from a warm parent. If that dies, `start` starts it anew, and so shows the cause."""
+        stdout, stderr = self.output_files
+        parent.fork(Fork(arguments, stdout, stderr, self._token, preload), partial(self._on_forked, start))
+
+    def retire(self) -> None:
+        """Let the idle process exit by itself, so that it flushes its files and queues."""
+        for channel in self._channels:
+            channel.close()
+        self.loop.later(_RETIREMENT_TIMEOUT, self.end)
+
+    def _on_forked(self, start: Callable[[], None], pid: int | None) -> None:
+        if self.is_ending:  # Its channels have reported. Only now can no process be about to open their files.
+            if pid:
+                processes.send_signal(pid, signal.SIGKILL)
+            self.close()
+        elif pid:
+            self.pid = pid
+            self._on_started()
+            if not os.path.exists(f"/proc/{pid}"):  # Something has killed it, and it was reaped as a stranger.
+                self.loop.children.pop(pid)(-signal.SIGKILL)
+        else:
+            try:
+                start()
+            except OSError as error:
+                self._stderr_tail = str(error).encode()
+                self._on_exit(1)
+                self.close()
+
+    def _on_started(self) -> None:
         self.loop.children[self.pid] = self._on_exit
+        for channel in self._channels:
+            channel.send_held()
 
     def forget_errors(self) -> None:
         """Keep what it has printed so far out of the report of a later crash."""
@@ -111,7 +166,10 @@ class WorkerHandle:
         for channel in self._channels:
             channel.halt()
             self.on_change(channel)
-        processes.Termination(self.loop, self.pid, b"COVEY_WORKER=" + self._token, self._on_gone)
+        if self.pid:
+            processes.Termination(self.loop, self.pid, b"COVEY_WORKER=" + self._token, self._on_gone)
+        else:
+            self._abandon_batches()
 
     def close(self) -> None:
         """Release its descriptors and shared memory."""
@@ -134,8 +192,20 @@ class WorkerHandle:
         data = read_available(self._read_ends[stream], most)
         if not data:
             return
-        if stream == _STDERR:
-            self._stderr_tail = (self._stderr_tail + data[-STDERR_TAIL_BYTES:])[-STDERR_TAIL_BYTES:]
+        if stream == _STDOUT:
+            self._report_output(stream, data)
+            return
+        for piece, record in self._records.split(data):
+            text = record.text.encode() if record else piece
+            self._stderr_tail = (self._stderr_tail + text[-STDERR_TAIL_BYTES:])[-STDERR_TAIL_BYTES:]
+            if not record:
+                self._report_output(stream, piece)
+            elif channel := next((each for each in self._channels if each.has_task(record.id)), None):
+                self.post(OutputWritten(channel.slot, record.id, LOG_STREAM, piece))
+            else:
+                self._report_output(LOG_STREAM, piece)
+
+    def _report_output(self, stream: int, data: bytes) -> None:
         # What a background thread prints between tasks belongs to no task, and is dropped.
         for channel in self._channels:
             if channel.is_busy:
@@ -150,12 +220,15 @@ class WorkerHandle:
         for channel in self._channels:
             channel.receive_all()
         self.drain_output()
+        self._abandon_batches()
+        self.close()
+
+    def _abandon_batches(self) -> None:
         busy = [channel for channel in self._channels if channel.is_busy]
         detail = f"its worker {processes.describe_exit(self._status)}"
         failure = Failure("crash", detail, self._status, stderr=self._stderr_tail, shared=len(busy) > 1)
         for channel in busy:
             channel.abandon(failure)
-        self.close()
 
 
 class WorkerChannel:
@@ -171,6 +244,7 @@ class WorkerChannel:
         self.files = [_path_of(fd) for fd in self._its_descriptors]
         self._buffer = ResultBuffer(shared_memory)
         self._messages = Channel(worker.loop, reports, orders, self._on_report, lambda: None)
+        self._held: list[WorkerMessage] = []  # A process whose pid is not known must start no task.
         self._is_ready = False
         self._has_finished_a_batch = False
         self._rank_failure: Failure | None = None  # The worker is being ended for this.
@@ -181,6 +255,7 @@ class WorkerChannel:
         self.cpus: tuple[int, ...] = ()
         self._order: StartBatch | None = None
         self._timer: Timer | None = None
+        self._sent = 0  # The tasks that the worker was given.
         self._kept = 0  # The tasks that have not been given back.
         self._reported = 0  # The tasks whose ends have been posted.
         self._is_cut_short = False
@@ -190,18 +265,38 @@ class WorkerChannel:
         return self._order is not None
 
     def send(self, message: WorkerMessage) -> None:
-        self._messages.send(message)
+        if self.worker.pid:
+            self._messages.send(message)
+        else:
+            self._held.append(message)
+
+    def send_held(self) -> None:
+        while self._held:
+            self._messages.send(self._held.pop(0))
+
+    def has_task(self, id: int) -> bool:
+        """Tell whether this task is in the running batch, and its end has not been reported."""
+        position = 0
+        for block in self._order.blocks if self._order else ():
+            if block.first <= id < block.end:
+                return position + id - block.first >= self._reported
+            position += block.count
+        return False
 
     def receive_all(self) -> None:
         self._messages.receive_all()
 
     def start(self, order: StartBatch, cpus: tuple[int, ...]) -> None:
         self._buffer.clear()
-        self._messages.send(Batch(order.blocks, cpus))
+        blocks = order.blocks
+        if self.worker.tasks_left is not None:  # The launcher takes back those that a batch has not run.
+            blocks = _first_tasks(blocks, self.worker.tasks_left)
+            self.worker.tasks_left -= sum([block.count for block in blocks])
+        self.send(Batch(blocks, cpus))
         self._order = order
         self.slot = order.slot
         self.cpus = cpus
-        self._kept = sum([block.count for block in order.blocks])
+        self._kept = self._sent = sum([block.count for block in blocks])
         self._reported = 0
         self.worker.forget_errors()
         self._timer = self.worker.loop.later(BATCH_TIMEOUT, self._on_slow)
@@ -318,6 +413,8 @@ class WorkerChannel:
         self._is_cut_short = then != "over"
         if then == "over":
             self._order = None
+            if self.worker.tasks_left is not None:
+                self.worker.tasks_left += self._sent - ended
             if self._timer:
                 self._timer.cancel()
             self.worker.on_change(self)

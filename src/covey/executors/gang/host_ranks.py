@@ -91,7 +91,8 @@ class _Rank:
             self._worker = _WorkerLink(self._loop, self._report, self._on_stopped)
             self._worker.channel.send(replace(order.init, node=member.node))
             self._worker.channel.send(replace(order.batch, cpus=cpus))
-            command = processes.python_command("covey.executors.function.main", "-u")
+            flags = order.init.program.settings.flags if order.init.program else ()
+            command = processes.python_command("covey.executors.function.main", "-u", *flags)
             argv = [os.fsencode(word) for word in (*command, "process", *self._worker.files)]
         with open(os.devnull) as devnull:
             streams = devnull.fileno(), self._write_ends[_STDOUT], self._write_ends[_STDERR]

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from covey.core.events import AnswerDataspaceCall, StartBatch
 from covey.model.commands import SHELL, argv_of, fill, params_of
 from covey.model.options import for_untrusted_host
+from covey.model.program import PythonProgram
 from covey.model.task_spec import Block, Command, Context, Failure, Function, Template
 from covey.model.value_refs import CommandValue, GatheredValues, ResultOf, StoredValue, pack_value, parse_value
 from covey.runtime.volunteers.protocol import BLOBS, PROGRAMS, AnswerCall, Blob, File, RunBatch
@@ -72,7 +73,9 @@ class Packer:
                 for offset in range(block.count):
                     blocks.append(self._pack_command(context, block, work, offset, wrapper, attached))
         initializer = self._pack_value(context.initializer, attached) if context.initializer else None
-        start = replace(order, blocks=blocks, context=Context(context.key, cwd=b"", env={}, initializer=initializer))
+        program = context.program and PythonProgram(context.program.settings, context.program.max_tasks)
+        shown = Context(context.key, cwd=b"", env={}, initializer=initializer, program=program)
+        start = replace(order, blocks=blocks, context=shown)
         return RunBatch(start, list(attached.values), attached.modules, list(attached.files.values()), list(outputs))
 
     def pack_answer(self, answer: AnswerDataspaceCall) -> AnswerCall:

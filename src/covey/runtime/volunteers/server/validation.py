@@ -18,6 +18,7 @@ from covey.executors.function.protocol import STDERR_TAIL_BYTES
 from covey.model import limits
 from covey.model.dataspace_calls import DataspaceCall
 from covey.model.journal_records import Usage
+from covey.model.program import LOG_STREAM, decode_log_record
 from covey.model.task_spec import Block, Command, Failure
 from covey.model.value_refs import CommandValue, StoredValue, pack_value, parse_value
 from covey.runtime.volunteers.protocol import Join, ProtocolViolation
@@ -99,8 +100,13 @@ class RemoteBatch:
 
     def check_output(self, event: OutputWritten) -> OutputWritten:
         block = self.block_of(event.id)
-        if not block or event.stream not in (_STDOUT, _STDERR):
+        if not block or event.stream not in (_STDOUT, _STDERR, LOG_STREAM):
             raise ProtocolViolation("it sends the output of a task that it does not have")
+        if event.stream == LOG_STREAM:
+            try:
+                decode_log_record(event.data)
+            except (ValueError, RecursionError):
+                raise ProtocolViolation("it sends a log record that cannot be read") from None
         if event.stream == _STDOUT and block.template.copy_of:
             self._stdout_hashes[event.id].update(event.data)
         return OutputWritten(event.slot, event.id, event.stream, event.data)

@@ -1,0 +1,120 @@
+"""A warm parent: the process from which a node's workers are forked, so that they start at once and share memory.
+
+It runs no task and none of the user's own modules. Its standard input is a socket to the launcher. A worker is forked
+through a process that exits at once, so the launcher adopts the worker and treats it as any child of its own.
+"""
+
+import os
+import sys
+import warnings
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+
+from covey.executors.environment import overlay
+from covey.executors.function.preloading import Preloader, Unforkable, libraries_named
+from covey.executors.function.program_settings import set_argv
+from covey.executors.function.protocol import Fork, Forked, ForkRefused, Preload
+from covey.model.errors import RunError
+from covey.model.value_refs import GatheredValues, StoredValue, is_pickle, parse_value
+from covey.store.run_directory import RunDir
+from covey.system.channel import receive_blocking, send_blocking
+from covey.system.processes import set_start_variable
+
+_SEARCHED_BYTES = 1 << 18  # Only so much of the start of a large pickle is searched for the names of libraries.
+
+
+def serve_forks() -> list[str]:
+    """Fork a worker for each order. This returns only in such a worker, with the arguments of `main` for it."""
+    channel = os.dup(0)
+    _reopen(0, os.devnull, os.O_RDONLY)
+    preloader = Preloader()
+    with open(channel, "rb") as orders:
+        while data := receive_blocking(orders):
+            order = msgspec.msgpack.decode(data, type=Fork)
+            with warnings.catch_warnings(action="ignore"):  # The program has shown those of the imports already.
+                if order.preload:
+                    _preload(preloader, order.preload, channel)
+                is_worker = _fork_orphan(channel)
+            if is_worker:
+                _reopen(1, order.stdout, os.O_WRONLY)
+                _reopen(2, order.stderr, os.O_WRONLY)
+                with suppress(
+                    OSError
+                ):  # Only a daemon that a task forks, with no `exec`, would then be harder to find.
+                    set_start_variable(b"COVEY_WORKER", order.token)
+                preloader.after_fork()
+                return order.arguments
+    _exit(preloader)
+
+
+def _exit(preloader: Preloader) -> NoReturn:
+    if preloader.has_imported:
+        sys.exit()  # Libraries may have temporary files to remove.
+    os._exit(0)
+
+
+def _reopen(fd: int, path: str, flags: int) -> None:
+    opened = os.open(path, flags)
+    os.dup2(opened, fd)
+    os.close(opened)
+
+
+def _preload(preloader: Preloader, order: Preload, channel: int) -> None:
+    """Import the libraries that a task names, in the surroundings that it would have imported them in itself."""
+    run = RunDir(order.dir)
+    pickles = [data for value in order.values for data in _pickles_in(run, value)]
+    libraries = [name for name in libraries_named(order.program, pickles) if name not in order.avoided]
+    if sys.modules.keys() >= set(libraries):
+        return
+    try:
+        os.chdir(order.cwd)
+    except OSError:  # The worker will report that.
+        return
+    set_argv(order.program)
+    sys.path[:] = dict.fromkeys([*map(os.fsdecode, order.path), *sys.path])
+    env_before = [(name, os.environb.get(name)) for name, _ in order.env]
+    cpus_before = os.sched_getaffinity(0)
+    overlay(os.environb, order.env)
+    os.sched_setaffinity(0, order.cpus or cpus_before)  # Libraries count the CPUs as they load.
+    try:
+        preloader.load(libraries)
+    except Unforkable as error:
+        send_blocking(channel, ForkRefused(*error.args))
+        os._exit(0)
+    os.sched_setaffinity(0, cpus_before)
+    overlay(os.environb, env_before)
+
+
+def _pickles_in(run: RunDir, value: bytes) -> list[bytes]:
+    """Return the pickles that a value holds or refers to, if they are within this host's reach."""
+    if is_pickle(value):
+        return [value]
+    match parse_value(value):
+        case GatheredValues(parts):
+            return _pickles_in(run, parts[0])
+        case StoredValue() as stored:
+            try:
+                return [run.read(f"values/{stored.file}", stored.offset, min(stored.length, _SEARCHED_BYTES))]
+            except (OSError, RunError):
+                return []
+    return [value]
+
+
+def _fork_orphan(channel: int) -> bool:
+    """Fork a process that has a group of its own and is no child of this one. Return whether this is that process."""
+    if go_between := os.fork():
+        _, status = os.waitpid(go_between, 0)
+        if status:  # It could not fork. The launcher takes this one's end as the answer.
+            os._exit(1)
+        return False
+    try:
+        pid = os.fork()
+        if not pid:
+            return True
+        os.setpgid(pid, pid)
+        send_blocking(channel, Forked(pid))
+    except BaseException:
+        os._exit(1)
+    os._exit(0)
