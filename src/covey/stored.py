@@ -33,6 +33,8 @@ _NAMES: dict[str, tuple[str, str]] = {
     "main_globals": ("executors.task_context", "executors.calls"),
     "reraise": ("executors.task_context", "executors.calls"),
     "open_space": ("executors.dataspace_client", "executors.space"),
+    "open_memmap_view": ("data.shared_memmaps", ""),
+    "read_only_array": ("data.shared_memmaps", ""),
     "call_with_files": ("executors.function.with_files", "executors.files.functions:call"),
     # What a task may name, take, return or raise.
     "Ensemble": ("client.ensemble", "client.ensemble"),

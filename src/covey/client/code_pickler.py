@@ -7,6 +7,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any
 
@@ -18,6 +19,9 @@ from covey.data.cloudpickle_internals import is_importable
 from covey.executors.task_context import main_globals, take_input
 
 _PROTOCOL = 5
+
+extra_reducer: ContextVar[Callable[[Any], Any] | None] = ContextVar("extra_reducer", default=None)
+"""While this is set, it is asked first how to pickle each object. It returns None for those that it leaves alone."""
 
 
 class DeferredCall:
@@ -55,6 +59,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
             self.futures.append(value)
             return take_input, (len(self.futures) - 1,)
+        if (reducer := extra_reducer.get()) and (special := reducer(value)):
+            return special
         if type(value) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.FunctionType | type | LruCacheWrapper):

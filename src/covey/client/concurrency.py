@@ -1,5 +1,6 @@
-"""Works out how many tasks a run can hold at once. Dask and joblib keep about that many in flight."""
+"""Works out how many tasks a run can hold at once, and where. Dask and joblib keep about that many in flight."""
 
+import os
 from collections import Counter
 
 from covey.client.session import Session
@@ -35,11 +36,24 @@ def count_concurrent(session: Session, needs: Needs) -> int:
     return count_slots(needs, larger_of_each) or _UNKNOWN_NODE.cores
 
 
+def stays_on_this_host(session: Session) -> bool:
+    """Tell whether all the nodes that the run has, and all that its pilots would bring, are on this host."""
+    run = session.run
+    session.synchronise()
+    wait_until(run.nodes, _PUBLISHING_TIMEOUT)
+    if any(map(pilot_template_of, _pilot_specs(run))):
+        return False
+    return {node.host for node in run.nodes()} <= {"", os.uname().nodename}
+
+
+def _pilot_specs(run: RunDir) -> set[str]:
+    return {*run.config().pilots, *(pilot.spec for pilot in run.pilots())}
+
+
 def _nodes_of_pilots(run: RunDir, seen_at_site: dict[str, Capacity]) -> Counter[Capacity]:
     """Return the nodes that the run would have with as many pilots as it may."""
     nodes: Counter[Capacity] = Counter()
-    specs = {*run.config().pilots, *(pilot.spec for pilot in run.pilots())}
-    for pilot in filter(None, map(pilot_template_of, specs)):
+    for pilot in filter(None, map(pilot_template_of, _pilot_specs(run))):
         guess = Capacity(
             cores=pilot.cores or _UNKNOWN_NODE.cores,
             gpus=_UNKNOWN_NODE.gpus if pilot.gpus is None else pilot.gpus,

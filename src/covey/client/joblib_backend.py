@@ -9,9 +9,11 @@ from typing import Any, Protocol
 from joblib import ParallelBackendBase
 from joblib._parallel_backends import AutoBatchingMixin  # tests/client/test_private_names.py checks this private name.
 
-from covey.client.concurrency import count_concurrent
+from covey.client.code_pickler import extra_reducer
+from covey.client.concurrency import count_concurrent, stays_on_this_host
 from covey.client.futures import TaskFuture
 from covey.client.session import Session
+from covey.data.shared_memmaps import reduce_view, writable_memmap_of
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Template
 from covey.model.tree_messages import Cancel
@@ -40,6 +42,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._options = options
         self._executors_by_name: dict[str, _Executor] = {}
         self._unended: set[Any] = set()
+        self._is_on_one_host = False
         # The large arguments that have been seen, by identity. Each that has come twice has a future that gives it.
         self._large: dict[int, tuple[weakref.ref[Any], TaskFuture[Any] | None]] = {}
 
@@ -53,6 +56,10 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         # Told of one job, joblib would make the calls here, without the task's GPUs or node.
         return max(2, fitting + 1 + (n_jobs or -1))
 
+    def start_call(self) -> None:
+        # This cannot wait for the first memmap: later batches come from the thread that reads the root's replies.
+        self._is_on_one_host = stays_on_this_host(self._session)
+
     def submit(self, func: Any, callback: Callable[..., object]) -> TaskFuture[Any]:
         """Submit a batch. `func` is joblib's `BatchedCalls`, whose items are a function, its args and its kwargs."""
         func.items = [
@@ -63,11 +70,19 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         name = self._options.name or getattr(first_function, "__name__", "joblib")
         if name not in self._executors_by_name:
             self._executors_by_name[name] = self._executor.options(name=name)
-        future = self._executors_by_name[name].submit(operator.call, func)
+        before = extra_reducer.set(self._reduce_memmap)
+        try:
+            future = self._executors_by_name[name].submit(operator.call, func)
+        finally:
+            extra_reducer.reset(before)
         self._unended.add(future)
         future.add_done_callback(self._unended.discard)
         future.add_done_callback(callback)
         return future
+
+    def _reduce_memmap(self, value: Any) -> tuple[Any, ...] | None:
+        memmap = writable_memmap_of(value)
+        return None if memmap is None else reduce_view(value, memmap, self._is_on_one_host)
 
     def _shared(self, value: Any) -> Any:
         """Return an argument, or a future of it if it is large and has come before, so that it is stored only once."""
@@ -79,7 +94,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
                 self._large[key] = reference, future
             return future
         takes_weak_references = type(value).__weakrefoffset__
-        if takes_weak_references and _size(value) > _LARGE_BYTES:
+        if takes_weak_references and _size(value) > _LARGE_BYTES and writable_memmap_of(value) is None:
             self._large[key] = weakref.ref(value, lambda _: self._large.pop(key, None)), None
         return value
 
