@@ -2,6 +2,7 @@
 
 - Dependencies are between ranges. 3,000 tasks that each wait for 3,000 others are one edge.
 - A task that ends costs one step for each block that waits for it.
+- An actor or a service counts as having succeeded once it has begun to serve.
 - Blocked tasks leave only through `take_decided` or `remove`, so the caller changes their state in the same step.
 """
 
@@ -41,6 +42,7 @@ class DependencyGraph:
         self._blocked: RangeMap[BlockedTasks] = RangeMap()
         self._edges: RangeMultiMap[_Edge] = RangeMultiMap()  # They are kept by the ids that are waited for.
         self._decided: deque[BlockedTasks] = deque()
+        self._served: RangeMap[None] = RangeMap()
 
     def __len__(self) -> int:
         return self._blocked.size
@@ -74,8 +76,9 @@ class DependencyGraph:
         blocked = edge[0]
         for low, high, state in self._tasks.states(first, end):
             if state not in ENDED:
-                self._edges.add(low, high, edge)
-                blocked.unmet += high - low
+                for span in self._served.gaps(low, high) if self._served.size else [(low, high)]:
+                    self._edges.add(*span, edge)
+                    blocked.unmet += span[1] - span[0]
             elif state is not DONE and not blocked.unsuccessful:
                 blocked.unsuccessful = low
 
@@ -93,6 +96,10 @@ class DependencyGraph:
             blocked.unmet -= high - low
             if not blocked.unmet:
                 self._decided.append(blocked)
+
+    def on_served(self, id: int) -> None:
+        self._served.assign(id, id + 1, None)
+        self.on_ended(id, id + 1, None, None)
 
     def take_decided(self) -> Iterator[tuple[Block, Failure | None]]:
         """Yield the blocks that wait no longer. One that can never run comes with the reason."""

@@ -18,6 +18,7 @@ from covey.model.dataspace_calls import CallPosition, DataspaceCall
 from covey.model.journal_records import Finished, PilotStateChanged, Record, RunCounts, Usage
 from covey.model.nodes import Node
 from covey.model.pilots import BatchJobStatus
+from covey.model.task_notes import Listing, LiveNotes, Note
 from covey.model.task_spec import Block, Context, Failure
 from covey.model.tree_messages import Claim, Packet
 
@@ -105,6 +106,20 @@ class UsageSampled(Event):
     slot: int
     memory: int
     progressed: bool
+
+
+class TaskNoted(Event):
+    """A running task has made something known about itself."""
+
+    slot: int
+    id: int
+    note: Note
+
+
+class CallerWaited(Event):
+    """A task on this node needs one of these actors or services, and none of them is serving."""
+
+    ids: list[int]
 
 
 class DataspaceCalled(Event):
@@ -263,6 +278,12 @@ class AnswerDataspaceCall(Action):
     value: bytes | None
 
 
+class UpdateListings(Action):
+    """Let the node's tasks know how these actors and services stand."""
+
+    listings: list[Listing]
+
+
 class ReadAttempts(Action):
     """Find these tasks in the journals of this node. This is answered by AttemptsRead."""
 
@@ -301,6 +322,12 @@ class PollPilots(Action):
     """Ask the batch systems about these pilots' jobs. This is answered by PilotsPolled."""
 
     pilots: list[PilotStateChanged]
+
+
+class WriteNotes(Action):
+    """Publish the actors and services with their load, and the progress of running tasks."""
+
+    notes: LiveNotes
 
 
 class WriteStatus(Action):

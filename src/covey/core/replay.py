@@ -61,6 +61,7 @@ class ReplayedState:
         self.contexts: list[Context] = []
         self.submitted: RangeMap[tuple[Block, Submission]] = RangeMap()
         self.failure_limits: list[tuple[Span, int]] = []  # These are the submissions that have `max_failures`.
+        self.long_lived: list[Span] = []  # These are the actors and services.
 
         # The records behind the states in the table.
         self.requeued: RangeMap[Requeued] = RangeMap()
@@ -121,6 +122,9 @@ class ReplayedState:
         for submission in record.submissions:
             block = Block(submission.template, first, submission.count, submission.args, submission.index, record.epoch)
             self.submitted.put(first, block.end, (block, submission))
+            if block.template.needs.role:
+                self.long_lived.append((first, block.end))
+                self._results_at_root.assign(first, block.end, None)
             first = block.end
         if record.max_failures:
             self.failure_limits.append(((record.first, first), record.max_failures))

@@ -4,13 +4,13 @@ An executor is given a `post` function when it is made, and reports through it, 
 
 - `BatchProgressed` tells which tasks of a slot have ended. The last one for each batch has `then="over"`. It comes
   even if no task could be started, or if the process that ran the batch has died.
-- `OutputWritten` and `UsageSampled` come only between a batch's start and that last event.
+- `OutputWritten`, `UsageSampled` and `TaskNoted` come only between a batch's start and that last event.
 - No method blocks. `post` may be called before the method returns.
 """
 
 from typing import Protocol
 
-from covey.core.events import AnswerDataspaceCall, KillTask, SendSignal, StartBatch
+from covey.core.events import AnswerDataspaceCall, KillTask, SendSignal, StartBatch, UpdateListings
 
 
 class Executor(Protocol):
@@ -37,3 +37,6 @@ class NodeExecutor(Executor, Protocol):
 
     def answer(self, order: AnswerDataspaceCall) -> None:
         """Answer the oldest open call of a copy, which it has posted as `DataspaceCalled`."""
+
+    def update_listings(self, order: UpdateListings) -> None:
+        """Let tasks find these actors and services. One that has to wait for them is posted as `CallerWaited`."""

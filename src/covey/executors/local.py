@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.core.events import AnswerDataspaceCall, Event, KillTask, SendSignal, StartBatch
+from covey.core.events import AnswerDataspaceCall, Event, KillTask, SendSignal, StartBatch, UpdateListings
 from covey.executors.environment import NodeEnvironment
 from covey.executors.interface import Executor
 from covey.model.task_spec import Function
@@ -16,6 +16,7 @@ from covey.system.loop import Loop
 
 if TYPE_CHECKING:
     from covey.executors.dataspace_server import DataspaceServer
+    from covey.executors.listing_server import ListingServer
 
 
 class LocalExecutor:
@@ -54,6 +55,9 @@ class LocalExecutor:
     def answer(self, order: AnswerDataspaceCall) -> None:
         self._dataspace.answer(order)
 
+    def update_listings(self, order: UpdateListings) -> None:
+        self._listings.update(order.listings)
+
     def close(self) -> list[int]:
         return [pid for executor in self._in_use for pid in executor.close()]
 
@@ -78,3 +82,9 @@ class LocalExecutor:
         from covey.executors.dataspace_server import DataspaceServer
 
         return DataspaceServer(self._loop, self._node.node, self._post)
+
+    @cached_property
+    def _listings(self) -> "ListingServer":
+        from covey.executors.listing_server import ListingServer
+
+        return ListingServer(self._loop, self._run, self._node.node, self._post)

@@ -5,7 +5,7 @@ A request that expects an answer has a `serial` of the client's choosing, which 
 
 from covey.model.pilots import PilotTemplate
 from covey.model.task_spec import Context, Failure, Span, Submission, WhenUpdate
-from covey.model.tree_messages import Cancel, Message, Printed, ReleaseCores, Signal
+from covey.model.tree_messages import Cancel, Listings, Locate, Message, Printed, ReleaseCores, Signal
 
 _REPLY_OVERHEAD_BYTES = 200
 _VALUE_OVERHEAD_BYTES = 48
@@ -112,6 +112,13 @@ class Running(Message):
     end: int
 
 
+class Progressed(Message):
+    """Carries the latest value that a task has passed to `progress`."""
+
+    id: int
+    value: bytes
+
+
 class Results(Message):
     """Says that these tasks have succeeded."""
 
@@ -141,8 +148,8 @@ class Closed(Message):
 
 
 _AboutTasks = DefineContext | Submit | Cancel | ReleaseCores | Signal | Watch | Wait | Update | Seen
-Request = _AboutTasks | Close | AddPilot | CancelPilots | ReloadTickets
-Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Notice | Closed
+Request = _AboutTasks | Locate | Close | AddPilot | CancelPilots | ReloadTickets
+Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Progressed | Listings | Notice | Closed
 
 
 def backlog_bytes_of(reply: Results | Printed) -> int:

@@ -12,6 +12,7 @@ from covey.model.base_struct import Data
 from covey.model.dataspace_calls import CallPosition, DataspaceCall
 from covey.model.nodes import Capacity, TreeSpec
 from covey.model.pilots import PilotState, PilotTemplate
+from covey.model.task_notes import Note
 from covey.model.task_spec import Condition, Context, Failure, GangMember, Needs, Outcome, Submission, WhenUpdate
 
 Usage = tuple[float, int]
@@ -269,8 +270,17 @@ class Output(Data, tag="output"):
     data: bytes
 
 
+class NoteTaken(Data, tag="noted"):
+    """An attempt has made this known about itself: its address, its load, or its last progress."""
+
+    id: int
+    epoch: int
+    time: float
+    note: Note
+
+
 OfCopies = CopyPlaced | CopyEnded | DataspaceCallApplied | CheckpointSaved | ReplicaResultChosen | NodeUptime
-OfTasks = Submitted | Requeued | Updated | Ended | Began | Finished | Output
+OfTasks = Submitted | Requeued | Updated | Ended | Began | Finished | Output | NoteTaken
 Record = Clock | ContextDefined | PilotTemplateChanged | PilotStateChanged | OfTasks | OfCopies
 
 

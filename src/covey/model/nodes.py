@@ -59,7 +59,7 @@ class Capacity(Data, cache_hash=True):
     memory: int = 0
     domains: tuple[int, ...] = ()  # how many of the cores, taken in order, lie in each NUMA domain
     site: str = ""
-    runs_mpi: bool = True  # whether it can start tasks that have ranks
+    runs_mpi: bool = True  # whether it can start tasks that have ranks, and also actors and services
 
     @property
     def amounts(self) -> Amounts:
@@ -74,7 +74,9 @@ class Capacity(Data, cache_hash=True):
 
     def slots(self, needs: Needs) -> int:
         """Return how many such tasks this node can run at once, by itself."""
-        if needs.site not in ("", self.site) or needs.nodes > 1 or (needs.ranks and not self.runs_mpi):
+        if needs.site not in ("", self.site) or needs.nodes > 1:
+            return 0
+        if not self.runs_mpi and (needs.ranks or needs.role):
             return 0
         count = self.cores // needs.cores
         if needs.gpus >= GPU:

@@ -360,7 +360,7 @@ NOT_OPTIONS: dict[Part, tuple[str, ...]] = {
         "plain",
         "ambient",
     ),
-    "needs": ("avoid", "spread", "seconds", "parts", "only", "waits_for_peers"),
+    "needs": ("avoid", "spread", "seconds", "parts", "only", "waits_for_peers", "role"),
     "when": ("clauses", "held", "wait_if_unsatisfiable"),
     "replication": (),
 }

@@ -5,6 +5,7 @@ from typing import Literal
 from covey.model.base_struct import Data
 from covey.model.dataspace_calls import CallPosition, DataspaceCall
 from covey.model.nodes import Amounts, Node
+from covey.model.task_notes import Listing, Note
 from covey.model.task_spec import Block, Context, Failure, GangMember, Needs, Span
 
 Claim = tuple[int, int, int]
@@ -158,6 +159,12 @@ class DataspaceReply(Message):
     value: bytes | None  # None if the call's time ran out, or if there is no checkpoint
 
 
+class Listings(Message):
+    """Tells how these actors and services stand. All of them follow each audit. Clients are sent it too."""
+
+    listings: list[Listing]
+
+
 class Stop(Message):
     """Tells that the run is over, for the child and all below it."""
 
@@ -268,6 +275,20 @@ class DataspaceRequest(Message):
     position: CallPosition | None  # None until it has begun
 
 
+class Noted(Message):
+    """Carries what a running task has made known about itself."""
+
+    id: int
+    epoch: int
+    note: Note
+
+
+class Locate(Message):
+    """Says that a caller needs one of these actors or services. A client gets `Listings` from then on."""
+
+    ids: list[int]
+
+
 class Aborted(Message):
     """Tells of a fault that no retry mends, such as a full disk. The run stops, and can be resumed."""
 
@@ -287,12 +308,13 @@ Down = (
     | Pause
     | ReportLoads
     | DataspaceReply
+    | Listings
     | Stop
     | Reset
     | Dismiss
 )
 
-News = NodesChanged | DurationStats | Printed | DataspaceRequest | Aborted
+News = NodesChanged | DurationStats | Printed | DataspaceRequest | Noted | Locate | Aborted
 """What a dispatcher passes on from below, apart from the outcomes of tasks."""
 
 Up = Hello | AuditReply | GangGrants | NodeLoads | Started | Done | Failed | Returned | PrefetchTarget | News

@@ -16,6 +16,7 @@ from covey.core.events import (
     SendSignal,
     SendUp,
     StartBatch,
+    UpdateListings,
     Write,
 )
 from covey.core.launcher.machine import Launcher
@@ -75,6 +76,7 @@ class LauncherRuntime:
             KillTask: executor.kill,
             SendSignal: executor.send_signal,
             AnswerDataspaceCall: executor.answer,
+            UpdateListings: executor.update_listings,
             ReadAttempts: self._read_attempts,
             FindParent: lambda _: find_parent(),
         }

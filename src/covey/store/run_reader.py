@@ -29,6 +29,7 @@ from covey.model.journal_records import (
     Usage,
     state_of,
 )
+from covey.model.task_notes import NO_RESULT
 from covey.model.task_spec import Block, Span
 from covey.model.tree_messages import Claim
 from covey.model.value_refs import CommandValue, pack_value
@@ -266,6 +267,8 @@ class RunReader:
     def value(self, id: int) -> bytes | None:
         """Return the result of a task that has succeeded. A command that no client collected has none."""
         block = self._block_of(id)
+        if block and block.template.needs.role:
+            return NO_RESULT
         if block and block.template.reused:
             if block.args and block.template.collect:
                 return block.args[id - block.first]

@@ -11,17 +11,18 @@ _BACKLOG = 4096
 
 
 class UnixListener:
-    """Listens under a random `name` in Linux's abstract namespace, to which a peer connects as `"\\0" + name`.
+    """Listens under a `name`, by default a random one, in Linux's abstract namespace.
 
+    A peer connects to `"\\0" + name`.
     Such a socket has no permissions, so the kernel is asked who each peer is. `on_accept` gets the descriptor of every
     connection from one of `users`, and owns it from then on. Other connections are closed.
     """
 
-    def __init__(self, loop: Loop, users: Container[int], on_accept: Callable[[int], object]) -> None:
+    def __init__(self, loop: Loop, users: Container[int], on_accept: Callable[[int], object], name: str = "") -> None:
         self._loop = loop
         self._users = users
         self._on_accept = on_accept
-        self.name = f"covey-{os.urandom(12).hex()}"
+        self.name = name or f"covey-{os.urandom(12).hex()}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._socket.bind("\0" + self.name)
         self._socket.listen(_BACKLOG)

@@ -104,6 +104,13 @@ class ChildLoad:
                 waiting = max(waiting, math.ceil((used - total) / need))
         return max(0, min(assigned, waiting))
 
+    def has_room_for_long_lived(self, needs: Needs) -> bool:
+        """Tell whether one more such actor or service fits beside those that it has, as far as the totals tell."""
+        fit = self._subtree.fit
+        held = [scale_amounts(fit(each).demand, count) for each, count in self.assigned.items() if each.role]
+        columns = zip(fit(needs).demand, add_amounts(held), self._subtree.total, strict=True)
+        return all(need + taken <= total for need, taken, total in columns)
+
     def has_unpinned_backlog(self) -> bool:
         """Tell whether it has more tasks than it can run, without those that are pinned to a node."""
         pinned = add_amounts(self._pinned.values())

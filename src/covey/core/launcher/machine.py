@@ -26,6 +26,7 @@ from covey.core.launcher.gang_reservations import GangReservations
 from covey.core.launcher.reporter import Reporter
 from covey.core.launcher.slot_table import SlotTable
 from covey.core.launcher.starter import TaskStarter
+from covey.core.launcher.task_notes import NoteRelay
 from covey.core.parent_link import ParentLink
 from covey.core.task_queue import TaskQueue
 from covey.model import tree_messages as m
@@ -60,7 +61,10 @@ class Launcher:
         self._batcher = Batcher()
         self._reporter = Reporter(node.name, self._parent, self._actions, policies, now)
         ends = node.ends or math.inf
-        self._slots = SlotTable(self._allocator, self._queue, self._reporter, self._parent, self._actions, ends)
+        self._notes = NoteRelay(node.name, self._parent.send, self._actions)
+        self._slots = SlotTable(
+            self._allocator, self._queue, self._reporter, self._notes, self._parent, self._actions, ends
+        )
         backfills = not policies or policies.backfill
         self._starter = TaskStarter(
             self._queue, self._allocator, self._gangs, self._batcher, self._slots, self._reporter, backfills
@@ -77,6 +81,8 @@ class Launcher:
             e.BatchProgressed: self._on_batch_progressed,
             e.OutputWritten: self._on_output_written,
             e.UsageSampled: self._slots.sampled,
+            e.TaskNoted: self._on_task_noted,
+            e.CallerWaited: lambda event, _: self._parent.send(m.Locate(event.ids)),
             e.DataspaceCalled: self._on_dataspace_called,
             e.AttemptsRead: self._on_attempts_read,
             e.ResultStoreFailed: lambda event, _: self._parent.send(m.Aborted(event.reason)),
@@ -94,6 +100,7 @@ class Launcher:
             m.Quarantine: self._on_quarantine,
             m.Pause: self._on_pause,
             m.DataspaceReply: self._on_dataspace_reply,
+            m.Listings: lambda message, _: self._actions.append(e.UpdateListings(message.listings)),
             m.Stop: lambda *_: self._actions.append(e.Exit()),
             m.Dismiss: lambda *_: self._actions.append(e.Exit("replaced by a newer incarnation", alone=True)),
         }
@@ -136,6 +143,7 @@ class Launcher:
     def _on_attempts_read(self, event: e.AttemptsRead, now: float) -> None:
         if event.audit == self._audit.number:
             self._audit.reply(event.records, self._node)
+            self._notes.send_again()
             if self._reporter.dataspace:
                 self._reporter.dataspace.send_again()
 
@@ -147,6 +155,8 @@ class Launcher:
             return
         if block.gang is None:
             self._queue.push(block)
+            if block.template.needs.role:
+                self._starter.note_long_lived(block.template.needs, now)
             self._low_water_mark = len(self._queue) // 2
         elif lease := self._gangs.take_lease(block.first, block.epoch):
             self._slots.start([block], lease, now)
@@ -191,6 +201,9 @@ class Launcher:
         slot = self._slots.by_number[event.slot]
         slot.note_progress(now)
         self._reporter.output(slot, event, now)
+
+    def _on_task_noted(self, event: e.TaskNoted, now: float) -> None:
+        self._notes.take(self._slots.by_number[event.slot], event.id, event.note, now)
 
     def _on_dataspace_called(self, event: e.DataspaceCalled, now: float) -> None:
         if self._reporter.dataspace:

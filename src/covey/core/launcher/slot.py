@@ -41,6 +41,7 @@ class Slot:
         "_requests",
         "blocks",
         "expected_end",
+        "is_serving",
         "kill_reason",
         "last_progress",
         "lease",
@@ -58,6 +59,7 @@ class Slot:
         self.phase: Phase = "batch"
         self.running_since = math.inf
         self.last_progress = math.inf
+        self.is_serving = False  # It is an actor or a service that has begun to accept connections.
         self.kill_reason: Failure | None = None
         self.warned_of: Literal["timeout", "end_of_allocation"] | None = None  # by the signal that it asked for
         self._requests: list[_PendingRequest] = []
@@ -84,6 +86,9 @@ class Slot:
 
     def note_progress(self, now: float) -> None:
         self.last_progress = now
+
+    def note_serving(self) -> None:
+        self.is_serving = True
 
     def note_warned(self, of: Literal["timeout", "end_of_allocation"]) -> None:
         self.warned_of = of

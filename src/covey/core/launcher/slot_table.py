@@ -11,6 +11,7 @@ from covey.core.events import Action, BatchProgressed, KillTask, ResourceLease, 
 from covey.core.launcher.allocator import NodeAllocator
 from covey.core.launcher.reporter import CANCELLED, Reporter, is_copy_of_group
 from covey.core.launcher.slot import Request, Slot
+from covey.core.launcher.task_notes import NoteRelay
 from covey.core.launcher.time_limits import TimeLimits
 from covey.core.parent_link import ParentLink
 from covey.core.task_queue import TaskQueue
@@ -31,6 +32,7 @@ class SlotTable:
         allocator: NodeAllocator,
         queue: TaskQueue,
         reporter: Reporter,
+        notes: NoteRelay,
         parent: ParentLink,
         actions: list[Action],
         allocation_ends: float,
@@ -40,6 +42,7 @@ class SlotTable:
         self._allocator = allocator
         self._queue = queue
         self._reporter = reporter
+        self._notes = notes
         self._parent = parent
         self._actions = actions
         self._contexts: dict[str, Context] = {}  # by key
@@ -59,6 +62,8 @@ class SlotTable:
         self.by_number[slot.number] = slot
         if template.reports_start_at_once and len(blocks) == 1 and first_block.count == 1:
             self._leave_batch_phase(slot, now)
+        if template.needs.role:
+            self._notes.announce(slot, now)
         self._actions.append(StartBatch(slot.number, blocks, lease, self._contexts[template.context]))
 
     # From the executors.
@@ -68,6 +73,8 @@ class SlotTable:
         unended = self._reporter.ended(slot, event) if event.ends else slot.blocks
         if event.then == "over":
             del self.by_number[slot.number]
+            if self._notes.by_slot:
+                self._notes.slot_over(slot.number, now)
             self._allocator.release(slot.lease)
             unstarted = unended
         else:
@@ -89,6 +96,18 @@ class SlotTable:
         limit = needs.memory * (needs.ranks or 1)
         if limit and event.memory > limit:
             self._kill(slot, Failure("memory", f"used {show_size(event.memory)} of {show_size(limit)}"))
+
+    def long_lived_leases(self) -> list[ResourceLease]:
+        """Return the leases of the actors and services, which will not come back by themselves."""
+        if not self._notes.by_slot:  # Each of them has announced itself.
+            return []
+        return [slot.lease for slot in self.by_number.values() if slot.blocks[0].template.needs.role]
+
+    def free_cores_for(self, count: int) -> None:
+        """Let the newest ordinary tasks go on without their cores booked, until so many are free."""
+        for slot in reversed(self.by_number.values()):
+            if self._allocator.free_cores < count and not slot.blocks[0].template.needs.role:
+                self._allocator.release(slot.give_up_cores())
 
     def _leave_batch_phase(self, slot: Slot, start: float) -> None:
         slot.note_single_task()
@@ -176,6 +195,6 @@ class SlotTable:
 def _needs_longer_allocation(slot: Slot, allocation_began: float, now: float) -> bool:
     """Tell whether a task would use up one allocation after another, if it were always started again."""
     block = slot.blocks[0]
-    if slot.phase != "running" or block.template.signal or block.attempt < 2:
+    if slot.phase != "running" or block.template.signal or block.template.needs.role or block.attempt < 2:
         return False
     return now - slot.running_since > _MOST_OF_AN_ALLOCATION * (now - allocation_began)

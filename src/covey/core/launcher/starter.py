@@ -6,6 +6,9 @@
   for it, so otherwise all three could wait for ever. It does so only if its group is no newer than one that runs here.
   Then the oldest group can always go on, and an endless stream of groups cannot starve the task.
 - A group's process never passes on the strength of its estimate, since it cannot end before its peers have started.
+- A task that cannot fit beside the node's actors and services holds up no other.
+- An actor or a service that lacks only cores takes those of running tasks after a moment, since they may be waiting
+  for it. They go on, and share those cores with it until they end.
 - A task that would not end before the allocation does is given back.
 """
 
@@ -20,6 +23,8 @@ from covey.core.launcher.reporter import Reporter
 from covey.core.launcher.slot_table import SlotTable
 from covey.core.task_queue import TaskQueue
 from covey.model.task_spec import Block, Needs
+
+_LONG_LIVED_WAIT_SECONDS = 2.0  # In this time its manager can take it back for a node that has room.
 
 
 class TaskStarter:
@@ -43,9 +48,15 @@ class TaskStarter:
         self._reporter = reporter
         self._backfills = backfills
         self._has_time_limit = slots.limits.allocation_ends < math.inf
+        self._long_lived_since: dict[Needs, float] = {}  # when each such shape last came to the queue
+
+    def note_long_lived(self, needs: Needs, now: float) -> None:
+        self._long_lived_since[needs] = now
 
     def start_what_fits(self, now: float) -> None:
         queue, allocator = self._queue, self._allocator
+        if self._long_lived_since:
+            self._make_room_for_long_lived(now)
         if self._gangs.requests:
             blocked = self._gangs.grant_in_order(lambda process: self._try_to_start(process, now))
             if blocked:
@@ -73,8 +84,40 @@ class TaskStarter:
                 self._reporter.give_back(block)
         return in_time
 
+    def _make_room_for_long_lived(self, now: float) -> None:
+        """Start those that have waited long enough, if they are starting again or no other task was here first."""
+        queue, allocator = self._queue, self._allocator
+        for needs, since in list(self._long_lived_since.items()):
+            if not queue.count(needs):
+                del self._long_lived_since[needs]
+                continue
+            head = queue.head(needs)
+            is_due = now >= since + _LONG_LIVED_WAIT_SECONDS and (head.epoch > 0 or queue.front() == needs)
+            _, lacks_gpus, lacks_memory = allocator.shortages(needs)
+            if is_due and not lacks_gpus and not lacks_memory and not self._is_shut_out(needs):
+                cores, _, _ = allocator.capacity.demand(needs)
+                self._slots.free_cores_for(cores)
+                if lease := allocator.allocate(needs):
+                    self._start_batch(needs, lease, now, may_be_several=False)
+
+    def _is_shut_out(self, needs: Needs) -> bool:
+        leases = self._slots.long_lived_leases()
+        return bool(leases) and not self._allocator.would_fit_beside(leases, needs)
+
+    def _start_without(self, shapes: list[Needs], now: float) -> None:
+        """Start the tasks of these shapes in order, as if the one before them were not there."""
+        for position, needs in enumerate(shapes):
+            while self._queue.count(needs) and (lease := self._allocator.allocate(needs)):
+                self._start_batch(needs, lease, now, may_be_several=True)
+            if self._queue.count(needs) and not self._is_shut_out(needs):
+                self._backfill(needs, shapes[position + 1 :], now)
+                return
+
     def _backfill(self, blocked: Needs, shapes: list[Needs], now: float) -> None:
         """Start the tasks of these shapes that cannot delay the blocked one."""
+        if self._is_shut_out(blocked):
+            self._start_without(shapes, now)
+            return
         self._pass_with_peers(blocked, shapes, now)
         if not self._backfills:
             return

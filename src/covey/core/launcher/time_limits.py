@@ -1,6 +1,6 @@
 """This module watches the clocks of a node's running tasks: their timeouts, their stalls, and their warning signals.
 
-- Only a slot in the phase "running" has a clock.
+- Only a slot in the phase "running" has a clock. The timeout of an actor or a service counts only until it serves.
 - A task that asks for a warning gets one, before its timeout or the end of the allocation, whichever comes first.
 """
 
@@ -48,12 +48,16 @@ class TimeLimits:
     def watch(self, slot: Slot, now: float) -> None:
         """Warn or kill a running task if that is due, and otherwise look again when it may be."""
         template = slot.blocks[0].template
-        timeout = template.timeout or math.inf
+        timeout = math.inf if slot.is_serving else template.timeout or math.inf
         stall = template.stall or math.inf
         times_out_at = slot.running_since + timeout
         stalls_at = slot.last_progress + stall
         warn_at = self._warn_if_due(slot, times_out_at, now)
-        if now >= times_out_at:
+        if now >= times_out_at and template.needs.role:
+            self._kill(
+                slot, Failure("timeout", f"accepted no connection within its timeout of {show_duration(timeout)}")
+            )
+        elif now >= times_out_at:
             self._kill(slot, Failure("timeout", f"ran for more than {show_duration(timeout)}"))
         elif now >= stalls_at:
             self._kill(slot, Failure("stalled", f"showed no progress for {show_duration(stall)}"))

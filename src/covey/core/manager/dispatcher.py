@@ -27,13 +27,14 @@ from covey.core.task_queue import TaskQueue
 from covey.model import tree_messages as m
 from covey.model.journal_records import TreeConfig
 from covey.model.nodes import Node, TreeSpec
+from covey.model.task_notes import Listing
 from covey.model.task_spec import Block, Context, Span
 
 if TYPE_CHECKING:
     from covey.core.policy.routing import Router
     from covey.core.policy.runner import PolicyRunner
 
-_CHANGES_NO_LOAD = (m.Printed, m.DataspaceRequest)
+_CHANGES_NO_LOAD = (m.Printed, m.DataspaceRequest, m.Noted, m.Locate)
 
 
 class Dispatcher:
@@ -64,6 +65,7 @@ class Dispatcher:
         if policies:
             policies.watch_children(self._children)
         self._dataspace_routes: dict[str, ChildRecord] = {}  # back to each node that has called a dataspace
+        self._listings: dict[int, Listing] = {}  # by id
         self._now = now
         self._paused = False
         self._changed = False  # since tasks were last handed out
@@ -81,6 +83,8 @@ class Dispatcher:
             m.PrefetchTarget: lambda child, message: child.load.set_prefetch_target(message.count),
             m.DurationStats: self._on_duration_stats,
             m.DataspaceRequest: self._on_dataspace_request,
+            m.Noted: self._on_noted,
+            m.Locate: lambda _, message: report(message),
             m.Printed: lambda _, message: report(message),
             m.Aborted: lambda _, message: report(message),
         }
@@ -150,6 +154,15 @@ class Dispatcher:
         if child := self._dataspace_routes.get(reply.node):
             child.link.send(reply)
 
+    def update_listings(self, listings: list[Listing]) -> None:
+        """Tell all launchers how these actors and services stand."""
+        self._listings.update((listing.id, listing) for listing in listings)
+        self._gangs.avoid_holdings([listing for listing in self._listings.values() if listing.held])
+        self._changed = True
+        for child in self._children.values():
+            if child.pending_audit is None:
+                child.link.send(m.Listings(listings))
+
     def set_paused(self, paused: bool) -> None:
         """Have all launchers start no more tasks, or start them again."""
         self._paused = paused
@@ -205,6 +218,8 @@ class Dispatcher:
             self._on_nodes_changed(child, m.NodesChanged(reply.nodes))
             self._auditor.accept_reply(child, reply, self._now)
             self._load_reports.ask_again(child)
+            if self._listings:
+                child.link.send(m.Listings(list(self._listings.values())))
 
     def _on_started(self, child: ChildRecord, message: m.Started) -> None:
         child.allow_take_back()
@@ -255,6 +270,11 @@ class Dispatcher:
         if placement and placement.child in (child, None):
             self._dataspace_routes[request.node] = child
             self._report(request)
+
+    def _on_noted(self, child: ChildRecord, message: m.Noted) -> None:
+        placement = self._table.entries.at(message.id)
+        if placement and placement.child in (child, None) and placement.block.epoch == message.epoch:
+            self._report(message)
 
     def _requeue(self, block: Block) -> None:
         """Let tasks that have been taken back wait here again."""

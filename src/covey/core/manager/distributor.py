@@ -136,6 +136,13 @@ class Distributor:
             most = queue.peek(needs).count
             served = "next_only"
 
+        if needs.role:  # It would wait for ever beside others of its kind, so each is placed by itself.
+            able = [child for child in able if child.load.has_room_for_long_lived(needs)]
+            if not able:
+                return "nothing"
+            most = 1
+            served = "next_only"
+
         if self._router:
             given = self._router.hand_out(queue, needs, most, able, delivery, self._table.assign, now)
             return served if given else "nothing"

@@ -1,6 +1,6 @@
 """This module chooses which gang goes next, and on which nodes.
 
-Only the reservations of other gangs count as taking room. Ordinary tasks do not, since a launcher grants a reservation
+Only other gangs, actors and services count as taking room. Ordinary tasks do not, since a launcher grants a reservation
 before it starts any more of those.
 """
 
@@ -60,14 +60,23 @@ class GangPlanner:
     """For one turn, takes gangs from a queue in order until one has no room, and then those that cannot delay it."""
 
     def __init__(
-        self, owner: str, nodes: list[Node], requests: Iterable[GangRequest], owned: Collection[Gang], backfill: bool
+        self,
+        owner: str,
+        nodes: list[Node],
+        requests: Iterable[GangRequest],
+        owned: Collection[Gang],
+        backfill: bool,
+        held: _Reserved,
     ) -> None:
-        """The earlier a node is listed, the more it is preferred. `owned` must come to include each gang taken."""
+        """The earlier a node is listed, the more it is preferred. `owned` must come to include each gang taken.
+
+        `held` is what actors and services have of each node.
+        """
         self._owner = owner
         self._capacities = {node.name: node.capacity for node in nodes if node.capacity}
         self._owned = owned
         self._backfill = backfill
-        self._reserved = self._with({}, requests, 1)
+        self._reserved = self._with(held, requests, 1)
 
     def take_next(self, queue: TaskQueue, shapes: set[Needs], now: float) -> Gang | None:
         """Remove from the queue the next gang of these shapes that may have its nodes now."""

@@ -21,12 +21,14 @@ from covey.core.manager.gang_planning import Gang, GangPlanner, requests_for
 from covey.core.manager.placement_table import Placement, PlacementTable
 from covey.core.task_queue import TaskQueue
 from covey.model.gangs import count_slots
-from covey.model.nodes import Node, add_amounts
+from covey.model.nodes import NOTHING, Amounts, Node, add_amounts
+from covey.model.task_notes import Listing, held_on_nodes, left_for
 from covey.model.task_spec import Block, Failure, GangPlacement, Needs
 from covey.model.tree_messages import AuditReply, GangGrant, GangRequest, GangRequests
 
 _MEMBER_LOST = Failure("lost", "a node of its gang was lost")
 _GAVE_WAY = Failure("lost", "it gave its nodes up to a group")
+_SHUT_OUT = Failure("lost", "an actor or a service has taken its place on a node")
 _GIVE_WAY_SECONDS = 5.0
 _CACHED_SHAPES = 4096
 
@@ -45,6 +47,7 @@ class GangScheduler:
         self._children = children
         self._table = table
         self._backfill = backfill
+        self._holders: list[Listing] = []  # the actors and services that have started
         self._sent: dict[ChildRecord, set[GangRequest]] = {}  # as each child was last told, or has last said
         self._counted: dict[ChildRecord, list[GangRequest]] = {}  # as they stand in each child's load
         self._grants: dict[ChildRecord, dict[_GrantKey, GangGrant]] = {}
@@ -126,6 +129,33 @@ class GangScheduler:
 
     # Its own gangs.
 
+    def avoid_holdings(self, holders: list[Listing]) -> None:
+        """Plan no gang on what these actors and services hold, since it would never be granted."""
+        self._holders = holders
+        self._last_attempt = None
+
+    def _held_for_good(self) -> dict[str, Amounts]:
+        """Return what they hold of each node, but for those that are gangs here, whose requests count already."""
+        requested = {request.id for request in self.requests}
+        return held_on_nodes(listing for listing in self._holders if listing.id not in requested)
+
+    def _fits_beside_holders(self, needs: Needs) -> bool:
+        held = held_on_nodes(self._holders)
+        nodes = (node for node in self._usable_nodes if not needs.only or node.name in needs.only)
+        left = (left_for(needs, node.capacity, held.get(node.name, NOTHING)) for node in nodes if node.capacity)
+        return bool(count_slots(needs, Counter(filter(None, left))))
+
+    def _is_shut_out(self, gang: Gang) -> bool:
+        """Tell whether an actor or a service that has started meanwhile keeps one of a gang's grants from coming."""
+        held = held_on_nodes(self._holders)
+        for request in gang.requests:
+            capacity = self._child_toward(request.node).subtree.nodes[request.node].capacity
+            if capacity and request.node in held:
+                left = left_for(request.needs, capacity, held[request.node])
+                if not left or not left.slots(request.needs):
+                    return True
+        return False
+
     def could_fit(self, needs: Needs) -> bool:
         """Tell whether the nodes that are up could run such a gang, if they were idle."""
         self._survey()
@@ -135,10 +165,14 @@ class GangScheduler:
         """Take gangs of these shapes from the queue, as far as there is room, and ask for their reservations."""
         self._survey()
         shapes = {needs for needs in shapes if self._fits_surveyed(needs)}
+        if self._holders:
+            shapes = set(filter(self._fits_beside_holders, shapes))
         if not shapes or self._last_attempt == (self._surveyed, shapes, queue.version, list(self.requests)):
             return
         nodes = sorted(self._usable_nodes, key=lambda node: self._child_toward(node.name).load.core_share)
-        planner = GangPlanner(self._name, nodes, self.requests, self.owned.values(), self._backfill)
+        planner = GangPlanner(
+            self._name, nodes, self.requests, self.owned.values(), self._backfill, self._held_for_good()
+        )
         while gang := planner.take_next(queue, shapes, now):
             self._add(gang)
             first_child = self._child_toward(gang.requests[0].node)
@@ -164,6 +198,9 @@ class GangScheduler:
             elif members is None and self._must_give_way(gang, now):
                 self._drop(gang)
                 self._table.fail(id, id + 1, placement, _GAVE_WAY)
+            elif members is None and self._holders and self._is_shut_out(gang):
+                self._drop(gang)
+                self._table.fail(id, id + 1, placement, _SHUT_OUT)
 
     def _must_give_way(self, gang: Gang, now: float) -> bool:
         """Tell whether a gang that lacks some of its grants may be in a deadlock with a group."""

@@ -60,6 +60,7 @@ class Manager:
             m.Pause: lambda message, _: dispatcher.set_paused(message.paused),
             m.ReportLoads: lambda message, _: dispatcher.switch_load_reports(message.on),
             m.DataspaceReply: lambda message, _: dispatcher.answer_dataspace_call(message),
+            m.Listings: lambda message, _: dispatcher.update_listings(message.listings),
             m.Stop: self._on_stop,
             m.Dismiss: lambda *_: self._actions.append(Exit("replaced by a newer incarnation", alone=True)),
         }

@@ -7,6 +7,7 @@ out the copies.
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -31,6 +32,7 @@ class ChildStatus(Struct, frozen=True):
     state: ChildState
     is_ready: bool  # It is up and has been audited, so it can be given tasks.
     has_tasks: bool
+    is_needed: bool  # It has an ordinary task, or an actor or a service that is wanted.
     ends: float  # when the first of its nodes stops work, or infinity
     nodes: list[Node]  # itself and all below it, as it last described them
 
@@ -39,6 +41,7 @@ class RootDispatcher(Dispatcher):
     """The dispatcher at the top of the tree."""
 
     _copies: "CopyPlacer | None" = None  # until the run has a replicated task
+    _wanted: Mapping[int, Needs] = {}  # the actors and services that may keep a pilot, or call for one
 
     # Starting and resuming.
 
@@ -105,7 +108,17 @@ class RootDispatcher(Dispatcher):
     def child_status(self, name: str) -> ChildStatus:
         child = self._children[name]
         nodes = list(child.subtree.nodes.values())
-        return ChildStatus(child.state, child.is_ready, bool(child.load.assigned), child.subtree.ends, nodes)
+        assigned = child.load.assigned
+        placements = (self._table.entries.at(id) for id in self._wanted)
+        is_needed = any(not needs.role for needs in assigned) or any(p and p.child is child for p in placements)
+        return ChildStatus(child.state, child.is_ready, bool(assigned), is_needed, child.subtree.ends, nodes)
+
+    def set_wanted(self, wanted: Mapping[int, Needs]) -> None:
+        self._wanted = wanted
+
+    def is_unwanted(self, needs: Needs) -> bool:
+        """Tell whether this is the shape of actors or services for which nobody is waiting."""
+        return bool(needs.role) and replace(needs, avoid=(), seconds=0) not in self._wanted.values()
 
     def child_could_run(self, name: str, needs: Needs) -> bool:
         """Tell whether this child has the nodes and the time for such a task, however busy it is."""
@@ -133,6 +146,11 @@ class RootDispatcher(Dispatcher):
             for first, _, placement in self._table.entries
             if placement.child and not placement.block.template.copy_of
         }
+
+    def unended_shapes(self) -> list[Needs]:
+        """Return the shapes of the ordinary tasks that are in the queue or with a child."""
+        assigned = (needs for child in self._children.values() for needs in child.load.assigned)
+        return [needs for needs in dict.fromkeys([*self.waiting_shapes(), *assigned]) if not needs.role]
 
     def drop_waiting(self, needs: Needs) -> list[Block]:
         """Remove from the queue all tasks of this shape, and return them. The listener does not hear of them."""
@@ -177,7 +195,7 @@ class RootDispatcher(Dispatcher):
                 count -= child.load.assigned.get(needs, 0)
                 if child.is_ready:
                     count += child.load.waiting(needs) - child.load.idle_slots(anywhere)
-            if count > 0:
+            if count > 0 and not self.is_unwanted(needs):
                 unserved[anywhere] += count
         return unserved
 

@@ -30,7 +30,9 @@ class AttemptOutcomes:
         retries: Retries,
         write: Callable[[Record], None],
         notify: Callable[[str], None],
+        clock: Callable[[], float],
     ) -> None:
+        self._clock = clock
         self._tasks = tasks
         self._lifecycle = lifecycle
         self._dispatcher = dispatcher
@@ -57,6 +59,8 @@ class AttemptOutcomes:
         self._lifecycle.release_resources(block.template.needs, block.count)
         # A launcher also reports as cancelled what an audit has told it to drop.
         is_unfinished = failure.cause in ("lost", "cancelled")
+        if block.template.needs.role:
+            self._lifecycle.long_lived.note_interruption(block, failure)
         if cancellation and (cancellation.mode == "kill" or is_unfinished):
             self._lifecycle.on_recalled(block, cancellation)
         elif is_unfinished:
@@ -74,8 +78,8 @@ class AttemptOutcomes:
             self._lifecycle.retry(block.part(*span), ran=False, needs=needs)
         for id in (id for span in running for id in range(*span)):
             task = block.part(id, id + 1)
-            # A task that takes a warning signal is made to be interrupted, any number of times.
-            if block.template.signal or self._retries.after_loss(id):
+            # A task that takes a warning signal is made to be interrupted, any number of times. So is a service.
+            if block.template.signal or block.template.needs.role or self._retries.after_loss(id):
                 self._lifecycle.retry(task, ran=True, needs=needs)
             else:
                 self._lifecycle.fail(task, Failure("lost", f"was lost {LOSSES} times", node=failure.node))
@@ -84,6 +88,11 @@ class AttemptOutcomes:
         if failure.shared:  # It runs again in a process of its own, at no cost, to show whether it was to blame.
             alone = replace(block, template=replace(block.template, executor="process"))
             self._lifecycle.retry(alone, ran=True)
+            return
+        role = block.template.needs.role
+        if role and self._lifecycle.long_lived.restarts_after_crash(block.first, self._clock()):
+            self._notify(f"{role} {block.first} has failed ({failure.cause}: {failure.detail}), and starts again")
+            self._lifecycle.retry(block, ran=True)
             return
         needs = None
         if failure.cause != "unfit":

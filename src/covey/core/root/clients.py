@@ -4,12 +4,13 @@ from bisect import bisect_right
 from collections import deque
 
 from covey.core.events import Action, SendReplies
-from covey.core.task_table import RUNNING, TaskTable
+from covey.core.task_table import DONE, RUNNING, TaskTable
 from covey.model import client_messages as r
 from covey.model import limits
 from covey.model.id_ranges import RangeMultiMap, merge_spans
+from covey.model.task_notes import Listing
 from covey.model.task_spec import Failure
-from covey.model.tree_messages import Printed
+from covey.model.tree_messages import Listings, Printed
 
 
 class Client:
@@ -22,6 +23,7 @@ class Client:
 
     def __init__(self) -> None:
         self.backlog_bytes = 0  # The client has not yet taken in this much of results and output.
+        self.follows_listings = False
         self._outbox: list[r.Reply] = []
         self._unseen: deque[tuple[r.Results | Printed, int]] = deque()
         self._submitted = 0
@@ -171,6 +173,22 @@ class Clients:
             if client and client.backlog_bytes < limits.BACKLOG_BYTES // 2:
                 client.send_bulk(message)
 
+    def on_progress(self, id: int, value: bytes) -> None:
+        for _, _, number in self._collectors.get(id, id + 1):
+            if client := self._connected.get(number):
+                client.send(r.Progressed(id, value))
+
+    def on_listed(self, listings: list[Listing]) -> None:
+        for client in self._connected.values():
+            if client.follows_listings:
+                client.send(Listings(listings))
+
+    def follow_listings(self, number: int, present: list[Listing]) -> None:
+        """Send a client these listings, and from now on all that change."""
+        client = self._connected[number]
+        client.follows_listings = True
+        client.send(Listings(present))
+
     def on_ended(self, first: int, end: int, failure: Failure | None, values: list[bytes] | None) -> None:
         for low, high, number in self._collectors.take(first, end):
             client = self._connected.get(number)
@@ -189,11 +207,12 @@ class Clients:
             if not wait.unended:
                 self._answer(wait)
 
-    def answer_waits_for_all(self) -> None:
-        """Answer those that wait for every task, if none is left."""
-        while self._waits_for_all and not self._tasks.unended_count:
+    def answer_waits_for_all(self, long_lived: int) -> None:
+        """Answer those that wait for every task, if none is left but so many actors and services."""
+        tasks = self._tasks
+        while self._waits_for_all and tasks.unended_count == long_lived:
             wait = self._waits_for_all.pop()
-            wait.all_succeeded = self._tasks.all_done
+            wait.all_succeeded = tasks.count(DONE) + long_lived == tasks.next_id - 1
             self._answer(wait)
 
     def _answer(self, wait: _OpenWait) -> None:

@@ -6,7 +6,8 @@
 - Every task ends exactly once, in `end`. The record of that is written before anybody is told.
 - Only the root hands a task out again, always in a new epoch, which is written first. Each incarnation of the root has
   epochs of its own, so a record that a power cut has lost cannot lead to one epoch being used twice.
-- A task is cancelled only if a client asked for that, or its submission ran out of `max_failures`.
+- A task is cancelled only if a client asked for that, or its submission ran out of `max_failures`. An actor or a
+  service that is cancelled has done its work, and so ends as DONE.
 """
 
 import sys
@@ -22,16 +23,18 @@ from covey.core.root.clients import Clients
 from covey.core.root.deadlines import MISSED_DEADLINE, Deadlines
 from covey.core.root.failure_limits import FailureLimits
 from covey.core.root.feasibility import Feasibility
+from covey.core.root.long_lived import LongLivedTasks
 from covey.core.root.named_resources import NamedResources
 from covey.core.root.recalled_tasks import Recalls
 from covey.core.root.retries import Retries
 from covey.core.root.scheduler import Scheduler
 from covey.core.root.start_conditions import StartConditions, never_starts
-from covey.core.task_table import BLOCKED, DEFERRED, FAILED, PENDING, READY, RUNNING, THROTTLED, TaskTable
+from covey.core.task_table import BLOCKED, DEFERRED, DONE, FAILED, PENDING, READY, RUNNING, THROTTLED, TaskTable
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import Ended, Record, Requeued, Submitted, Updated
 from covey.model.options import why_refused
 from covey.model.start_conditions import spans_named_in
+from covey.model.task_notes import NO_RESULT
 from covey.model.task_spec import Block, Failure, Needs, Span, Submission, Template, WhenUpdate
 from covey.model.tree_messages import KILLING, WITHDRAWAL, Cancellation
 
@@ -58,6 +61,7 @@ class Lifecycle:
     ) -> None:
         self._tasks = tasks
         self._graph = graph
+        self.long_lived = LongLivedTasks(tasks, graph.on_served)
         self._conditions = StartConditions(tasks, write)
         self._resources = resources
         self._scheduler = scheduler
@@ -117,6 +121,12 @@ class Lifecycle:
         if template.reused:
             self.end(block, block.first, block.end, None, block.args if template.collect else None)
             return None
+        if template.needs.role:
+            self.long_lived.add(block)
+        if submission.after and self.long_lived.listings:
+            awaited = [(first, first + count) for first, count in submission.after]
+            self.revive(awaited)
+            self.long_lived.note_users(block, awaited)
         if reason := self._why_unfit(template):
             self.fail(block, Failure("unfit", reason))
             return None
@@ -164,7 +174,15 @@ class Lifecycle:
         epoch = max(block.epoch + 1, self._first_epoch)
         attempt = block.attempt + 1 if ran else block.attempt
         self._commit(Requeued(block.first, block.end, epoch, attempt, template.needs))
-        return replace(block, template=template, epoch=epoch, attempt=attempt)
+        block = replace(block, template=template, epoch=epoch, attempt=attempt)
+        if template.needs.role:
+            self.long_lived.on_requeued(block)
+        return block
+
+    def revive(self, spans: list[Span]) -> None:
+        """Start again those actors and services among these tasks that ended under an earlier root."""
+        for block, submission in self.long_lived.take_revivable(spans):
+            self._admit(self._requeue(block, ran=True), submission)
 
     # The end of a turn.
 
@@ -222,7 +240,9 @@ class Lifecycle:
         They fail together, since the end of one must not start another.
         """
         tasks = self._tasks
-        if tasks.count(BLOCKED) + tasks.count(DEFERRED) < tasks.unended_count or self._conditions.may_start_unaided():
+        serving = self.long_lived.count_scheduled(only_if_served=True) if self.long_lived.live else 0
+        waiting = tasks.count(BLOCKED) + tasks.count(DEFERRED)
+        if waiting + serving < tasks.unended_count or self._conditions.may_start_unaided():
             return
         stuck = self._conditions.remove(*_EVERY_TASK) + [block for block, _ in self._graph.remove(*_EVERY_TASK)]
         for block in sorted(stuck, key=lambda block: block.first):
@@ -243,6 +263,8 @@ class Lifecycle:
         """Accept the outcome of some tasks of a block, and tell all that wait for them."""
         self._commit(Ended(first, end, block.epoch, failure))
         self._retries.forget(first, end)
+        if block.template.needs.role:
+            self.long_lived.on_ended(first, end, failure)
         self._graph.on_ended(first, end, failure, values)
         self._conditions.on_ended(first, end, failure is None)
         self._clients.on_ended(first, end, failure, values)
@@ -267,6 +289,7 @@ class Lifecycle:
     # Cancelling and changing tasks.
 
     def cancel(self, spans: list[Span], cancellation: Cancellation) -> None:
+        self.long_lived.forbid_revival(spans)
         for span in spans:
             self._recalls.take_reasons(*span)  # A cancellation outranks a change that is under way.
         self._recall(spans, cancellation)
@@ -314,6 +337,8 @@ class Lifecycle:
                 self._tasks.move(first, end, PENDING)
                 self._deadlines.forget(first, end)
                 self._recalls.add_changed(part, submission, reason)
+            elif block.template.needs.role and not reason:
+                self.end(part, first, end, None, [NO_RESULT] * part.count)
             else:
                 self.fail(part, reason or self._cancellation_failure(first, cancellation))
 
@@ -335,6 +360,9 @@ class Lifecycle:
         to_run = replayed.spans_to_run(retry_failed)
         for span in to_run:
             self._tasks.move(*span, PENDING)
+        for ended in [done for span in replayed.long_lived for done in self._tasks.in_state(*span, DONE)]:
+            for block, submission in replayed.blocks(*ended):
+                self.long_lived.keep_for_revival(block, submission)
         for span, max_failures in replayed.failure_limits:
             self._failure_limits.add(span, max_failures - _size(self._tasks.in_state(*span, FAILED)))
 

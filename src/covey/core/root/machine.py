@@ -4,6 +4,7 @@
 - Events only note what has happened. Decisions are made when the turn ends, in the order of `_on_turn_ended`.
 - While a client is far behind with its results, no task starts.
 - The run stops, and can be resumed, once a task is left that none of the remaining nodes or pilots could run.
+- Actors and services keep no run open. A closing run ends them once they are all that is left.
 - Exit is the last action. Whatever comes after it is ignored.
 """
 
@@ -26,6 +27,7 @@ from covey.core.root.pilots import PilotManager
 from covey.core.root.retries import Retries
 from covey.core.root.scheduler import Scheduler
 from covey.core.root.stranded_tasks import StrandedTaskDetector
+from covey.core.root.task_notes import TaskNotes
 from covey.core.task_queue import TaskQueue
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
@@ -37,6 +39,8 @@ from covey.model.task_spec import Block, Failure
 if TYPE_CHECKING:
     from covey.core.policy.runner import PolicyRunner
     from covey.core.replication.coordinator import ReplicaCoordinator
+
+_WANTED_REVIEW_INTERVAL = 0.1
 
 
 class Root:
@@ -59,6 +63,7 @@ class Root:
         self._is_closing = False  # The run ends as soon as all of its tasks have.
         self._is_over = False
         self._abort_reason = ""
+        self._next_wanted_review = now
         self._published_counts: RunCounts | None = None
         self._published_nodes = -1  # This and the next two are versions.
         self._published_pilots = 0
@@ -85,7 +90,8 @@ class Root:
             m.Cancel: lambda request, _: self._lifecycle.cancel(request.spans, request.cancellation),
             m.ReleaseCores: lambda request, _: self._scheduler.release_cores(request.spans),
             m.Signal: lambda request, _: self._dispatcher.signal(request),
-            r.Watch: self._clients.on_watch,
+            r.Watch: self._on_watch,
+            m.Locate: self._on_locate,
             r.Wait: self._clients.on_wait,
             r.Update: self._on_update,
             r.Close: self._on_close,
@@ -127,8 +133,10 @@ class Root:
             tasks, graph, resources, scheduler, feasibility, retries, clients, self._write, self._incarnation
         )
         self._outcomes = AttemptOutcomes(
-            tasks, self._lifecycle, dispatcher, feasibility, retries, self._write, clients.notify
+            tasks, self._lifecycle, dispatcher, feasibility, retries, self._write, clients.notify, lambda: self._now
         )
+        self._long_lived = self._lifecycle.long_lived
+        self._notes = TaskNotes(tasks, self._long_lived, dispatcher, nodes, pilots, clients)
 
     def _new_coordinator(self) -> "ReplicaCoordinator":
         from covey.core.replication.coordinator import ReplicaCoordinator
@@ -186,6 +194,19 @@ class Root:
             self._clients.collect(first, first + count, number)
         self._lifecycle.submit(submissions.resolve(request, client, self._tasks, self._now), request.max_failures)
 
+    def _on_watch(self, request: r.Watch, client: int) -> None:
+        self._clients.on_watch(request, client)
+        if progress := self._notes.progress.get(request.id):
+            self._clients.on_progress(request.id, progress.value)
+
+    def _on_locate(self, request: m.Locate, client: int | None = None) -> None:
+        """Note that a caller needs these actors or services. A task's node has their listings already."""
+        self._lifecycle.revive([(id, id + 1) for id in request.ids])
+        self._long_lived.on_asked_for(request.ids, self._now)
+        if client is not None:
+            listings = self._long_lived.listings
+            self._clients.follow_listings(client, [listings[id] for id in request.ids if id in listings])
+
     def _on_update(self, request: r.Update, client: int) -> None:
         refusal = self._lifecycle.update(merge_spans(request.spans), request.change, self._now)
         self._answer(client, request.serial, refusal)
@@ -239,6 +260,11 @@ class Root:
                     self._clients.on_printed(output)
             case m.DataspaceRequest():
                 self._scheduler.on_dataspace_request(message, self._now)
+            case m.Noted():
+                if id := self._scheduler.task_behind(message.id):
+                    self._notes.on_note(id, message.note, self._now)
+            case m.Locate():
+                self._on_locate(message)
             case m.Aborted():  # The rest of its packet may hold outcomes, so the run stops when the turn ends.
                 self._abort_reason = self._abort_reason or message.reason
 
@@ -257,12 +283,16 @@ class Root:
         self._settle_tasks(now)
         if self._is_closing:
             self._lifecycle.fail_all_if_stuck()
+        if self._long_lived.live:
+            self._review_long_lived(now)
         if self._pilots.has_pools and not self._dispatcher.is_recovering and not self._is_finished():
             self._pilots.advance(now)
             if self._pilots.version != self._settled_pilots:
                 self._settle_tasks(now)
         self._pause_for_slow_clients()
-        self._clients.answer_waits_for_all()
+        self._clients.answer_waits_for_all(len(self._long_lived.live))
+        if self._notes.is_active or self._long_lived.changed:
+            self._notes.advance(now, self._actions)
         if self._is_finished():
             self._close("")
         elif reason := self._why_stop(now):
@@ -283,6 +313,15 @@ class Root:
             has_more_to_do = self._scheduler.advance(now)
             if not has_more_to_do and self._tasks.version == version:
                 return
+
+    def _review_long_lived(self, now: float) -> None:
+        """End the actors and services if they are all that a closing run has left, or else see which are wanted."""
+        if self._is_closing and self._tasks.unended_count == len(self._long_lived.live):
+            if spans := self._long_lived.take_spans_to_end():
+                self._lifecycle.cancel(spans, m.KILLING)
+        elif self._feasibility.nodes_may_differ and (self._long_lived.changed or now >= self._next_wanted_review):
+            self._next_wanted_review = now + _WANTED_REVIEW_INTERVAL
+            self._dispatcher.set_wanted(self._long_lived.wanted(now))
 
     def _is_finished(self) -> bool:
         return self._is_closing and not self._tasks.unended_count

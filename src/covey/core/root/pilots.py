@@ -260,7 +260,7 @@ class PilotManager:
         child = self._dispatcher.child_status(pilot.name)
         launcher_states = {node.state for node in child.nodes if node.capacity}
         has_come_up = pilot.phase is _Phase.CONNECTED and "up" in launcher_states
-        if child.has_tasks or has_come_up:
+        if child.is_needed or has_come_up or (child.has_tasks and pilot.phase is not _Phase.UP):
             pilot.phase = _Phase.UP
             pilot.last_busy = now
         if child.has_tasks:
@@ -351,7 +351,7 @@ class PilotManager:
         return not child.is_ready or any(node.state in ("starting", "quiet") for node in child.nodes)
 
     def _is_idle(self, pilot: _Pilot) -> bool:
-        return not self._dispatcher.child_status(pilot.name).has_tasks
+        return not self._dispatcher.child_status(pilot.name).is_needed
 
     def _end_one_unneeded(self, pool: PilotPool, idle: list[_Pilot], coming: list[_Pilot], now: float) -> None:
         """End a pilot that has been idle for too long, or else the newest queued one if nothing has wanted it."""

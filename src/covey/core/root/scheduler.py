@@ -87,6 +87,10 @@ class Scheduler:
         id = self._coordinator.task_behind(message.id)
         return replace(message, id=id) if id else None
 
+    def task_behind(self, id: int) -> int | None:
+        """Return the task that this id speaks for: itself, or that of a copy. A copy that is not shown gives None."""
+        return self._coordinator.task_behind(id) if self._coordinator else id
+
     # Questions.
 
     def stranded_replicated_task(self) -> int | None:

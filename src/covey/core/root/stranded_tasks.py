@@ -66,7 +66,7 @@ class StrandedTaskDetector:
             self._nodes_version = self._nodes.version
             shapes |= self._dispatcher.placed_shapes()
         for needs, id in shapes.items():
-            if self._feasibility.is_stranded(needs):
+            if self._feasibility.is_stranded(needs) and not self._dispatcher.is_unwanted(needs):
                 return id
         return self._scheduler.stranded_replicated_task()
 

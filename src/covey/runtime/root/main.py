@@ -175,6 +175,7 @@ class _RootProcess:
             events.SendDown: self._send_down,
             events.SendReplies: self._send_replies,
             events.WriteStatus: self._write_status,
+            events.WriteNotes: self._status.write_notes,
             events.SpawnChild: restart_child,
             events.ReadTickets: lambda _: self._read_tickets(),
             events.SubmitPilot: self._send_pilot_order,

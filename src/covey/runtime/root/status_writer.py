@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from covey.core.events import WriteStatus
+from covey.core.events import WriteNotes, WriteStatus
 from covey.core.task_table import TaskTable
 from covey.model.journal_records import PilotStateChanged, RunCounts
 from covey.model.nodes import Node
@@ -41,6 +41,10 @@ class StatusWriter:
         if not self._is_stale:
             self._is_stale = True
             self._loop.later(_WRITE_DELAY, self.flush)
+
+    def write_notes(self, order: WriteNotes) -> None:
+        with suppress(OSError):
+            self._run.save("notes.json", order.notes)
 
     def flush(self) -> None:
         """Write now whatever has changed."""

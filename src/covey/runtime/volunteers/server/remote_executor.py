@@ -16,6 +16,7 @@ from covey.core.events import (
     OutputWritten,
     SendSignal,
     StartBatch,
+    UpdateListings,
     UsageSampled,
 )
 from covey.model.errors import RunError
@@ -93,6 +94,9 @@ class RemoteExecutor:
 
     def answer(self, order: AnswerDataspaceCall) -> None:
         self._send(self._packer.pack_answer(order))
+
+    def update_listings(self, order: UpdateListings) -> None:
+        """Tell a volunteer nothing, since it is not trusted to call actors or services."""
 
     def close(self) -> list[int]:
         """Drop all that is under way. No worker of this executor is a process on this machine, so none is returned."""
