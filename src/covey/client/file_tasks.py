@@ -7,6 +7,7 @@ depends on is known, and is then never sent to a node. Otherwise its node looks 
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from time import monotonic
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from covey.data.loader import CommandResult
 from covey.executors.function.with_files import call_key, call_with_files
 from covey.files.catalog import Catalog, key_of
 from covey.files.fingerprints import fingerprint
+from covey.files.first_fingerprints import first_fingerprint
 from covey.files.outputs import is_intact
 from covey.model import limits
 from covey.model.commands import name_of, pack_params, pack_params_and_file_ops
@@ -57,17 +59,17 @@ class FileOptions(msgspec.Struct, frozen=True):
         task = _FileTask(self, submitter, template, after)
         awaited: list[Any] = []  # The futures among its arguments.
         if self.cache:
+            call = fn, args, sorted(kwargs.items())
             try:
-                digest, awaited = fingerprint((fn, args, sorted(kwargs.items())))
+                digest, awaited = fingerprint(call)
             except Exception:  # It cannot be pickled. Sent as a plain call, it fails with the reason.
                 argument, inputs = submitter.pack_call(args, kwargs)
                 return submitter.submit(template, argument, inputs, after)
             task.identify(digest)
+            key, awaited = task.find_record(call, awaited)
             # Each rank of an MPI task has a record of its own, which only its worker looks up.
-            if all(map(_is_known, awaited)) and not template.needs.ranks:
-                awaited_results = [_known_result(submitter, future) for future in awaited]
-                if result := task.look_up(call_key(task.file_op.command, awaited_results)):
-                    return task.reuse(replace(submitter.work_for(fn), name=name), result)
+            if key and not template.needs.ranks and (result := task.look_up(key)):
+                return task.reuse(replace(submitter.work_for(fn), name=name), result)
         wrapper = submitter.work_for(call_with_files)
         work = FunctionWithFiles(wrapper.code, name, wrapper.path, file_context=task.file_context, file_op=task.file_op)
         argument, inputs = submitter.pack_call((fn, args, kwargs, awaited), {})
@@ -185,6 +187,30 @@ class _FileTask:
         files = [file.name for file in self.file_op.inputs], self.file_op.outputs
         digest = key_of(work_digest, files, self._folder, template.env, template.needs.ranks, *digest_extras(template))
         self.file_op = replace(self.file_op, command=digest)
+
+    def find_record(self, call: object, awaited: list[Any]) -> tuple[str, list[Any]]:
+        """Return a call's key in the catalog, or "" if it has no record so far, and the futures that its worker hashes.
+
+        If only release 0.1.0 has left a record, the call is identified as that release did it.
+        """
+        if key := self._recorded_key(awaited):
+            return key, awaited
+        file_op = self.file_op
+        if self._catalog.exists and all(map(_is_known, awaited)):
+            with suppress(Exception):  # That release could not hash all that can be hashed now.
+                first_digest, first_awaited = first_fingerprint(call)
+                self.identify(first_digest)
+                if key := self._recorded_key(first_awaited):
+                    return key, first_awaited
+        self.file_op = file_op
+        return "", awaited
+
+    def _recorded_key(self, awaited: list[Any]) -> str:
+        if not all(map(_is_known, awaited)):
+            return ""
+        results = [_known_result(self._submitter, future) for future in awaited]
+        key = call_key(self._catalog, self.file_op.command, results)
+        return key if self._catalog.has(key) else ""
 
     def look_up(self, key: str) -> bytes | None:
         """Return the result in the catalog's record, if it can be told by now that the record is up to date."""

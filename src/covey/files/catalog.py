@@ -83,6 +83,9 @@ class Catalog:
     def path(self, key: str) -> bytes:
         return b"%s/%s/%s" % (self._versioned, key[:2].encode(), key[2:].encode())
 
+    def has(self, key: str) -> bool:
+        return os.path.exists(self.path(key))
+
     def get(self, key: str) -> CatalogRecord | None:
         try:
             with open(self.path(key), "rb", buffering=0) as file:
@@ -91,11 +94,15 @@ class Catalog:
             return None
 
     def put(self, key: str, record: CatalogRecord) -> None:
+        write_atomically(self.prepare(key), _encode(record))
+
+    def prepare(self, key: str) -> bytes:
+        """Make the folder of a key's record, and return the record's path."""
         path = self.path(key)
         if not os.path.isdir(os.path.dirname(path)):
             self.create()
             os.makedirs(os.path.dirname(path), exist_ok=True)
-        write_atomically(path, _encode(record))
+        return path
 
     def note(self, key: str, record: CatalogRecord) -> None:
         """Add a record to the set under this key. Many tasks may do so at once."""

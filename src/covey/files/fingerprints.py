@@ -1,159 +1,212 @@
-"""Computes digests of functions and values that are the same in every process, for the keys of cached calls.
+"""Computes digests of functions and values that are the same in every process, by which a repeated call is known.
 
-The user's own functions and classes count with their code, and with all that it names. Those of installed packages
-count by name. Comments and line numbers do not count.
+- A value counts by what a pickle of it would hold, but not by how that is laid out. files/library_values.py says what
+  counts of arrays, tensors and data frames.
+- Sharing counts only for objects that can change, since a task can tell `[a, a]` from `[a, copy(a)]` only by those.
+- The user's own functions and classes count with their code, and with all that it names. Those of installed packages
+  count by name. Comments and line numbers do not count.
 
-Catalogs hold these digests, so a change to what is hashed makes every cached function run again.
+Catalogs and journals hold these digests, so a change to what is hashed makes every cached or resumed call run again.
 """
 
-import dis
-import hashlib
 import pickle
-import sys
+from collections import ChainMap
+from collections.abc import Callable, Iterable, MutableMapping
 from concurrent.futures import Executor, Future
 from contextlib import suppress
-from functools import cache, lru_cache
-from importlib import import_module
-from importlib.util import find_spec
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, TypeVar
+
+import cloudpickle
+import msgspec
+from xxhash import xxh3_128_digest
 
 from covey.data.cloudpickle_internals import global_names
-from covey.data.own_modules import is_own_path
+from covey.files.library_values import essence_for
+from covey.files.own_code import is_own_module, module_attributes, names_in, own_imports
 from covey.stored import first_name
 
-_PICKLED_AS_USUAL = frozenset({int, float, bytes, bool, type(None), tuple, list, dict})
-_IN_EVERY_CLASS = frozenset({"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"})
+SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
+"""The types that MessagePack encodes in one way only, and tells apart."""
 
-# What is hashed in place of a value starts with one of these tags.
-_SET, _FUTURE, _EXECUTOR, _MODULE, _CODE, _DECORATED, _BY_NAME, _OWN_CLASS, _OWN_FUNCTION = range(9)
-# Pickle writes a tuple that it has met before as a reference, so these must be the same object each time.
-_ANY_FUTURE = (_FUTURE,)
-_ANY_EXECUTOR = (_EXECUTOR,)
+DIGEST_BYTES = 16
+
+_PROTOCOL = 5
+_NOT_A_SCALAR = b"\xc1"  # No encoding in MessagePack starts with this byte.
+_DECORATORS = frozenset({"staticmethod", "classmethod", "property", "_lru_cache_wrapper", "cached_property"})
+_IN_EVERY_CLASS = frozenset(
+    {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl", "__annotations__"}
+)
+_encode = msgspec.msgpack.Encoder().encode
 
 
 def fingerprint(value: object) -> tuple[str, list[Future[Any]]]:
     """Return a value's digest, and the futures within it, which count only by their place."""
-    hasher = _Hasher(seen=[], futures=[])
-    return hasher.digest(value), hasher.futures
+    fingerprinter = Fingerprinter()
+    return fingerprinter.digest(value).hex(), fingerprinter.futures
 
 
-class _Hasher(pickle.Pickler):
-    """Pickles a value into a hash. `persistent_id` replaces whatever pickle would not write the same way twice."""
+class Fingerprinter:
+    """Computes the digest of one value. It raises whatever pickling that value would raise."""
 
-    def __init__(self, seen: list[object], futures: list[Future[Any]]) -> None:
-        self._hash = hashlib.sha256()
-        self._seen = seen  # The functions and classes that have been hashed in full.
-        self.futures = futures
-        super().__init__(SimpleNamespace(write=self._hash.update), 5)
+    def __init__(self, name_future: Callable[[Any], bytes] | None = None) -> None:
+        """A future counts by what `name_future` gives for it, and without that only by its place in `futures`."""
+        self.futures: list[Future[Any]] = []
+        self.parts: dict[str, bytes] = {}  # The digests of the user's code and of what it uses, by a description.
+        self._name_future = name_future
+        # For each object so far, this has what stands for it if it comes again, and keeps its identity from reuse.
+        self._seen: MutableMapping[int, tuple[bytes, object]] = {}
+        self._changeable_count = 0
+        self._depth_in_code = 0  # Above 0, the value is one that code uses.
 
-    def digest(self, value: object) -> str:
-        self.dump(value)
-        return self._hash.hexdigest()
+    def digest(self, value: object) -> bytes:
+        return xxh3_128_digest(self._token(value))
 
-    def persistent_id(self, value: Any) -> Any:
-        """Return what to hash in place of a value, or None to have it pickled as usual."""
+    def _token(self, value: Any) -> bytes:
+        """Return bytes that stand for a value. No token is the beginning of another."""
         kind = type(value)
-        if kind in _PICKLED_AS_USUAL:
-            return None
-        if kind is str:  # Pickle would tell equal strings from identical ones.
-            return value.encode(errors="surrogatepass")
+        if kind in SCALARS:
+            try:
+                return _encode(value)
+            except (OverflowError, UnicodeEncodeError):
+                return _node("pickle", [pickle.dumps(value, _PROTOCOL)])
+        if seen := self._seen.get(id(value)):
+            return seen[0]
+        self._seen[id(value)] = b"%b<%d>" % (_NOT_A_SCALAR, self._changeable_count), value
+        if _can_change(value):
+            self._changeable_count += 1
+            return self._expand(value)
+        token = self._expand(value)
+        self._seen[id(value)] = token, value
+        return token
+
+    def _expand(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return self._sequence(kind.__name__, value)
+        if kind is dict:
+            return _node("dict", [self._sequence("keys", list(value)), self._sequence("values", list(value.values()))])
         if kind is set or kind is frozenset:
-            return _SET, sorted(_Hasher(self._seen.copy(), self.futures).digest(item) for item in value)
+            return self._set(value)
+        if kind is bytearray or kind is memoryview or kind is pickle.PickleBuffer:
+            view = memoryview(value)
+            return _node("buffer", [xxh3_128_digest(view if view.c_contiguous else view.tobytes())])
         if isinstance(value, Future):
             self.futures.append(value)
-            return _ANY_FUTURE
-        if isinstance(value, Executor):
-            return _ANY_EXECUTOR
-        if kind is ModuleType:
-            return _MODULE, value.__name__
-        if kind is CodeType:
-            shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_exceptiontable
-            return _CODE, value.co_code, value.co_consts, value.co_names, value.co_varnames, shape
-        if kind in (staticmethod, classmethod, property) or kind.__name__ in ("_lru_cache_wrapper", "cached_property"):
-            return _DECORATED, [getattr(value, name, None) for name in ("__wrapped__", "fget", "fset", "func")]
-        if kind is FunctionType or isinstance(value, type):
-            return self._definition(value)
-        return None
-
-    def _definition(self, value: FunctionType | type) -> Any:
-        name = first_name(value.__module__, value.__qualname__)
-        if any(each is value for each in self._seen):
-            return _BY_NAME, name
-        self._seen.append(value)
+            return _node("future", [self._name_future(value) if self._name_future else b"%d" % len(self.futures)])
+        if kind is FunctionType:
+            return self._function(value)
         if isinstance(value, type):
-            return self._class(value, name)
-        return self._function(value, name)
+            return self._class(value)
+        if essence := _essence_of_code(value):
+            return self._sequence("code", essence)
+        if essence_of := essence_for(kind):
+            return self._sequence("essence", (kind, *essence_of(value)))
+        return self._object(value)
 
-    def _class(self, cls: type, name: tuple[str, str]) -> Any:
-        module, _ = name
-        if not _is_own_module(str(module)):
-            return _BY_NAME, name
-        members = {key: self._digest_apart(each) for key, each in vars(cls).items() if key not in _IN_EVERY_CLASS}
-        return _OWN_CLASS, name, cls.__bases__, members
+    def _sequence(self, tag: str, items: Any) -> bytes:
+        if SCALARS.issuperset(map(type, items)):
+            with suppress(OverflowError, UnicodeEncodeError):
+                return _node(f"{tag} of scalars", [_encode(items)])
+        return _node(tag, list(map(self._token, items)))
 
-    def _function(self, function: FunctionType, name: tuple[str, str]) -> Any:
-        used = []
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # The cell is empty.
-                used.append(cell.cell_contents)
-        if not _is_own_module(str(function.__globals__.get("__name__"))):
-            # A library's decorator holds the user's function in its closure.
-            return _BY_NAME, name, [self._digest_apart(each) for each in used]
-        code = function.__code__
-        used += [function.__globals__[key] for key in sorted(global_names(code) & function.__globals__.keys())]
-        used += _module_attributes([*used, *_own_imports(code)], sorted(_names_in(code)), visited=set())
-        digests = [self._digest_apart(each) for each in used]
-        return _OWN_FUNCTION, code, function.__defaults__, function.__kwdefaults__, digests
+    def _set(self, items: Iterable[object]) -> bytes:
+        """Return the token of a set. Its order differs from process to process, so no item's token depends on it."""
+        found = []
+        for item in items:
+            if type(item) in SCALARS:
+                found.append((self._token(item), []))
+                continue
+            apart = Fingerprinter(self._name_future)
+            apart._seen = ChainMap({}, self._seen)
+            apart._changeable_count = self._changeable_count
+            apart._depth_in_code = self._depth_in_code
+            apart.futures = self.futures.copy()
+            found.append((apart._token(item), apart.futures[len(self.futures) :]))
+        found.sort(key=lambda pair: pair[0])
+        self.futures += [future for _, futures in found for future in futures]
+        return _node(type(items).__name__, [token for token, _ in found])
 
-    def _digest_apart(self, value: object) -> str:
-        """Return a value's own digest. What cannot be pickled, such as a lock among globals, counts by its type."""
+    def _object(self, value: Any) -> bytes:
+        """Return the token of an object, from what it tells pickle."""
         try:
-            return _Hasher(self._seen, self.futures).digest(value)
+            reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
+            reduced = reducer(value) if reducer else value.__reduce_ex__(_PROTOCOL)
         except Exception:
-            return type(value).__qualname__
+            if not self._depth_in_code:
+                raise
+            return _node("unpicklable", [_encode(type(value).__qualname__)])  # It is a lock among globals, say.
+        if isinstance(reduced, str):
+            return _node("global", [_encode((str(getattr(value, "__module__", "")), reduced))])
+        make, args, state, items, pairs = (*reduced, None, None, None)[:5]
+        if type(state) is dict and all(type(name) is str for name in state):
+            state = sorted(state.items())  # The order in which attributes were first set does not count.
+        return self._sequence("object", (make, args, state, list(items or ()), list(pairs or ())))
+
+    # Code.
+
+    def _class(self, cls: type) -> bytes:
+        name = first_name(cls.__module__, cls.__qualname__)
+        if not is_own_module(str(name[0])):
+            return self._sequence("by name", name)
+        members = {key: member for key, member in vars(cls).items() if key not in _IN_EVERY_CLASS}
+        used = [self._used(f"{cls.__qualname__}.{key}", member) for key, member in members.items()]
+        return _node("class", [self._sequence("head", (name, cls.__bases__, list(members))), *used])
+
+    def _function(self, function: FunctionType) -> bytes:
+        code = function.__code__
+        used: list[tuple[str, object]] = []
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The cell is empty.
+                used.append((name, cell.cell_contents))
+        if not is_own_module(str(function.__globals__.get("__name__"))):
+            # A library's decorator holds the user's function in its closure.
+            head = self._sequence("by name", first_name(function.__module__, function.__qualname__))
+            return _node("library function", [head, *[self._used("", value) for _, value in used]])
+        namespace = function.__globals__
+        used += [(name, namespace[name]) for name in sorted(global_names(code) & namespace.keys())]
+        modules = [*(value for _, value in used), *own_imports(code)]
+        used += [("", value) for value in module_attributes(modules, sorted(names_in(code)), visited=set())]
+        used += [("", value) for value in vars(function).values()]
+        head = self._used("", (code, function.__defaults__, function.__kwdefaults__))
+        self.parts[f"the code of {function.__qualname__}"] = head
+        return _node("function", [head, *[self._used(name, value) for name, value in used]])
+
+    def _used(self, name: str, value: object) -> bytes:
+        """Return the token of a value that code uses, and note it among the parts if it is data with a name."""
+        self._depth_in_code += 1
+        token = self._token(value)
+        self._depth_in_code -= 1
+        if name and not isinstance(value, FunctionType | type | ModuleType):
+            self.parts.setdefault(f"the value of {name}", xxh3_128_digest(token))
+        return token
 
 
-@cache
-def _is_own_module(name: str) -> bool:
-    package = name.partition(".")[0]
-    if package == "covey" or package in sys.stdlib_module_names:
+def _node(tag: str, tokens: list[bytes]) -> bytes:
+    """Return the token of a value that is made of parts."""
+    return _NOT_A_SCALAR + b"#" + xxh3_128_digest(b"".join([_encode(tag), *tokens]))
+
+
+def _can_change(value: object) -> bool:
+    """Return whether an object is data that a task could change. One that hashes by its value is taken not to be."""
+    kind = type(value)
+    if kind is list or kind is dict:
+        return True
+    if isinstance(value, FunctionType | type | ModuleType | Future | Executor):
         return False
-    return is_own_path(getattr(sys.modules.get(name), "__file__", None) or "")
+    return kind.__hash__ is None or kind.__hash__ is object.__hash__ or hasattr(kind, "data_ptr")  # It is a tensor.
 
 
-def _nested_code(code: CodeType) -> list[CodeType]:
-    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-
-
-def _names_in(code: CodeType) -> set[str]:
-    """Return the names of all the globals and attributes that some code mentions."""
-    names = set(code.co_names)
-    for nested in _nested_code(code):
-        names |= _names_in(nested)
-    return names
-
-
-@lru_cache(1024)
-def _own_imports(code: CodeType) -> list[ModuleType]:
-    """Return the user's modules that a function imports by itself. They are loaded here, to be looked at."""
-    modules = [module for nested in _nested_code(code) for module in _own_imports(nested)]
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IMPORT_NAME":
-            with suppress(Exception):
-                package = find_spec(instruction.argval.partition(".")[0])
-                if package and package.has_location and is_own_path(package.origin or ""):
-                    modules += [import_module(package.name), import_module(instruction.argval)]
-    return modules
-
-
-def _module_attributes(values: list[Any], names: list[str], visited: set[str]) -> list[Any]:
-    """Return the attributes with these names of the user's modules among the values, and so on within those."""
-    found: list[Any] = []
-    for module in values:
-        if type(module) is ModuleType and module.__name__ not in visited and _is_own_module(module.__name__):
-            visited.add(module.__name__)
-            attributes = [vars(module)[name] for name in names if name in vars(module)]
-            found += attributes
-            found += _module_attributes(attributes, names, visited)
-    return found
+def _essence_of_code(value: Any) -> tuple[object, ...] | None:
+    """Return what counts of a module, a code object or their like, or None for any other value."""
+    kind = type(value)
+    if kind is CodeType:
+        shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_exceptiontable
+        return "code", value.co_code, value.co_consts, value.co_names, value.co_varnames, shape
+    if isinstance(value, ModuleType | TypeVar):
+        return "name", value.__name__
+    if kind.__name__ in _DECORATORS:
+        return kind.__name__, [getattr(value, name, None) for name in ("__wrapped__", "fget", "fset", "func")]
+    if isinstance(value, Executor):
+        return ("executor",)
+    return None

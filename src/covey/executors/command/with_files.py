@@ -8,7 +8,7 @@ import select
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from covey.executors.command.starter import start_failure
 from covey.executors.environment import Env, overlay
+from covey.files.call_locks import running_alone
 from covey.files.errors import LONGEST_DETAIL, StagingError, quoted
 from covey.files.outputs import OutputTracker
 from covey.files.workdir import WorkDir, wait_for_file
@@ -36,6 +37,11 @@ _EXIT_POLL = 0.1  # Seconds between looks at a program whose pipes are open and 
 
 def run_program(op: RunProgram, workdir: WorkDir, argv: list[bytes], env: Env, execute: Execute) -> None:
     """Run the operation's program, or the task's own `argv` if it names none, unless the work has been done."""
+    with running_alone(workdir.catalog, op.key) if op.cached and op.key else nullcontext():
+        _run_unless_done(op, workdir, argv, env, execute)
+
+
+def _run_unless_done(op: RunProgram, workdir: WorkDir, argv: list[bytes], env: Env, execute: Execute) -> None:
     tracker = OutputTracker(op, workdir)
     if tracker.is_finished:
         return

@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import cloudpickle
@@ -10,21 +11,29 @@ from msgspec.structs import replace
 
 from covey.executors.task_context import awaited as run_if_coroutine
 from covey.executors.task_context import current, task_runner, template_of
-from covey.files.catalog import key_of
+from covey.files.call_locks import running_alone
+from covey.files.catalog import Catalog, key_of
 from covey.files.fingerprints import fingerprint
+from covey.files.first_fingerprints import first_fingerprint
 from covey.files.outputs import OutputTracker, check_on_unshared_host
 from covey.files.workdir import WorkDir
+from covey.model.file_ops import RunProgram
 from covey.model.task_spec import FunctionWithFiles
 from covey.stored import stored_name
 
 
-def call_key(command: str, awaited: list[Any], rank: int = 0) -> str:
-    """Return the key of a cached call in the catalog.
+def call_key(catalog: Catalog, command: str, awaited: list[Any], rank: int = 0) -> str:
+    """Return the key of a cached call in the catalog, which is that of release 0.1.0 if only that has a record.
 
     `command` is the digest of all that the submitter knew, and `awaited` are the results of the futures in the call.
     """
-    digests = [digest for digest, _ in map(fingerprint, awaited)]
-    return key_of("call", command, digests, rank)
+    key = key_of("call", command, [digest for digest, _ in map(fingerprint, awaited)], rank)
+    if awaited and not catalog.has(key):
+        with suppress(Exception):  # That release could not hash all that can be hashed now.
+            first_key = key_of("call", command, [digest for digest, _ in map(first_fingerprint, awaited)], rank)
+            if catalog.has(first_key):
+                return first_key
+    return key
 
 
 @stored_name
@@ -40,12 +49,22 @@ def call_with_files(function: Callable[..., Any], args: Any, kwargs: Any, awaite
         check_on_unshared_host(op, work.file_context)
     comm = task.comm
     rank = comm.rank if comm else 0
+    workdir = WorkDir(work.file_context, os.environb)
     if op.cached:
-        op = replace(op, key=call_key(op.command, awaited, rank))
+        op = replace(op, key=call_key(workdir.catalog, op.command, awaited, rank))
     if rank:  # The first rank sees to the files.
         op = replace(op, inputs=[], outputs=[])
+    with running_alone(workdir.catalog, op.key) if op.cached and not rank else nullcontext():
+        if comm:  # No rank may look for its record before an equal task has written it.
+            comm.Barrier()
+        result = _call_unless_cached(lambda: function(*args, **kwargs), op, workdir, comm)
+        if comm:
+            comm.Barrier()
+    return result
 
-    tracker = OutputTracker(op, WorkDir(work.file_context, os.environb))
+
+def _call_unless_cached(call: Callable[[], Any], op: RunProgram, workdir: WorkDir, comm: Any) -> Any:
+    tracker = OutputTracker(op, workdir)
     cached = tracker.prepare()
     is_cached_everywhere = all(comm.allgather(cached is not None)) if comm else True
     if cached is not None and is_cached_everywhere:
@@ -53,7 +72,7 @@ def call_with_files(function: Callable[..., Any], args: Any, kwargs: Any, awaite
     tracker.clear_outputs()
     if comm:
         comm.Barrier()
-    result = run_if_coroutine(function(*args, **kwargs))
+    result = run_if_coroutine(call())
     if comm:
         comm.Barrier()
     tracker.finish(_dumps(result) if op.cached else b"")

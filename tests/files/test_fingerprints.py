@@ -1,0 +1,110 @@
+"""Fingerprints are equal for equal values, in any process, and differ for all others."""
+
+import json
+import pickle
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+import cloudpickle
+import pytest
+from support import holders, lines, wait_for, write_script
+
+from covey.files.fingerprints import fingerprint
+
+
+def digest(value):
+    return fingerprint(value)[0]
+
+
+def test_values_of_libraries_count_by_their_content():
+    program = [sys.executable, "-P", Path(__file__).with_name("samples.py"), Path(__file__).parents[1]]
+    with subprocess.Popen(program, stdout=subprocess.PIPE) as elsewhere:
+        from files.samples import digests, np, pd, samples
+
+        values = samples(1)
+        expected = digests(values)
+        assert digests({name: pickle.loads(cloudpickle.dumps(value)) for name, value in values.items()}) == expected
+        assert [name for name, other in digests(samples(2)).items() if other == expected[name]] == []
+        assert json.load(elsewhere.stdout) == expected
+
+    for name in ("forest", "neighbours", "search"):
+        values[name].predict([[0, 0]])
+    values["array"].flags.writeable = False
+    values["frame"].describe()
+    assert digests(values) == expected
+    column_by_column = pd.DataFrame({"a": [1.0]})
+    column_by_column["b"] = [2.0]
+    assert digest(column_by_column) == digest(pd.DataFrame(np.array([[1.0, 2.0]]), columns=["a", "b"]))
+    zeros = [np.zeros(4), np.zeros((2, 2)), np.zeros(4, int), np.zeros(8, "f4"), pd.Series(np.zeros(4)), [0.0] * 4]
+    assert len(set(map(digest, zeros))) == len(zeros)
+
+
+def test_values_that_a_task_can_tell_apart_differ():
+    shared, loop = [1], []
+    loop.append(loop)
+    values = [
+        *(0, 0.0, -0.0, False, None, "0", b"0", bytearray(b"0"), 0j, 1 << 70, 1 << 71, "\ud800", "\ud801"),
+        *((), [], {}, set(), frozenset(), [[]], [()], loop, (1, 2), [1, 2], {1: 2}, {1, 2}, range(2), range(3)),
+        *({"a": 1, "b": 2}, {"b": 2, "a": 1}, ["ab", "c"], ["a", "bc"], [shared, shared], [shared, [1]], min, max),
+    ]
+    assert len(set(map(digest, values))) == len(values)
+
+
+def test_it_does_not_count_whether_unchanging_values_are_shared():
+    pair, text = (1, b"bytes"), "some text"
+    assert digest([pair, pair, text, text]) == digest(
+        [pair, (1, bytes(bytearray(b"bytes"))), text, text[:1] + text[1:]]
+    )
+
+
+def test_futures_count_by_their_place():
+    a, b = (Future(),), (Future(),)
+    assert digest([a, b, a]) == digest([b, a, b]) != digest([a, b, b])
+    assert fingerprint([b, a, b])[1] == [*b, *a]
+
+
+def test_a_global_counts_even_if_a_part_of_it_cannot_be_pickled():
+    def function_with(temperature):
+        settings = {"lock": threading.Lock(), "temperature": temperature}
+        return lambda: settings
+
+    assert digest(function_with(1)) == digest(function_with(1)) != digest(function_with(2))
+    with pytest.raises(TypeError):
+        digest(threading.Lock())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "submit(work)",
+        "options(ranks=2).submit(work)",
+        "command('echo 1 >> gate.started; until [ -e gate ]; do sleep .01; done; echo $$ | tee out')",
+    ],
+)
+def test_equal_cached_calls_of_two_programs_do_not_run_at_once(workdir, call):
+    script = write_script(f"""
+        import covey, os, sys, time
+
+        def work():
+            if not covey.current().comm or not covey.current().comm.rank:
+                print(1, file=open("gate.started", "a"), flush=True)
+                while not os.path.exists("gate"):
+                    time.sleep(0.01)
+                print(os.getpid(), file=open("out", "w"), flush=True)
+            return os.getpid()
+
+        with covey.Ensemble(2) as ens:
+            result = ens.options(cache=True, outputs="out").{call}.result()
+            print(getattr(result, "stdout", result))
+    """)
+    first = subprocess.Popen(script, stdout=subprocess.PIPE)
+    wait_for(lambda: holders("gate"))
+    second = subprocess.Popen(script, stdout=subprocess.PIPE)
+    [lock] = Path(".covey/catalog").rglob("*.lock")
+    wait_for(lambda: any("->" in line and f":{lock.stat().st_ino} " in line for line in lines("/proc/locks")))
+    Path("gate").touch()
+    assert first.communicate()[0] == second.communicate()[0] != b""
+    assert len(holders("gate")) == 1 and not lock.exists()
