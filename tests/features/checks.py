@@ -184,6 +184,15 @@ def name_is_listed(trial):
     assert list(trial.listing("--name", name)) == [task.future.id]
 
 
+@check("key")
+def key_gives_the_same_task(trial):
+    first = trial.submit(key=trial.folder.name)
+    first.succeeds()
+    second = trial.submit(key=trial.folder.name)
+    assert second.error() is None and second.future.id == first.future.id
+    assert not second.reports()
+
+
 @check("tags")
 def tags_select_it(trial):
     tag = trial.folder.name

@@ -38,6 +38,7 @@ GOOD = {
     "estimate": ("1:00", 60),
     "priority": ("-1.5", -1.5),
     "name": ("模拟\udcff", "模拟?"),
+    "key": ("md-1", "md-1"),
     "tags": ("gpu", ("gpu",)),
     "env": ({"A": 1, "B": None}, ((b"A", b"1"), (b"B", None))),
     "cwd": (Path("a b"), b"a b"),
@@ -153,7 +154,7 @@ def test_a_cluster_needs_the_most_of_its_members_and_takes_their_time_together()
 
 def test_the_options_that_keep_a_task_out_of_clusters():
     apart = {name for name in OPTIONS if not can_be_clustered(template_with(**{name: GOOD[name][0]}))}
-    assert apart == {"ranks", "nodes", "signal", "replicas", "quorum", "spares", "threshold", "size"}
+    assert apart == {"ranks", "nodes", "signal", "replicas", "quorum", "spares", "threshold", "size", "key"}
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ class Connection:
         - "temporary": the run is never synced to the disk.
         - "parked": the root has no nodes.
         - "as-is": tasks that have failed are not tried again.
+        - "awaits-driver": the tasks that a program has left do not start until a driver asks for them again.
         """
         _, root = run.live_root()
         if root:

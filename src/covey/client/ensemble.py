@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from covey.client.connection import Connection
 from covey.client.executor import OptionsExecutor
@@ -24,6 +24,9 @@ from covey.sites.pilot_spec import Pilot
 from covey.store.run_directory import RunConfig, RunDir
 from covey.stored import stored_name
 
+if TYPE_CHECKING:
+    from covey.client.resume.driver import Driver, Seat
+
 _LARGEST_ID = 1 << 53  # Ids are parsed as floats, which are exact up to here.
 
 _sessions: set[Session] = set()
@@ -38,7 +41,11 @@ class Ensemble(OptionsExecutor):
     files. `total_resources` are the run's amounts of named things, such as licences. `initializer(*initargs)` runs
     once in each worker, and a worker is replaced after `max_tasks_per_child` tasks. `routing` and `order` are policies:
     see `covey.policies`.
+
+    With `resume`, it goes on with the run in `dir` if there is one, and each call that was made before gets its task.
     """
+
+    _driver: "Driver | None" = None
 
     def __init__(
         self,
@@ -54,10 +61,21 @@ class Ensemble(OptionsExecutor):
         initargs: Iterable[Any] = (),
         max_tasks_per_child: int | None = None,
         mp_context: object = None,
+        resume: bool = False,
     ) -> None:
         check_max_workers(max_workers)
         config = make_run_config(max_workers, pilots, depth, total_resources, routing=routing, order=order)
+        initargs = tuple(initargs)
         workers = make_worker_options(mp_context, initializer, initargs, max_tasks_per_child)
+        if resume:
+            if dir is None:
+                raise InputError("resume=True needs dir=, the directory in which the run is kept")
+            from covey.client.resume.driver import drive
+
+            connection, is_owner, seat = drive(dir, config)
+            self._begin_session(connection, workers, is_owner, is_temporary=False)
+            self._become_driver(seat, initializer and (initializer, initargs))
+            return
         run = _create_run(dir, config)
         is_temporary = dir is None
         flags = ["temporary"] if is_temporary else []
@@ -84,6 +102,22 @@ class Ensemble(OptionsExecutor):
             defer_interrupts_in(_sessions)
         super().__init__(Submitter(session, workers), Template(), (), None)
         weakref.finalize(self, session.close).atexit = False  # At exit, `_finish_all` does more.
+
+    def _become_driver(self, seat: "Seat", initializer: object) -> None:
+        from covey.client.resume.driver import Driver
+
+        self._driver = Driver(self._submitter, seat, initializer)
+
+    def checkpoint(self, state: object) -> None:
+        """Save any picklable state, which the next driver finds in `restored`. Futures in it come back as futures."""
+        if not self._driver:
+            raise InputError("only a run that can be resumed has checkpoints; use Ensemble(dir=..., resume=True)")
+        self._driver.save_checkpoint(state)
+
+    @property
+    def restored(self) -> Any:
+        """The state that an earlier driver saved last, or None. The calls made from now on follow on from there."""
+        return self._driver.restored(self) if self._driver else None
 
     @property
     def dir(self) -> str:
@@ -135,6 +169,8 @@ class Ensemble(OptionsExecutor):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if error is not None:  # The program has not got as far as it might, and may yet want its earlier tasks.
+            self._submitter.session.last_request = None
         if isinstance(error, KeyboardInterrupt):
             _on_interrupt(self._submitter.session, outlive_interrupt=_at_prompt())
         else:
@@ -201,11 +237,13 @@ def _on_interrupt(session: Session, outlive_interrupt: bool) -> None:
     if outlive_interrupt:
         print(f"covey: the run goes on; to end it: covey stop --dir {path}", file=sys.stderr)
         return
+    session.last_request = None
     session.stop()
     session.close()
     _await_end(session, outlive_interrupt=False)
     if session.owner and os.path.isdir(path):
-        print(f"covey: interrupted; to go on: covey resume --dir {path}", file=sys.stderr)
+        way = "run the program again" if session.serial_base else f"covey resume --dir {path}"
+        print(f"covey: interrupted; to go on: {way}", file=sys.stderr)
 
 
 @atexit.register
@@ -213,6 +251,8 @@ def _finish_all() -> None:
     """Wait for the tasks of every session, or stop them if the program is ending because of Ctrl-C."""
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not _at_prompt()
     for session in list(_sessions):
+        if hasattr(sys, "last_value"):
+            session.last_request = None
         if interrupted:
             _on_interrupt(session, outlive_interrupt=False)
         else:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from covey.client.futures import TaskFuture
 from covey.client.map_results import MapResults
+from covey.client.submissions import Label, label_at
 from covey.data.loader import CommandResult
 from covey.model import limits
 from covey.model.commands import pack_params, shell_argv
@@ -112,8 +113,13 @@ class OptionsExecutor(Executor):
         template = self._template(submitter.base_template(), submitter.work_for(fn))
         if self._files:
             return self._files.submit_call(submitter, template, self._after, fn, args, kwargs)
+        label = None
+        if submitter.campaign or template.key:
+            label = submitter.recall(template, self._after, fn, args, kwargs)
+            if isinstance(label, TaskFuture):
+                return label
         argument, inputs = submitter.pack_call(args, kwargs)
-        return submitter.submit(template, argument, inputs, self._after)
+        return submitter.submit(template, argument, inputs, self._after, label)
 
     def command(self, command: str | Sequence[object]) -> TaskFuture[CommandResult]:
         """Run a program. A list is its argv, and a string is a line for the shell."""
@@ -121,7 +127,10 @@ class OptionsExecutor(Executor):
         template = self._template(self._submitter.base_template(), _COMMAND)
         if self._files:
             return self._files.submit_command(self._submitter, template, self._after, argv)
-        return self._submitter.submit(template, pack_params(argv), (), self._after)
+        label = self._submitter.recall(template, self._after, None, tuple(argv), None)
+        if isinstance(label, TaskFuture):
+            return label
+        return self._submitter.submit(template, pack_params(argv), (), self._after, label)
 
     def group(self, fn: Callable[..., T], /, size: int, *args: Any, **kwargs: Any) -> TaskFuture[list[T]]:
         """Run `fn(space, *args, **kwargs)` as `size` processes that share a dataspace. The result lists theirs."""
@@ -144,6 +153,8 @@ class OptionsExecutor(Executor):
         because covey batches tasks by how long they take.
         """
         _check_sizes(chunksize, buffersize)
+        if self._options.key:
+            raise InputError("key: a key names one task, and a map has many; use submit for each")
         deadline = None if timeout is None else monotonic() + timeout
         if self._files:
             futures = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
@@ -152,23 +163,27 @@ class OptionsExecutor(Executor):
         if iterables and all(_is_overlong_range(each, buffersize) for each in iterables):
             raise InputError(f"this range has too many tasks; the limit is {limits.ARRAY_TASKS:,}")
         results = MapResults(self._submitter.session)
-        submit_next = self._map_feeder(results, template, iterables)
+        submit_next = self._map_feeder(results, template, fn, iterables)
         submit_next(buffersize)
         if buffersize is None:
             return results.iterate(deadline, refill=None, step=limits.ARRAY_TASKS)
         return results.iterate(deadline, refill=submit_next, step=max(1, buffersize // _REFILLS_PER_BUFFER))
 
     def _map_feeder(
-        self, results: MapResults, template: Template, iterables: tuple[Iterable[Any], ...]
+        self, results: MapResults, template: Template, fn: object, iterables: tuple[Iterable[Any], ...]
     ) -> Callable[[int | None], None]:
         """Return a function that submits so many more of a map's items, or with None all that are left."""
-        submitter, after = self._submitter, self._after
+        submitter, after, campaign = self._submitter, self._after, self._submitter.campaign
 
         if whole_range := _sole_range(iterables):
 
             def submit_indices(count: int | None) -> None:
                 if indices := whole_range[results.size :][:count]:
-                    submitter.extend_map_by_range(results, template, indices, after)
+                    parts = (
+                        campaign.split_range(results, template, after, fn, indices) if campaign else [(indices, None)]
+                    )
+                    for part, label in parts:
+                        submitter.extend_map_by_range(results, template, part, after, label)
 
             return submit_indices
 
@@ -176,15 +191,21 @@ class OptionsExecutor(Executor):
         # A generator may take its time over the next item, so each of its items is submitted as it comes.
         at_once = _ITEMS_AT_ONCE if all(isinstance(each, list | tuple | range) for each in iterables) else 1
 
+        def submit_part(part: list[tuple[Any, ...]], label: Label | None) -> None:
+            if _NUMBERS.issuperset(map(type, chain.from_iterable(part))):  # These are pickled with no Python loop.
+                submitter.extend_map(results, template, list(map(pickle.dumps, part, repeat(5))), (), after, label)
+                return
+            for position, args in enumerate(part):
+                argument, inputs = submitter.pack_call(args, {})
+                submitter.extend_map(results, template, [argument], inputs, after, label and label_at(label, position))
+
         def submit_items(count: int | None) -> None:
             wanted = islice(calls, count)
             while part := list(islice(wanted, at_once)):
-                if _NUMBERS.issuperset(map(type, chain.from_iterable(part))):  # These are pickled with no Python loop.
-                    submitter.extend_map(results, template, list(map(pickle.dumps, part, repeat(5))), (), after)
-                    continue
-                for args in part:
-                    argument, inputs = submitter.pack_call(args, {})
-                    submitter.extend_map(results, template, [argument], inputs, after)
+                for new, label in (
+                    campaign.split_items(results, template, after, fn, part) if campaign else [(part, None)]
+                ):
+                    submit_part(new, label)
 
         return submit_items
 

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from covey.client.environment import working_directory
 from covey.client.futures import TaskFuture
+from covey.client.submissions import Label
 from covey.client.submitter import Submitter
 from covey.data.loader import CommandResult
 from covey.executors.function.with_files import call_key, call_with_files
@@ -57,6 +58,8 @@ class FileOptions(msgspec.Struct, frozen=True):
         """Submit `fn(*args, **kwargs)`, wrapped in a call that sees to its files."""
         name = str(getattr(fn, "__qualname__", None) or type(fn).__qualname__)
         task = _FileTask(self, submitter, template, after)
+        if (future := task.recall(fn, args, kwargs)) is not None:
+            return future
         awaited: list[Any] = []  # The futures among its arguments.
         if self.cache:
             call = fn, args, sorted(kwargs.items())
@@ -64,7 +67,7 @@ class FileOptions(msgspec.Struct, frozen=True):
                 digest, awaited = fingerprint(call)
             except Exception:  # It cannot be pickled. Sent as a plain call, it fails with the reason.
                 argument, inputs = submitter.pack_call(args, kwargs)
-                return submitter.submit(template, argument, inputs, after)
+                return submitter.submit(template, argument, inputs, after, task.label)
             task.identify(digest)
             key, awaited = task.find_record(call, awaited)
             # Each rank of an MPI task has a record of its own, which only its worker looks up.
@@ -79,6 +82,8 @@ class FileOptions(msgspec.Struct, frozen=True):
         self, submitter: Submitter, template: Template, after: _Futures, argv: list[bytes]
     ) -> TaskFuture[CommandResult]:
         task = _FileTask(self, submitter, template, after)
+        if (future := task.recall(None, tuple(argv), None)) is not None:
+            return future
         label = os.fsencode(name_of(Block(template, 0, 1, [pack_params(argv)]), 0))
         patterns = tuple((argument,) for argument in argv)
         work = CommandWithFiles(patterns, label=(label,), file_context=task.file_context)
@@ -149,7 +154,6 @@ class _FileTask:
     """One task on its way to being submitted or reused: its file operation, and the tasks that it waits for."""
 
     def __init__(self, files: FileOptions, submitter: Submitter, template: Template, after: _Futures) -> None:
-        """Raise InputError if an input will never exist, or if another task may write an output at the same time."""
         self._submitter = submitter
         self._template = template
         self._producers = _producers.setdefault(submitter, {})
@@ -159,13 +163,41 @@ class _FileTask:
         self.file_context = FileContext(self._catalog.folder, 0, (SiteStorage("", self._folder),))
         self.file_op = _file_op(files, template)
 
-        inputs = [file.name for file in self.file_op.inputs]
-        producers = {name: self._producers.get(self._path(name)) for name in inputs}
-        self._after = (*after, *dict.fromkeys(filter(None, producers.values())))
-        if not after and not template.when:  # Any other dependency might yet write them.
-            self._require_to_exist([name for name in inputs if not producers[name]])
+        self._made_by = {file.name: self._producer_of(self._path(file.name)) for file in self.file_op.inputs}
+        self._given_after = after
+        self._after = (*after, *dict.fromkeys(filter(None, self._made_by.values())))
+        self.label: Label | None = None
+
+    def _producer_of(self, path: bytes) -> TaskFuture[Any] | None:
+        campaign = self._submitter.campaign
+        return self._producers.get(path) or (campaign.writer_of(path) if campaign else None)
+
+    def recall(self, function: object, args: Any, kwargs: Any) -> TaskFuture[Any] | None:
+        """Return a future of the task that this call has already, if it has.
+
+        Otherwise raise InputError if an input will never exist, or if another task may write an output meanwhile.
+        """
+        must_exist = not self._given_after and not self._template.when  # Any other dependency might yet write them.
+        outputs = tuple(map(self._path, self.file_op.outputs))
+        if self._submitter.campaign:  # An input counts by the task that writes it, or else by its content.
+            sources = [
+                (name, producer or (must_exist and self._path(name) not in outputs and self._digest(name)))
+                for name, producer in self._made_by.items()
+            ]
+            args = (args, sources, self.file_op.outputs)
+        found = self._submitter.recall(self._template, self._given_after, function, args, kwargs, outputs)
+        if isinstance(found, TaskFuture):
+            self._note_outputs(found)
+            return found
+        self.label = found
+        if must_exist:
+            self._require_to_exist([name for name, producer in self._made_by.items() if not producer])
         for name in self.file_op.outputs:
             self._require_no_other_writer(name)
+        return None
+
+    def _digest(self, name: bytes) -> str | None:
+        return self._catalog.digest(self._path(name))
 
     def _path(self, name: bytes) -> bytes:
         return os.path.normpath(os.path.join(self._folder, name))
@@ -224,13 +256,15 @@ class _FileTask:
         return record.result if is_intact(record, self._catalog) else None
 
     def submit(self, work: Work, argument: bytes, inputs: Iterable[TaskFuture[Any]]) -> TaskFuture[Any]:
-        future = self._submitter.submit(replace(self._template, work=work), argument, tuple(inputs), self._after)
+        future = self._submitter.submit(
+            replace(self._template, work=work), argument, tuple(inputs), self._after, self.label
+        )
         self._note_outputs(future)
         return future
 
     def reuse(self, work: Work, result: bytes) -> TaskFuture[Any]:
         """Submit a task that the root only records as done, with this result."""
-        future = self._submitter.submit(replace(self._template, work=work, reused=True), result, (), ())
+        future = self._submitter.submit(replace(self._template, work=work, reused=True), result, (), (), self.label)
         _reused_results[future] = result
         self._note_outputs(future)
         return future

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import chain
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from covey.client.connection import Connection
 from covey.client.futures import FutureSubmission, TaskFuture
@@ -28,6 +28,9 @@ from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.task_spec import Submission, Template
 from covey.model.tree_messages import Cancel, Printed
 from covey.model.value_refs import result_of
+
+if TYPE_CHECKING:
+    from covey.client.resume.past_results import PastResults
 
 TASK_BYTES = 48
 """What a task counts for in the backlog, besides its arguments."""
@@ -79,6 +82,11 @@ class Session:
         self._is_closing = False
         self._has_sent_close = False
         self._has_ended = False
+
+        # Only a driver that can be resumed sets these.
+        self.serial_base = 0  # A task's serial is this plus its number.
+        self.past_results: PastResults | None = None
+        self.last_request: messages.Request | None = None  # It is sent once the session takes no more tasks.
 
         self._printer = OutputPrinter()
         self._root_causes = RootCauses()
@@ -152,13 +160,23 @@ class Session:
         self._outbox_bytes = 0
         self._unanswered.append(outbox)
         tasks = []
+        existing = {}
         for each in outbox:
-            tasks.append(Submission(each.template, each.count, each.args or None, each.index, each.after, each.inputs))
+            if each.existing:
+                existing[len(tasks)] = each.existing
+            calls = each.calls.for_journal(each.serial) if each.calls else None
+            each.calls = None
+            args = each.args or None
+            tasks.append(Submission(each.template, each.count, args, each.index, each.after, each.inputs, calls=calls))
             each.args = []
             each.inputs = ()
-        return messages.Submit(tasks)
+        return messages.Submit(tasks, existing=existing or None)
 
     # Asking.
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_ended
 
     @property
     def on_reader_thread(self) -> bool:
@@ -224,7 +242,8 @@ class Session:
     def abandon(self, submissions: list[PendingSubmission], resumable: bool) -> None:
         """Cancel those of their tasks that have not started. If `resumable`, a resumed run takes them up."""
         if submissions:
-            self._abandoned.append((submissions, resumable))
+            # The next driver may not abandon them, and must then be able to run them.
+            self._abandoned.append((submissions, resumable or bool(self.serial_base)))
         self._send_due_if_safe()
 
     def close(self) -> None:
@@ -238,7 +257,7 @@ class Session:
         self.wait(lambda: not self._unanswered and not self._outbox)
         with self.lock:
             spans = merge_spans((first, end) for first, end, _ in self._unended)
-            self.send(Cancel(spans, "withdraw"))
+            self.send(Cancel(spans, "withdraw", resumable=bool(self.serial_base)))
 
     def stop(self) -> None:
         """End at once, and end the run too if this session owns it."""
@@ -280,6 +299,9 @@ class Session:
             spans = merge_spans(submission.span for submission in submissions)
             self._flush(Cancel(spans, "withdraw", resumable))
         if self._is_closing and not self._has_sent_close and not self._unanswered:
+            if request := self.last_request:
+                self.last_request = None
+                self._flush(request)
             if self.owner:
                 self._has_sent_close = True
                 self._flush(messages.Close(when_done=True))
@@ -317,11 +339,13 @@ class Session:
                 self._on_results(reply)
                 self._note_read(reply)
             elif type(reply) is messages.Accepted:
-                self._on_accepted(reply.first)
+                self._on_accepted(reply.first, reply.existing)
             elif type(reply) is messages.Running:
                 self._on_running(reply.first, reply.end)
             elif type(reply) is messages.Failures:
                 self._on_failures(reply)
+            elif type(reply) is messages.EndedBefore:
+                self._on_ended_before(reply.first, reply.end)
             elif type(reply) is Printed:
                 self._printer.show(reply)
                 self._note_read(reply)
@@ -340,13 +364,16 @@ class Session:
             self._unacknowledged_replies += 1
             self._unacknowledged_bytes += messages.backlog_bytes_of(reply)
 
-    def _on_accepted(self, first: int) -> None:
+    def _on_accepted(self, first: int, existing: dict[int, int] | None) -> None:
         """Give ids to the tasks of the oldest unanswered request, and send those that have piled up since."""
         with self.lock:
-            for submission in self._unanswered.popleft():
-                submission.first = first
-                first += submission.count
-                self._unended.put(submission.first, first, submission)
+            for position, submission in enumerate(self._unanswered.popleft()):
+                if existing and position in existing:
+                    submission.first = existing[position]
+                else:
+                    submission.first = first
+                    first += submission.count
+                self._unended.put(submission.first, submission.first + submission.count, submission)
             if self._outbox and not self._unanswered:
                 self._flush()
 
@@ -363,6 +390,21 @@ class Session:
         for low, high, submission in self._take_ended(first, first + len(outcomes)):
             part = slice(low - first, high - first)
             submission.on_ended(low - submission.first, outcomes[part], values[part])
+
+    def _on_ended_before(self, first: int, end: int) -> None:
+        """End tasks whose outcomes are only in the journals."""
+        while first < end:
+            if stretch := self.past_results and self.past_results.stretch_from(first):
+                values = stretch[2][: end - first]
+            elif (ended := self.loader.reader(first).state.ended.at(first)) and ended.failure:
+                stop = min(end, self.loader.reader(first).state.ended.get(first, end)[0][1])
+                self._on_failures(messages.Failures(first, stop, ended.failure))
+                first = stop
+                continue
+            else:
+                values = [result_of(first)]
+            self._on_results(messages.Results(first, first + len(values), values))
+            first += len(values)
 
     def _on_failures(self, reply: messages.Failures) -> None:
         parts = self._take_ended(reply.first, reply.end)

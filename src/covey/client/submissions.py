@@ -1,9 +1,10 @@
 """A client's record of tasks that it submits together, from before they have ids until they have ended."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from covey.model.calls import Calls
 from covey.model.client_messages import Request
 from covey.model.task_spec import Span, Template
 from covey.store.run_directory import RunDir
@@ -19,6 +20,47 @@ class SessionOfTasks(Protocol):
     def on_reader_thread(self) -> bool: ...
     def send(self, request: Request) -> None: ...
     def wait(self, condition: Callable[[], object], timeout: float | None = None) -> bool: ...
+
+
+class KindOfCall(Protocol):
+    """What a submission needs of the `Kind` in client/resume/call_digests.py."""
+
+    digest: bytes
+    settings: bytes
+    unsent_parts: dict[str, bytes] | None
+
+
+Label = tuple[KindOfCall, Sequence[bytes], int, tuple[bytes, ...]]
+"""What a driver says of new tasks: their kind, the digests of their arguments, the first id replaced, and outputs."""
+
+
+def label_at(label: Label, position: int) -> Label:
+    """Return the label of one of the tasks that have this one."""
+    kind, digests, replaced, outputs = label
+    return kind, (digests[position],), replaced and replaced + position, outputs
+
+
+class PendingCalls:
+    """The labels of a submission's tasks, until it is sent."""
+
+    __slots__ = ("_digests", "_kind", "_outputs", "_replaced")
+
+    def __init__(self, label: Label) -> None:
+        self._kind, _, _, self._outputs = label
+        self._digests: list[bytes] = []
+        self._replaced: list[tuple[int, int, int]] = []
+
+    def add(self, label: Label, count: int) -> None:
+        _, digests, replaced, _ = label
+        if replaced:
+            self._replaced.append((len(self._digests), count, replaced))
+        self._digests += digests
+
+    def for_journal(self, serial: int) -> Calls:
+        kind = self._kind
+        parts, kind.unsent_parts = kind.unsent_parts, None
+        digests = b"".join(self._digests)
+        return Calls(kind.digest, kind.settings, serial, digests, tuple(self._replaced), self._outputs, parts)
 
 
 class Failed:
@@ -38,6 +80,7 @@ class PendingSubmission:
     """
 
     __slots__ = ("after", "args", "count", "first", "index", "inputs", "number", "session", "template", "weight")
+    __slots__ += ("calls", "existing", "serial")
 
     def __init__(self, session: SessionOfTasks, template: Template) -> None:
         self.session = session
@@ -52,6 +95,10 @@ class PendingSubmission:
         self.number = 0  # The number of its first task among all that the session has submitted, from 1.
         self.first = 0  # That task's id, once the root has given it.
         self.weight = 0  # The bytes of backlog that each task counts for.
+
+        self.existing = 0  # With an id here, it adds no tasks, and stands for those from that id on.
+        self.calls: PendingCalls | None = None  # This and the next are only for the new tasks of a driver.
+        self.serial = 0
 
     @property
     def span(self) -> Span:

@@ -6,7 +6,8 @@
 import os
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from covey.client.environment import EnvironmentTracker, nesting_level, search_path, take_program_context
 from covey.client.futures import FutureSubmission, TaskFuture
@@ -14,7 +15,7 @@ from covey.client.map_results import MapResults, MapSubmission
 from covey.client.pickling import ATOMS, PickledFunction, pickle_call
 from covey.client.program import describe_program
 from covey.client.session import TASK_BYTES, Session
-from covey.client.submissions import PendingSubmission
+from covey.client.submissions import Label, PendingCalls, PendingSubmission
 from covey.client.worker_options import WorkerOptions
 from covey.data.value_files import ValueWriter
 from covey.executors.task_context import current, template_of
@@ -25,9 +26,13 @@ from covey.model.nodes import ROOT
 from covey.model.task_spec import Function, Template
 from covey.model.tree_messages import ReleaseCores
 
+if TYPE_CHECKING:
+    from covey.client.resume.campaign import Campaign
+
 Futures = Sequence[TaskFuture[Any]]
 
 _REMEMBERED_FUNCTIONS = 256
+_EXISTING = Template(collect=True)
 
 
 class Submitter:
@@ -43,6 +48,10 @@ class Submitter:
         self._environment: EnvironmentTracker | None = None
         self._is_nested = os.environ.get("COVEY_DIR") == session.run.path  # This process runs tasks of the same run.
         self._parent_task = 0  # The last of those tasks that has submitted any.
+        self.campaign: Campaign | None = None  # A driver that can be resumed asks this about every call first.
+        self._keyed: dict[str, PendingSubmission] = {}  # Each has the one task with that key.
+        # A session can wait for a task only once. These are the futures that may be asked for again, by key or by id.
+        self._shared: WeakValueDictionary[str | int, TaskFuture[Any]] = WeakValueDictionary()
 
     def base_template(self) -> Template:
         """Return what every task submitted now starts from. It is the same object for as long as nothing changes."""
@@ -107,7 +116,9 @@ class Submitter:
             data = self._values.store(data)
         return data, inputs
 
-    def submit(self, template: Template, argument: bytes, inputs: Futures, after: Futures) -> TaskFuture[Any]:
+    def submit(
+        self, template: Template, argument: bytes, inputs: Futures, after: Futures, label: Label | None = None
+    ) -> TaskFuture[Any]:
         """Submit one task, which takes the results of `inputs` and also waits for `after`.
 
         Tasks with the very same template object must have the same `after`, since they may join one submission.
@@ -115,6 +126,8 @@ class Submitter:
         session = self.session
         with session.lock:
             session.admit()
+            if template.key and (known := self.future_with(template.key)):
+                return known
             submission = session.growing
             if inputs or type(submission) is not FutureSubmission or submission.template is not template:
                 submission = FutureSubmission(session, template)
@@ -122,11 +135,82 @@ class Submitter:
             future: TaskFuture[Any] = TaskFuture(submission, len(submission.args))
             submission.futures.append(future)
             submission.args.append(argument)
+            if label:
+                self._label(submission, label, 1)
+            if template.key:
+                self._keyed[template.key] = submission
+                self._shared[template.key] = future
             session.note_growth(TASK_BYTES + len(argument))
         return future
 
+    def recall(
+        self,
+        template: Template,
+        after: Futures,
+        function: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+        outputs: tuple[bytes, ...] = (),
+    ) -> TaskFuture[Any] | Label | None:
+        """Return a future of the task that a call has already, if it has. Otherwise return the label for a new one."""
+        if template.key and (known := self.future_with(template.key)):
+            return known
+        return self.campaign.call(template, after, function, args, kwargs, outputs) if self.campaign else None
+
+    def future_with(self, key: str) -> TaskFuture[Any] | None:
+        """Return a future of the task that this session has submitted with a key, if it has."""
+        with self.session.lock:
+            if key not in self._keyed:
+                return None
+            if (future := self._shared.get(key)) is None:  # It has ended, and nothing has kept its result.
+                future = self.rejoin(self._keyed[key].first, self._keyed[key].serial)
+            return future
+
+    def rejoin(self, id: int, serial: int = 0) -> TaskFuture[Any]:
+        """Return a future of a task that exists, without waiting for the root."""
+        session = self.session
+        with session.lock:
+            session.admit()
+            if (known := self._shared.get(id)) is not None:
+                return known
+            submission = session.growing
+            if (
+                type(submission) is not FutureSubmission
+                or submission.template is not _EXISTING
+                or submission.existing + submission.count != id
+                or serial
+                or submission.serial
+            ):
+                submission = FutureSubmission(session, _EXISTING)
+                submission.existing = submission.first = id
+                submission.serial = serial
+                session.add(submission)
+            future: TaskFuture[Any] = TaskFuture(submission, submission.count)
+            submission.futures.append(future)
+            submission.count += 1
+            self._shared[id] = future
+            session.note_growth(TASK_BYTES)
+        return future
+
+    def extend_map_by_existing(self, results: MapResults, first: int, count: int) -> None:
+        """Make tasks that exist the next ones of a map."""
+        with self.session.lock:
+            submission = MapSubmission(results, _EXISTING)
+            submission.existing = first
+            submission.count = count
+            self.session.add(submission)
+            self.session.growing = None
+            results.size += count
+            self.session.note_growth(TASK_BYTES)
+
     def extend_map(
-        self, results: MapResults, template: Template, args: list[bytes], inputs: Futures, after: Futures
+        self,
+        results: MapResults,
+        template: Template,
+        args: list[bytes],
+        inputs: Futures,
+        after: Futures,
+        label: Label | None = None,
     ) -> None:
         """Submit the next tasks of a map, one for each of `args`."""
         session = self.session
@@ -138,9 +222,13 @@ class Submitter:
                 self._begin(submission, inputs, after)
             submission.args += args
             results.size += len(args)
+            if label:
+                self._label(submission, label, len(args))
             session.note_growth(TASK_BYTES * len(args) + sum(map(len, args)))
 
-    def extend_map_by_range(self, results: MapResults, template: Template, indices: range, after: Futures) -> None:
+    def extend_map_by_range(
+        self, results: MapResults, template: Template, indices: range, after: Futures, label: Label | None = None
+    ) -> None:
         """Submit the next tasks of a map over a range, as one block that costs the same whatever its length."""
         with self.session.lock:
             self.session.admit()
@@ -149,7 +237,16 @@ class Submitter:
             submission.count = len(indices)
             self._begin(submission, (), after)
             results.size += len(indices)
+            if label:
+                self._label(submission, label, len(indices))
             self.session.note_growth(TASK_BYTES)
+
+    def _label(self, submission: PendingSubmission, label: Label, count: int) -> None:
+        """Say which calls the newest tasks of a submission stand for."""
+        if submission.calls is None:
+            submission.calls = PendingCalls(label)
+            submission.serial = self.session.serial_base + submission.number
+        submission.calls.add(label, count)
 
     def _begin(self, submission: PendingSubmission, inputs: Futures, after: Futures) -> None:
         """Give a new submission its dependencies, and put it in the outbox."""

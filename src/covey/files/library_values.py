@@ -32,6 +32,12 @@ def _array(array: Any) -> tuple[object, ...]:
     return dtype.str, array.shape, array.ravel().view("u1").data if array.nbytes else b""
 
 
+def _masked_array(array: Any) -> tuple[object, ...]:
+    import numpy
+
+    return numpy.ma.getmaskarray(array), numpy.asarray(array.compressed()), array.fill_value
+
+
 def _tensor(tensor: Any) -> tuple[object, ...]:
     import ctypes
 
@@ -108,6 +114,7 @@ def _neighbour_tree(tree: Any) -> tuple[object, ...]:
 
 
 _ESSENCES: dict[tuple[str, str], Essence] = {
+    ("numpy", "MaskedArray"): _masked_array,
     ("torch", "Tensor"): _tensor,
     ("torch", "Module"): _torch_module,
     ("pandas", "DataFrame"): _frame,

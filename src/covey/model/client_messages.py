@@ -3,6 +3,8 @@
 A request that expects an answer has a `serial` of the client's choosing, which the answer repeats.
 """
 
+from typing import Literal
+
 from covey.model.pilots import PilotTemplate
 from covey.model.task_spec import Context, Failure, Span, Submission, WhenUpdate
 from covey.model.tree_messages import Cancel, Listings, Locate, Message, Printed, ReleaseCores, Signal
@@ -25,6 +27,32 @@ class Submit(Message):
 
     submissions: list[Submission]
     max_failures: int = 0
+    # A submission whose position is here adds no tasks. It stands for those from this id on, and claims them.
+    existing: dict[int, int] | None = None
+
+
+class BecomeDriver(Message):
+    """Asks to be the run's driver. The Answer has succeeded, or else names the one that is connected."""
+
+    serial: int
+    driver: bytes  # Describes the process. Only drivers look inside.
+    replaces: bytes = b""  # A driver that is known to be dead, although its connection is open.
+
+
+class Claim(Message):
+    """Says that the driver still wants these tasks of earlier drivers, although it does not wait for their results."""
+
+    spans: list[Span]
+    serial: int = 0  # With one, it is answered.
+
+
+class DropUnclaimed(Message):
+    """Cancels earlier drivers' tasks that this one has not claimed. A serial is answered once they have gone."""
+
+    serial: int = 0
+    when: Literal["now", "others wait", "others wait and none runs"] = "now"
+    spans: list[Span] | None = None  # None stands for all.
+    spared: list[Span] = []  # noqa: RUF012 (Each instance gets a copy.)
 
 
 class Watch(Message):
@@ -88,6 +116,7 @@ class Accepted(Message):
     """Says that the oldest unanswered Submit is in the journal, and that its ids begin at `first`."""
 
     first: int
+    existing: dict[int, int] | None = None  # As in the Submit, and with the submissions whose keys the run knew.
 
 
 class Refused(Message):
@@ -103,6 +132,8 @@ class Answer(Message):
     serial: int
     succeeded: bool = False  # For a Wait, this says that all of the tasks succeeded.
     ended: bool = False  # For a Watch, this says that the task had ended before, so the journal has its outcome.
+    next_id: int = 0  # For a Claim or a BecomeDriver, this is the id that the run's next task will get.
+    other_driver: bytes = b""  # For a BecomeDriver, this is why it has not succeeded.
 
 
 class Running(Message):
@@ -135,6 +166,13 @@ class Failures(Message):
     failure: Failure
 
 
+class EndedBefore(Message):
+    """Says that these tasks had ended when the client claimed them, so the journals have their outcomes."""
+
+    first: int
+    end: int
+
+
 class Notice(Message):
     """Carries something that the user should read."""
 
@@ -148,8 +186,10 @@ class Closed(Message):
 
 
 _AboutTasks = DefineContext | Submit | Cancel | ReleaseCores | Signal | Watch | Wait | Update | Seen
-Request = _AboutTasks | Locate | Close | AddPilot | CancelPilots | ReloadTickets
-Reply = Accepted | Refused | Answer | Running | Results | Failures | Printed | Progressed | Listings | Notice | Closed
+_OfDrivers = BecomeDriver | Claim | DropUnclaimed
+_OnTasks = Running | Results | Failures | EndedBefore | Printed | Progressed
+Request = _AboutTasks | _OfDrivers | Locate | Close | AddPilot | CancelPilots | ReloadTickets
+Reply = Accepted | Refused | Answer | _OnTasks | Listings | Notice | Closed
 
 
 def backlog_bytes_of(reply: Results | Printed) -> int:

@@ -40,6 +40,13 @@ def parse_text(value: object) -> str:
     return value.encode(errors="replace").decode()
 
 
+def parse_key(value: object) -> str:
+    """Return a task's key. It is kept exactly, since two keys that became one would share a task."""
+    if not isinstance(value, str) or not value or parse_text(value) != value:
+        raise InputError(f"expected text that is not empty, got {value!r}")
+    return value
+
+
 def parse_gpus(value: object) -> int:
     """Return a whole number of GPUs, or a fraction of one, in thousandths."""
     number = parse_number(value)

@@ -213,6 +213,16 @@ _ROWS = [
         merge=row.first,
     ),
     Option(
+        name="key",
+        parse=parsers.parse_key,
+        form="text",
+        metavar="TEXT",
+        help="if the run has a task with this key, use that one",
+        manual="Names one task within its run. Submitting the same key again gives that task, whatever the function, "
+        "command or arguments.",
+        merge=None,
+    ),
+    Option(
         name="tags",
         parse=parsers.parse_tags,
         form="list",

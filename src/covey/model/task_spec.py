@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from covey.model.base_struct import Data
+from covey.model.calls import Calls
 from covey.model.file_ops import FileContext, RunProgram
 from covey.model.program import PythonProgram
 from covey.model.slurm_job import SlurmJob
@@ -244,6 +245,7 @@ class Template(Data):
     plain: Literal["", "try", "only"] = ""  # Whether a function's result is encoded as plain data.
     ambient: tuple[bytes, ...] = ()  # The names in `env` that come from the submitter's environment, not the option.
     mpi: str = ""  # Option.
+    key: str = ""  # Option.
 
     @property
     def expected(self) -> float | None:
@@ -337,6 +339,7 @@ class Submission(Data):
     index: tuple[int, int] | None = None
     after: tuple[tuple[int, int], ...] = ()  # The first id and the count of tasks that must succeed first.
     inputs: tuple[tuple[int, bytes | None], ...] = ()  # An id, with that task's result if the submitter has it.
+    calls: Calls | None = None  # Only a driver that can be resumed says what its calls were.
 
 
 class Failure(Data):
@@ -351,3 +354,4 @@ class Failure(Data):
     shared: bool = False  # Other tasks ran in the same process, so it is not known which is at fault.
     blamed_task: int = 0  # With the cause "dependency": the task waited for that failed or was cancelled, if one did.
     could_not_start: bool = False  # The program or worker never ran, so `returncode` is not its own.
+    dropped: bool = False  # With the cause "cancelled": only because a resumed driver did not ask for it again.

@@ -52,6 +52,7 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
         root_keeps_tasks=bool(pilots),
         has_tickets=os.path.exists(run / "tickets.json"),
         joinable=ANY_VOLUNTEER,
+        awaits_driver="awaits-driver" in flags and not _may_have_live_nodes(run),
     )
     tree = replace(tree, lost_after=_read_duration("COVEY_LOST_AFTER", tree.lost_after))
     if attached_root and (pilots or allocation):
@@ -69,6 +70,13 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
         root_env=dict(os.environb) if allocation else None,
         allocation_found=time(),
     )
+
+
+def _may_have_live_nodes(run: RunDir) -> bool:
+    """Return whether the last root has died, and may have left nodes that are still running its tasks."""
+    if run.has_ended():
+        return False
+    return any(not record.process.is_on_this_host for _, record in run.node_records()) or bool(live_local_nodes(run))
 
 
 def _site_of(chain: PilotTemplate | None, allocation: Allocation | None) -> str:

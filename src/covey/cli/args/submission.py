@@ -60,9 +60,19 @@ def read_submission(args: Namespace, config: RunConfig, after: Sequence[Span] = 
         submissions = _read_command(args, template)
     else:
         submissions = _read_task_file(args, template, config)
+    _require_unique_keys(submissions)
     firsts_and_counts = tuple((first, end - first) for first, end in after)
     submissions = [replace(submission, after=submission.after + firsts_and_counts) for submission in submissions]
     return DefineContext(context), Submit(submissions, max_failures)
+
+
+def _require_unique_keys(submissions: list[Submission]) -> None:
+    counts: dict[str, int] = {}
+    for submission in submissions:
+        if key := submission.template.key:
+            counts[key] = counts.get(key, 0) + submission.count
+            if counts[key] > 1:
+                raise InputError(f'a key names one task, and several have the key "{key}"; submit them one by one')
 
 
 def _read_options(args: Namespace, template: Template) -> Template:

@@ -18,6 +18,7 @@ from covey.cli.root_requests import ask, connect_to_change
 from covey.cli.terminal import print_results
 from covey.formats.text_input import located
 from covey.model.client_messages import Accepted
+from covey.model.id_ranges import merge_spans
 from covey.model.start_conditions import has_kind, parse_clauses, with_change
 from covey.model.task_ids import parse_ids, show_span
 from covey.model.task_spec import Clauses, Submission, WhenUpdate
@@ -43,8 +44,12 @@ def perform(args: Namespace) -> int:
     with closing(connect_to_change(run)) as connection:
         accepted = ask(connection, define_context, submit)
     assert isinstance(accepted, Accepted)
-    count = sum(submission.count for submission in submit.submissions)
-    print_results([show_span(accepted.first, accepted.first + count)])
+    existing = accepted.existing or {}
+    count = sum(submission.count for submission in submit.submissions) - len(existing)
+    spans = [(id, id + 1) for id in existing.values()]  # The run had these tasks already, under their keys.
+    if count or not existing:
+        spans.append((accepted.first, accepted.first + count))
+    print_results([",".join(show_span(*span) for span in merge_spans(spans))])
     return 0
 
 

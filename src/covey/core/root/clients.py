@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import deque
 
 from covey.core.events import Action, SendReplies
-from covey.core.task_table import DONE, RUNNING, TaskTable
+from covey.core.task_table import DONE, ENDED, RUNNING, TaskTable
 from covey.model import client_messages as r
 from covey.model import limits
 from covey.model.id_ranges import RangeMultiMap, merge_spans
@@ -126,6 +126,17 @@ class Clients:
     def collect(self, first: int, end: int, number: int) -> None:
         """Send this client the starts, output and outcomes of these tasks."""
         self._collectors.add(first, end, number)
+
+    def rejoin(self, first: int, end: int, number: int) -> None:
+        """Tell a client of tasks that it has not submitted itself, as far as they have come and from now on."""
+        client = self._connected[number]
+        for low, high, state in self._tasks.states(first, end):
+            if state in ENDED:
+                client.send(r.EndedBefore(low, high))
+                continue
+            self.collect(low, high, number)
+            if state is RUNNING:
+                client.send(r.Running(low, high))
 
     def on_watch(self, request: r.Watch, number: int) -> None:
         client = self._connected[number]

@@ -21,6 +21,7 @@ from covey.core.replay import ReplayedState
 from covey.core.root import condition_updates as updates
 from covey.core.root.clients import Clients
 from covey.core.root.deadlines import MISSED_DEADLINE, Deadlines
+from covey.core.root.dormant_tasks import DormantTasks
 from covey.core.root.failure_limits import FailureLimits
 from covey.core.root.feasibility import Feasibility
 from covey.core.root.long_lived import LongLivedTasks
@@ -67,6 +68,7 @@ class Lifecycle:
         self._scheduler = scheduler
         self._deadlines = Deadlines(tasks)
         self._recalls = Recalls()
+        self._dormant = DormantTasks()
         self._failure_limits = FailureLimits()
         self._feasibility = feasibility
         self._retries = retries
@@ -81,7 +83,7 @@ class Lifecycle:
     def check(self) -> None:
         """Assert that each part holds exactly the tasks that the table says it does."""
         tasks = self._tasks
-        assert tasks.count(PENDING) == len(self._recalls), "a pending task has been forgotten"
+        assert tasks.count(PENDING) == len(self._recalls) + len(self._dormant), "a pending task has been forgotten"
         assert tasks.count(BLOCKED) == len(self._graph), "the dependency graph has other tasks than it should"
         assert tasks.count(DEFERRED) == len(self._conditions), "the start conditions have other tasks than they should"
         assert tasks.count(THROTTLED) == len(self._resources), "the named resources have other tasks than they should"
@@ -242,7 +244,7 @@ class Lifecycle:
         tasks = self._tasks
         serving = self.long_lived.count_scheduled(only_if_served=True) if self.long_lived.live else 0
         waiting = tasks.count(BLOCKED) + tasks.count(DEFERRED)
-        if waiting + serving < tasks.unended_count or self._conditions.may_start_unaided():
+        if waiting + serving < self.active_count or self._conditions.may_start_unaided():
             return
         stuck = self._conditions.remove(*_EVERY_TASK) + [block for block, _ in self._graph.remove(*_EVERY_TASK)]
         for block in sorted(stuck, key=lambda block: block.first):
@@ -294,9 +296,15 @@ class Lifecycle:
             self._recalls.take_reasons(*span)  # A cancellation outranks a change that is under way.
         self._recall(spans, cancellation)
 
+    def drop(self, spans: list[Span], failure: Failure) -> None:
+        """Stop tasks, and end them with this failure unless they succeed first."""
+        for span in spans:
+            self._recalls.expect_failure(span, failure)
+        self._recall(spans, KILLING)
+
     def update(self, spans: list[Span], change: WhenUpdate, now: float) -> str | None:
         """Change what tasks wait for, as `covey update` asks. Return the reason if that is refused."""
-        if reason := updates.why_invalid(spans, change, self._tasks, self._awaited_by):
+        if reason := updates.why_invalid(spans, change, self._tasks, self.awaited_by):
             return reason
         change = updates.resolve(change, spans[0][0], now)
         changeable = updates.changeable(spans, self._tasks)
@@ -306,11 +314,15 @@ class Lifecycle:
         self._recall(changeable, WITHDRAWAL)
         return None
 
-    def _awaited_by(self, first: int, end: int) -> list[Span]:
+    def awaited_by(self, first: int, end: int) -> list[Span]:
         """Return all tasks that these are waiting for."""
         awaited: list[Span] = []
         blocks = self._conditions.find(first, end)
-        for block, submission in self._graph.find(first, end) + self._recalls.find(first, end):
+        for block, submission in (
+            *self._graph.find(first, end),
+            *self._recalls.find(first, end),
+            *self._dormant.find(first, end),
+        ):
             awaited += required_spans(submission)
             blocks.append(block)
         for block in blocks:
@@ -321,7 +333,7 @@ class Lifecycle:
     def _recall(self, spans: list[Span], cancellation: Cancellation) -> None:
         """Take tasks back from whichever part holds them. Those that the scheduler has may come back later."""
         for span in spans:
-            with_dependencies = self._recalls.remove(*span) + self._graph.remove(*span)
+            with_dependencies = self._recalls.remove(*span) + self._graph.remove(*span) + self._dormant.remove(*span)
             others = self._conditions.remove(*span) + self._resources.remove(*span)
             for block, submission in with_dependencies:
                 self.on_recalled(block, cancellation, submission)
@@ -350,10 +362,24 @@ class Lifecycle:
 
     # Resuming.
 
-    def resume(self, replayed: ReplayedState, retry_failed: bool, now: float) -> None:
+    @property
+    def active_count(self) -> int:
+        """The number of tasks that have not ended, and are not dormant."""
+        return self._tasks.unended_count - len(self._dormant)
+
+    def dormant_spans(self) -> list[Span]:
+        return self._dormant.spans()
+
+    def wake(self, first: int, end: int) -> None:
+        """Admit those of these tasks that are dormant."""
+        for block, submission in self._dormant.remove(first, end):
+            self._admit(block, submission)
+
+    def resume(self, replayed: ReplayedState, retry_failed: bool, now: float, awaits_driver: bool = False) -> None:
         """Go on with a run whose task table is the replayed one.
 
         A task that the last root may have handed out keeps its epoch, since it may still be running somewhere.
+        With `awaits_driver`, none is, and the tasks whose results a program was to collect are left dormant.
         """
         for record in replayed.adopted:
             self._write(record)
@@ -369,13 +395,25 @@ class Lifecycle:
         handed_out = []
         for span in to_run:
             for block, submission in replayed.blocks(*span):
-                handed_out += self._readmit_on_resume(block, submission, replayed)
+                template = block.template
+                if awaits_driver and template.collect and not template.replication and not template.needs.role:
+                    self._leave_dormant(block, submission, replayed)
+                else:
+                    handed_out += self._readmit_on_resume(block, submission, replayed)
         for first, end, _ in replayed.running:
             handed_out += self._conditions.remove(first, end)
         self._restore(handed_out, replayed)
         startable = self._conditions.take_startable(now)  # Some may have waited only for the start of those above.
         self._restore(startable, replayed)
         self._scheduler.recover(handed_out + startable, replayed.replicated_tasks)
+
+    def _leave_dormant(self, block: Block, submission: Submission, replayed: ReplayedState) -> None:
+        spans = [(first, end, True) for first, end, _ in replayed.running.get(block.first, block.end)]
+        for span in replayed.running.gaps(block.first, block.end):
+            spans += [(first, end, False) for first, end in replayed.ended.gaps(*span)]
+            spans += [(first, end, True) for first, end, _ in replayed.ended.get(*span)]
+        for first, end, ran in spans:
+            self._dormant.add(self._requeue(block.part(first, end), ran), submission)
 
     def _readmit_on_resume(self, block: Block, submission: Submission, replayed: ReplayedState) -> list[Block]:
         """Admit a block of a resumed run, and return those parts of it that the last root may have handed out."""

@@ -11,6 +11,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from covey.core import events as e
 from covey.core.dependency_graph import DependencyGraph
 from covey.core.manager.root_dispatcher import RootDispatcher
@@ -19,6 +21,7 @@ from covey.core.replication.node_scores import NodeScores
 from covey.core.root import submissions
 from covey.core.root.attempt_outcomes import AttemptOutcomes
 from covey.core.root.clients import Clients
+from covey.core.root.driver_claims import DriverClaims
 from covey.core.root.feasibility import Feasibility
 from covey.core.root.lifecycle import Lifecycle
 from covey.core.root.named_resources import NamedResources
@@ -27,6 +30,7 @@ from covey.core.root.pilots import PilotManager
 from covey.core.root.retries import Retries
 from covey.core.root.scheduler import Scheduler
 from covey.core.root.stranded_tasks import StrandedTaskDetector
+from covey.core.root.task_keys import TaskKeys
 from covey.core.root.task_notes import TaskNotes
 from covey.core.task_queue import TaskQueue
 from covey.model import client_messages as r
@@ -60,7 +64,7 @@ class Root:
         self._now = now
         self._actions: list[e.Action] = []
         self._is_paused = False
-        self._is_closing = False  # The run ends as soon as all of its tasks have.
+        self._closed_by: int | None = None  # This client has asked the run to end once all of its tasks have.
         self._is_over = False
         self._abort_reason = ""
         self._next_wanted_review = now
@@ -73,7 +77,7 @@ class Root:
         self._event_handlers: dict[type, Callable[[Any, float], object]] = {
             e.TurnEnded: self._on_turn_ended,
             e.ClientSent: self._on_client_sent,
-            e.ClientLeft: lambda event, _: self._clients.remove(event.client),
+            e.ClientLeft: self._on_client_left,
             e.ChildSent: self._on_child_sent,
             e.ChildExited: lambda event, now: self._dispatcher.child_exited(event.name, now),
             e.PilotSubmitted: self._pilots.on_submitted,
@@ -92,6 +96,9 @@ class Root:
             m.Signal: lambda request, _: self._dispatcher.signal(request),
             r.Watch: self._on_watch,
             m.Locate: self._on_locate,
+            r.BecomeDriver: self._claims.on_become_driver,
+            r.Claim: self._claims.on_claim,
+            r.DropUnclaimed: self._claims.on_drop,
             r.Wait: self._clients.on_wait,
             r.Update: self._on_update,
             r.Close: self._on_close,
@@ -105,7 +112,12 @@ class Root:
         self._pilots.resume(config.pilot_templates, replayed, now)
         if config.has_tickets:
             self._on_tickets_changed(any_valid=True)
-        self._lifecycle.resume(replayed, config.retry_failed, now)
+        for first, end, (_, submission) in replayed.submitted:
+            self._keys.note(submission.template, first)
+            if submission.calls:
+                self._claims.note_calls(first, end)
+        self._lifecycle.resume(replayed, config.retry_failed, now, config.awaits_driver)
+        self._claims.mark_all_unclaimed()
 
     def _assemble(
         self, node: Node, config: TreeConfig, replayed: ReplayedState, policies: "PolicyRunner | None"
@@ -137,6 +149,8 @@ class Root:
         )
         self._long_lived = self._lifecycle.long_lived
         self._notes = TaskNotes(tasks, self._long_lived, dispatcher, nodes, pilots, clients)
+        self._claims = DriverClaims(tasks, self._lifecycle, clients)
+        self._keys = TaskKeys()
 
     def _new_coordinator(self) -> "ReplicaCoordinator":
         from covey.core.replication.coordinator import ReplicaCoordinator
@@ -168,8 +182,12 @@ class Root:
     def _on_client_sent(self, event: e.ClientSent, now: float) -> None:
         self._clients.get_or_add(event.client)
         for request in event.requests:
-            if not self._is_over:
+            if not self._is_over and not self._claims.is_replaced(event.client):
                 self._request_handlers[type(request)](request, event.client)
+
+    def _on_client_left(self, event: e.ClientLeft, now: float) -> None:
+        self._clients.remove(event.client)
+        self._claims.on_client_left(event.client)
 
     def _answer(self, client: int, serial: int, refusal: str | None = None) -> None:
         self._clients.get_or_add(client).send(r.Refused(refusal, serial) if refusal else r.Answer(serial))
@@ -185,17 +203,24 @@ class Root:
             client.send(r.Refused(reason))
             return
         first = self._tasks.next_id
+        existing = self._keys.existing_tasks(request, first, self._claims.first_unread_id(number))
+        client.send(r.Accepted(first, existing or None))
+        if existing:
+            request = self._rejoin(request, existing, number)
         count = sum([submission.count for submission in request.submissions])
-        client.send(r.Accepted(first))
         if not count:
             return
-        client.note_submitted(first, count)
+        if not existing:
+            client.note_submitted(first, count)
         if request.submissions[0].template.collect:
             self._clients.collect(first, first + count, number)
+        if request.submissions[0].calls or request.submissions[-1].calls:
+            self._claims.note_calls(first, first + count)
         self._lifecycle.submit(submissions.resolve(request, client, self._tasks, self._now), request.max_failures)
 
     def _on_watch(self, request: r.Watch, client: int) -> None:
         self._clients.on_watch(request, client)
+        self._claims.claim([(request.id, request.id + 1)])
         if progress := self._notes.progress.get(request.id):
             self._clients.on_progress(request.id, progress.value)
 
@@ -207,13 +232,30 @@ class Root:
             listings = self._long_lived.listings
             self._clients.follow_listings(client, [listings[id] for id in request.ids if id in listings])
 
+    def _rejoin(self, request: r.Submit, existing: dict[int, int], number: int) -> r.Submit:
+        """Number a request's tasks for its client, give it those that exist, and return a request for the others."""
+        client = self._clients.get_or_add(number)
+        next_id = self._tasks.next_id
+        new = []
+        for position, submission in enumerate(request.submissions):
+            first = existing.get(position, next_id)
+            client.note_submitted(first, submission.count)
+            if position not in existing:
+                new.append(submission)
+                next_id += submission.count
+            elif first < self._tasks.next_id:
+                if submission.template.collect:
+                    self._clients.rejoin(first, first + submission.count, number)
+                self._claims.claim([(first, first + submission.count)])
+        return replace(request, submissions=new)
+
     def _on_update(self, request: r.Update, client: int) -> None:
         refusal = self._lifecycle.update(merge_spans(request.spans), request.change, self._now)
         self._answer(client, request.serial, refusal)
 
     def _on_close(self, request: r.Close, client: int) -> None:
         if request.when_done:
-            self._is_closing = True
+            self._closed_by = client
         else:
             self._close("the run was stopped" if self._tasks.unended_count else "")
 
@@ -316,15 +358,20 @@ class Root:
 
     def _review_long_lived(self, now: float) -> None:
         """End the actors and services if they are all that a closing run has left, or else see which are wanted."""
-        if self._is_closing and self._tasks.unended_count == len(self._long_lived.live):
+        if self._is_closing and self._lifecycle.active_count == len(self._long_lived.live):
             if spans := self._long_lived.take_spans_to_end():
                 self._lifecycle.cancel(spans, m.KILLING)
         elif self._feasibility.nodes_may_differ and (self._long_lived.changed or now >= self._next_wanted_review):
             self._next_wanted_review = now + _WANTED_REVIEW_INTERVAL
             self._dispatcher.set_wanted(self._long_lived.wanted(now))
 
+    @property
+    def _is_closing(self) -> bool:
+        """Whether the run ends as soon as all of its tasks have. It waits for a driver that has not asked for that."""
+        return self._closed_by is not None and not self._claims.has_driver_besides(self._closed_by)
+
     def _is_finished(self) -> bool:
-        return self._is_closing and not self._tasks.unended_count
+        return self._is_closing and not self._lifecycle.active_count
 
     def _pause_for_slow_clients(self) -> None:
         if self._is_paused != self._clients.any_is_behind():

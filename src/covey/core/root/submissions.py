@@ -16,7 +16,12 @@ from covey.model.task_spec import Clauses, Condition, Submission, When
 
 def why_invalid(request: Submit, tasks: TaskTable) -> str | None:
     """Return the reason to refuse a request whole, if there is one."""
+    for position, first in (request.existing or {}).items():
+        if not 0 < first <= tasks.next_id - request.submissions[position].count:
+            return f"there is no task {first}"
     for submission in request.submissions:
+        if submission.template.key and submission.count != 1:
+            return f"a key names one task, and {submission.count:,} have the key {submission.template.key}"
         for first, count in submission.after:
             if reason := _why_unknown(first, count, tasks):
                 return reason
@@ -60,7 +65,7 @@ def resolve(request: Submit, client: Client, tasks: TaskTable, now: float) -> li
         if template is not submission.template or submission.after or submission.inputs:
             after = tuple(span for id, count in submission.after for span in client.resolve(id, count))
             inputs = tuple(_resolve_input(id, value, client, tasks) for id, value in submission.inputs)
-            submission = Submission(template, submission.count, submission.args, submission.index, after, inputs)
+            submission = replace(submission, template=template, after=after, inputs=inputs)
         resolved.append(submission)
         first += submission.count
     return resolved

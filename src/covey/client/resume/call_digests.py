@@ -1,0 +1,143 @@
+"""Decides what makes two calls equal. The kind of a call is all but its arguments, and is worked out once for many."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_128_digest
+
+from covey.client.environment import working_directory
+from covey.client.futures import TaskFuture
+from covey.client.resume.history import History, PastCalls, name_of_work
+from covey.files.fingerprints import DIGEST_BYTES, SCALARS, Fingerprinter
+from covey.model.options import OPTIONS
+from covey.model.task_spec import Template, Work
+
+_encode = msgspec.msgpack.Encoder().encode
+_REMEMBERED = 256
+
+# These options have no row that is `hashed`, or have their own treatment here.
+_CHANGE_THE_RESULT = ("size",)
+_TREATED_APART = ("env", "cwd")
+_CHANGE_NOTHING = ("name", "tags", "key", "priority", "estimate", "begin", "deadline")
+_IN_KIND = [
+    option
+    for name, option in OPTIONS.items()
+    if (option.hashed or name in _CHANGE_THE_RESULT) and name not in _TREATED_APART
+]
+_IN_SETTINGS = [
+    option
+    for name, option in OPTIONS.items()
+    if option not in _IN_KIND and name not in (*_TREATED_APART, *_CHANGE_NOTHING)
+]
+
+
+class Kind:
+    """What the calls that are made with one template have in common. `Calls` describes the digests."""
+
+    __slots__ = ("digest", "name", "parts", "past", "settings", "template", "unsent_parts")
+
+    def __init__(self, template: Template, digest: bytes, parts: dict[str, bytes], past: PastCalls | None) -> None:
+        self.template = template
+        self.name = name_of_work(template)
+        self.digest = digest
+        self.settings = xxh3_128_digest(_encode(_set_options(_IN_SETTINGS, template)))
+        self.parts = parts
+        self.past = past
+        self.unsent_parts: dict[str, bytes] | None = None  # The parts, until the journal has them.
+
+
+class CallDigests:
+    """Computes the digests of one driver's calls."""
+
+    def __init__(self, history: History, initializer: object, say_once: Callable[[str, str], None]) -> None:
+        """`say_once` is given a topic, and what the user should read."""
+        self._history = history
+        self._say_once = say_once
+        self._home = working_directory()
+        self._initializer = {"the initializer": self._digest("the initializer", initializer)} if initializer else {}
+        self._functions: dict[int, tuple[Work, dict[str, bytes]]] = {}  # By the identity of the work.
+        self.kinds: dict[int, Kind] = {}  # By the identity of the template.
+
+    def kind(self, template: Template, after: Sequence[TaskFuture[Any]], function: object) -> Kind:
+        """Return the kind of a template's calls. A command has no function."""
+        if known := self.kinds.get(id(template)):
+            return known
+        parts = self._parts_of_function(template, function) | self._parts_of_options(template)
+        digest = own_digest = xxh3_128_digest(_encode(parts))
+        if after or (template.when and template.when.clauses):
+            clauses = template.when.clauses if template.when else ()
+            digest += xxh3_128_digest(_encode([sorted(map(self._name_future, after)), clauses]))
+        if len(self.kinds) >= _REMEMBERED:
+            self.kinds.clear()
+        kind = self.kinds[id(template)] = Kind(template, digest, parts, self._history.calls_of(digest))
+        if own_digest not in self._history.parts:
+            kind.unsent_parts = parts
+            self._history.parts[own_digest] = {}
+        return kind
+
+    def _parts_of_function(self, template: Template, function: object) -> dict[str, bytes]:
+        if function is None:
+            return {}
+        if id(template.work) not in self._functions:
+            if len(self._functions) >= _REMEMBERED:
+                self._functions.clear()
+            fingerprinter = Fingerprinter(self._name_future)
+            digest = self._digest(name_of_work(template), function, fingerprinter)
+            self._functions[id(template.work)] = template.work, {**fingerprinter.parts, "": digest, **self._initializer}
+        _, parts = self._functions[id(template.work)]
+        return parts
+
+    def _parts_of_options(self, template: Template) -> dict[str, bytes]:
+        """The program's own environment does not count, since libraries change it whenever they are loaded."""
+        options = _set_options(_IN_KIND, template)
+        if env := sorted(pair for pair in template.env if pair[0] not in template.ambient):
+            options["env"] = env
+        if template.cwd:
+            options["cwd"] = os.path.relpath(os.path.join(self._home, template.cwd), self._home)
+        return {f"the option {name}": xxh3_128_digest(_encode(value)) for name, value in options.items()}
+
+    def arguments(self, kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bytes:
+        """Return the digest of a call's arguments."""
+        if not kwargs and SCALARS.issuperset(map(type, args)):
+            try:
+                return xxh3_128_digest(_encode(args))
+            except (OverflowError, UnicodeEncodeError):
+                pass
+        what = "" if kind.template.key else f"an argument of {kind.name}"
+        return self._digest(what, (args, sorted(kwargs.items()) if kwargs else ()))
+
+    def many_arguments(self, kind: Kind, calls: list[tuple[Any, ...]]) -> list[bytes]:
+        """Return what `arguments` would for each call, and for plain ones without a loop in Python."""
+        if SCALARS.issuperset(map(type, chain.from_iterable(calls))):
+            try:
+                return list(map(xxh3_128_digest, map(_encode, calls)))
+            except (OverflowError, UnicodeEncodeError):
+                pass
+        return [self.arguments(kind, args, None) for args in calls]
+
+    def _digest(self, what: str, value: object, fingerprinter: Fingerprinter | None = None) -> bytes:
+        """Return a value's digest, or if it has none, one that equals no other. The user is told so of `what`."""
+        try:
+            return (fingerprinter or Fingerprinter(self._name_future)).digest(value)
+        except Exception as error:
+            if what:
+                self._say_once(what, f"{what} has no fingerprint ({error!r}), so without a key its calls run anew")
+            return os.urandom(DIGEST_BYTES)
+
+    def _name_future(self, future: Any) -> bytes:
+        """Return what stands for a future's task, in this driver and in later ones. It needs no id from the root."""
+        if not isinstance(future, TaskFuture):
+            raise TypeError(f"{future!r} is no future of a task")
+        if serial := future._submission.serial:
+            return b"%d" % (serial + future._offset)
+        if past := self._history.submission_of(future.id):
+            return b"%d" % (past.calls.serial + future.id - past.first)
+        return b"task %d" % future.id
+
+
+def _set_options(options: Iterable[Any], template: Template) -> dict[str, object]:
+    """Return the values of those options that are set, so that a new option changes no digest."""
+    return {option.name: option.value_in(template) for option in options if option.is_set_in(template)}
