@@ -42,7 +42,7 @@ FILES = {
         ("status", "no run under"),
         ("cancel --dir ''", "--dir is empty"),
         ("logs 0", '"0" is not a task id'),
-        ("run sim.py", "sim.py is a program, not a list of commands; run it with -- python sim.py"),
+        ("plan sim.py", "sim.py is a program, not a list of commands; run it with -- python sim.py"),
         ("status .", "name a run with --dir ."),
         ("stop now", 'unexpected argument "now"'),
         ("stats", 'unknown command "stats"; did you mean "status"?'),

@@ -1,5 +1,6 @@
 """Starts a run's root for a subcommand: in the foreground, detached, or queued as a batch job."""
 
+from collections.abc import Callable
 from contextlib import closing, suppress
 from time import monotonic
 
@@ -11,6 +12,7 @@ from covey.model.client_messages import Closed, Request
 from covey.model.errors import RunError
 from covey.model.units import show_duration
 from covey.report.run_status import show_counts
+from covey.store.driver_script import read_script
 from covey.store.run_directory import RunDir
 
 
@@ -58,11 +60,24 @@ def _run_in_foreground(run: RunDir, requests: tuple[Request, ...]) -> int:
     """Stay with the run until it ends. However this process ends, the run ends with it."""
     start = monotonic()
     closed = None
+    script_output = _new_output_of_script(run)
     with closing(Connection.start(run, attached=True)) as connection, suppress(KeyboardInterrupt):
         ask(connection, *requests)
         print_message(f"Running in {show_path(run.path)}; `covey logs` prints the tasks' output.")
-        closed = wait_for_end(connection)
+        closed = await_reply(connection, script_output) if script_output else wait_for_end(connection)
+    assert closed is None or isinstance(closed, Closed)
+    if script_output:
+        script_output()
     return report_end(run, closed, start)
+
+
+def _new_output_of_script(run: RunDir) -> Callable[[], float] | None:
+    """Return a function that prints what the run's script has printed from now on, if the run has one."""
+    if not read_script(run):
+        return None
+    from covey.cli.scripts import ScriptOutput
+
+    return ScriptOutput(run, only_new=True).print_new
 
 
 def wait_for_end(connection: Connection) -> Closed:

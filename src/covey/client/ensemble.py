@@ -21,6 +21,7 @@ from covey.model.task_spec import Template
 from covey.model.tree_messages import Cancel
 from covey.model.units import parse_count
 from covey.sites.pilot_spec import Pilot
+from covey.store.driver_script import run_of_this_script
 from covey.store.run_directory import RunConfig, RunDir
 from covey.stored import stored_name
 
@@ -67,6 +68,21 @@ class Ensemble(OptionsExecutor):
         config = make_run_config(max_workers, pilots, depth, total_resources, routing=routing, order=order)
         initargs = tuple(initargs)
         workers = make_worker_options(mp_context, initializer, initargs, max_tasks_per_child)
+        if run := run_of_this_script():
+            from covey.client.nested_runs import warn_of_ignored_arguments
+            from covey.client.resume.driver import drive_as_script
+
+            ignored = {"max_workers": max_workers, "pilots": config.pilots, "depth": depth is not None}
+            ignored |= {"routing": routing, "order": order, "total_resources": total_resources}
+            warn_of_ignored_arguments(run, dir, ignored)
+            connection, seat = drive_as_script(run)
+            self._begin_session(connection, workers, owner=False, is_temporary=False)
+            self._become_driver(seat, initializer and (initializer, initargs))
+            return
+        if "COVEY_HOSTS" in os.environ and not config.pilots:
+            from covey.client.nested_runs import warn_of_unused_nodes
+
+            warn_of_unused_nodes()
         if resume:
             if dir is None:
                 raise InputError("resume=True needs dir=, the directory in which the run is kept")
@@ -173,8 +189,8 @@ class Ensemble(OptionsExecutor):
             self._submitter.session.last_request = None
         if isinstance(error, KeyboardInterrupt):
             _on_interrupt(self._submitter.session, outlive_interrupt=_at_prompt())
-        else:
-            self.shutdown()
+        else:  # A script that crashes can be started again while its tasks run. `_finish_all` sees whether it does.
+            self.shutdown(wait=error is None or not (self._driver and self._driver.is_script))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it so that a task that is given the ensemble gets a connection to its run."""
@@ -196,7 +212,12 @@ def connect(dir: str | os.PathLike[str] | None = None) -> Ensemble:
     Shutting it down waits for its own tasks, and leaves the run going.
     """
     ensemble = Ensemble.__new__(Ensemble)
-    ensemble._begin_session(Connection.open(RunDir.find(dir)), WorkerOptions(), owner=False, is_temporary=False)
+    ensemble._begin_session(
+        Connection.open((dir is None and run_of_this_script()) or RunDir.find(dir)),
+        WorkerOptions(),
+        owner=False,
+        is_temporary=False,
+    )
     return ensemble
 
 
@@ -253,6 +274,8 @@ def _finish_all() -> None:
     for session in list(_sessions):
         if hasattr(sys, "last_value"):
             session.last_request = None
+            if run_of_this_script() and not session.owner:
+                session.stop()
         if interrupted:
             _on_interrupt(session, outlive_interrupt=False)
         else:

@@ -19,7 +19,7 @@ _KEY_BYTES = 8
 # A task that submits tasks passes on neither its identity nor its place in an MPI world. These are prefixes.
 _NOT_INHERITED = (
     *(b"COVEY_TASK_ID", b"COVEY_ATTEMPT", b"COVEY_NODE", b"COVEY_LEVEL", b"COVEY_SPAWNER", b"COVEY_WORKER"),
-    *(b"COVEY_DIR", b"COVEY_HOSTS", b"COVEY_TEAM", b"COVEY_COPY", b"COVEY_SPACE"),
+    *(b"COVEY_DIR", b"COVEY_DRIVER", b"COVEY_HOSTS", b"COVEY_TEAM", b"COVEY_COPY", b"COVEY_SPACE"),
     *(b"PMI_", b"PMIX_RANK", b"PMIX_NAMESPACE", b"PMIX_SERVER_", b"OMPI_COMM_WORLD_", b"MPI_LOCAL"),
 )
 _SET_FOR_EACH_TASK = frozenset({b"OMP_NUM_THREADS", *ALL_MASKS})

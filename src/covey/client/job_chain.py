@@ -206,7 +206,7 @@ def _has_progressed(before: RunCounts | None, now: RunCounts | None) -> bool:
     """Return whether a root has got something done. A task that has only run counts: it may write a checkpoint."""
     if now is None:
         return False
-    return now.running > 0 or (before is not None and now.waiting < before.waiting)
+    return now.running > 0 or (before is not None and (now.waiting < before.waiting or now.done > before.done))
 
 
 def main() -> None:

@@ -17,9 +17,12 @@ class OutputPrinter:
 
     def __init__(self) -> None:
         self.unfinished_lines: dict[tuple[int, int], bytes] = {}  # By task and stream.
+        self.is_muted = False
 
     def show(self, printed: Printed) -> None:
         """Print the lines that this output completes, and keep the rest."""
+        if self.is_muted:
+            return
         if printed.stream == LOG_STREAM:
             _handle(decode_log_record(printed.data))
             return

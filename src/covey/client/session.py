@@ -211,6 +211,10 @@ class Session:
             raise InputError(answer.reason)
         return answer
 
+    def mute_tasks(self) -> None:
+        """Show nothing more of what tasks print."""
+        self._printer.is_muted = True
+
     def synchronise(self) -> None:
         """Wait until the root has started, and has handled all that was sent."""
         self.ask(lambda serial: messages.Wait(serial, []))

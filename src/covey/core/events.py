@@ -72,6 +72,12 @@ class Interrupted(Event):
     reason: str
 
 
+class ScriptEnded(Event):
+    """The script that drives the run has succeeded, or has failed and is not started again."""
+
+    succeeded: bool
+
+
 # Events for a launcher.
 
 

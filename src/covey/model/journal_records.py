@@ -50,6 +50,7 @@ class TreeConfig(Data):
     has_tickets: bool = False  # The run has tickets, so volunteers may come.
     joinable: Capacity | None = None  # The largest node that may join by itself, with a ticket.
     awaits_driver: bool = False  # The tasks that a program has left start only once a driver asks for them again.
+    script: Literal["", "running", "stopped"] = ""  # The run has a script as its driver, which this root runs or not.
 
     @property
     def heartbeat_seconds(self) -> float:

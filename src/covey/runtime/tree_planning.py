@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from time import time
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from covey.runtime.node_config import NodeConfig
 from covey.sites.allocations import find_allocation
 from covey.sites.launcher_plans import plan_allocation, plan_launchers
 from covey.sites.pilot_spec import pilot_template_of
+from covey.store.driver_script import read_script
 from covey.store.run_directory import RunConfig, RunDir
 from covey.system.processes import Identity
 
@@ -40,6 +42,9 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
     site = _site_of(chain, allocation)
     launchers = [] if is_parked else _plan_own_launchers(asked, allocation, site)
     depth = _choose_depth(run, asked.depth, launchers, is_attached=bool(attached_root), has_pilots=bool(pilots))
+    script = _script_state(run, flags)
+    # In a batch job, the nodes should not idle while the script catches up.
+    awaits_driver = "awaits-driver" in flags or (script == "running" and not chain)
     tree = TreeConfig(
         plan_subtree(launchers, depth, asked.routing, ROOT) if launchers else TreeSpec(ROOT),
         depth,
@@ -52,7 +57,8 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
         root_keeps_tasks=bool(pilots),
         has_tickets=os.path.exists(run / "tickets.json"),
         joinable=ANY_VOLUNTEER,
-        awaits_driver="awaits-driver" in flags and not _may_have_live_nodes(run),
+        awaits_driver=awaits_driver and not _may_have_live_nodes(run),
+        script=script,
     )
     tree = replace(tree, lost_after=_read_duration("COVEY_LOST_AFTER", tree.lost_after))
     if attached_root and (pilots or allocation):
@@ -70,6 +76,15 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
         root_env=dict(os.environb) if allocation else None,
         allocation_found=time(),
     )
+
+
+def _script_state(run: RunDir, flags: Collection[str]) -> Literal["", "running", "stopped"]:
+    """Return whether the run has a script as its driver, and if so whether this root is to run it."""
+    if "awaits-driver" in flags or not read_script(
+        run
+    ):  # With the flag, the program that has started this root drives.
+        return ""
+    return "stopped" if "parked" in flags or "set-aside" in flags else "running"
 
 
 def _may_have_live_nodes(run: RunDir) -> bool:

@@ -126,6 +126,11 @@ def set_start_variable(name: bytes, value: bytes) -> None:
         memory.write(value)
 
 
+def die_with_parent() -> None:
+    """Have this process killed when its parent ends, even once it has become another program."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def children_of(pid: int) -> list[int]:
     try:
         threads = os.listdir(f"/proc/{pid}/task")

@@ -32,7 +32,12 @@ def add_task_flags(parser: Parser) -> None:
     parser.usage = "\n       ".join(f"%(prog)s [OPTION ...] {form}" for form in forms)
     parser.accept_trailing_arguments()
     add = parser.add_argument_group("what to run").add_argument
-    add("files", nargs="*", metavar="FILE", help="a list of commands, or a workflow (default: stdin)")
+    add(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help="a list of commands, or a workflow (default: stdin)",
+    )
     add("--array", metavar="SPEC", help="a task for each {i} in 1-1000, 0-15:4 or 1,3,5-9%%2")
     add("--table", metavar="FILE", help="a task for each row of a CSV file, with {column}")
     add("--shell", metavar="LINE", help="the command, as a line for /bin/sh")

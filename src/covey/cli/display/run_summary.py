@@ -13,6 +13,7 @@ from covey.model.task_ids import existing
 from covey.model.task_spec import SlurmScript, Span
 from covey.report.failure_groups import FailureGroup, group_failures
 from covey.report.run_status import show_counts
+from covey.store.driver_script import read_script
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader
 from covey.store.subworkflows import superseded
@@ -25,7 +26,8 @@ def print_summary(run: RunDir, spans: list[Span], stop_reason: str) -> int:
     reader = open_journals(run, spans)
     replayed = reader.state
     dir_flag = f"--dir {show_path(run.path)}"
-    if replayed.next_id == 1 and not spans and not run.config().standing:
+    has_script = not spans and read_script(run) is not None
+    if replayed.next_id == 1 and not spans and not has_script and not run.config().standing:
         print_message(f"The run in {show_path(run.path)} ended before it was given any task; start a new one.")
         return EXIT_REFUSED
     spans = existing(spans, replayed.next_id) if spans else _tasks_that_count(run, replayed.next_id)
@@ -34,6 +36,12 @@ def print_summary(run: RunDir, spans: list[Span], stop_reason: str) -> int:
 
     _print_failures(reader, groups, dir_flag)
     print_message(show_counts(counts))
+    if has_script:
+        from covey.cli.scripts import print_script_end
+
+        if stop_reason:
+            print_message(f"The run has stopped: {stop_reason}.")
+        return 0 if print_script_end(run, dir_flag, stopped=bool(counts.waiting)) else EXIT_FAILED
     if halted:
         print_message("The limit on failures was reached, so no more tasks were started.")
     if counts.waiting:

@@ -9,6 +9,7 @@ from os.path import commonprefix
 from typing import BinaryIO
 
 from covey.cli.open_journals import open_journals
+from covey.cli.scripts import ScriptOutput
 from covey.cli.terminal import STDERR, STDOUT
 from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import Output
@@ -29,6 +30,8 @@ _LONGEST_POLL_SECONDS = 5.0
 
 _Writer = tuple[int, int | None]
 """The id of the task that wrote some output, and the rank if that task is a group."""
+
+_SCRIPT: _Writer = 0, None
 
 
 def _is_wanted(id: int, spans: list[Span]) -> bool:
@@ -90,8 +93,16 @@ class OutputPrinter:
         self._file_of_stream[stream].write(data)
 
 
+def _print_script_output(output: ScriptOutput, printer: OutputPrinter) -> None:
+    for stream, data in output.read_new():
+        printer.print(_SCRIPT, stream, data)
+
+
 def print_in_id_order(run: RunDir, spans: list[Span], printer: OutputPrinter) -> None:
-    """Print what the last attempts at these tasks have written so far."""
+    """Print what the last attempts at these tasks have written so far. With no tasks, the run's script comes first."""
+    if not spans:
+        _print_script_output(ScriptOutput(run), printer)
+        printer.finish(_SCRIPT)
     reader = open_journals(run, spans)
     spans = existing(spans, reader.state.next_id)
     outputs = OutputIndex(run)
@@ -119,6 +130,7 @@ class OutputFollower:
         self._spans = spans
         self._printer = printer
         self._journals: dict[str, JournalReader] = {}  # The key is the path.
+        self._script = ScriptOutput(timeline.run)
         self._copies = _CopyFollower(timeline.reader, spans, printer)
 
     def follow(self) -> None:
@@ -126,6 +138,8 @@ class OutputFollower:
         catching_up = True
         while True:
             start = time.monotonic()
+            if not self._spans:
+                _print_script_output(self._script, self._printer)
             self._print_new_output(catching_up)
             is_over = self._is_over()
             for id, rank in self._printer.writers_in_mid_line():

@@ -1,6 +1,7 @@
 """Print tasks' output byte for byte, in id order: stdout to stdout, and stderr to
 stderr. A task that was retried shows its last attempt's output, a replicated
 task one copy's, and a group each rank's in turn. The run need not be live.
+Without ids, the output of the run's script comes first, with the label 0.
 
 examples:
   covey logs 17

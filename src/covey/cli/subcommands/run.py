@@ -1,8 +1,10 @@
 """Run tasks in a new run, and wait until they have ended. Their output is kept in
-the run directory, for `covey logs`.
+the run directory, for `covey logs`. A Python script is the run's driver: its
+Ensemble is this run, and it is started again if it crashes in the background.
 
 examples:
   covey run commands.txt
+  covey run campaign.py --batch slurm:nodes=4,walltime=12h -- --rounds 50
   covey run sweep.yaml --pilot local:nodes=4,cores=2
   covey run --array 1-1000 --retries 2 -- ./sim --seed {i}
   covey run --table params.csv --shell './sim {temp} > {name}.out'
@@ -13,6 +15,7 @@ from argparse import Namespace
 from covey.cli.args.run_config import add_run_flags, read_run_config
 from covey.cli.args.submission import add_task_flags, read_submission
 from covey.cli.parsing import Parser
+from covey.cli.root_requests import PING
 from covey.cli.start_run import start_run
 from covey.model.client_messages import Close
 from covey.store.run_directory import RunConfig, RunDir
@@ -25,6 +28,18 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     config = read_run_config(args, RunConfig())
+    if args.files and args.files[0].endswith(".py"):
+        return _run_script(args, config)
     define_context, submit = read_submission(args, config)
     run = RunDir.create(args.dir, config)
     return start_run(run, define_context, submit, Close(when_done=True), detach=args.detach)
+
+
+def _run_script(args: Namespace, config: RunConfig) -> int:
+    from covey.cli.scripts import read_script_arguments
+    from covey.store.driver_script import save_script
+
+    script = read_script_arguments(args)
+    run = RunDir.create(args.dir, config)
+    save_script(run, script)
+    return start_run(run, PING, Close(when_done=True), detach=args.detach)

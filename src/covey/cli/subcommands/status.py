@@ -17,6 +17,7 @@ from collections.abc import Iterator
 import msgspec
 
 from covey.cli.parsing import Parser
+from covey.cli.scripts import show_script
 from covey.cli.terminal import STDOUT, align_columns, is_terminal, print_message, print_results, show_path
 from covey.model.display_text import printable
 from covey.model.nodes import Node
@@ -92,6 +93,7 @@ def _print_changes(run: RunDir, *, as_json: bool) -> None:
 def _show_status(run: RunDir, awaited_job: str) -> list[str]:
     counts = read_counts(run)
     lines = [f"{show_path(run.path)}: {counts.state}", show_counts(counts)]
+    lines += show_script(run, is_live=counts.state == "running" and not awaited_job)
     lines += [f"Pilot {show_pilot(pilot)}" for pilot in active_pilots_first(run.pilots())[:_MOST_PILOTS]]
     if awaited_job:
         lines.append(f"Waiting for {printable(awaited_job)}")

@@ -154,7 +154,9 @@ class Driver:
         self._restored: Any = _NOT_LOADED if seat.checkpoint else None
         self.save_checkpoint: Callable[[object], None] = CheckpointWriter(self._session, seat.history).save
         submitter.campaign = self._campaign
-        if not seat.is_script:  # A script may open another Ensemble, so the root waits until the script has ended.
+        if seat.is_script:  # It may open another Ensemble, so the root drops the old tasks once the script has ended.
+            self._session.mute_tasks()  # `covey logs` would have their output twice.
+        else:
             self._session.last_request = self._campaign.last_request()
 
     def restored(self, executor: Executor) -> Any:

@@ -9,7 +9,7 @@
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
 
@@ -65,6 +65,8 @@ class Root:
         self._actions: list[e.Action] = []
         self._is_paused = False
         self._closed_by: int | None = None  # This client has asked the run to end once all of its tasks have.
+        self._script: RunState | Literal[""] = config.script  # If the run has one, its state is the run's.
+        self._has_next_job = bool(config.chain)
         self._is_over = False
         self._abort_reason = ""
         self._next_wanted_review = now
@@ -85,6 +87,7 @@ class Root:
             e.TicketsChanged: lambda event, _: self._on_tickets_changed(event.any_valid),
             e.NodeJoined: lambda event, now: self._dispatcher.add_child(event.node.name, now, event.node.capacity),
             e.NodeLeft: lambda event, _: self._dispatcher.remove_child(event.name),
+            e.ScriptEnded: self._on_script_ended,
             e.Interrupted: lambda event, _: self._close(event.reason),
         }
         self._request_handlers: dict[type, Callable[[Any, int], None]] = {
@@ -257,7 +260,16 @@ class Root:
         if request.when_done:
             self._closed_by = client
         else:
-            self._close("the run was stopped" if self._tasks.unended_count else "")
+            self._close("the run was stopped" if self._tasks.unended_count or self._script == "running" else "")
+
+    def _on_script_ended(self, event: e.ScriptEnded, now: float) -> None:
+        self._script = "done" if event.succeeded else "failed"
+        if event.succeeded:
+            self._claims.drop()
+        elif count := self._lifecycle.active_count - len(self._long_lived.live):
+            self._clients.notify(
+                f"the script has failed, and the run goes on until its last {count:,} tasks have ended"
+            )
 
     def _on_add_pilot(self, request: r.AddPilot, client: int) -> None:
         self._pilots.add(request.template)
@@ -332,7 +344,8 @@ class Root:
             if self._pilots.version != self._settled_pilots:
                 self._settle_tasks(now)
         self._pause_for_slow_clients()
-        self._clients.answer_waits_for_all(len(self._long_lived.live))
+        if not self._script:  # Otherwise the run's end is the answer.
+            self._clients.answer_waits_for_all(len(self._long_lived.live))
         if self._notes.is_active or self._long_lived.changed:
             self._notes.advance(now, self._actions)
         if self._is_finished():
@@ -368,7 +381,9 @@ class Root:
     @property
     def _is_closing(self) -> bool:
         """Whether the run ends as soon as all of its tasks have. It waits for a driver that has not asked for that."""
-        return self._closed_by is not None and not self._claims.has_driver_besides(self._closed_by)
+        if self._closed_by is None or self._script == "running":
+            return False
+        return not self._claims.has_driver_besides(self._closed_by)
 
     def _is_finished(self) -> bool:
         return self._is_closing and not self._lifecycle.active_count
@@ -382,7 +397,9 @@ class Root:
         if self._abort_reason:
             return self._abort_reason
         if self._feasibility.nodes_may_differ:
-            return self._dead_ends.why_stop(self._is_closing, now)
+            # A script can go on in the next batch job, so it need not wait here for tasks that have no time to start.
+            can_move_on = self._has_next_job and self._script == "running"
+            return self._dead_ends.why_stop(self._is_closing or can_move_on, now)
         return None
 
     def _flush(self, state: RunState) -> None:
@@ -407,8 +424,12 @@ class Root:
         self._dispatcher.stop()
         self._clients.on_closed(reason)
         self._nodes.stop_all()
-        if self._tasks.unended_count:
+        if self._script == "failed" and not self._lifecycle.active_count:
+            self._flush("failed")
+        elif self._tasks.unended_count or self._script in ("running", "stopped"):
             self._flush("stopped")
+        elif self._script:
+            self._flush("done")
         else:
             self._flush("done" if self._tasks.all_done else "failed")
         self._actions.append(e.Exit(reason))

@@ -30,6 +30,7 @@ from covey.runtime.root.event_log import EventLog
 from covey.runtime.root.file_tunnel_server import FileTunnelServer
 from covey.runtime.root.status_writer import StatusWriter
 from covey.runtime.tree_planning import plan_run
+from covey.store.driver_script import read_script
 from covey.store.run_directory import NodeRecord, RunDir
 from covey.system import log, processes
 from covey.system.channel import send_blocking
@@ -37,6 +38,7 @@ from covey.system.channel import send_blocking
 if TYPE_CHECKING:
     from covey.runtime.node.local_launcher import LocalLauncher
     from covey.runtime.pilots.submitter import PilotOrder, SubmitterClient
+    from covey.runtime.root.script_runner import ScriptRunner
     from covey.runtime.tree_links import TreeLinks
     from covey.runtime.volunteers.server.listener import VolunteerListener
 
@@ -60,6 +62,7 @@ class _RootProcess:
         self._submitter: SubmitterClient | None = None
         self._volunteers: VolunteerListener | None = None
         self._launcher: LocalLauncher | None = None
+        self._script: ScriptRunner | None = None
         self._hosted_children: dict[str, HostedMachine] = {}  # by name; only that launcher is ever here
         self._is_public = False  # a port is open to other hosts
 
@@ -82,10 +85,14 @@ class _RootProcess:
         if config.tree.has_tickets:
             self._read_tickets()
         self._serve_owner(owner_pid)
+        if config.tree.script == "running":
+            self._start_script(is_watched=bool(owner_pid) and not config.tree.chain)
 
     def serve(self) -> None:
         """Run until the root's machine exits, and then end everything that this process has started."""
         ending = drive(self._loop, self._machines, self._after_turn)
+        if self._script:
+            self._script.stop()
         if self._journal.flush():
             self._status.flush()
         if ending.reason:
@@ -195,6 +202,13 @@ class _RootProcess:
         if owner_pid:  # The owner's socket stays open in any process that it has forked, so its pid is watched too.
             process_setup.end_with(self._loop, processes.identify(owner_pid), self._root.post, _OWNER_GONE)
 
+    def _start_script(self, is_watched: bool) -> None:
+        from covey.runtime.root.script_runner import ScriptRunner
+
+        script = read_script(self._run)
+        assert script
+        self._script = ScriptRunner(self._loop, self._run, script, is_watched, self._root.post)
+
     # Ports.
 
     def _open_links(self) -> "TreeLinks":
@@ -247,6 +261,8 @@ class _RootProcess:
 
     def _send_replies(self, action: events.SendReplies) -> None:
         replies = action.replies
+        if self._script and isinstance(replies[-1], Closed):
+            self._script.stop()
         if not self._journal.flush():
             # Nothing may be acknowledged that the journal lacks. The client hears only of the run's end.
             replies = [Closed(self._journal.failure)] if isinstance(replies[-1], Closed) else []
@@ -257,6 +273,8 @@ class _RootProcess:
 
     def _write_status(self, action: events.WriteStatus) -> None:
         """Pass on a change of status. The run is not shown as over unless its journal is whole."""
+        if self._script:
+            self._script.note_counts(action.counts)
         if action.nodes or action.pilots:
             self._event_log.update(action)
         if action.counts.state == "running" or self._journal.flush():
