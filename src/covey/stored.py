@@ -36,11 +36,13 @@ _NAMES: dict[str, tuple[str, str]] = {
     "open_memmap_view": ("data.shared_memmaps", ""),
     "read_only_array": ("data.shared_memmaps", ""),
     "call_with_files": ("executors.function.with_files", "executors.files.functions:call"),
+    "serve_actor": ("executors.actor.server", ""),
     # What a task may name, take, return or raise.
     "Ensemble": ("client.ensemble", "client.ensemble"),
     "connect": ("client.ensemble", "client.ensemble"),
     "results": ("client.stored_results", "client.results"),
     "current": ("executors.task_context", "executors.calls"),
+    "batched": ("executors.actor.methods", ""),
     "CurrentTask": ("executors.task_context", "executors.calls"),
     "Space": ("executors.dataspace_client", "executors.space"),
     "CommandResult": ("data.loader", "store.results"),

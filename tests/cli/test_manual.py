@@ -45,6 +45,7 @@ CODE_BLOCK = re.compile(r"^( *)```(.*)\n((?s:.*?))^\1```$", re.MULTILINE)
 
 # Only covey's own processes use these variables. Every other one belongs in docs/reference/environment.md.
 INTERNAL_VARIABLES = {
+    *("COVEY_GANG", "COVEY_RANKS_PORT", "COVEY_HOSTS_OF_OTHERS"),
     "COVEY_BASH_ENV",
     "COVEY_COPY",
     "COVEY_END",

@@ -30,6 +30,7 @@ class CurrentTask:
         template: Template,
         progress: Callable[[], object],
         hosts: tuple[str, ...],
+        publish: Callable[[object], object] = id,
     ) -> None:
         self.id = id
         self.attempt = attempt
@@ -39,10 +40,16 @@ class CurrentTask:
         self.hosts = hosts
         self._template = template
         self._progress = progress
+        self._publish = publish
 
-    def progress(self) -> None:
-        """Show that the task is getting on, for its `stall` limit. Printing does the same."""
+    def progress(self, value: object = None) -> None:
+        """Show that the task is getting on, for its `stall` limit. Printing does the same.
+
+        A `value` other than None is published: the task's future has the latest as its `progress`.
+        """
         self._progress()
+        if value is not None:
+            self._publish(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the facts. The copy has no communicator, and its `progress` does nothing."""
@@ -68,6 +75,9 @@ class TaskRunner(Protocol):
 
     def load(self, data: bytes) -> Any:
         """Return the value that travels as these bytes."""
+
+    def before_end(self, callback: Callable[[], object]) -> None:
+        """Have this called once as the running task ends, before its outcome is reported."""
 
 
 class _ThreadState(threading.local):

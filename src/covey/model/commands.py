@@ -14,6 +14,9 @@ from covey.model.task_spec import Block, Command, CommandWithFiles, Pattern
 
 SHELL = b"/bin/sh"
 
+PORT_PLACEHOLDER = b"{port}"
+"""In the command or the `env` of a service, this stands for the port that it is to listen on."""
+
 _SIMPLE_LINE = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+,:@%=-]+)*[ \t]*")
 _SHELL_BUILTINS = frozenset(
     b". alias bg break case cd command continue do done echo elif else esac eval exec exit export fc fg fi for "

@@ -45,7 +45,13 @@ _SPANS_OF_A_SEARCH = 4
 
 _OF_A_SPAN = frozenset({records.Finished, records.Ended, records.Requeued, records.Updated})
 _OF_ONE_TASK = frozenset(
-    {records.Began, records.DataspaceCallApplied, records.CheckpointSaved, records.ReplicaResultChosen}
+    {
+        records.Began,
+        records.NoteTaken,
+        records.DataspaceCallApplied,
+        records.CheckpointSaved,
+        records.ReplicaResultChosen,
+    }
 )
 _OF_THE_RUN = frozenset({records.ContextDefined, records.PilotStateChanged, records.PilotTemplateChanged})
 

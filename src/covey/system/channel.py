@@ -1,6 +1,7 @@
 """Sends messages within one host, over pipes or a Unix socket. Each is MessagePack, with its length before it."""
 
 import os
+import select
 import struct
 from collections import deque
 from collections.abc import Callable
@@ -110,6 +111,13 @@ class Channel:
         self._outgoing.append(memoryview(frame(message)))
         if was_flushed and not self._write():
             self._loop.on_writable(self._sink, self._on_writable)
+
+    def flush(self, timeout: float) -> None:
+        """Go on writing what has been sent, until that is done or the other end has made no room for so long."""
+        room = select.poll()
+        room.register(self._sink, select.POLLOUT)
+        while self._outgoing and room.poll(1000 * timeout):
+            self._on_writable()
 
     def receive(self) -> bool:
         """Read once, and deliver the messages that are now whole. Return whether there may be more to read."""

@@ -28,10 +28,10 @@ class Timer:
 class Loop:
     """Calls back when a descriptor is ready, a timer is due, a signal has come or a child has ended.
 
-    There is one in a process, on its main thread. It reaps every child of that process.
+    The one that `owns_process` is on the main thread, and reaps every child. Any other has no signals or children.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, owns_process: bool = True) -> None:
         self._epoll = select.epoll()
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
@@ -42,9 +42,20 @@ class Loop:
         self.children: dict[int, Callable[[int], object]] = {}
         self.reaped: resource.struct_rusage  # During such a call, this is what that child has used.
         self._wakeup_read_end, self._wakeup_write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(self._wakeup_write_end, warn_on_full_buffer=False)
         self.on_readable(self._wakeup_read_end, self._on_signals)
-        self.on_signal(signal.SIGCHLD, self._reap)
+        if owns_process:
+            signal.set_wakeup_fd(self._wakeup_write_end, warn_on_full_buffer=False)
+            self.on_signal(signal.SIGCHLD, self._reap)
+
+    def fileno(self) -> int:
+        """Return a descriptor that is readable whenever one of the watched ones is ready."""
+        return self._epoll.fileno()
+
+    def close(self) -> None:
+        """Release the descriptors of a loop that does not own its process."""
+        self._epoll.close()
+        os.close(self._wakeup_read_end)
+        os.close(self._wakeup_write_end)
 
     def on_readable(self, fd: int, callback: Callback) -> None:
         self._readers[fd] = callback

@@ -6,7 +6,16 @@ from time import time
 
 import msgspec
 
-from covey.core.events import BatchProgressed, Event, KillTask, OutputWritten, SendSignal, StartBatch, UsageSampled
+from covey.core.events import (
+    BatchProgressed,
+    Event,
+    KillTask,
+    OutputWritten,
+    SendSignal,
+    StartBatch,
+    TaskNoted,
+    UsageSampled,
+)
 from covey.executors.environment import NodeEnvironment
 from covey.model.task_spec import Failure
 from covey.system import processes
@@ -15,7 +24,7 @@ from covey.system.loop import Loop
 
 _USUAL_SPAWNERS = 16  # There are more only if each of these is full.
 _SLOTS_PER_SPAWNER = min(200, os.sysconf("SC_OPEN_MAX") // 5 - 3)  # A slot takes four descriptors.
-_decode_report = msgspec.msgpack.Decoder(BatchProgressed | OutputWritten | UsageSampled).decode
+_decode_report = msgspec.msgpack.Decoder(BatchProgressed | OutputWritten | UsageSampled | TaskNoted).decode
 
 
 class CommandExecutor:

@@ -15,12 +15,13 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from covey.core.events import BatchProgressed, KillTask, OutputWritten, SendSignal, StartBatch, UsageSampled
+from covey.core.events import BatchProgressed, KillTask, OutputWritten, SendSignal, StartBatch, TaskNoted, UsageSampled
 from covey.executors.command.starter import BatchContext, CommandStarter, start_failure
 from covey.executors.environment import NodeEnvironment
 from covey.executors.function.protocol import BATCH_TIMEOUT, SAMPLE_INTERVAL, STDERR_TAIL_BYTES
 from covey.executors.mpi.rank_failures import FAILURE_TIMEOUT, FirstFailure
 from covey.model.journal_records import Usage
+from covey.model.task_notes import Note
 from covey.model.task_spec import Block, CommandWithFiles, Failure, SlurmScript
 from covey.model.value_refs import CommandValue, pack_value
 from covey.system import processes
@@ -145,7 +146,7 @@ class _Batch:
         self._timer = spawner.loop.later(BATCH_TIMEOUT, self._cut_short)
 
         # These are of the task that is running.
-        self._starter = _starter_for(order.blocks[0], self._context)
+        self._starter = self._first_starter(order.blocks[0])
         self._task_id = 0
         self._pid = 0
         self._killed = False
@@ -156,6 +157,16 @@ class _Batch:
         self._end_times: list[float] = []
         self._results: list[bytes] = []
         self._usage: list[Usage | None] = []
+
+    def _first_starter(self, block: Block) -> CommandStarter:
+        if not block.template.needs.role:
+            return _starter_for(block, self._context)
+        from covey.executors.command.service import ServiceStarter
+
+        def note(note: Note) -> None:
+            send_blocking(_REPORTS, TaskNoted(self._slot, block.first, note))
+
+        return ServiceStarter(block, self._context, self._loop, note)  # A service has its batch to itself.
 
     def start_next(self) -> None:
         """Start the next command, or report the end of the batch."""
@@ -195,6 +206,7 @@ class _Batch:
 
     def _on_output(self, stream: int, data: bytes) -> None:
         if data:
+            self._starter.note_output(data)
             send_blocking(_REPORTS, OutputWritten(self._slot, self._task_id, stream, data))
         if self._output.ranks and self._output.ranks.failure and not self._rank_timer:
             self._rank_timer = self._loop.later(FAILURE_TIMEOUT, self.kill)
@@ -213,7 +225,7 @@ class _Batch:
         processes.send_signal(-self._pid, signal.SIGKILL)  # This ends what it has left running in the background.
         self._end_times.append(time())
         self._output.drain()
-        if status:
+        if self._starter.has_failed(status):
             self._finish(self._failure(status))
             return
         block = self._starter.block
@@ -257,6 +269,7 @@ class _Batch:
         self._timer.cancel()
         if self._rank_timer:
             self._rank_timer.cancel()
+        self._starter.close()
         self._output.close()
         self._spawner.forget(self._slot)
 

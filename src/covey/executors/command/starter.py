@@ -55,6 +55,15 @@ class CommandStarter:
         spec = self._spec(offset, params_of(self.block, offset))
         return spawn(spec, self._wrappers, self._batch.cache)
 
+    def note_output(self, data: bytes) -> None:
+        """Take note of what the running task has printed, on either stream."""
+
+    def has_failed(self, status: int) -> bool:
+        return bool(status)
+
+    def close(self) -> None:
+        """Release what the batch's last task has had."""
+
     def before_kill(self) -> None:
         """Do whatever must be done before the running task is killed."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from time import time
 from types import CoroutineType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
@@ -22,6 +22,7 @@ from covey.executors.function.protocol import (
     AddThread,
     Batch,
     Init,
+    NoteSent,
     Ready,
     ResultBuffer,
     Stopped,
@@ -31,9 +32,13 @@ from covey.executors.function.task_state import WORTH_RESTORING, open_streams
 from covey.executors.function.worker import NOT_PICKLABLE, Worker
 from covey.executors.task_context import CurrentTask, awaited, set_process_runner, thread_state
 from covey.model import limits
-from covey.model.task_spec import Block, Template
+from covey.model.task_spec import Block, Failure, Template
 from covey.system.channel import receive_blocking, send_blocking
 from covey.system.usage import WORTH_METERING, OwnMeter
+
+if TYPE_CHECKING:
+    from covey.executors.function.progress import ProgressPublisher
+    from covey.model.task_notes import Note
 
 decode_order = msgspec.msgpack.Decoder(Init | Batch | AddThread).decode
 _PICKLED_NONE = pickle.dumps(None, 5)
@@ -57,6 +62,9 @@ class BatchRunner:
         self._comm: Any = None  # The communicator of the running task, if it has ranks.
         self._poll_unread_output: Callable[[int, int], object] = lambda *_: None
         self._pid = os.getpid()
+        self._progress_publisher: ProgressPublisher | None = None
+        self._due_at_end: dict[Callable[[], object], None] = {}
+        self._inputs_of_call: list[bytes] | None = None  # An actor is loading the arguments of a call.
         self._write_result: Callable[[bytes], int] = self._buffer.memory.write
         os.register_at_fork(after_in_child=self._on_fork)
 
@@ -103,6 +111,7 @@ class BatchRunner:
                         break
         except BaseException as error:
             self._exit_if_forked(error)
+            self._end_task()
             self._restore_state()
             ended = control[FINISHED] + 1
             self._buffer.times[ended] = time()
@@ -224,18 +233,75 @@ class BatchRunner:
             task_id = template.copy_of.id
         hosts = tuple(member.host for member in block.gang.members) if block.gang else (os.uname().nodename,)
         init = self._worker.init
-        return CurrentTask(task_id, block.attempt, init.node, init.dir, self._comm, template, self._progress, hosts)
+        return CurrentTask(
+            task_id, block.attempt, init.node, init.dir, self._comm, template, self._progress, hosts, self._publish
+        )
 
     def input(self, position: int) -> Any:
         block, _ = task_at(self._blocks, self._buffer.control[CURRENT])
-        assert block.inputs
-        return self._worker.loader.load(block.inputs[position])
+        inputs = self._inputs_of_call or block.inputs
+        assert inputs
+        return self._worker.loader.load(inputs[position])
 
     def load(self, data: bytes) -> Any:
         return self._worker.load(data)
 
     def _progress(self) -> None:
         self._buffer.control[PROGRESS] += 1
+
+    def before_end(self, callback: Callable[[], object]) -> None:
+        self._due_at_end[callback] = None
+        if self.is_worker_process:
+            self._write_result = self._end_task_and_write_result  # So a task without any pays nothing for this.
+
+    def _end_task_and_write_result(self, data: bytes) -> int:
+        self._end_task()
+        return self._buffer.memory.write(data)
+
+    def _end_task(self) -> None:
+        self._write_result = self._buffer.memory.write
+        self._progress_publisher = None
+        while self._due_at_end:
+            callback, _ = self._due_at_end.popitem()
+            callback()
+
+    def _publish(self, value: object) -> None:
+        if not self._blocks or not self.is_worker_process:
+            return
+        if self._progress_publisher is None:
+            from covey.executors.function.progress import ProgressPublisher
+
+            self._progress_publisher = ProgressPublisher(self._worker, self.note)
+            self.before_end(self._progress_publisher.close)
+        self._progress_publisher.publish(value)
+
+    # These are for an actor too.
+
+    is_leader = True
+    """Whether this process talks to the launcher. Of the ranks of an MPI task, only one does."""
+
+    @property
+    def is_worker_process(self) -> bool:
+        """Whether this is the worker itself, and not a process that a task has forked."""
+        return os.getpid() == self._pid
+
+    def note(self, note: "Note") -> None:
+        """Send the launcher a note from the running task. Any thread may."""
+        if blocks := self._blocks:
+            _, task_id = task_at(blocks, self._buffer.control[CURRENT])
+            send_blocking(self._reports, NoteSent(task_id, note))
+
+    def load_with_inputs(self, data: bytes, inputs: list[bytes] | None) -> Any:
+        """Return the arguments of a method's call, which has its own `inputs` in place of the task's."""
+        self._inputs_of_call = inputs
+        try:
+            return self._worker.load(data)
+        finally:
+            self._inputs_of_call = None
+
+    def failure_of(self, error: BaseException) -> Failure:
+        self._exit_if_forked(error)
+        return self._worker.failure_of(error)
 
 
 def _plain_dumps(or_pickle: bool) -> Callable[[object, int], bytes]:

@@ -67,10 +67,10 @@ class _RankRunner(BatchRunner):
         self._size = self._control.size
         self._rank = self._control.rank
         self._leader = leader or 0
-        self._is_leader = self._rank == self._leader
-        self._is_remote = bool(receipts) and not self._is_leader
+        self.is_leader = self._rank == self._leader
+        self._is_remote = bool(receipts) and not self.is_leader
         self._is_pinned_for_good = leader is not None
-        self._receipts = os.open(receipts, os.O_RDONLY) if receipts and self._is_leader else None
+        self._receipts = os.open(receipts, os.O_RDONLY) if receipts and self.is_leader else None
         # The main thread holds this except while it runs a task, which is when a second thread may use `_control`.
         self._control_lock = threading.Lock()
         self._control_lock.acquire()
@@ -87,7 +87,7 @@ class _RankRunner(BatchRunner):
 
     def receive(self) -> Any:
         """Return the launcher's next message on every rank."""
-        if self._is_leader:
+        if self.is_leader:
             data = receive_blocking(self._orders)
             for rank in range(self._size):
                 if rank != self._rank:
@@ -100,11 +100,11 @@ class _RankRunner(BatchRunner):
     def serve(self, worker: Worker) -> None:
         self._worker = worker
         _wait_for(self._control.Ibarrier().Test)
-        if self._is_leader:
+        if self.is_leader:
             send_blocking(self._reports, Ready())
         while batch := self.receive():
             self._blocks = batch.blocks
-            if self._is_leader:
+            if self.is_leader:
                 self._buffer.times[0] = time.time()
             self._control_lock.release()
             outcome = self._run_task(batch)
@@ -113,7 +113,7 @@ class _RankRunner(BatchRunner):
             outcomes = self._control.gather(outcome, self._leader)
             self._comm.Free()
             self._blocks = []
-            if self._is_leader:
+            if self.is_leader:
                 self._wait_for_output()
                 send_blocking(self._reports, self._conclude(outcomes))
 
@@ -132,6 +132,7 @@ class _RankRunner(BatchRunner):
             error.add_note(f"(on rank {self._rank} of {self._size})")
             failure = self._worker.failure_of(error)
         self._restore_state()
+        self._end_task()
         usage = self._meter.read() if time.monotonic() - start >= WORTH_METERING else None
         if self._is_remote:
             for fd in self._relayed_streams:

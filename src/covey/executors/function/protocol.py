@@ -20,6 +20,7 @@ from covey.model import limits
 from covey.model.base_struct import Data
 from covey.model.journal_records import Usage
 from covey.model.program import PythonProgram
+from covey.model.task_notes import Note
 from covey.model.task_spec import Block, Failure
 
 BATCH_TIMEOUT = 0.05
@@ -133,6 +134,13 @@ class ThreadOutput(WorkerMessage):
     id: int
     stream: int
     data: bytes
+
+
+class NoteSent(WorkerMessage):
+    """What a running task makes known about itself. It is short enough to pass a pipe in one piece."""
+
+    id: int
+    note: Note
 
 
 class Stuck(WorkerMessage):

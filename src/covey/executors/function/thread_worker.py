@@ -20,7 +20,7 @@ from covey.system.channel import send_blocking
 from covey.system.usage import OwnMeter
 
 _CLONE_FS = 0x200
-_LARGEST_MESSAGE = 1 << 16  # Longer output goes to the launcher in pieces of this size.
+_LARGEST_MESSAGE = 4000  # Longer output goes in pieces, each of which passes the pipe whole beside any note.
 
 
 class _ThreadRunner(BatchRunner):

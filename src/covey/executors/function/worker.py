@@ -95,13 +95,7 @@ class Worker:
 
     def dump(self, value: object) -> bytes:
         """Return a value's pickle, or a reference to that if it is large."""
-        try:
-            data = pickle.dumps(value, 5)
-        except NOT_PICKLABLE:
-            import cloudpickle
-
-            data = cloudpickle.dumps(value, 5)
-        return self.values.shrink(data)
+        return self.values.shrink(pickled(value))
 
     def failure_of(self, error: BaseException, as_plain_data: bool = False) -> Failure:
         """Return the failure of a task that has raised this. A volunteer sends the exception `as_plain_data`."""
@@ -155,6 +149,16 @@ class Worker:
         finally:
             overlay(os.environb, before)
             self.state.enter(self.cwd)
+
+
+def pickled(value: object) -> bytes:
+    """Return one whole pickle of a value, which may hold functions and classes that have no importable name."""
+    try:
+        return pickle.dumps(value, 5)
+    except NOT_PICKLABLE:
+        import cloudpickle
+
+        return bytes(cloudpickle.dumps(value, 5))
 
 
 def _from_first_user_frame(traceback: TracebackType | None) -> TracebackType | None:

@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from covey.core.events import BatchProgressed, Event, OutputWritten, ResultStoreFailed, StartBatch, UsageSampled
+from covey.core.events import (
+    BatchProgressed,
+    Event,
+    OutputWritten,
+    ResultStoreFailed,
+    StartBatch,
+    TaskNoted,
+    UsageSampled,
+)
 from covey.data.value_files import read_stored
 from covey.executors.function.log_forwarding import RecordSplitter
 from covey.executors.function.protocol import (
@@ -22,6 +30,7 @@ from covey.executors.function.protocol import (
     STDERR_TAIL_BYTES,
     Batch,
     Fork,
+    NoteSent,
     Preload,
     Ready,
     ResultBuffer,
@@ -49,7 +58,7 @@ if TYPE_CHECKING:
 _STDOUT, _STDERR = 1, 2
 _RETIREMENT_TIMEOUT = 30.0  # Seconds that a worker which has run all its tasks has to exit by itself.
 _HALT_DELAY = 0.001  # Seconds between setting HALT and reading FINISHED.
-_decode_report = msgspec.msgpack.Decoder(Ready | ThreadOutput | Stuck | Stopped).decode
+_decode_report = msgspec.msgpack.Decoder(Ready | NoteSent | ThreadOutput | Stuck | Stopped).decode
 
 
 def _path_of(fd: int) -> str:
@@ -381,6 +390,9 @@ class WorkerChannel:
             assert isinstance(stored, StoredValue)
             self._rank_failure = msgspec.msgpack.decode(read_stored(self.worker.run, stored), type=Failure)
             self.worker.end()
+        elif isinstance(report, NoteSent):
+            if self._order:
+                self.worker.post(TaskNoted(self.slot, report.id, report.note))
         elif self._order:
             self.worker.post(OutputWritten(self.slot, report.id, report.stream, report.data))
 

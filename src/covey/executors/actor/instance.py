@@ -1,0 +1,118 @@
+"""Calls the methods of an actor's instance, and turns what they return or raise into the outcomes of calls."""
+
+import pickle
+from collections.abc import Sized
+from typing import Any, NamedTuple
+
+from covey.executors.actor.links import Call
+from covey.executors.actor.methods import MethodKind
+from covey.executors.function.batch_runner import BatchRunner
+from covey.executors.function.worker import pickled
+from covey.executors.task_context import awaited
+from covey.model import limits
+from covey.model.task_spec import Failure
+
+Outcome = bytes | Failure
+"""A call's pickled result, or its failure."""
+
+_PICKLED_NONE = pickle.dumps(None, 5)
+_LARGEST_RESULT = limits.MESSAGE_BYTES // 2
+
+
+class _Batch(NamedTuple):
+    """The items of those calls whose arguments could be loaded, and the outcomes of all calls so far."""
+
+    items: list[Any]
+    positions: list[int]  # of each item among the calls
+    outcomes: list[Outcome]
+
+
+class Instance:
+    """An object whose methods are called with pickled arguments. `calls` are one call, or several of a batched method.
+
+    If a batch raises, each of its calls is tried alone, so that no call fails because of the company that it had.
+    """
+
+    def __init__(self, target: object, methods: dict[str, MethodKind], runner: BatchRunner) -> None:
+        self._target = target
+        self._methods = methods
+        self._runner = runner
+        self.splits_failed_batches = True
+
+    def run(self, calls: list[Call]) -> list[Outcome]:
+        _, name, arguments, inputs = calls[0]
+        if self._methods[name].batch_size:
+            return self._run_batch(name, calls)
+        try:
+            call = self._runner.load_with_inputs(arguments, inputs)
+            method = getattr(self._target, name)
+            return [self._dump(awaited(method(*call) if type(call) is tuple else method(*call[0], **call[1])))]
+        except BaseException as error:
+            return [self._runner.failure_of(error)]
+
+    async def run_async(self, calls: list[Call]) -> list[Outcome]:
+        _, name, arguments, inputs = calls[0]
+        if self._methods[name].batch_size:
+            return await self._run_batch_async(name, calls)
+        try:
+            call = self._runner.load_with_inputs(arguments, inputs)
+            method = getattr(self._target, name)
+            return [self._dump(await (method(*call) if type(call) is tuple else method(*call[0], **call[1])))]
+        except BaseException as error:
+            return [self._runner.failure_of(error)]
+
+    def _run_batch(self, name: str, calls: list[Call]) -> list[Outcome]:
+        batch = self._load_batch(calls)
+        try:
+            results = getattr(self._target, name)(batch.items) if batch.items else []
+        except BaseException as error:
+            if len(calls) > 1 and self.splits_failed_batches:
+                return [outcome for call in calls for outcome in self._run_batch(name, [call])]
+            return self._fail(batch, error)
+        return self._distribute(name, batch, results)
+
+    async def _run_batch_async(self, name: str, calls: list[Call]) -> list[Outcome]:
+        batch = self._load_batch(calls)
+        try:
+            results = await getattr(self._target, name)(batch.items) if batch.items else []
+        except BaseException as error:
+            if len(calls) > 1:
+                return [outcome for call in calls for outcome in await self._run_batch_async(name, [call])]
+            return self._fail(batch, error)
+        return self._distribute(name, batch, results)
+
+    def _load_batch(self, calls: list[Call]) -> _Batch:
+        batch = _Batch([], [], [_PICKLED_NONE] * len(calls))
+        for position, (_, _, arguments, inputs) in enumerate(calls):
+            try:
+                batch.items.append(self._runner.load_with_inputs(arguments, inputs)[0])
+                batch.positions.append(position)
+            except BaseException as error:
+                batch.outcomes[position] = self._runner.failure_of(error)
+        return batch
+
+    def _distribute(self, name: str, batch: _Batch, results: Any) -> list[Outcome]:
+        """Give each call its item of what a batched method has returned."""
+        count = len(batch.positions)
+        if not isinstance(results, Sized) or isinstance(results, dict | set | str | bytes) or len(results) != count:
+            got = f"{type(results).__name__} of {len(results)}" if isinstance(results, Sized) else repr(results)
+            problem = f"{name} is batched, so it must return a list with a result for each of its {count} items"
+            return self._fail(batch, TypeError(f"{problem}; got {got}"))
+        for position, result in zip(batch.positions, results, strict=True):  # type: ignore[call-overload]
+            try:
+                batch.outcomes[position] = self._dump(result)
+            except BaseException as error:
+                batch.outcomes[position] = self._runner.failure_of(error)
+        return batch.outcomes
+
+    def _fail(self, batch: _Batch, error: BaseException) -> list[Outcome]:
+        failure = self._runner.failure_of(error)
+        for position in batch.positions:
+            batch.outcomes[position] = failure
+        return batch.outcomes
+
+    def _dump(self, result: object) -> bytes:
+        data = _PICKLED_NONE if result is None else pickled(result)
+        if len(data) > _LARGEST_RESULT:
+            raise ValueError(f"a method's result may have {_LARGEST_RESULT:,} bytes, and this has {len(data):,}")
+        return data

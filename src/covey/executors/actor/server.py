@@ -1,0 +1,247 @@
+"""Serves the calls of one actor, on the main thread of its worker.
+
+- Calls run in the order in which they were read. A batch takes later calls of its method out of turn, but never one
+  whose caller has another call before it.
+- The links are read only between calls. So what comes while a batch runs is the next, and none waits for more.
+- Each answer leaves as soon as it is there, since the next call may take long or crash.
+- With `async def` methods, all of this happens in an event loop, and each call of one goes on beside the later calls.
+"""
+
+import os
+import signal
+import threading
+from collections import deque
+from time import monotonic, sleep
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+from covey.executors.actor.instance import Instance, Outcome
+from covey.executors.actor.links import Answer, Answers, Call, Link, decode_calls
+from covey.executors.actor.methods import methods_of
+from covey.executors.function.batch_runner import BatchRunner
+from covey.executors.reachability import may_have_other_hosts
+from covey.executors.task_context import task_runner, template_of
+from covey.model.task_notes import LOAD_INTERVAL, Load, Serving
+from covey.store.run_directory import RunDir
+from covey.stored import stored_name
+from covey.system.channel import Channel
+from covey.system.loop import Loop
+from covey.system.unix_listener import UnixListener
+
+if TYPE_CHECKING:
+    from covey.executors.actor.ranks import FrontRank
+    from covey.executors.actor.remote_links import RemoteListener
+
+_READ_INTERVAL = 0.001  # While calls are waiting, the links are read this often, so that no caller is starved.
+_STALLED_WRITE_SECONDS = 0.05  # A long answer holds up the next call only while its caller keeps reading.
+_LOOKAHEAD = 8  # A batch looks at no more than this many calls for each place that it has.
+
+_Waiting = tuple[Link, Call]
+
+
+@stored_name
+def serve_actor(cls: type, /, *args: Any, **kwargs: Any) -> NoReturn:
+    """Make an instance of the class, and answer calls of its methods until the process is ended."""
+    server = _Server(cls)
+    if any(kind.is_async for kind in server.methods.values()):
+        import asyncio
+
+        asyncio.run(server.serve_async(args, kwargs))
+    server.serve(args, kwargs)
+
+
+class _Server:
+    def __init__(self, cls: type) -> None:
+        self.methods = methods_of(cls)
+        self._cls = cls
+        self._runner = cast(BatchRunner, task_runner())
+        task = self._runner.current()
+        assert task
+        self._task = task
+        self._run = RunDir(task.dir)
+        self._loop = Loop(owns_process=False)
+        self._remote: RemoteListener | None = None
+        self._queue: deque[_Waiting] = deque()
+        self._unanswered: dict[Link, int] = {}  # by caller, as far as it has any
+        self._unanswered_count = 0
+        self._seconds_each = 0.0
+        self._load = _LoadMeter(self._runner)
+
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+        instance: Instance | FrontRank = self._make_instance(args, kwargs)
+        if template_of(self._task).needs.ranks:
+            from covey.executors.actor.ranks import join_ranks
+
+            assert isinstance(instance, Instance)
+            instance = join_ranks(instance, self._task, self._runner.is_leader)
+        self._listen()
+        queue = self._queue
+        next_read = 0.0
+        while True:
+            began = monotonic()
+            if not queue or began > next_read or self.methods[queue[0][1][1]].batch_size:
+                self._read(0 if queue else LOAD_INTERVAL)
+                began = monotonic()
+                next_read = began + _READ_INTERVAL
+            if queue:
+                taken = self._take_next()
+                self._answer(taken, instance.run([call for _, call in taken]), began)
+
+    async def serve_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+        import asyncio
+
+        instance = self._make_instance(args, kwargs)  # It is made within the loop, so that it may start tasks.
+        self._listen()
+        event_loop = asyncio.get_running_loop()
+        has_news = asyncio.Event()
+        event_loop.add_reader(self._loop.fileno(), has_news.set)
+        overlapping = set()
+
+        async def run_beside_others(taken: list[_Waiting], began: float) -> None:
+            self._answer(taken, await instance.run_async([call for _, call in taken]), began)
+            has_news.set()
+
+        async def keep_timers_going() -> None:
+            while True:
+                await asyncio.sleep(LOAD_INTERVAL)
+                has_news.set()
+
+        overlapping.add(event_loop.create_task(keep_timers_going()))
+        while True:
+            has_news.clear()
+            self._read(0)
+            if not self._queue:
+                await has_news.wait()
+                continue
+            taken = self._take_next()
+            if self.methods[taken[0][1][1]].is_async:
+                task = event_loop.create_task(run_beside_others(taken, monotonic()))
+                overlapping.add(task)
+                task.add_done_callback(overlapping.discard)
+            else:
+                began = monotonic()
+                self._answer(taken, instance.run([call for _, call in taken]), began)
+            await asyncio.sleep(0)  # The call must have begun before the next one does.
+
+    def _make_instance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Instance:
+        return Instance(self._cls(*args, **kwargs), self.methods, self._runner)
+
+    # The links.
+
+    def _listen(self) -> None:
+        self._listener = UnixListener(self._loop, {os.geteuid()}, self._on_accept)
+        self._open_port_if_needed()
+        if not self._remote:
+            self._runner.note(Serving("", self._listener.name))
+        self._load.start()
+
+    def _open_port_if_needed(self) -> None:
+        """Listen for other hosts as soon as the run may have any, which may be after a pilot has been added."""
+        if not may_have_other_hosts(self._run):
+            self._loop.later(LOAD_INTERVAL, self._open_port_if_needed)
+            return
+        from covey.executors.actor.remote_links import RemoteListener
+
+        self._remote = RemoteListener(self._loop, self._run, self._listener.name, self._on_calls)
+        self._runner.note(Serving(self._remote.addresses, self._listener.name))
+
+    def _on_accept(self, fd: int) -> None:
+        channel: Channel = Channel(self._loop, fd, fd, lambda data: self._on_calls(channel, data), lambda: None)
+
+    def _read(self, timeout: float) -> None:
+        if self._remote:
+            self._remote.receive()
+        self._loop.turn(0 if self._queue else timeout)
+
+    def _on_calls(self, caller: Link, data: bytes) -> None:
+        calls = decode_calls(data)
+        self._queue += [(caller, call) for call in calls]
+        self._unanswered[caller] = self._unanswered.get(caller, 0) + len(calls)
+        self._unanswered_count += len(calls)
+        self._load.note_calls(caller, self._unanswered_count)
+
+    # The calls.
+
+    def _take_next(self) -> list[_Waiting]:
+        """Take the oldest call from the queue, with those that may join it in a batch."""
+        queue = self._queue
+        taken = [queue.popleft()]
+        name = taken[0][1][1]
+        size = self.methods[name].batch_size
+        if size < 2:
+            return taken
+        passed: list[_Waiting] = []
+        held_up: set[Link] = set()
+        while queue and len(taken) < size and len(passed) < _LOOKAHEAD * size:
+            caller, call = waiting = queue.popleft()
+            if call[1] == name and caller not in held_up:
+                taken.append(waiting)
+            else:
+                passed.append(waiting)
+                held_up.add(caller)
+        queue.extendleft(reversed(passed))
+        return taken
+
+    def _answer(self, taken: list[_Waiting], outcomes: list[Outcome], began: float) -> None:
+        seconds_each = (monotonic() - began) / len(taken)
+        self._seconds_each = max(seconds_each, 0.75 * self._seconds_each + 0.25 * seconds_each)
+        self._unanswered_count -= len(taken)
+        self._load.note_answers(len(taken), self._unanswered_count)
+        by_caller: dict[Link, list[Answer]] = {}
+        for (caller, call), outcome in zip(taken, outcomes, strict=True):
+            by_caller.setdefault(caller, []).append((call[0], outcome))
+        for caller, answers in by_caller.items():
+            left = self._unanswered.pop(caller) - len(answers)
+            if left:
+                self._unanswered[caller] = left
+            caller.send(Answers(answers, self._unanswered_count - left, self._seconds_each))
+            if type(caller) is Channel and not caller.flushed:
+                caller.flush(_STALLED_WRITE_SECONDS)
+
+
+class _LoadMeter:
+    """Counts the calls, and reports the load from a thread of its own, since one call may take long."""
+
+    def __init__(self, runner: BatchRunner) -> None:
+        self._runner = runner
+        self._callers: set[Link] = set()  # since the last report
+        self._answered = 0
+        self._unanswered = 0
+        self._busy_before = 0.0
+        self._busy_since = 0.0
+        self._reported = Load(0)
+
+    def start(self) -> None:
+        threading.Thread(target=self._keep_reporting, name="covey-load", daemon=True).start()
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._report_and_end)
+
+    def note_calls(self, caller: Link, unanswered: int) -> None:
+        self._callers.add(caller)
+        if not self._unanswered:
+            self._busy_since = monotonic()
+        self._unanswered = unanswered
+
+    def note_answers(self, count: int, unanswered: int) -> None:
+        self._answered += count
+        self._unanswered = unanswered
+        if not unanswered:
+            self._busy_before += monotonic() - self._busy_since
+
+    def _keep_reporting(self) -> None:
+        while True:
+            sleep(LOAD_INTERVAL)
+            self._report()
+
+    def _report(self) -> None:
+        callers, self._callers = self._callers, set()
+        busy = self._busy_before + (monotonic() - self._busy_since if self._unanswered else 0)
+        load = Load(len(callers) or min(1, self._unanswered), self._answered, self._unanswered, round(busy, 3))
+        if load != self._reported:
+            self._reported = load
+            self._runner.note(load)
+
+    def _report_and_end(self, number: int, _: object) -> None:
+        if self._runner.is_worker_process:
+            self._report()
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
