@@ -206,18 +206,29 @@ def test_an_abort_stops_the_run_with_its_reason_and_restarts_nothing():
     assert turn.of(e.WriteStatus)[0].counts == RunCounts("stopped", waiting=1, done=1)
 
 
-def test_the_run_stops_when_a_task_has_no_node_left():
-    rig = RootRig(1, Capacity(1, gpus=1))
-    rig.submit(tasks(needs=Needs(gpus=GPU)))
-    turn = rig.turn(*[e.ChildExited("n2")] * (RESTARTS + 1))
+def test_the_run_stops_when_it_has_no_node_left():
+    rig = RootRig(1)
+    rig.submit(tasks())
+    turn = rig.turn(*[e.ChildExited("n1")] * (RESTARTS + 1))
     assert turn.actions[-1] == e.Exit("every node that could run task 1 has been lost")
 
 
-def test_it_stops_too_if_that_task_waits_in_a_manager():
+NO_NODE = Failure("lost", "every node that could run it has been lost")
+
+
+def test_a_task_that_has_no_node_left_fails_and_the_others_go_on():
+    rig = RootRig(1, Capacity(1, gpus=1))
+    rig.submit(tasks(needs=Needs(gpus=GPU)))
+    turn = rig.turn(*[e.ChildExited("n2")] * (RESTARTS + 1))
+    assert turn.writes[-1] == Ended(1, 2, 1, NO_NODE) and not turn.of(e.Exit)
+    assert list(rig.submit(tasks()).assigned) == ["n1"]
+
+
+def test_it_fails_too_if_it_waits_in_a_manager():
     capacities = 1, 1, 1, Capacity(1, gpus=1)
     rig = RootRig(*capacities, depth=2)
     assert list(rig.submit(tasks(100, Needs(gpus=GPU))).assigned) == ["m2"]
     lost = replace(node_of(tree(capacities).children[-1]), state="lost")
-    assert rig.child("m2", m.NodesChanged([lost])).actions[-1] == e.Exit(
-        "every node that could run task 1 has been lost"
-    )
+    turns = [rig.child("m2", m.NodesChanged([lost])), rig.child("m2", m.Failed(1, 101, 0, Failure("cancelled")))]
+    assert {record.failure for turn in turns for record in turn.writes if type(record) is Ended} == {NO_NODE}
+    assert turns[-1].of(e.WriteStatus)[0].counts == RunCounts("running", failed=100)

@@ -44,7 +44,9 @@ class Connection:
         - "parked": the root has no nodes.
         - "as-is": tasks that have failed are not tried again.
         - "awaits-driver": the tasks that a program has left do not start until a driver asks for them again.
+        - "set-aside": no task runs until a `Rerun` request names it.
         """
+        run.refuse_if_copy_of_live_run()
         _, root = run.live_root()
         if root:
             raise RunError(f"{run.path} is being run by process {root.process.pid} on {root.process.host}")
@@ -60,6 +62,7 @@ class Connection:
         """Connect to a run's live root: by its Unix socket, or through files if it is on another host."""
         incarnation, root = run.live_root()
         if root is None:
+            run.refuse_if_copy_of_live_run()
             raise RunError(f"{run.path} is not running; `covey resume` starts it again")
         if root.versions != VERSIONS:
             raise RunError(f"{run.path} runs with {root.versions}, and this is {VERSIONS}")

@@ -145,6 +145,13 @@ class CutOff(Event):
     """The parent is silent, and the root misses this launcher. What waits here may soon be given to other nodes."""
 
 
+class ClockJumped(Event):
+    """The process has been suspended, or the machine has slept, or its clock has been set."""
+
+    paused: float  # These seconds have passed since the last turn, and nothing is to be blamed for them.
+    lag: float  # The clock is now this far behind the time that comes with each event, which never goes back.
+
+
 class StepLimitReached(Event):
     """The allocation can start no more MPI tasks, so it is as good as over."""
 

@@ -24,6 +24,7 @@ from covey.model.journal_records import (
     Ended,
     Finished,
     NodeUptime,
+    OptionsChanged,
     PilotStateChanged,
     PilotTemplateChanged,
     Record,
@@ -105,6 +106,8 @@ class ReplayedState:
                     self._on_requeued(record)
                 case Updated():
                     self._on_updated(record)
+                case OptionsChanged():
+                    self._on_options_changed(record)
                 case ContextDefined():
                     self.contexts.append(record.context)
                 case PilotStateChanged():
@@ -137,6 +140,11 @@ class ReplayedState:
             else:
                 submission = updated_submission(submission, record.change)
             self.submitted.put(first, end, (replace(block, template=submission.template), submission))
+
+    def _on_options_changed(self, record: OptionsChanged) -> None:
+        for first, end, (block, submission) in self.submitted.take(record.first, record.end):
+            template = replace(record.options, work=block.template.work)
+            self.submitted.put(first, end, (replace(block, template=template), replace(submission, template=template)))
 
     def _on_requeued(self, record: Requeued) -> None:
         self.tasks.apply(record)

@@ -5,8 +5,9 @@ A request that expects an answer has a `serial` of the client's choosing, which 
 
 from typing import Literal
 
+from covey.model.base_struct import Data
 from covey.model.pilots import PilotTemplate
-from covey.model.task_spec import Context, Failure, Span, Submission, WhenUpdate
+from covey.model.task_spec import Block, Context, Failure, Span, Submission, WhenUpdate
 from covey.model.tree_messages import Cancel, Listings, Locate, Message, Printed, ReleaseCores, Signal
 
 _REPLY_OVERHEAD_BYTES = 200
@@ -75,6 +76,31 @@ class Update(Message):
     serial: int
     spans: list[Span]
     change: WhenUpdate
+
+
+class Resubmitted(Data):
+    """Tasks as the journals have them, maybe with other options. The root keeps nothing of those that have ended."""
+
+    block: Block
+    submission: Submission  # This says what they wait for.
+    is_changed: bool
+    has_ended: bool
+    has_run: bool  # Their last attempt counts, so the next has a new number.
+
+
+class Rerun(Message):
+    """Runs tasks again that did not succeed, or gives waiting ones other options. It is answered by Answer."""
+
+    serial: int
+    tasks: list[Resubmitted]
+    take_up: list[Span]  # A root that has set its tasks aside goes on with these.
+
+
+class Drop(Message):
+    """Makes failed tasks cancelled, so that no resume runs them unasked. It is answered by Answer."""
+
+    serial: int
+    claims: list[tuple[int, int, int]]  # Each has a first id, an end, and the epoch in which those tasks failed.
 
 
 class Seen(Message):
@@ -185,7 +211,7 @@ class Closed(Message):
     reason: str  # This is empty if the run ended as asked.
 
 
-_AboutTasks = DefineContext | Submit | Cancel | ReleaseCores | Signal | Watch | Wait | Update | Seen
+_AboutTasks = DefineContext | Submit | Cancel | ReleaseCores | Signal | Watch | Wait | Update | Rerun | Drop | Seen
 _OfDrivers = BecomeDriver | Claim | DropUnclaimed
 _OnTasks = Running | Results | Failures | EndedBefore | Printed | Progressed
 Request = _AboutTasks | _OfDrivers | Locate | Close | AddPilot | CancelPilots | ReloadTickets

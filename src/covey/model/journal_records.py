@@ -13,7 +13,17 @@ from covey.model.dataspace_calls import CallPosition, DataspaceCall
 from covey.model.nodes import Capacity, TreeSpec
 from covey.model.pilots import PilotState, PilotTemplate
 from covey.model.task_notes import Note
-from covey.model.task_spec import Condition, Context, Failure, GangMember, Needs, Outcome, Submission, WhenUpdate
+from covey.model.task_spec import (
+    Condition,
+    Context,
+    Failure,
+    GangMember,
+    Needs,
+    Outcome,
+    Submission,
+    Template,
+    WhenUpdate,
+)
 
 Usage = tuple[float, int]
 """An attempt's CPU seconds, and the peak resident bytes of its largest process, or 0 if that is not known."""
@@ -51,6 +61,7 @@ class TreeConfig(Data):
     joinable: Capacity | None = None  # The largest node that may join by itself, with a ticket.
     awaits_driver: bool = False  # The tasks that a program has left start only once a driver asks for them again.
     script: Literal["", "running", "stopped"] = ""  # The run has a script as its driver, which this root runs or not.
+    sets_tasks_aside: bool = False  # A resumed run takes up only the tasks that a client then names.
 
     @property
     def heartbeat_seconds(self) -> float:
@@ -118,6 +129,14 @@ class Updated(Data, tag="updated"):
     end: int
     change: WhenUpdate
     timed: Condition | None = None  # An `after` condition whose `due` time is now known. `change` is then empty.
+
+
+class OptionsChanged(Data, tag="changed"):
+    """These tasks have other options from now on. A Requeued record follows."""
+
+    first: int
+    end: int
+    options: Template  # Its `work` is left out, since that stays as it was.
 
 
 class Ended(Data, tag="ended"):
@@ -282,7 +301,7 @@ class NoteTaken(Data, tag="noted"):
 
 
 OfCopies = CopyPlaced | CopyEnded | DataspaceCallApplied | CheckpointSaved | ReplicaResultChosen | NodeUptime
-OfTasks = Submitted | Requeued | Updated | Ended | Began | Finished | Output | NoteTaken
+OfTasks = Submitted | Requeued | Updated | OptionsChanged | Ended | Began | Finished | Output | NoteTaken
 Record = Clock | ContextDefined | PilotTemplateChanged | PilotStateChanged | OfTasks | OfCopies
 
 

@@ -107,6 +107,16 @@ def absolute_time(time: float, now: float) -> float:
     return time + now if 0 < time < EARLIEST_ABSOLUTE_TIME else time
 
 
+def with_absolute_times(template: Template, now: float) -> Template:
+    """Turn a template's start time and deadline into Unix times, if they are delays."""
+    when = template.when
+    if when is None:
+        return template
+    return with_change(
+        template, WhenUpdate(begin=absolute_time(when.begin, now), deadline=absolute_time(when.deadline, now))
+    )
+
+
 def conditions_of(clauses: Clauses) -> list[Condition]:
     return [condition for clause in clauses for condition in clause]
 

@@ -39,7 +39,7 @@ def explain_task(run: RunDir, id: int) -> Iterator[str]:
 
     state = _PHRASE_OF_STATE.get(row.state, f"is {row.state}")
     yield f"Task {id} ({clipped(row.name, 200)}) {state}."
-    yield _describe_submission(timeline, id, block.template, submission)
+    yield from _describe_submission(timeline, id, block.template, submission)
     if block.template.replication:
         yield from _describe_copies(timeline, id, attempts)
     else:
@@ -58,7 +58,7 @@ def _attempts_at(timeline: Timeline, id: int) -> list[TimedAttempts]:
     return sorted(found, key=lambda attempt: (attempt.epoch, attempt.start))
 
 
-def _describe_submission(timeline: Timeline, id: int, template: Template, submission: Submission) -> str:
+def _describe_submission(timeline: Timeline, id: int, template: Template, submission: Submission) -> Iterator[str]:
     options = [printable(text) for text in (describe_needs(timeline.needs(id)), *describe_other_options(template))]
     # Without its template, a submission depends only on its `after` and its inputs. The clauses are shown below.
     if spans := dependencies(replace(submission, template=Template())):
@@ -68,7 +68,13 @@ def _describe_submission(timeline: Timeline, id: int, template: Template, submis
         options.append(show_clauses(when.clauses))
     if when and when.deadline:
         options.append(f"deadline {show_clock(when.deadline)}")
-    return f"{show_clock(timeline.submitted_at(id))}  submitted with {', '.join(options)}"
+    submitted = f"{show_clock(timeline.submitted_at(id))}  submitted"
+    changed_at = [time for time, record in timeline.option_changes if record.first <= id < record.end]
+    if changed_at:
+        yield submitted
+        yield f"{show_clock(changed_at[-1])}  given new options: {', '.join(options)}"
+    else:
+        yield f"{submitted} with {', '.join(options)}"
 
 
 def _describe_attempts(

@@ -13,7 +13,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.model.commands import name_of
-from covey.model.journal_records import Began, Clock, CopyPlaced, Ended, Finished, Record, Submitted, Usage
+from covey.model.journal_records import (
+    Began,
+    Clock,
+    CopyPlaced,
+    Ended,
+    Finished,
+    OptionsChanged,
+    Record,
+    Submitted,
+    Usage,
+)
 from covey.model.nodes import Capacity, Node
 from covey.model.start_conditions import spans_named_in
 from covey.model.task_spec import COPIES, GPU, Failure, GangMember, Needs, Span
@@ -25,6 +35,7 @@ from covey.store.unended_tasks import read_unended
 if TYPE_CHECKING:
     from covey.client.job_chain import JobChain
 
+_LEAST_CLOCK_STEP = 1.0
 _ENDS_WORTH_AN_ARRAY = 8  # Fewer end times than this stay in a list, which is quicker to make.
 
 
@@ -42,7 +53,13 @@ class NodeIncarnation:
         self.capacity: Capacity | None = None  # Only a launcher has one.
         self.start = 0.0
         self.end = 0.0
+        self.earlier_periods: list[tuple[float, float]] = []  # Each ended when the node's clock was set back.
         self.unfinished: dict[tuple[int, int], Began] = {}  # The key is a task's id and epoch.
+
+    @property
+    def periods(self) -> list[tuple[float, float]]:
+        """When it was there, by its own clock."""
+        return [*self.earlier_periods, (self.start, self.end)]
 
 
 class TimedAttempts(Struct, gc=False):
@@ -100,6 +117,7 @@ class Timeline:
         self.incarnations: dict[str, NodeIncarnation] = {}  # The key is the path of the journal.
         self.finished: list[TimedAttempts] = []
         self.final_failures: list[tuple[float, Ended]] = []  # Each says when the root failed or cancelled tasks.
+        self.option_changes: list[tuple[float, OptionsChanged]] = []
         self._submission_times: list[tuple[int, float]] = []  # Each has a submission's first id and its time.
         # The root's journal is read first, so a launcher's may tell of copies whose tasks are not known yet.
         self._unmatched_copies: list[TimedAttempts] = []
@@ -132,12 +150,15 @@ class Timeline:
         for record in records:
             if type(record) is Finished:
                 ends = record.ends if len(record.ends) < _ENDS_WORTH_AN_ARRAY else array("d", record.ends)
+                start = record.start
+                if ends[-1] < start:  # The clock was set back meanwhile, so how long they took is not known.
+                    start, ends = ends[-1], [ends[-1]] * len(ends)
                 attempts = TimedAttempts(
                     incarnation,
                     record.first,
                     record.epoch,
                     record.attempt,
-                    record.start,
+                    start,
                     ends,
                     record.failure,
                     record.usage,
@@ -153,6 +174,9 @@ class Timeline:
             elif type(record) is Began:
                 incarnation.unfinished[record.id, record.epoch] = record
             elif type(record) is Clock:
+                if record.time < incarnation.end - _LEAST_CLOCK_STEP:
+                    incarnation.earlier_periods.append((incarnation.start, incarnation.end))
+                    incarnation.start = record.time
                 incarnation.start = incarnation.start or record.time
                 incarnation.end = record.time
                 incarnation.capacity = incarnation.capacity or record.capacity
@@ -160,6 +184,8 @@ class Timeline:
                 self.final_failures.append((incarnation.end, record))
             elif type(record) is Submitted:
                 self._submission_times.append((record.first, incarnation.end))
+            elif type(record) is OptionsChanged:
+                self.option_changes.append((incarnation.end, record))
 
     def _match_copies(self) -> None:
         """Move the finished copies whose tasks are known by now into `finished`."""

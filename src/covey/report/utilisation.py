@@ -51,9 +51,9 @@ class Utilisation:
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
         self.launchers = [incarnation for incarnation in timeline.incarnations.values() if incarnation.capacity]
-        self.axis = TimeAxis((launcher.start, launcher.end) for launcher in self.launchers)
+        self.axis = TimeAxis(period for launcher in self.launchers for period in launcher.periods)
 
-        submitted = [block_and_submission for _, _, block_and_submission in timeline.replayed.submitted]
+        submitted = [(block.part(first, end), each) for first, end, (block, each) in timeline.replayed.submitted]
         kinds = TaskKinds([block for block, _ in submitted])
         self.task_ranges: list[TaskRange] = []
         for block, submission in submitted:
@@ -103,11 +103,12 @@ class Utilisation:
         self.row_of_node = {name: row for row in self.rows for name in row.nodes}
         gpus = BinnedSeries()
         counted_until = dict.fromkeys(names, 0.0)
-        for launcher in sorted(self.launchers, key=lambda launcher: launcher.start):
+        periods = [(period, launcher) for launcher in self.launchers for period in launcher.periods]
+        for (since, until), launcher in sorted(periods, key=lambda pair: pair[0]):
             assert launcher.capacity
             # An incarnation that was only paused may outlast the start of its successor.
-            start = max(self.axis.position(launcher.start), counted_until[launcher.node])
-            end = max(start, self.axis.position(launcher.end))
+            start = max(self.axis.position(since), counted_until[launcher.node])
+            end = max(start, self.axis.position(until))
             counted_until[launcher.node] = end
             row = self.row_of_node[launcher.node]
             row.cores_present.add(start, end, launcher.capacity.cores)

@@ -39,7 +39,7 @@ class NodeJournal:
 
     def write(self, action: Write) -> None:
         """Add a record to those that the next `flush` writes."""
-        if time.time() - self._last_clock > _CLOCK_INTERVAL:
+        if not 0 <= time.time() - self._last_clock <= _CLOCK_INTERVAL:
             self.write_clock()
         if not self.failure:
             self._writer.append(action.record)

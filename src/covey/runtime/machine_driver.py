@@ -9,16 +9,17 @@ from collections.abc import Callable, Mapping
 from time import monotonic, time
 from typing import Any
 
-from covey.core.events import Action, Event, Exit, Machine, TurnEnded
+from covey.core.events import Action, ClockJumped, Event, Exit, Machine, TurnEnded
 from covey.system.loop import Loop
 
 _TURN_ENDED = TurnEnded()
-_UNIX_OFFSET = time() - monotonic()
+_LEAST_JUMP = 1.0  # In seconds. Less is taken for a slow turn, or for a clock that is being slewed.
+_unix_offset = time() - monotonic()
 
 
 def now() -> float:
-    """Return the Unix time by a clock that never jumps."""
-    return monotonic() + _UNIX_OFFSET
+    """Return the Unix time by a clock that never goes back. It follows a step forward within a turn of `drive`."""
+    return monotonic() + _unix_offset
 
 
 class HostedMachine:
@@ -55,8 +56,16 @@ def drive(loop: Loop, machines: list[HostedMachine], after_turn: list[Callable[[
     Machines in one process post packets to each other directly, so a turn lasts until none has an event left.
     Then each function of `after_turn` is called. Both lists may change while this runs.
     """
+    last_turn = due = math.inf
+    lag = 0.0
     while True:
-        now = monotonic() + _UNIX_OFFSET
+        date = time()
+        now = monotonic() + _unix_offset
+        if now > due + _LEAST_JUMP or abs(now - date - lag) > _LEAST_JUMP:
+            now, lag = _follow_clock()
+            paused = now - last_turn if now > due + _LEAST_JUMP else 0.0
+            for hosted in machines:
+                hosted.events.appendleft(ClockJumped(paused, lag))
         busy = [hosted for hosted in machines if hosted.events or hosted.machine.alarm <= now]
         while busy:
             for hosted in busy:
@@ -68,7 +77,16 @@ def drive(loop: Loop, machines: list[HostedMachine], after_turn: list[Callable[[
         for callback in after_turn:
             callback()
         timeout = min([0 if hosted.events else hosted.machine.alarm - now for hosted in machines])
+        last_turn, due = now, now + max(timeout, 0)
         loop.turn(timeout)
+
+
+def _follow_clock() -> tuple[float, float]:
+    """Catch up with a clock that is ahead. Return the time, and by how much the clock is behind that."""
+    global _unix_offset
+    date, elapsed = time(), monotonic()  # In this order, a pause between the two is not taken for a step forward.
+    _unix_offset = max(_unix_offset, date - elapsed)
+    return elapsed + _unix_offset, elapsed + _unix_offset - date
 
 
 def _handle_events(hosted: HostedMachine, now: float) -> Exit | None:

@@ -38,6 +38,8 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
     pilots = tuple(filter(None, map(pilot_template_of, asked.pilots)))
     chain = pilot_template_of(asked.batch) if asked.batch else None
     is_parked = "parked" in flags
+    if is_parked and "set-aside" in flags:  # This root is only to journal a change.
+        pilots = ()
     allocation = None if is_parked else find_allocation(os.environ, asked.batch)
     site = _site_of(chain, allocation)
     launchers = [] if is_parked else _plan_own_launchers(asked, allocation, site)
@@ -54,6 +56,7 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
         pilot_templates=pilots,
         chain=chain,
         retry_failed="as-is" not in flags,
+        sets_tasks_aside="set-aside" in flags,
         root_keeps_tasks=bool(pilots),
         has_tickets=os.path.exists(run / "tickets.json"),
         joinable=ANY_VOLUNTEER,
@@ -84,7 +87,7 @@ def _script_state(run: RunDir, flags: Collection[str]) -> Literal["", "running",
         run
     ):  # With the flag, the program that has started this root drives.
         return ""
-    return "stopped" if "parked" in flags or "set-aside" in flags else "running"
+    return "stopped" if "set-aside" in flags or "parked" in flags or "set-aside" in flags else "running"
 
 
 def _may_have_live_nodes(run: RunDir) -> bool:

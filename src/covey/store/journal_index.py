@@ -43,7 +43,7 @@ ENTRY_BYTES = _WORDS * _WORD_BYTES
 _MICROSECONDS = 1e6
 _SPANS_OF_A_SEARCH = 4
 
-_OF_A_SPAN = frozenset({records.Finished, records.Ended, records.Requeued, records.Updated})
+_OF_A_SPAN = frozenset({records.Finished, records.Ended, records.Requeued, records.Updated, records.OptionsChanged})
 _OF_ONE_TASK = frozenset(
     {
         records.Began,

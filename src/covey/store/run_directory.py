@@ -66,6 +66,7 @@ class NodeRecord(msgspec.Struct, frozen=True):
     data_address: str = msgspec.field(
         default="", name="depot"
     )  # Where hosts connect that do not share the run directory.
+    directory: str = ""  # The run directory's path, as a root has it. A copy of the directory is known by this.
 
 
 class _Status(Data):
@@ -99,17 +100,36 @@ class RunDir:
                 raise InputError(f"{run.path} holds a run already; go on with `covey resume`, or name another")
             if os.listdir(run.path):
                 raise InputError(f"{run.path} is not empty; name a new directory for the run")
-            os.chmod(run.path, 0o700)
-            for folder in ("journal", "mail", "nodes", "values"):
-                os.mkdir(run / folder)
-            with open(os.open(run / "key", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(os.urandom(_KEY_BYTES))
-            run.save_config(config)
+            run._fill(config)
         except OSError as error:
             raise InputError(f"cannot make the run directory {error.filename or path}: {error.strerror}") from None
         except UnicodeEncodeError as error:
             raise InputError(f"the path {error.object!r} is not UTF-8; name another directory for the run") from None
         return run
+
+    def _fill(self, config: RunConfig) -> None:
+        """Make the files of a new run. If there is no room for them, leave the directory empty for another try."""
+        os.chmod(self.path, 0o700)
+        os.mkdir(self / "journal")  # Of two that try at once, the second fails here.
+        try:
+            for folder in ("mail", "nodes", "values"):
+                os.mkdir(self / folder)
+            with open(os.open(self / "key", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(os.urandom(_KEY_BYTES))
+            self.save_config(config)
+        except OSError:
+            self.empty()
+            raise
+
+    def empty(self) -> None:
+        """Remove what a run that has no task has put into its directory."""
+        import shutil
+
+        for name in ("run.json", "key", "log", "tally", "tree.json", "pilots.json"):
+            with suppress(OSError):
+                os.unlink(self / name)
+        for name in ("mail", "nodes", "values", "slurm", "journal"):
+            shutil.rmtree(self / name, ignore_errors=True)
 
     @classmethod
     def find(cls, path: str | os.PathLike[str] | None) -> "RunDir":
@@ -250,10 +270,34 @@ class RunDir:
         while incarnation and root is None and time.time() - self._claimed_at(incarnation) < _RECORD_WRITE_SECONDS:
             time.sleep(0.05)
             incarnation, root = self.latest(ROOT)
-        if root is None:
+        if root is None or self._original_of(root):
             return incarnation, None
         is_alive = root.process.is_alive if root.process.is_on_this_host else self._seems_alive(incarnation, root)
         return incarnation, root if is_alive else None
+
+    def original(self) -> "RunDir | None":
+        """Return the run that this directory is a copy of, unless it has had a root of its own since."""
+        _, root = self.latest(ROOT)
+        return self._original_of(root) if root else None
+
+    def _original_of(self, root: NodeRecord) -> "RunDir | None":
+        if root.directory in ("", self.path):
+            return None
+        other = RunDir(root.directory)
+        try:
+            return other if other._identity() != self._identity() and other.key() == self.key() else None
+        except OSError:  # It has been moved, or this host knows it by another path.
+            return None
+
+    def _identity(self) -> tuple[int, int]:
+        """Return what a copy does not share. The device is left out, since one file system may be mounted twice."""
+        return os.stat(self.path).st_ino, os.stat(self / "key").st_ctime_ns
+
+    def refuse_if_copy_of_live_run(self) -> None:
+        """Raise RunError if the processes and the batch jobs that this directory names are another run's."""
+        original = self.original()
+        if original and (original.is_chained or not original.has_ended()):
+            raise RunError(f"{self.path} is a copy of {original.path}, which has not ended; use that, or stop it first")
 
     def _seems_alive(self, incarnation: int, root: NodeRecord) -> bool:
         """Judge a root whose process cannot be seen from here by when it last wrote."""
@@ -285,7 +329,7 @@ class RunDir:
     @property
     def is_chained(self) -> bool:
         """Whether a batch job is to take the run up, if none has it now. See client/job_chain.py."""
-        return os.path.exists(self / "batch") and not os.path.exists(self / "batch/over")
+        return os.path.exists(self / "batch") and not os.path.exists(self / "batch/over") and not self.original()
 
     # What the root publishes. The journals hold the same facts, and these files only spare reading them.
 

@@ -43,7 +43,11 @@ def add_task_flags(parser: Parser) -> None:
     add("--shell", metavar="LINE", help="the command, as a line for /bin/sh")
     add("--max-failures", metavar="N", help="start no more of these tasks once N have failed")
     add_planning_flags(parser)
-    add = parser.add_argument_group("each task").add_argument
+    add_option_flags(parser, "each task")
+
+
+def add_option_flags(parser: Parser, title: str) -> None:
+    add = parser.add_argument_group(title).add_argument
     for name, option in OPTIONS.items():
         action = "append" if option.form in _REPEATED else "store"
         add(f"--{name}", action=action, metavar=option.metavar, help=option.help)
@@ -55,7 +59,7 @@ def read_submission(args: Namespace, config: RunConfig, after: Sequence[Span] = 
     All input is checked here, before there is a run to harm.
     """
     context = take_context()
-    template = _read_options(args, Template(context=context.key, level=nesting_level()))
+    template = read_options(args, Template(context=context.key, level=nesting_level()))
     with located("--max-failures"):
         max_failures = 0 if args.max_failures is None else parse_count(args.max_failures, 1)
     # A dependency may yet make the directory, and one with a placeholder differs from task to task.
@@ -80,7 +84,7 @@ def _require_unique_keys(submissions: list[Submission]) -> None:
                 raise InputError(f'a key names one task, and several have the key "{key}"; submit them one by one')
 
 
-def _read_options(args: Namespace, template: Template) -> Template:
+def read_options(args: Namespace, template: Template) -> Template:
     """Return the template with the task options that the flags set."""
     for name, option in OPTIONS.items():
         value = getattr(args, name)

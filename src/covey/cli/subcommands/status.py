@@ -45,7 +45,7 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
-    awaited_job = _check_job_chain(run) if run.config().batch else ""
+    awaited_job = _check_job_chain(run) if run.config().batch and not run.original() else ""
     if args.watch and is_terminal(STDOUT) and not args.json:
         from covey.cli.display.live_view import watch
 

@@ -28,6 +28,9 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
+    if original := run.original():
+        print_message(f"Nothing was stopped: {show_path(run.path)} is a copy of {show_path(original.path)}.")
+        return 0
     if run.is_chained:
         from covey.client.job_chain import JobChain
 

@@ -87,6 +87,7 @@ class Launcher:
             e.AttemptsRead: self._on_attempts_read,
             e.ResultStoreFailed: lambda event, _: self._parent.send(m.Aborted(event.reason)),
             e.StepLimitReached: lambda _, now: self._slots.limits.end_allocation(now),
+            e.ClockJumped: lambda event, now: self._slots.limits.forgive_pause(event.paused, now),
             e.CutOff: self._on_cut_off,
             e.Interrupted: lambda event, _: self._actions.append(e.Exit(event.reason, alone=True)),
             m.Audit: self._on_audit,

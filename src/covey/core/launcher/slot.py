@@ -90,6 +90,10 @@ class Slot:
     def note_serving(self) -> None:
         self.is_serving = True
 
+    def note_paused(self, seconds: float, now: float) -> None:
+        self.running_since = min(now, self.running_since + seconds)
+        self.last_progress = min(now, self.last_progress + seconds)
+
     def note_warned(self, of: Literal["timeout", "end_of_allocation"]) -> None:
         self.warned_of = of
 

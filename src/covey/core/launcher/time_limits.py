@@ -37,6 +37,12 @@ class TimeLimits:
         """Take the allocation to be over already."""
         self.allocation_ends = min(self.allocation_ends, now)
 
+    def forgive_pause(self, seconds: float, now: float) -> None:
+        """Leave out of each task's limits a time in which this node did not run, as in a suspended job."""
+        for slot in self._slots.values():
+            if slot.phase == "running":
+                slot.note_paused(seconds, now)
+
     def check_due(self, now: float) -> None:
         """Look at the slots whose time has come."""
         while self._checks and self._checks[0][0] <= now:

@@ -8,7 +8,17 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from covey.core.events import Action, ChildExited, ChildSent, Event, Exit, Interrupted, ParentSent, TurnEnded
+from covey.core.events import (
+    Action,
+    ChildExited,
+    ChildSent,
+    ClockJumped,
+    Event,
+    Exit,
+    Interrupted,
+    ParentSent,
+    TurnEnded,
+)
 from covey.core.manager.dispatcher import ManagerDispatcher
 from covey.core.parent_link import ParentLink
 from covey.model import tree_messages as m
@@ -47,6 +57,7 @@ class Manager:
             ParentSent: self._on_parent_sent,
             ChildSent: lambda event, now: dispatcher.receive(event.packet, now),
             ChildExited: lambda event, now: dispatcher.child_exited(event.name, now),
+            ClockJumped: lambda *_: None,  # Its links notice a pause by themselves.
             Interrupted: lambda event, _: self._actions.append(Exit(event.reason, alone=True)),
             m.Audit: self._on_audit,
             m.Assign: self._on_assign,

@@ -20,7 +20,7 @@ from covey.core.manager.placement_table import CANCELLED
 from covey.core.task_queue import CopyShape
 from covey.model import tree_messages as m
 from covey.model.nodes import Capacity, Hardware, Node, TreeSpec
-from covey.model.task_spec import Block, Failure, Needs, Span
+from covey.model.task_spec import COPIES, Block, Failure, Needs, Span
 
 if TYPE_CHECKING:
     from covey.core.manager.copy_placer import CopyCoordinator, CopyPlacer
@@ -151,6 +151,12 @@ class RootDispatcher(Dispatcher):
         """Return the shapes of the ordinary tasks that are in the queue or with a child."""
         assigned = (needs for child in self._children.values() for needs in child.load.assigned)
         return [needs for needs in dict.fromkeys([*self.waiting_shapes(), *assigned]) if not needs.role]
+
+    def spans_of_shape(self, needs: Needs) -> list[Span]:
+        """Return all tasks of this shape, queued or with children. It looks at every block."""
+        queued = [(block.first, block.end) for block in self._queue if block.template.needs == needs]
+        placed = [(first, end) for first, end, each in self._table.entries if each.block.template.needs == needs]
+        return [(first, end) for first, end in queued + placed if first < COPIES]
 
     def drop_waiting(self, needs: Needs) -> list[Block]:
         """Remove from the queue all tasks of this shape, and return them. The listener does not hear of them."""

@@ -6,7 +6,7 @@ killed at the deadline itself.
 
 import math
 from collections.abc import Iterator
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from covey.model.id_ranges import RangeMap
 from covey.model.task_spec import Block, Failure, Span, When
 
 MISSED_DEADLINE = Failure("timeout", "could not end before its deadline")
+_FEWEST_TIMERS_TO_SWEEP = 64
 
 
 class _Timer(NamedTuple):
@@ -33,6 +34,7 @@ class Deadlines:
         self._in_force: RangeMap[When] = RangeMap()  # A timer counts only while its tasks still have the same `When`.
         self._timers: list[_Timer] = []
         self._serials = count()
+        self._timers_until_sweep = _FEWEST_TIMERS_TO_SWEEP
 
     @property
     def alarm(self) -> float:
@@ -42,8 +44,16 @@ class Deadlines:
         span = block.first, block.end
         last_start = when.deadline - (block.template.estimate or 0)
         self._in_force.assign(*span, when)
+        if len(self._timers) >= self._timers_until_sweep:
+            self._sweep()
         heappush(self._timers, _Timer(last_start, next(self._serials), span, when, kills=False))
         heappush(self._timers, _Timer(when.deadline, next(self._serials), span, when, kills=True))
+
+    def _sweep(self) -> None:
+        """Drop the timers whose tasks have ended or been changed, which might otherwise stay for days."""
+        self._timers = [timer for timer in self._timers if self._in_force.get(*timer.span)]
+        heapify(self._timers)
+        self._timers_until_sweep = _FEWEST_TIMERS_TO_SWEEP + 2 * len(self._timers)
 
     def forget(self, first: int, end: int) -> None:
         self._in_force.take(first, end)

@@ -21,6 +21,10 @@ class FailureLimits:
     def add(self, span: Span, failures_left: int) -> None:
         self._limits.put(*span, _Limit(span, failures_left))
 
+    def forget(self, first: int, end: int) -> None:
+        """Release tasks from their limit, since they have ended or are run again by name."""
+        self._limits.take(first, end)
+
     def count_failures(self, first: int, count: int) -> Span | None:
         """Note that tasks have failed for good. If that reaches a limit, return the tasks that are to be halted."""
         limit = self._limits.at(first)

@@ -91,6 +91,10 @@ class Feasibility:
         """Return whether all that could have run such a task has been lost, given up or cancelled."""
         return not self.waits_for_joiners(needs) and needs.seconds > self._most_seconds(needs, _Scope.REMAINING)
 
+    def has_nodes_left(self) -> bool:
+        """Return whether the run still has any node, or may get one."""
+        return bool(self._allocations_in(_Scope.REMAINING))
+
     def waits_for_joiners(self, needs: Needs) -> bool:
         """Return whether a task asks for the site of the nodes that join by themselves, which can always come later."""
         return self._joinable is not None and needs.site == self._joinable.site

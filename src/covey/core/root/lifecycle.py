@@ -30,14 +30,26 @@ from covey.core.root.recalled_tasks import Recalls
 from covey.core.root.retries import Retries
 from covey.core.root.scheduler import Scheduler
 from covey.core.root.start_conditions import StartConditions, never_starts
-from covey.core.task_table import BLOCKED, DEFERRED, DONE, FAILED, PENDING, READY, RUNNING, THROTTLED, TaskTable
+from covey.core.task_table import (
+    BLOCKED,
+    CANCELLED,
+    DEFERRED,
+    DONE,
+    FAILED,
+    PENDING,
+    READY,
+    RUNNING,
+    THROTTLED,
+    TaskTable,
+)
+from covey.model.client_messages import Resubmitted
 from covey.model.id_ranges import merge_spans
-from covey.model.journal_records import Ended, Record, Requeued, Submitted, Updated
+from covey.model.journal_records import Ended, OptionsChanged, Record, Requeued, Submitted, Updated
 from covey.model.options import why_refused
-from covey.model.start_conditions import spans_named_in
+from covey.model.start_conditions import spans_named_in, with_absolute_times
 from covey.model.task_notes import NO_RESULT
-from covey.model.task_spec import Block, Failure, Needs, Span, Submission, Template, WhenUpdate
-from covey.model.tree_messages import KILLING, WITHDRAWAL, Cancellation
+from covey.model.task_spec import Block, Command, Failure, Needs, Span, Submission, Template, WhenUpdate
+from covey.model.tree_messages import KILLING, WITHDRAWAL, Cancellation, Claim
 
 _EPOCHS_PER_INCARNATION = 1 << 24
 _EVERY_TASK = (1, sys.maxsize)
@@ -69,6 +81,7 @@ class Lifecycle:
         self._deadlines = Deadlines(tasks)
         self._recalls = Recalls()
         self._dormant = DormantTasks()
+        self._has_notes_to_forget = False  # Ending tasks is quicker until one has had a deadline, a limit or a recall.
         self._failure_limits = FailureLimits()
         self._feasibility = feasibility
         self._retries = retries
@@ -107,6 +120,7 @@ class Lifecycle:
         first = self._tasks.next_id
         self._commit(Submitted(first, self._first_epoch, submissions, max_failures))
         if max_failures:
+            self._has_notes_to_forget = True
             self._failure_limits.add((first, self._tasks.next_id), max_failures)
         for each in submissions:
             self._admit(Block(each.template, first, each.count, each.args, each.index, self._first_epoch), each)
@@ -135,6 +149,7 @@ class Lifecycle:
         if template.name:
             self._conditions.note_name(template.name, block.first, block.end)
         if template.when and template.when.deadline:
+            self._has_notes_to_forget = True
             self._deadlines.add(block, template.when)
         if submission.after or submission.inputs:
             unblocked = self._graph.add(block, submission)
@@ -209,9 +224,7 @@ class Lifecycle:
         if self._deadlines.alarm > now:
             return
         for spans, kills in self._deadlines.take_missed(now):
-            for span in spans:
-                self._recalls.expect_failure(span, MISSED_DEADLINE)
-            self._recall(spans, KILLING if kills else WITHDRAWAL)
+            self.recall_and_fail(spans, MISSED_DEADLINE, KILLING if kills else WITHDRAWAL)
 
     def _readmit_changed_tasks(self) -> None:
         if self._tasks.count(PENDING):
@@ -267,6 +280,10 @@ class Lifecycle:
         self._retries.forget(first, end)
         if block.template.needs.role:
             self.long_lived.on_ended(first, end, failure)
+        if self._has_notes_to_forget:
+            self._deadlines.forget(first, end)
+            self._failure_limits.forget(first, end)
+            self._recalls.forget(first, end)
         self._graph.on_ended(first, end, failure, values)
         self._conditions.on_ended(first, end, failure is None)
         self._clients.on_ended(first, end, failure, values)
@@ -277,8 +294,9 @@ class Lifecycle:
 
     def fail_and_count(self, block: Block, failure: Failure) -> None:
         """End tasks whose last attempt has failed, and halt their submission if that was one failure too many."""
+        halted = self._failure_limits.count_failures(block.first, block.count)
         self.fail(block, failure)
-        if halted := self._failure_limits.count_failures(block.first, block.count):
+        if halted:
             self.cancel([halted], WITHDRAWAL)
 
     def retry(self, block: Block, ran: bool, needs: Needs | None = None) -> None:
@@ -298,9 +316,7 @@ class Lifecycle:
 
     def drop(self, spans: list[Span], failure: Failure) -> None:
         """Stop tasks, and end them with this failure unless they succeed first."""
-        for span in spans:
-            self._recalls.expect_failure(span, failure)
-        self._recall(spans, KILLING)
+        self.recall_and_fail(spans, failure, KILLING)
 
     def update(self, spans: list[Span], change: WhenUpdate, now: float) -> str | None:
         """Change what tasks wait for, as `covey update` asks. Return the reason if that is refused."""
@@ -313,6 +329,45 @@ class Lifecycle:
             self._recalls.expect_update(span, change)
         self._recall(changeable, WITHDRAWAL)
         return None
+
+    def rerun(self, resubmitted: list[Resubmitted], take_up: list[Span], now: float) -> None:
+        """Run tasks again or change their options, as `covey resume ID` asks. Any that has moved on is left alone."""
+        to_admit = []
+        for each in resubmitted:
+            template = with_absolute_times(each.block.template, now)
+            block, submission = replace(each.block, template=template), replace(each.submission, template=template)
+            if not each.has_ended:
+                waiting = self._tasks.waiting(block.first, block.end)
+                for span in waiting:
+                    self._recalls.expect_new_options(span, submission)
+                self._recall(waiting, WITHDRAWAL)
+                continue
+            for first, end, state in self._tasks.states(block.first, block.end):
+                if state in (FAILED, CANCELLED):
+                    if each.is_changed:
+                        self._write_options(first, end, template)
+                    self._failure_limits.forget(first, end)
+                    to_admit.append((self._requeue(block.part(first, end), each.has_run), submission))
+        for span in take_up:
+            to_admit += self._dormant.remove(*span)
+        for block, submission in to_admit:  # Only now is none of those that they wait for still marked as failed.
+            self._admit(block, submission)
+
+    def _write_options(self, first: int, end: int, template: Template) -> None:
+        self._write(OptionsChanged(first, end, replace(template, work=Command())))
+
+    def drop_failed(self, claims: list[Claim]) -> None:
+        """Make those of these tasks cancelled that have failed."""
+        for low, high, epoch in claims:
+            for first, end in self._tasks.in_state(low, high, FAILED):
+                self._tasks.move(first, end, PENDING)
+                self._commit(Ended(first, end, epoch, _CANCELLED))
+
+    def recall_and_fail(self, spans: list[Span], failure: Failure, cancellation: Cancellation) -> None:
+        """Take tasks back from whichever part holds them, and fail those that come back."""
+        for span in spans:
+            self._recalls.expect_failure(span, failure)
+        self._recall(spans, cancellation)
 
     def awaited_by(self, first: int, end: int) -> list[Span]:
         """Return all tasks that these are waiting for."""
@@ -332,6 +387,7 @@ class Lifecycle:
 
     def _recall(self, spans: list[Span], cancellation: Cancellation) -> None:
         """Take tasks back from whichever part holds them. Those that the scheduler has may come back later."""
+        self._has_notes_to_forget = True
         for span in spans:
             with_dependencies = self._recalls.remove(*span) + self._graph.remove(*span) + self._dormant.remove(*span)
             others = self._conditions.remove(*span) + self._resources.remove(*span)
@@ -351,6 +407,11 @@ class Lifecycle:
                 self._recalls.add_changed(part, submission, reason)
             elif block.template.needs.role and not reason:
                 self.end(part, first, end, None, [NO_RESULT] * part.count)
+            elif isinstance(reason, Submission):
+                self._tasks.move(first, end, PENDING)
+                self._deadlines.forget(first, end)
+                self._write_options(first, end, reason.template)
+                self._recalls.add_changed(replace(part, template=reason.template), reason, WhenUpdate())
             else:
                 self.fail(part, reason or self._cancellation_failure(first, cancellation))
 
@@ -375,11 +436,19 @@ class Lifecycle:
         for block, submission in self._dormant.remove(first, end):
             self._admit(block, submission)
 
-    def resume(self, replayed: ReplayedState, retry_failed: bool, now: float, awaits_driver: bool = False) -> None:
+    def resume(
+        self,
+        replayed: ReplayedState,
+        retry_failed: bool,
+        now: float,
+        awaits_driver: bool = False,
+        sets_aside: bool = False,
+    ) -> None:
         """Go on with a run whose task table is the replayed one.
 
         A task that the last root may have handed out keeps its epoch, since it may still be running somewhere.
         With `awaits_driver`, none is, and the tasks whose results a program was to collect are left dormant.
+        With `sets_aside`, all tasks are.
         """
         for record in replayed.adopted:
             self._write(record)
@@ -390,13 +459,16 @@ class Lifecycle:
             for block, submission in replayed.blocks(*ended):
                 self.long_lived.keep_for_revival(block, submission)
         for span, max_failures in replayed.failure_limits:
-            self._failure_limits.add(span, max_failures - _size(self._tasks.in_state(*span, FAILED)))
+            if self._tasks.unended(*span):
+                self._has_notes_to_forget = True
+                self._failure_limits.add(span, max_failures - _size(self._tasks.in_state(*span, FAILED)))
 
         handed_out = []
         for span in to_run:
             for block, submission in replayed.blocks(*span):
                 template = block.template
-                if awaits_driver and template.collect and not template.replication and not template.needs.role:
+                is_drivers = awaits_driver and template.collect and not template.replication
+                if (sets_aside or is_drivers) and not template.needs.role:
                     self._leave_dormant(block, submission, replayed)
                 else:
                     handed_out += self._readmit_on_resume(block, submission, replayed)

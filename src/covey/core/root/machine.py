@@ -3,8 +3,9 @@
 - A submission is acknowledged after its record, and stands on its own there: a resumed run has no client to ask.
 - Events only note what has happened. Decisions are made when the turn ends, in the order of `_on_turn_ended`.
 - While a client is far behind with its results, no task starts.
-- The run stops, and can be resumed, once a task is left that none of the remaining nodes or pilots could run.
+- A task fails once none of the remaining nodes or pilots could run it. If none remains at all, the run stops instead.
 - Actors and services keep no run open. A closing run ends them once they are all that is left.
+- `now` never goes back. Users' dates are judged by `_date`, which follows the clock when that is set back.
 - Exit is the last action. Whatever comes after it is ignored.
 """
 
@@ -62,6 +63,7 @@ class Root:
         """Go on from what the journals hold, which for a new run is nothing. The root takes over their task table."""
         self._incarnation = incarnation
         self._now = now
+        self._clock_lag = 0.0
         self._actions: list[e.Action] = []
         self._is_paused = False
         self._closed_by: int | None = None  # This client has asked the run to end once all of its tasks have.
@@ -88,6 +90,7 @@ class Root:
             e.NodeJoined: lambda event, now: self._dispatcher.add_child(event.node.name, now, event.node.capacity),
             e.NodeLeft: lambda event, _: self._dispatcher.remove_child(event.name),
             e.ScriptEnded: self._on_script_ended,
+            e.ClockJumped: self._on_clock_jumped,
             e.Interrupted: lambda event, _: self._close(event.reason),
         }
         self._request_handlers: dict[type, Callable[[Any, int], None]] = {
@@ -104,6 +107,8 @@ class Root:
             r.DropUnclaimed: self._claims.on_drop,
             r.Wait: self._clients.on_wait,
             r.Update: self._on_update,
+            r.Rerun: self._on_rerun,
+            r.Drop: self._on_drop,
             r.Close: self._on_close,
             r.ReloadTickets: self._on_reload_tickets,
             r.AddPilot: self._on_add_pilot,
@@ -119,7 +124,7 @@ class Root:
             self._keys.note(submission.template, first)
             if submission.calls:
                 self._claims.note_calls(first, end)
-        self._lifecycle.resume(replayed, config.retry_failed, now, config.awaits_driver)
+        self._lifecycle.resume(replayed, config.retry_failed, now, config.awaits_driver, config.sets_tasks_aside)
         self._claims.mark_all_unclaimed()
 
     def _assemble(
@@ -162,7 +167,14 @@ class Root:
 
     @property
     def alarm(self) -> float:
-        return min(self._scheduler.alarm, self._lifecycle.alarm)
+        return min(self._scheduler.alarm, self._lifecycle.alarm + self._clock_lag)
+
+    @property
+    def _date(self) -> float:
+        return self._now - self._clock_lag
+
+    def _on_clock_jumped(self, event: e.ClockJumped, now: float) -> None:
+        self._clock_lag = event.lag
 
     def handle(self, event: e.Event, now: float) -> list[e.Action]:
         if not self._is_over:
@@ -219,7 +231,7 @@ class Root:
             self._clients.collect(first, first + count, number)
         if request.submissions[0].calls or request.submissions[-1].calls:
             self._claims.note_calls(first, first + count)
-        self._lifecycle.submit(submissions.resolve(request, client, self._tasks, self._now), request.max_failures)
+        self._lifecycle.submit(submissions.resolve(request, client, self._tasks, self._date), request.max_failures)
 
     def _on_watch(self, request: r.Watch, client: int) -> None:
         self._clients.on_watch(request, client)
@@ -253,8 +265,16 @@ class Root:
         return replace(request, submissions=new)
 
     def _on_update(self, request: r.Update, client: int) -> None:
-        refusal = self._lifecycle.update(merge_spans(request.spans), request.change, self._now)
+        refusal = self._lifecycle.update(merge_spans(request.spans), request.change, self._date)
         self._answer(client, request.serial, refusal)
+
+    def _on_rerun(self, request: r.Rerun, client: int) -> None:
+        self._lifecycle.rerun(request.tasks, request.take_up, self._date)
+        self._answer(client, request.serial)
+
+    def _on_drop(self, request: r.Drop, client: int) -> None:
+        self._lifecycle.drop_failed(request.claims)
+        self._answer(client, request.serial)
 
     def _on_close(self, request: r.Close, client: int) -> None:
         if request.when_done:
@@ -361,13 +381,18 @@ class Root:
             self._settled_pilots = self._pilots.version
             self._scheduler.on_nodes_changed()
         while True:
-            self._lifecycle.advance(now)
+            self._lifecycle.advance(now - self._clock_lag)
             version = self._tasks.version
             if self._feasibility.nodes_may_differ:
                 self._outcomes.fail_unfit()
+                self._fail_stranded()
             has_more_to_do = self._scheduler.advance(now)
             if not has_more_to_do and self._tasks.version == version:
                 return
+
+    def _fail_stranded(self) -> None:
+        for spans, failure, cancellation in self._dead_ends.tasks_to_fail(self._is_closing):
+            self._lifecycle.recall_and_fail(spans, failure, cancellation)
 
     def _review_long_lived(self, now: float) -> None:
         """End the actors and services if they are all that a closing run has left, or else see which are wanted."""

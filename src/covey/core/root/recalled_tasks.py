@@ -1,4 +1,4 @@
-"""Tasks that the root is taking back from the tree for a reason of its own: `covey update`, or a missed deadline.
+"""Tasks that the root takes back for a reason of its own: a change, a missed deadline, or the loss of their nodes.
 
 The root asks for them as a client asks to cancel them, so the tree knows only one way to give tasks back. This module
 remembers what is to happen to each once it is back. A task that has no reason here was really cancelled.
@@ -10,8 +10,8 @@ from covey.model.id_ranges import RangeMap
 from covey.model.start_conditions import merge_updates, updated_submission
 from covey.model.task_spec import Block, Failure, Span, Submission, WhenUpdate
 
-Reason = Failure | WhenUpdate
-"""A recalled task either fails, or is changed and admitted anew."""
+Reason = Failure | WhenUpdate | Submission
+"""A recalled task either fails, or is admitted anew: with other start conditions, or as this submission has it."""
 
 
 class Recalls:
@@ -27,12 +27,21 @@ class Recalls:
     def expect_update(self, span: Span, change: WhenUpdate) -> None:
         """Note a change to these tasks. It adds to an earlier one that is still on its way, and yields to a failure."""
         for first, end, earlier in self._reasons.assign(*span, change):
-            self._reasons.assign(
-                first, end, earlier if isinstance(earlier, Failure) else merge_updates(earlier, change)
-            )
+            if isinstance(earlier, WhenUpdate):
+                earlier = merge_updates(earlier, change)
+            elif isinstance(earlier, Submission):
+                earlier = updated_submission(earlier, change)
+            self._reasons.assign(first, end, earlier)
+
+    def expect_new_options(self, span: Span, submission: Submission) -> None:
+        self._reasons.assign(*span, submission)
 
     def expect_failure(self, span: Span, failure: Failure) -> None:
         self._reasons.assign(*span, failure)
+
+    def forget(self, first: int, end: int) -> None:
+        """Drop the reasons for tasks that have ended before they could be taken back."""
+        self._reasons.take(first, end)
 
     def take_reasons(self, first: int, end: int) -> list[tuple[int, int, Reason | None]]:
         """Forget why these tasks were recalled, and return them as spans that each had one reason, or none."""

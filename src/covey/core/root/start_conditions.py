@@ -9,7 +9,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from covey.model.id_ranges import RangeMap, RangeMultiMap
 from covey.model.journal_records import Updated
 from covey.model.start_conditions import show_clauses, with_due_time
 from covey.model.task_spec import Block, Failure, Span, Template, When, WhenUpdate
+
+_FEWEST_TIMERS_TO_SWEEP = 64
 
 _EndWatcher = Callable[[int, int, bool], None]
 """Is called with a span of tasks that have ended, and whether they succeeded."""
@@ -72,6 +74,7 @@ class StartConditions:
         self._to_judge: dict[tuple[_DeferredTasks, int, int], None] = {}  # This is a set that keeps its order.
         self._timers: list[tuple[float, int, _DeferredTasks]] = []  # This is a heap, whose serial numbers break ties.
         self._serials = count()
+        self._timers_until_sweep = _FEWEST_TIMERS_TO_SWEEP
 
     def __len__(self) -> int:
         return self._deferred.size
@@ -169,6 +172,12 @@ class StartConditions:
         self._to_judge[deferred, deferred.block.first, deferred.block.end] = None
 
     def _judge_at(self, time: float, deferred: _DeferredTasks) -> None:
+        if len(self._timers) >= self._timers_until_sweep:  # Those of cancelled tasks might otherwise stay for days.
+            self._timers = [
+                timer for timer in self._timers if self._deferred.get(timer[2].block.first, timer[2].block.end)
+            ]
+            heapify(self._timers)
+            self._timers_until_sweep = _FEWEST_TIMERS_TO_SWEEP + 2 * len(self._timers)
         heappush(self._timers, (time, next(self._serials), deferred))
 
     # Deciding.

@@ -7,7 +7,7 @@ from hmac import compare_digest
 import msgspec
 
 from covey.core.events import ClientLeft, ClientSent, Event
-from covey.model.client_messages import Reply, Request
+from covey.model.client_messages import Closed, Refused, Reply, Request
 from covey.system.channel import Channel, encode
 from covey.system.loop import Loop
 from covey.system.unix_listener import UnixListener
@@ -17,6 +17,7 @@ OWNER = 0
 
 _SUPERUSER = 0
 _LAST_REPLIES_TIMEOUT = 30.0
+_WRONG_KEY = "the run's root does not accept the file `key` in its directory, which has changed since the root started"
 _decode = msgspec.msgpack.Decoder(list[Request]).decode
 
 
@@ -74,6 +75,7 @@ class ClientServer:
             self._unauthenticated.remove(client)
             self._post(ClientSent(client, []))  # From this the root learns that the client is there.
         else:
+            self.send(client, [Refused(_WRONG_KEY), Closed(_WRONG_KEY)])
             self._drop(client)
 
     def _drop(self, client: int) -> None:

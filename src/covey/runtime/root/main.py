@@ -69,7 +69,9 @@ class _RootProcess:
         token = run.secret("door")  # This label and the record's field of that name are stored, and cannot change.
         self._clients = ClientServer(self._loop, token, self._root.post)
         _, self._earlier_record = run.latest(ROOT)
-        self._record = NodeRecord(processes.identify(os.getpid()), client_socket=self._clients.socket_name)
+        self._record = NodeRecord(
+            processes.identify(os.getpid()), client_socket=self._clients.socket_name, directory=run.path
+        )
         self._incarnation = self._claim_run()
         history = self._replay_journals()
         self._journal = NodeJournal(run, ROOT, self._incarnation, self._interrupt)
