@@ -87,7 +87,7 @@ def _script_state(run: RunDir, flags: Collection[str]) -> Literal["", "running",
         run
     ):  # With the flag, the program that has started this root drives.
         return ""
-    return "stopped" if "set-aside" in flags or "parked" in flags or "set-aside" in flags else "running"
+    return "stopped" if "parked" in flags or "set-aside" in flags else "running"
 
 
 def _may_have_live_nodes(run: RunDir) -> bool:
