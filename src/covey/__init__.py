@@ -28,6 +28,9 @@ def __getattr__(name: str) -> object:
     try:
         globals()[name] = getattr(stored, name)
     finally:
+        if not gc.get_freeze_count():  # Together these two count all objects as old, which spares their first search.
+            gc.freeze()
+            gc.unfreeze()
         if collecting:
             gc.enable()
     return globals()[name]

@@ -108,15 +108,18 @@ def wrap(spec: LaunchSpec, wrappers: "Iterable[Wrapper]", cache: LaunchCache) ->
     return spec
 
 
-def python_command(program: str, *flags: str) -> list[str]:
+def python_command(program: str, *flags: str, uses_msgspec: bool = True) -> list[str]:
     """Return the argv that runs one of covey's functions, given as `module:function`, or as `module` for its `main`.
 
     No file in the working directory can shadow an import. A command line that is stored must name `covey.stored`.
     """
     module, _, function = program.partition(":")
     folder_with_covey = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    imports = f"from {module} import {function or 'main'} as main"
+    if uses_msgspec and module != "covey.stored":
+        imports = f"import covey.system.quick_msgspec; {imports}"
     # Imports make no garbage, and looking for it takes a tenth of their time.
-    loading = f"gc.disable(); from {module} import {function or 'main'} as main; gc.freeze(); gc.enable()"
+    loading = f"gc.disable(); {imports}; gc.freeze(); gc.enable()"
     code = f"import gc, sys; sys.path.append({folder_with_covey!r}); {loading}; main()"
     return [sys.executable, "-P", *flags, "-c", code]
 

@@ -79,7 +79,7 @@ class MpiWrapper:
             ranks[member.host] += member.ranks
         argv, env = launcher.command(ranks, self._rank_argv(spec, gang, launcher, library, env))
         if self._needs_relay:
-            argv = [*python_command("covey.executors.mpi.output_relay"), *argv]
+            argv = [*python_command("covey.executors.mpi.output_relay", uses_msgspec=False), *argv]
         return spec.replace(
             argv=[os.fsencode(word) for word in argv],
             env={os.fsencode(name): os.fsencode(value) for name, value in env.items()},
