@@ -79,8 +79,21 @@ class PendingSubmission:
     An offset counts from the submission's first task.
     """
 
-    __slots__ = ("after", "args", "count", "first", "index", "inputs", "number", "session", "template", "weight")
-    __slots__ += ("calls", "existing", "serial")
+    __slots__ = (
+        "after",
+        "args",
+        "calls",
+        "count",
+        "existing",
+        "first",
+        "index",
+        "inputs",
+        "number",
+        "serial",
+        "session",
+        "template",
+        "weight",
+    )
 
     def __init__(self, session: SessionOfTasks, template: Template) -> None:
         self.session = session

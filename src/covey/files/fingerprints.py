@@ -81,7 +81,7 @@ class Fingerprinter:
         return token
 
     def _expand(self, value: Any) -> bytes:
-        kind = type(value)
+        kind: type = type(value)
         if kind is tuple or kind is list:
             return self._sequence(kind.__name__, value)
         if kind is dict:
@@ -112,7 +112,7 @@ class Fingerprinter:
 
     def _set(self, items: Iterable[object]) -> bytes:
         """Return the token of a set. Its order differs from process to process, so no item's token depends on it."""
-        found = []
+        found: list[tuple[bytes, list[Future[Any]]]] = []
         for item in items:
             if type(item) in SCALARS:
                 found.append((self._token(item), []))
