@@ -72,7 +72,11 @@ class Ensemble(OptionsExecutor):
             from covey.client.nested_runs import warn_of_ignored_arguments
             from covey.client.resume.driver import drive_as_script
 
-            ignored = {"max_workers": max_workers, "pilots": config.pilots, "depth": depth is not None}
+            ignored: dict[str, object] = {
+                "max_workers": max_workers,
+                "pilots": config.pilots,
+                "depth": depth is not None,
+            }
             ignored |= {"routing": routing, "order": order, "total_resources": total_resources}
             warn_of_ignored_arguments(run, dir, ignored)
             connection, seat = drive_as_script(run)

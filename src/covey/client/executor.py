@@ -115,9 +115,10 @@ class OptionsExecutor(Executor):
             return self._files.submit_call(submitter, template, self._after, fn, args, kwargs)
         label = None
         if submitter.campaign or template.key:
-            label = submitter.recall(template, self._after, fn, args, kwargs)
-            if isinstance(label, TaskFuture):
-                return label
+            found = submitter.recall(template, self._after, fn, args, kwargs)
+            if isinstance(found, TaskFuture):
+                return found
+            label = found
         argument, inputs = submitter.pack_call(args, kwargs)
         return submitter.submit(template, argument, inputs, self._after, label)
 

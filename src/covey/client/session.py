@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import chain
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from covey.client.connection import Connection
 from covey.client.futures import FutureSubmission, TaskFuture
@@ -28,9 +28,6 @@ from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.task_spec import Submission, Template
 from covey.model.tree_messages import Cancel, Printed
 from covey.model.value_refs import result_of
-
-if TYPE_CHECKING:
-    from covey.client.resume.past_results import PastResults
 
 TASK_BYTES = 48
 """What a task counts for in the backlog, besides its arguments."""
@@ -85,7 +82,7 @@ class Session:
 
         # Only a driver that can be resumed sets these.
         self.serial_base = 0  # A task's serial is this plus its number.
-        self.past_results: PastResults | None = None
+        self.past_results: Callable[[int], tuple[int, int, list[bytes]] | None] | None = None  # See `PastResults`.
         self.last_request: messages.Request | None = None  # It is sent once the session takes no more tasks.
 
         self._printer = OutputPrinter()
@@ -159,7 +156,7 @@ class Session:
         outbox, self._outbox = self._outbox, []
         self._outbox_bytes = 0
         self._unanswered.append(outbox)
-        tasks = []
+        tasks: list[Submission] = []
         existing = {}
         for each in outbox:
             if each.existing:
@@ -398,7 +395,7 @@ class Session:
     def _on_ended_before(self, first: int, end: int) -> None:
         """End tasks whose outcomes are only in the journals."""
         while first < end:
-            if stretch := self.past_results and self.past_results.stretch_from(first):
+            if stretch := self.past_results and self.past_results(first):
                 values = stretch[2][: end - first]
             elif (ended := self.loader.reader(first).state.ended.at(first)) and ended.failure:
                 stop = min(end, self.loader.reader(first).state.ended.get(first, end)[0][1])

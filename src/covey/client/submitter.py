@@ -6,9 +6,10 @@
 import os
 import pickle
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
+from covey.client.earlier_calls import EarlierCalls
 from covey.client.environment import EnvironmentTracker, nesting_level, search_path, take_program_context
 from covey.client.futures import FutureSubmission, TaskFuture
 from covey.client.map_results import MapResults, MapSubmission
@@ -25,9 +26,6 @@ from covey.model.id_ranges import merge_spans
 from covey.model.nodes import ROOT
 from covey.model.task_spec import Function, Template
 from covey.model.tree_messages import ReleaseCores
-
-if TYPE_CHECKING:
-    from covey.client.resume.campaign import Campaign
 
 Futures = Sequence[TaskFuture[Any]]
 
@@ -48,7 +46,7 @@ class Submitter:
         self._environment: EnvironmentTracker | None = None
         self._is_nested = os.environ.get("COVEY_DIR") == session.run.path  # This process runs tasks of the same run.
         self._parent_task = 0  # The last of those tasks that has submitted any.
-        self.campaign: Campaign | None = None  # A driver that can be resumed asks this about every call first.
+        self.campaign: EarlierCalls | None = None  # A driver that can be resumed asks this about every call first.
         self._keyed: dict[str, PendingSubmission] = {}  # Each has the one task with that key.
         # A session can wait for a task only once. These are the futures that may be asked for again, by key or by id.
         self._shared: WeakValueDictionary[str | int, TaskFuture[Any]] = WeakValueDictionary()

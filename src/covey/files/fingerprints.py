@@ -33,10 +33,12 @@ DIGEST_BYTES = 16
 
 _PROTOCOL = 5
 _NOT_A_SCALAR = b"\xc1"  # No encoding in MessagePack starts with this byte.
+_NODE = _NOT_A_SCALAR + b"#"
 _DECORATORS = frozenset({"staticmethod", "classmethod", "property", "_lru_cache_wrapper", "cached_property"})
 _IN_EVERY_CLASS = frozenset(
     {"__dict__", "__weakref__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl", "__annotations__"}
 )
+_NO_DATA = (FunctionType, type, ModuleType, Future, Executor)
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -61,6 +63,10 @@ class Fingerprinter:
 
     def digest(self, value: object) -> bytes:
         return xxh3_128_digest(self._token(value))
+
+    def digest_of_all(self, values: tuple[object, ...]) -> bytes:
+        """Return one digest of several values, at less cost than that of their tuple."""
+        return xxh3_128_digest(b"".join(map(self._token, values)))
 
     def _token(self, value: Any) -> bytes:
         """Return bytes that stand for a value. No token is the beginning of another."""
@@ -106,8 +112,10 @@ class Fingerprinter:
 
     def _sequence(self, tag: str, items: Any) -> bytes:
         if SCALARS.issuperset(map(type, items)):
-            with suppress(OverflowError, UnicodeEncodeError):
-                return _node(f"{tag} of scalars", [_encode(items)])
+            try:
+                return _NODE + xxh3_128_digest(_encode((tag, items)))
+            except (OverflowError, UnicodeEncodeError):
+                pass
         return _node(tag, list(map(self._token, items)))
 
     def _set(self, items: Iterable[object]) -> bytes:
@@ -184,7 +192,7 @@ class Fingerprinter:
 
 def _node(tag: str, tokens: list[bytes]) -> bytes:
     """Return the token of a value that is made of parts."""
-    return _NOT_A_SCALAR + b"#" + xxh3_128_digest(b"".join([_encode(tag), *tokens]))
+    return _NODE + xxh3_128_digest(b"".join([_encode(tag), *tokens]))
 
 
 def _can_change(value: object) -> bool:
@@ -192,7 +200,7 @@ def _can_change(value: object) -> bool:
     kind = type(value)
     if kind is list or kind is dict:
         return True
-    if isinstance(value, FunctionType | type | ModuleType | Future | Executor):
+    if kind is tuple or isinstance(value, _NO_DATA):
         return False
     return kind.__hash__ is None or kind.__hash__ is object.__hash__ or hasattr(kind, "data_ptr")  # It is a tensor.
 

@@ -99,9 +99,11 @@ def _column(column: Any) -> tuple[object, ...]:
     return str(dtype), missing, values[~missing].tolist()
 
 
-def _search(search: Any) -> tuple[object, ...]:
-    """A search over a model's parameters also keeps how long each fit took."""
-    state = dict(search.__getstate__())
+def _estimator(estimator: Any) -> tuple[object, ...]:
+    """A model without a seed may keep NumPy's global generator, and a search keeps how long each fit took."""
+    state = dict(estimator.__getstate__())
+    if state.get("random_state", 0) is None:
+        state = {name: value for name, value in state.items() if type(value).__name__ != "RandomState"}
     state.pop("refit_time_", None)
     if results := state.get("cv_results_"):
         state["cv_results_"] = {name: column for name, column in results.items() if not name.endswith("_time")}
@@ -120,7 +122,7 @@ _ESSENCES: dict[tuple[str, str], Essence] = {
     ("pandas", "DataFrame"): _frame,
     ("pandas", "Series"): _series,
     ("pandas", "Index"): _index,
-    ("sklearn", "BaseSearchCV"): _search,
+    ("sklearn", "BaseEstimator"): _estimator,
     ("sklearn", "KDTree"): _neighbour_tree,
     ("sklearn", "BallTree"): _neighbour_tree,
 }

@@ -106,8 +106,11 @@ class CallDigests:
                 return xxh3_128_digest(_encode(args))
             except (OverflowError, UnicodeEncodeError):
                 pass
-        what = "" if kind.template.key else f"an argument of {kind.name}"
-        return self._digest(what, (args, sorted(kwargs.items()) if kwargs else ()))
+        try:
+            values = (len(args), *args, *chain.from_iterable(sorted(kwargs.items()))) if kwargs else (len(args), *args)
+            return Fingerprinter(self._name_future).digest_of_all(values)
+        except Exception as error:
+            return self._unique_digest("" if kind.template.key else f"an argument of {kind.name}", error)
 
     def many_arguments(self, kind: Kind, calls: list[tuple[Any, ...]]) -> list[bytes]:
         """Return what `arguments` would for each call, and for plain ones without a loop in Python."""
@@ -119,13 +122,17 @@ class CallDigests:
         return [self.arguments(kind, args, None) for args in calls]
 
     def _digest(self, what: str, value: object, fingerprinter: Fingerprinter | None = None) -> bytes:
-        """Return a value's digest, or if it has none, one that equals no other. The user is told so of `what`."""
+        """Return a value's digest, or if it has none, one that equals no other."""
         try:
             return (fingerprinter or Fingerprinter(self._name_future)).digest(value)
         except Exception as error:
-            if what:
-                self._say_once(what, f"{what} has no fingerprint ({error!r}), so without a key its calls run anew")
-            return os.urandom(DIGEST_BYTES)
+            return self._unique_digest(what, error)
+
+    def _unique_digest(self, what: str, error: Exception) -> bytes:
+        """Return a digest that equals no other, and tell the user why, if there is something to name."""
+        if what:
+            self._say_once(what, f"{what} has no fingerprint ({error!r}), so without a key its calls run anew")
+        return os.urandom(DIGEST_BYTES)
 
     def _name_future(self, future: Any) -> bytes:
         """Return what stands for a future's task, in this driver and in later ones. It needs no id from the root."""

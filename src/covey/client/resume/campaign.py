@@ -54,7 +54,7 @@ class Campaign:
         self._ended = FutureSubmission(session, Template())  # The futures of all that had ended belong to this.
         self._ended.first = 1
         session.serial_base = int.from_bytes(os.urandom(7)) << 6
-        session.past_results = history.results
+        session.past_results = history.results.stretch_from if history.results else None
         if history.unended():
             threading.Thread(target=self._keep_way_clear, name="covey-drop", daemon=True).start()
 
@@ -190,7 +190,7 @@ class Campaign:
             (low, high) for low, high, ended, past in parts if not ended and self._is_outdated(low, high, past, kind)
         ]
         if outdated:
-            self._drop(DropUnclaimed(spans=merge_spans(outdated), spared=self._spared))
+            self._drop(DropUnclaimed(spans=merge_spans(outdated)))
             parts = [part for low, high, _, _ in parts for part in self.history.outcomes(low, high)]
         return [(low, high, self._is_reusable(low, ended, past, kind, digest)) for low, high, ended, past in parts]
 
@@ -238,7 +238,7 @@ class Campaign:
                 stale += self._note_change(kind)
         if stale := history.unused(history.unended(stale)):
             with self._session.lock:
-                self._drop(DropUnclaimed(spans=merge_spans(stale), spared=self._spared))
+                self._drop(DropUnclaimed(spans=merge_spans(stale)))
 
     def _note_change(self, kind: Kind) -> list[Span]:
         """Tell the user why a call has no earlier task, if it is not simply new. Return the tasks of its old code."""
@@ -256,9 +256,7 @@ class Campaign:
         self._await_drop()
         self._is_dropping = True
         try:
-            answer = self._session.ask(
-                lambda serial: DropUnclaimed(serial, request.when, request.spans, request.spared)
-            )
+            answer = self._session.ask(lambda serial: DropUnclaimed(serial, request.when, request.spans, self._spared))
             if not answer.succeeded:
                 self.history.refresh()
         finally:
@@ -277,10 +275,10 @@ class Campaign:
                 session.wait(lambda: False, _PATIENCE_SECONDS)
                 used, used_before = used_before, history.used.count(1)
                 if used == used_before or not used_before:
-                    has_diverged = bool(self._examined)
-                    when = "others wait" if has_diverged else "others wait and none runs"
+                    # A driver that has made no new call may only be slow, so more must speak against its old tasks.
+                    request = DropUnclaimed(when="others wait" if self._examined else "others wait and none runs")
                     with session.lock:
-                        self._drop(DropUnclaimed(when=when, spared=self._spared))
+                        self._drop(request)
 
 
 def _runs_of(ids: list[int]) -> list[tuple[int, int]]:
