@@ -29,6 +29,8 @@ _NAMES: dict[str, tuple[str, str]] = {
     "call_slurm_shim_module": ("slurm_compat.shim.client:call_module", "slurm.call:main"),
     # What a pickled call is made of.
     "take_input": ("executors.task_context", "executors.calls"),
+    "take_shared": ("data.loader", ""),
+    "torch_storage": ("data.torch_storage", ""),
     "call_afresh": ("executors.task_context", "executors.calls"),
     "main_globals": ("executors.task_context", "executors.calls"),
     "reraise": ("executors.task_context", "executors.calls"),
@@ -53,6 +55,7 @@ _NAMES: dict[str, tuple[str, str]] = {
     "RunError": ("model.errors", "model.errors"),
     "TaskFailed": ("model.errors", "model.errors"),
     "Unstorable": ("data.value_files", "store.values"),
+    "ValueLost": ("data.value_files", ""),
     "NotPlain": ("data.plain_encoding", "store.plain"),
     "StagingError": ("files.errors", "executors.files.faults:Fault"),
     # A task's template, which a CurrentTask and a sub-workflow's settings hold. Fields are pickled by position.

@@ -6,7 +6,7 @@ import operator
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any
@@ -16,6 +16,9 @@ import cloudpickle
 from covey.client.futures import TaskFuture
 from covey.client.python_internals import LruCacheWrapper
 from covey.data.cloudpickle_internals import is_importable
+from covey.data.loader import take_shared
+from covey.data.pickle_parts import NestedValue, PickleParts
+from covey.data.torch_storage import storage_reducers
 from covey.executors.task_context import main_globals, take_input
 
 _PROTOCOL = 5
@@ -38,15 +41,20 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value, and notes the futures in it and the functions that it takes by value."""
 
     def __init__(
-        self, run_path: str | None, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None
+        self, run_path: str | None, parts: PickleParts | None = None, futures: Sequence[TaskFuture[Any]] = ()
     ) -> None:
-        """With a `run_path`, futures of that run may be among what is pickled."""
+        """With a `run_path`, futures of that run may be among what is pickled. They are noted after `futures`.
+
+        With `parts`, `dump` leaves the pickle there, with its large buffers apart. Otherwise `dumps` returns it whole.
+        """
         self._file = io.BytesIO()
-        super().__init__(self._file, _PROTOCOL, buffer_callback)
+        super().__init__(parts or self._file, _PROTOCOL, parts and parts.take_buffer)
+        self._storage_reducers = storage_reducers() if parts else {}
         # The functions of `__main__` get their globals from the worker, which adds what its initializer has set.
         self.globals_ref[id(vars(sys.modules["__main__"]))] = DeferredCall(main_globals)
         self._run_path = run_path
-        self.futures: list[TaskFuture[Any]] = []
+        self.futures = list(futures)
+        self._input_count = sum([future._has_task for future in futures]) if futures else 0
         self.functions_by_value: list[types.FunctionType] = []
 
     def dumps(self, value: object) -> bytes:
@@ -54,11 +62,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is TaskFuture and self._run_path:
-            if value._submission.session.run.path != self._run_path:
-                raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
-            self.futures.append(value)
-            return take_input, (len(self.futures) - 1,)
+        if isinstance(value, TaskFuture) and self._run_path:
+            return self._reduce_future(value)
+        if self._storage_reducers and (reduce_storage := self._storage_reducers.get(type(value))):
+            return reduce_storage(value)
         if (reducer := extra_reducer.get()) and (special := reducer(value)):
             return special
         if type(value) is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need.
@@ -72,6 +79,16 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is not NotImplemented and type(value) is types.FunctionType:
             self.functions_by_value.append(value)
         return reduced
+
+    def _reduce_future(self, future: TaskFuture[Any]) -> tuple[Any, ...]:
+        if future._submission.session.run.path != self._run_path:
+            raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
+        self.futures.append(future)
+        if not future._has_task:
+            return take_shared, (future._shared.key, NestedValue(future._value or b""))
+        position = self._input_count
+        self._input_count += 1
+        return take_input, ((position, future._shared.key) if future._shared else (position,))
 
 
 @cache

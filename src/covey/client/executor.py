@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from itertools import chain, islice, repeat
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from msgspec.structs import replace
 
@@ -21,6 +21,7 @@ from covey.model.option_parsers import to_bytes
 from covey.model.options import OPTIONS, check_options, with_option
 from covey.model.start_conditions import with_after, with_change
 from covey.model.task_spec import Command, Template, WhenUpdate, Work
+from covey.model.units import show_size
 
 if TYPE_CHECKING:
     from covey.client.file_tasks import FileOptions
@@ -111,6 +112,7 @@ class OptionsExecutor(Executor):
         """Run `fn(*args, **kwargs)`. Futures among the arguments are waited for, and replaced by their results."""
         submitter = self._submitter
         template = self._template(submitter.base_template(), submitter.work_for(fn))
+        inputs = submitter.take_inputs_of(template.work) if submitter.sharing_work else ()
         if self._files:
             return self._files.submit_call(submitter, template, self._after, fn, args, kwargs)
         label = None
@@ -119,8 +121,27 @@ class OptionsExecutor(Executor):
             if isinstance(found, TaskFuture):
                 return found
             label = found
-        argument, inputs = submitter.pack_call(args, kwargs)
+        argument, inputs = submitter.pack_call(args, kwargs, inputs)
         return submitter.submit(template, argument, inputs, self._after, label)
+
+    @overload
+    def put(self, value: TaskFuture[T]) -> TaskFuture[T]: ...
+    @overload
+    def put(self, value: T) -> TaskFuture[T]: ...
+    def put(self, value: Any) -> TaskFuture[Any]:
+        """Share a value, or a future's result, among tasks: each worker loads it once, so they must not change it.
+
+        Pass the future that this returns in place of the value. Workers drop the value once nothing refers to that.
+        """
+        from covey.client.shared_futures import SharedResult, SharedValue
+
+        session = self._submitter.session
+        if not isinstance(value, TaskFuture):
+            with session.lock:
+                session.admit()
+            return SharedValue(self._submitter.packer.pack_shared(value), session)
+        [future] = self._checked_futures([value])
+        return future if future._shared else SharedResult(future, session)
 
     def command(self, command: str | Sequence[object]) -> TaskFuture[CommandResult]:
         """Run a program. A list is its argv, and a string is a line for the shell."""
@@ -167,14 +188,16 @@ class OptionsExecutor(Executor):
         submit_next = self._map_feeder(results, template, fn, iterables)
         submit_next(buffersize)
         if buffersize is None:
-            return results.iterate(deadline, refill=None, step=limits.ARRAY_TASKS)
-        return results.iterate(deadline, refill=submit_next, step=max(1, buffersize // _REFILLS_PER_BUFFER))
+            return results.iterator(deadline, refill=None, step=limits.ARRAY_TASKS)
+        return results.iterator(deadline, refill=submit_next, step=max(1, buffersize // _REFILLS_PER_BUFFER))
 
     def _map_feeder(
         self, results: MapResults, template: Template, fn: object, iterables: tuple[Iterable[Any], ...]
     ) -> Callable[[int | None], None]:
         """Return a function that submits so many more of a map's items, or with None all that are left."""
         submitter, after, campaign = self._submitter, self._after, self._submitter.campaign
+
+        shared = submitter.take_inputs_of(template.work)
 
         if whole_range := _sole_range(iterables):
 
@@ -184,7 +207,7 @@ class OptionsExecutor(Executor):
                         campaign.split_range(results, template, after, fn, indices) if campaign else [(indices, None)]
                     )
                     for part, label in parts:
-                        submitter.extend_map_by_range(results, template, part, after, label)
+                        submitter.extend_map_by_range(results, template, part, shared, after, label)
 
             return submit_indices
 
@@ -194,10 +217,10 @@ class OptionsExecutor(Executor):
 
         def submit_part(part: list[tuple[Any, ...]], label: Label | None) -> None:
             if _NUMBERS.issuperset(map(type, chain.from_iterable(part))):  # These are pickled with no Python loop.
-                submitter.extend_map(results, template, list(map(pickle.dumps, part, repeat(5))), (), after, label)
+                submitter.extend_map(results, template, list(map(pickle.dumps, part, repeat(5))), shared, after, label)
                 return
             for position, args in enumerate(part):
-                argument, inputs = submitter.pack_call(args, {})
+                argument, inputs = submitter.pack_call(args, {}, shared)
                 submitter.extend_map(results, template, [argument], inputs, after, label and label_at(label, position))
 
         def submit_items(count: int | None) -> None:
@@ -250,6 +273,8 @@ def _argv_of(command: str | Sequence[object]) -> list[bytes]:
         argv = list(map(to_bytes, items))
     if not argv or not argv[0]:
         raise InputError("a command needs a program to run")
+    if sum(map(len, argv)) > limits.CARRIED_BYTES:
+        raise InputError(f"this command has more than {show_size(limits.CARRIED_BYTES)} of words; put them in a file")
     return argv
 
 

@@ -6,10 +6,11 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from itertools import repeat
 from typing import Any, NoReturn, TypeVar
 
+from covey.client.large_results import STAND_INS, LargeResult
 from covey.client.python_internals import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from covey.client.submissions import Failed, PendingSubmission, SessionOfTasks
 from covey.model.errors import RunError
@@ -32,6 +33,11 @@ class TaskFuture(Future[T]):
     _result: Any = None
     _exception: BaseException | None = None
     _value: bytes | None = None  # The result as it was journalled, for the tasks that take it as an argument.
+    _large: LargeResult | None = None  # It stands for a large result, which is fetched when it is asked for.
+    _is_fetched = True
+    _reference: bytes | None = None  # A short value for the same result, once a task has taken a long `_value`.
+    _shared: Any = None  # A future from `put` has the `SharedKey` of its value.
+    _has_task = True
     _has_condition = False
 
     def __init__(self, submission: "FutureSubmission", offset: int) -> None:
@@ -67,16 +73,35 @@ class TaskFuture(Future[T]):
         return self._state is not PENDING and self._state is not RUNNING
 
     def result(self, timeout: float | None = None) -> T:
-        if self._state is FINISHED and self._exception is None:
+        if self._state is FINISHED and self._is_fetched and self._exception is None:
             return self._result  # type: ignore[no-any-return]
         try:
             session = self._submission.session
             if session.on_reader_thread:  # The caller is a callback, which would otherwise wait for itself.
                 session.wait(self.done, timeout)
                 timeout = 0
-            return super().result(timeout)
+            if super().exception(timeout) is None and not self._is_fetched:
+                self._fetch()
+            return super().result()
         finally:
             del self  # The exception's traceback would keep it alive.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Return the task's error. A result that cannot be unpickled is one, so a kept result is fetched to tell."""
+        error = super().exception(timeout)
+        if error is None and self._large and self._large.is_kept and not self._is_fetched and not self._shared:
+            self._fetch()
+        return self._exception
+
+    def _fetch(self) -> None:
+        assert self._large
+        outcome = self._large.load()
+        self._value = self._large.value  # It may have been made again.
+        if type(outcome) is Failed:
+            self._exception = outcome.error or CancelledError()
+        else:
+            self._result = outcome
+        self._is_fetched = True
 
     def cancel(self) -> bool:
         """Cancel the task unless it has started. Only its launcher knows, so this waits for an answer."""
@@ -95,7 +120,11 @@ class TaskFuture(Future[T]):
 
     def _set_outcome(self, outcome: Any) -> None:
         """Finish the future. The state changes last, since `result` and `done` read it without a lock."""
-        if type(outcome) is not Failed:
+        if type(outcome) is LargeResult:
+            self._large = outcome
+            self._is_fetched = False
+            self._state = FINISHED
+        elif type(outcome) is not Failed:
             self._result = outcome
             self._state = FINISHED
         elif outcome.error is None:
@@ -146,7 +175,7 @@ class FutureSubmission(PendingSubmission):
                 future._value = value
                 if future._has_condition:
                     awaited.append((future, outcome))
-                elif type(outcome) is Failed:
+                elif type(outcome) in STAND_INS:
                     future._set_outcome(outcome)
                 else:  # This is `_set_outcome` written out, to spare the commonest case a call.
                     future._result = outcome

@@ -1,13 +1,16 @@
 """Yields the results of `map` in order, with no future for each task."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from time import monotonic
 from typing import Any
 
+from covey.client.large_results import STAND_INS, LargeResult
 from covey.client.session import Session
 from covey.client.submissions import Failed, PendingSubmission
 from covey.model.task_spec import Template
+from covey.model.value_refs import are_pickles, bytes_behind
 
 
 class MapResults:
@@ -18,6 +21,7 @@ class MapResults:
         self.size = 0  # The tasks submitted so far.
         self._arrived: dict[int, list[Any]] = {}  # Lists of consecutive outcomes, by the position of their first.
         self._unended: dict[PendingSubmission, None] = {}  # The submissions that still have tasks, in order.
+        self._sizes: dict[int, int] = {}  # The bytes that each of the lists counts for, by the same position.
         self._is_wanted = True
 
     def note_submission(self, submission: PendingSubmission) -> None:
@@ -26,11 +30,28 @@ class MapResults:
     def note_end_of(self, submission: PendingSubmission) -> None:
         del self._unended[submission]
 
-    def add_outcomes(self, position: int, outcomes: list[Any]) -> None:
+    def add_outcomes(self, position: int, outcomes: list[Any], size: int) -> None:
         if self._is_wanted:
+            self._sizes[position] = size
+            self.session.unread.add(size)
             self._arrived[position] = outcomes
+            if not self._is_wanted:  # Another thread has given the map up just now.
+                self._discard()
 
-    def iterate(self, deadline: float | None, refill: Callable[[int], object] | None, step: int) -> Iterator[Any]:
+    def _discard(self) -> None:
+        """Drop the results that have arrived, and those that will."""
+        self._is_wanted = False
+        self._arrived.clear()
+        for position in list(self._sizes):
+            self.session.note_read(self._sizes.pop(position, 0))
+
+    def iterator(self, deadline: float | None, refill: Callable[[int], object] | None, step: int) -> Iterator[Any]:
+        """Return an iterator over the results. If the program drops it unused, the tasks run and no result is held."""
+        results = self._iterate(deadline, refill, step)
+        weakref.finalize(results, self._discard).atexit = False
+        return results
+
+    def _iterate(self, deadline: float | None, refill: Callable[[int], object] | None, step: int) -> Iterator[Any]:
         """Yield the results in order, and raise at the first failure. Tasks that are left then are cancelled.
 
         `refill` is told how many results have been taken, at least once in every `step` of them.
@@ -43,6 +64,7 @@ class MapResults:
                 if position not in arrived:
                     self._wait_for(position, deadline)
                 outcomes = arrived.pop(position)
+                self.session.note_read(self._sizes.pop(position, 0))
                 if len(outcomes) > step:
                     arrived[position + step] = outcomes[step:]
                     outcomes = outcomes[:step]
@@ -50,10 +72,13 @@ class MapResults:
                 position += count
                 outcomes.reverse()
                 while outcomes:  # No name here holds a result, so it is freed as soon as the caller lets it go.
-                    if type(outcomes[-1]) is Failed:
-                        error = outcomes.pop().error
-                        resumable = error is not None
-                        raise CancelledError if error is None else error
+                    if type(outcomes[-1]) in STAND_INS:
+                        if type(outcomes[-1]) is LargeResult:
+                            outcomes[-1] = outcomes[-1].load()
+                        if type(outcomes[-1]) is Failed:
+                            error = outcomes.pop().error
+                            resumable = error is not None
+                            raise CancelledError if error is None else error
                     yield outcomes.pop()
                 if refill:
                     refill(count)
@@ -61,8 +86,7 @@ class MapResults:
             resumable = True
             raise
         finally:
-            self._is_wanted = False
-            arrived.clear()
+            self._discard()
             self.session.abandon(list(self._unended), resumable)
 
     def _wait_for(self, position: int, deadline: float | None) -> None:
@@ -84,14 +108,15 @@ class MapSubmission(PendingSubmission):
         results.note_submission(self)
 
     def on_ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
-        self._pass_on(offset, len(outcomes), outcomes)
+        size = sum(map(len if are_pickles(values) else bytes_behind, values)) if values else 0
+        self._pass_on(offset, len(outcomes), outcomes, size)
 
     def on_failed(self, offset: int, end_offset: int, outcome_for: Callable[[int], Failed]) -> None:
         """Pass on only the first task's failure, since the iteration ends there."""
-        self._pass_on(offset, end_offset - offset, [outcome_for(self.first + offset)])
+        self._pass_on(offset, end_offset - offset, [outcome_for(self.first + offset)], 0)
 
-    def _pass_on(self, offset: int, count: int, outcomes: list[Any]) -> None:
-        self.results.add_outcomes(self._position + offset, outcomes)
+    def _pass_on(self, offset: int, count: int, outcomes: list[Any], size: int) -> None:
+        self.results.add_outcomes(self._position + offset, outcomes, size)
         self._ended_count += count
         if self._ended_count == self.count:
             self.results.note_end_of(self)

@@ -1,6 +1,7 @@
 """Turns what the root reports of a task into its outcome, which is its result or else a `Failed`."""
 
 import pickle
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -12,17 +13,22 @@ from covey.model.errors import TaskFailed
 from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import state_of
 from covey.model.task_spec import Failure
-from covey.model.value_refs import result_of
+from covey.model.value_refs import are_pickles, result_of
 
 _REMEMBERED_FAILURES = 10_000
 
 
-def load_outcomes(loader: Loader, values: list[bytes]) -> list[Any]:
-    """Return the outcomes of tasks that have succeeded. One whose result cannot be loaded is a `Failed`."""
-    try:
-        return list(map(pickle.loads, values))
-    except Exception:  # One of them is no pickle, or cannot be unpickled.
-        return [_load_outcome(loader, value) for value in values]
+def load_outcomes(loader: Loader, first: int, values: list[bytes], defer: Callable[[int, bytes], Any]) -> list[Any]:
+    """Return the outcomes of consecutive tasks that have succeeded. One whose result cannot be loaded is a `Failed`.
+
+    `defer` is given each id and value that is no pickle. It returns what stands for a large result, or else None.
+    """
+    if are_pickles(values):
+        try:
+            return list(map(pickle.loads, values))
+        except Exception:
+            return [_load_outcome(loader, value) for value in values]
+    return [defer(id, value) or _load_outcome(loader, value) for id, value in enumerate(values, first)]
 
 
 def _load_outcome(loader: Loader, value: bytes) -> Any:

@@ -16,10 +16,12 @@ from typing import Any
 
 from covey.client.connection import Connection
 from covey.client.futures import FutureSubmission, TaskFuture
-from covey.client.outcomes import RootCauses, failed_outcome, journalled_outcome, load_outcomes
+from covey.client.large_results import LargeResults
+from covey.client.outcomes import RootCauses, failed_outcome, load_outcomes
 from covey.client.output_printer import OutputPrinter
 from covey.client.python_internals import is_held_by_this_thread
 from covey.client.submissions import Failed, PendingSubmission
+from covey.client.unread_results import UnreadResults
 from covey.data.loader import Loader
 from covey.model import client_messages as messages
 from covey.model import limits
@@ -80,6 +82,15 @@ class Session:
         self._has_sent_close = False
         self._has_ended = False
 
+        # The results and shared values that the program has.
+        self.large_results = LargeResults(self.loader, self._remake, self._send_due_if_safe)
+        self.unread = UnreadResults()
+        self.has_unkept_results = False  # It has submitted tasks with `keep=False`.
+        self._released_keys: deque[bytes] = deque()
+        self._waiting_threads = 0
+        self._unended_futures = 0
+        self._is_nested = os.environ.get("COVEY_DIR") == self.run.path
+
         # Only a driver that can be resumed sets these.
         self.serial_base = 0  # A task's serial is this plus its number.
         self.past_results: Callable[[int], tuple[int, int, list[bytes]] | None] | None = None  # See `PastResults`.
@@ -104,7 +115,8 @@ class Session:
         self._seal()
         submission.number = self._sealed_tasks + 1
         self._outbox.append(submission)
-        if not submission.inputs and not submission.index:
+        self._outbox_bytes += TASK_BYTES * len(submission.inputs)
+        if not submission.index:
             self.growing = submission
 
     def note_growth(self, size: int) -> None:
@@ -166,7 +178,8 @@ class Session:
             args = each.args or None
             tasks.append(Submission(each.template, each.count, args, each.index, each.after, each.inputs, calls=calls))
             each.args = []
-            each.inputs = ()
+            each.inputs = each.takes = ()
+            each.unended = each.count
         return messages.Submit(tasks, existing=existing or None)
 
     # Asking.
@@ -188,11 +201,19 @@ class Session:
 
     def wait(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait until replies have made the condition true, or the session has ended. Return whether it is true."""
-        if self.on_reader_thread:
-            self._read_until(condition, timeout)
-        else:
+        with self.lock:
+            self._waiting_threads += 1
+            if self.unread.is_paused:
+                self._send_due()
+        try:
+            if self.on_reader_thread:
+                self._read_until(condition, timeout)
+            else:
+                with self.lock:
+                    self._changed.wait_for(lambda: condition() or self._has_ended, timeout)
+        finally:
             with self.lock:
-                self._changed.wait_for(lambda: condition() or self._has_ended, timeout)
+                self._waiting_threads -= 1
         return bool(condition())
 
     def ask(self, question: Callable[[int], messages.Request]) -> messages.Answer:
@@ -222,11 +243,7 @@ class Session:
             if submission := self._watched.get(id):
                 future: TaskFuture[Any] = submission.futures[0]
                 return future
-            submission = self._watched[id] = FutureSubmission(self, Template())
-            submission.first = id
-            submission.count = 1
-            future = TaskFuture(submission, 0)
-            submission.futures.append(future)
+            submission, future = self._begin_watching(id)
         try:
             answer = self.ask(lambda serial: messages.Watch(serial, id))
         except BaseException:
@@ -234,9 +251,73 @@ class Session:
             raise
         # The root will say no more of a task that had ended before, so its outcome must be read from the journals.
         if answer.ended and self._watched.pop(id, None) is submission:
-            outcome = journalled_outcome(self.loader, id)
-            submission.on_ended(0, [outcome], None if type(outcome) is Failed else [result_of(id)])
+            ended = self.loader.reader(id).state.ended.at(id)
+            if ended and ended.failure:
+                submission.on_ended(0, [failed_outcome(self.loader, id, ended.failure)], None)
+            else:
+                values = [self.loader.journalled(id)]
+                submission.on_ended(0, self.outcomes_of(id, values), values)
         return future
+
+    def _begin_watching(self, id: int) -> tuple[FutureSubmission, TaskFuture[Any]]:
+        submission = self._watched[id] = FutureSubmission(self, Template())
+        submission.first = id
+        submission.count = 1
+        future: TaskFuture[Any] = TaskFuture(submission, 0)
+        submission.futures.append(future)
+        return submission, future
+
+    # Results and shared values.
+
+    def outcomes_of(self, first: int, values: list[bytes]) -> list[Any]:
+        """Return the outcomes of consecutive tasks that have these results. A large one is not fetched yet."""
+        return load_outcomes(self.loader, first, values, self.large_results.defer)
+
+    def _remake(self, id: int, lost: bytes) -> Any:
+        """Have a task run again whose result is lost, and return its outcome, or None if the run has ended."""
+        with self.lock:
+            if self._has_ended:
+                return None
+            watched = self._watched.get(id)
+            future = (watched and watched.futures[0]) or self._begin_watching(id)[1]
+            self._flush(messages.Remake(id, lost))
+        if not self.wait(future.done) or self._has_ended:
+            return None
+        if future.cancelled() or future._exception:
+            return Failed(future._exception)
+        return future._large or future._result
+
+    def release_shared(self, key: bytes) -> None:
+        """Let workers drop a shared value. The garbage collector calls this."""
+        self._released_keys.append(key)
+        self._send_due_if_safe()
+
+    def note_read(self, size: int) -> None:
+        """Note that the program has taken so many bytes of a map's results."""
+        self.unread.add(-size)
+        if self.unread.is_paused:
+            self._send_due_if_safe()
+
+    def _send_due_for_values(self) -> None:
+        """Release what the program has let go of, and pause the run while it has too much to read.
+
+        There is no pause while the program may be waiting for a task, since it would then wait for ever.
+        """
+        ids = self.large_results.take_released()
+        if ids or self._released_keys:
+            keys = [self._released_keys.popleft() for _ in range(len(self._released_keys))]
+            self._flush(messages.Release(ids, keys))
+        may_wait = self._waiting_threads or self._unended_futures or self._watched or self._is_closing
+        if self.unread.take_change(may_pause=not may_wait and not self._is_nested):
+            self._flush(messages.HoldBack(self.unread.is_paused))
+
+    def _try_last_fetch(self) -> bool:
+        """Fetch the results that hanging up would free, or return False and leave that to the reader thread."""
+        if self.has_unkept_results and not self.on_reader_thread:  # That may be handing out the last results.
+            self._flush(messages.Wait(0, []))
+            return False
+        self.large_results.fetch_unkept()
+        return True
 
     # Ending. The garbage collector may call the first two, in the middle of anything.
 
@@ -299,14 +380,15 @@ class Session:
             submissions, resumable = self._abandoned.popleft()
             spans = merge_spans(submission.span for submission in submissions)
             self._flush(Cancel(spans, "withdraw", resumable))
+        self._send_due_for_values()
         if self._is_closing and not self._has_sent_close and not self._unanswered:
             if request := self.last_request:
                 self.last_request = None
                 self._flush(request)
             if self.owner:
                 self._has_sent_close = True
-                self._flush(messages.Close(when_done=True))
-            elif not self._unended:
+                self._flush(messages.Close(when_done=True, last_call=self.has_unkept_results))
+            elif not self._unended and self._try_last_fetch():
                 self._has_sent_close = True
                 self._connection.hang_up()
 
@@ -323,6 +405,7 @@ class Session:
             raise
         finally:
             self._connection.close()
+            self.large_results.outlive_run()
             self._on_end()
 
     def _read_until(self, condition: Callable[[], object], timeout: float | None) -> None:
@@ -352,6 +435,9 @@ class Session:
                 self._note_read(reply)
             elif type(reply) is messages.Notice:
                 self._printer.show_notice(reply.text)
+            elif type(reply) is messages.LastCall:
+                self.large_results.fetch_unkept()
+                self.send(messages.Close(when_done=True))
             elif type(reply) is messages.Closed:
                 self._on_closed(reply)
             elif isinstance(reply, messages.Answer | messages.Refused):
@@ -375,6 +461,8 @@ class Session:
                     submission.first = first
                     first += submission.count
                 self._unended.put(submission.first, submission.first + submission.count, submission)
+                if type(submission) is FutureSubmission:
+                    self._unended_futures += submission.count
             if self._outbox and not self._unanswered:
                 self._flush()
 
@@ -387,7 +475,7 @@ class Session:
     def _on_results(self, reply: messages.Results) -> None:
         first = reply.first
         values = reply.values or [result_of(id) for id in range(first, reply.end)]
-        outcomes = load_outcomes(self.loader, values)
+        outcomes = self.outcomes_of(first, values)
         for low, high, submission in self._take_ended(first, first + len(outcomes)):
             part = slice(low - first, high - first)
             submission.on_ended(low - submission.first, outcomes[part], values[part])
@@ -403,7 +491,7 @@ class Session:
                 first = stop
                 continue
             else:
-                values = [result_of(first)]
+                values = [self.loader.journalled(first)]
             self._on_results(messages.Results(first, first + len(values), values))
             first += len(values)
 
@@ -420,6 +508,12 @@ class Session:
             parts = self._unended.take(first, end)
             for low, high, submission in parts:
                 self._backlog_bytes -= submission.weight * (high - low)
+                if type(submission) is FutureSubmission:
+                    self._unended_futures -= high - low
+                if submission.shared_keys:
+                    submission.unended -= high - low
+                    if not submission.unended:
+                        submission.shared_keys = None
         if self._watched:
             parts += [(id, id + 1, self._watched.pop(id)) for id in self._watched_among(first, end)]
         return parts

@@ -91,7 +91,10 @@ class PendingSubmission:
         "number",
         "serial",
         "session",
+        "shared_keys",
+        "takes",
         "template",
+        "unended",
         "weight",
     )
 
@@ -104,6 +107,10 @@ class PendingSubmission:
         self.after: tuple[tuple[int, int], ...] = ()
         self.inputs: tuple[tuple[int, bytes | None], ...] = ()
         self.count = 0  # With args, this is set only once no more tasks can join.
+
+        self.takes: tuple[Any, ...] = ()  # The futures that each of its tasks takes, until it is sent.
+        self.shared_keys: list[object] | None = None  # Those of the futures from `put`, until its tasks have ended.
+        self.unended = 0  # Only with such keys, it counts those tasks.
 
         self.number = 0  # The number of its first task among all that the session has submitted, from 1.
         self.first = 0  # That task's id, once the root has given it.

@@ -6,30 +6,30 @@
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from threading import get_ident
+from time import perf_counter
 from typing import Any
 from weakref import WeakValueDictionary
 
 from covey.client.earlier_calls import EarlierCalls
 from covey.client.environment import EnvironmentTracker, nesting_level, search_path, take_program_context
+from covey.client.function_cache import FunctionCache
 from covey.client.futures import FutureSubmission, TaskFuture
 from covey.client.map_results import MapResults, MapSubmission
-from covey.client.pickling import ATOMS, PickledFunction, pickle_call
+from covey.client.pickling import ATOMS, PickledFunction, ValuePacker, by_reference_if_shared
 from covey.client.program import describe_program
 from covey.client.session import TASK_BYTES, Session
 from covey.client.submissions import Label, PendingCalls, PendingSubmission
 from covey.client.worker_options import WorkerOptions
-from covey.data.value_files import ValueWriter
 from covey.executors.task_context import current, template_of
 from covey.model import limits
 from covey.model.client_messages import DefineContext
 from covey.model.id_ranges import merge_spans
-from covey.model.nodes import ROOT
-from covey.model.task_spec import Function, Template
+from covey.model.task_spec import Function, Template, Work
 from covey.model.tree_messages import ReleaseCores
 
 Futures = Sequence[TaskFuture[Any]]
 
-_REMEMBERED_FUNCTIONS = 256
 _EXISTING = Template(collect=True)
 
 
@@ -38,10 +38,14 @@ class Submitter:
 
     def __init__(self, session: Session, workers: WorkerOptions) -> None:
         self.session = session
-        self._values = ValueWriter(session.run, ROOT)
+        self.packer = ValuePacker(session.run)
         self._workers = workers
-        self._initializer = self._values.shrink(workers.initializer) if workers.initializer else None
-        self._functions: dict[int, tuple[PickledFunction, Function]] = {}  # By the callable's identity.
+        self._initializer = workers.initializer
+        if self._initializer and len(self._initializer) > limits.INLINE_BYTES:
+            self._initializer = self.packer.store(self._initializer)
+        self._functions = FunctionCache()
+        # For each thread, the work that it has just been given and the futures from `put` in it, if it has any.
+        self.sharing_work: dict[int, tuple[Function, Futures]] = {}
         self._last_work: Function | None = None
         self._environment: EnvironmentTracker | None = None
         self._is_nested = os.environ.get("COVEY_DIR") == session.run.path  # This process runs tasks of the same run.
@@ -84,35 +88,40 @@ class Submitter:
 
     def work_for(self, function: Callable[..., Any]) -> Function:
         """Return a callable as work. It is the same object while the callable is unchanged, so tasks form one block."""
-        if known := self._functions.get(id(function)):
-            pickled, work = known
-            if pickled.is_current():
-                return work
+        if known := self._functions.get(function):
+            return known
         if isinstance(function, str | list):
             raise TypeError(f"expected a function, got {function!r}; run a program with command()")
         assert self._environment
-        pickled = PickledFunction(function)
+        began = perf_counter()
+        pickled = PickledFunction(function, self.packer)
         added_path = tuple(entry for entry in search_path() if entry not in self._environment.path)
-        work = Function(self._values.shrink(pickled.code), pickled.name, added_path)
+        work = Function(pickled.code, pickled.name, added_path)
         if self._last_work and work == self._last_work:  # A lambda in a loop is a new object with the same pickle.
             work = self._last_work
+            self._functions.note_unchanged(pickled, perf_counter() - began)
         self._last_work = work
-        if len(self._functions) >= _REMEMBERED_FUNCTIONS:
-            self._functions.clear()
         if pickled.is_reusable:
-            self._functions[id(function)] = pickled, work
+            self._functions.add(function, pickled, work)
+        if pickled.inputs:
+            self.sharing_work[get_ident()] = work, pickled.inputs
         return work
 
-    def pack_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[bytes, Futures]:
-        """Return a call's arguments as a value, and the futures that were among them."""
-        inputs: Futures = ()
+    def take_inputs_of(self, work: Work) -> Futures:
+        """Return the futures from `put` in the work that this thread has just been given. Its tasks take them."""
+        given, inputs = self.sharing_work.pop(get_ident(), (None, ()))
+        return inputs if given == work else ()
+
+    def pack_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: Futures = ()) -> tuple[bytes, Futures]:
+        """Return a call's arguments as a value, and its function's `inputs` followed by the futures among them."""
         if ATOMS.issuperset(map(type, args)) and (not kwargs or ATOMS.issuperset(map(type, kwargs.values()))):
             data = pickle.dumps([args, kwargs] if kwargs else args, 5)
-        else:
-            data, inputs = pickle_call(args, kwargs, self.session.run.path)
-        if len(data) > limits.INLINE_BYTES:
-            data = self._values.store(data)
-        return data, inputs
+            if len(data) <= limits.INLINE_BYTES:
+                return data, inputs
+        elif self._is_nested:
+            args = tuple(map(by_reference_if_shared, args))
+            kwargs = {name: by_reference_if_shared(value) for name, value in kwargs.items()}
+        return self.packer.pack_call(args, kwargs, inputs)
 
     def submit(
         self, template: Template, argument: bytes, inputs: Futures, after: Futures, label: Label | None = None
@@ -127,7 +136,11 @@ class Submitter:
             if template.key and (known := self.future_with(template.key)):
                 return known
             submission = session.growing
-            if inputs or type(submission) is not FutureSubmission or submission.template is not template:
+            if (
+                type(submission) is not FutureSubmission
+                or submission.template is not template
+                or submission.takes != inputs
+            ):
                 submission = FutureSubmission(session, template)
                 self._begin(submission, inputs, after)
             future: TaskFuture[Any] = TaskFuture(submission, len(submission.args))
@@ -215,7 +228,7 @@ class Submitter:
         with session.lock:
             session.admit()
             submission = session.growing
-            if inputs or type(submission) is not MapSubmission or submission.results is not results:
+            if type(submission) is not MapSubmission or submission.results is not results or submission.takes != inputs:
                 submission = MapSubmission(results, template)
                 self._begin(submission, inputs, after)
             submission.args += args
@@ -225,7 +238,13 @@ class Submitter:
             session.note_growth(TASK_BYTES * len(args) + sum(map(len, args)))
 
     def extend_map_by_range(
-        self, results: MapResults, template: Template, indices: range, after: Futures, label: Label | None = None
+        self,
+        results: MapResults,
+        template: Template,
+        indices: range,
+        inputs: Futures,
+        after: Futures,
+        label: Label | None = None,
     ) -> None:
         """Submit the next tasks of a map over a range, as one block that costs the same whatever its length."""
         with self.session.lock:
@@ -233,7 +252,7 @@ class Submitter:
             submission = MapSubmission(results, template)
             submission.index = indices.start, indices.step
             submission.count = len(indices)
-            self._begin(submission, (), after)
+            self._begin(submission, inputs, after)
             results.size += len(indices)
             if label:
                 self._label(submission, label, len(indices))
@@ -249,13 +268,27 @@ class Submitter:
     def _begin(self, submission: PendingSubmission, inputs: Futures, after: Futures) -> None:
         """Give a new submission its dependencies, and put it in the outbox."""
         reference_to = self.session.reference_to
-        if inputs:  # A result that is here already goes along, which spares the root looking for it.
-            submission.inputs = tuple(
-                [(reference_to(future), future._value if future._exception is None else None) for future in inputs]
-            )
+        if inputs:
+            submission.takes = tuple(inputs)
+            submission.shared_keys = [future._shared for future in inputs if future._shared] or None
+            submission.inputs = self._as_inputs([future for future in inputs if future._has_task])
         if after:
-            submission.after = _as_runs([reference_to(future) for future in after])
+            submission.after = _as_runs([reference_to(future) for future in after if future._has_task])
+        if not submission.template.keep:
+            self.session.has_unkept_results = True
         self.session.add(submission)
+
+    def _as_inputs(self, futures: Futures) -> tuple[tuple[int, bytes | None], ...]:
+        """Name each task, with a short value for its result if that is here. It spares the root looking for it."""
+        inputs = []
+        room = limits.CARRIED_BYTES
+        for future in futures:
+            value = future._value if future._exception is None and room > 0 else None
+            if value and len(value) > limits.REFERENCE_BYTES:
+                value = future._reference = future._reference or self.packer.store(value)
+            room -= len(value or b"")
+            inputs.append((self.session.reference_to(future), value))
+        return tuple(inputs)
 
 
 def _as_runs(references: list[int]) -> tuple[tuple[int, int], ...]:

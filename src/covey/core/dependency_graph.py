@@ -12,20 +12,22 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from covey.core.task_table import DONE, ENDED, FAILED, TaskTable
+from covey.model import limits
 from covey.model.id_ranges import RangeMap, RangeMultiMap
 from covey.model.task_spec import Block, Failure, Submission
-from covey.model.value_refs import result_of
+from covey.model.value_refs import are_pickles, extent_of, result_of
 
 
 class BlockedTasks:
     """A block that waits for its dependencies, with the results that it has gathered from them so far."""
 
-    __slots__ = ("block", "inputs", "submission", "unmet", "unsuccessful")
+    __slots__ = ("block", "carried", "inputs", "submission", "unmet", "unsuccessful")
 
     def __init__(self, block: Block, submission: Submission, inputs: list[bytes]) -> None:
         self.block = block
         self.submission = submission
         self.inputs = inputs
+        self.carried = 0  # The bytes of the long results among those.
         self.unmet = 0  # This many dependencies have not ended.
         self.unsuccessful = 0  # This is the id of one that failed or was cancelled, if any has.
 
@@ -41,6 +43,7 @@ class DependencyGraph:
         self._tasks = tasks
         self._blocked: RangeMap[BlockedTasks] = RangeMap()
         self._edges: RangeMultiMap[_Edge] = RangeMultiMap()  # They are kept by the ids that are waited for.
+        self._carried = 0  # The same as each block has, for all of them.
         self._decided: deque[BlockedTasks] = deque()
         self._served: RangeMap[None] = RangeMap()
 
@@ -66,7 +69,7 @@ class DependencyGraph:
             if value is None:
                 self._add_edge(id, id + 1, (blocked, position))
         if not blocked.unmet and not blocked.unsuccessful:
-            return replace(block, inputs=inputs or None)
+            return _with_inputs(block, blocked)
         self._blocked.put(block.first, block.end, blocked)
         if blocked.unsuccessful:
             self._decided.append(blocked)
@@ -92,10 +95,19 @@ class DependencyGraph:
                 self._decided.append(blocked)
                 continue
             if values and position is not None:
-                blocked.inputs[position] = values[low - first]
+                self._pass_on(values[low - first], blocked, position)
             blocked.unmet -= high - low
             if not blocked.unmet:
                 self._decided.append(blocked)
+
+    def _pass_on(self, value: bytes, blocked: BlockedTasks, position: int) -> None:
+        """Give a result to a block, unless it is long and too many are on their way. It then stays a reference."""
+        if len(value) > limits.REFERENCE_BYTES:
+            if self._carried > limits.CARRIED_BYTES:
+                return
+            self._carried += len(value)
+            blocked.carried += len(value)
+        blocked.inputs[position] = value
 
     def on_served(self, id: int) -> None:
         self._served.assign(id, id + 1, None)
@@ -105,11 +117,12 @@ class DependencyGraph:
         """Yield the blocks that wait no longer. One that can never run comes with the reason."""
         while self._decided:
             blocked = self._decided.popleft()
+            self._carried -= blocked.carried
             for block in self._take_remaining(blocked):
                 if blocked.unsuccessful:
                     yield block, self._dependency_failure(blocked.unsuccessful)
                 elif blocked.inputs:
-                    yield replace(block, inputs=blocked.inputs), None
+                    yield _with_inputs(block, blocked), None
                 else:
                     yield block, None
 
@@ -145,3 +158,13 @@ class DependencyGraph:
                 spans.append((low, high, []))
             spans[-1][2].append(blocked)
         return spans
+
+
+def _with_inputs(block: Block, blocked: BlockedTasks) -> Block:
+    """Return a block with the results that it takes, and with the nodes that hold any of them."""
+    held = []
+    if blocked.inputs and not are_pickles(blocked.inputs):
+        for (id, _), extent in zip(blocked.submission.inputs, map(extent_of, blocked.inputs), strict=True):
+            if extent and extent.holder:
+                held.append((id, extent.holder.node, extent.length))
+    return replace(block, inputs=blocked.inputs or None, held_inputs=tuple(held))

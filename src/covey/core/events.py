@@ -19,8 +19,9 @@ from covey.model.journal_records import Finished, PilotStateChanged, Record, Run
 from covey.model.nodes import Node
 from covey.model.pilots import BatchJobStatus
 from covey.model.task_notes import Listing, LiveNotes, Note
-from covey.model.task_spec import Block, Context, Failure
+from covey.model.task_spec import Block, Context, Failure, Submission
 from covey.model.tree_messages import Claim, Packet
+from covey.model.value_refs import Extent
 
 
 class Event(Struct, gc=False, tag=True, array_like=True):
@@ -141,6 +142,12 @@ class ResultStoreFailed(Event):
     reason: str
 
 
+class ExtentsKept(Event):
+    """The extents with these names have been copied from the node's store to the run directory."""
+
+    names: list[str]
+
+
 class CutOff(Event):
     """The parent is silent, and the root misses this launcher. What waits here may soon be given to other nodes."""
 
@@ -177,6 +184,27 @@ class ClientLeft(Event):
     """A client's connection has closed."""
 
     client: int
+
+
+class KeptChecked(Event):
+    """The run directory has been searched, as CheckKept ordered."""
+
+    present: list[int]
+    absent: dict[int, bytes]
+
+
+class Lineage(Data):
+    """One task as the journals have it: as it was last handed out, what it depends on, and its result if it has one."""
+
+    block: Block
+    submission: Submission
+    value: bytes | None
+
+
+class LineageRead(Event):
+    """The journals have been read, as ReadLineage ordered."""
+
+    lineages: list[Lineage]
 
 
 class TicketsChanged(Event):
@@ -297,6 +325,24 @@ class UpdateListings(Action):
     listings: list[Listing]
 
 
+class KeepExtents(Action):
+    """Copy these extents from the node's store to the run directory. This is answered by ExtentsKept."""
+
+    extents: list[Extent]
+
+
+class FreeExtents(Action):
+    """Remove the extents with these names from the node's store."""
+
+    names: list[str]
+
+
+class ForgetShared(Action):
+    """Have the node's workers drop the shared values with these keys."""
+
+    keys: list[bytes]
+
+
 class ReadAttempts(Action):
     """Find these tasks in the journals of this node. This is answered by AttemptsRead."""
 
@@ -312,6 +358,18 @@ class SendReplies(Action):
 
     client: int
     replies: list[Reply]
+
+
+class CheckKept(Action):
+    """Look which of these results, given by task id, the run directory has. This is answered by KeptChecked."""
+
+    values: dict[int, bytes]
+
+
+class ReadLineage(Action):
+    """Read these tasks, and those whose results they take, from the journals. This is answered by LineageRead."""
+
+    ids: list[int]
 
 
 class ReadTickets(Action):

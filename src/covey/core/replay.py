@@ -71,6 +71,10 @@ class ReplayedState:
         self.adopted: list[Ended] = []  # A launcher has journalled these successes, and the root has not.
         self.unproven: RangeMap[int] = RangeMap()  # A power cut has taken the results of these. The value is the epoch.
 
+        self.not_kept: dict[
+            int, bytes
+        ] = {}  # The files under `values/` lack these results, by id. The caller fills it.
+
         self.added_pilot_templates: dict[
             str, PilotTemplate
         ] = {}  # These were added to the live run. The key is the spec.

@@ -4,19 +4,15 @@ data/server.py is the other end.
 """
 
 import os
-import threading
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
-import zmq
 
-from covey.model.errors import RunError
+from covey.data.server_link import CHUNK_BYTES, ServerLink
 from covey.store.run_directory import NodeRecord, RunDir
-from covey.system.channel import encode
-from covey.system.network import Socket, choose_address, curve_socket
-
-_CHUNK_BYTES = 4 << 20
 
 
 class RemoteRun(RunDir):
@@ -29,24 +25,16 @@ class RemoteRun(RunDir):
     def __init__(self, path: str, timeout: float) -> None:
         super().__init__(path)
         self._timeout = timeout
-        self._lock = threading.Lock()
-        self._socket: Socket | None = None
         self._uploaded: dict[str, int] = {}  # the bytes that the server has of each file
 
     def request(self, method: str, *params: object) -> Any:
         """Call one of the methods that `DataServer` lists, and return its result, decoded without a type."""
-        with self._lock:
-            if self._socket is None:
-                self._socket = self._connect()
-            self._socket.send(encode((method, *params)))
-            if not self._socket.poll(int(self._timeout * 1000)):
-                self._socket.close(linger=0)  # A late answer would be taken for that to the next request.
-                self._socket = None
-                raise RunError("the root does not answer")
-            problem, result = msgspec.msgpack.decode(self._socket.recv())
-        if problem:
-            raise RunError(problem)
-        return result
+        return self._link.request(method, *params)
+
+    @cached_property
+    def _link(self) -> ServerLink:
+        with open(self / "depot") as file:
+            return ServerLink(self, file.read(), "the root", self._timeout, patient=True)
 
     def latest(self, node: str) -> tuple[int, NodeRecord | None]:
         return msgspec.convert(self.request("latest", node), tuple[int, NodeRecord | None])
@@ -62,8 +50,15 @@ class RemoteRun(RunDir):
         with suppress(FileNotFoundError):
             return super().read(name, offset, length)
         end = offset + length
-        starts = range(offset, end, _CHUNK_BYTES)
-        return b"".join(self.request("read", name, start, min(_CHUNK_BYTES, end - start)) for start in starts)
+        starts = range(offset, end, CHUNK_BYTES)
+        return b"".join(self.request("read", name, start, min(CHUNK_BYTES, end - start)) for start in starts)
+
+    def write(self, name: str, offset: int, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
+        """Write into a file of the run directory itself."""
+        for chunk in chunks:
+            for start in range(0, len(chunk), CHUNK_BYTES):
+                self.request("write", name, offset + start, chunk[start : start + CHUNK_BYTES])
+            offset += len(chunk)
 
     def upload_files_of(self, node: str) -> None:
         """Bring the run directory up to date with what this node has written. Values go before what names them."""
@@ -74,14 +69,5 @@ class RemoteRun(RunDir):
     def _upload(self, name: str, size: int) -> None:
         offset = self._uploaded.get(name, 0)
         while offset < size:
-            offset = self.request("append", name, offset, super().read(name, offset, _CHUNK_BYTES))
+            offset = self.request("append", name, offset, super().read(name, offset, CHUNK_BYTES))
             self._uploaded[name] = offset
-
-    def _connect(self) -> Socket:
-        with open(self / "depot") as file:
-            addresses = file.read()
-        # If none takes a connection now, ZeroMQ keeps trying the first.
-        address = choose_address(addresses, near=False) or addresses.split(",")[0]
-        socket = curve_socket(zmq.Context.instance(), zmq.DEALER, self.secret("child"), self.secret("parent"))
-        socket.connect(f"tcp://{address}")
-        return socket

@@ -4,6 +4,8 @@ That may run any code, so only workers and clients load values. The root only re
 """
 
 import pickle
+import threading
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +15,14 @@ from covey.data.value_files import read_stored
 from covey.model.task_spec import COPIES
 from covey.model.value_refs import (
     CommandValue,
+    Extent,
     GatheredValues,
+    LargeValue,
     PlainValue,
     ResultOf,
+    SplitValue,
     StoredValue,
+    StoreSpec,
     is_pickle,
     pack_value,
     parse_value,
@@ -26,6 +32,7 @@ from covey.store.task_output import OutputIndex
 from covey.stored import stored_name
 
 if TYPE_CHECKING:
+    from covey.data.extent_reader import ExtentReader
     from covey.store.run_reader import RunReader
     from covey.store.task_lookup import TaskLookup
 
@@ -74,30 +81,88 @@ def _read_streams(value: CommandValue, outputs: OutputIndex | None) -> tuple[byt
     return _read_stream(value, outputs, _STDOUT), _read_stream(value, outputs, _STDERR)
 
 
+class _Loading(threading.local):
+    """The loader that is unpickling a value on this thread."""
+
+    loader: "Loader | None" = None
+
+
+_loading = _Loading()
+
+
+@stored_name
+def take_shared(key: bytes, data: bytes) -> Any:
+    """Return the value that `put` has stored as `data`. A worker loads it only once."""
+    from covey.data import shared_values
+
+    loader = _loading.loader
+    assert loader
+    if not loader._maps:
+        return loader.load(data)
+    return shared_values.get(key, lambda: loader.load(data, read_only=True), data)
+
+
 class Loader:
     """Loads the values of one run, following references into its files and journals. Several threads may use it."""
 
-    def __init__(self, run: RunDir) -> None:
+    def __init__(self, run: RunDir, store: StoreSpec | None = None, maps: bool = False) -> None:
+        """A worker's loader `maps` large buffers, and has its node's `store`. Any other copies them."""
         self._run = run
+        self._store = store
+        self._maps = maps
+        if maps:  # A worker has one loader, which also serves the pickles that others load.
+            _Loading.loader = self
         self._outputs = OutputIndex(run)
 
-    def load(self, data: bytes) -> Any:
-        """Return the object that a value in any of the forms of model/value_refs.py stands for."""
+    @cached_property
+    def extents(self) -> "ExtentReader":
+        from covey.data.extent_reader import ExtentReader
+        from covey.data.node_store import NodeStore
+
+        return ExtentReader(self._run, NodeStore(self._store) if self._store else None, self._maps)
+
+    def load(self, data: bytes, read_only: bool = False) -> Any:
+        """Return the object that a value in any of the forms of model/value_refs.py stands for.
+
+        With `read_only`, its NumPy arrays refuse changes. Raise ValueLost if its bytes cannot be had.
+        """
         if is_pickle(data):
-            return pickle.loads(data)
+            return self._unpickle([data], [], read_only) if read_only else pickle.loads(data)
         match parse_value(data):
+            case LargeValue(extent):
+                from covey.data.extents import unbundle
+
+                inner, *buffers = unbundle(self.extents.read(extent))
+                if not is_pickle(bytes(inner[:1])):
+                    return self.load(bytes(inner), read_only)
+                return self._unpickle([inner], buffers, read_only)
+            case SplitValue(pieces, buffers_or_values):
+                return self._unpickle(self._read_all(pieces), self._read_all(buffers_or_values), read_only)
             case StoredValue() as stored:
-                return self.load(read_stored(self._run, stored))
+                return self.load(read_stored(self._run, stored), read_only)
             case GatheredValues(parts):
-                return [self.load(part) for part in parts]
+                return [self.load(part, read_only) for part in parts]
             case CommandValue() as value:
                 return self._command(value)
             case ResultOf(task_id):
-                return self.load(self.journalled(task_id))
+                return self.load(self.journalled(task_id), read_only)
             case PlainValue():
                 from covey.data import plain_encoding
 
                 return plain_encoding.loads(data)
+
+    def _read_all(self, parts: list[bytes | Extent]) -> list[bytes | memoryview]:
+        return [part if isinstance(part, bytes) else self.extents.read(part) for part in parts]
+
+    def _unpickle(self, pieces: Sequence[bytes | memoryview], buffers: Sequence[Any], read_only: bool) -> Any:
+        from covey.data.pickle_parts import unpickle
+
+        outer = _loading.loader
+        _loading.loader = self
+        try:
+            return unpickle(pieces, buffers, read_only)
+        finally:
+            _loading.loader = outer
 
     def reader(self, id: int) -> "RunReader":
         """Return a reader of the run's journals that knows this task, and has read its end if it has ended."""

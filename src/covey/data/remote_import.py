@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from covey.data.client import RemoteRun
 from covey.data.loader import CommandResult, Loader
-from covey.model.value_refs import CommandValue
+from covey.model.value_refs import CommandValue, StoreSpec
 
 _DATA_SERVER_TIMEOUT = 600.0
 """A task waits this many seconds for the root, which may be being resumed."""
@@ -67,8 +67,8 @@ class _RemoteFinder(MetaPathFinder):
         return namespace_package
 
 
-def install_remote_importer(scratch: str) -> Loader:
+def install_remote_importer(scratch: str, store: StoreSpec | None) -> Loader:
     """Make this process fetch the modules that it cannot find, and return a loader that fetches values."""
     run = RemoteRun(scratch, _DATA_SERVER_TIMEOUT)
     sys.meta_path.append(_RemoteFinder(run))
-    return _RemoteValueLoader(run)
+    return _RemoteValueLoader(run, store, maps=True)

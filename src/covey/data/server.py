@@ -1,7 +1,7 @@
-"""Serves the run directory, from the root's process, to hosts that do not share it. data/client.py is the other end.
+"""Serves data to other hosts: the extents in this host's stores, and from the root's process the run directory too.
 
-It has a thread and a socket of its own, so that large values pass neither the managers nor the root's loop.
-Its peers hold the run's key, and are trusted as the owner is. Volunteers never come here.
+A server has a thread and a socket of its own, so that large values pass neither the managers nor any node's loop.
+Its peers hold the run's key, and are trusted as the owner is. data/server_link.py is their end.
 """
 
 import os
@@ -14,12 +14,18 @@ import msgspec
 import zmq
 
 from covey.data.loader import Loader
+from covey.data.node_store import open_download, open_extent
 from covey.data.own_modules import is_own_path
 from covey.model.errors import RunError
 from covey.model.value_refs import CommandValue
 from covey.store.run_directory import NodeRecord, RunDir
 from covey.system.channel import encode
 from covey.system.network import Socket
+
+_REMEMBERED_SPREADS = 1000
+
+_Fetcher = tuple[str, str]
+"""The address of a node that has fetched an extent, or is doing so, and the folder of its store."""
 
 
 class DataServer:
@@ -28,27 +34,21 @@ class DataServer:
     A request is a method's name and its parameters. An answer is a pair: what went wrong or None, and the result.
     """
 
-    def __init__(self, run: RunDir, listener: Socket) -> None:
-        self._run = run
+    def __init__(self, listener: Socket, more_methods: dict[str, Callable[..., object]] | None = None) -> None:
         self._listener = listener
-        self._loader = Loader(run)
         self._methods: dict[str, Callable[..., object]] = {
-            "latest": run.latest,
-            "claim": self._claim,
-            "has_ended": run.has_ended,
-            "read": run.read,
-            "append": self._append,
-            "result": self._loader.journalled,
-            "streams": self._streams,
-            "module": _find_module,
+            "extent": _read_extent,
+            "source": self._choose_source,
+            **(more_methods or {}),
         }
+        self._fetchers: dict[str, list[_Fetcher]] = {}  # By the extent's name, in the order in which they came.
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
         with suppress(zmq.ContextTerminated):
             while True:
                 peer, request = self._listener.recv_multipart()
-                self._listener.send_multipart([peer, encode(self._answer(request))])
+                self._listener.send_multipart([peer, encode(self._answer(request))], copy=False)
         self._listener.close(linger=0)
 
     def _answer(self, request: bytes) -> tuple[str | None, object]:
@@ -57,6 +57,53 @@ class DataServer:
             return None, self._methods[method](*params)
         except (OSError, RunError) as error:
             return str(error), None
+
+    def _choose_source(self, name: str, address: str, folder: str) -> _Fetcher | None:
+        """Return the node from which another is to fetch an extent, or None if it is the first to ask.
+
+        Each node passes the extent on to two later ones, so it spreads as a tree. One with no address passes on none.
+        """
+        if name not in self._fetchers and len(self._fetchers) >= _REMEMBERED_SPREADS:
+            del self._fetchers[next(iter(self._fetchers))]
+        fetchers = self._fetchers.setdefault(name, [])
+        asker = address, folder
+        if address and asker not in fetchers:
+            fetchers.append(asker)
+        position = fetchers.index(asker) if address else len(fetchers)
+        return fetchers[(position - 1) // 2] if position else None
+
+
+def _read_extent(folder: str, name: str, offset: int, length: int) -> bytes | None:
+    """Return a part of an extent in a store of this host, or None if that part is still on its way here."""
+    for find in (open_extent, open_download, open_extent):  # The download may end between the first two.
+        fd = find(folder, name)
+        if fd is not None:
+            break
+    else:
+        raise RunError(f"{os.uname().nodename} no longer has it")
+    try:
+        return os.pread(fd, length, offset) if os.fstat(fd).st_size >= offset + length else None
+    finally:
+        os.close(fd)
+
+
+class RunService:
+    """What the root's server offers besides: the run directory, for hosts that do not share it."""
+
+    def __init__(self, run: RunDir) -> None:
+        self._run = run
+        self._loader = Loader(run)
+        self.methods: dict[str, Callable[..., object]] = {
+            "latest": run.latest,
+            "claim": self._claim,
+            "has_ended": run.has_ended,
+            "read": run.read,
+            "write": lambda name, offset, data: run.write(name, offset, [data]),
+            "append": self._append,
+            "result": self._loader.journalled,
+            "streams": self._streams,
+            "module": _find_module,
+        }
 
     def _claim(self, node: str, incarnation: int, record: Any) -> bool:
         return self._run.claim(node, incarnation, msgspec.convert(record, NodeRecord))

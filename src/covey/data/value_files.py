@@ -1,4 +1,4 @@
-"""Writes and reads large arguments and results. Each goes to its writer's file, and a reference travels instead."""
+"""Writes and reads each `StoredValue`, which goes whole to its writer's file while a reference travels instead."""
 
 import os
 import threading
@@ -15,6 +15,19 @@ _REMEMBERED_VALUES = 1000
 @stored_name
 class Unstorable(RunError):
     """The disk would not take a value, which is no fault of its task."""
+
+
+@stored_name
+class ValueLost(RunError):
+    """A value is no longer where its reference says, or is damaged there."""
+
+
+class InputLost(RunError):
+    """A task cannot start because the result of another, which travelled as `value`, is lost."""
+
+    def __init__(self, reason: str, value: bytes) -> None:
+        super().__init__(reason)
+        self.value = value
 
 
 class ValueWriter:
@@ -56,14 +69,14 @@ class ValueWriter:
 
 
 def read_stored(run: RunDir, stored: StoredValue) -> bytes:
-    """Return the value that a reference names. Raise RunError if it cannot be read, or is damaged."""
+    """Return the value that a reference names. Raise ValueLost if it cannot be read, or is damaged."""
     name = f"values/{stored.file}"
     try:
         data = run.read(name, stored.offset, stored.length)
     except OSError as error:
-        raise RunError(f"{run / name} cannot be read: {error.strerror}") from None
+        raise ValueLost(f"{run / name} cannot be read: {error.strerror}") from None
     if _digest(data) != stored.digest:
-        raise RunError(f"{run / name} is damaged at offset {stored.offset}: a checksum does not match")
+        raise ValueLost(f"{run / name} is damaged at offset {stored.offset}: a checksum does not match")
     return data
 
 

@@ -9,6 +9,7 @@ from covey.model.base_struct import Data
 from covey.model.nodes import MASKS, Hardware
 from covey.model.pilots import Allocation
 from covey.model.task_spec import GangMember
+from covey.model.value_refs import StoreSpec
 
 if TYPE_CHECKING:  # Workers load this module, and need nothing of the core.
     from covey.core.events import ResourceLease, StartBatch
@@ -40,6 +41,7 @@ class NodeEnvironment(Data, tag=True):
     allocation: Allocation | None = None
     changes: EnvChanges = ()  # These are made to every submitter's environment.
     shared: bool = True  # This is false if the host cannot see the run directory, and `dir` is a scratch folder.
+    store: StoreSpec | None = None  # A volunteer has none.
 
     def gang_of(self, order: "StartBatch") -> tuple[GangMember, ...]:
         """Return the members of the batch's gang. A task on a part of this node counts as a gang of one."""

@@ -10,7 +10,7 @@ An executor is given a `post` function when it is made, and reports through it, 
 
 from typing import Protocol
 
-from covey.core.events import AnswerDataspaceCall, KillTask, SendSignal, StartBatch, UpdateListings
+from covey.core.events import AnswerDataspaceCall, ForgetShared, KillTask, SendSignal, StartBatch, UpdateListings
 
 
 class Executor(Protocol):
@@ -34,6 +34,9 @@ class Executor(Protocol):
 
 class NodeExecutor(Executor, Protocol):
     """Runs every kind of work for one launcher, on this machine or on another."""
+
+    def forget(self, order: ForgetShared) -> None:
+        """Have the workers drop shared values that nothing refers to any more."""
 
     def answer(self, order: AnswerDataspaceCall) -> None:
         """Answer the oldest open call of a copy, which it has posted as `DataspaceCalled`."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.core.events import AnswerDataspaceCall, Event, KillTask, SendSignal, StartBatch, UpdateListings
+from covey.core.events import AnswerDataspaceCall, Event, ForgetShared, KillTask, SendSignal, StartBatch, UpdateListings
 from covey.executors.environment import NodeEnvironment
 from covey.executors.interface import Executor
 from covey.model.task_spec import Function
@@ -16,6 +16,7 @@ from covey.system.loop import Loop
 
 if TYPE_CHECKING:
     from covey.executors.dataspace_server import DataspaceServer
+    from covey.executors.function.pool import FunctionExecutor
     from covey.executors.listing_server import ListingServer
 
 
@@ -58,11 +59,15 @@ class LocalExecutor:
     def update_listings(self, order: UpdateListings) -> None:
         self._listings.update(order.listings)
 
+    def forget(self, order: ForgetShared) -> None:
+        if "_functions" in vars(self):
+            self._functions.forget(order)
+
     def close(self) -> list[int]:
         return [pid for executor in self._in_use for pid in executor.close()]
 
     @cached_property
-    def _functions(self) -> Executor:
+    def _functions(self) -> "FunctionExecutor":
         from covey.executors.function.pool import FunctionExecutor
 
         executor = FunctionExecutor(self._loop, self._run, self._node, self._post)

@@ -70,7 +70,7 @@ class TaskRunner(Protocol):
     def current(self) -> CurrentTask | None:
         """Return the task that is running, or None between tasks."""
 
-    def input(self, position: int) -> Any:
+    def input(self, position: int, read_only: bool = False) -> Any:
         """Return the result of one of the tasks that the running task depends on."""
 
     def load(self, data: bytes) -> Any:
@@ -126,9 +126,13 @@ def template_of(task: CurrentTask) -> Template:
 
 
 @stored_name
-def take_input(position: int) -> Any:
-    """Return the result of the future that stood here in the arguments."""
-    return task_runner().input(position)
+def take_input(position: int, shared_key: bytes | None = None) -> Any:
+    """Return the result of the future that stood here in the arguments. With a key from `put`, load it once."""
+    if shared_key is None:
+        return task_runner().input(position)
+    from covey.data import shared_values
+
+    return shared_values.get(shared_key, lambda: task_runner().input(position, read_only=True))
 
 
 @stored_name

@@ -47,6 +47,7 @@ Limit = Annotated[int, Field(ge=1, le=500, description="The most items in the re
 
 
 _JSON_TYPES: dict[Form, Any] = {
+    "switch": bool,
     "integer": int,
     "number": float,
     "text": str,

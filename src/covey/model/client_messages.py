@@ -113,6 +113,33 @@ class Close(Message):
     """Ends the run, at once or as soon as all of its tasks have ended."""
 
     when_done: bool
+    last_call: bool = False  # In place of ending then, the root sends LastCall, and waits for another Close.
+
+
+class ShareValue(Message):
+    """Says that workers may load a value once under this key. They drop it when the client releases it, or leaves."""
+
+    key: bytes
+
+
+class Release(Message):
+    """Says that the client no longer refers to these results with `keep=False`, nor to these shared values."""
+
+    ids: list[int]
+    keys: list[bytes]
+
+
+class Remake(Message):
+    """Asks for a task's outcome anew, since this result of it is lost. It is answered by Results or Failures."""
+
+    id: int
+    value: bytes
+
+
+class HoldBack(Message):
+    """Asks that no task starts while the program has too many unread results, or says that this is over."""
+
+    on: bool
 
 
 class AddPilot(Message):
@@ -205,6 +232,10 @@ class Notice(Message):
     text: str
 
 
+class LastCall(Message):
+    """Says that all tasks have ended, and that the results which only nodes have can still be fetched."""
+
+
 class Closed(Message):
     """Says that the root is ending. It is the last message."""
 
@@ -214,8 +245,9 @@ class Closed(Message):
 _AboutTasks = DefineContext | Submit | Cancel | ReleaseCores | Signal | Watch | Wait | Update | Rerun | Drop | Seen
 _OfDrivers = BecomeDriver | Claim | DropUnclaimed
 _OnTasks = Running | Results | Failures | EndedBefore | Printed | Progressed
-Request = _AboutTasks | _OfDrivers | Locate | Close | AddPilot | CancelPilots | ReloadTickets
-Reply = Accepted | Refused | Answer | _OnTasks | Listings | Notice | Closed
+_AboutValues = ShareValue | Release | Remake | HoldBack
+Request = _AboutTasks | _AboutValues | _OfDrivers | Locate | Close | AddPilot | CancelPilots | ReloadTickets
+Reply = Accepted | Refused | Answer | _OnTasks | Listings | Notice | LastCall | Closed
 
 
 def backlog_bytes_of(reply: Results | Printed) -> int:

@@ -27,6 +27,18 @@ INLINE_BYTES = 64 << 10
 BATCH_TASKS = 8192
 """The most tasks that a worker is given at once, and that its result buffer has room for."""
 
+REFERENCE_BYTES = 1 << 10
+"""A value up to this size is hardly longer than a reference to it, and so always travels in place of one."""
+
+CARRIED_BYTES = 64 << 20
+"""The most of other tasks' results that travels along with tasks at once. Workers read the rest from the journals."""
+
+KEPT_BYTES_NOTICE = 10 << 30
+"""The user is told once when a run's kept results have passed this size."""
+
+LAST_FETCH_BYTES = 1 << 30
+"""The most that a program fetches, as its run ends, of the unread results with `keep=False` that it still refers to."""
+
 BACKLOG_BYTES = 256 << 20
 """The most that a client may have unfinished before `submit` blocks, or unread before the run pauses."""
 

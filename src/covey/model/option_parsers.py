@@ -120,3 +120,13 @@ def _items(value: object) -> Iterable[tuple[Any, Any]]:
     if not isinstance(value, Mapping):
         raise InputError(f"expected names with values, got {value!r}")
     return value.items()
+
+
+def parse_switch(value: object) -> bool:
+    """Return the truth of a bool, or of the word `yes`, `no`, `true` or `false` in any case."""
+    if isinstance(value, bool):
+        return value
+    word = value.strip().lower() if isinstance(value, str) else None
+    if word not in ("yes", "no", "true", "false"):
+        raise InputError(f"expected true or false, got {value!r}")
+    return word in ("yes", "true")

@@ -9,13 +9,22 @@ from msgspec.structs import replace
 from covey.model.task_spec import Command, Function, Needs, Replication, Template, When
 from covey.model.volunteer_nodes import VOLUNTEER
 
-Form = Literal["integer", "number", "text", "path", "list", "amounts", "variables"]
+Form = Literal["switch", "integer", "number", "text", "path", "list", "amounts", "variables"]
 """How a value is written as a flag, in YAML and in JSON. Amounts and variables are names with values."""
 
 Part = Literal["", "needs", "when", "replication"]
 """The field of a Template within which an option is kept. With "", it is a field of the Template itself."""
 
-Way = Literal["functions", "commands", "tasks with files", "threads", "replicated tasks", "groups", "volunteers"]
+Way = Literal[
+    "functions",
+    "commands",
+    "tasks with files",
+    "threads",
+    "tasks with ranks",
+    "replicated tasks",
+    "groups",
+    "volunteers",
+]
 """A kind of work or a way of executing. A task may be in several."""
 
 IS_IN_WAY: dict[Way, Callable[[Template], object]] = {
@@ -23,6 +32,7 @@ IS_IN_WAY: dict[Way, Callable[[Template], object]] = {
     "commands": lambda template: isinstance(template.work, Command),
     "tasks with files": lambda template: template.has_files,
     "threads": lambda template: template.executor == "thread" and isinstance(template.work, Function),
+    "tasks with ranks": lambda template: template.needs.ranks,
     "replicated tasks": lambda template: template.replication,
     "groups": lambda template: template.replication and template.replication.size,
     "volunteers": lambda template: template.needs.site == VOLUNTEER,

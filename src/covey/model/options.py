@@ -276,6 +276,23 @@ _ROWS = [
         splits="workers",
     ),
     Option(
+        name="keep",
+        parse=parsers.parse_switch,
+        form="switch",
+        metavar="BOOL",
+        help="false holds a function's result on its node only",
+        manual="With `False`, a function's result is held on its node and not in the run directory. It is freed when "
+        "nothing refers to it, and made again if it is lost.",
+        show=lambda keep: str(keep).lower(),
+        refused_for={
+            "tasks with ranks": "the ranks' results are gathered in the run directory, so it cannot have keep=False",
+            "replicated tasks": "the copies' results are judged in the run directory, so it cannot have keep=False",
+            "volunteers": "a volunteer holds no result for others, so a task for their site cannot have keep=False",
+        },
+        no_effect_on=("commands",),
+        merge=row.first,
+    ),
+    Option(
         name="replicas",
         part="replication",
         parse=partial(parse_count, least=1, most=limits.REPLICAS),

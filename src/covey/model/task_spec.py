@@ -246,6 +246,7 @@ class Template(Data):
     ambient: tuple[bytes, ...] = ()  # The names in `env` that come from the submitter's environment, not the option.
     mpi: str = ""  # Option.
     key: str = ""  # Option.
+    keep: bool = True  # Option.
 
     @property
     def expected(self) -> float | None:
@@ -307,6 +308,7 @@ class Block(Data):
     attempt: int = 1
     inputs: list[bytes] | None = None  # The results of the tasks that these take as arguments.
     gang: GangPlacement | None = None  # Only a block with one task has this.
+    held_inputs: tuple[tuple[int, str, int], ...] = ()  # For each input that a node has: its task, that node, its size.
 
     @property
     def end(self) -> int:
@@ -324,7 +326,18 @@ class Block(Data):
         if index:
             start, step = index
             index = (start + skip * step, step)
-        return Block(self.template, first, end - first, args, index, self.epoch, self.attempt, self.inputs)
+        return Block(
+            self.template,
+            first,
+            end - first,
+            args,
+            index,
+            self.epoch,
+            self.attempt,
+            self.inputs,
+            None,
+            self.held_inputs,
+        )
 
 
 class Submission(Data):
@@ -354,4 +367,5 @@ class Failure(Data):
     shared: bool = False  # Other tasks ran in the same process, so it is not known which is at fault.
     blamed_task: int = 0  # With the cause "dependency": the task waited for that failed or was cancelled, if one did.
     could_not_start: bool = False  # The program or worker never ran, so `returncode` is not its own.
+    lost_value: bytes = b""  # With the cause "lost": the input that could not be loaded, if that is what happened.
     dropped: bool = False  # With the cause "cancelled": only because a resumed driver did not ask for it again.

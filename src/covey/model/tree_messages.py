@@ -137,6 +137,19 @@ class Quarantine(Message):
     node: str
 
 
+class FreeValues(Message):
+    """Tells a node to remove the extents with these names from its store. It is not sent again if it is lost."""
+
+    node: str
+    names: list[str]
+
+
+class DropShared(Message):
+    """Tells all workers below to drop the shared values with these keys. It is not sent again if it is lost."""
+
+    keys: list[bytes]
+
+
 class Pause(Message):
     """Tells launchers to start no tasks, or to start them again."""
 
@@ -289,6 +302,12 @@ class Locate(Message):
     ids: list[int]
 
 
+class ValuesKept(Message):
+    """Tells that the run directory now has the extents with these names. It is not sent again if it is lost."""
+
+    names: list[str]
+
+
 class Aborted(Message):
     """Tells of a fault that no retry mends, such as a full disk. The run stops, and can be resumed."""
 
@@ -305,6 +324,8 @@ Down = (
     | Signal
     | FailureHandled
     | Quarantine
+    | FreeValues
+    | DropShared
     | Pause
     | ReportLoads
     | DataspaceReply
@@ -314,7 +335,7 @@ Down = (
     | Dismiss
 )
 
-News = NodesChanged | DurationStats | Printed | DataspaceRequest | Noted | Locate | Aborted
+News = NodesChanged | ValuesKept | DurationStats | Printed | DataspaceRequest | Noted | Locate | Aborted
 """What a dispatcher passes on from below, apart from the outcomes of tasks."""
 
 Up = Hello | AuditReply | GangGrants | NodeLoads | Started | Done | Failed | Returned | PrefetchTarget | News

@@ -24,8 +24,59 @@ class PlainValue(Data):
     body: bytes | memoryview
 
 
+class Holder(Data):
+    """The store of one incarnation of a launcher, which has the extents that its workers have written."""
+
+    node: str
+    pid: int  # The launcher's.
+    folder: str  # On the launcher's host.
+    address: str = ""  # Where that host serves its values. With none, it is the root's host.
+
+
+class StoreSpec(Data):
+    """What a launcher tells its workers of the node's store."""
+
+    holder: Holder
+    disk_folder: str
+    limit: int  # In bytes of shared memory.
+
+
+class Extent(Data):
+    """Some bytes that never change. They lie in a node's store, or in a file under the run's `values/`, or in both."""
+
+    file: str
+    offset: int
+    length: int
+    digest: bytes  # Its XXH3-128. An extent that has none is not kept, so its file is only a name.
+    holder: Holder | None = None  # With none, it was written straight to its file.
+
+    @property
+    def name(self) -> str:
+        """What a node's store calls it."""
+        return f"{self.file.rpartition('/')[2]}-{self.offset}"
+
+
+class LargeValue(Data):
+    """A value whose pickle and buffers lie together in one extent. data/extents.py gives the layout."""
+
+    extent: Extent
+
+
+class SplitValue(Data):
+    """A pickle whose large pieces and buffers each have an extent, which other values may name too.
+
+    A buffer that is given as bytes is another value, which the pickle holds without having loaded it.
+    """
+
+    pieces: list[bytes | Extent]
+    buffers: list[bytes | Extent]
+
+
 class StoredValue(Data):
-    """A large value that lies in a file under the run's `values/`. What lies there is again a value's bytes."""
+    """A large value that lies whole in a file under `values/`, with a hash that a stranger cannot forge.
+
+    Exceptions, and all that copies and volunteers give, take this form. What lies there is again a value's bytes.
+    """
 
     file: str
     offset: int
@@ -56,17 +107,22 @@ class ResultOf(Data):
     task_id: int
 
 
-ValueRef = PickledValue | PlainValue | StoredValue | GatheredValues | CommandValue | ResultOf
+ValueRef = PickledValue | PlainValue | LargeValue | SplitValue | StoredValue | GatheredValues | CommandValue | ResultOf
 
 # Journals and catalogs hold these tags. No pickle that covey writes starts with one.
 _PLAIN = b"="
+_LARGE = b"&"
+_SPLIT = b"%"
 _STORED = b"@"
 _GATHERED = b"*"
 _COMMAND = b"!"
 _RESULT_OF = b"#"
-_TAGS = frozenset({_PLAIN, _STORED, _GATHERED, _COMMAND, _RESULT_OF})
+_TAGS = frozenset({_PLAIN, _LARGE, _SPLIT, _STORED, _GATHERED, _COMMAND, _RESULT_OF})
+_FIRST_PICKLE = b"\x80"  # Every pickle begins with this byte, which sorts after all the tags.
 
 _encode = msgspec.msgpack.Encoder().encode
+_decode_extent = msgspec.msgpack.Decoder(Extent).decode
+_decode_split = msgspec.msgpack.Decoder(SplitValue).decode
 _decode_stored = msgspec.msgpack.Decoder(StoredValue).decode
 _decode_parts = msgspec.msgpack.Decoder(list[bytes]).decode
 _decode_command = msgspec.msgpack.Decoder(CommandValue).decode
@@ -75,6 +131,11 @@ _decode_command = msgspec.msgpack.Decoder(CommandValue).decode
 def is_pickle(data: bytes) -> bool:
     """Return whether `parse_value` would give a `PickledValue`, at less cost."""
     return data[:1] not in _TAGS
+
+
+def are_pickles(values: list[bytes]) -> bool:
+    """Return whether all these values are pickles, with no loop in Python."""
+    return min(values) >= _FIRST_PICKLE
 
 
 def is_plain(data: bytes) -> bool:
@@ -92,6 +153,10 @@ def parse_value(data: bytes) -> ValueRef:
         return PickledValue(data)
     if tag == _PLAIN:
         return PlainValue(memoryview(data)[1:])  # It may be large, so it is not copied.
+    if tag == _LARGE:
+        return LargeValue(_decode_extent(data[1:]))
+    if tag == _SPLIT:
+        return _decode_split(data[1:])
     if tag == _STORED:
         return _decode_stored(data[1:])
     if tag == _GATHERED:
@@ -106,6 +171,10 @@ def pack_value(ref: ValueRef) -> bytes:
     match ref:
         case CommandValue():
             return _COMMAND + _encode(ref)
+        case LargeValue():
+            return _LARGE + _encode(ref.extent)
+        case SplitValue():
+            return _SPLIT + _encode(ref)
         case StoredValue():
             return _STORED + _encode(ref)
         case GatheredValues():
@@ -121,3 +190,29 @@ def pack_value(ref: ValueRef) -> bytes:
 def result_of(task_id: int) -> bytes:
     """Return the bytes of `ResultOf(task_id)`, at less cost than `pack_value`."""
     return _RESULT_OF + b"%d" % task_id
+
+
+def result_id_of(data: bytes) -> int:
+    """Return the task's id of a `ResultOf`, or 0 for any other form."""
+    return int(data[1:]) if data[:1] == _RESULT_OF else 0
+
+
+def extent_of(data: bytes) -> Extent | None:
+    """Return the extent of a `LargeValue`, or None for any other form."""
+    return _decode_extent(data[1:]) if data[:1] == _LARGE else None
+
+
+def bytes_behind(data: bytes) -> int:
+    """Return how many bytes a value has in all, with those that it only refers to."""
+    if is_pickle(data):
+        return len(data)
+    match parse_value(data):
+        case LargeValue(extent):
+            return extent.length
+        case StoredValue(length=length):
+            return length
+        case GatheredValues(parts):
+            return sum(map(bytes_behind, parts))
+        case SplitValue(pieces, buffers):
+            return len(data) + sum(part.length for part in (*pieces, *buffers) if isinstance(part, Extent))
+    return len(data)

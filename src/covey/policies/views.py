@@ -173,6 +173,7 @@ class Account(Protocol):
     def room(self, block: Block) -> int: ...
     def load(self, needs: Needs) -> float: ...
     def held(self) -> int: ...
+    def input_bytes(self, block: Block) -> int: ...
 
 
 @stored_name
@@ -207,6 +208,10 @@ class Child(Node):
     def room(self, task: Task) -> int:
         """Return how many more such tasks the child will accept: all of them under push, and only a few under pull."""
         return self._account.room(task._block)
+
+    def input_bytes(self, task: Task) -> int:
+        """Return how many bytes of the task's inputs were made on this child, or below it, and are held there."""
+        return self._account.input_bytes(task._block)
 
     def load(self, task: Task) -> float:
         """Return what the child has been given divided by what it has, in the busiest resource that this task uses.

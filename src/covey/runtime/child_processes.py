@@ -8,7 +8,7 @@ from covey.core.events import ChildExited, Event, SpawnChild
 from covey.model.nodes import ROOT
 from covey.runtime.node_config import STDIN, NodeConfig, remote_command
 from covey.store.run_directory import RunDir
-from covey.system import log, processes
+from covey.system import log, processes, scratch
 from covey.system.channel import encode, frame
 from covey.system.loop import Loop
 from covey.system.processes import Identity
@@ -69,7 +69,7 @@ def _start_host_agents(config: NodeConfig, hosts: Sequence[str], fresh: bool) ->
 
 def _spawn_with_input(argv: list[str], env: Mapping[bytes, bytes], stdin: bytes) -> int:
     """Start a program whose standard input is a file in memory. Unlike a pipe, that never makes the writer wait."""
-    with open(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600), "w+b") as file:
+    with open(scratch.open_unnamed_file(len(stdin)), "w+b") as file:
         file.write(stdin)
         file.seek(0)
         return os.posix_spawnp(argv[0], argv, env, file_actions=processes.descriptors(file.fileno()), setpgroup=0)

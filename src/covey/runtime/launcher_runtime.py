@@ -10,6 +10,7 @@ from covey.core.events import (
     AnswerDataspaceCall,
     AttemptsRead,
     FindParent,
+    ForgetShared,
     Interrupted,
     KillTask,
     ReadAttempts,
@@ -68,7 +69,9 @@ class LauncherRuntime:
         self._send_up = send_up
         self._last_packet = Packet(node.name, incarnation, 0, 0, [])
         self.journal = NodeJournal(run, node.name, incarnation, on_journal_failure or self._abort)
-        hosted.machine = Launcher(node, incarnation, tree, now(), hardware, load_policies_if_any(node, tree))
+        self.launcher = hosted.machine = Launcher(
+            node, incarnation, tree, now(), hardware, load_policies_if_any(node, tree)
+        )
         hosted.performers = {
             Write: self.journal.write,
             SendUp: self._report,
@@ -77,6 +80,7 @@ class LauncherRuntime:
             SendSignal: executor.send_signal,
             AnswerDataspaceCall: executor.answer,
             UpdateListings: executor.update_listings,
+            ForgetShared: executor.forget,
             ReadAttempts: self._read_attempts,
             FindParent: lambda _: find_parent(),
         }

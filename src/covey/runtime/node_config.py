@@ -54,13 +54,13 @@ class NodeConfig(Data):
     def for_child(self, plan: TreeSpec) -> "NodeConfig":
         return replace(self, parent=self.name, tree=replace(self.tree, tree=plan))
 
-    def open_run(self) -> RunDir:
+    def open_run(self, timeout: float = _DATA_SERVER_TIMEOUT) -> RunDir:
         """Return the run directory, which is reached through the root if this host does not share it."""
         if not self.scratch:
             return RunDir(self.dir)
         from covey.data.client import RemoteRun
 
-        return RemoteRun(self.scratch, _DATA_SERVER_TIMEOUT)
+        return RemoteRun(self.scratch, timeout)
 
     def save(self) -> str:
         """Write this to a new file in the run directory, without the key, and return the file's path.

@@ -17,7 +17,10 @@ from covey.model.journal_records import Output, Record, Submitted
 from covey.store.format_1 import decode_records, to_stored
 from covey.store.journal_index import Frame, IndexWriter, Segmenter
 
-VERSION = 1
+VERSION = 2
+READABLE_VERSIONS = (1, 2)
+"""Format 2 only adds records, fields and forms of value to format 1, so one reader serves both."""
+
 _MAGIC = b"covey-j\n"
 # A frame's head has these fields, and then their checksum.
 _FIELDS = struct.Struct("<IQI")  # The payload's length, the task whose output it is or 0, and the payload's checksum.
@@ -229,7 +232,11 @@ class JournalReader:
             self.position = len(_HEADER)
         elif header.startswith(_MAGIC) and header == _with_checksum(header[: -_UINT32.size]):
             (version,) = _UINT32.unpack_from(header, len(_MAGIC))
-            raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
+            if version not in READABLE_VERSIONS:
+                raise RunError(
+                    f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey"
+                )
+            self.position = len(_HEADER)
         else:
             self._require_torn_tail(0, len(_HEADER))
         return bool(self.position)

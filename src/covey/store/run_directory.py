@@ -7,7 +7,7 @@ under `nodes/` that did not exist before.
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import TypeVar
 
@@ -19,7 +19,8 @@ from covey.model.journal_records import PilotStateChanged, PolicySpec, RunCounts
 from covey.model.nodes import ROOT, Node
 from covey.model.protocol_version import PROTOCOL
 from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
-from covey.store.journal import VERSION, pack_frame, unpack_frame
+from covey.store.journal import READABLE_VERSIONS, VERSION, pack_frame, unpack_frame
+from covey.system.file_systems import write_chunks
 from covey.system.processes import Identity
 
 HOME = ".covey"
@@ -163,7 +164,7 @@ class RunDir:
     def config(self) -> RunConfig:
         """Return what the user asked of the run. Raise RunError if it is in a format that this covey cannot read."""
         version = (self.load("run.json", dict[str, object]) or {}).get("format")
-        if version != VERSION:
+        if version not in READABLE_VERSIONS:
             raise RunError(f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey")
         return self.load("run.json", RunConfig) or RunConfig()
 
@@ -189,6 +190,15 @@ class RunDir:
         with open(self / name, "rb") as file:
             file.seek(offset)
             return file.read(length)
+
+    def write(self, name: str, offset: int, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
+        """Write into a file at an offset. The file and its folder are made if need be."""
+        os.makedirs(os.path.dirname(self / name), exist_ok=True)
+        fd = os.open(self / name, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            write_chunks(fd, chunks, offset)
+        finally:
+            os.close(fd)
 
     def sync(self, *names: str) -> None:
         """Put files or folders on the disk. A file system that cannot do so is no reason to stop."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 
 from covey.model.base_struct import Data
+from covey.system import scratch
 from covey.system.launch_spec import LaunchSpec, spawn
 from covey.system.launch_spec import python_command as python_command
 from covey.system.loop import Loop
@@ -213,7 +214,7 @@ def kill_descendants() -> None:
 
 
 def fork_guardian() -> None:
-    """Go on in a child process. The original stays behind, to kill all that the child leaves, however it ends."""
+    """Go on in a child process. The original stays behind, to clear up after the child, however it ends."""
     adopt_orphans()
     child = os.fork()
     if not child:
@@ -227,6 +228,7 @@ def fork_guardian() -> None:
     while pid != child:  # It was an orphan.
         pid, status = os.wait()
     kill_descendants()
+    scratch.remove_folders()
     os._exit(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 1)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from covey.client.futures import FutureSubmission, TaskFuture
 from covey.client.map_results import MapResults
-from covey.client.outcomes import failed_outcome, load_outcomes
+from covey.client.outcomes import failed_outcome
 from covey.client.resume import changes
 from covey.client.resume.call_digests import CallDigests, Kind
 from covey.client.resume.history import History, PastSubmission
@@ -123,7 +123,7 @@ class Campaign:
         self._session.admit()
         future: TaskFuture[Any] = TaskFuture(self._ended, id - 1)
         future._value = value
-        future._set_outcome(load_outcomes(self._session.loader, [value])[0])
+        future._set_outcome(self._session.outcomes_of(id, [value])[0])
         return future
 
     def writer_of(self, path: bytes) -> TaskFuture[Any] | None:

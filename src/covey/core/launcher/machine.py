@@ -88,6 +88,7 @@ class Launcher:
             e.ResultStoreFailed: lambda event, _: self._parent.send(m.Aborted(event.reason)),
             e.StepLimitReached: lambda _, now: self._slots.limits.end_allocation(now),
             e.ClockJumped: lambda event, now: self._slots.limits.forgive_pause(event.paused, now),
+            e.ExtentsKept: lambda event, _: self._parent.send(m.ValuesKept(event.names)),
             e.CutOff: self._on_cut_off,
             e.Interrupted: lambda event, _: self._actions.append(e.Exit(event.reason, alone=True)),
             m.Audit: self._on_audit,
@@ -99,6 +100,8 @@ class Launcher:
             m.Signal: lambda message, _: self._slots.signal(message),
             m.FailureHandled: lambda message, _: self._reporter.note_handled(message.id),
             m.Quarantine: self._on_quarantine,
+            m.FreeValues: lambda message, _: self._actions.append(e.FreeExtents(message.names)),
+            m.DropShared: lambda message, _: self._actions.append(e.ForgetShared(message.keys)),
             m.Pause: self._on_pause,
             m.DataspaceReply: self._on_dataspace_reply,
             m.Listings: lambda message, _: self._actions.append(e.UpdateListings(message.listings)),
@@ -111,6 +114,12 @@ class Launcher:
         limits = self._slots.limits
         allocation_ends = math.inf if self._node.state == "stopped" else limits.allocation_ends
         return min(self._parent.alarm, limits.next_check, allocation_ends)
+
+    @property
+    def free_memory(self) -> int:
+        """The bytes of the node's memory that no task has booked. Another thread may read this."""
+        _, _, memory = self._allocator.free
+        return memory
 
     def handle(self, event: e.Event, now: float) -> list[e.Action]:
         self._handlers[type(event)](event, now)

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.core.events import Action, BatchProgressed, OutputWritten, Write
+from covey.core.events import Action, BatchProgressed, KeepExtents, OutputWritten, Write
 from covey.core.launcher.slot import Slot
 from covey.core.parent_link import ParentLink
 from covey.model import tree_messages as m
 from covey.model.journal_records import Began, Finished, Output, Usage
 from covey.model.program import LOG_STREAM, decode_log_record
 from covey.model.task_spec import Block, Failure, Function
+from covey.model.value_refs import are_pickles, extent_of
 
 if TYPE_CHECKING:
     from covey.core.launcher.dataspace_proxy import DataspaceProxy
@@ -114,6 +115,8 @@ class Reporter:
             if values and self.dataspace and is_copy_of_group(block):
                 values = [self.dataspace.finish_copy(block.first, values[0])]
             self._parent.send(m.Done(block.first, end, block.epoch, values))
+            if values and not are_pickles(values):
+                self._keep(values)
         else:
             self._parent.note(m.Done, block.first, end, block.epoch)
         record = _record_of(block, event, low, high, values, None)
@@ -121,11 +124,17 @@ class Reporter:
         if self._policies:
             self._policies.learn(block, record.start, record.ends)
 
+    def _keep(self, values: list[bytes]) -> None:
+        """Have those of these results copied to the run directory that are to be kept, and lie only in the store."""
+        extents = [extent for extent in map(extent_of, values) if extent and extent.holder and extent.digest]
+        if extents:
+            self._actions.append(KeepExtents(extents))
+
     def _failed(self, block: Block, event: BatchProgressed, position: int, failure: Failure) -> None:
         """Journal and report the first task of a block, which has this position in the event."""
         if self.dataspace:
             self.dataspace.remove_copy(block.first)
-        if failure.cause != "cancelled":
+        if failure.cause != "cancelled" and not failure.lost_value:
             self._failure_streak += 1
         if block.template.halts_on_failure and self._parent.is_attached:
             self.unhandled_failures.add(block.first)

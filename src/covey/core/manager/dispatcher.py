@@ -9,6 +9,7 @@ tasks are, distributor.py hands them out and takes them back, audit.py and healt
 gang_scheduler.py runs the tasks that have several nodes, and copy_placer.py places the copies of replicated tasks.
 """
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from covey.core.manager.distributor import Distributor
 from covey.core.manager.gang_scheduler import GangScheduler
 from covey.core.manager.health import HealthMonitor
 from covey.core.manager.load_reports import LoadReports
+from covey.core.manager.locality import InputLocality
 from covey.core.manager.placement_table import CANCELLED, OutcomeListener, PlacementTable
 from covey.core.task_queue import TaskQueue
 from covey.model import tree_messages as m
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
     from covey.core.policy.routing import Router
     from covey.core.policy.runner import PolicyRunner
 
-_CHANGES_NO_LOAD = (m.Printed, m.DataspaceRequest, m.Noted, m.Locate)
+_CHANGES_NO_LOAD = (m.ValuesKept, m.Printed, m.DataspaceRequest, m.Noted, m.Locate)
 
 
 class Dispatcher:
@@ -61,7 +63,10 @@ class Dispatcher:
         self._auditor = Auditor(self._children, self._table, self._gangs)
         self._health = HealthMonitor(self._children, self._table, self._gangs, config, report, self._restart, now)
         self._load_reports = LoadReports(self._children)
-        self._distributor = Distributor(self._children, self._queue, self._table, self._gangs, policies, self._router)
+        self._locality = InputLocality(self._queue, self._table.assign)
+        self._distributor = Distributor(
+            self._children, self._queue, self._table, self._gangs, policies, self._router, self._locality
+        )
         if policies:
             policies.watch_children(self._children)
         self._dataspace_routes: dict[str, ChildRecord] = {}  # back to each node that has called a dataspace
@@ -86,13 +91,14 @@ class Dispatcher:
             m.Noted: self._on_noted,
             m.Locate: lambda _, message: report(message),
             m.Printed: lambda _, message: report(message),
+            m.ValuesKept: lambda _, message: report(message),
             m.Aborted: lambda _, message: report(message),
         }
 
     @property
     def alarm(self) -> float:
         """The time by which `watch` must be called again."""
-        return self._health.next_check
+        return min(self._health.next_check, self._locality.alarm)
 
     @property
     def is_recovering(self) -> bool:
@@ -120,6 +126,8 @@ class Dispatcher:
 
     def enqueue(self, block: Block) -> None:
         self._changed = True
+        if block.held_inputs:
+            self._locality.note_queued(block)
         if block.gang is None:
             self._queue.push(block)
         else:
@@ -144,11 +152,15 @@ class Dispatcher:
             if child:
                 child.link.send(message)
 
-    def send_toward(self, message: m.FailureHandled | m.Quarantine) -> None:
+    def send_toward(self, message: m.FailureHandled | m.FreeValues | m.Quarantine) -> None:
         """Send a message on its way to the node that it names."""
         for child in self._children.values():
             if message.node in child.subtree.nodes:
                 child.link.send(message)
+
+    def send_to_all(self, message: m.DropShared) -> None:
+        for child in self._children.values():
+            child.link.send(message)
 
     def answer_dataspace_call(self, reply: m.DataspaceReply) -> None:
         if child := self._dataspace_routes.get(reply.node):
@@ -255,6 +267,7 @@ class Dispatcher:
                 if placement.cancellation:
                     self._table.listener.failed(block, first, end, CANCELLED, placement.cancellation, 0)
                 else:
+                    self._locality.note_returned(child, block)
                     self._requeue(block.part(first, end))
 
     def _on_nodes_changed(self, child: ChildRecord, message: m.NodesChanged) -> None:
@@ -290,6 +303,9 @@ class Dispatcher:
         self._now = now
         if now >= self._health.next_check:
             self._on_heartbeat(now)
+        if now >= self._locality.alarm:
+            self._locality.alarm = math.inf
+            self._changed = True
         if self._policies:
             self._policies.revise_ranks(now)
             for message in self._policies.take_news():
@@ -345,7 +361,7 @@ class ManagerDispatcher(Dispatcher):
         blocks = [placement.block.part(first, end) for first, end, placement in self._table.entries]
         return m.AuditReply(
             number,
-            [replace(block, args=None, inputs=None) for block in blocks],
+            [replace(block, args=None, inputs=None, held_inputs=()) for block in blocks],
             [own_node, *self.nodes()],
             tuple(self._gangs.inherited_requests()),
             tuple(self._gangs.inherited_grants()),

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from covey.core.children.record import ChildRecord
 from covey.core.manager.gang_scheduler import GangScheduler
+from covey.core.manager.locality import InputLocality
 from covey.core.manager.placement_table import PlacementTable
 from covey.core.policy.default_routing import Delivery, choose_donors, share_out
 from covey.core.task_queue import DEPTH, CopyShape, TaskQueue, is_pinned
@@ -48,6 +49,7 @@ class Distributor:
         gangs: GangScheduler,
         policies: "PolicyRunner | None",
         router: "Router | None",
+        locality: InputLocality,
     ) -> None:
         self._children = children
         self._queue = queue
@@ -55,6 +57,7 @@ class Distributor:
         self._gangs = gangs
         self._policies = policies
         self._router = router
+        self._locality = locality
         self._copies: CopyHandler | None = None
         self._pushes = len(children) == 1 or not any(child.is_launcher for child in children.values())
 
@@ -67,6 +70,7 @@ class Distributor:
     def distribute(self, now: float) -> None:
         """Hand out what the children have room for, and then ask for what should be elsewhere."""
         ready = [child for child in self._children.values() if child.is_ready]
+        self._locality.begin_round()
         if self._copies:
             self._copies.begin_round()
         blocked: set[Needs] = set()
@@ -146,6 +150,8 @@ class Distributor:
         if self._router:
             given = self._router.hand_out(queue, needs, most, able, delivery, self._table.assign, now)
             return served if given else "nothing"
+        if self._locality.concerns(needs) and len(self._children) > 1:
+            return served if self._locality.hand_out(needs, most, able, delivery, now) else "nothing"
         shares = share_out(needs, most, queue.head(needs).template.priority, able, delivery)
         for child, count in shares:
             for block in queue.pop_blocks(needs, count):

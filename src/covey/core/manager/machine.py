@@ -68,6 +68,8 @@ class Manager:
             m.Signal: lambda message, _: dispatcher.signal(message),
             m.FailureHandled: lambda message, _: dispatcher.send_toward(message),
             m.Quarantine: lambda message, _: dispatcher.send_toward(message),
+            m.FreeValues: lambda message, _: dispatcher.send_toward(message),
+            m.DropShared: lambda message, _: dispatcher.send_to_all(message),
             m.Pause: lambda message, _: dispatcher.set_paused(message.paused),
             m.ReportLoads: lambda message, _: dispatcher.switch_load_reports(message.on),
             m.DataspaceReply: lambda message, _: dispatcher.answer_dataspace_call(message),

@@ -76,6 +76,9 @@ class _ChildAccount:
     def held(self) -> int:
         return sum(self._child.load.assigned.values())
 
+    def input_bytes(self, block: Block) -> int:
+        return sum(size for _, node, size in block.held_inputs if node in self._child.subtree.nodes)
+
     def slots(self, needs: Needs) -> int:
         if self._child not in self._router.rooms.able:
             return 0

@@ -248,7 +248,10 @@ class ReplicaCoordinator:
         copy = self._copies.by_id.get(copy_id)
         if copy is None:  # It had been dismissed.
             return
-        if copy.rank == SPARE:
+        if failure and failure.lost_value:  # Every copy would miss it, so the task starts over once it is made again.
+            self._copies.retire(copy)
+            self._end(copy.task, [], failure, now)
+        elif copy.rank == SPARE:
             self._on_spare_ended(copy, failure)
         elif failure is None:
             self._on_result(copy, value or b"", now)

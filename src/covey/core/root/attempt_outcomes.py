@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from covey.core.manager.root_dispatcher import RootDispatcher
 from covey.core.root.feasibility import Feasibility
 from covey.core.root.lifecycle import Lifecycle
+from covey.core.root.lost_values import LostValues
 from covey.core.root.retries import Retries
 from covey.core.task_table import RUNNING, TaskTable
 from covey.model.journal_records import Record
@@ -28,6 +29,7 @@ class AttemptOutcomes:
         dispatcher: RootDispatcher,
         feasibility: Feasibility,
         retries: Retries,
+        lost: LostValues,
         write: Callable[[Record], None],
         notify: Callable[[str], None],
         clock: Callable[[], float],
@@ -38,6 +40,7 @@ class AttemptOutcomes:
         self._dispatcher = dispatcher
         self._feasibility = feasibility
         self._retries = retries
+        self._lost = lost
         self._write = write
         self._notify = notify
 
@@ -63,6 +66,8 @@ class AttemptOutcomes:
             self._lifecycle.long_lived.note_interruption(block, failure)
         if cancellation and (cancellation.mode == "kill" or is_unfinished):
             self._lifecycle.on_recalled(block, cancellation)
+        elif failure.lost_value:
+            self._lost.on_input_lost(block, failure)
         elif is_unfinished:
             self._on_lost(block, failure)
         else:
@@ -115,6 +120,9 @@ class AttemptOutcomes:
     def decided(self, block: Block, failure: Failure | None, value: bytes | None) -> None:
         if failure is None:
             self.done(block, block.first, block.end, None if value is None else [value])
+        elif failure.lost_value:
+            self._lifecycle.release_resources(block.template.needs, block.count)
+            self._lost.on_input_lost(block, failure)
         else:
             self._lifecycle.release_resources(block.template.needs, block.count)
             self._lifecycle.fail_and_count(block, failure)

@@ -24,6 +24,8 @@ class Client:
     def __init__(self) -> None:
         self.backlog_bytes = 0  # The client has not yet taken in this much of results and output.
         self.follows_listings = False
+        self.holds_back = False  # Its program has too many results that it has not read.
+        self.shared_keys: set[bytes] = set()
         self._outbox: list[r.Reply] = []
         self._unseen: deque[tuple[r.Results | Printed, int]] = deque()
         self._submitted = 0
@@ -119,13 +121,19 @@ class Clients:
 
     def any_is_behind(self) -> bool:
         """Return whether a client has so many unread results that no more tasks should start."""
-        return any(client.backlog_bytes > limits.BACKLOG_BYTES for client in self._connected.values())
+        return any(
+            client.holds_back or client.backlog_bytes > limits.BACKLOG_BYTES for client in self._connected.values()
+        )
 
     # What clients ask.
 
     def collect(self, first: int, end: int, number: int) -> None:
         """Send this client the starts, output and outcomes of these tasks."""
         self._collectors.add(first, end, number)
+
+    def collectors_of(self, id: int) -> set[int]:
+        """Return the connected clients that are to be sent a task's outcome."""
+        return {number for _, _, number in self._collectors.get(id, id + 1) if number in self._connected}
 
     def rejoin(self, first: int, end: int, number: int) -> None:
         """Tell a client of tasks that it has not submitted itself, as far as they have come and from now on."""

@@ -24,6 +24,7 @@ from covey.core.root.deadlines import MISSED_DEADLINE, Deadlines
 from covey.core.root.dormant_tasks import DormantTasks
 from covey.core.root.failure_limits import FailureLimits
 from covey.core.root.feasibility import Feasibility
+from covey.core.root.held_values import HeldValues
 from covey.core.root.long_lived import LongLivedTasks
 from covey.core.root.named_resources import NamedResources
 from covey.core.root.recalled_tasks import Recalls
@@ -43,7 +44,7 @@ from covey.core.task_table import (
     TaskTable,
 )
 from covey.model.client_messages import Resubmitted
-from covey.model.id_ranges import merge_spans
+from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.journal_records import Ended, OptionsChanged, Record, Requeued, Submitted, Updated
 from covey.model.options import why_refused
 from covey.model.start_conditions import spans_named_in, with_absolute_times
@@ -69,6 +70,7 @@ class Lifecycle:
         feasibility: Feasibility,
         retries: Retries,
         clients: Clients,
+        held: HeldValues,
         write: Callable[[Record], None],
         incarnation: int,
     ) -> None:
@@ -86,6 +88,8 @@ class Lifecycle:
         self._feasibility = feasibility
         self._retries = retries
         self._clients = clients
+        self._held = held
+        self._set_aside: RangeMap[Block] = RangeMap()  # These wait until their lineage has been read.
         self._write = write
         self._first_epoch = (incarnation - 1) * _EPOCHS_PER_INCARNATION
 
@@ -96,7 +100,9 @@ class Lifecycle:
     def check(self) -> None:
         """Assert that each part holds exactly the tasks that the table says it does."""
         tasks = self._tasks
-        assert tasks.count(PENDING) == len(self._recalls) + len(self._dormant), "a pending task has been forgotten"
+        assert tasks.count(PENDING) == len(self._recalls) + self._set_aside.size + len(self._dormant), (
+            "a pending task has been forgotten"
+        )
         assert tasks.count(BLOCKED) == len(self._graph), "the dependency graph has other tasks than it should"
         assert tasks.count(DEFERRED) == len(self._conditions), "the start conditions have other tasks than they should"
         assert tasks.count(THROTTLED) == len(self._resources), "the named resources have other tasks than they should"
@@ -137,6 +143,8 @@ class Lifecycle:
         if template.reused:
             self.end(block, block.first, block.end, None, block.args if template.collect else None)
             return None
+        if submission.inputs or not template.keep:
+            self._held.on_admitted(block, submission)
         if template.needs.role:
             self.long_lived.add(block)
         if submission.after and self.long_lived.listings:
@@ -286,7 +294,13 @@ class Lifecycle:
             self._recalls.forget(first, end)
         self._graph.on_ended(first, end, failure, values)
         self._conditions.on_ended(first, end, failure is None)
-        self._clients.on_ended(first, end, failure, values)
+        being_kept = self._held.on_ended(block, first, end, values)
+        if not being_kept:
+            self._clients.on_ended(first, end, failure, values)
+            return
+        for id, value in enumerate(values or (), first):
+            if not self._held.is_being_kept(id):
+                self._clients.on_ended(id, id + 1, None, [value])
 
     def fail(self, block: Block, failure: Failure) -> None:
         """End tasks with a failure that does not count toward `max_failures`."""
@@ -305,6 +319,20 @@ class Lifecycle:
             self.on_recalled(block, WITHDRAWAL)
         else:
             self._acquire_resources(self._requeue(block, ran, needs))
+
+    # Making lost results again; see lost_values.py.
+
+    def set_aside(self, block: Block) -> None:
+        """Make one task PENDING, which has missed an input or has succeeded, and hold it until `take_set_aside`."""
+        ran = self._tasks.state(block.first) is DONE
+        self._set_aside.put(block.first, block.end, self._requeue(block, ran))
+
+    def take_set_aside(self, id: int) -> Block | None:
+        """Return a task that was set aside, unless it has been recalled since. The caller must readmit or fail it."""
+        return next((block for _, _, block in self._set_aside.take(id, id + 1)), None)
+
+    def readmit(self, block: Block, submission: Submission) -> None:
+        self._admit(block, submission)
 
     # Cancelling and changing tasks.
 
@@ -391,6 +419,7 @@ class Lifecycle:
         for span in spans:
             with_dependencies = self._recalls.remove(*span) + self._graph.remove(*span) + self._dormant.remove(*span)
             others = self._conditions.remove(*span) + self._resources.remove(*span)
+            others += [block for _, _, block in self._set_aside.take(*span)]
             for block, submission in with_dependencies:
                 self.on_recalled(block, cancellation, submission)
             for block in others:

@@ -24,7 +24,9 @@ from covey.core.root.attempt_outcomes import AttemptOutcomes
 from covey.core.root.clients import Clients
 from covey.core.root.driver_claims import DriverClaims
 from covey.core.root.feasibility import Feasibility
+from covey.core.root.held_values import HeldValues
 from covey.core.root.lifecycle import Lifecycle
+from covey.core.root.lost_values import LostValues
 from covey.core.root.named_resources import NamedResources
 from covey.core.root.node_table import NodeTable
 from covey.core.root.pilots import PilotManager
@@ -69,6 +71,7 @@ class Root:
         self._closed_by: int | None = None  # This client has asked the run to end once all of its tasks have.
         self._script: RunState | Literal[""] = config.script  # If the run has one, its state is the run's.
         self._has_next_job = bool(config.chain)
+        self._owes_last_call = False  # That client must first have the chance to fetch results.
         self._is_over = False
         self._abort_reason = ""
         self._next_wanted_review = now
@@ -91,6 +94,8 @@ class Root:
             e.NodeLeft: lambda event, _: self._dispatcher.remove_child(event.name),
             e.ScriptEnded: self._on_script_ended,
             e.ClockJumped: self._on_clock_jumped,
+            e.KeptChecked: lambda event, _: self._lost.on_kept_checked(event),
+            e.LineageRead: lambda event, _: self._lost.on_lineage_read(event),
             e.Interrupted: lambda event, _: self._close(event.reason),
         }
         self._request_handlers: dict[type, Callable[[Any, int], None]] = {
@@ -109,6 +114,10 @@ class Root:
             r.Update: self._on_update,
             r.Rerun: self._on_rerun,
             r.Drop: self._on_drop,
+            r.ShareValue: lambda request, client: self._clients.get_or_add(client).shared_keys.add(request.key),
+            r.Release: self._on_release,
+            r.Remake: self._lost.on_remake,
+            r.HoldBack: self._on_hold_back,
             r.Close: self._on_close,
             r.ReloadTickets: self._on_reload_tickets,
             r.AddPilot: self._on_add_pilot,
@@ -126,6 +135,8 @@ class Root:
                 self._claims.note_calls(first, end)
         self._lifecycle.resume(replayed, config.retry_failed, now, config.awaits_driver, config.sets_tasks_aside)
         self._claims.mark_all_unclaimed()
+        for id, value in replayed.not_kept.items():
+            self._held.await_copy(id, value)
 
     def _assemble(
         self, node: Node, config: TreeConfig, replayed: ReplayedState, policies: "PolicyRunner | None"
@@ -149,11 +160,21 @@ class Root:
             policies.follow(graph)
         resources = NamedResources(dict(config.resources), policies.new_queue() if policies else TaskQueue())
         retries = self._retries = Retries(nodes)
+        held = self._held = HeldValues(clients, nodes, dispatcher.send_toward, self._actions)
         self._lifecycle = Lifecycle(
-            tasks, graph, resources, scheduler, feasibility, retries, clients, self._write, self._incarnation
+            tasks, graph, resources, scheduler, feasibility, retries, clients, held, self._write, self._incarnation
         )
+        self._lost = LostValues(tasks, self._lifecycle, held, clients, self._actions)
         self._outcomes = AttemptOutcomes(
-            tasks, self._lifecycle, dispatcher, feasibility, retries, self._write, clients.notify, lambda: self._now
+            tasks,
+            self._lifecycle,
+            dispatcher,
+            feasibility,
+            retries,
+            self._lost,
+            self._write,
+            clients.notify,
+            lambda: self._now,
         )
         self._long_lived = self._lifecycle.long_lived
         self._notes = TaskNotes(tasks, self._long_lived, dispatcher, nodes, pilots, clients)
@@ -167,7 +188,7 @@ class Root:
 
     @property
     def alarm(self) -> float:
-        return min(self._scheduler.alarm, self._lifecycle.alarm + self._clock_lag)
+        return min(self._scheduler.alarm, self._held.alarm, self._lifecycle.alarm + self._clock_lag)
 
     @property
     def _date(self) -> float:
@@ -201,6 +222,8 @@ class Root:
                 self._request_handlers[type(request)](request, event.client)
 
     def _on_client_left(self, event: e.ClientLeft, now: float) -> None:
+        self._on_release(r.Release([], list(self._clients.get_or_add(event.client).shared_keys)), event.client)
+        self._held.on_client_left(event.client)
         self._clients.remove(event.client)
         self._claims.on_client_left(event.client)
 
@@ -231,7 +254,9 @@ class Root:
             self._clients.collect(first, first + count, number)
         if request.submissions[0].calls or request.submissions[-1].calls:
             self._claims.note_calls(first, first + count)
-        self._lifecycle.submit(submissions.resolve(request, client, self._tasks, self._date), request.max_failures)
+        self._lifecycle.submit(
+            submissions.resolve(request, client, self._tasks, self._held, self._date), request.max_failures
+        )
 
     def _on_watch(self, request: r.Watch, client: int) -> None:
         self._clients.on_watch(request, client)
@@ -276,9 +301,19 @@ class Root:
         self._lifecycle.drop_failed(request.claims)
         self._answer(client, request.serial)
 
+    def _on_release(self, request: r.Release, client: int) -> None:
+        self._held.release(request.ids, client)
+        if request.keys:
+            self._clients.get_or_add(client).shared_keys.difference_update(request.keys)
+            self._dispatcher.send_to_all(m.DropShared(request.keys))
+
+    def _on_hold_back(self, request: r.HoldBack, client: int) -> None:
+        self._clients.get_or_add(client).holds_back = request.on
+
     def _on_close(self, request: r.Close, client: int) -> None:
         if request.when_done:
             self._closed_by = client
+            self._owes_last_call = request.last_call
         else:
             self._close("the run was stopped" if self._tasks.unended_count or self._script == "running" else "")
 
@@ -339,6 +374,8 @@ class Root:
                     self._notes.on_note(id, message.note, self._now)
             case m.Locate():
                 self._on_locate(message)
+            case m.ValuesKept():
+                self._held.on_extents_kept(message.names)
             case m.Aborted():  # The rest of its packet may hold outcomes, so the run stops when the turn ends.
                 self._abort_reason = self._abort_reason or message.reason
 
@@ -365,9 +402,14 @@ class Root:
                 self._settle_tasks(now)
         self._pause_for_slow_clients()
         if not self._script:  # Otherwise the run's end is the answer.
+            self._held.advance(now, knows_nodes=not self._dispatcher.is_recovering)
+        self._lost.advance()
+        if self._has_all_values:
             self._clients.answer_waits_for_all(len(self._long_lived.live))
         if self._notes.is_active or self._long_lived.changed:
             self._notes.advance(now, self._actions)
+        if self._owes_last_call and self._is_finished():
+            self._make_last_call()
         if self._is_finished():
             self._close("")
         elif reason := self._why_stop(now):
@@ -410,8 +452,19 @@ class Root:
             return False
         return not self._claims.has_driver_besides(self._closed_by)
 
+    @property
+    def _has_all_values(self) -> bool:
+        """Whether no result is being copied to the run directory, or is about to be made again."""
+        return self._held.all_are_kept and not self._lost.is_busy
+
+    def _make_last_call(self) -> None:
+        assert self._closed_by is not None
+        self._clients.get_or_add(self._closed_by).send(r.LastCall())
+        self._closed_by = None
+        self._owes_last_call = False
+
     def _is_finished(self) -> bool:
-        return self._is_closing and not self._lifecycle.active_count
+        return self._is_closing and not self._lifecycle.active_count and self._has_all_values
 
     def _pause_for_slow_clients(self) -> None:
         if self._is_paused != self._clients.any_is_behind():

@@ -1,14 +1,16 @@
 """Checks what a client submits, and makes it stand on its own in the journal.
 
-A resumed run has no client to ask. So a journalled submission has absolute ids and times, and the results that its
-client had not yet seen.
+A resumed run has no client to ask. So a journalled submission has absolute ids and times, and the short results that
+its client had not yet seen.
 """
 
 from msgspec.structs import replace
 
 from covey.core.root.clients import Client
+from covey.core.root.held_values import HeldValues
 from covey.core.root.named_resources import with_own_throttle
 from covey.core.task_table import DONE, TaskTable
+from covey.model import limits
 from covey.model.client_messages import Submit
 from covey.model.start_conditions import absolute_time, conditions_of, map_conditions
 from covey.model.task_spec import Clauses, Condition, Submission, When
@@ -51,7 +53,7 @@ def _why_unknown(first: int, count: int, tasks: TaskTable) -> str | None:
     return f"there is no task {first + count - 1} to wait for"
 
 
-def resolve(request: Submit, client: Client, tasks: TaskTable, now: float) -> list[Submission]:
+def resolve(request: Submit, client: Client, tasks: TaskTable, held: HeldValues, now: float) -> list[Submission]:
     """Return a request's submissions as they are journalled. They get the ids from the table's next one on."""
     resolved = []
     first = tasks.next_id
@@ -64,17 +66,21 @@ def resolve(request: Submit, client: Client, tasks: TaskTable, now: float) -> li
             template = replace(template, when=_resolve_when(template.when, first, submission.count, client, now))
         if template is not submission.template or submission.after or submission.inputs:
             after = tuple(span for id, count in submission.after for span in client.resolve(id, count))
-            inputs = tuple(_resolve_input(id, value, client, tasks) for id, value in submission.inputs)
+            inputs = tuple(_resolve_input(id, value, client, tasks, held) for id, value in submission.inputs)
             submission = replace(submission, template=template, after=after, inputs=inputs)
         resolved.append(submission)
         first += submission.count
     return resolved
 
 
-def _resolve_input(own_id: int, value: bytes | None, client: Client, tasks: TaskTable) -> tuple[int, bytes | None]:
+def _resolve_input(
+    own_id: int, value: bytes | None, client: Client, tasks: TaskTable, held: HeldValues
+) -> tuple[int, bytes | None]:
     [(id, _)] = client.resolve(own_id)
     if value is None and tasks.state(id) is DONE:
-        value = client.unseen_value(id)
+        value = held.value_of(id) or client.unseen_value(id)
+        if value and len(value) > limits.REFERENCE_BYTES:  # The journal would get a copy for each dependant.
+            return id, None
     return id, value
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
+from covey.data.pickle_parts import PickleParts
 from covey.executors.function.protocol import (
     CURRENT,
     FINISHED,
@@ -21,6 +22,7 @@ from covey.executors.function.protocol import (
     RESULTS_START,
     AddThread,
     Batch,
+    Forget,
     Init,
     NoteSent,
     Ready,
@@ -28,10 +30,10 @@ from covey.executors.function.protocol import (
     Stopped,
     task_at,
 )
+from covey.executors.function.results import longest_inline, must_be_whole
 from covey.executors.function.task_state import WORTH_RESTORING, open_streams
 from covey.executors.function.worker import NOT_PICKLABLE, Worker
 from covey.executors.task_context import CurrentTask, awaited, set_process_runner, thread_state
-from covey.model import limits
 from covey.model.task_spec import Block, Failure, Template
 from covey.system.channel import receive_blocking, send_blocking
 from covey.system.usage import WORTH_METERING, OwnMeter
@@ -40,7 +42,7 @@ if TYPE_CHECKING:
     from covey.executors.function.progress import ProgressPublisher
     from covey.model.task_notes import Note
 
-decode_order = msgspec.msgpack.Decoder(Init | Batch | AddThread).decode
+decode_order = msgspec.msgpack.Decoder(Init | Batch | AddThread | Forget).decode
 _PICKLED_NONE = pickle.dumps(None, 5)
 _PICKLE_OPCODE = pickle.PROTO[0]  # Every pickle begins with this byte, and no other form of value does.
 
@@ -69,9 +71,16 @@ class BatchRunner:
         os.register_at_fork(after_in_child=self._on_fork)
 
     def receive(self) -> Any:
-        """Wait for the launcher's next message. Return None once the launcher has closed the channel."""
-        data = receive_blocking(self._orders)
-        return decode_order(data) if data else None
+        """Wait for the launcher's next order. Return None once the launcher has closed the channel."""
+        while data := self._receive_bytes():
+            order = decode_order(data)
+            if type(order) is not Forget:
+                return order
+            self._worker.forget(order.keys)
+        return None
+
+    def _receive_bytes(self) -> bytes | None:
+        return receive_blocking(self._orders)
 
     def watch_output(self) -> None:
         """From now on, stop a batch after a task whose output the launcher has not yet read.
@@ -147,13 +156,17 @@ class BatchRunner:
         new_namespaces = thread_state.new_namespaces
         disturbances = thread_state.disturbances
         stdout, stderr = worker.state.stdout, worker.state.stderr
-        largest_inline = limits.INLINE_BYTES
+        largest_inline = longest_inline(template)
+        parts = PickleParts()
+        buffers, take_buffer = parts.buffers, None if must_be_whole(template) else parts.take_buffer
         loads = pickle.loads
-        dumps: Callable[[object, int], bytes] = pickle.dumps
+        dumps: Callable[..., bytes] = pickle.dumps
         encoded_none = _PICKLED_NONE
         if template.plain:
             dumps = _plain_dumps(or_pickle=template.plain == "try")
             encoded_none = dumps(None, 5)
+        elif take_buffer and "torch" in sys.modules:
+            dumps = parts.dumps
 
         # A task has either its pickled call, or an index that is the function's only argument.
         has_indices = not block.args
@@ -177,13 +190,16 @@ class BatchRunner:
                 result = awaited(result)
 
             try:
-                data = encoded_none if result is None else dumps(result, 5)
+                data = encoded_none if result is None else dumps(result, 5, buffer_callback=take_buffer)
             except NOT_PICKLABLE:
                 if template.plain == "only":
                     raise
-                data = worker.dump(result)
-            if len(data) > largest_inline:
-                data = worker.values.shrink(data)
+                buffers.clear()
+                data = worker.dump_result(result, template)
+            if buffers or len(data) > largest_inline:
+                data = worker.results.pack([data], buffers, template)
+                buffers.clear()
+                call = result = None  # Their memory is free for the next task.
 
             offset += self._write_result(data)
             now = time()
@@ -237,11 +253,11 @@ class BatchRunner:
             task_id, block.attempt, init.node, init.dir, self._comm, template, self._progress, hosts, self._publish
         )
 
-    def input(self, position: int) -> Any:
+    def input(self, position: int, read_only: bool = False) -> Any:
         block, _ = task_at(self._blocks, self._buffer.control[CURRENT])
         inputs = self._inputs_of_call or block.inputs
         assert inputs
-        return self._worker.loader.load(inputs[position])
+        return self._worker.load_input(inputs[position], read_only)
 
     def load(self, data: bytes) -> Any:
         return self._worker.load(data)
@@ -304,11 +320,11 @@ class BatchRunner:
         return self._worker.failure_of(error)
 
 
-def _plain_dumps(or_pickle: bool) -> Callable[[object, int], bytes]:
+def _plain_dumps(or_pickle: bool) -> Callable[..., bytes]:
     """Return a function like `pickle.dumps` that encodes plain data. Other values are pickled, or else refused."""
     from covey.data import plain_encoding
 
-    def dumps(value: object, protocol: int) -> bytes:
+    def dumps(value: object, protocol: int, buffer_callback: None = None) -> bytes:
         try:
             return bytes(plain_encoding.dumps(value))
         except plain_encoding.NotPlain as error:

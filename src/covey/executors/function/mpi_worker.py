@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from covey.executors.environment import share_of
-from covey.executors.function.batch_runner import BatchRunner, decode_order
+from covey.executors.function.batch_runner import BatchRunner
 from covey.executors.function.protocol import FINISHED, RESULTS_START, Batch, Ready, Stopped, Stuck, open_shared_memory
 from covey.executors.function.task_state import open_streams
 from covey.executors.function.worker import Worker
@@ -85,7 +85,7 @@ class _RankRunner(BatchRunner):
         if self._receipts is not None and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
             threading.Thread(target=self._watch_for_stuck_ranks, daemon=True).start()
 
-    def receive(self) -> Any:
+    def _receive_bytes(self) -> bytes | None:
         """Return the launcher's next message on every rank."""
         if self.is_leader:
             data = receive_blocking(self._orders)
@@ -95,7 +95,7 @@ class _RankRunner(BatchRunner):
         else:
             _wait_for(lambda: self._control.iprobe(self._leader, _ORDER_TAG))
             data = self._control.recv(source=self._leader, tag=_ORDER_TAG)
-        return decode_order(data) if data else None
+        return data
 
     def serve(self, worker: Worker) -> None:
         self._worker = worker
@@ -154,7 +154,7 @@ class _RankRunner(BatchRunner):
                 result = function(block.index[0] if block.index else 0)
             result = awaited(result)
             self._exit_if_forked()
-            return self._worker.dump(result)
+            return self._worker.dump_result(result, block.template)
 
     def _wait_for_other_ranks(self, failure: Failure | None) -> None:
         """Return once all ranks have ended the task. If this one has failed, the others may never do so."""

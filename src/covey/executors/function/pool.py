@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from covey.core.events import BatchProgressed, Event, KillTask, SendSignal, StartBatch
+from covey.core.events import BatchProgressed, Event, ForgetShared, KillTask, SendSignal, StartBatch
 from covey.executors.environment import (
     Env,
     EnvChanges,
@@ -20,7 +20,7 @@ from covey.executors.environment import (
     overlay,
     task_environment,
 )
-from covey.executors.function.protocol import AddThread, Init, Preload
+from covey.executors.function.protocol import AddThread, Forget, Init, Preload
 from covey.executors.function.warm_parent_handle import WarmParent
 from covey.executors.function.worker_handle import WorkerChannel, WorkerHandle
 from covey.executors.wrappers import wrappers_for
@@ -104,6 +104,13 @@ class FunctionExecutor:
         if (channel := self._busy.get(order.slot)) and channel.worker.pid:
             send_signal(channel.worker.pid, order.signal)
 
+    def forget(self, order: ForgetShared) -> None:
+        """Have every worker drop these shared values, as soon as it is between batches."""
+        channels = {channel.worker: channel for channel in (*self._busy.values(), *self._idle_by_age)}
+        for worker, channel in channels.items():
+            if not worker.is_ending:
+                channel.send(Forget(order.keys))
+
     def close(self) -> list[int]:
         pids = [worker.pid for worker in self._retiring]
         for parent in self._parents.values():
@@ -173,8 +180,9 @@ class FunctionExecutor:
         cwd = os.path.join(context.cwd, key.cwd) if key.cwd else context.cwd
         node = self._node
         number = self._started[context.key]
+        store = node.store if len(key.gang) <= 1 or not template.needs.ranks else None
         channel.send(
-            Init(self._run.path, node.node, cwd, context.path, context.initializer, node.shared, program, number)
+            Init(self._run.path, node.node, cwd, context.path, context.initializer, node.shared, program, number, store)
         )
         return channel
 

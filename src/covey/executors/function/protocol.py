@@ -12,7 +12,6 @@ The worker opens the pipes and the buffer through /proc, which works from behind
 """
 
 import mmap
-import os
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +21,8 @@ from covey.model.journal_records import Usage
 from covey.model.program import PythonProgram
 from covey.model.task_notes import Note
 from covey.model.task_spec import Block, Failure
+from covey.model.value_refs import StoreSpec
+from covey.system.scratch import open_unnamed_file
 
 BATCH_TIMEOUT = 0.05
 """Seconds after which a batch is cut back to its running task."""
@@ -48,8 +49,8 @@ _BUFFER_BYTES = RESULTS_LIMIT + limits.INLINE_BYTES
 
 
 def open_shared_memory() -> int:
-    """Return the descriptor of a new file in memory that has no name."""
-    return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+    """Return the descriptor of a new file for a result buffer. Its room is taken now, so no write to it can fail."""
+    return open_unnamed_file(_BUFFER_BYTES)
 
 
 class ResultBuffer:
@@ -60,7 +61,6 @@ class ResultBuffer:
     """
 
     def __init__(self, fd: int) -> None:
-        os.ftruncate(fd, _BUFFER_BYTES)
         self.memory = mmap.mmap(fd, _BUFFER_BYTES)
         view = memoryview(self.memory)
         self.control = view[:_TIMES_START].cast("q")
@@ -109,6 +109,7 @@ class Init(WorkerMessage):
     shared: bool = True  # As in `NodeEnvironment`.
     program: PythonProgram | None = None
     number: int = 1  # It counts the program's workers on this node.
+    store: StoreSpec | None = None  # The ranks of a task that spans nodes have none.
 
 
 class Batch(WorkerMessage):
@@ -116,6 +117,12 @@ class Batch(WorkerMessage):
 
     blocks: list[Block]
     cpus: tuple[int, ...]
+
+
+class Forget(WorkerMessage):
+    """Tells a worker to drop the shared values that have these keys."""
+
+    keys: list[bytes]
 
 
 class AddThread(WorkerMessage):

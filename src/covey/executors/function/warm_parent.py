@@ -17,7 +17,7 @@ from covey.executors.function.preloading import Preloader, Unforkable, libraries
 from covey.executors.function.program_settings import set_argv
 from covey.executors.function.protocol import Fork, Forked, ForkRefused, Preload
 from covey.model.errors import RunError
-from covey.model.value_refs import GatheredValues, StoredValue, is_pickle, parse_value
+from covey.model.value_refs import Extent, GatheredValues, LargeValue, SplitValue, StoredValue, is_pickle, parse_value
 from covey.store.run_directory import RunDir
 from covey.system.channel import receive_blocking, send_blocking
 from covey.system.processes import set_start_variable
@@ -94,12 +94,22 @@ def _pickles_in(run: RunDir, value: bytes) -> list[bytes]:
     match parse_value(value):
         case GatheredValues(parts):
             return _pickles_in(run, parts[0])
-        case StoredValue() as stored:
-            try:
-                return [run.read(f"values/{stored.file}", stored.offset, min(stored.length, _SEARCHED_BYTES))]
-            except (OSError, RunError):
-                return []
+        case StoredValue() as place:
+            return _start_of(run, place)
+        case LargeValue(extent):
+            return _start_of(run, extent)
+        case SplitValue(pieces, buffers):
+            found = [[each] if isinstance(each, bytes) else _start_of(run, each) for each in pieces[:1]]
+            found += [_pickles_in(run, each) for each in buffers if isinstance(each, bytes)]
+            return [value, *(pickle for pickles in found for pickle in pickles)]
     return [value]
+
+
+def _start_of(run: RunDir, place: StoredValue | Extent) -> list[bytes]:
+    try:
+        return [run.read(f"values/{place.file}", place.offset, min(place.length, _SEARCHED_BYTES))]
+    except (OSError, RunError):
+        return []
 
 
 def _fork_orphan(channel: int) -> bool:

@@ -5,26 +5,28 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from types import TracebackType
 from typing import Any
 
 from covey.data.loader import Loader
-from covey.data.value_files import Unstorable, ValueWriter
+from covey.data.pickle_parts import PickleParts
+from covey.data.value_files import InputLost, Unstorable, ValueLost
 from covey.executors.environment import overlay
+from covey.executors.function.loaded_functions import LoadedFunctions
 from covey.executors.function.program_settings import apply_settings, without_warnings_as_errors
 from covey.executors.function.protocol import STDERR_TAIL_BYTES, Init
+from covey.executors.function.results import ResultWriter, must_be_whole
 from covey.executors.function.task_state import ProcessState
 from covey.executors.task_context import awaited, thread_state
 from covey.model.errors import RunError
 from covey.model.task_spec import Failure, Template
+from covey.model.value_refs import result_id_of
 from covey.store.run_directory import RunDir
 
 NOT_PICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
 """What `pickle.dumps` raises for a value that cloudpickle may still manage."""
 
 _IMMUTABLE = (int, float, str, bytes, tuple, frozenset, type(None))
-_REMEMBERED_FUNCTIONS = 256
 _LONGEST_DETAIL = 300
 _MOST_FRAMES = 100  # Only so many of a traceback's frames travel, the innermost, since pickle recurses into each.
 
@@ -36,13 +38,15 @@ class Worker:
         self.init = init
         self.cwd = init.cwd  # Where each task starts. The initializer may change it.
         run = RunDir(init.dir)
-        self.values = ValueWriter(run, init.node)
-        self.loader = Loader(run)
+        self.results = ResultWriter(run, init.node, init.store)
+        self.values = self.results.whole_values
+        self.loader = Loader(run, init.store, maps=True)
         if not init.shared:
             from covey.data.remote_import import install_remote_importer
 
-            self.loader = install_remote_importer(init.dir)
-        self.load_function = lru_cache(_REMEMBERED_FUNCTIONS)(self._load_function)
+            self.loader = install_remote_importer(init.dir, init.store)
+        self._functions = LoadedFunctions(self._load_function)
+        self.load_function = self._functions.get
         self._initialized_globals: dict[str, Any] = {}
         self._setup_error: BaseException | None = None
         self._cpus: tuple[int, ...] = ()
@@ -88,6 +92,22 @@ class Worker:
         self.share_globals()
         return value
 
+    def load_input(self, data: bytes, read_only: bool) -> Any:
+        """Return another task's result. Raise InputLost if that has to be made again first."""
+        task_id = result_id_of(data)
+        data = self.loader.journalled(task_id) if task_id else data
+        try:
+            return self.loader.load(data, read_only)
+        except ValueLost as error:
+            raise InputLost(str(error), data) from None
+
+    def forget(self, keys: list[bytes]) -> None:
+        """Drop shared values, and the functions that may have been loaded with one."""
+        from covey.data import shared_values
+
+        if shared_values.forget(keys):
+            self._functions.drop_those_that_share()
+
     def share_globals(self) -> None:
         """Give what the initializer has set up to the functions of `__main__` that were just unpickled."""
         while thread_state.new_namespaces:
@@ -97,6 +117,20 @@ class Worker:
         """Return a value's pickle, or a reference to that if it is large."""
         return self.values.shrink(pickled(value))
 
+    def dump_result(self, result: object, template: Template) -> bytes:
+        """Return a task's result as it travels, whatever it holds and however large it is."""
+        if must_be_whole(template):
+            return self.dump(result)
+        parts = PickleParts()
+        try:
+            parts.dump(result)
+        except NOT_PICKLABLE:
+            import cloudpickle
+
+            parts = PickleParts()
+            parts.dump(result, cloudpickle.Pickler)
+        return self.results.pack(parts.views(), parts.buffers, template)
+
     def failure_of(self, error: BaseException, as_plain_data: bool = False) -> Failure:
         """Return the failure of a task that has raised this. A volunteer sends the exception `as_plain_data`."""
         import traceback
@@ -105,6 +139,8 @@ class Worker:
 
         if isinstance(error, StagingError):
             return error.failure
+        if isinstance(error, InputLost):
+            return Failure("lost", f"an input cannot be loaded: {error}", lost_value=error.value)
         if isinstance(error, Unstorable):
             return Failure("lost", str(error))
         error.__traceback__ = _from_first_user_frame(error.__traceback__)

@@ -400,7 +400,7 @@ class WorkerChannel:
         self._has_finished_a_batch = True
         self.worker.drain_output()
         self._report(stopped.count, stopped.failure, "over", stopped.usage)
-        if stopped.failure and stopped.failure.cause == "lost":
+        if stopped.failure and stopped.failure.cause == "lost" and not stopped.failure.lost_value:
             self.worker.post(ResultStoreFailed(stopped.failure.detail))
 
     def _report(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from covey.data.value_files import ValueWriter
 from covey.executors.function.batch_runner import decode_order
-from covey.executors.function.protocol import FINISHED, PROGRESS, RESULTS_START, Ready, ResultBuffer, Stopped
+from covey.executors.function.protocol import FINISHED, PROGRESS, RESULTS_START, Forget, Ready, ResultBuffer, Stopped
 from covey.executors.gang.protocol import RankMessage, RankProgressed, StartRanks
 from covey.executors.gang.supervisor import Supervisor, read_plan
 from covey.model.task_spec import Failure
@@ -46,9 +46,11 @@ def main() -> None:
     values = ValueWriter(RunDir(init.dir), init.node)
     send_blocking(reports, Ready())
     while data := receive_blocking(orders):
+        batch = decode_order(data)
+        if type(batch) is Forget:  # The ranks that loaded those values have gone.
+            continue
         buffer.times[0] = time()
         supervisor = Supervisor(loop, pass_on)
-        batch = decode_order(data)
         if len(plan.members) == 1:  # It may have other cores for this task than for the last.
             plan = replace(plan, members=(replace(plan.members[0], cpus=batch.cpus),))
         supervisor.run(StartRanks(plan, [], dict(os.environb), b"", init, batch))

@@ -3,27 +3,39 @@
 import os
 import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from covey.core.events import BatchProgressed, Event, StepLimitReached
+from covey.core.events import BatchProgressed, Event, FreeExtents, KeepExtents, StepLimitReached
 from covey.executors.environment import NodeEnvironment
 from covey.executors.local import LocalExecutor
 from covey.model.nodes import Node
 from covey.model.pilots import margin
 from covey.model.tree_messages import Packet
+from covey.model.units import parse_size
+from covey.model.value_refs import Holder, StoreSpec
 from covey.runtime.launcher_runtime import LauncherRuntime
 from covey.runtime.machine_driver import HostedMachine
 from covey.runtime.node_config import NodeConfig
 from covey.store.run_directory import RunDir
-from covey.system import processes
+from covey.system import processes, scratch
 from covey.system.loop import Loop
+
+if TYPE_CHECKING:
+    from covey.runtime.node.store_keeper import StoreKeeper
 
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 """The return codes of a program that SIGTERM has ended, and of a shell that ran such a program."""
 
 _SIGNAL_LAG = 1.0
 """The seconds by which this process may get a batch system's SIGTERM later than its tasks do."""
+
+_STORE_SHARE = 4
+"""By default, the store of values may take one part in so many of the node's memory."""
+
+_STORE_CHECK_INTERVAL = 1.0
+_KEEPER_TIMEOUT = 600.0  # The seconds for which a host that does not share the run directory waits for the root.
 
 
 class LocalLauncher:
@@ -38,11 +50,16 @@ class LocalLauncher:
         incarnation: int,
         send_up: Callable[[Packet], object],
         find_parent: Callable[[], object] = lambda: None,
+        store_address: str = "",
     ) -> None:
+        """A launcher on another host than the root's has a `store_address`, where its values are served."""
         self._loop = loop
         self._hosted = hosted
         self._config = config
         environment = _find_environment(run, config)
+        self._store = _plan_store(environment, store_address)
+        self._keeper: StoreKeeper | None = None
+        environment = replace(environment, store=self._store)
         post = self._post_from_allocation if config.allocation else hosted.post
         self._runtime = LauncherRuntime(
             loop,
@@ -57,6 +74,28 @@ class LocalLauncher:
             find_parent=find_parent,
         )
         self.journal = self._runtime.journal
+        hosted.performers = {
+            **hosted.performers,
+            KeepExtents: lambda order: self._need_keeper().keep(order.extents),
+            FreeExtents: lambda order: self._need_keeper().free(order.names),
+        }
+        self._watch_for_store()
+
+    def _watch_for_store(self) -> None:
+        """Begin to look after the store once a worker has made it. A run of small values never has one."""
+        if os.path.exists(self._store.holder.folder):
+            self._need_keeper()
+        else:
+            self._loop.later(_STORE_CHECK_INTERVAL, self._watch_for_store)
+
+    def _need_keeper(self) -> "StoreKeeper":
+        if self._keeper is None:
+            from covey.runtime.node.store_keeper import StoreKeeper
+
+            launcher = self._runtime.launcher
+            run = self._config.open_run(_KEEPER_TIMEOUT)
+            self._keeper = StoreKeeper(self._loop, run, self._store, self._hosted.post, lambda: launcher.free_memory)
+        return self._keeper
 
     def close(self) -> None:
         """End every task and worker. Idle workers may exit by themselves, so that they flush their files."""
@@ -66,10 +105,13 @@ class LocalLauncher:
         busy = [pid for pid in descendants if pid not in spared]
         for pid in busy:
             processes.send_signal(pid, signal.SIGTERM)
+        if self._keeper:
+            self._keeper.close()
         if not self._config.temporary:
             self.journal.sync()
         processes.wait_until(lambda: not any(map(processes.is_running, (*idle, *busy))), processes.GRACE)
         processes.kill_descendants()
+        scratch.remove_folders()
 
     def _post_from_allocation(self, event: Event) -> None:
         """Pass on an executor's event, minding that what looks like a task's failure may be the allocation's end."""
@@ -108,6 +150,14 @@ def _find_environment(run: RunDir, config: NodeConfig) -> NodeEnvironment:
     hardware = find_hardware(host, allocation.reserve, config.site) if host else plan.hardware
     changes = task_changes(dict(os.environb), config.root_env or {})
     return replace(environment, hardware=hardware, changes=changes, shared=not config.scratch)
+
+
+def _plan_store(node: NodeEnvironment, address: str) -> StoreSpec:
+    """Return where the node's store of values lies, and how much of the node's memory it may take."""
+    limit = node.hardware.capacity.memory // _STORE_SHARE
+    if chosen := os.environ.get("COVEY_STORE_MEMORY"):
+        limit = parse_size(chosen)
+    return StoreSpec(Holder(node.node, os.getpid(), scratch.memory_folder(), address), scratch.disk_folder(), limit)
 
 
 def _describe_node(config: NodeConfig, environment: NodeEnvironment) -> Node:

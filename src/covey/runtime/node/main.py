@@ -50,7 +50,14 @@ class _NodeProcess:
             os.makedirs(self.run / f"values/{config.name}", exist_ok=True)
         send_up = self._upload_and_send_up if config.scratch else self._links.send_up
         launcher = LocalLauncher(
-            self._loop, self.run, self._hosted, config, self._incarnation, send_up, self._on_parent_silent
+            self._loop,
+            self.run,
+            self._hosted,
+            config,
+            self._incarnation,
+            send_up,
+            self._on_parent_silent,
+            self._serve_store(),
         )
         if not config.scratch:
             _, root = self.run.latest(ROOT)
@@ -59,6 +66,20 @@ class _NodeProcess:
         ending = drive(self._loop, [self._hosted], [launcher.journal.flush, self._links.poll])
         launcher.close()
         return ending
+
+    def _serve_store(self) -> str:
+        """Serve this host's values to the others, and return the addresses. On the root's host, the root does that."""
+        if not self._config.scratch:
+            _, root = self.run.latest(ROOT)
+            if root and root.process.is_on_this_host:
+                return ""
+        from covey.data.server import DataServer
+        from covey.system.network import bind
+
+        listener = self._links.server_socket()
+        addresses = bind(listener, public=True)
+        DataServer(listener)
+        return addresses
 
     def serve_as_manager(self) -> Exit:
         from covey.core.manager.machine import Manager

@@ -126,9 +126,12 @@ class _RootProcess:
         """Return the state in which earlier roots have left the run, unless its functions need another Python."""
         if self._incarnation == 1:
             return ReplayedState()
+        from covey.store.lineage import KeptFiles
         from covey.store.run_reader import RunReader
 
-        history = RunReader(self._run).state
+        files = KeptFiles(self._run)
+        history = RunReader(self._run, files.observe).state
+        history.not_kept = files.missing_among(history)
         other_pythons = {each.key: each.python for each in history.contexts if each.python != processes.PYTHON}
         if other_pythons:
             for block in history.functions_to_run():
@@ -186,6 +189,8 @@ class _RootProcess:
             events.WriteStatus: self._write_status,
             events.WriteNotes: self._status.write_notes,
             events.SpawnChild: restart_child,
+            events.CheckKept: self._check_kept,
+            events.ReadLineage: self._read_lineage,
             events.ReadTickets: lambda _: self._read_tickets(),
             events.SubmitPilot: self._send_pilot_order,
             events.CancelPilot: self._send_pilot_order,
@@ -234,14 +239,14 @@ class _RootProcess:
 
     def _serve_other_hosts(self) -> None:
         """Start the data server, and add its addresses and the run's key to what new nodes are told."""
-        from covey.data.server import DataServer
+        from covey.data.server import DataServer, RunService
         from covey.system.network import bind
 
         # Hosts that cannot read the run directory look for a new root where the last one was.
         earlier_addresses = self._earlier_record.data_address if self._earlier_record else ""
         listener = self._open_links().server_socket()
         addresses = bind(listener, True, earlier_addresses)
-        DataServer(self._run, listener)
+        DataServer(listener, RunService(self._run).methods)
         self._file_tunnels.expect_clients()
         self._config = replace(self._config, data_addresses=addresses, key=self._run.key())
         self._is_public = True
@@ -281,6 +286,22 @@ class _RootProcess:
             self._event_log.update(action)
         if action.counts.state == "running" or self._journal.flush():
             self._status.update(action)
+
+    def _check_kept(self, order: events.CheckKept) -> None:
+        from covey.store.lineage import KeptFiles
+
+        lacks = KeptFiles(self._run).lacks
+        absent = {id: value for id, value in order.values.items() if lacks(value)}
+        self._root.post(events.KeptChecked([id for id in order.values if id not in absent], absent))
+
+    def _read_lineage(self, order: events.ReadLineage) -> None:
+        from covey.store.lineage import read_lineages
+
+        if self._journal.flush():
+            try:
+                self._root.post(events.LineageRead(read_lineages(self._run, order.ids)))
+            except RunError as error:
+                self._interrupt(str(error))
 
     def _send_pilot_order(self, order: "PilotOrder") -> None:
         is_journalled = self._journal.flush()

@@ -16,6 +16,7 @@ from covey.core.events import (
     AnswerDataspaceCall,
     BatchProgressed,
     DataspaceCalled,
+    ForgetShared,
     KillTask,
     OutputWritten,
     SendSignal,
@@ -147,7 +148,7 @@ class UploadAck(Message):
 
 
 Report = UploadChunk | OutputFile | BatchProgressed | OutputWritten | UsageSampled | DataspaceCalled
-Order = RunBatch | AnswerCall | KillTask | SendSignal
+Order = RunBatch | AnswerCall | KillTask | SendSignal | ForgetShared
 VolunteerMessage = Join | Leave | Fetch | Report
 RunMessage = Welcome | Disconnect | Chunk | UploadAck | Order
 

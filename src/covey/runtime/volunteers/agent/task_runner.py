@@ -18,6 +18,7 @@ from covey.core.events import (
     BatchProgressed,
     DataspaceCalled,
     Event,
+    ForgetShared,
     KillTask,
     OutputWritten,
     ResultStoreFailed,
@@ -85,6 +86,8 @@ class TaskRunner:
                     self._executor.start(start)
             case AnswerCall():
                 self._executor.answer(order.answer)
+            case ForgetShared():
+                self._executor.forget(order)
             case KillTask():
                 for slot in self._local_slots(order.slot):
                     self._executor.kill(replace(order, slot=slot))

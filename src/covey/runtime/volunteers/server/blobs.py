@@ -6,15 +6,34 @@ A volunteer can fetch only what has been offered to it with a task, so it cannot
 import os
 import stat
 from collections.abc import Iterator
-from hashlib import file_digest
-from typing import NamedTuple
+from hashlib import file_digest, sha256
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple
 
+from covey.data.extents import ALIGNMENT, digest_of, head_length, unbundle
 from covey.data.loader import Loader
 from covey.data.value_files import ValueWriter
 from covey.model.nodes import ROOT
-from covey.model.value_refs import StoredValue
+from covey.model.value_refs import Extent, StoredValue
 from covey.runtime.volunteers.protocol import CHUNK_BYTES, Blob, File, ProtocolViolation
 from covey.store.run_directory import RunDir
+from covey.system.file_systems import write_chunks
+
+
+class _Place(NamedTuple):
+    """Where a blob's bytes lie."""
+
+    path: bytes
+    offset: int
+    length: int
+
+
+class _StagedExtent(NamedTuple):
+    """An extent that is ready to be sent."""
+
+    place: _Place
+    blob: Blob
+    digest: bytes  # Its XXH3-128.
 
 
 class RunFiles:
@@ -25,6 +44,34 @@ class RunFiles:
         self.loader = Loader(run)
         self.values = ValueWriter(run, ROOT)
         self._blobs: dict[tuple[bytes, int, int], Blob] = {}  # by path, time of change and size
+        self._staged: dict[str, _StagedExtent] = {}  # by the extent's name
+        self._spool: IO[bytes] | None = None
+
+    def stage(self, extent: Extent) -> _StagedExtent:
+        """Return an extent as a blob. One that lies on a node is first fetched into a temporary file of this host."""
+        if extent.name not in self._staged:
+            memory = self.loader.extents.read(extent)
+            place = _Place(os.fsencode(self.run / f"values/{extent.file}"), extent.offset, extent.length)
+            if extent.holder:
+                self._spool = self._spool or TemporaryFile(buffering=0)  # noqa: SIM115
+                fd = self._spool.fileno()
+                place = _Place(b"/proc/self/fd/%d" % fd, os.fstat(fd).st_size, extent.length)
+                write_chunks(fd, [memory], place.offset)
+            blob = Blob(sha256(memory).digest(), extent.length)
+            self._staged[extent.name] = _StagedExtent(place, blob, extent.digest or digest_of([memory]))
+        return self._staged[extent.name]
+
+    def start_of(self, extent: Extent, most: int) -> bytes:
+        """Return at most so many of an extent's first bytes."""
+        path, offset, length = self.stage(extent).place
+        with open(path, "rb") as file:
+            return os.pread(file.fileno(), min(most, length), offset)
+
+    def pickle_in(self, extent: Extent, most: int) -> bytes:
+        """Return at most so many of the first bytes of the pickle in a `LargeValue`."""
+        head = head_length(self.start_of(extent, ALIGNMENT))
+        pickle, *_ = unbundle(memoryview(self.start_of(extent, head + most)))
+        return bytes(pickle)
 
     def blob_of(self, path: bytes) -> Blob:
         with open(path, "rb") as file:
@@ -35,25 +82,23 @@ class RunFiles:
         return self._blobs[version]
 
 
-class _Extent(NamedTuple):
-    """Where a blob's bytes lie."""
-
-    path: bytes
-    offset: int
-    length: int
-
-
 class OfferedBlobs:
     """The blobs that one volunteer may fetch."""
 
     def __init__(self, files: RunFiles) -> None:
         self._files = files
-        self._extents: dict[bytes, _Extent] = {}  # by hash
+        self._places: dict[bytes, _Place] = {}  # by hash
 
     def offer_value(self, value: StoredValue) -> Blob:
         path = os.fsencode(self._files.run / f"values/{value.file}")
-        self._extents[value.digest] = _Extent(path, value.offset, value.length)
+        self._places[value.digest] = _Place(path, value.offset, value.length)
         return Blob(value.digest, value.length)
+
+    def offer_extent(self, extent: Extent) -> tuple[Blob, bytes]:
+        """Offer an extent, and return its blob and the digest by which a worker checks it."""
+        staged = self._files.stage(extent)
+        self._places[staged.blob.digest] = staged.place
+        return staged.blob, staged.digest
 
     def offer_files(self, path: bytes, name: bytes) -> Iterator[File]:
         """Offer a file, or all the regular files in a folder, and yield each with the name it gets on the volunteer."""
@@ -63,16 +108,16 @@ class OfferedBlobs:
                 yield from self.offer_files(os.path.join(path, entry), os.path.join(name, entry))
         elif stat.S_ISREG(mode):
             blob = self._files.blob_of(path)
-            self._extents[blob.digest] = _Extent(path, 0, blob.size)
+            self._places[blob.digest] = _Place(path, 0, blob.size)
             yield File(name, blob, executable=bool(mode & stat.S_IXUSR))
 
     def read(self, digest: bytes, offset: int) -> bytes:
         """Return the chunk of a blob at this offset. It is empty if the file can no longer be read."""
-        extent = self._extents.get(digest)
-        if extent is None or not 0 <= offset <= extent.length:
+        place = self._places.get(digest)
+        if place is None or not 0 <= offset <= place.length:
             raise ProtocolViolation("it asks for something that it has not been offered")
         try:
-            with open(extent.path, "rb") as file:
-                return os.pread(file.fileno(), min(CHUNK_BYTES, extent.length - offset), extent.offset + offset)
+            with open(place.path, "rb") as file:
+                return os.pread(file.fileno(), min(CHUNK_BYTES, place.length - offset), place.offset + offset)
         except OSError:
             return b""

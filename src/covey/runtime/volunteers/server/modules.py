@@ -15,7 +15,16 @@ from pickle import PROTO
 
 from covey.data.own_modules import is_own_path
 from covey.model.task_spec import Context, Function
-from covey.model.value_refs import GatheredValues, PickledValue, ResultOf, StoredValue, parse_value
+from covey.model.value_refs import (
+    GatheredValues,
+    LargeValue,
+    PickledValue,
+    ResultOf,
+    SplitValue,
+    StoredValue,
+    is_pickle,
+    parse_value,
+)
 from covey.runtime.volunteers.protocol import Blob, File
 from covey.runtime.volunteers.server.blobs import OfferedBlobs, RunFiles
 
@@ -70,6 +79,15 @@ class ModuleFinder:
                     yield from self._pickles_in([self._files.loader.journalled(task_id)])
                 case GatheredValues(parts):
                     yield from self._pickles_in(parts)
+                case LargeValue(extent):
+                    start = self._files.pickle_in(extent, _SEARCHED_BYTES)
+                    yield from self._pickles_in(
+                        [start if is_pickle(start) else self._files.pickle_in(extent, extent.length)]
+                    )
+                case SplitValue(pieces, buffers):
+                    for piece in pieces:
+                        yield piece if isinstance(piece, bytes) else self._files.start_of(piece, _SEARCHED_BYTES)
+                    yield from self._pickles_in(each for each in buffers if isinstance(each, bytes))
                 case StoredValue() as stored:
                     yield from self._pickles_in_file(stored)
                 case PickledValue() if data.startswith(PROTO):

@@ -12,11 +12,24 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from covey.core.events import AnswerDataspaceCall, StartBatch
+from covey.data.value_files import InputLost, ValueLost
 from covey.model.commands import SHELL, argv_of, fill, params_of
 from covey.model.options import for_untrusted_host
 from covey.model.program import PythonProgram
 from covey.model.task_spec import Block, Command, Context, Failure, Function, Template
-from covey.model.value_refs import CommandValue, GatheredValues, ResultOf, StoredValue, pack_value, parse_value
+from covey.model.value_refs import (
+    CommandValue,
+    Extent,
+    GatheredValues,
+    LargeValue,
+    ResultOf,
+    SplitValue,
+    StoredValue,
+    is_pickle,
+    pack_value,
+    parse_value,
+    result_id_of,
+)
 from covey.runtime.volunteers.protocol import BLOBS, PROGRAMS, AnswerCall, Blob, File, RunBatch
 from covey.runtime.volunteers.server.blobs import OfferedBlobs, RunFiles
 from covey.runtime.volunteers.server.modules import ModuleFinder
@@ -86,6 +99,7 @@ class Packer:
         return AnswerCall(answer, list(attached.values))
 
     def _pack_calls(self, context: Context, block: Block, work: Function, attached: _Attachments) -> Block:
+        inputs = block.inputs and [self._pack_input(value, attached) for value in block.inputs]
         arguments = [*(block.args or ()), *(block.inputs or ())]
         attached.modules += self._modules.new_modules(context, work, arguments)
         function = Function(self._pack_value(work.code, attached), work.name)
@@ -93,13 +107,19 @@ class Packer:
             block,
             template=_template_for_volunteer(block.template, function),
             args=block.args and [self._pack_value(value, attached) for value in block.args],
-            inputs=block.inputs and [self._pack_value(value, attached) for value in block.inputs],
+            inputs=inputs,
+            held_inputs=(),
         )
 
     def _pack_value(self, data: bytes, attached: _Attachments) -> bytes:
         """Return a value in a form that needs no run directory, but only the blobs that are attached for it."""
         loader = self._files.loader
         match parse_value(data):
+            case LargeValue(extent):
+                return self._pack_bundle(extent, attached)
+            case SplitValue(pieces, buffers):
+                pieces = [each if isinstance(each, bytes) else self._pack_extent(each, attached) for each in pieces]
+                return pack_value(SplitValue(pieces, [self._pack_buffer(each, attached) for each in buffers]))
             case StoredValue() as stored:
                 attached.values[self._offered.offer_value(stored)] = None
                 return pack_value(replace(stored, file=f"{BLOBS}/{stored.digest.hex()}", offset=0))
@@ -112,6 +132,29 @@ class Packer:
                 return self._pack_value(self._files.values.shrink(with_output), attached)
             case _:
                 return data
+
+    def _pack_input(self, data: bytes, attached: _Attachments) -> bytes:
+        task_id = result_id_of(data)
+        data = self._files.loader.journalled(task_id) if task_id else data
+        try:
+            return self._pack_value(data, attached)
+        except ValueLost as error:
+            raise InputLost(str(error), data) from None
+
+    def _pack_bundle(self, extent: Extent, attached: _Attachments) -> bytes:
+        """Pack a `LargeValue`. If it only wraps a value of another form, what that refers to must go along."""
+        if not is_pickle(self._files.pickle_in(extent, 1)):
+            inner = self._pack_value(self._files.pickle_in(extent, extent.length), attached)
+            return self._pack_value(self._files.values.store(inner), attached)
+        return pack_value(LargeValue(self._pack_extent(extent, attached)))
+
+    def _pack_buffer(self, buffer: bytes | Extent, attached: _Attachments) -> bytes | Extent:
+        return self._pack_value(buffer, attached) if isinstance(buffer, bytes) else self._pack_extent(buffer, attached)
+
+    def _pack_extent(self, extent: Extent, attached: _Attachments) -> Extent:
+        blob, digest = self._offered.offer_extent(extent)
+        attached.values[blob] = None
+        return Extent(f"{BLOBS}/{blob.digest.hex()}", 0, extent.length, digest)
 
     def _pack_command(
         self,
@@ -172,6 +215,8 @@ def is_inside(name: bytes) -> bool:
 
 def unsendable(error: Exception) -> Failure:
     """Return the failure of a task that could not be packed."""
+    if isinstance(error, InputLost):
+        return Failure("lost", f"an input cannot be loaded: {error}", lost_value=error.value)
     return Failure("crash", f"cannot be sent to a volunteer: {error}")
 
 

@@ -12,6 +12,7 @@ from covey.core.events import (
     BatchProgressed,
     DataspaceCalled,
     Event,
+    ForgetShared,
     KillTask,
     OutputWritten,
     SendSignal,
@@ -97,6 +98,9 @@ class RemoteExecutor:
 
     def update_listings(self, order: UpdateListings) -> None:
         """Tell a volunteer nothing, since it is not trusted to call actors or services."""
+
+    def forget(self, order: ForgetShared) -> None:
+        self._send(order)
 
     def close(self) -> list[int]:
         """Drop all that is under way. No worker of this executor is a process on this machine, so none is returned."""

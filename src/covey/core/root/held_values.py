@@ -1,0 +1,221 @@
+"""The root's record of the large results that lie on nodes. It knows where they are, and carries none.
+
+- A kept result is here until the run directory has it. Its dependants may start before that, and no client is told.
+- A result with `keep=False` is here for as long as a client holds it or an unended task takes it. It is then freed.
+- Nothing here has to be complete, and none of it is journalled. A result that turns out to be missing is made again;
+  see lost_values.py.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from covey.core.events import Action, CheckKept
+from covey.core.root.clients import Clients
+from covey.core.root.node_table import NodeTable
+from covey.model import limits
+from covey.model import tree_messages as m
+from covey.model.id_ranges import RangeMap
+from covey.model.task_spec import Block, Command, Submission
+from covey.model.units import show_size
+from covey.model.value_refs import Extent, are_pickles, bytes_behind, extent_of
+
+_CHECK_INTERVAL = 2.0
+"""A launcher's word that it has kept a result may be lost, so this often the root looks in the run directory itself."""
+
+_HOLDING_STATES = ("up", "quiet", "sick")
+
+
+class _Unkept:
+    """A result with `keep=False`, and the clients that hold it."""
+
+    __slots__ = ("clients", "extent", "value")
+
+    def __init__(self, value: bytes, extent: Extent, clients: set[int]) -> None:
+        self.value = value
+        self.extent = extent
+        self.clients = clients
+
+
+class HeldValues:
+    """Follows each large result from its task's end until it is kept or freed."""
+
+    def __init__(
+        self, clients: Clients, nodes: NodeTable, send: Callable[[m.FreeValues], None], actions: list[Action]
+    ) -> None:
+        self._clients = clients
+        self._nodes = nodes
+        self._send = send
+        self._actions = actions
+
+        self._being_kept: dict[int, bytes] = {}  # By task id.
+        self._ids_by_name: dict[str, int] = {}  # For the same, by the names of their extents.
+        self._kept_bytes = 0
+        self._next_check = math.inf
+
+        self._unkept: dict[int, _Unkept] = {}  # By task id.
+        self._unkept_makers: RangeMap[None] = RangeMap()  # The unended tasks that have `keep=False`.
+        self._takers: Counter[int] = Counter()  # How many unended tasks take the result of each task of those two.
+        self._taken_by: RangeMap[list[int]] = RangeMap()  # The same, from the side of those that take.
+        self._to_free: dict[str, list[str]] = {}  # The names of extents, by node.
+
+    @property
+    def alarm(self) -> float:
+        return self._next_check
+
+    @property
+    def all_are_kept(self) -> bool:
+        return not self._being_kept
+
+    def is_being_kept(self, id: int) -> bool:
+        return id in self._being_kept
+
+    def value_of(self, id: int) -> bytes | None:
+        """Return the reference to a result, if it is one that is followed here."""
+        unkept = self._unkept.get(id)
+        return unkept.value if unkept else self._being_kept.get(id)
+
+    def is_on_its_node(self, id: int) -> bool:
+        """Return whether a result with `keep=False` has neither been freed nor lost its launcher."""
+        return id in self._unkept and self._has_live_holder(self._unkept[id].extent)
+
+    def _has_live_holder(self, extent: Extent | None) -> bool:
+        holder = extent.holder if extent else None
+        node = self._nodes.get(holder.node) if holder else None
+        return bool(holder and node and node.pid == holder.pid and node.state in _HOLDING_STATES)
+
+    # Tasks.
+
+    def on_admitted(self, block: Block, submission: Submission) -> None:
+        """Note which results these tasks take. They may have been admitted before."""
+        if not block.template.keep:
+            self._unkept_makers.assign(block.first, block.end, None)
+        if not submission.inputs or not (self._unkept or self._unkept_makers.size):
+            return
+        taken = [id for id, _ in submission.inputs if id in self._unkept or self._unkept_makers.get(id, id + 1)]
+        for id in taken:
+            self._takers[id] += block.count
+        self._stop_taking(block.first, block.end)
+        if taken:
+            self._taken_by.put(block.first, block.end, taken)
+
+    def on_remaking(self, block: Block) -> None:
+        """Forget a lost result. The clients that held it will hold the new one."""
+        id = block.first
+        if value := self._being_kept.pop(id, None):
+            self._ids_by_name.pop(_name_of(value), None)
+        if not block.template.keep:
+            self._unkept_makers.assign(id, id + 1, None)
+        if unkept := self._unkept.get(id):
+            self._free(unkept.extent)
+
+    def on_ended(self, block: Block, first: int, end: int, values: list[bytes] | None) -> bool:
+        """Note the end of these tasks, and return whether any of their results is still being kept."""
+        if self._taken_by.size:
+            self._stop_taking(first, end)
+        earlier = self._end_makers(first, end) if self._unkept_makers.size else {}
+        if not values or type(block.template.work) is Command or are_pickles(values):
+            return False
+        any_is_being_kept = False
+        for id, value in enumerate(values, first):
+            extent = extent_of(value)
+            if extent and not extent.digest:
+                self._unkept[id] = _Unkept(value, extent, self._clients.collectors_of(id) | earlier.get(id, set()))
+                self._free_if_unused(id)
+                continue
+            self._count_kept(value)
+            if extent and extent.holder:
+                self.await_copy(id, value)
+                any_is_being_kept = True
+        return any_is_being_kept
+
+    def _end_makers(self, first: int, end: int) -> dict[int, set[int]]:
+        """Note that these tasks have ended. For those that were made again, return who held the earlier result."""
+        ids = (id for low, high, _ in self._unkept_makers.take(first, end) for id in range(low, high))
+        return {id: self._unkept.pop(id).clients for id in ids if id in self._unkept} if self._unkept else {}
+
+    def _stop_taking(self, first: int, end: int) -> None:
+        for low, high, taken in self._taken_by.take(first, end):
+            for id in taken:
+                self._takers[id] -= high - low
+                if not self._takers[id]:
+                    del self._takers[id]
+                    self._free_if_unused(id)
+
+    # Results with `keep=False`.
+
+    def hold(self, id: int, client: int) -> None:
+        if unkept := self._unkept.get(id):
+            unkept.clients.add(client)
+
+    def release(self, ids: list[int], client: int) -> None:
+        for id in ids:
+            if unkept := self._unkept.get(id):
+                unkept.clients.discard(client)
+                self._free_if_unused(id)
+
+    def on_client_left(self, client: int) -> None:
+        self.release(list(self._unkept), client)
+
+    def _free_if_unused(self, id: int) -> None:
+        unkept = self._unkept.get(id)
+        if unkept and not unkept.clients and id not in self._takers:
+            del self._unkept[id]
+            self._free(unkept.extent)
+
+    def _free(self, extent: Extent) -> None:
+        assert extent.holder
+        self._to_free.setdefault(extent.holder.node, []).append(extent.name)
+
+    # Kept results.
+
+    def _count_kept(self, value: bytes) -> None:
+        size = bytes_behind(value)
+        if size <= limits.INLINE_BYTES:
+            return
+        was_below = self._kept_bytes <= limits.KEPT_BYTES_NOTICE
+        self._kept_bytes += size
+        if was_below and self._kept_bytes > limits.KEPT_BYTES_NOTICE:
+            self._clients.notify(
+                f"the results in the run directory have passed {show_size(limits.KEPT_BYTES_NOTICE)}; "
+                "give tasks keep=False if you need their results only while the run lasts"
+            )
+
+    def await_copy(self, id: int, value: bytes) -> None:
+        """Note that the run directory does not yet have this result."""
+        self._being_kept[id] = value
+        self._ids_by_name[_name_of(value)] = id
+
+    def on_extents_kept(self, names: list[str]) -> None:
+        self.on_kept([self._ids_by_name[name] for name in names if name in self._ids_by_name])
+
+    def on_kept(self, ids: list[int]) -> None:
+        """Tell the clients of these results, which the run directory has now."""
+        for id in ids:
+            if value := self._being_kept.pop(id, None):
+                self._ids_by_name.pop(_name_of(value), None)
+                self._clients.on_ended(id, id + 1, None, [value])
+
+    def can_still_be_kept(self, id: int, value: bytes) -> bool:
+        """Return False if the run directory awaits this very result, and its launcher has gone."""
+        return self._being_kept.get(id) != value or self._has_live_holder(extent_of(value))
+
+    # The end of a turn.
+
+    def advance(self, now: float, knows_nodes: bool) -> None:
+        """Free what is no longer used, and look for the results that are overdue."""
+        if self._to_free:
+            for node, names in self._to_free.items():
+                self._send(m.FreeValues(node, names))
+            self._to_free = {}
+        if not self._being_kept:
+            self._next_check = math.inf
+        elif now >= self._next_check or self._next_check == math.inf:
+            if now >= self._next_check and knows_nodes:
+                self._actions.append(CheckKept(dict(self._being_kept)))
+            self._next_check = now + _CHECK_INTERVAL
+
+
+def _name_of(value: bytes) -> str:
+    extent = extent_of(value)
+    return extent.name if extent else ""

@@ -1,0 +1,29 @@
+"""Writes into files, and tells a disk of this host's own from a file system that is reached over a network."""
+
+import os
+from collections.abc import Iterable
+
+_LOCAL_KINDS = frozenset({b"ext2", b"ext3", b"ext4", b"xfs", b"btrfs", b"f2fs", b"zfs", b"tmpfs", b"overlay"})
+
+
+def is_on_local_disk(path: str) -> bool:
+    """Return whether a folder lies on a file system that is known to be local."""
+    folder = os.path.join(os.fsencode(os.path.realpath(path)), b"")
+    innermost, kind = b"", b""
+    with open("/proc/self/mounts", "rb") as mounts:
+        for line in mounts:
+            _, escaped, its_kind, *_ = line.split(b" ")
+            mount_point = os.path.join(escaped.replace(b"\\040", b" "), b"")
+            if folder.startswith(mount_point) and len(mount_point) >= len(innermost):
+                innermost, kind = mount_point, its_kind
+    return kind in _LOCAL_KINDS
+
+
+def write_chunks(fd: int, chunks: Iterable[bytes | bytearray | memoryview], offset: int) -> None:
+    """Write at an offset. A full file system gives an OSError here, where a write to a mapping would give SIGBUS."""
+    for chunk in chunks:
+        rest = memoryview(chunk)
+        while rest:
+            written = os.pwrite(fd, rest, offset)
+            offset += written
+            rest = rest[written:]
