@@ -9,14 +9,19 @@ from collections import Counter
 from covey.sim.fault_testing.group_scenario import GroupScenario
 from covey.sim.fault_testing.mixed_scenario import MixedScenario
 from covey.sim.fault_testing.task_scenario import TaskScenario
+from covey.sim.fault_testing.value_scenario import ValueScenario
 
 
-def coverage_of(scenario: TaskScenario | GroupScenario | MixedScenario) -> dict[str, int]:
+def coverage_of(scenario: TaskScenario | GroupScenario | MixedScenario | ValueScenario) -> dict[str, int]:
     """Return counts that show how much a scenario has exercised."""
     tree = scenario.tree
     counts = {f"depth {tree.config.depth}": 1, "resumes": tree.root.incarnation - 1}
     if isinstance(scenario, GroupScenario):
         counts["answers given again"] = scenario.repeated_answers
+    elif isinstance(scenario, ValueScenario):
+        counts["tasks"] = len(scenario.tasks)
+        counts["inputs found lost"] = scenario.missed_inputs
+        counts["tasks run again"] = scenario.successes.total() - len(scenario.tasks)
     elif isinstance(scenario, MixedScenario):
         counts["copies"] = len(scenario.copies)
     else:
@@ -36,12 +41,15 @@ def main() -> int:
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--groups", action="store_true", help="a group with replicas, in place of ordinary tasks")
     kinds.add_argument("--mixed", action="store_true", help="tasks, gangs, replicated tasks and groups together")
+    kinds.add_argument("--values", action="store_true", help="functions whose results are lost with their nodes")
     args = parser.parse_args()
     scenario_class = TaskScenario
     if args.groups:
         scenario_class = GroupScenario
     elif args.mixed:
         scenario_class = MixedScenario
+    elif args.values:
+        scenario_class = ValueScenario
     if args.story:
         scenario_class(args.first, with_faults=not args.calm, log=print).run()
         return 0

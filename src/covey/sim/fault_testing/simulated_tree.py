@@ -315,14 +315,17 @@ class SimulatedTree:
 
     # Starting and killing.
 
-    def start(self) -> None:
-        """Start the run, or resume it."""
+    def start(self, complete: Callable[[ReplayedState], None] | None = None) -> None:
+        """Start the run, or resume it. `complete` adds to the replayed state what the journals do not tell."""
         earlier_roots = self.incarnations[ROOT]
         for earlier in earlier_roots:  # What the new root writes makes no sense without what it has read.
             earlier.sync_journal()
         node = Node(ROOT, "root", state="up")
         incarnation = len(earlier_roots) + 1
-        self._add(ROOT, Root(node, incarnation, self.config, self.replay(), self.clock.now, self._policy_runner(node)))
+        replayed = self.replay()
+        if complete:
+            complete(replayed)
+        self._add(ROOT, Root(node, incarnation, self.config, replayed, self.clock.now, self._policy_runner(node)))
 
     def spawn(self, name: str) -> None:
         """Start a new incarnation of a manager or a launcher, once it has had the time to load."""
@@ -358,7 +361,14 @@ class SimulatedTree:
         now = self.clock.now
         machine: Manager | Launcher
         if spec.hardware:
-            node = Node(name, "launcher", parent=self.parents[name], state="up", capacity=spec.hardware.capacity)
+            node = Node(
+                name,
+                "launcher",
+                pid=incarnation,
+                parent=self.parents[name],
+                state="up",
+                capacity=spec.hardware.capacity,
+            )
             machine = Launcher(node, incarnation, self.config, now, spec.hardware, self._policy_runner(node))
         else:
             node = Node(name, "manager", parent=self.parents[name], state="up")
