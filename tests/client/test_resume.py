@@ -310,6 +310,57 @@ def test_a_checkpoint_brings_back_futures_and_moves_on_past_equal_calls():
     assert states().count("done") == len(states()) - 1 == 7
 
 
+def test_shared_values_count_by_content_or_by_task_and_come_back_from_a_checkpoint():
+    def calls(ens, value, result):
+        return [
+            ens.submit(draw, value, result).result(),
+            ens.options(after=[value, result]).submit(lambda: (draw(), len(value), len(result))).result(),
+            ens.options(cache=True).submit(draw, value, result).result(),
+        ]
+
+    def share(ens, size):
+        return ens.put({"a", "b", bytes(size)}), ens.put(ens.submit(os.urandom, 200_000))
+
+    with driver() as ens:
+        shared = share(ens, 100_000)
+        before = calls(ens, *shared)
+        ens.checkpoint(shared)
+        after = calls(ens, *shared)
+    assert before[:2] != after[:2] and before[2] == after[2]
+    with driver() as ens:
+        assert calls(ens, *share(ens, 100_000)) == before
+    with driver() as ens:
+        assert calls(ens, *ens.restored) == after
+        value, _ = ens.restored
+        assert ens.submit(lambda a, b: a is b and len(a), value, value).result() == 3
+    with driver() as ens:
+        assert not set(calls(ens, *share(ens, 100_001))) & set(before)
+
+
+def grow(data):
+    print(len(data), file=open("steps", "a"), flush=True)  # noqa: SIM115
+    return data + bytes(100_000)
+
+
+def test_a_result_that_was_not_kept_is_made_again_only_if_it_is_needed():
+    def run(steps):
+        with driver() as ens:
+            data = b""
+            for _ in range(steps):
+                data = ens.options(keep=False).submit(grow, data)
+            return ens.submit(len, data).result()
+
+    assert run(2) == run(2) == 200_000 and lines("steps") == ["0", "100000"]
+    assert run(3) == 300_000 and lines("steps")[2:] == ["0", "100000", "200000"]
+
+
+def test_a_driver_that_was_killed_while_it_made_the_run_is_no_obstacle():
+    os.makedirs("run/journal")
+    os.mkdir("run/mail")
+    with driver() as ens:
+        assert ens.submit(abs, -1).result() == 1
+
+
 def test_a_checkpoint_that_a_power_cut_has_spoilt_gives_way_to_the_last_synced_one(monkeypatch):
     monkeypatch.setattr("covey.client.resume.checkpoints._SYNC_INTERVAL", 1000)
     with driver() as ens:

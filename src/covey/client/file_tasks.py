@@ -228,7 +228,7 @@ class _FileTask:
         if key := self._recorded_key(awaited):
             return key, awaited
         file_op = self.file_op
-        if self._catalog.exists and all(map(_is_known, awaited)):
+        if self._catalog.may_have_first_fingerprints and all(map(_is_known, awaited)):
             with suppress(Exception):  # That release could not hash all that can be hashed now.
                 first_digest, first_awaited = first_fingerprint(call)
                 self.identify(first_digest)

@@ -366,7 +366,7 @@ class Session:
 
         In that case it is about to cause a reply or is handling one, and the reader thread makes the call afterwards.
         """
-        if os.getpid() == self._pid and not is_held_by_this_thread(self.lock):
+        if not self._has_ended and os.getpid() == self._pid and not is_held_by_this_thread(self.lock):
             with self.lock:
                 self._send_due()
 

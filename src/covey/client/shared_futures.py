@@ -1,6 +1,7 @@
 """The futures that `put` returns. A task that is given one gets the value that its worker has loaded once."""
 
 import os
+from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
 from covey.client.futures import FutureSubmission, TaskFuture
@@ -77,7 +78,16 @@ class SharedValue(TaskFuture[T]):
         super().__init__(FutureSubmission(session, Template()), 0)
         self._shared = SharedKey(session)
         self._value = value
+        self._loader = session.loader
         self._set_outcome(session.large_results.defer_stored(value))
+
+    @cached_property
+    def content_digest(self) -> bytes:
+        """The fingerprint of the value as it was stored. Fingerprints count this in place of the future."""
+        from covey.files.fingerprints import Fingerprinter
+
+        assert self._value
+        return Fingerprinter().digest(self._loader.load(self._value))
 
     @property
     def id(self) -> NoReturn:

@@ -16,6 +16,7 @@ from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
 
 VERSION = 1
 HOME = b".covey/catalog"
+_MADE_LATER = b"/after-0.1.0"  # This empty folder marks a catalog that a later release has made.
 _LARGE_FILE = 1 << 20  # Smaller files are hashed anew each time, which is as quick and cannot be fooled.
 
 
@@ -76,8 +77,15 @@ class Catalog:
     def exists(self) -> bool:
         return os.path.isdir(self._versioned)
 
+    @property
+    def may_have_first_fingerprints(self) -> bool:
+        """Whether release 0.1.0 may have made it, so that a cached call is worth looking for under its keys too."""
+        return self.exists and not os.path.exists(self.folder + _MADE_LATER)
+
     def create(self) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)  # Results are pickles, and URLs may hold passwords.
+        if not self.exists:
+            os.makedirs(self.folder + _MADE_LATER, exist_ok=True)
         os.makedirs(self._versioned, exist_ok=True)
 
     def path(self, key: str) -> bytes:

@@ -98,6 +98,8 @@ class Fingerprinter:
             view = memoryview(value)
             return _node("buffer", [xxh3_128_digest(view if view.c_contiguous else view.tobytes())])
         if isinstance(value, Future):
+            if hasattr(kind, "content_digest"):  # It stands for a value that was given to `put`, and for no task.
+                return _node("shared", [value.content_digest])  # type: ignore[attr-defined]
             self.futures.append(value)
             return _node("future", [self._name_future(value) if self._name_future else b"%d" % len(self.futures)])
         if kind is FunctionType:

@@ -67,6 +67,7 @@ class CallDigests:
             return known
         parts = self._parts_of_function(template, function) | self._parts_of_options(template)
         digest = own_digest = xxh3_128_digest(_encode(parts))
+        after = [future for future in after if future._has_task]
         if after or (template.when and template.when.clauses):
             clauses = template.when.clauses if template.when else ()
             digest += xxh3_128_digest(_encode([sorted(map(self._name_future, after)), clauses]))

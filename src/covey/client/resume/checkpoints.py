@@ -22,6 +22,7 @@ from xxhash import xxh3_128_digest
 from covey.client.futures import TaskFuture
 from covey.client.resume.history import History
 from covey.client.session import Session
+from covey.client.shared_futures import SharedResult, SharedValue
 from covey.files.fingerprints import DIGEST_BYTES
 from covey.model.base_struct import Data
 from covey.model.client_messages import Claim
@@ -29,6 +30,7 @@ from covey.model.errors import InputError, RunError
 from covey.model.id_ranges import merge_spans
 from covey.model.nodes import ROOT
 from covey.model.task_spec import Span
+from covey.model.value_refs import extent_of
 from covey.store.atomic_write import write_atomically
 from covey.store.run_directory import RunDir
 
@@ -37,12 +39,20 @@ _SYNCED = "driver/checkpoint.synced"
 _SYNC_INTERVAL = 5.0
 
 
+class SavedFuture(Data):
+    """A future in a checkpoint's state."""
+
+    id: int  # This is 0 for a value that was given to `put`,
+    value: bytes | None = None  # which this then refers to.
+    is_shared: bool = False
+
+
 class Checkpoint(Data):
     """What a checkpoint's file holds after its digest. Keep the order of fields, and add new ones at the end."""
 
     next_id: int  # The run had the tasks below this.
     made: list[Span]  # The driver had made the calls of these.
-    futures: list[int]  # The ids of the futures in the state, which its pickle names by position.
+    futures: list[SavedFuture]  # The state's pickle names them by position.
     state: bytes
 
 
@@ -76,28 +86,40 @@ class CheckpointWriter:
         pickled = pickler.dumps(state)
         next_id = self._session.ask(lambda serial: Claim([], serial)).next_id
         made = merge_spans([*self._history.used_spans(), (self._history.next_id, next_id)])
-        body = msgspec.msgpack.encode(Checkpoint(next_id, made, [future.id for future in pickler.futures], pickled))
+        futures = [
+            SavedFuture(each.id, None, bool(each._shared)) if each._has_task else SavedFuture(0, each._value, True)
+            for each in pickler.futures
+        ]
+        body = msgspec.msgpack.encode(Checkpoint(next_id, made, futures, pickled))
         data = xxh3_128_digest(body) + body
         try:
             os.makedirs(run / "driver", exist_ok=True)
             write_atomically(run / _LATEST, data, mode=0o600)
             if monotonic() >= self._next_sync:
                 incarnation, _ = run.latest(ROOT)
-                run.sync(f"journal/{ROOT}.{incarnation}")
+                extents = filter(None, (extent_of(each.value) for each in futures if each.value))
+                run.sync(*{f"values/{extent.file}" for extent in extents}, f"journal/{ROOT}.{incarnation}")
                 write_atomically(run / _SYNCED, data, mode=0o600, sync=True)
                 self._next_sync = monotonic() + _SYNC_INTERVAL
         except OSError as error:
             raise RunError(f"cannot write {run / _LATEST}: {error.strerror}") from None
 
 
-def load_state(checkpoint: Checkpoint, executor: Executor, future_of: Callable[[int], TaskFuture[Any]]) -> Any:
+def load_state(
+    checkpoint: Checkpoint, executor: Executor, session: Session, future_of: Callable[[int], TaskFuture[Any]]
+) -> Any:
     """Return a checkpoint's state, with futures and with `executor` in the places of those that it had."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, position: int | None) -> object:
             return executor if position == -1 else futures[position]  # type: ignore[index]
 
-    futures = [future_of(id) for id in checkpoint.futures]
+    def restore(saved: SavedFuture) -> TaskFuture[Any]:
+        if saved.value:
+            return SharedValue(saved.value, session)
+        return SharedResult(future_of(saved.id), session) if saved.is_shared else future_of(saved.id)
+
+    futures = list(map(restore, checkpoint.futures))
     try:
         return Unpickler(io.BytesIO(checkpoint.state)).load()
     except Exception as error:
@@ -122,7 +144,7 @@ class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, Executor):
             return -1 if getattr(value, "dir", None) == self._run.path else None
-        if type(value) is not TaskFuture:
+        if not isinstance(value, TaskFuture):
             return None
         if value._submission.session.run.path != self._run.path:
             raise InputError("a future of another run cannot be in a checkpoint; save its result")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,11 +20,14 @@ from covey.client.submitter import Submitter
 from covey.model.base_struct import Data
 from covey.model.client_messages import Answer, BecomeDriver, Claim, Closed
 from covey.model.errors import RunError
+from covey.store.atomic_write import DRAFT_SUFFIX
 from covey.store.run_directory import RunConfig, RunDir
 from covey.system.processes import Identity, identify
 
 _LAST_ROOT_TIMEOUT = 120.0  # The root of a driver that has died may take a while to end its tasks and pilots.
 _POLL_SECONDS = 0.05
+_CREATION_SECONDS = 1.0
+_FOLDERS = ("journal", "mail", "nodes", "values")
 _NOT_LOADED = object()
 
 
@@ -90,7 +94,21 @@ def _has_live_root(run: RunDir) -> bool:
     return root is not None
 
 
+def _is_half_made(run: RunDir) -> bool:
+    """Return whether the directory has only what a driver leaves that is killed while it makes the run."""
+    with suppress(OSError):
+        names = [name for name in os.listdir(run.path) if name != "key" and not name.startswith("run.json.")]
+        return "journal" in names and all(name in _FOLDERS and not os.listdir(run / name) for name in names)
+    return False
+
+
 def _start_root(run: RunDir, config: RunConfig) -> Connection:
+    if _is_half_made(run):
+        time.sleep(_CREATION_SECONDS)  # Another driver may be making it right now.
+        if _is_half_made(run):
+            for draft in Path(run.path).glob(f"run.json.*{DRAFT_SUFFIX}"):
+                draft.unlink()
+            run.empty()
     if not os.path.exists(run / "run.json"):
         return Connection.start(RunDir.create(run.path, config), attached=True)
     earlier = run.config()
@@ -165,7 +183,7 @@ class Driver:
             assert self._checkpoint
             history = self._campaign.history
             with self._session.lock:
-                self._restored = load_state(self._checkpoint, executor, self._campaign.future_of)
+                self._restored = load_state(self._checkpoint, executor, self._session, self._campaign.future_of)
                 for first, end in self._checkpoint.made:
                     history.used[first:end] = b"\1" * (end - first)
                 with suppress(RunError):

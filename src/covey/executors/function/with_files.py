@@ -27,10 +27,10 @@ def call_key(catalog: Catalog, command: str, awaited: list[Any], rank: int = 0) 
 
     `command` is the digest of all that the submitter knew, and `awaited` are the results of the futures in the call.
     """
-    key = key_of("call", command, [digest for digest, _ in map(fingerprint, awaited)], rank)
-    if awaited and not catalog.has(key):
+    key = key_of("call", command, [fingerprint(result)[0] for result in awaited], rank)
+    if awaited and not catalog.has(key) and catalog.may_have_first_fingerprints:
         with suppress(Exception):  # That release could not hash all that can be hashed now.
-            first_key = key_of("call", command, [digest for digest, _ in map(first_fingerprint, awaited)], rank)
+            first_key = key_of("call", command, [first_fingerprint(result)[0] for result in awaited], rank)
             if catalog.has(first_key):
                 return first_key
     return key
