@@ -13,8 +13,9 @@ from covey.model.nodes import Capacity
 from covey.model.task_spec import Failure, Function, Needs, Submission, Template
 from covey.model.value_refs import result_of
 from covey.report.explain_task import explain_task
+from covey.report.html_page import make_report
 from covey.store.journal_index import ENTRY_BYTES, cover
-from covey.store.run_reader import RunReader
+from covey.store.run_reader import RunReader, read_counts
 from covey.store.task_output import OutputIndex
 
 TEMPLATE = Template(Function(b"", "f"), collect=True)
@@ -99,6 +100,20 @@ def test_one_task_is_explained_from_a_small_part_of_the_journals(run, history, m
     story = list(explain_task(run, 21))
     assert story[0] == "Task 21 (f) has failed." and story[-1].endswith("failed (exit): attempt 1")
     assert sum(sizes) < sum(os.path.getsize(path) for _, path in run.journals()) / 3
+
+
+@pytest.mark.parametrize("how", ["whole", "torn", "ahead of its journal"])
+def test_the_report_is_the_same_with_and_without_summaries(run, journal, history, how):
+    waits_for_some = Submission(TEMPLATE, 1, index=(0, 1), after=((1001, 7),))
+    journal("root.1", [Submitted(TASKS + 1, 0, [waits_for_some])])
+    summaries = [index.with_suffix(".summary") for index in history]
+    for summary in summaries:
+        spoil(summary, how)
+    assert len(RunReader(run, summarised=True).successes) > 1
+    with_summaries = make_report(run), read_counts(run)
+    for summary in summaries:
+        summary.unlink()
+    assert with_summaries == (make_report(run), read_counts(run))
 
 
 def test_spans_are_covered_by_leaving_out_the_widest_gaps():

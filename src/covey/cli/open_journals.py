@@ -6,7 +6,7 @@ from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader
 
 
-def open_journals(run: RunDir, only: list[Span] | None = None) -> RunReader:
-    """Read these tasks, or with none the whole run."""
+def open_journals(run: RunDir, only: list[Span] | None = None, *, summarised: bool = False) -> RunReader:
+    """Read these tasks, or with none the whole run. `RunReader` says what `summarised` leaves out."""
     raise_open_file_limit()
-    return RunReader(run, proving=False, only=only or None)
+    return RunReader(run, proving=False, only=only or None, summarised=summarised)

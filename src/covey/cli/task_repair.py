@@ -11,15 +11,12 @@ from covey.core.replay import ReplayedState
 from covey.model.client_messages import Rerun, Resubmitted
 from covey.model.errors import InputError
 from covey.model.id_ranges import RangeMap, merge_spans
-from covey.model.journal_records import Ended
-from covey.model.nodes import ROOT
 from covey.model.options import OPTIONS
 from covey.model.start_conditions import spans_named_in
 from covey.model.task_ids import existing, show_spans
 from covey.model.task_spec import Block, Command, SlurmScript, Span, Submission, Template
 from covey.report.timeline import timeline_of_unended
 from covey.runtime.child_processes import live_local_nodes
-from covey.store.journal import JournalReader
 from covey.store.run_directory import RunDir
 
 Change = Callable[[Template], Template]
@@ -34,8 +31,8 @@ class Repair:
         """With no spans, take all that a plain resume would. Raise InputError if none of the tasks can run again."""
         self._run = run
         self._change = change
-        kept_from_running = _ever_failed_by_dependency(run) if spans else []
-        self._replayed = replayed = open_journals(run, [*spans, *kept_from_running]).state
+        kept_from_running = _failed_by_dependency(run) if spans else []
+        self._replayed = replayed = open_journals(run, [*spans, *kept_from_running], summarised=True).state
         named = existing(spans, replayed.next_id) if spans else replayed.spans_to_run(retry_failed=True)
 
         self.ended = merge_spans(_unsuccessful(replayed, named))
@@ -111,14 +108,9 @@ def _subject(spans: list[Span]) -> str:
     return f"task {show_spans(spans)} has" if is_one else f"tasks {show_spans(spans)} have"
 
 
-def _ever_failed_by_dependency(run: RunDir) -> list[Span]:
-    spans = []
-    for _, path in run.journals(ROOT):
-        for _, records in JournalReader(path).advance():
-            for record in records:
-                if type(record) is Ended and record.failure and record.failure.cause == "dependency":
-                    spans.append((record.first, record.end))
-    return merge_spans(spans)
+def _failed_by_dependency(run: RunDir) -> list[Span]:
+    replayed = open_journals(run, summarised=True).state
+    return [(first, end) for first, end, each in replayed.ended if each.failure and each.failure.cause == "dependency"]
 
 
 def _awaited(submission: Submission) -> list[Span]:

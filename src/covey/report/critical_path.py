@@ -44,6 +44,8 @@ class _PathSearch:
         deciding = {attempts.first: (attempts, tasks) for attempts, tasks in _deciding_attempts_last(utilisation)}
         self._first_ids = sorted(deciding)
         self._deciding_attempts = [deciding[first] for first in self._first_ids]
+        self._batches = sorted(utilisation.batches, key=lambda pair: pair[0].ids[0])
+        self._batch_ids = [batch.ids[0] for batch, _ in self._batches]
 
     def visit(self, tasks: TaskRange) -> None:
         """Find when these tasks became ready, and which of their dependencies ends the longest chain."""
@@ -83,6 +85,10 @@ class _PathSearch:
             # No attempt is longer than all of them together, so most ranges need no closer look.
             if seconds_before + last_end - attempts.start > longest.path_seconds:
                 longest = max(longest, _longest_of(attempts, seconds_before))
+        for batch, tasks in self._batches[bisect_left(self._batch_ids, first) : bisect_left(self._batch_ids, end)]:
+            ended_count += len(batch.ids)
+            ended_at = max(ended_at, batch.last_end)
+            longest = max(longest, _longest_of(batch.longest, self._predecessor.get(tasks, _NO_TASK).path_seconds))
         if ended_count < end - first:
             ended_at = inf
         return ended_at, longest

@@ -63,7 +63,7 @@ class Findings:
         yield from self._tasks_left()
         yield from self._suspect_node()
         yield from self._wasted_time()
-        if self._utilisation.attempts:
+        if self._utilisation.attempt_count:
             yield from self._wait_for_first_node()
             yield from self._idle_cores()
             yield from self._long_critical_path()

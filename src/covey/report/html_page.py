@@ -56,7 +56,7 @@ def make_report(run: RunDir) -> tuple[str, list[Finding]]:
 
 def _make_report(run: RunDir) -> tuple[str, list[Finding]]:
     counts = read_counts(run)
-    timeline = Timeline(run)
+    timeline = Timeline(run, summarised=True)
     utilisation = Utilisation(timeline)
     failure_groups = group_failures(timeline.replayed, [(1, timeline.replayed.next_id)])
     critical_path = find_critical_path(utilisation)
@@ -67,7 +67,7 @@ def _make_report(run: RunDir) -> tuple[str, list[Finding]]:
     body = tag("body", tag("h1", title), *_overview(utilisation, counts))
     if findings:
         body.append(tag("ul", *map(_finding_item, findings), class_="findings"))
-    if utilisation.attempts:
+    if utilisation.attempt_count:
         body.extend(_core_time_section(utilisation, idle_time))
         body.extend(_use_sections(utilisation))
         body.extend(_node_section(utilisation))

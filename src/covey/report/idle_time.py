@@ -79,9 +79,11 @@ def _find_stragglers(utilisation: Utilisation, tail_by_bin: list[float]) -> list
     position = utilisation.axis.position
     middle_bin = bisect_left(list(accumulate(tail_by_bin)), sum(tail_by_bin) / 2)
     middle = middle_bin + 0.5
-    running = (
+    running = [
         attempts
         for attempts, _ in utilisation.attempts
         if position(attempts.start) <= middle <= position(attempts.ends[-1])
-    )
+    ]
+    time = utilisation.axis.time_at(middle)
+    running += [attempt for batch, _ in utilisation.batches for attempt in batch.running_at(time)]
     return sorted(running, key=lambda attempts: attempts.ends[-1] - attempts.start, reverse=True)

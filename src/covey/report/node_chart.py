@@ -37,7 +37,7 @@ def _has_room_for_tasks(utilisation: Utilisation) -> bool:
     return (
         len(utilisation.row_of_node) == len(utilisation.rows)
         and sum(row.cores_per_node for row in utilisation.rows) <= _MOST_CORES
-        and len(utilisation.attempts) <= _MOST_ATTEMPT_RANGES
+        and utilisation.attempt_count <= _MOST_ATTEMPT_RANGES
     )
 
 
@@ -74,7 +74,8 @@ def _lay_out_bars(utilisation: Utilisation) -> list[_Bar]:
         row.nodes[0]: [None] * row.cores_per_node for row in utilisation.rows
     }
     pixel_seconds = utilisation.axis.seconds / WIDTH
-    for attempts, tasks in sorted(utilisation.attempts, key=lambda pair: pair[0].start):
+    batched = [(attempt, tasks) for batch, tasks in utilisation.batches for attempt in batch.each()]
+    for attempts, tasks in sorted(utilisation.attempts + batched, key=lambda pair: (pair[0].start, pair[0].first)):
         for node, core_count, _ in resources_held(attempts, tasks.kind.needs):
             last_bar_on_core = last_bars_on_node.get(node, [])
             for cores in _adjacent_ranges(_pick_cores(last_bar_on_core, core_count, attempts.start)):

@@ -12,6 +12,8 @@ from covey.model.task_ids import existing
 from covey.model.task_spec import Cause, Command, Span, Template
 from covey.report.run_status import STATES
 from covey.report.timeline import Timeline
+from covey.store.journal_index import THE_RUN
+from covey.store.run_directory import RunDir
 from covey.store.run_reader import TaskRow
 
 _CAUSES = [cause for cause in get_args(Cause) if cause not in ("cancelled", "halted")]
@@ -41,6 +43,16 @@ class TaskFilter:
         self._tags = set(tags)
         self._matches_name = _wildcard_matcher(names) if names else None
         self._matches_node = _wildcard_matcher(nodes) if nodes else None
+
+    def read(self, run: RunDir, spans: list[Span]) -> tuple[Timeline, Iterator[TaskRow]]:
+        """Return `rows` with a timeline for them. Unless successes are wanted, none of their attempts is read."""
+        if not spans and (self._causes or (self._states and self._states.isdisjoint(("done", "reused")))):
+            replayed = Timeline(run, summarised=True).replayed
+            spans = merge_spans(self._candidates_by_state(replayed))
+            if not spans:
+                return Timeline(run, [THE_RUN]), iter(())
+        timeline = Timeline(run, spans)
+        return timeline, self.rows(timeline, spans)
 
     def rows(self, timeline: Timeline, spans: list[Span]) -> Iterator[TaskRow]:
         """Return the rows of those of these tasks that pass, in id order. No spans stand for all tasks."""

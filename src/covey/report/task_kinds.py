@@ -9,12 +9,14 @@ from operator import sub
 
 from msgspec.structs import replace
 
-from covey.model.commands import name_of
+from covey.model.commands import SHELL, name_of, params_of
 from covey.model.options import describe_needs
 from covey.model.task_spec import Block, Command, Needs
+from covey.report.success_batches import SuccessBatch
 from covey.report.timeline import TimedAttempts
 
 _INTERPRETER = re.compile(r"(python[\d.]*|(ba|z|da)?sh|perl|julia|Rscript|env|time|nice)")
+_PLAIN_WORD = re.compile(rb"[\w./+-]+")
 _WORDS_SEARCHED = 6  # A program's name is looked for among this many words of a command.
 _MOST_EXACT_NAMES = 24
 
@@ -53,6 +55,17 @@ class TaskKind:
                     self.metered_seconds += seconds
                     self.cpu_seconds += cpu_seconds
                     self.peak_memory = max(self.peak_memory, peak_memory)
+
+    def add_batch(self, batch: SuccessBatch, cores_held: int) -> None:
+        durations = batch.durations
+        seconds = sum(durations)
+        self.cores_held = cores_held
+        self.core_seconds += cores_held * seconds
+        self.durations.fromlist(durations)
+        if batch.cpu_seconds:
+            self.metered_seconds += seconds
+            self.cpu_seconds += sum(batch.cpu_seconds)
+            self.peak_memory = max(self.peak_memory, int(max(batch.peaks)))
 
     @property
     def cores_used(self) -> float | None:
@@ -107,8 +120,24 @@ def _names_with_counts(block: Block) -> list[tuple[str, int]]:
     if template.work.argv:
         return [(_program_of(name_of(block, 0)), block.count)]
     # The lines of a list of commands share a block, whatever their programs.
-    programs = (_program_of(name_of(block, offset)) for offset in range(block.count))
-    return [(program, sum(1 for _ in tasks)) for program, tasks in groupby(programs)]
+    return [(program, len(list(tasks))) for program, tasks in groupby(_programs_of_lines(block))]
+
+
+def _programs_of_lines(block: Block) -> Iterator[str]:
+    """Yield the program of each task. Its first word or two mostly settle that, and then the answer is remembered."""
+    known: dict[bytes | tuple[bytes, ...], str] = {}
+    for offset in range(block.count):
+        words = params_of(block, offset) or [b""]
+        if len(words) == 3 and words[0] == SHELL and words[1] == b"-c":
+            words = words[2].split(None, 2) or [b""]
+        program = known.get(words[0]) or known.get(tuple(words[:2]))
+        if not program:
+            program = _program_of(name_of(block, offset))
+            if _PLAIN_WORD.fullmatch(words[0]) and not _INTERPRETER.match(program):
+                known[words[0]] = program
+            elif all(map(_PLAIN_WORD.fullmatch, words[:2])):
+                known[tuple(words[:2])] = program
+        yield program
 
 
 def _program_of(command: str) -> str:

@@ -1,8 +1,10 @@
 """Divides a run's time into equal bins, and sums amounts over them, for the report's charts and figures."""
 
-from bisect import bisect_right
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import accumulate
+from math import fsum, inf
 
 BINS = 480
 
@@ -37,6 +39,27 @@ class TimeAxis:
             time = self._ends[period]
         return (self._seconds_before[period] + time - self._starts[period]) / self.bin_seconds
 
+    def time_at(self, position: float) -> float:
+        """Return the Unix time at a position."""
+        seconds = position * self.bin_seconds
+        period = bisect_right(self._seconds_before, seconds) - 1
+        return self._starts[period] + seconds - self._seconds_before[period]
+
+    def gather(self, times: list[float]) -> Iterator[tuple[float, int]]:
+        """Sort these times, and yield the mean position and the number of those in each bin, or each part of one."""
+        times.sort()
+        low = 0
+        while low < len(times):
+            following = bisect_right(self._edges, times[low])
+            high = bisect_left(times, self._edges[following], low)
+            yield self.position(fsum(times[low:high]) / (high - low)), high - low
+            low = high
+
+    @cached_property
+    def _edges(self) -> list[float]:
+        """The times between which positions rise evenly within one bin."""
+        return sorted([*map(self.time_at, range(BINS)), *self._starts, *self._ends, inf])
+
 
 class BinnedSeries:
     """The mean of an amount in each bin. Only changes are stored, so adding a long period costs no more."""
@@ -52,6 +75,12 @@ class BinnedSeries:
         changes[first_bin + 1] += amount * (start - first_bin)
         changes[last_bin] -= amount * (last_bin + 1 - end)
         changes[last_bin + 1] -= amount * (end - last_bin)
+
+    def change(self, position: float, amount: float) -> None:
+        """Add an amount from a position on."""
+        bin = int(position)
+        self._changes[bin] += amount * (bin + 1 - position)
+        self._changes[bin + 1] += amount * (position - bin)
 
     def values(self) -> list[float]:
         """Return each bin's mean, with what is only rounding error set to zero."""

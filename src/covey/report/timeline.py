@@ -28,6 +28,7 @@ from covey.model.nodes import Capacity, Node
 from covey.model.start_conditions import spans_named_in
 from covey.model.task_spec import COPIES, GPU, Failure, GangMember, Needs, Span
 from covey.store.journal_index import THE_RUN
+from covey.store.journal_summary import SuccessColumns
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader
 from covey.store.unended_tasks import read_unended
@@ -110,8 +111,11 @@ class Timeline:
     It holds what the run directory said at the time `now`. `refresh` takes in what has been written since.
     """
 
-    def __init__(self, run: RunDir, only: list[Span] | None = None) -> None:
-        """Read the run. With `only`, just those tasks are read, and nothing may be asked about others."""
+    def __init__(self, run: RunDir, only: list[Span] | None = None, *, summarised: bool = False) -> None:
+        """Read the run. With `only`, just those tasks are read, and nothing may be asked about others.
+
+        If it is `summarised`, most successes of long tasks are in `successes`, and not in `finished`.
+        """
         raise_open_file_limit()
         self.run = run
         self.incarnations: dict[str, NodeIncarnation] = {}  # The key is the path of the journal.
@@ -122,7 +126,9 @@ class Timeline:
         # The root's journal is read first, so a launcher's may tell of copies whose tasks are not known yet.
         self._unmatched_copies: list[TimedAttempts] = []
         self._read_published_state()
-        self.reader = RunReader(run, self._on_records, proving=False, only=[THE_RUN, *only] if only else None)
+        self.reader = RunReader(
+            run, self._on_records, proving=False, only=[THE_RUN, *only] if only else None, summarised=summarised
+        )
         self.replayed = self.reader.state
         self._match_copies()
         self._extend_to_now()
@@ -261,6 +267,10 @@ class Timeline:
     def running(self) -> list[TimedAttempts]:
         """Return the attempts that are running, oldest first."""
         return sorted((attempt for attempt in self.unfinished() if attempt.running), key=lambda attempt: attempt.start)
+
+    @property
+    def successes(self) -> list[tuple[NodeIncarnation, SuccessColumns]]:
+        return [(self.incarnations[path], columns) for path, columns in self.reader.successes]
 
     def all_attempts(self) -> list[TimedAttempts]:
         return [*self.finished, *self.unfinished()]

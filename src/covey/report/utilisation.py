@@ -1,7 +1,7 @@
 """Sums how a run used its cores and GPUs: over time, by node and by kind of task.
 
 The sums go by range of attempts, so a batch of quick tasks costs little more than one task. A run of long tasks has a
-range for each, so the loops over ranges make few calls.
+range for each, so their successes are summed in batches, by column.
 """
 
 import re
@@ -12,6 +12,7 @@ from math import ceil, inf
 
 from covey.model.task_spec import Span
 from covey.report.dependencies import dependencies
+from covey.report.success_batches import sort_out_attempts
 from covey.report.task_kinds import TaskKind, TaskKinds
 from covey.report.time_bins import BINS, BinnedSeries, TimeAxis, sum_by_bin
 from covey.report.timeline import TimedAttempts, Timeline, resources_held
@@ -61,7 +62,13 @@ class Utilisation:
             for first, end, kind in kinds.classify(block):
                 self.task_ranges.append(TaskRange(first, end, kind, spans))
         self._first_ids = [tasks.first for tasks in self.task_ranges]
-        self.attempts = list(self._split_by_task_range(timeline.all_attempts()))
+        # A batch lies within one range of tasks, and either within or outside whatever a task depends on.
+        boundaries = {id for tasks in self.task_ranges for span in tasks.dependencies for id in span}
+        boundaries.update(self._first_ids, [timeline.replayed.next_id])
+        singles, batches = sort_out_attempts(timeline, sorted(boundaries))
+        self.attempts = list(self._split_by_task_range(singles))
+        self.batches = [(batch, self.range_of(batch.ids[0])) for batch in batches]  # These are all other attempts.
+        self.attempt_count = len(self.attempts) + sum(len(batch.ids) for batch in batches)  # A range counts as one.
 
         self.failures_by_node: Counter[str] = Counter()  # It counts only attempts that failed by themselves.
         self.failures_by_cause: Counter[str] = Counter()  # It also counts those that were cancelled or cut off.
@@ -146,8 +153,30 @@ class Utilisation:
                 self.successes_by_bin[int(end)] += len(attempts.ends)
             else:
                 self._count_successes_across_bins(attempts)
+        self._sum_batches(busy_cores, busy_gpus)
         self.busy_cores = {kind: series.values() for kind, series in busy_cores.items()}
         self.busy_gpus = {kind: series.values() for kind, series in busy_gpus.items()}
+
+    def _sum_batches(self, busy_cores: dict[TaskKind, BinnedSeries], busy_gpus: dict[TaskKind, BinnedSeries]) -> None:
+        """Do for the batches what `_sum_attempts` does for the other attempts."""
+        times: dict[tuple[NodeRow | None, TaskKind, int, float], tuple[list[float], list[float]]] = {}
+        for batch, tasks in self.batches:
+            [(node, cores, gpus)] = resources_held(batch.one(0), tasks.kind.needs)
+            tasks.kind.add_batch(batch, cores)
+            starts, ends = times.setdefault((self.row_of_node.get(node), tasks.kind, cores, gpus), ([], []))
+            starts += batch.starts
+            ends += batch.ends
+        for (row, kind, cores, gpus), (starts, ends) in times.items():
+            changes = list(self.axis.gather(starts))
+            for position, count in self.axis.gather(ends):
+                changes.append((position, -count))
+                self.successes_by_bin[int(position)] += count
+            for position, count in changes:
+                busy_cores[kind].change(position, count * cores)
+                if row:
+                    row.cores_busy.change(position, count * cores)
+                if gpus:
+                    busy_gpus[kind].change(position, count * gpus)
 
     def _count_failure(self, attempt: TimedAttempts, cores_held: int, bin: int) -> None:
         assert attempt.failure
@@ -183,6 +212,11 @@ class Utilisation:
                     tasks.last_start = last_start
             if attempts.copy:
                 has_had_copy.add(attempts.first)
+        for batch, tasks in self.batches:
+            if batch.attempt == 1:
+                tasks.started += len(batch.ids)
+                tasks.first_start = min(tasks.first_start, batch.first_start)
+                tasks.last_start = max(tasks.last_start, max(batch.starts))
 
 
 def _natural_order(name: str) -> list[object]:

@@ -11,7 +11,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from heapq import nlargest
 from itertools import chain
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from zlib import crc32
 
 from msgspec import Struct
@@ -20,6 +20,9 @@ from covey.model import journal_records as records
 from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.journal_records import Record
 from covey.model.task_spec import COPIES, Span
+
+if TYPE_CHECKING:
+    from covey.store.journal_summary import SummaryMaker
 
 INDEX_SUFFIX = ".index"
 
@@ -178,24 +181,32 @@ class Segmenter:
 
 
 class IndexWriter:
-    """Appends entries to a journal's index as its segments are written. A short journal gets no index."""
+    """Appends to a journal's index and its summary as its segments are written. A short journal gets neither."""
 
     def __init__(self, journal_path: str) -> None:
-        self._path = journal_path + INDEX_SUFFIX
+        self._journal_path = journal_path
         self._maker = EntryMaker()
+        self._summary_maker: SummaryMaker | None = None
         self._has_failed = False
 
     def add(self, segments: list[list[Frame]]) -> None:
-        """Add segments that are in the journal. If that cannot be written, the index ends there."""
+        """Add segments that are in the journal. If that cannot be written, both files end there."""
         if self._has_failed:
             return
+        from covey.store.journal_summary import SUMMARY_SUFFIX, SummaryMaker
+
+        maker = self._summary_maker = self._summary_maker or SummaryMaker()
+        summaries = [
+            maker.summarise(((frame.start, frame.records) for frame in each), each[-1].end) for each in segments
+        ]
         try:
-            append_to(self._path, b"".join(map(self._maker.entries_for, segments)))
+            _append_to(self._journal_path + INDEX_SUFFIX, b"".join(map(self._maker.entries_for, segments)))
+            _append_to(self._journal_path + SUMMARY_SUFFIX, b"".join(summaries))
         except OSError:
             self._has_failed = True
 
 
-def append_to(path: str, data: bytes) -> None:
+def _append_to(path: str, data: bytes) -> None:
     """Add to the end of a file that only its owner may read, and make it if need be."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
         file.write(data)

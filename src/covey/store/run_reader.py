@@ -1,10 +1,12 @@
 """Reads a run's tasks, attempts and results from its journals, with or without a live root."""
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain, compress, count, islice
+from operator import gt
 from threading import Lock
 from typing import NamedTuple
 
@@ -13,7 +15,7 @@ from msgspec import Struct
 from covey.core.replay import ReplayedState
 from covey.model.commands import name_of
 from covey.model.errors import RunError
-from covey.model.id_ranges import RangeMap, merge_spans
+from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import (
     Began,
     Clock,
@@ -36,6 +38,7 @@ from covey.model.value_refs import CommandValue, pack_value
 from covey.store.focus import Focus
 from covey.store.indexed_journals import IndexedJournal, IndexedJournals
 from covey.store.journal import JournalReader
+from covey.store.journal_summary import SuccessColumns, read_summaries
 from covey.store.run_directory import RunDir
 from covey.store.task_copies import TaskCopies
 
@@ -94,6 +97,35 @@ class Source(NamedTuple):
     rank: int | None = None
 
 
+class _AcceptedSuccesses:
+    """The successes in a root's journal, which are put aside because they merge into a few long spans."""
+
+    def __init__(self) -> None:
+        self.requeued: RangeMap[int] = (
+            RangeMap()
+        )  # The epochs that the same journal has begun, which undo earlier ones.
+        self._bounds: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))  # By epoch.
+
+    def add(self, epoch: int, firsts: Iterable[int], ends: Iterable[int]) -> None:
+        all_firsts, all_ends = self._bounds[epoch]
+        all_firsts += firsts
+        all_ends += ends
+
+    def merged(self) -> Iterator[Ended]:
+        for epoch, (firsts, ends) in self._bounds.items():
+            # With both in order, there is a gap wherever a span begins after as many have ended as have begun.
+            firsts.sort()
+            ends.sort()
+            gaps = list(compress(count(1), map(gt, islice(firsts, 1, None), ends)))
+            for low, high in zip([0, *gaps], [*gaps, len(ends)], strict=True):
+                first, end = firsts[low], ends[high - 1]
+                for start, stop, later_epoch in [*self.requeued.get(first, end), (end, end, epoch + 1)]:
+                    if later_epoch > epoch:
+                        if first < start:
+                            yield Ended(first, start, epoch)
+                        first = stop
+
+
 class RunReader:
     """A run as its journals tell it. `refresh` takes in what has been written since.
 
@@ -107,6 +139,7 @@ class RunReader:
         *,
         proving: bool = True,
         only: Iterable[Span] | None = None,
+        summarised: bool = False,
     ) -> None:
         """Read the journals.
 
@@ -114,9 +147,13 @@ class RunReader:
         `proving` is passed to `ReplayedState`; only a reader that is to resume the run needs it.
         With `only`, just those tasks are read, and nothing may be asked about others. Add `THE_RUN` to them for the
         run's contexts and pilots.
+        A `summarised` reader is far quicker for a whole run of long tasks, and knows each task's state too. But most
+        successful attempts are then only in `successes`, and neither `observe` nor a question about a task sees them.
         """
         self.state = ReplayedState(proving)
         self.copies: dict[int, TaskCopies] = defaultdict(TaskCopies)  # For each task that has had copies.
+        self.successes: list[tuple[str, SuccessColumns]] = []  # Each has the path of its journal.
+        self._is_summarised = summarised and only is None
         self._observe = observe
         self.journals = IndexedJournals(run) if isinstance(run, RunDir) else run
         self._focus = None if only is None else Focus(only)
@@ -134,19 +171,23 @@ class RunReader:
         for journal in self.journals.list():
             if journal.path not in self._readers:
                 self._readers[journal.path] = journal.reader()
-            successes: dict[int, list[Span]] = defaultdict(list)  # By epoch.
+            successes = _AcceptedSuccesses()
             try:
                 with self._attempts_lock:
                     self._read(journal, successes)
             finally:
-                self._add_successes(successes)
+                for ended in successes.merged():
+                    self.state.add(ended)
             if self._focus:
                 self.state.tasks.skip_to(self._focus.next_id)
 
-    def _read(self, indexed: IndexedJournal, successes: dict[int, list[Span]]) -> None:
+    def _read(self, indexed: IndexedJournal, successes: "_AcceptedSuccesses") -> None:
         node, journal = indexed.node, self._readers[indexed.path]
         replay, unindexed = self.state.add, self._unindexed
-        for offset, records in self._focus.advance(indexed, journal) if self._focus else journal.advance():
+        frames = self._focus.advance(indexed, journal) if self._focus else journal.advance()
+        if self._is_summarised and not journal.position:
+            frames = chain(self._read_summary(journal, successes), frames)
+        for offset, records in frames:
             for record in records:
                 if type(record) is Clock:
                     continue
@@ -165,10 +206,10 @@ class RunReader:
                         f"{journal.path}: the frame at offset {offset} follows tasks that the journals have lost"
                     )
                 elif type(record) is Ended and not record.failure:
-                    successes[record.epoch].append((record.first, record.end))
+                    successes.add(record.epoch, (record.first,), (record.end,))
                     continue
                 elif type(record) is Requeued:
-                    self._add_successes(successes)  # It may undo one of them, so they must come first.
+                    successes.requeued.assign(record.first, record.end, record.epoch)
                 elif isinstance(record, _OF_ONE_TASKS_COPIES):
                     self._note_copy(record, journal, offset)
                 replay(record)
@@ -186,12 +227,35 @@ class RunReader:
                 nodes[0], id, record.epoch, record.attempt, record.start, (record.end,), None, journal, offset
             )
 
-    def _add_successes(self, successes: dict[int, list[Span]]) -> None:
-        """Replay the successes that have been put aside. Tasks end in any order, but merge into a few long spans."""
-        for epoch, spans in successes.items():
-            for first, end in merge_spans(spans):
-                self.state.add(Ended(first, end, epoch))
-        successes.clear()
+    def _read_summary(
+        self, journal: JournalReader, accepted: "_AcceptedSuccesses"
+    ) -> Iterator[tuple[int, list[Record]]]:
+        """Take in a journal's summary, and yield the frames that it points to. The journal goes on from its end."""
+        last = None
+        for summary in read_summaries(journal.path):
+            if not journal.is_written_up_to(summary.end):
+                break
+            last = summary
+            for offset, clock in summary.frames:
+                records = [record for record in journal.records(offset) if type(record) is not Began]
+                yield offset, [Clock(clock), *records] if clock else records
+            for epoch, firsts, ends in summary.accepted:
+                accepted.add(epoch, array("q", firsts), array("q", ends))
+            for columns in summary.successes:
+                self.successes.append((journal.path, columns))
+                self._adopt(columns)
+        if last:
+            journal.skip_to(last.end)
+            yield last.end, [Clock(last.clock), *last.running_attempts()] if last.clock else [*last.running_attempts()]
+
+    def _adopt(self, columns: SuccessColumns) -> None:
+        """Replay those of these successes that the root has not accepted."""
+        if not self.state.tasks.unended_count:
+            return
+        ids = array("q", columns.ids)
+        for first, end in self.state.tasks.unended(ids[0], ids[-1] + 1):
+            for id in ids[bisect_left(ids, first) : bisect_left(ids, end)]:
+                self.state.add(Finished(id, columns.epoch, columns.attempt, 0.0, [0.0]))
 
     def _skips_tasks(self, record: Record) -> bool:
         """Return whether a record presumes tasks that no journal has.
@@ -359,7 +423,9 @@ def read_counts(run: RunDir) -> RunCounts:
     counts = run.counts(incarnation)
     if counts and (root or counts.state in ("done", "failed")):
         return counts
-    return RunReader(run, proving=False).state.run_counts("running" if root or run.is_chained else "stopped")
+    return RunReader(run, proving=False, summarised=True).state.run_counts(
+        "running" if root or run.is_chained else "stopped"
+    )
 
 
 def read_claimed_attempts(run: RunDir, node: str, claims: list[Claim]) -> list[Finished]:

@@ -23,7 +23,7 @@ _MOST_GROUPS = 10
 
 def print_summary(run: RunDir, spans: list[Span], stop_reason: str) -> int:
     """Print how these tasks have ended, or all tasks if there are no spans, and return the exit status."""
-    reader = open_journals(run, spans)
+    reader = open_journals(run, spans, summarised=True)
     replayed = reader.state
     dir_flag = f"--dir {show_path(run.path)}"
     has_script = not spans and read_script(run) is not None

@@ -50,8 +50,7 @@ def perform(args: Namespace) -> int:
         tags=split_commas(args.tags),
         nodes=split_commas(args.node),
     )
-    timeline = Timeline(RunDir.find(args.dir), spans)
-    rows = task_filter.rows(timeline, spans)
+    timeline, rows = task_filter.read(RunDir.find(args.dir), spans)
     if args.json:
         print_results(msgspec.json.encode(row).decode() for row in rows)
     elif args.csv:
