@@ -30,6 +30,7 @@ class IndexedJournal:
         self._index = JournalIndex()
         self._bytes_read = 0  # Of the index file.
         self._checksum = 0  # Of those bytes.
+        self._was_asked = False
         self._lock = threading.Lock()
 
     def reader(self) -> JournalReader:
@@ -41,13 +42,17 @@ class IndexedJournal:
         self._first_reader.freeze()
 
     def index(self) -> JournalIndex:
-        """Return the index, which then covers all of the journal but its last few records."""
+        """Return the index, which covers all of the journal but its last segment.
+
+        If it is asked for again, that segment is likely to be read again too, and so gets an entry as well.
+        """
         with self._lock:
             size = self._first_reader.size()
             if size - self._index.end > SEGMENT_BYTES:
                 self._read_index_file()
-            if size - self._index.end > _BYTES_WORTH_AN_ENTRY:
+            if size - self._index.end > (_BYTES_WORTH_AN_ENTRY if self._was_asked else 2 * SEGMENT_BYTES):
                 self._index_the_rest()
+            self._was_asked = True
         return self._index
 
     def _read_index_file(self) -> None:

@@ -1,8 +1,9 @@
 """The index of a journal, which says in which parts of it the records and the output of a task may be.
 
 A journal is cut into segments of whole frames. Each has an entry of a fixed size, with a few spans that cover all ids
-in it. The journal's writer appends these entries to a file beside it. That file only spares work: a reader checks it,
-and makes the entries that it lacks from the journal itself.
+in it. If those cover many other ids too, as when a root hears from many nodes at once, a Bloom filter of the ids
+follows. The journal's writer appends these entries to a file beside it. That file only spares work: a reader checks
+it, and makes the entries that it lacks from the journal itself.
 """
 
 import os
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
 
 INDEX_SUFFIX = ".index"
 
-SEGMENT_BYTES = 1 << 16
-"""A segment ends once it has this many bytes of records, which is about what a reader decodes in a millisecond."""
+SEGMENT_BYTES = 1 << 15
+"""A segment ends once it has this many bytes of records, which a reader decodes in a few milliseconds."""
 
 _OUTPUT_FRAME_BYTES = 64  # A reader passes over the payload of such a frame, however long it is.
 
@@ -42,6 +43,16 @@ _CHECKSUM = _END_ID + 1  # It covers the whole file up to itself, so that a read
 _WORDS = _CHECKSUM + 1
 _WORD_BYTES = 8
 ENTRY_BYTES = _WORDS * _WORD_BYTES
+
+# A filter is kept in further rows, which start where they end. Their first and last ids are 0, and the words between
+# those hold its bits. It has two bits for each page of ids.
+_FILTER_ROWS = 8
+_FILTER_WORDS_PER_ROW = 2 * _SPANS - 2
+_FILTER_BITS = _FILTER_ROWS * _FILTER_WORDS_PER_ROW * 64
+_IDS_PER_PAGE = 64
+_MOST_FILTERED_PAGES = 1500  # More would set most of the bits.
+_MOST_SOUGHT_PAGES = 200
+_ODD_MULTIPLIER = 0x9E3779B97F4A7C15
 
 _MICROSECONDS = 1e6
 _SPANS_OF_A_SEARCH = 4
@@ -105,6 +116,25 @@ def cover(spans: Iterable[Span], most: int) -> list[Span]:
     ]
 
 
+def _count_pages(spans: list[Span]) -> int:
+    return sum((end - 1) // _IDS_PER_PAGE - first // _IDS_PER_PAGE + 1 for first, end in spans)
+
+
+def _pages_of(spans: list[Span]) -> set[int]:
+    return {page for first, end in spans for page in range(first // _IDS_PER_PAGE, (end - 1) // _IDS_PER_PAGE + 1)}
+
+
+def _bits_of(page: int) -> list[tuple[int, int]]:
+    """Return a page's bits in a filter, each as the position of its word among those of the rows, and its mask."""
+    mixed = (page + 1) * _ODD_MULTIPLIER
+    bits = []
+    for shift in (24, 44):
+        word, bit = divmod((mixed >> shift & 0xFFFFF) % _FILTER_BITS, 64)
+        row, column = divmod(word, _FILTER_WORDS_PER_ROW)
+        bits.append((row * _WORDS + _FIRST_ID + 1 + column, 1 << bit))
+    return bits
+
+
 class EntryMaker:
     """Turns the frames of a journal, in order, into entries."""
 
@@ -133,9 +163,24 @@ class EntryMaker:
         return b"".join(entries)
 
     def _entry(self, start: int, end: int, spans: list[Span]) -> bytes:
-        spans = cover(spans, _SPANS) or [(0, 0)]
-        spans += spans[-1:] * (_SPANS - len(spans))
-        fields = array("Q", [start, end, round(self._clock * _MICROSECONDS), *chain.from_iterable(spans)]).tobytes()
+        exact = merge_spans(spans)
+        covering = cover(exact, _SPANS) or [(0, 0)]
+        padded = covering + covering[-1:] * (_SPANS - len(covering))
+        clock = round(self._clock * _MICROSECONDS)
+        entry = self._with_checksum(array("Q", [start, end, clock, *chain.from_iterable(padded)]))
+        if len(exact) <= _SPANS or _count_pages(exact) > _MOST_FILTERED_PAGES:
+            return entry
+        pages = _pages_of(exact)
+        if _count_pages(covering) <= 4 * len(pages):
+            return entry
+        rows = array("Q", [end, end, clock, *[0] * (_WORDS - _FIRST_ID)]) * _FILTER_ROWS
+        for page in pages:
+            for word, mask in _bits_of(page):
+                rows[word] |= mask
+        return entry + b"".join(self._with_checksum(rows[at : at + _CHECKSUM]) for at in range(0, len(rows), _WORDS))
+
+    def _with_checksum(self, words: "array[int]") -> bytes:
+        fields = words.tobytes()
         checksum = crc32(fields, self._checksum)
         last_word = array("Q", [checksum]).tobytes()
         self._checksum = crc32(last_word, checksum)
@@ -171,13 +216,16 @@ class Segmenter:
         self.open: list[Frame] = []
         self._weight = 0
 
+    def end_segment(self) -> None:
+        self.full.append(self.open)
+        self.open = []
+        self._weight = 0
+
     def add(self, frame: Frame) -> None:
         self.open.append(frame)
         self._weight += _OUTPUT_FRAME_BYTES if frame.task else frame.end - frame.start
         if self._weight >= SEGMENT_BYTES:
-            self.full.append(self.open)
-            self.open = []
-            self._weight = 0
+            self.end_segment()
 
 
 class IndexWriter:
@@ -237,14 +285,30 @@ class JournalIndex:
         words = self._words
         skipped = self._count_up_to(after) * _WORDS
         lows, highs = words[skipped + _FIRST_ID :: _WORDS], words[skipped + _END_ID :: _WORDS]
-        hulls = list(zip(range(skipped, len(words), _WORDS), lows, highs, strict=False))
+        spans = [(first, end) for first, end, _ in wanted]
         candidates: set[int] = set()
-        for first, end in cover(((first, end) for first, end, _ in wanted), _SPANS_OF_A_SEARCH):
+        for first, end in cover(spans, _SPANS_OF_A_SEARCH):
+            hulls = zip(range(skipped, len(words), _WORDS), lows, highs, strict=False)
             candidates.update([at for at, low, high in hulls if low < end and first < high])
+        sought = list(map(_bits_of, _pages_of(spans))) if _count_pages(spans) <= _MOST_SOUGHT_PAGES else []
         for at in sorted(candidates):
+            if sought and self._filter_rules_out(at, sought):
+                continue
             if any(wanted.get(*span) for span in self._spans_at(at)):
                 clock = words[at - _WORDS + _CLOCK] / _MICROSECONDS if at else 0.0
                 yield Segment(max(after, words[at + _START]), words[at + _END], clock)
+
+    def _filter_rules_out(self, at: int, sought: list[list[tuple[int, int]]]) -> bool:
+        """Return whether the entry here has a whole filter, in which none of these pages has both of its bits."""
+        words = self._words
+        last_row = at + _FILTER_ROWS * _WORDS
+        if last_row >= len(words) or words[last_row + _END] != words[at + _END]:
+            return False
+        at += _WORDS
+        for (first_word, first_mask), (second_word, second_mask) in sought:
+            if words[at + first_word] & first_mask and words[at + second_word] & second_mask:
+                return False
+        return True
 
     def end_of_task_ids(self, offset: int) -> int:
         """Return the id after the highest in the segments up to an offset, leaving out the ids of copies."""
@@ -252,8 +316,8 @@ class JournalIndex:
         highest = max(self._words[_END_ID : count * _WORDS : _WORDS], default=0)
         if highest <= COPIES:
             return highest
-        ends = (self._words[at : count * _WORDS : _WORDS] for at in range(_FIRST_ID + 1, _CHECKSUM, 2))
-        return max(filter(COPIES.__ge__, chain.from_iterable(ends)), default=0)
+        entries = (at for at in range(0, count * _WORDS, _WORDS) if self._words[at + _END_ID])
+        return max((end for at in entries for _, end in self._spans_at(at) if end <= COPIES), default=0)
 
     def _count_up_to(self, offset: int) -> int:
         """Return how many segments end at or before an offset."""
