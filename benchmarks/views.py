@@ -48,6 +48,7 @@ def write_long_tasks(dir, count, nodes=100, cores=100):
             writer.append(Clock(at))
             writer.append(record)
             writer.flush()
+        writer.finish_index()
 
     for node in range(nodes):
         free, events = [start] * cores, []

@@ -60,6 +60,11 @@ class NodeJournal:
                 self._on_failure(self.failure)
         return not self.failure
 
+    def finish(self) -> None:
+        """Write the last records, and complete the journal's index."""
+        if self.flush():
+            self._writer.finish_index()
+
     def sync(self) -> None:
         """Put the journal on the disk. Large values go first, so that no record there names one that is not."""
         names = self._unsynced

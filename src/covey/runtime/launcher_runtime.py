@@ -91,7 +91,7 @@ class LauncherRuntime:
         self._hosted.stop()
         self._clock_timer.cancel()
         self.journal.write_clock()
-        self.journal.flush()
+        self.journal.finish()
         return self._executor.close()
 
     def _keep_writing_clock(self, capacity: Capacity | None = None) -> None:

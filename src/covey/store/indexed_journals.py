@@ -48,7 +48,7 @@ class IndexedJournal:
         """
         with self._lock:
             size = self._first_reader.size()
-            if size - self._index.end > SEGMENT_BYTES:
+            if size > SEGMENT_BYTES and size - self._index.end > _BYTES_WORTH_AN_ENTRY:
                 self._read_index_file()
             if size - self._index.end > (_BYTES_WORTH_AN_ENTRY if self._was_asked else 2 * SEGMENT_BYTES):
                 self._index_the_rest()

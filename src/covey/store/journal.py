@@ -15,7 +15,7 @@ import msgspec
 from covey.model.errors import RunError
 from covey.model.journal_records import Output, Record, Submitted
 from covey.store.format_1 import decode_records, to_stored
-from covey.store.journal_index import Frame, IndexWriter, Segmenter
+from covey.store.journal_index import SEGMENT_BYTES, Frame, IndexWriter, Segmenter
 
 VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -101,8 +101,17 @@ class JournalWriter:
                 raise self._error from None
             self._unsynced = True
             if self._segments.full:
-                self._index.add(self._segments.full)
-                self._segments.full.clear()
+                self._extend_index()
+
+    def finish_index(self) -> None:
+        """Index the last frames too, after the last flush, so that no reader has to go through them."""
+        if self._segments.open and self._size > SEGMENT_BYTES and not self._error and not self._frames:
+            self._segments.end_segment()
+            self._extend_index()
+
+    def _extend_index(self) -> None:
+        self._index.add(self._segments.full)
+        self._segments.full.clear()
 
     def _add_frame(self, data: bytes, records: list[Record], task: int) -> None:
         start = self._size

@@ -103,6 +103,7 @@ class _RootProcess:
             if part:
                 part.close()
         if not self._config.temporary:
+            self._journal.finish()
             self._journal.sync()
         if self._is_public:
             end_children(2 * processes.GRACE)
