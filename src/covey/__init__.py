@@ -13,11 +13,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from covey.client.ensemble import Ensemble, connect
     from covey.client.stored_results import results
+    from covey.executors.actor.methods import batched
     from covey.executors.task_context import current
     from covey.model.errors import InputError, RunError, TaskFailed
     from covey.sites.pilot_spec import Pilot
 
-__all__ = ["Ensemble", "InputError", "Pilot", "RunError", "TaskFailed", "connect", "current", "results"]
+__all__ = ["Ensemble", "InputError", "Pilot", "RunError", "TaskFailed", "batched", "connect", "current", "results"]
 
 
 def __getattr__(name: str) -> object:

@@ -107,6 +107,10 @@ class Connection:
         poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(max(0.0, deadline - monotonic()) * 1000))
 
+    def detach(self) -> int:
+        """Give up the socket's descriptor, to a caller that reads and writes the frames by itself."""
+        return self._socket.detach()
+
     def hang_up(self) -> None:
         """End an attached run, or leave any other. This is safe from any thread, whatever is half sent."""
         self._has_hung_up = True

@@ -148,8 +148,15 @@ class Ensemble(OptionsExecutor):
         """Return a future of any task of the run, whoever submitted it."""
         return self._submitter.session.watch(parse_count(id, 1, _LARGEST_ID))
 
-    def cancel(self, *futures: TaskFuture[Any]) -> None:
-        """Cancel tasks, running ones too, and wait until they have gone. Those that have ended stay as they are."""
+    def cancel(self, *futures: Any) -> None:
+        """Cancel tasks, running ones too, and wait until they have gone. Those that have ended stay as they are.
+
+        It also takes actors' handles and services' futures. Ending those is no failure.
+        """
+        if not all(type(future) is TaskFuture for future in futures):
+            from covey.client.actors.lifetimes import cancel_all_but_tasks
+
+            futures = cancel_all_but_tasks(self._submitter.session, futures)
         unended = [future for future in self._checked_futures(futures) if not future.done()]
         if not unended:
             return
@@ -182,6 +189,10 @@ class Ensemble(OptionsExecutor):
         session = self._submitter.session
         if cancel_futures:
             session.cancel_waiting()
+            if session.before_close:
+                from covey.client.actors.lifetimes import cancel_unsent_calls
+
+                cancel_unsent_calls(session)
         session.close()
         if wait:
             _await_end(session, outlive_interrupt=_at_prompt())

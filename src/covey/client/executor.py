@@ -154,6 +154,36 @@ class OptionsExecutor(Executor):
             return label
         return self._submitter.submit(template, pack_params(argv), (), self._after, label)
 
+    def actor(self, cls: type, /, *args: Any, count: int = 1, **kwargs: Any) -> Any:
+        """Keep `count` instances of `cls(*args, **kwargs)` alive in workers, and return one handle for them.
+
+        Calling a public method of the handle returns a future. The instances end with the run, or on `cancel`.
+        """
+        from covey.client.actors.lifetimes import start_actor
+        from covey.executors.actor.server import serve_actor
+
+        def submit(options: Template) -> TaskFuture[Any]:
+            return self._long_lived(options).submit(serve_actor, cls, *args, **kwargs)
+
+        return start_actor(self._submitter.session, self._options, cls, count, submit, self)
+
+    def service(self, command: str | Sequence[object]) -> TaskFuture[str]:
+        """Keep a program running, with a free port in place of `{port}`. The future gives its `host:port`.
+
+        That is done once the port accepts connections. The program ends with the run, or on `cancel`.
+        """
+        from covey.client.actors.lifetimes import start_service
+
+        def submit(options: Template) -> TaskFuture[Any]:
+            return self._long_lived(options).command(command)
+
+        return start_service(self._options, _argv_of(command), submit, self)
+
+    def _long_lived(self, options: Template) -> "OptionsExecutor":
+        if self._files:
+            raise InputError("an actor or a service never succeeds, so it cannot have inputs, outputs or cache")
+        return OptionsExecutor(self._submitter, options, self._after, self)
+
     def group(self, fn: Callable[..., T], /, size: int, *args: Any, **kwargs: Any) -> TaskFuture[list[T]]:
         """Run `fn(space, *args, **kwargs)` as `size` processes that share a dataspace. The result lists theirs."""
         from covey.client.code_pickler import DeferredCall

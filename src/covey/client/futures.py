@@ -19,7 +19,7 @@ from covey.model.tree_messages import Cancel
 
 T = TypeVar("T")
 
-_CONDITION_LOCK = threading.RLock()
+CONDITION_LOCK = threading.RLock()
 """Held while a future gets its condition, and while one that has none is finished, so that no waiter is missed."""
 
 
@@ -39,6 +39,10 @@ class TaskFuture(Future[T]):
     _shared: Any = None  # A future from `put` has the `SharedKey` of its value.
     _has_task = True
     _has_condition = False
+    _progress: bytes | None = None
+    _has_task = True
+    _is_awaited = False  # It is an actor's or a service's, which must serve before a task that is given it starts.
+    _is_known_to_root = True  # If not, a task that waits for it is held back here; see actors/held_tasks.py.
 
     def __init__(self, submission: "FutureSubmission", offset: int) -> None:
         self._submission = submission
@@ -48,7 +52,7 @@ class TaskFuture(Future[T]):
         """Make the attributes that the standard `__init__` would have, when one is first used."""
         if name not in ("_condition", "_waiters", "_done_callbacks"):
             raise AttributeError(f"a future has no attribute {name!r}")
-        with _CONDITION_LOCK:
+        with CONDITION_LOCK:
             if not self._has_condition:
                 self._waiters = []
                 self._done_callbacks: list[Callable[..., object]] = []
@@ -68,6 +72,11 @@ class TaskFuture(Future[T]):
             if not submission.first:
                 raise RunError("the run stopped before it had taken this task")
         return submission.first + self._offset
+
+    @property
+    def progress(self) -> Any:
+        """The latest value that the task has passed to `covey.current().progress`, or None."""
+        return self._submission.session.loader.load(self._progress) if self._progress else None
 
     def done(self) -> bool:
         return self._state is not PENDING and self._state is not RUNNING
@@ -162,6 +171,10 @@ class FutureSubmission(PendingSubmission):
             if future:
                 future._state = RUNNING
 
+    def on_progress(self, offset: int, value: bytes) -> None:
+        if future := self.futures[offset]:
+            future._progress = value
+
     def on_failed(self, offset: int, end_offset: int, outcome_for: Callable[[int], Failed]) -> None:
         self.on_ended(offset, [outcome_for(self.first + each) for each in range(offset, end_offset)], None)
 
@@ -170,7 +183,7 @@ class FutureSubmission(PendingSubmission):
         futures = self.futures[offset:end_offset]
         self.futures[offset:end_offset] = [None] * len(outcomes)
         awaited = []
-        with _CONDITION_LOCK:
+        with CONDITION_LOCK:
             for future, outcome, value in zip(futures, outcomes, values or repeat(None), strict=False):
                 future._value = value
                 if future._has_condition:

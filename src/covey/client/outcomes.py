@@ -27,11 +27,11 @@ def load_outcomes(loader: Loader, first: int, values: list[bytes], defer: Callab
         try:
             return list(map(pickle.loads, values))
         except Exception:
-            return [_load_outcome(loader, value) for value in values]
-    return [defer(id, value) or _load_outcome(loader, value) for id, value in enumerate(values, first)]
+            return [load_outcome(loader, value) for value in values]
+    return [defer(id, value) or load_outcome(loader, value) for id, value in enumerate(values, first)]
 
 
-def _load_outcome(loader: Loader, value: bytes) -> Any:
+def load_outcome(loader: Loader, value: bytes) -> Any:
     try:
         return loader.load(value)
     except Exception as error:
@@ -60,7 +60,7 @@ def journalled_outcome(loader: Loader, id: int) -> Any:
     ended = loader.reader(id).state.ended.at(id)
     if ended and ended.failure:
         return failed_outcome(loader, id, ended.failure)
-    return _load_outcome(loader, result_of(id))
+    return load_outcome(loader, result_of(id))
 
 
 def _without_columns(error: BaseException) -> BaseException:

@@ -54,6 +54,8 @@ class Session:
         self.loader = Loader(self.run)
         self.lock = threading.RLock()
         self.callbacks: deque[Callable[[], None]] = deque()  # For the reader thread to run.
+        # Each of these returns whether the session may close now, or else calls what it is given once it may.
+        self.before_close: dict[str, Callable[[Callable[[], None]], bool]] = {}
         self._connection = connection
         self._on_end = on_end
         self._pid = os.getpid()
@@ -330,6 +332,8 @@ class Session:
 
     def close(self) -> None:
         """Take no more tasks, and end once those that there are have ended."""
+        if not all(is_ready(self.close) for is_ready in list(self.before_close.values())):
+            return
         self._refusal = self._refusal or (lambda: RuntimeError("cannot schedule new futures after shutdown"))
         self._is_closing = True
         self._send_due_if_safe()
@@ -388,7 +392,7 @@ class Session:
             if self.owner:
                 self._has_sent_close = True
                 self._flush(messages.Close(when_done=True, last_call=self.has_unkept_results))
-            elif not self._unended and self._try_last_fetch():
+            elif all(each.template.needs.role for _, _, each in self._unended) and self._try_last_fetch():
                 self._has_sent_close = True
                 self._connection.hang_up()
 
@@ -433,6 +437,8 @@ class Session:
             elif type(reply) is Printed:
                 self._printer.show(reply)
                 self._note_read(reply)
+            elif type(reply) is messages.Progressed:
+                self._on_progress(reply.id, reply.value)
             elif type(reply) is messages.Notice:
                 self._printer.show_notice(reply.text)
             elif type(reply) is messages.LastCall:
@@ -471,6 +477,10 @@ class Session:
             submission.on_started(low - submission.first, high - submission.first)
         for id in self._watched_among(first, end):
             self._watched[id].on_started(0, 1)
+
+    def _on_progress(self, id: int, value: bytes) -> None:
+        for submission in filter(None, (self._unended.at(id), self._watched.get(id))):
+            submission.on_progress(id - submission.first, value)
 
     def _on_results(self, reply: messages.Results) -> None:
         first = reply.first

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from covey.data.loader import Loader
 from covey.model.calls import Calls
 from covey.model.client_messages import Request
 from covey.model.task_spec import Span, Template
@@ -14,6 +15,7 @@ class SessionOfTasks(Protocol):
     """What submissions and their futures need of the `Session` that has them, which describes each member."""
 
     run: RunDir
+    loader: Loader
     callbacks: deque[Callable[[], None]]
 
     @property
@@ -126,6 +128,9 @@ class PendingSubmission:
 
     def on_started(self, offset: int, end_offset: int) -> None:
         """Note that these tasks are running."""
+
+    def on_progress(self, offset: int, value: bytes) -> None:
+        """Note the latest value that this task has published."""
 
     def on_ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
         """Take the outcomes of consecutive tasks. `values` are their results as they were journalled."""

@@ -45,6 +45,9 @@ BACKLOG_BYTES = 256 << 20
 REPLICAS = 1000
 """The most replicas of one task, or of one process of a group."""
 
+ACTOR_INSTANCES = 10_000
+"""The most instances behind one handle."""
+
 GROUP_COPIES = 100_000
 """The most copies of the processes of one group, spares included."""
 

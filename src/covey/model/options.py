@@ -426,6 +426,8 @@ def why_refused(template: Template) -> str | None:
     """Return why a template's options cannot work together or with its kind of work, or None if they can."""
     if template.replication and (reason := _why_not_replicated(template.replication, template.needs)):
         return reason
+    if template.needs.role and (reason := _why_not_long_lived(template)):
+        return reason
     for way, refusals in _REFUSALS.items():
         if row.IS_IN_WAY[way](template):
             for option, message in refusals:
@@ -438,6 +440,16 @@ def check_options(template: Template) -> None:
     """Raise InputError if `why_refused` has a reason."""
     if reason := why_refused(template):
         raise InputError(reason)
+
+
+def _why_not_long_lived(template: Template) -> str | None:
+    if template.replication:
+        return "an actor or a service has no replicas; for several instances of an actor, give `count`"
+    if row.IS_IN_WAY["threads"](template):
+        return 'an actor has a process to itself, so it cannot have executor="thread"; async methods overlap'
+    if row.IS_IN_WAY["volunteers"](template):
+        return "volunteers cannot be called, so an actor or a service cannot be for their site"
+    return None
 
 
 def _why_not_replicated(replication: Replication, needs: Needs) -> str | None:

@@ -65,7 +65,9 @@ class LongLivedTasks:
 
     def add(self, block: Block) -> None:
         """Follow the instances behind one handle. Those that are known already stay as they are."""
-        demand = _Demand()
+        before = self.live.get(block.first - 1)  # The instances of one handle may come in several submissions.
+        is_alike = before and (before.block.template, before.block.args) == (block.template, (block.args or [])[:1])
+        demand = before.demand if before and is_alike else _Demand()
         for id in range(block.first, block.end):
             if id not in self.live:
                 self.live[id] = _Instance(block.part(id, id + 1), demand)

@@ -146,6 +146,7 @@ class _Server:
 
     def _on_accept(self, fd: int) -> None:
         channel: Channel = Channel(self._loop, fd, fd, lambda data: self._on_calls(channel, data), lambda: None)
+        channel.receive()  # Its first calls may have been waiting for as long as those of the others.
 
     def _read(self, timeout: float) -> None:
         if self._remote:
