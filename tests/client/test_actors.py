@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from pathlib import Path
@@ -10,7 +11,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import covey as cli
-from support import hold, holders, is_alive, run_script, status_of, tasks_of, wait_for
+from support import (
+    hold,
+    holders,
+    is_alive,
+    lines,
+    processes_of_test,
+    run_script,
+    status_of,
+    tasks_of,
+    wait_for,
+    write_script,
+)
 
 import covey
 
@@ -282,3 +294,87 @@ def test_a_gang_keeps_off_the_node_of_an_actor(workdir):
         gang = ens.options(ranks=2, mpi="none").submit(lambda: covey.current().node)
         Path("gate").touch()
         assert node not in gang.result() and wait(blockers)
+
+
+def test_calls_take_futures_and_shared_values_and_keep_their_order_meanwhile(big):
+    log = big.actor(Log, big.submit(abs, -1))
+    slow = big.submit(lambda: hold("gate") and "slow")
+    log.add(slow)
+    log.add(big.put("shared"))
+    log.add([log(big.options(keep=False).submit(np.ones, 100_000), times=3)])
+    items = log.get()
+    wait_for(lambda: holders("gate"))
+    assert not items.done()
+    Path("gate").touch()
+    *first, [array] = items.result()
+    assert first == [1, "slow", "shared"] and array.sum() == 300_000
+    weights = big.put(np.ones(100_000))
+    assert log.run(id, weights).result() == log.run(id, weights).result()
+    error = log.add(big.submit(lambda: 1 / 0)).exception()
+    assert error.cause == "dependency" and isinstance(error.__cause__, ZeroDivisionError)
+
+
+def test_a_call_is_an_argument_of_tasks_and_submit_does_not_wait_for_it(workdir):
+    with covey.Ensemble(2) as ens:
+        log = ens.actor(Log)
+        call = log.run(lambda: hold("gate") and np.arange(100_000))
+        total = ens.submit(np.sum, call)
+        chain = [
+            ens.submit(str, total),
+            ens.submit(len, ens.put(call)),
+            ens.options(after=call).command("test -e gate"),
+        ]
+        dropped, failed = ens.submit(len, call), ens.submit(str, ens.submit(str, log.run(lambda: 1 / 0)))
+        assert dropped.cancel() and not total.done()
+        Path("gate").touch()
+        assert list(ens.map(abs, [log(-n) for n in range(3)])) == [0, 2, 4]
+        assert ens.submit(sum, [log(n) for n in range(3000)]).result() == 2999 * 3000
+        last = ens.submit(str, log.run(time.sleep, 0.2))
+    assert [chain[0].result(), chain[1].result(), chain[2].result().returncode] == ["4999950000", 100_000, 0]
+    assert failed.exception().cause == "dependency" and last.result() == "None"
+
+
+def test_a_task_that_is_given_a_handle_waits_until_the_actor_is_there(ens):
+    log = ens.actor(Log, ens.submit(str, ens.submit(hold, "gate")))
+    by_argument = [ens.submit(lambda handle: handle.add(1).result(), log) for _ in range(2)]
+    by_closure = [ens.submit(lambda: log.add(1).result()) for _ in range(2)]
+    assert ens.submit(abs, -1).result() == 1  # None of those has taken the free core.
+    Path("gate").touch()
+    assert sorted(future.result() for future in by_argument + by_closure) == [2, 3, 4, 5]
+    assert ens.options(cache=True).submit(lambda handle, n: handle.add(n).result(), log, log(1)).result() == 6
+
+
+CAMPAIGN = """
+    import covey, os, signal, sys
+
+    class Model:
+        def __init__(self, factor):
+            self.factor = factor
+        def predict(self, x):
+            return self.factor * x
+
+    def simulate(model, db, x):
+        with open("ran", "a") as file:
+            print(x, file=file)
+        return model.predict(x).result() + (":" in db)
+
+    with covey.Ensemble(4, dir="run", resume=True) as ens:
+        model = ens.actor(Model, ens.submit(int, "10"), count=2)
+        db = ens.service([sys.executable, "-m", "http.server", "--bind", "127.0.0.1", "{port}"])
+        for x in range(int(sys.argv[1])):
+            print(ens.submit(simulate, model, db, x).result(), ens.submit(abs, model.predict(x)).result(), flush=True)
+        if sys.argv[2] == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if sys.argv[2] == "cancel":
+            ens.cancel(model, db)
+"""
+
+
+def test_a_resumed_campaign_has_its_actors_and_services_again_and_repeats_no_task(workdir):
+    script = write_script(CAMPAIGN)
+    for steps, ending in enumerate(("die", "cancel", "leave", "leave"), 1):
+        done = subprocess.run([*script, str(steps), ending], capture_output=True, text=True)
+        assert done.stdout.split() == [str(n) for x in range(steps) for n in (10 * x + 1, 10 * x)], done.stderr
+        wait_for(lambda: not processes_of_test())
+    assert lines("ran") == ["0", "1", "2", "3"]
+    assert status_of("run")["state"] == "done" and len(tasks_of("run")) == 4 + 2 * 4

@@ -84,6 +84,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if future._submission.session.run.path != self._run_path:
             raise pickle.PicklingError("a future of another run cannot be an argument; pass its result")
         self.futures.append(future)
+        if not future._has_task and not future._shared:  # It stands for an actor or a service.
+            return future.__reduce__()
         if not future._has_task:
             return take_shared, (future._shared.key, NestedValue(future._value or b""))
         position = self._input_count

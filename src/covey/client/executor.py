@@ -141,7 +141,7 @@ class OptionsExecutor(Executor):
                 session.admit()
             return SharedValue(self._submitter.packer.pack_shared(value), session)
         [future] = self._checked_futures([value])
-        return future if future._shared else SharedResult(future, session)
+        return future if future._shared or not future._has_task else SharedResult(future, session)
 
     def command(self, command: str | Sequence[object]) -> TaskFuture[CommandResult]:
         """Run a program. A list is its argv, and a string is a line for the shell."""

@@ -40,7 +40,6 @@ class TaskFuture(Future[T]):
     _has_task = True
     _has_condition = False
     _progress: bytes | None = None
-    _has_task = True
     _is_awaited = False  # It is an actor's or a service's, which must serve before a task that is given it starts.
     _is_known_to_root = True  # If not, a task that waits for it is held back here; see actors/held_tasks.py.
 

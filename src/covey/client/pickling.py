@@ -103,7 +103,7 @@ class PickledFunction:
         try:
             isolated, inputs = _isolated(function, packer)
             self.code, pickler = packer.pack(isolated, inputs)
-            if any(future._shared is None for future in pickler.futures if isinstance(future, TaskFuture)):
+            if any(future._shared is None and future._has_task for future in pickler.futures):
                 raise TypeError("a future reaches a task only through the task's arguments, or through put()")
         except Unstorable:
             raise

@@ -55,7 +55,7 @@ class Session:
         self.lock = threading.RLock()
         self.callbacks: deque[Callable[[], None]] = deque()  # For the reader thread to run.
         # Each of these returns whether the session may close now, or else calls what it is given once it may.
-        self.before_close: dict[str, Callable[[Callable[[], None]], bool]] = {}
+        self.before_close: dict[object, Callable[[Callable[[], None]], bool]] = {}
         self._connection = connection
         self._on_end = on_end
         self._pid = os.getpid()
@@ -217,6 +217,11 @@ class Session:
             with self.lock:
                 self._waiting_threads -= 1
         return bool(condition())
+
+    def wake_waiters(self) -> None:
+        """Have those in `wait` test their conditions, which something other than a reply has changed."""
+        with self.lock:
+            self._changed.notify_all()
 
     def ask(self, question: Callable[[int], messages.Request]) -> messages.Answer:
         """Send the request that `question` makes of a new serial, and return the root's answer to it."""

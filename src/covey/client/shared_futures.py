@@ -33,6 +33,7 @@ class SharedResult(TaskFuture[T]):
         super().__init__(source._submission, source._offset)
         self._shared = SharedKey(session)
         self._source = source
+        self._is_known_to_root = source._is_known_to_root
         with source._condition:
             if source.done():
                 self._set_outcome(self._take_outcome(source))

@@ -131,6 +131,8 @@ class Submitter:
         Tasks with the very same template object must have the same `after`, since they may join one submission.
         """
         session = self.session
+        if (inputs or after) and (held := self._hold_for_calls(template, argument, inputs, after)):
+            return held
         with session.lock:
             session.admit()
             if template.key and (known := self.future_with(template.key)):
@@ -153,6 +155,35 @@ class Submitter:
                 self._shared[template.key] = future
             session.note_growth(TASK_BYTES + len(argument))
         return future
+
+    def _hold_for_calls(
+        self, template: Template, argument: bytes, inputs: Futures, after: Futures
+    ) -> TaskFuture[Any] | None:
+        """Return the future of a task that must wait here for method calls, or None if it can be submitted now."""
+        calls = [future for future in (*inputs, *after) if not future._is_known_to_root]
+        if not calls:
+            return None
+        from covey.client.actors.held_tasks import HeldFuture, have_succeeded, wait_for_success
+
+        def submit(submission: FutureSubmission) -> None:
+            self._begin(submission, inputs, after)
+            submission.args.append(argument)
+            self.session.note_growth(TASK_BYTES + len(argument))
+
+        if have_succeeded(calls):
+            return None
+        if template.key:  # The next call with this key must find its task.
+            wait_for_success(calls)
+            return None
+        with self.session.lock:
+            self.session.admit()
+        return HeldFuture(self.session, template, calls, submit)
+
+    def _wait_for_calls(self, futures: Futures) -> None:
+        if calls := [future for future in futures if not future._is_known_to_root]:
+            from covey.client.actors.held_tasks import wait_for_success
+
+            wait_for_success(calls)
 
     def recall(
         self,
@@ -224,6 +255,8 @@ class Submitter:
         label: Label | None = None,
     ) -> None:
         """Submit the next tasks of a map, one for each of `args`."""
+        if inputs or after:
+            self._wait_for_calls((*inputs, *after))
         session = self.session
         with session.lock:
             session.admit()
@@ -247,6 +280,7 @@ class Submitter:
         label: Label | None = None,
     ) -> None:
         """Submit the next tasks of a map over a range, as one block that costs the same whatever its length."""
+        self._wait_for_calls((*inputs, *after))
         with self.session.lock:
             self.session.admit()
             submission = MapSubmission(results, template)
@@ -272,8 +306,10 @@ class Submitter:
             submission.takes = tuple(inputs)
             submission.shared_keys = [future._shared for future in inputs if future._shared] or None
             submission.inputs = self._as_inputs([future for future in inputs if future._has_task])
-        if after:
-            submission.after = _as_runs([reference_to(future) for future in after if future._has_task])
+        awaited = [future for future in after if future._has_task and future._is_known_to_root] if after else []
+        awaited += [future for future in (*inputs, *after) if future._is_awaited]
+        if awaited:
+            submission.after = _as_runs([reference_to(future) for future in awaited])
         if not submission.template.keep:
             self.session.has_unkept_results = True
         self.session.add(submission)
@@ -283,7 +319,8 @@ class Submitter:
         inputs = []
         room = limits.CARRIED_BYTES
         for future in futures:
-            value = future._value if future._exception is None and room > 0 else None
+            is_carried = room > 0 or not future._is_known_to_root
+            value = future._value if future._exception is None and is_carried else None
             if value and len(value) > limits.REFERENCE_BYTES:
                 value = future._reference = future._reference or self.packer.store(value)
             room -= len(value or b"")

@@ -23,7 +23,7 @@ class CallFuture(TaskFuture[T]):
     _is_known_to_root = False
 
     def __init__(self, origin: Any) -> None:
-        """`origin` stands for the submission of the actor's task, of which only `first` and `session.run` are used."""
+        """`origin` stands for the submission of the actor's task."""
         self._submission = origin
         self._offset = 0
 

@@ -39,7 +39,10 @@ class Pool:
     def __init__(self, caller: Caller, ids: tuple[int, ...], methods: dict[str, MethodKind], retries: int) -> None:
         self.ids = ids
         self.caller = caller
-        self.origin = SimpleNamespace(first=ids[0], session=SimpleNamespace(run=caller.run))
+        # Futures look these up in their submission and its session, and a call has neither.
+        callbacks = SimpleNamespace(append=caller.run_later)
+        session = SimpleNamespace(run=caller.run, on_reader_thread=False, callbacks=callbacks)
+        self.origin = SimpleNamespace(first=ids[0], session=session)
         self._methods = methods
         self._retries = retries
         self._queue: deque[PendingCall] = deque()

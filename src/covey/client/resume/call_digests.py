@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import wait
 from itertools import chain
 from typing import Any
 
@@ -139,6 +140,9 @@ class CallDigests:
         """Return what stands for a future's task, in this driver and in later ones. It needs no id from the root."""
         if not isinstance(future, TaskFuture):
             raise TypeError(f"{future!r} is no future of a task")
+        if not future._is_known_to_root:  # It is a method call, which counts by its result.
+            wait([future])
+            return xxh3_128_digest(future._value or os.urandom(16))
         if serial := future._submission.serial:
             return b"%d" % (serial + future._offset)
         if past := self._history.submission_of(future.id):

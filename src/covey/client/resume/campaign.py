@@ -206,6 +206,8 @@ class Campaign:
     ) -> bool:
         key = kind.template.key
         has_other_code = past is not None and past.calls.kind != kind.digest
+        if ended and past and kind.template.needs.role and past.calls.settings != kind.settings:
+            return False  # An actor or a service that has ended would be started again as it was.
         if not ended or not ended.failure:
             if key and has_other_code:
                 text = f'{kind.name} has changed, and its calls with known keys, such as "{key}", keep their tasks'

@@ -266,7 +266,9 @@ class Root:
 
     def _on_locate(self, request: m.Locate, client: int | None = None) -> None:
         """Note that a caller needs these actors or services. A task's node has their listings already."""
-        self._lifecycle.revive([(id, id + 1) for id in request.ids])
+        spans = [(id, id + 1) for id in request.ids if id < self._tasks.next_id]
+        self._claims.claim(spans)
+        self._lifecycle.revive(spans)
         self._long_lived.on_asked_for(request.ids, self._now)
         if client is not None:
             listings = self._long_lived.listings
