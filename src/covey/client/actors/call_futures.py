@@ -31,7 +31,7 @@ class CallFuture(TaskFuture[T]):
         if self._state is FINISHED and self._exception is None:
             return self._result  # type: ignore[no-any-return]
         try:
-            return Future.result(self, timeout)  # type: ignore[no-any-return]
+            return Future.result(self, timeout)
         finally:
             del self  # The exception's traceback would keep it alive.
 

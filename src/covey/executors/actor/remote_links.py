@@ -5,6 +5,7 @@ before each wait, and all calls must come from its thread.
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import zmq
 
@@ -29,6 +30,10 @@ def keyed_socket(context: zmq.Context[Socket], kind: int, run: RunDir, name: str
     socket.hwm = socket.linger = 0
     socket.handshake_ivl = 0  # An actor admits new callers only between its calls, however long those take.
     return socket
+
+
+def _has_message(socket: Socket) -> bool:
+    return bool(cast(int, socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
 
 
 class KeyedListener:
@@ -73,7 +78,7 @@ class RemoteListener:
 
     def receive(self) -> None:
         socket = self._listener.socket
-        while socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        while _has_message(socket):
             identity = socket.recv()
             if identity not in self._callers:
                 self._callers[identity] = RemoteCaller(socket, identity)
@@ -107,7 +112,7 @@ class RemoteActor:
 
     def receive(self) -> None:
         socket = self._socket
-        while not socket.closed and socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        while not socket.closed and _has_message(socket):
             self._on_message(socket.recv())
 
     def close(self) -> None:
