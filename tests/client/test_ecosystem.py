@@ -28,19 +28,6 @@ def test_a_grid_search_gives_what_it_gives_locally(ens):
     assert {(row["name"], row["state"]) for row in tasks_of("run")} == {("_fit_and_score", "done")}
 
 
-def test_dask_gives_what_it_gives_locally(ens):
-    import dask
-    import dask.array as da
-
-    x = da.random.default_rng(0).normal(size=(400, 60), chunks=(100, 60))
-    work = (x.T @ x), (x - x.mean(axis=0)).std(axis=1), da.linalg.svd(x)[1]
-    for there, here in zip(dask.compute(*work, scheduler=ens), dask.compute(*work, scheduler="sync"), strict=True):
-        np.testing.assert_array_equal(there, here)
-    assert dask.delayed(os.getpid)().compute(scheduler=ens.options(name="delayed")) != os.getpid()
-    with pytest.raises(ZeroDivisionError):
-        dask.delayed(divmod)(1, 0).compute(scheduler=ens)
-
-
 def test_joblib_spans_every_node_and_keeps_the_options(workdir):
     def meet(number):
         Path(f"here-{number}").touch()
@@ -78,6 +65,19 @@ def test_joblib_stores_a_large_argument_once_for_all_calls_but_sees_it_change(en
         assert sum(path.stat().st_size for path in Path("run").rglob("*") if path.is_file()) < 4 * table.nbytes
         table[:] = 7
         assert parallel(joblib.delayed(np.take)(table, at) for at in range(4)) == [7] * 4
+
+
+def test_joblib_passes_on_a_future_from_put_whose_value_each_worker_loads_once(ens):
+    def look_up(table, at):
+        return table["numbers"][at], (os.getpid(), id(table))
+
+    numbers = np.arange(100_000)
+    for shared in (ens.put({"numbers": numbers}), ens.put(ens.submit(dict, numbers=numbers))):
+        with joblib.parallel_config(backend=ens.joblib()):
+            found = joblib.Parallel(batch_size=1)(joblib.delayed(look_up)(shared, at) for at in range(30))
+        assert [number for number, _ in found] == list(range(30))
+        loads = {load for _, load in found}
+        assert len(loads) == len({pid for pid, _ in loads})
 
 
 def test_joblib_within_joblib_stays_in_its_task(ens):

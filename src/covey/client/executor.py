@@ -269,9 +269,15 @@ class OptionsExecutor(Executor):
 
         return Backend(self, self._submitter.session, self._options)
 
+    def __call__(self, graph: Any, keys: Any, **settings: Any) -> Any:
+        """Compute these keys of a Dask graph. Dask calls this when the executor is given as its `scheduler`."""
+        from covey.client.dask_scheduler import compute
+
+        return compute(self, self._submitter.session, self._options, graph, keys, **settings)
+
     @property
     def _max_workers(self) -> int:
-        """How many of these tasks the run can hold at once. Dask reads this attribute of any executor."""
+        """How many of these tasks the run can hold at once. Dask reads this attribute of its `pool`."""
         from covey.client.concurrency import count_concurrent
 
         return count_concurrent(self._submitter.session, self._options.needs)
