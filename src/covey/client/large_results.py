@@ -12,7 +12,7 @@ from covey.data.loader import Loader
 from covey.data.value_files import ValueLost
 from covey.model import limits
 from covey.model.nodes import LOSSES
-from covey.model.value_refs import bytes_behind, extent_of
+from covey.model.value_refs import Extent, bytes_behind, extent_of
 
 _NOT_LOADED = object()
 _OPEN_FILES = 256  # After the run, at most so many files stay open for results that have not been read.
@@ -22,19 +22,20 @@ Remake = Callable[[int, bytes], Any]
 
 
 class LargeResult:
-    """Takes the place of a result among outcomes. One with `keep=False` is freed once this object has gone."""
+    """Takes the place of a result among outcomes. Its node may free it once this object has gone."""
 
-    def __init__(self, results: "LargeResults", id: int, value: bytes, is_kept: bool) -> None:
+    def __init__(self, results: "LargeResults", id: int, value: bytes, extent: Extent | None) -> None:
         self.id = id
         self.value = value
-        self.is_kept = is_kept
+        self.is_kept = extent is None or bool(extent.digest)
+        self.is_held = bool(id and extent and extent.is_freed_when_unused)
         self.is_shared = False
         self._results = results
         self._outcome: Any = _NOT_LOADED
         self._lock = threading.RLock()
 
     def __del__(self) -> None:
-        if not self.is_kept:
+        if self.is_held:
             self._results.release(self.id)
 
     @property
@@ -88,7 +89,7 @@ class LargeResults:
         self.remake = remake
         self._on_release = on_release
         self._live: WeakSet[LargeResult] = WeakSet()
-        self._holds: Counter[int] = Counter()  # By the id of each task with `keep=False`.
+        self._holds: Counter[int] = Counter()  # By task id, how many of the objects hold its result.
         self._released: deque[int] = deque()
 
     def defer(self, id: int, value: bytes) -> LargeResult | None:
@@ -96,15 +97,15 @@ class LargeResults:
         extent = extent_of(value)
         if extent is None and bytes_behind(value) <= limits.INLINE_BYTES:
             return None
-        result = LargeResult(self, id, value, is_kept=extent is None or bool(extent.digest))
-        if not result.is_kept:
+        result = LargeResult(self, id, value, extent)
+        if result.is_held:
             self._holds[id] += 1
         self._live.add(result)
         return result
 
     def defer_stored(self, value: bytes) -> LargeResult:
         """Return what stands for a value that the program itself has stored."""
-        result = LargeResult(self, 0, value, is_kept=True)
+        result = LargeResult(self, 0, value, None)
         self._live.add(result)
         return result
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from covey.core.task_table import DONE, ENDED, FAILED, TaskTable
 from covey.model import limits
 from covey.model.id_ranges import RangeMap, RangeMultiMap
-from covey.model.task_spec import Block, Failure, Submission
+from covey.model.task_spec import Block, Failure, Span, Submission
 from covey.model.value_refs import are_pickles, extent_of, result_of
 
 
@@ -149,6 +149,17 @@ class DependencyGraph:
         found = self.find(first, end)
         self._blocked.take(first, end)
         return found
+
+    def takers_of(self, id: int) -> list[Span]:
+        """Return the blocked tasks that wait for this one's result."""
+        edges = self._edges.get(id, id + 1)
+        return [
+            (first, end)
+            for _, _, (blocked, position) in edges
+            if position is not None
+            for first, end, holder in self._blocked.get(blocked.block.first, blocked.block.end)
+            if holder is blocked
+        ]
 
     def dependants(self, first: int, end: int) -> list[tuple[int, int, list[BlockedTasks]]]:
         """Return the spans of these tasks that something waits for, each with the blocks that do."""

@@ -332,9 +332,9 @@ class KeepExtents(Action):
 
 
 class FreeExtents(Action):
-    """Remove the extents with these names from the node's store."""
+    """Free the memory that these extents take on the node. The run directory still has those that are kept."""
 
-    names: list[str]
+    extents: list[Extent]
 
 
 class ForgetShared(Action):

@@ -4,7 +4,7 @@ data/server.py is the other end.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -53,7 +53,7 @@ class RemoteRun(RunDir):
         starts = range(offset, end, CHUNK_BYTES)
         return b"".join(self.request("read", name, start, min(CHUNK_BYTES, end - start)) for start in starts)
 
-    def write(self, name: str, offset: int, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
+    def write(self, name: str, offset: int, chunks: Sequence[bytes | bytearray | memoryview]) -> None:
         """Write into a file of the run directory itself."""
         for chunk in chunks:
             for start in range(0, len(chunk), CHUNK_BYTES):

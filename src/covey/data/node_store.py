@@ -227,13 +227,12 @@ class NodeStore:
 
     def free(self, name: str) -> None:
         """Remove an extent that nothing refers to any more."""
-        path = f"{self.folder}/{_OWN}/{name}"
-        with suppress(FileNotFoundError):
-            if os.path.getsize(path) >= _REUSED_BYTES and len(os.listdir(f"{self.folder}/{_FREE}")) < _FREE_FILES:
-                os.utime(path)
-                os.rename(path, f"{self.folder}/{_FREE}/{name}")
-                return
-        self._remove(path)
+        for path in (f"{self.folder}/{place}/{name}" for place in (_OWN, _COPIES)):
+            with suppress(FileNotFoundError):
+                if os.path.getsize(path) >= _REUSED_BYTES and len(os.listdir(f"{self.folder}/{_FREE}")) < _FREE_FILES:
+                    os.utime(path)
+                    os.rename(path, f"{self.folder}/{_FREE}/{name}")
+                self._remove(path)
         self._remove(f"{self.folder}/{_ON_DISK}{_OWN}/{name}")
 
     def tidy(self, limit: int) -> None:

@@ -123,7 +123,7 @@ class ShareValue(Message):
 
 
 class Release(Message):
-    """Says that the client no longer refers to these results with `keep=False`, nor to these shared values."""
+    """Says that the client no longer refers to these large results, nor to these shared values."""
 
     ids: list[int]
     keys: list[bytes]

@@ -11,6 +11,8 @@ import msgspec
 from covey.model.base_struct import Data
 from covey.stored import stored_name
 
+_WORTH_FREEING_BYTES = 4 << 20
+
 
 class PickledValue(Data):
     """A pickle. Loading it can run any code."""
@@ -54,6 +56,16 @@ class Extent(Data):
     def name(self) -> str:
         """What a node's store calls it."""
         return f"{self.file.rpartition('/')[2]}-{self.offset}"
+
+    @property
+    def node(self) -> str:
+        """The node whose process has written it."""
+        return self.file.partition("/")[0]
+
+    @property
+    def is_freed_when_unused(self) -> bool:
+        """Whether the root follows who refers to this result, so that its node can use the memory again."""
+        return not self.digest or self.length >= _WORTH_FREEING_BYTES
 
 
 class LargeValue(Data):

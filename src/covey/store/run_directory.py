@@ -7,7 +7,7 @@ under `nodes/` that did not exist before.
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -20,7 +20,7 @@ from covey.model.nodes import ROOT, Node
 from covey.model.protocol_version import PROTOCOL
 from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
 from covey.store.journal import READABLE_VERSIONS, VERSION, pack_frame, unpack_frame
-from covey.system.file_systems import write_chunks
+from covey.system.file_systems import reserve, write_chunks
 from covey.system.processes import Identity
 
 HOME = ".covey"
@@ -191,11 +191,12 @@ class RunDir:
             file.seek(offset)
             return file.read(length)
 
-    def write(self, name: str, offset: int, chunks: Iterable[bytes | bytearray | memoryview]) -> None:
+    def write(self, name: str, offset: int, chunks: Sequence[bytes | bytearray | memoryview]) -> None:
         """Write into a file at an offset. The file and its folder are made if need be."""
         os.makedirs(os.path.dirname(self / name), exist_ok=True)
         fd = os.open(self / name, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
+            reserve(fd, offset, sum(map(len, chunks)))
             write_chunks(fd, chunks, offset)
         finally:
             os.close(fd)

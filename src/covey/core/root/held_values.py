@@ -2,20 +2,22 @@
 
 - A kept result is here until the run directory has it. Its dependants may start before that, and no client is told.
 - A result with `keep=False` is here for as long as a client holds it or an unended task takes it. It is then freed.
+  So is a very large kept one, whose node then frees the memory that it has taken, while the run directory keeps it.
 - Nothing here has to be complete, and none of it is journalled. A result that turns out to be missing is made again;
   see lost_values.py.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from covey.core.dependency_graph import DependencyGraph
 from covey.core.events import Action, CheckKept
 from covey.core.root.clients import Clients
 from covey.core.root.node_table import NodeTable
 from covey.model import limits
 from covey.model import tree_messages as m
-from covey.model.id_ranges import RangeMap
+from covey.model.id_ranges import RangeMultiMap
 from covey.model.task_spec import Block, Command, Submission
 from covey.model.units import show_size
 from covey.model.value_refs import Extent, are_pickles, bytes_behind, extent_of
@@ -26,8 +28,8 @@ _CHECK_INTERVAL = 2.0
 _HOLDING_STATES = ("up", "quiet", "sick")
 
 
-class _Unkept:
-    """A result with `keep=False`, and the clients that hold it."""
+class _InUse:
+    """A result that its node is to free once nothing refers to it, and the clients that hold it."""
 
     __slots__ = ("clients", "extent", "value")
 
@@ -41,9 +43,15 @@ class HeldValues:
     """Follows each large result from its task's end until it is kept or freed."""
 
     def __init__(
-        self, clients: Clients, nodes: NodeTable, send: Callable[[m.FreeValues], None], actions: list[Action]
+        self,
+        clients: Clients,
+        graph: DependencyGraph,
+        nodes: NodeTable,
+        send: Callable[[m.FreeValues], None],
+        actions: list[Action],
     ) -> None:
         self._clients = clients
+        self._graph = graph
         self._nodes = nodes
         self._send = send
         self._actions = actions
@@ -53,11 +61,10 @@ class HeldValues:
         self._kept_bytes = 0
         self._next_check = math.inf
 
-        self._unkept: dict[int, _Unkept] = {}  # By task id.
-        self._unkept_makers: RangeMap[None] = RangeMap()  # The unended tasks that have `keep=False`.
-        self._takers: Counter[int] = Counter()  # How many unended tasks take the result of each task of those two.
-        self._taken_by: RangeMap[list[int]] = RangeMap()  # The same, from the side of those that take.
-        self._to_free: dict[str, list[str]] = {}  # The names of extents, by node.
+        self._in_use: dict[int, _InUse] = {}  # By task id.
+        self._takers: Counter[int] = Counter()  # How many unended tasks take each of those.
+        self._taken_by: RangeMultiMap[int] = RangeMultiMap()  # The same, from the side of those that take.
+        self._to_free: dict[str, list[Extent]] = {}  # By node.
 
     @property
     def alarm(self) -> float:
@@ -72,12 +79,12 @@ class HeldValues:
 
     def value_of(self, id: int) -> bytes | None:
         """Return the reference to a result, if it is one that is followed here."""
-        unkept = self._unkept.get(id)
-        return unkept.value if unkept else self._being_kept.get(id)
+        in_use = self._in_use.get(id)
+        return in_use.value if in_use else self._being_kept.get(id)
 
     def is_on_its_node(self, id: int) -> bool:
         """Return whether a result with `keep=False` has neither been freed nor lost its launcher."""
-        return id in self._unkept and self._has_live_holder(self._unkept[id].extent)
+        return id in self._in_use and self._has_live_holder(self._in_use[id].extent)
 
     def _has_live_holder(self, extent: Extent | None) -> bool:
         holder = extent.holder if extent else None
@@ -87,85 +94,82 @@ class HeldValues:
     # Tasks.
 
     def on_admitted(self, block: Block, submission: Submission) -> None:
-        """Note which results these tasks take. They may have been admitted before."""
-        if not block.template.keep:
-            self._unkept_makers.assign(block.first, block.end, None)
-        if not submission.inputs or not (self._unkept or self._unkept_makers.size):
+        """Note which of the results that are in use these tasks take. They may have been admitted before."""
+        if not self._in_use:
             return
-        taken = [id for id, _ in submission.inputs if id in self._unkept or self._unkept_makers.get(id, id + 1)]
-        for id in taken:
-            self._takers[id] += block.count
-        self._stop_taking(block.first, block.end)
-        if taken:
-            self._taken_by.put(block.first, block.end, taken)
+        earlier = self._taken_by.take(block.first, block.end)
+        for id, _ in submission.inputs:
+            if id in self._in_use:
+                self._add_takers(id, block.first, block.end)
+        self._drop_takers(earlier)
 
-    def on_remaking(self, block: Block) -> None:
+    def on_remaking(self, id: int) -> None:
         """Forget a lost result. The clients that held it will hold the new one."""
-        id = block.first
         if value := self._being_kept.pop(id, None):
             self._ids_by_name.pop(_name_of(value), None)
-        if not block.template.keep:
-            self._unkept_makers.assign(id, id + 1, None)
-        if unkept := self._unkept.get(id):
-            self._free(unkept.extent)
 
     def on_ended(self, block: Block, first: int, end: int, values: list[bytes] | None) -> bool:
-        """Note the end of these tasks, and return whether any of their results is still being kept."""
-        if self._taken_by.size:
-            self._stop_taking(first, end)
-        earlier = self._end_makers(first, end) if self._unkept_makers.size else {}
+        """Note the end of these tasks, before the graph does. Return whether any result is still being kept."""
+        if self._takers:
+            self._drop_takers(self._taken_by.take(first, end))
         if not values or type(block.template.work) is Command or are_pickles(values):
             return False
         any_is_being_kept = False
         for id, value in enumerate(values, first):
             extent = extent_of(value)
-            if extent and not extent.digest:
-                self._unkept[id] = _Unkept(value, extent, self._clients.collectors_of(id) | earlier.get(id, set()))
-                self._free_if_unused(id)
-                continue
-            self._count_kept(value)
-            if extent and extent.holder:
+            if not extent or extent.digest:
+                self._count_kept(value)
+            if extent and extent.digest and extent.holder:
                 self.await_copy(id, value)
                 any_is_being_kept = True
+            if extent and extent.is_freed_when_unused:
+                self._begin_use(id, value, extent)
         return any_is_being_kept
 
-    def _end_makers(self, first: int, end: int) -> dict[int, set[int]]:
-        """Note that these tasks have ended. For those that were made again, return who held the earlier result."""
-        ids = (id for low, high, _ in self._unkept_makers.take(first, end) for id in range(low, high))
-        return {id: self._unkept.pop(id).clients for id in ids if id in self._unkept} if self._unkept else {}
+    def _begin_use(self, id: int, value: bytes, extent: Extent) -> None:
+        clients = self._clients.collectors_of(id)
+        if earlier := self._in_use.get(id):  # It has been made again.
+            clients |= earlier.clients
+            self._free(earlier.extent)
+        self._in_use[id] = _InUse(value, extent, clients)
+        for span in self._graph.takers_of(id):
+            self._add_takers(id, *span)
+        self._free_if_unused(id)
 
-    def _stop_taking(self, first: int, end: int) -> None:
-        for low, high, taken in self._taken_by.take(first, end):
-            for id in taken:
-                self._takers[id] -= high - low
-                if not self._takers[id]:
-                    del self._takers[id]
-                    self._free_if_unused(id)
+    def _add_takers(self, id: int, first: int, end: int) -> None:
+        self._takers[id] += end - first
+        self._taken_by.add(first, end, id)
 
-    # Results with `keep=False`.
+    def _drop_takers(self, takers: Iterable[tuple[int, int, int]]) -> None:
+        for first, end, id in takers:
+            self._takers[id] -= end - first
+            if not self._takers[id]:
+                del self._takers[id]
+                self._free_if_unused(id)
+
+    # Results that are in use.
 
     def hold(self, id: int, client: int) -> None:
-        if unkept := self._unkept.get(id):
-            unkept.clients.add(client)
+        if in_use := self._in_use.get(id):
+            in_use.clients.add(client)
 
     def release(self, ids: list[int], client: int) -> None:
         for id in ids:
-            if unkept := self._unkept.get(id):
-                unkept.clients.discard(client)
+            if in_use := self._in_use.get(id):
+                in_use.clients.discard(client)
                 self._free_if_unused(id)
 
     def on_client_left(self, client: int) -> None:
-        self.release(list(self._unkept), client)
+        self.release(list(self._in_use), client)
 
     def _free_if_unused(self, id: int) -> None:
-        unkept = self._unkept.get(id)
-        if unkept and not unkept.clients and id not in self._takers:
-            del self._unkept[id]
-            self._free(unkept.extent)
+        in_use = self._in_use.get(id)
+        if in_use and not in_use.clients and id not in self._takers and id not in self._being_kept:
+            del self._in_use[id]
+            self._free(in_use.extent)
 
     def _free(self, extent: Extent) -> None:
-        assert extent.holder
-        self._to_free.setdefault(extent.holder.node, []).append(extent.name)
+        self._to_free.setdefault(extent.node, []).append(extent)
 
     # Kept results.
 
@@ -195,6 +199,7 @@ class HeldValues:
             if value := self._being_kept.pop(id, None):
                 self._ids_by_name.pop(_name_of(value), None)
                 self._clients.on_ended(id, id + 1, None, [value])
+                self._free_if_unused(id)
 
     def can_still_be_kept(self, id: int, value: bytes) -> bool:
         """Return False if the run directory awaits this very result, and its launcher has gone."""
@@ -205,8 +210,8 @@ class HeldValues:
     def advance(self, now: float, knows_nodes: bool) -> None:
         """Free what is no longer used, and look for the results that are overdue."""
         if self._to_free:
-            for node, names in self._to_free.items():
-                self._send(m.FreeValues(node, names))
+            for node, extents in self._to_free.items():
+                self._send(m.FreeValues(node, extents))
             self._to_free = {}
         if not self._being_kept:
             self._next_check = math.inf

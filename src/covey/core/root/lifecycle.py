@@ -143,7 +143,7 @@ class Lifecycle:
         if template.reused:
             self.end(block, block.first, block.end, None, block.args if template.collect else None)
             return None
-        if submission.inputs or not template.keep:
+        if submission.inputs:
             self._held.on_admitted(block, submission)
         if template.needs.role:
             self.long_lived.add(block)
@@ -292,9 +292,9 @@ class Lifecycle:
             self._deadlines.forget(first, end)
             self._failure_limits.forget(first, end)
             self._recalls.forget(first, end)
+        being_kept = self._held.on_ended(block, first, end, values)
         self._graph.on_ended(first, end, failure, values)
         self._conditions.on_ended(first, end, failure is None)
-        being_kept = self._held.on_ended(block, first, end, values)
         if not being_kept:
             self._clients.on_ended(first, end, failure, values)
             return

@@ -84,7 +84,7 @@ class LostValues:
         """Take up a task that has succeeded. It is admitted once its own inputs have been looked at."""
         id = lineage.block.first
         if self._tasks.state(id) is DONE:
-            self._held.on_remaking(lineage.block)
+            self._held.on_remaking(id)
             self._lifecycle.set_aside(lineage.block)
             self._unread.append((id, lambda lineages: self._readmit(id, None, lineages)))
 

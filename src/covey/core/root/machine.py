@@ -160,7 +160,7 @@ class Root:
             policies.follow(graph)
         resources = NamedResources(dict(config.resources), policies.new_queue() if policies else TaskQueue())
         retries = self._retries = Retries(nodes)
-        held = self._held = HeldValues(clients, nodes, dispatcher.send_toward, self._actions)
+        held = self._held = HeldValues(clients, graph, nodes, dispatcher.send_toward, self._actions)
         self._lifecycle = Lifecycle(
             tasks, graph, resources, scheduler, feasibility, retries, clients, held, self._write, self._incarnation
         )

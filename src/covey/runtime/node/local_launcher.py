@@ -77,7 +77,7 @@ class LocalLauncher:
         hosted.performers = {
             **hosted.performers,
             KeepExtents: lambda order: self._need_keeper().keep(order.extents),
-            FreeExtents: lambda order: self._need_keeper().free(order.names),
+            FreeExtents: lambda order: self._need_keeper().free(order.extents),
         }
         self._watch_for_store()
 

@@ -105,8 +105,8 @@ class FakeStores:
                 for extent in action.extents:
                     clock.after(self._copy_seconds * self._rng.random(), self._keep, process, extent.name)
             case e.FreeExtents():
-                for name in action.names:
-                    self._stores[process].pop(name, None)
+                for extent in action.extents:
+                    self._stores[process].pop(extent.name, None)
             case e.CheckKept():
                 absent = {id: value for id, value in action.values.items() if self.lacks(value)}
                 process.post(e.KeptChecked([id for id in action.values if id not in absent], absent))
@@ -115,6 +115,7 @@ class FakeStores:
 
     def _keep(self, launcher: SimulatedProcess, name: str) -> None:
         if launcher.alive:
+            assert name in self._stores[launcher], "a result was freed before it had been kept"
             self._write_to_run(name, self._stores[launcher][name])
             launcher.post(e.ExtentsKept([name]))
 
