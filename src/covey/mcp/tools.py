@@ -22,10 +22,11 @@ from covey.model.journal_records import RunCounts, state_of
 from covey.model.option_row import Form
 from covey.model.options import OPTIONS
 from covey.model.task_ids import existing, parse_ids, show_span, show_spans
+from covey.model.task_notes import LiveNotes
 from covey.model.task_spec import Span
 from covey.report.explain_task import explain_task
 from covey.report.html_page import make_report
-from covey.report.run_status import active_pilots_first, describe_status, read_nodes, troubled_first
+from covey.report.run_status import active_pilots_first, describe_status, read_nodes, read_notes, troubled_first
 from covey.report.task_filter import TaskFilter
 from covey.report.timeline import Timeline
 from covey.store.journal_index import THE_RUN
@@ -111,13 +112,13 @@ class Tools:
         """Return the run's state, its tasks counted by state, its pilots, and up to 50 nodes. Nodes in trouble come
         first."""
         if not self._served.exists:
-            return describe_status(RunCounts(), []) | {"state": "not started"}
+            return describe_status(RunCounts(), [], LiveNotes([], {}, {})) | {"state": "not started"}
         run = self._served.run
         counts = read_counts(run)
         nodes = troubled_first(read_nodes(run, counts))
         return {
             "dir": run.path,
-            **describe_status(counts, nodes[:_MOST_NODES]),
+            **describe_status(counts, nodes[:_MOST_NODES], read_notes(run, counts)),
             "node_count": len(nodes),
             "pilots": [pilot.describe() for pilot in active_pilots_first(run.pilots())[:_MOST_PILOTS]],
         }

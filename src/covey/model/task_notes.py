@@ -90,7 +90,7 @@ class LiveNotes(Struct):
 
     long_lived: list[LongLivedStatus]
     progress: dict[int, str]  # By id, for running tasks.
-    warnings: list[str]
+    warnings: dict[str, str]  # By the needs, in words, of the tasks that find no room.
 
 
 def held_on_nodes(listings: Iterable[Listing]) -> dict[str, Amounts]:

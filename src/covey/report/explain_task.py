@@ -86,7 +86,13 @@ def _describe_attempts(
     current_epoch = ended.epoch if ended else block.epoch
     for attempt in attempts[-_MOST_ATTEMPTS:]:
         is_current = attempt.epoch == current_epoch
-        if not attempt.failure:
+        if not attempt.failure and block.template.needs.role:
+            outcome = (
+                "served until it was ended"
+                if is_current
+                else f"served, and was stopped to run again{_why_node_left(timeline, attempt)}"
+            )
+        elif not attempt.failure:
             outcome = "succeeded" if is_current else "succeeded, but too late to count"
         elif attempt.failure.cause == "cancelled" and not (ended and is_current):
             outcome = f"was stopped, to run again{_why_node_left(timeline, attempt)}"

@@ -56,7 +56,15 @@ class WaitExplainer:
 
     def _awaited(self, id: int) -> list[Span]:
         block, submission = next(self._replayed.blocks(id, id + 1))
-        return awaited_tasks(block, submission, self._replayed, self._timeline.now)
+        spans = awaited_tasks(block, submission, self._replayed, self._timeline.now)
+        if not self._timeline.notes:
+            return spans
+        awaited: RangeMap[None] = RangeMap()
+        for span in spans:
+            awaited.assign(*span, None)
+        for id in self._timeline.served():
+            awaited.take(id, id + 1)
+        return [(first, end) for first, end, _ in awaited]
 
     def _show_awaited(self, spans: list[Span]) -> str:
         count = sum(end - first for first, end in spans)
@@ -90,6 +98,10 @@ class WaitExplainer:
         conditions = list(explain_conditions(block, self._replayed, self._timeline.now))
         if conditions:
             yield from (f"{subject} {condition}" for condition in conditions)
+            return
+        notes = self._timeline.run.notes()
+        if notes and (warning := notes.warnings.get(describe_needs(block.template.needs))):
+            yield f"{subject} waits for room: {warning}."
             return
         for explain in (self._explain_named_resources, self._explain_missing_nodes, self._explain_busy_nodes):
             lines = list(explain(block))

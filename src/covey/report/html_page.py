@@ -18,6 +18,7 @@ from covey.report.failure_groups import FailureGroup, group_failures
 from covey.report.findings_and_advice import Finding, Findings
 from covey.report.html_elements import table, tag
 from covey.report.idle_time import IdleTime
+from covey.report.long_lived import long_lived_section, progress_section
 from covey.report.node_chart import node_chart
 from covey.report.number_formats import show_number, show_share, show_time, time_unit
 from covey.report.run_status import count_tasks, show_counts
@@ -75,6 +76,8 @@ def _make_report(run: RunDir) -> tuple[str, list[Finding]]:
         body.extend(_durations_section(utilisation.kinds))
         body.extend(_requests_section(utilisation.kinds))
         body.extend(_critical_path_section(utilisation, critical_path))
+    body.extend(long_lived_section(timeline))
+    body.extend(progress_section(timeline))
     body.extend(_failures_section(utilisation, failure_groups))
     body.extend(_pilots_section(timeline))
     html = tostring(tag("html", _head(title), body, lang="en"), "unicode", method="html")

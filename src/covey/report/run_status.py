@@ -1,10 +1,12 @@
 """Describes a run's counts of tasks, its nodes and its pilots from what the root publishes, without the journals."""
 
+import msgspec
 from msgspec.structs import replace
 
 from covey.model.display_text import clipped
 from covey.model.journal_records import PilotStateChanged, RunCounts
 from covey.model.nodes import Node
+from covey.model.task_notes import LiveNotes, LongLivedStatus
 from covey.store.run_directory import RunDir
 
 STATES = ("waiting", "running", "done", "failed", "cancelled", "reused")
@@ -56,10 +58,30 @@ def show_pilot(pilot: PilotStateChanged) -> str:
     return clipped(f"{pilot.name} ({where}) {verb} {pilot.state}{detail}", 400)
 
 
-def describe_status(counts: RunCounts, nodes: list[Node]) -> dict[str, object]:
+def read_notes(run: RunDir, counts: RunCounts) -> LiveNotes:
+    """Return what the live root has last published. A run that is over has nothing."""
+    return (run.notes() if counts.state == "running" else None) or LiveNotes([], {}, {})
+
+
+def show_long_lived(status: LongLivedStatus) -> str:
+    """Return a line such as "actor 1 (Scorer) serves on n1: 530 calls/s, 82% busy, 3 waiting, 9,120 calls in all"."""
+    line = f"{status.kind} {status.id} ({clipped(status.name, 40)}) "
+    if status.state != "serving":
+        line += f"is starting on {status.node}" if status.node else "waits for a node"
+    elif status.kind == "service":
+        line += f"serves on {status.node} at {status.address}: {status.callers:,} connected"
+    else:
+        rate = f"{status.calls_per_s:,.0f} calls/s, {status.busy:.0%} busy"
+        line += f"serves on {status.node}: {rate}, {status.waiting:,} waiting, {status.calls:,} calls in all"
+    return f"{line}; restarts: {status.restarts:,}" if status.restarts else line
+
+
+def describe_status(counts: RunCounts, nodes: list[Node], notes: LiveNotes) -> dict[str, object]:
     """Return the object that `covey status --json` prints."""
     return {
         "state": counts.state,
         "tasks": {state: getattr(counts, state) for state in STATES},
         "nodes": [{field: getattr(node, field) for field in NODE_FIELDS} for node in nodes],
+        "services": msgspec.to_builtins(notes.long_lived),
+        "progress": {str(id): text for id, text in notes.progress.items()},
     }

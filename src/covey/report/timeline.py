@@ -19,6 +19,7 @@ from covey.model.journal_records import (
     CopyPlaced,
     Ended,
     Finished,
+    NoteTaken,
     OptionsChanged,
     Record,
     Submitted,
@@ -26,6 +27,7 @@ from covey.model.journal_records import (
 )
 from covey.model.nodes import Capacity, Node
 from covey.model.start_conditions import spans_named_in
+from covey.model.task_notes import Note, Serving
 from covey.model.task_spec import COPIES, GPU, Failure, GangMember, Needs, Span
 from covey.store.journal_index import THE_RUN
 from covey.store.journal_summary import SuccessColumns
@@ -122,6 +124,7 @@ class Timeline:
         self.finished: list[TimedAttempts] = []
         self.final_failures: list[tuple[float, Ended]] = []  # Each says when the root failed or cancelled tasks.
         self.option_changes: list[tuple[float, OptionsChanged]] = []
+        self.notes: dict[tuple[int, int], dict[type, Note]] = {}  # The latest of each kind, by id and epoch.
         self._submission_times: list[tuple[int, float]] = []  # Each has a submission's first id and its time.
         # The root's journal is read first, so a launcher's may tell of copies whose tasks are not known yet.
         self._unmatched_copies: list[TimedAttempts] = []
@@ -159,6 +162,13 @@ class Timeline:
                 start = record.start
                 if ends[-1] < start:  # The clock was set back meanwhile, so how long they took is not known.
                     start, ends = ends[-1], [ends[-1]] * len(ends)
+                failure = record.failure
+                if (
+                    failure
+                    and failure.cause == "cancelled"
+                    and Serving in self.notes.get((record.first, record.epoch), ())
+                ):
+                    failure = None  # To be stopped is how an actor or a service ends well.
                 attempts = TimedAttempts(
                     incarnation,
                     record.first,
@@ -166,7 +176,7 @@ class Timeline:
                     record.attempt,
                     start,
                     ends,
-                    record.failure,
+                    failure,
                     record.usage,
                     record.gang,
                 )
@@ -190,6 +200,8 @@ class Timeline:
                 self.final_failures.append((incarnation.end, record))
             elif type(record) is Submitted:
                 self._submission_times.append((record.first, incarnation.end))
+            elif type(record) is NoteTaken:
+                self.notes.setdefault((record.id, record.epoch), {})[type(record.note)] = record.note
             elif type(record) is OptionsChanged:
                 self.option_changes.append((incarnation.end, record))
 
@@ -221,6 +233,10 @@ class Timeline:
         return record is not None and record.process.is_on_this_host and record.process.is_alive
 
     # Questions about the run.
+
+    def served(self) -> set[int]:
+        """Return the actors and services that have accepted connections, which is all that other tasks wait for."""
+        return {id for (id, _), notes in self.notes.items() if Serving in notes}
 
     def awaited_job(self) -> str:
         """Describe the batch job that is to take the run up, or return "" if the run waits for none.

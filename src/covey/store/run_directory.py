@@ -18,6 +18,7 @@ from covey.model.errors import InputError, RunError
 from covey.model.journal_records import PilotStateChanged, PolicySpec, RunCounts
 from covey.model.nodes import ROOT, Node
 from covey.model.protocol_version import PROTOCOL
+from covey.model.task_notes import LiveNotes
 from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
 from covey.store.journal import READABLE_VERSIONS, VERSION, pack_frame, unpack_frame
 from covey.system.file_systems import reserve, write_chunks
@@ -379,6 +380,16 @@ class RunDir:
     def pilots(self) -> list[PilotStateChanged]:
         """Return each pilot's state as the root last published it."""
         return self._load_published("pilots.json", list[PilotStateChanged])
+
+    def publish_notes(self, notes: LiveNotes) -> None:
+        self.save("notes.json", notes)
+
+    def notes(self) -> LiveNotes | None:
+        """Return the actors, the services and the progress as the root last published them, if it ever has."""
+        try:
+            return self.load("notes.json", LiveNotes)
+        except RunError:
+            return None
 
     def _load_published(self, name: str, kind: type[list[T]]) -> list[T]:
         try:

@@ -17,10 +17,19 @@ from covey.cli.terminal import show_path
 from covey.model.display_text import clipped, last_lines, printable
 from covey.model.journal_records import RunCounts, state_of
 from covey.model.task_ids import show_span
+from covey.model.task_notes import LiveNotes
 from covey.model.task_spec import Failure
 from covey.model.units import show_duration
 from covey.report.node_usage import NodeUsage
-from covey.report.run_status import active_pilots_first, count_tasks, read_nodes, show_counts, show_pilot
+from covey.report.run_status import (
+    active_pilots_first,
+    count_tasks,
+    read_nodes,
+    read_notes,
+    show_counts,
+    show_long_lived,
+    show_pilot,
+)
 from covey.report.timeline import TimedAttempts, Timeline
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import read_counts
@@ -82,8 +91,10 @@ class LiveView:
         height = console.height - 1
         glyphs = Glyphs(console.options.ascii_only)
         lines = self._header(width, glyphs) + self._pilots(most=max(2, height // 7))
+        notes = read_notes(self._run, self.counts)
+        lines += _titled("Actors and services", _long_lived(notes, most=max(2, height // 6)))
         failures = self._failures.lines(width) if self._failures else []
-        running = _longest_running(self._timeline) if self._timeline else []
+        running = _longest_running(self._timeline, notes) if self._timeline else []
         lists = [entries for entries in (failures, running) if entries]
 
         # Each list is sure of a fifth of the lines that are left. The tree takes what it needs of the rest.
@@ -154,9 +165,22 @@ def _progress_bar(counts: RunCounts, width: int, glyphs: Glyphs) -> Text:
     return bar.append(f" {100 * ended // total:>3}%")
 
 
-def _longest_running(timeline: Timeline) -> list[Text]:
+def _long_lived(notes: LiveNotes, most: int) -> list[Text]:
+    """Return a line for each warning, and for each actor and service. If they are too many, the busiest are shown."""
+    statuses = notes.long_lived
+    if len(statuses) > most:
+        statuses = sorted(statuses, key=lambda status: (status.state == "serving", -status.busy))[: most - 1]
+    lines = [Text(warning, "red") for warning in list(notes.warnings.values())[:1]]
+    lines += [Text(show_long_lived(status), "" if status.state == "serving" else "yellow") for status in statuses]
+    if len(notes.long_lived) > most:
+        lines.append(Text(f"and {len(notes.long_lived) - len(statuses):,} more", "dim"))
+    return lines
+
+
+def _longest_running(timeline: Timeline, notes: LiveNotes) -> list[Text]:
     """Return a line for each of the tasks that have run longest. A replicated task is shown by its oldest copy."""
-    running = timeline.running()
+    long_lived = {status.id for status in notes.long_lived}
+    running = [attempt for attempt in timeline.running() if attempt.first not in long_lived]
     copies_of_task = Counter(attempt.first for attempt in running)
     oldest_of_task = {attempt.first: attempt for attempt in reversed(running)}
     shown = sorted(oldest_of_task.values(), key=lambda attempt: attempt.start)[:_MOST_RUNNING]
@@ -165,11 +189,13 @@ def _longest_running(timeline: Timeline) -> list[Text]:
     lines = []
     for attempt in shown:
         copies = copies_of_task[attempt.first]
+        progress = notes.progress.get(attempt.first)
         line = Text.assemble(
             (f"{show_duration(round(attempt.ends[0] - attempt.start)):>8}", "dim"),
             f"  {attempt.first:>{id_width}}  {attempt.incarnation.node:<{node_width}}  ",
             (f"({copies:,} copies) " if copies > 1 else "", "dim"),
-            clipped(timeline.name(attempt.first), 300),
+            clipped(timeline.name(attempt.first), 30 if progress else 300),
+            (f"  {clipped(progress, 200)}" if progress else "", "cyan"),
         )
         lines.append(line)
     return lines

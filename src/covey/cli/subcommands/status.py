@@ -19,14 +19,17 @@ import msgspec
 from covey.cli.parsing import Parser
 from covey.cli.scripts import show_script
 from covey.cli.terminal import STDOUT, align_columns, is_terminal, print_message, print_results, show_path
-from covey.model.display_text import printable
+from covey.model.display_text import clipped, printable
 from covey.model.nodes import Node
+from covey.model.task_notes import LiveNotes
 from covey.report.run_status import (
     NODE_FIELDS,
     active_pilots_first,
     describe_status,
     read_nodes,
+    read_notes,
     show_counts,
+    show_long_lived,
     show_pilot,
     troubled_first,
 )
@@ -34,6 +37,7 @@ from covey.store.run_directory import RunDir
 from covey.store.run_reader import read_counts
 
 _MOST_NODES = 20
+_MOST_NOTES = 10
 _MOST_PILOTS = 5
 _POLL_SECONDS = 1.0
 
@@ -54,7 +58,9 @@ def perform(args: Namespace) -> int:
         _print_changes(run, as_json=args.json)
     elif args.json:
         counts = read_counts(run)
-        print_results([msgspec.json.encode(describe_status(counts, read_nodes(run, counts))).decode()])
+        print_results(
+            [msgspec.json.encode(describe_status(counts, read_nodes(run, counts), read_notes(run, counts))).decode()]
+        )
     else:
         print_results(_show_status(run, awaited_job))
     return 0
@@ -78,12 +84,13 @@ def _print_changes(run: RunDir, *, as_json: bool) -> None:
     last_status = None
     while os.path.isdir(run.path):  # A run that was given no directory removes its own when it succeeds.
         counts = read_counts(run)
-        status = describe_status(counts, read_nodes(run, counts))
+        status = describe_status(counts, read_nodes(run, counts), read_notes(run, counts))
         line = f"{counts.state}: {show_counts(counts)}"
         if counts.state == "running" and (rate := meter.show(counts, time.monotonic())):
             line += f"; {rate}"
         if status != last_status:
-            print_results([msgspec.json.encode(status).decode() if as_json else line])
+            notes = _show_notes(read_notes(run, counts))
+            print_results([msgspec.json.encode(status).decode()] if as_json else [line, *notes])
         if counts.state != "running":
             return
         last_status = status
@@ -97,9 +104,23 @@ def _show_status(run: RunDir, awaited_job: str) -> list[str]:
     lines += [f"Pilot {show_pilot(pilot)}" for pilot in active_pilots_first(run.pilots())[:_MOST_PILOTS]]
     if awaited_job:
         lines.append(f"Waiting for {printable(awaited_job)}")
+    lines += _show_notes(read_notes(run, counts))
     if nodes := read_nodes(run, counts):
         lines += ["", *_show_nodes(nodes)]
     return lines
+
+
+def _show_notes(notes: LiveNotes) -> Iterator[str]:
+    """Yield a line for each of the first actors and services, warnings, and tasks that have published progress."""
+    lists = (
+        [f"  {show_long_lived(status)}" for status in notes.long_lived],
+        [f"  {warning}" for warning in notes.warnings.values()],
+        [f"  task {id} is at {clipped(text, 200)}" for id, text in notes.progress.items()],
+    )
+    for lines in lists:
+        yield from lines[:_MOST_NOTES]
+        if len(lines) > _MOST_NOTES:
+            yield f"  ... and {len(lines) - _MOST_NOTES:,} more, which --json has"
 
 
 def _show_nodes(nodes: list[Node]) -> Iterator[str]:

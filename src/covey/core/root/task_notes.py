@@ -44,7 +44,7 @@ class TaskNotes:
         self._nodes = nodes
         self._pilots = pilots
         self._clients = clients
-        self._published = LiveNotes([], {}, [])
+        self._published = LiveNotes([], {}, {})
         self._next_review = 0.0
         self._crowded_out: dict[Needs, str] = {}  # The shapes that had no room at the last review, with the warning.
         self._warned: set[str] = set()
@@ -76,11 +76,11 @@ class TaskNotes:
             actions.append(WriteNotes(notes))
         self.is_active = bool(long_lived.live or self.progress)
 
-    def _review_room(self) -> list[str]:
+    def _review_room(self) -> dict[str, str]:
         """Return a warning for each shape that has had no room for two reviews. Clients are told of each once."""
         before, self._crowded_out = self._crowded_out, self._find_crowded_out()
-        warnings = [text for needs, text in self._crowded_out.items() if needs in before]
-        for text in warnings:
+        warnings = {describe_needs(needs): text for needs, text in self._crowded_out.items() if needs in before}
+        for text in warnings.values():
             if text not in self._warned:
                 self._warned.add(text)
                 self._clients.notify(text)

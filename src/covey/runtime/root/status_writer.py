@@ -6,6 +6,7 @@ from covey.core.events import WriteNotes, WriteStatus
 from covey.core.task_table import TaskTable
 from covey.model.journal_records import PilotStateChanged, RunCounts
 from covey.model.nodes import Node
+from covey.model.task_notes import LiveNotes
 from covey.store.run_directory import HEARTBEAT_SECONDS, RunDir
 from covey.system.loop import Loop
 
@@ -28,6 +29,8 @@ class StatusWriter:
         self._unwritten_nodes: list[Node] | None = None
         self._unwritten_pilots: list[PilotStateChanged] | None = None
         self._is_stale = False
+        if incarnation > 1 and run.notes():  # They are an earlier root's.
+            self.write_notes(WriteNotes(LiveNotes([], {}, {})))
         loop.later(HEARTBEAT_SECONDS, self._keep_writing)
 
     def update(self, status: WriteStatus) -> None:
@@ -44,7 +47,7 @@ class StatusWriter:
 
     def write_notes(self, order: WriteNotes) -> None:
         with suppress(OSError):
-            self._run.save("notes.json", order.notes)
+            self._run.publish_notes(order.notes)
 
     def flush(self) -> None:
         """Write now whatever has changed."""
