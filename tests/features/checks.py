@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+from covey.model.value_refs import extent_of
 from features import probe
 from features.ways import CORES, GIGABYTES, GPUS
 
@@ -174,6 +175,15 @@ def cwd_is_where_it_starts(trial):
 def executor_runs_it_on_a_thread(trial):
     reports = trial.submit(executor="thread").succeeds()
     assert all(report["on_thread"] for report in reports)
+
+
+@check("keep")
+def keep_false_holds_the_result_on_its_node(trial):
+    task = trial.task(probe.large).submit(keep=False)
+    task.succeeds()
+    assert not extent_of(task.future._value).digest, "it has a place in the run directory"
+    assert trial.run.ensemble.options(site=trial.way.site).submit(str.count, task.future, "fin").result() == 100_000
+    assert task.future.result() == "finished" * 100_000
 
 
 @check("name")

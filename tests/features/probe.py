@@ -38,6 +38,11 @@ def disagree(folder, **arguments):
     return os.urandom(8).hex()
 
 
+def large(folder, **arguments):
+    """Do as `probe` does, but return a result that is too large to travel in a message."""
+    return probe(folder, **arguments) * 100_000
+
+
 def _current_function_task():
     """Return covey's view of the running task, or None in a command."""
     return None if __name__ == "__main__" else sys.modules["covey"].current()

@@ -27,13 +27,16 @@ REFUSED = {
     ("thread", "signal"): "thread",
     **{("thread", option): "thread" for option in _COPY_OPTIONS},
     ("mpi", "executor", "function"): "thread",
+    ("mpi", "keep"): "keep",
     ("mpi", "size"): "ranks",
     ("mpi", "spares"): "ranks",
     ("volunteer", "ranks"): "ranks",
     ("volunteer", "mpi"): "ranks",
     ("volunteer", "nodes"): "nodes",
+    ("volunteer", "keep"): "keep",
     ("replicated", "executor", "function"): "thread",
     ("replicated", "nodes"): "nodes",
+    ("replicated", "keep"): "keep",
     ("replicated", "outputs"): "outputs",
     ("replicated", "cache"): "cache",
     **{("files", option): "outputs" for option in _COPY_OPTIONS},
@@ -42,6 +45,7 @@ REFUSED = {
 
 LIMITS = {
     ("*", "executor", "command"): {"executor": "thread"},  # Every command is a process.
+    **{(way, "keep", "command"): {"keep": False} for way in ("process", "files", "ssh")},  # Its output is journalled.
     ("thread", "memory_is_enforced"): {"memory": "1M"},  # A thread's memory is booked, but cannot be measured.
     ("volunteer", "cwd"): {"cwd": "/nowhere"},  # Its tasks work in a temporary directory.
     ("volunteer", "cache"): {"cache": True},  # Its results are not trusted enough to be kept.

@@ -43,6 +43,7 @@ GOOD = {
     "env": ({"A": 1, "B": None}, ((b"A", b"1"), (b"B", None))),
     "cwd": (Path("a b"), b"a b"),
     "executor": ("thread", "thread"),
+    "keep": ("false", False),
     "replicas": ("3", 3),
     "quorum": (2, 2),
     "spares": ("1", 1),

@@ -35,6 +35,28 @@ def test_policies_from_main_reach_every_level(workdir):
     assert printed.split() == sorted(printed.split(), reverse=True)
 
 
+def test_a_routing_policy_sees_where_the_inputs_are(workdir):
+    printed = run_script("""
+        import covey, covey.policies
+
+        class AwayFromInputs(covey.policies.Routing):
+            def route(self, task, children):
+                return min(children, key=lambda child: child.input_bytes(task))
+
+        def step(last):
+            return [*last[:-1], covey.current().node, bytes(100_000)]
+
+        with covey.Ensemble(pilots=["local:nodes=2,cores=1"], routing=AwayFromInputs()) as ens:
+            ens.options(nodes=2).command("true").result()
+            last = []
+            for _ in range(6):
+                last = ens.options(keep=False).submit(step, last)
+            print(*last.result()[:-1])
+    """)
+    nodes = printed.split()
+    assert len(set(nodes)) == 2 and nodes == nodes[:2] * 3
+
+
 def test_an_order_from_a_module_beside_the_run(workdir):
     Path("mine.py").write_text(BACKWARDS)
     covey("run", "-j1", "--order", "mine:backwards", *RECORD)

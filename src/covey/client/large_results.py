@@ -59,7 +59,7 @@ class LargeResult:
                 self._outcome = outcome
                 return outcome
             self.value = outcome.value
-        advice = "`covey resume` makes it again" if self.is_kept else "with keep=False, read it while the run lasts"
+        advice = "`covey resume` makes it again" if self.is_kept else "read it while the run lasts"
         return Failed(ValueLost(f"the result of task {self.id} cannot be loaded: {problem}; {advice}"))
 
     def load_present(self) -> Any:

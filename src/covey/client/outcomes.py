@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from covey.client.submissions import Failed
 from covey.data.loader import Loader
+from covey.data.value_files import ValueLost
 from covey.model.errors import TaskFailed
 from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import state_of
@@ -34,6 +35,8 @@ def load_outcomes(loader: Loader, first: int, values: list[bytes], defer: Callab
 def load_outcome(loader: Loader, value: bytes) -> Any:
     try:
         return loader.load(value)
+    except ValueLost as error:
+        return Failed(error)
     except Exception as error:
         error.add_note("This happened while the task's result was being unpickled.")
         return Failed(error)

@@ -134,7 +134,7 @@ class ExtentReader:
                 return
             problems.append(problem)
         if extent.holder and not extent.digest:
-            problems.insert(0, f"it was held only on {extent.holder.node}")
+            problems.insert(0, f"its task has keep=False, so it was held only on {extent.holder.node}")
         raise ValueLost("; ".join(dict.fromkeys(problems)))
 
     def _copy(self, extent: Extent, chunks: Iterator[bytes], write: Callable[[int, bytes], None]) -> str | None:
