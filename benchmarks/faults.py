@@ -7,12 +7,15 @@ import traceback
 from collections import Counter
 
 from covey.sim.fault_testing.group_scenario import GroupScenario
+from covey.sim.fault_testing.long_lived_scenario import LongLivedScenario
 from covey.sim.fault_testing.mixed_scenario import MixedScenario
 from covey.sim.fault_testing.task_scenario import TaskScenario
 from covey.sim.fault_testing.value_scenario import ValueScenario
 
 
-def coverage_of(scenario: TaskScenario | GroupScenario | MixedScenario | ValueScenario) -> dict[str, int]:
+def coverage_of(
+    scenario: TaskScenario | GroupScenario | MixedScenario | ValueScenario | LongLivedScenario,
+) -> dict[str, int]:
     """Return counts that show how much a scenario has exercised."""
     tree = scenario.tree
     counts = {f"depth {tree.config.depth}": 1, "resumes": tree.root.incarnation - 1}
@@ -22,6 +25,9 @@ def coverage_of(scenario: TaskScenario | GroupScenario | MixedScenario | ValueSc
         counts["tasks"] = len(scenario.tasks)
         counts["inputs found lost"] = scenario.missed_inputs
         counts["tasks run again"] = scenario.successes.total() - len(scenario.tasks)
+    elif isinstance(scenario, LongLivedScenario):
+        counts["calls answered"] = scenario.answered_calls
+        counts["attempts that served"] = len(scenario.served)
     elif isinstance(scenario, MixedScenario):
         counts["copies"] = len(scenario.copies)
     else:
@@ -42,6 +48,7 @@ def main() -> int:
     kinds.add_argument("--groups", action="store_true", help="a group with replicas, in place of ordinary tasks")
     kinds.add_argument("--mixed", action="store_true", help="tasks, gangs, replicated tasks and groups together")
     kinds.add_argument("--values", action="store_true", help="functions whose results are lost with their nodes")
+    kinds.add_argument("--actors", action="store_true", help="actors and services, and tasks that call them")
     args = parser.parse_args()
     scenario_class = TaskScenario
     if args.groups:
@@ -50,6 +57,8 @@ def main() -> int:
         scenario_class = MixedScenario
     elif args.values:
         scenario_class = ValueScenario
+    elif args.actors:
+        scenario_class = LongLivedScenario
     if args.story:
         scenario_class(args.first, with_faults=not args.calm, log=print).run()
         return 0

@@ -170,6 +170,7 @@ class Dispatcher:
         """Tell all launchers how these actors and services stand."""
         self._listings.update((listing.id, listing) for listing in listings)
         self._gangs.avoid_holdings([listing for listing in self._listings.values() if listing.held])
+        self._distributor.update_listings(list(self._listings.values()))
         self._changed = True
         for child in self._children.values():
             if child.pending_audit is None:

@@ -4,6 +4,7 @@
 - Managers, and an only child, are pushed all tasks at once. Otherwise children pull: each gets what it can start, and
   prefetches a few more.
 - A task that waits in one child while another could start it is taken back, and handed out again.
+- No child is given, or left with, a task that could not start beside its actors and services.
 """
 
 from collections.abc import Mapping
@@ -14,11 +15,13 @@ from msgspec.structs import replace
 
 from covey.core.children.record import ChildRecord
 from covey.core.manager.gang_scheduler import GangScheduler
+from covey.core.manager.held_room import HeldRoom
 from covey.core.manager.locality import InputLocality
 from covey.core.manager.placement_table import PlacementTable
 from covey.core.policy.default_routing import Delivery, choose_donors, share_out
 from covey.core.task_queue import DEPTH, CopyShape, TaskQueue, is_pinned
 from covey.model.gangs import needs_gang
+from covey.model.task_notes import Listing
 from covey.model.task_spec import Needs
 
 if TYPE_CHECKING:
@@ -58,6 +61,7 @@ class Distributor:
         self._policies = policies
         self._router = router
         self._locality = locality
+        self._room = HeldRoom(table)
         self._copies: CopyHandler | None = None
         self._pushes = len(children) == 1 or not any(child.is_launcher for child in children.values())
 
@@ -66,6 +70,9 @@ class Distributor:
 
     def serve_copies_with(self, handler: CopyHandler) -> None:
         self._copies = handler
+
+    def update_listings(self, listings: list[Listing]) -> None:
+        self._room.update(listings)
 
     def distribute(self, now: float) -> None:
         """Hand out what the children have room for, and then ask for what should be elsewhere."""
@@ -127,6 +134,8 @@ class Distributor:
         able = [child for child in ready if child.subtree.slots(needs)]
         if not able and needs.avoid:  # A node where it has failed is better than none.
             able = [child for child in ready if child.subtree.slots(replace(needs, avoid=()))]
+        if self._room.held:
+            able = self._with_room(needs, able, ready)
         if not able:
             if (needs_gang(needs) or needs.ranks > 1) and self.has_time_for(needs):
                 gang_shapes.add(needs)
@@ -158,6 +167,14 @@ class Distributor:
                 self._table.assign(child, block)
         return served if shares else "nothing"
 
+    def _with_room(self, needs: Needs, able: list[ChildRecord], ready: list[ChildRecord]) -> list[ChildRecord]:
+        """Return the able children whose actors and services leave room, or else those that the task would avoid."""
+        able = [child for child in able if not self._room.shuts_out(child, needs)]
+        if able or not needs.avoid:
+            return able
+        anywhere = replace(needs, avoid=())
+        return [child for child in ready if child.subtree.slots(anywhere) and not self._room.shuts_out(child, needs)]
+
     def _push_group_processes(self, ready: list[ChildRecord]) -> None:
         """Hand down all waiting processes of groups, so that no gang's request overtakes one on its way to its node.
 
@@ -188,6 +205,8 @@ class Distributor:
         ready = [child for child in self._children.values() if child.is_ready]
         coming = sum(child.asked_back(needs) for child in ready)
         donors = [child for child in ready if child.take_back == "possible"]
+        if needs.role:
+            donors = [child for child in donors if self._room.may_wait_in(child, needs)]
         for child, share in choose_donors(needs, count - coming, donors):
             child.ask_back(needs, share)
             coming += share
@@ -195,6 +214,8 @@ class Distributor:
 
     def _rebalance(self, ready: list[ChildRecord]) -> None:
         """Take back what waits in one child while another could start it, or in a subtree that no longer can."""
+        if self._room.held:
+            self._take_back_shut_out(ready)
         if not self._router or self._router.takes_back:
             self._take_back_for_idle(ready)
         for child in ready:
@@ -211,8 +232,19 @@ class Distributor:
                         if len(shapes) == DEPTH:
                             break
         for needs in shapes:
-            if not self._queue.count(needs) and (idle := sum([child.load.idle_slots(needs) for child in ready])):
+            if self._queue.count(needs):
+                continue
+            takers = [child for child in ready if not self._room.shuts_out(child, needs)] if self._room.held else ready
+            if idle := sum([child.load.idle_slots(needs) for child in takers]):
                 self.take_back(needs, idle)
+
+    def _take_back_shut_out(self, ready: list[ChildRecord]) -> None:
+        """Ask children for all their tasks of a shape that an actor or a service has left no room for."""
+        room = self._room
+        for child in ready:
+            for needs, count in islice(child.load.assigned.items(), DEPTH):
+                if child.take_back == "possible" and room.shuts_out(child, needs) and room.may_wait_in(child, needs):
+                    child.ask_back(needs, count)
 
     def _take_back_unrunnable(self, manager: ChildRecord) -> None:
         """Ask a manager for all its tasks of a shape that it has lost the nodes, or the time, to run."""
