@@ -369,3 +369,4 @@ class Failure(Data):
     could_not_start: bool = False  # The program or worker never ran, so `returncode` is not its own.
     lost_value: bytes = b""  # With the cause "lost": the input that could not be loaded, if that is what happened.
     dropped: bool = False  # With the cause "cancelled": only because a resumed driver did not ask for it again.
+    had_served: bool = False  # It was an actor or a service that had begun to accept connections.

@@ -99,7 +99,7 @@ class Reporter:
             return others
 
         block = others.pop(0)
-        self._failed(block, event, successes, replace(failure, node=self._node))
+        self._failed(block, event, successes, replace(failure, node=self._node, had_served=slot.is_serving))
         if block.count > 1:
             others.insert(0, block.part(block.first + 1, block.end))
         return others

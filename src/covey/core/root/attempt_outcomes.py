@@ -95,7 +95,7 @@ class AttemptOutcomes:
             self._lifecycle.retry(alone, ran=True)
             return
         role = block.template.needs.role
-        if role and self._lifecycle.long_lived.restarts_after_crash(block.first, self._clock()):
+        if role and self._lifecycle.long_lived.restarts_after_crash(block.first, failure, self._clock()):
             self._notify(f"{role} {block.first} has failed ({failure.cause}: {failure.detail}), and starts again")
             self._lifecycle.retry(block, ran=True)
             return

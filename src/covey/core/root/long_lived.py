@@ -118,12 +118,12 @@ class LongLivedTasks:
         for instance in self._among(block.first, block.end):
             instance.listing = replace(instance.listing, failure=replace(failure, exception=None))
 
-    def restarts_after_crash(self, id: int, now: float) -> bool:
+    def restarts_after_crash(self, id: int, failure: Failure, now: float) -> bool:
         """Return whether an attempt that has failed had served, and has not crashed at once too often in a row."""
         instance = self.live[id]
-        if not instance.serving_since:
+        if not failure.had_served:  # Its own note of that may have been lost.
             return False
-        is_quick = now - instance.serving_since < _STABLE_SECONDS
+        is_quick = now - (instance.serving_since or now) < _STABLE_SECONDS
         instance.quick_crashes = instance.quick_crashes + 1 if is_quick else 0
         return instance.quick_crashes < LOSSES
 
