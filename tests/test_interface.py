@@ -80,9 +80,9 @@ def of_json():
     Path("flow.yaml").write_text("tasks:\n  a:\n    run: touch a\n    outputs: [a]\n    estimate: 1\n")
     lines = {"plan": cli("plan", "flow.yaml", "--json")}
     cli("run", "flow.yaml")
-    lines |= {name: cli(name, "--json") for name in ("status", "tasks", "simulate")}
+    lines |= {name: cli(name, "--json") for name in ("status", "tasks", "simulate", "runs")}
     for name, done in lines.items():
-        yield from keys_of(json.loads(done.stdout), f"covey {name} --json: ")
+        yield from keys_of(json.loads(done.stdout.splitlines()[0]), f"covey {name} --json: ")
 
 
 def test_the_public_interface_is_the_one_that_is_pinned(workdir):

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from covey.client.environment import working_directory
 from covey.client.futures import TaskFuture
+from covey.client.param_names import param_names_of
 from covey.client.submissions import Label
 from covey.client.submitter import Submitter
 from covey.data.loader import CommandResult
@@ -74,7 +75,14 @@ class FileOptions(msgspec.Struct, frozen=True):
             if key and not template.needs.ranks and (result := task.look_up(key)):
                 return task.reuse(replace(submitter.work_for(fn), name=name), result)
         wrapper = submitter.work_for(call_with_files)
-        work = FunctionWithFiles(wrapper.code, name, wrapper.path, file_context=task.file_context, file_op=task.file_op)
+        work = FunctionWithFiles(
+            wrapper.code,
+            name,
+            wrapper.path,
+            param_names=param_names_of(fn),
+            file_context=task.file_context,
+            file_op=task.file_op,
+        )
         argument, inputs = submitter.pack_call((fn, args, kwargs, awaited), {})
         return task.submit(work, argument, inputs)
 

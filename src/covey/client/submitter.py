@@ -16,6 +16,7 @@ from covey.client.environment import EnvironmentTracker, nesting_level, search_p
 from covey.client.function_cache import FunctionCache
 from covey.client.futures import FutureSubmission, TaskFuture
 from covey.client.map_results import MapResults, MapSubmission
+from covey.client.param_names import param_names_of
 from covey.client.pickling import ATOMS, PickledFunction, ValuePacker, by_reference_if_shared
 from covey.client.program import describe_program
 from covey.client.session import TASK_BYTES, Session
@@ -96,7 +97,7 @@ class Submitter:
         began = perf_counter()
         pickled = PickledFunction(function, self.packer)
         added_path = tuple(entry for entry in search_path() if entry not in self._environment.path)
-        work = Function(pickled.code, pickled.name, added_path)
+        work = Function(pickled.code, pickled.name, added_path, param_names=param_names_of(function))
         if self._last_work and work == self._last_work:  # A lambda in a loop is a new object with the same pickle.
             work = self._last_work
             self._functions.note_unchanged(pickled, perf_counter() - began)

@@ -96,6 +96,7 @@ class BatchProgressed(Event):
     failure: Failure | None
     then: Literal["running", "starting", "over"]
     usage: list[Usage | None] | None = None
+    running: tuple[int, int, int] | None = None  # from a spawner: the id, epoch and pid of the task that runs on
 
 
 class OutputWritten(Event):

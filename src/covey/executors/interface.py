@@ -8,9 +8,27 @@ An executor is given a `post` function when it is made, and reports through it, 
 - No method blocks. `post` may be called before the method returns.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from covey.core.events import AnswerDataspaceCall, ForgetShared, KillTask, SendSignal, StartBatch, UpdateListings
+from covey.core.events import (
+    AnswerDataspaceCall,
+    ForgetShared,
+    KillTask,
+    ResourceLease,
+    SendSignal,
+    StartBatch,
+    UpdateListings,
+)
+
+
+class RunningTask(NamedTuple):
+    """An attempt that has been running for a moment, and the process that its other processes descend from."""
+
+    id: int
+    epoch: int
+    lease: ResourceLease
+    pid: int  # This is 0 if it shares its process with other tasks.
+    cpu_before: float = 0  # The CPU seconds that this process had used for earlier tasks.
 
 
 class Executor(Protocol):

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from covey.core.events import AnswerDataspaceCall, Event, ForgetShared, KillTask, SendSignal, StartBatch, UpdateListings
 from covey.executors.environment import NodeEnvironment
-from covey.executors.interface import Executor
+from covey.executors.interface import RunningTask
 from covey.model.task_spec import Function
 from covey.store.run_directory import RunDir
 from covey.system.loop import Loop
 
 if TYPE_CHECKING:
+    from covey.executors.command.pool import CommandExecutor
     from covey.executors.dataspace_server import DataspaceServer
     from covey.executors.function.pool import FunctionExecutor
     from covey.executors.listing_server import ListingServer
@@ -31,7 +32,7 @@ class LocalExecutor:
         self._run = run
         self._node = node
         self._post = post
-        self._in_use: list[Executor] = []
+        self._in_use: list[FunctionExecutor | CommandExecutor] = []
 
     def start(self, order: StartBatch) -> None:
         template = order.blocks[0].template
@@ -63,6 +64,9 @@ class LocalExecutor:
         if "_functions" in vars(self):
             self._functions.forget(order)
 
+    def running(self) -> list[RunningTask]:
+        return [task for executor in self._in_use for task in executor.running()]
+
     def close(self) -> list[int]:
         return [pid for executor in self._in_use for pid in executor.close()]
 
@@ -75,7 +79,7 @@ class LocalExecutor:
         return executor
 
     @cached_property
-    def _commands(self) -> Executor:
+    def _commands(self) -> "CommandExecutor":
         from covey.executors.command.pool import CommandExecutor
 
         executor = CommandExecutor(self._loop, self._node, self._post)

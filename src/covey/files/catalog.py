@@ -66,7 +66,7 @@ class Catalog:
 
     def __init__(self, folder: bytes) -> None:
         self.folder = folder
-        self._versioned = b"%s/v%d" % (folder, VERSION)
+        self.records_folder = b"%s/v%d" % (folder, VERSION)
 
     @classmethod
     def beside(cls, cwd: bytes) -> "Catalog":
@@ -75,7 +75,7 @@ class Catalog:
 
     @property
     def exists(self) -> bool:
-        return os.path.isdir(self._versioned)
+        return os.path.isdir(self.records_folder)
 
     @property
     def may_have_first_fingerprints(self) -> bool:
@@ -86,10 +86,10 @@ class Catalog:
         os.makedirs(self.folder, 0o700, exist_ok=True)  # Results are pickles, and URLs may hold passwords.
         if not self.exists:
             os.makedirs(self.folder + _MADE_LATER, exist_ok=True)
-        os.makedirs(self._versioned, exist_ok=True)
+        os.makedirs(self.records_folder, exist_ok=True)
 
     def path(self, key: str) -> bytes:
-        return b"%s/%s/%s" % (self._versioned, key[:2].encode(), key[2:].encode())
+        return b"%s/%s/%s" % (self.records_folder, key[:2].encode(), key[2:].encode())
 
     def has(self, key: str) -> bool:
         return os.path.exists(self.path(key))

@@ -59,7 +59,8 @@ class CommandTemplate:
     def template(self, label: Parts) -> Template:
         """Return the template of the command's tasks, which listings will call by this label."""
         exports = tuple(self._exports.items())
-        work = Command(self._argv, exports, pattern_of(label), cwd=self._cwd)
+        names = tuple(self._placeholders.names[column] for column in self._placeholders.used)
+        work = Command(self._argv, exports, pattern_of(label), cwd=self._cwd, param_names=names)
         return replace(self._base, work=work)
 
     def why_refused(self, params: Sequence[bytes]) -> str | None:

@@ -86,6 +86,7 @@ class Function(Data, tag="function"):
     name: str
     path: tuple[bytes, ...] = ()  # What the submitter has added to sys.path since its context was taken.
     journal_files: _Empty = b""
+    param_names: tuple[str, ...] = ()  # Those of its positional parameters, as far as they are known.
 
 
 class FunctionWithFiles(Function, tag="function-with-files", kw_only=True):
@@ -112,6 +113,7 @@ class Command(Data, tag="command"):
     cwd: Pattern = ()  # Relative to the template's.
     journal_file_context: _Empty = b""
     journal_slurm_job: _Empty = b""
+    param_names: tuple[str, ...] = ()  # The placeholder that each param stands for.
 
 
 class CommandWithFiles(Command, tag="command-with-files", kw_only=True):

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from covey.formats.submission_building import MOST_TASKS_PER_SUBMISSION, After, relative_after, relative_id
 from covey.model.commands import pack_params, pack_params_and_file_ops
@@ -81,7 +81,11 @@ class _SubmissionBuilder:
         template = self._template(members)
         params = [os.fsencode(_cluster_name(plan, members))]
         if not plan.runs[first]:
-            self._add(replace(template, work=_NAME_ONLY, reused=True), (), pack_params(params))
+            task, reused_work = self._tasks[first], _NAME_ONLY
+            if task.template and task.values and len(members) == 1:  # It keeps its params, for `covey tasks`.
+                assert isinstance(task.template.work, Command)
+                reused_work, params = task.template.work, task.values
+            self._add(replace(template, work=reused_work, reused=True), (), pack_params(params))
             return
         after = self._after(cluster, members)
         if plan.options.simulated:
@@ -103,7 +107,7 @@ class _SubmissionBuilder:
         file_context = self._plan.file_context
         work = task.template.work if task.template else None
         if isinstance(work, Command) and work.argv:
-            command = CommandWithFiles(work.argv, work.exports, work.label, work.cwd, file_context=file_context)
+            command = CommandWithFiles(*astuple(work), file_context=file_context)
             return command, task.values or []
         site = next(iter(self._plan.possible_sites(position)))
         patterns = tuple((argument,) for argument in self._operations.argv(position, site))

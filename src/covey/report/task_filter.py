@@ -11,6 +11,7 @@ from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.task_ids import existing
 from covey.model.task_spec import Cause, Command, Span, Template
 from covey.report.run_status import STATES
+from covey.report.running_usage import RunningUsage
 from covey.report.timeline import Timeline
 from covey.store.journal_index import THE_RUN
 from covey.store.run_directory import RunDir
@@ -79,6 +80,7 @@ class TaskFilter:
         return spans
 
     def _passing_rows(self, timeline: Timeline, spans: list[Span]) -> Iterator[TaskRow]:
+        usage = RunningUsage(timeline)
         for span in spans:
             for first, end, (block, _) in timeline.replayed.submitted.get(*span):
                 if not self._may_pass(block.template):
@@ -93,6 +95,8 @@ class TaskFilter:
                         and (not matches_name or matches_name(row.name))
                         and (not self._matches_node or self._matches_node(row.node or ""))
                     ):
+                        if row.state == "running":
+                            usage.complete(row)
                         yield row
 
     def _may_pass(self, template: Template) -> bool:

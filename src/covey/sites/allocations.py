@@ -97,6 +97,11 @@ def launch(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) ->
     return system_of(allocation.system).launch(allocation, hosts, argv)
 
 
+def terminal(allocation: Allocation, host: str, argv: Sequence[str], interactive: bool) -> "Launch":
+    """Return the command with which the user, who is outside the job, starts `argv` on one of its hosts."""
+    return system_of(allocation.system).terminal(allocation, host, argv, interactive)
+
+
 def mpi_support(allocation: Allocation | None) -> "MpiSupport":
     """Return how MPI ranks are started in this allocation, or outside any."""
     if allocation:

@@ -60,6 +60,7 @@ class TaskRow(Struct):
     end: float | None = None
     cpu: float | None = None
     memory: int | None = None
+    host: str | None = None  # Only a running task has this.
 
 
 class AttemptRange(Struct, gc=False):

@@ -25,6 +25,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 # These are positions among the fields of /proc/PID/stat that follow the program's name.
 _STATE = 0
 _PROCESS_GROUP = 2
+_CPU_TIMES = slice(11, 15)  # Its own and those of the children that it has waited for, in clock ticks.
 _THREAD_COUNT = 17
 _START_TIME = 19
 _ENVIRONMENT_ADDRESS = 47
@@ -158,6 +159,22 @@ def memory_of(pid: int, limit: int) -> int:
     if resident <= limit or len(family) == 1:
         return resident
     return sum(map(_proportional_bytes, family))
+
+
+def cpu_seconds_of(pid: int) -> float:
+    """Return the CPU time that a process and its descendants have used, with that of those which have been reaped."""
+    ticks = sum(int(field) for each in with_descendants([pid]) for field in _stat(each)[_CPU_TIMES])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def usage_of(pid: int) -> tuple[float, int]:
+    """Return `cpu_seconds_of` a process, and the peak resident bytes of the largest of it and its descendants."""
+    return cpu_seconds_of(pid), max(map(_peak_bytes, with_descendants([pid])))
+
+
+def _peak_bytes(pid: int) -> int:
+    _, found, rest = _read_proc(f"{pid}/status").partition(b"VmHWM:")
+    return int(rest.split()[0]) << 10 if found else 0
 
 
 def _resident_bytes(pid: int) -> int:

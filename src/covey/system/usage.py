@@ -45,8 +45,10 @@ class OwnMeter:
         self._cpu_at_start = 0.0
         self._children_peak = 0
 
-    def start(self) -> None:
+    def start(self) -> float:
+        """Begin to meter, and return the CPU seconds so far."""
         self._cpu_at_start = self._cpu_seconds()
+        return self._cpu_at_start
 
     def read(self, before: float = 0.0) -> Usage:
         """Return the usage since `start`, less its first `before` seconds, in which other tasks ran."""

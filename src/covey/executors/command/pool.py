@@ -11,12 +11,14 @@ from covey.core.events import (
     Event,
     KillTask,
     OutputWritten,
+    ResourceLease,
     SendSignal,
     StartBatch,
     TaskNoted,
     UsageSampled,
 )
 from covey.executors.environment import NodeEnvironment
+from covey.executors.interface import RunningTask
 from covey.model.task_spec import Failure
 from covey.system import processes
 from covey.system.channel import Channel
@@ -45,6 +47,9 @@ class CommandExecutor:
 
     def send_signal(self, order: SendSignal) -> None:
         self._forward(order)
+
+    def running(self) -> list[RunningTask]:
+        return [task for spawner in self._spawners for task in spawner.running()]
 
     def close(self) -> list[int]:
         for spawner in self._spawners:
@@ -79,7 +84,8 @@ class _SpawnerHandle:
         self._loop = loop
         self._post = post
         self._tell_exit = on_exit
-        self.slots: set[int] = set()
+        self.slots: dict[int, ResourceLease] = {}
+        self._running: dict[int, tuple[int, int, int]] = {}  # By slot, as in `BatchProgressed`.
         self.core: int | None = None  # The first core of its latest batch.
         its_stdin, orders = os.pipe()
         reports, its_stdout = os.pipe()
@@ -93,13 +99,20 @@ class _SpawnerHandle:
 
     def start(self, order: StartBatch) -> None:
         self.core = order.lease.cores[0]
-        self.slots.add(order.slot)
+        self.slots[order.slot] = order.lease
         self.channel.send(order)
+
+    def running(self) -> list[RunningTask]:
+        return [RunningTask(id, epoch, self.slots[slot], pid) for slot, (id, epoch, pid) in self._running.items()]
 
     def _on_report(self, data: bytes) -> None:
         event = _decode_report(data)
-        if isinstance(event, BatchProgressed) and event.then == "over":
-            self.slots.remove(event.slot)
+        if isinstance(event, BatchProgressed):
+            if event.running:
+                self._running[event.slot] = event.running
+            else:
+                del self.slots[event.slot]
+                self._running.pop(event.slot, None)
         self._post(event)
 
     def _on_exit(self, status: int) -> None:

@@ -208,7 +208,7 @@ class SlurmScriptStarter(CommandStarter):
             spec = wrap(spec, [self._with_variables, partial(self._with_streams, open_files)], self._batch.cache)
             self._began = time.monotonic()
             try:
-                return spawn(spec, self._wrappers, self._batch.cache)
+                return spawn(spec, self.wrappers, self._batch.cache)
             except OSError as error:
                 cause = f"bad interpreter: {error.strerror}"
                 self._append_to_errors(f"slurmstepd: error: execve(): {cause}\n".encode())

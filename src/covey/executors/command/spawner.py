@@ -258,6 +258,8 @@ class _Batch:
         # A task that is being killed has its usage before it has ended, and keeps that for the next report.
         usage, self._usage = self._usage[:ended], self._usage[ended:]
         event = BatchProgressed(self._slot, self._since, self._end_times, self._results, failure, then, usage)
+        if then == "running":
+            event.running = self._task_id, self._starter.block.epoch, self._pid
         send_blocking(_REPORTS, event)
         if self._end_times:
             self._since = self._end_times[-1]

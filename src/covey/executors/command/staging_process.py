@@ -46,11 +46,11 @@ class StagingStarter(CommandStarter):
         # The staging process wraps each program that it runs, of which a cluster has several. An MPI task has only
         # one, which is wrapped here, since a fork would forget what the slow search for its MPI has found.
         if starts_ranks(block.template):
-            self._wrappers_before_fork = self._wrappers
+            self._wrappers_before_fork = self.wrappers
             self._execute = partial(execute_here, [])
         else:
             self._wrappers_before_fork = []
-            self._execute = partial(execute_here, self._wrappers)
+            self._execute = partial(execute_here, self.wrappers)
 
     def start(self, offset: int) -> int:
         spec = self._spec(offset, params_of(self.block, offset))

@@ -47,13 +47,17 @@ class CommandStarter:
         self.block = block
         self._command = template.work
         self._batch = batch
-        self._wrappers = wrappers_for(template, batch.order, batch.node)
+        self.wrappers = wrappers_for(template, batch.order, batch.node)
         self.cwd = self._resolve_cwd(b"") if template.cwd else batch.order.context.cwd  # That of the latest task.
 
     def start(self, offset: int) -> int:
         """Start the task at this offset in the block, and return the pid that leads its process group."""
         spec = self._spec(offset, params_of(self.block, offset))
-        return spawn(spec, self._wrappers, self._batch.cache)
+        return spawn(spec, self.wrappers, self._batch.cache)
+
+    def spec(self, offset: int) -> LaunchSpec:
+        """Return what `start` would start, before its `wrappers`."""
+        return self._spec(offset, params_of(self.block, offset))
 
     def note_output(self, data: bytes) -> None:
         """Take note of what the running task has printed, on either stream."""

@@ -51,14 +51,21 @@ def _run_unless_done(op: RunProgram, workdir: WorkDir, argv: list[bytes], env: E
         _print(_STDERR, stderr)
         return
     tracker.clear_outputs()
+    printed = execute(*program_spec(op, workdir, argv, env), op, workdir)
+    tracker.finish(printed, _program_at(workdir.site, op).installed)
+
+
+def program_spec(
+    op: RunProgram, workdir: WorkDir, argv: list[bytes], env: Env
+) -> tuple[list[bytes], Env, bytes | None]:
+    """Return the argv, the environment and the directory of the operation's program, given those of its task."""
     program = _program_at(workdir.site, op)
     cwd = workdir.storage.folder if workdir.context.scratch else program.cwd
     env = env.copy()
     if cwd:
         env[b"PWD"] = cwd
     overlay(env, program.env)
-    printed = execute(program.argv or argv, env, cwd, op, workdir)
-    tracker.finish(printed, program.installed)
+    return program.argv or argv, env, cwd
 
 
 def _program_at(site: str, op: RunProgram) -> Program:
@@ -82,7 +89,7 @@ def execute_here(
                 pipes[read_end] = stream
                 return write_end
 
-            stdin, stdout, stderr = _open_streams(op, workdir, until_start)
+            stdin, stdout, stderr = open_streams(op, workdir, until_start)
             if op.cached:
                 stdout = stdout or new_pipe(_STDOUT)
                 stderr = stderr or new_pipe(_STDERR)
@@ -94,7 +101,7 @@ def execute_here(
     return msgspec.msgpack.encode([printed[_STDOUT], printed[_STDERR]]) if op.cached else b""
 
 
-def _open_streams(op: RunProgram, workdir: WorkDir, open_files: ExitStack) -> "Streams":
+def open_streams(op: RunProgram, workdir: WorkDir, open_files: ExitStack) -> "Streams":
     """Open the files that the operation names as its program's streams. The others stay the task's."""
 
     def descriptor(name: bytes | None, mode: str) -> int | None:

@@ -14,6 +14,7 @@ import msgspec
 
 from covey.data.pickle_parts import PickleParts
 from covey.executors.function.protocol import (
+    CPU_BEFORE,
     CURRENT,
     FINISHED,
     HALT,
@@ -99,7 +100,7 @@ class BatchRunner:
         times = self._buffer.times
         while batch := self.receive():
             times[0] = time()
-            self._meter.start()
+            self._buffer.control[CPU_BEFORE] = int(self._meter.start() * 1000)
             self._blocks = batch.blocks
             stopped = self._run_batch(batch)
             self._blocks = []

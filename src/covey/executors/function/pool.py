@@ -23,6 +23,7 @@ from covey.executors.environment import (
 from covey.executors.function.protocol import AddThread, Forget, Init, Preload
 from covey.executors.function.warm_parent_handle import WarmParent
 from covey.executors.function.worker_handle import WorkerChannel, WorkerHandle
+from covey.executors.interface import RunningTask
 from covey.executors.wrappers import wrappers_for
 from covey.model.options import worker_key
 from covey.model.task_spec import Failure, Function, GangMember
@@ -110,6 +111,9 @@ class FunctionExecutor:
         for worker, channel in channels.items():
             if not worker.is_ending:
                 channel.send(Forget(order.keys))
+
+    def running(self) -> list[RunningTask]:
+        return [task for channel in self._busy.values() if (task := channel.running())]
 
     def close(self) -> list[int]:
         pids = [worker.pid for worker in self._retiring]

@@ -38,6 +38,7 @@ FINISHED = 0  # How many tasks of the batch have succeeded.
 HALT = 1  # Whether the worker must start no further task.
 CURRENT = 2  # The position in the batch of the task that is running.
 PROGRESS = 3  # How often tasks have called `progress()`.
+CPU_BEFORE = 4  # The milliseconds of CPU time that the worker had used when it took up the batch.
 
 # These are the offsets in the buffer at which its parts begin. The counters come first.
 _NUMBER_BYTES = 8

@@ -143,7 +143,7 @@ class Worker:
             return Failure("lost", f"an input cannot be loaded: {error}", lost_value=error.value)
         if isinstance(error, Unstorable):
             return Failure("lost", str(error))
-        error.__traceback__ = _from_first_user_frame(error.__traceback__)
+        error.__traceback__ = from_first_user_frame(error.__traceback__)
         text = "".join(traceback.format_exception(error)).encode(errors="replace")
         summary = traceback.format_exception_only(error)[0].strip().encode(errors="replace")
         detail = summary[:_LONGEST_DETAIL].decode(errors="ignore")
@@ -197,7 +197,7 @@ def pickled(value: object) -> bytes:
         return bytes(cloudpickle.dumps(value, 5))
 
 
-def _from_first_user_frame(traceback: TracebackType | None) -> TracebackType | None:
+def from_first_user_frame(traceback: TracebackType | None) -> TracebackType | None:
     """Leave out the outer frames that are the worker's own. The last frame always stays."""
     while traceback and traceback.tb_next:
         module = str(traceback.tb_frame.f_globals.get("__name__"))

@@ -22,6 +22,7 @@ from covey.data.value_files import read_stored
 from covey.executors.function.log_forwarding import RecordSplitter
 from covey.executors.function.protocol import (
     BATCH_TIMEOUT,
+    CPU_BEFORE,
     CURRENT,
     FINISHED,
     HALT,
@@ -41,6 +42,7 @@ from covey.executors.function.protocol import (
     open_shared_memory,
     task_at,
 )
+from covey.executors.interface import RunningTask
 from covey.model.journal_records import Usage
 from covey.model.program import LOG_STREAM
 from covey.model.task_spec import Block, Failure
@@ -268,6 +270,7 @@ class WorkerChannel:
         self._kept = 0  # The tasks that have not been given back.
         self._reported = 0  # The tasks whose ends have been posted.
         self._is_cut_short = False
+        self._cpu_of_ranks = 0.0  # What its ranks had used before it, if it has ranks.
 
     @property
     def is_busy(self) -> bool:
@@ -292,6 +295,16 @@ class WorkerChannel:
             position += block.count
         return False
 
+    def running(self) -> RunningTask | None:
+        """Return the task that the batch has been cut back to, if it has."""
+        if not self._order or not self._is_cut_short or not self._is_ready:
+            return None
+        block, id = task_at(self._order.blocks, self._reported)
+        template = block.template
+        cpu_before = self._cpu_of_ranks if template.needs.ranks else self._buffer.control[CPU_BEFORE] / 1000
+        pid = 0 if template.executor == "thread" else self.worker.pid
+        return RunningTask(id, block.epoch, self._order.lease, pid, cpu_before)
+
     def receive_all(self) -> None:
         self._messages.receive_all()
 
@@ -301,6 +314,8 @@ class WorkerChannel:
         if self.worker.tasks_left is not None:  # The launcher takes back those that a batch has not run.
             blocks = _first_tasks(blocks, self.worker.tasks_left)
             self.worker.tasks_left -= sum([block.count for block in blocks])
+        if blocks[0].template.needs.ranks and self._is_ready:
+            self._cpu_of_ranks = processes.cpu_seconds_of(self.worker.pid)
         self.send(Batch(blocks, cpus))
         self._order = order
         self.slot = order.slot

@@ -24,6 +24,7 @@ from covey.system.loop import Loop
 
 if TYPE_CHECKING:
     from covey.runtime.node.store_keeper import StoreKeeper
+    from covey.runtime.node.usage_sampler import UsageSampler
 
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 """The return codes of a program that SIGTERM has ended, and of a shell that ran such a program."""
@@ -35,6 +36,7 @@ _STORE_SHARE = 4
 """By default, the store of values may take one part in so many of the node's memory."""
 
 _STORE_CHECK_INTERVAL = 1.0
+_FIRST_SAMPLE_DELAY = 1.0  # A run that is shorter than this publishes no samples of usage.
 _KEEPER_TIMEOUT = 600.0  # The seconds for which a host that does not share the run directory waits for the root.
 
 
@@ -61,6 +63,7 @@ class LocalLauncher:
         self._keeper: StoreKeeper | None = None
         environment = replace(environment, store=self._store)
         post = self._post_from_allocation if config.allocation else hosted.post
+        executor = LocalExecutor(loop, run, environment, post)
         self._runtime = LauncherRuntime(
             loop,
             run,
@@ -68,7 +71,7 @@ class LocalLauncher:
             _describe_node(config, environment),
             incarnation,
             config.tree,
-            executor=LocalExecutor(loop, run, environment, post),
+            executor=executor,
             send_up=send_up,
             hardware=environment.hardware,
             find_parent=find_parent,
@@ -80,6 +83,14 @@ class LocalLauncher:
             FreeExtents: lambda order: self._need_keeper().free(order.extents),
         }
         self._watch_for_store()
+        self._sampler: UsageSampler | None = None
+        loop.later(_FIRST_SAMPLE_DELAY, lambda: self._start_sampler(environment, incarnation, executor))
+
+    def _start_sampler(self, environment: NodeEnvironment, incarnation: int, executor: LocalExecutor) -> None:
+        from covey.runtime.node.usage_sampler import UsageSampler
+
+        run = self._config.open_run(_KEEPER_TIMEOUT)
+        self._sampler = UsageSampler(self._loop, run, environment, incarnation, executor.running)
 
     def _watch_for_store(self) -> None:
         """Begin to look after the store once a worker has made it. A run of small values never has one."""
@@ -99,6 +110,8 @@ class LocalLauncher:
 
     def close(self) -> None:
         """End every task and worker. Idle workers may exit by themselves, so that they flush their files."""
+        if self._sampler:
+            self._sampler.close()
         idle = self._runtime.close()
         spared = set(processes.with_descendants(idle))
         descendants = processes.with_descendants(processes.children_of(os.getpid()))

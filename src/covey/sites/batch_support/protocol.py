@@ -146,6 +146,12 @@ class BatchSystem(ABC):
 
         return launch_over_ssh(allocation, hosts, argv, self.own_host(allocation, os.environ))
 
+    def terminal(self, allocation: Allocation, host: str, argv: Sequence[str], interactive: bool) -> "Launch":
+        """Return the command that starts `argv` on a host from outside the job, with a terminal if `interactive`."""
+        from covey.sites.batch_support.ssh_launch import terminal_over_ssh
+
+        return terminal_over_ssh(allocation, host, argv, interactive)
+
     def mpi_support(self, allocation: Allocation) -> "MpiSupport":
         """Return how MPI ranks are started in this allocation."""
         from covey.sites.batch_support.mpi_support import MpiSupport

@@ -36,8 +36,7 @@ def allocation_over_ssh(hosts: Iterable[Host], options: Options) -> Allocation:
 
 def launch_over_ssh(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str], own_host: str) -> list[Launch]:
     """Return one command for each host. The caller's own host needs no SSH, and may not even accept it from itself."""
-    options: Options = {key: value.split("\n") for key, value in allocation.facts if key in _KEPT_KEYS}
-    options["python"] = allocation.python
+    options = _options_of(allocation)
     launches = []
     for host in hosts:
         command = list(argv) if host == own_host else ssh_command(options, host, argv)
@@ -45,10 +44,19 @@ def launch_over_ssh(allocation: Allocation, hosts: Sequence[str], argv: Sequence
     return launches
 
 
-def ssh_command(options: Options, host: str, argv: Sequence[str]) -> list[str]:
+def terminal_over_ssh(allocation: Allocation, host: str, argv: Sequence[str], interactive: bool) -> Launch:
+    return Launch(ssh_command(_options_of(allocation), host, argv, interactive), dict(os.environ))
+
+
+def _options_of(allocation: Allocation) -> Options:
+    options: Options = {key: value.split("\n") for key, value in allocation.facts if key in _KEPT_KEYS}
+    return options | {"python": allocation.python}
+
+
+def ssh_command(options: Options, host: str, argv: Sequence[str], interactive: bool = False) -> list[str]:
     """Return the command that runs the pilot's set-up lines and then `argv` on a host, in this directory if it can."""
     lines = [f"export {HOST}={shlex.quote(host)}", f"cd {shlex.quote(os.getcwd())} 2>/dev/null"]
     lines += script_lines(options, argv, login=True)
     shell = ["bash", "-lc"] if options.get("setup") else ["sh", "-c"]  # It takes a login shell to define `module`.
-    flags = [*extra_arguments(options), "-T", *(f"-o{option}" for option in _DEFAULTS)]
+    flags = [*extra_arguments(options), "-t" if interactive else "-T", *(f"-o{option}" for option in _DEFAULTS)]
     return ["ssh", *flags, "--", host, shlex.join(["exec", *shell, "; ".join(lines)])]

@@ -30,6 +30,15 @@ def launch(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) ->
     return launches
 
 
+def terminal(allocation: Allocation, host: str, argv: Sequence[str], interactive: bool) -> Launch:
+    """Return the srun that starts `argv` on one host, from outside the job. It needs no SSH to compute nodes."""
+    [component] = by_component(allocation, [host])
+    options = [*step_options(allocation, component, [host]), "--cpu-bind=none", "--mpi=none"]
+    options += ["--nodes=1", "--ntasks=1", f"--nodelist={host}", *(["--pty"] if interactive else [])]
+    command = [os.path.expanduser(allocation.python) or argv[0], *argv[1:]]
+    return Launch(["srun", *options, *command], step_environment(allocation, os.environ))
+
+
 def _by_gpus(allocation: Allocation, hosts: Sequence[str]) -> list[list[str]]:
     """Divide hosts into groups of which one step gets all the GPUs.
 

@@ -1,0 +1,58 @@
+"""Becomes the shell that `covey shell` has asked for. On another host, a batch system or SSH starts this."""
+
+import os
+import sys
+from typing import NoReturn
+
+import msgspec
+
+from covey.executors.environment import ALL_MASKS, overlay
+from covey.model.base_struct import Data
+from covey.model.errors import InputError
+from covey.runtime.node_config import check_protocol
+from covey.store.run_directory import RunDir
+from covey.system.launch_spec import LaunchSpec, become
+
+_OF_TERMINAL = (b"TERM", b"COLORTERM", b"LINES", b"COLUMNS", b"DISPLAY", b"SSH_TTY", b"SSH_AUTH_SOCK", b"TMUX")
+_ROOT_TIMEOUT = 30.0
+
+
+class TerminalRequest(Data):
+    """A program to start on a node. With no `argv`, it is the user's shell."""
+
+    argv: list[bytes]
+    env: dict[bytes, bytes]
+    cwd: bytes
+    has_own_gpus: bool  # `env` names those of a running task. Otherwise it gets all that the job has on the node.
+
+
+def enter(request: TerminalRequest, run_path: bytes) -> NoReturn:
+    """Replace this process with the program. Raise InputError if that cannot be started."""
+    inherited = _OF_TERMINAL if request.has_own_gpus else (*_OF_TERMINAL, *ALL_MASKS)
+    env = overlay(request.env.copy(), [(name, os.environb.get(name)) for name in inherited])
+    cwd = request.cwd
+    if not os.path.isdir(cwd):
+        scratch = os.path.join(run_path, b"work")  # Tasks start here on a host that lacks the submitter's directory.
+        if not os.path.isdir(scratch):
+            raise InputError(f"{os.uname().nodename} has no directory {os.fsdecode(cwd)}")
+        cwd = scratch
+    env[b"PWD"] = cwd
+    argv = request.argv or [os.environb.get(b"SHELL") or b"/bin/sh"]
+    try:
+        become(LaunchSpec(argv, env, cwd))
+    except OSError as error:
+        raise InputError(f"cannot run {os.fsdecode(argv[0])} on {os.uname().nodename}: {error.strerror}") from None
+
+
+def main() -> None:
+    protocol, path, name, size = sys.argv[1:]
+    check_protocol(protocol)
+    run = RunDir(path)
+    if os.path.exists(run / "depot"):  # This is the scratch folder of a host that does not share the run.
+        from covey.data.client import RemoteRun
+
+        run = RemoteRun(path, _ROOT_TIMEOUT)
+    try:
+        enter(msgspec.msgpack.decode(run.read(name, 0, int(size)), type=TerminalRequest), os.fsencode(path))
+    except InputError as error:
+        sys.exit(f"covey: {error}")
