@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 
 from covey.client import python_internals
-from covey.data.cloudpickle_internals import global_names, is_importable
+from covey.data.cloudpickle_internals import global_names, is_pickled_by_name
 
 
 def test_a_standard_future_goes_through_the_states_that_covey_sets():
@@ -49,8 +49,8 @@ def test_cloudpickle_finds_the_globals_of_nested_code_but_no_attributes():
 
 
 def test_cloudpickle_tells_what_can_be_imported():
-    assert is_importable(global_names)
-    assert not is_importable(lambda: None)
+    assert is_pickled_by_name(global_names) and is_pickled_by_name(os)
+    assert not is_pickled_by_name(lambda: None)
 
 
 def test_joblib_sizes_the_batches_of_a_back_end():

@@ -113,6 +113,8 @@ class Ensemble(OptionsExecutor):
             if is_temporary:
                 _remove_if_successful(connection.run)
             _sessions.discard(session)
+            if not _sessions and (lender := sys.modules.get("covey.data.lending.owner")):
+                lender.release_shared_objects()
 
         session = Session(connection, owner, on_end)
         _sessions.add(session)

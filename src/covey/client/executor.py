@@ -186,7 +186,7 @@ class OptionsExecutor(Executor):
 
     def group(self, fn: Callable[..., T], /, size: int, *args: Any, **kwargs: Any) -> TaskFuture[list[T]]:
         """Run `fn(space, *args, **kwargs)` as `size` processes that share a dataspace. The result lists theirs."""
-        from covey.client.code_pickler import DeferredCall
+        from covey.data.definitions.pickler import DeferredCall
         from covey.executors.dataspace_client import open_space
 
         return self.options(size=size).submit(fn, DeferredCall(open_space), *args, **kwargs)  # type: ignore[arg-type]

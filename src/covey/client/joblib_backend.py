@@ -1,6 +1,7 @@
 """A joblib back end, through which scikit-learn's `n_jobs` and `joblib.Parallel` run their calls as tasks."""
 
 import operator
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -9,11 +10,12 @@ from typing import Any, Protocol
 from joblib import ParallelBackendBase
 from joblib._parallel_backends import AutoBatchingMixin  # tests/client/test_private_names.py checks this private name.
 
-from covey.client.code_pickler import extra_reducer
 from covey.client.concurrency import count_concurrent, stays_on_this_host
 from covey.client.futures import TaskFuture
 from covey.client.session import Session
+from covey.data.definitions.pickler import extra_reducer
 from covey.data.shared_memmaps import reduce_view, writable_memmap_of
+from covey.executors.function.joblib_batches import run_joblib_batch
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Template
 from covey.model.tree_messages import Cancel
@@ -43,6 +45,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._executors_by_name: dict[str, _Executor] = {}
         self._unended: set[Any] = set()
         self._is_on_one_host = False
+        self._initializer: tuple[object, ...] = ()  # The first arguments of `run_joblib_batch`, if there is one.
         # The large arguments that have been seen, by identity. Each that has come twice has a future that gives it.
         self._large: dict[int, tuple[weakref.ref[Any], TaskFuture[Any] | None]] = {}
 
@@ -55,6 +58,13 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         fitting = count_concurrent(self._session, self._options.needs)
         # Told of one job, joblib would make the calls here, without the task's GPUs or node.
         return max(2, fitting + 1 + (n_jobs or -1))
+
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> int:
+        """Take the options of a `Parallel`, of which only the initializer means anything here."""
+        options = self.backend_kwargs | options
+        initializer = options.get("initializer")
+        self._initializer = (os.urandom(8).hex(), initializer, options.get("initargs", ())) if initializer else ()
+        return int(super().configure(n_jobs, parallel))
 
     def start_call(self) -> None:
         # This cannot wait for the first memmap: later batches come from the thread that reads the root's replies.
@@ -70,9 +80,10 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         name = self._options.name or getattr(first_function, "__name__", "joblib")
         if name not in self._executors_by_name:
             self._executors_by_name[name] = self._executor.options(name=name)
+        run = run_joblib_batch if self._initializer else operator.call
         before = extra_reducer.set(self._reduce_memmap)
         try:
-            future = self._executors_by_name[name].submit(operator.call, func)
+            future = self._executors_by_name[name].submit(run, *self._initializer, func)
         finally:
             extra_reducer.reset(before)
         self._unended.add(future)

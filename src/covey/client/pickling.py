@@ -2,16 +2,19 @@
 
 import operator
 import pickle
+import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from covey.client.code_pickler import CodePickler, DeferredCall
+from covey.client.code_pickler import CodePickler
 from covey.client.futures import TaskFuture
 from covey.client.python_internals import LruCacheWrapper
 from covey.data import shared_values
-from covey.data.cloudpickle_internals import global_names
+from covey.data.definitions.names import global_names
+from covey.data.definitions.pickler import DeferredCall
 from covey.data.loader import take_shared
 from covey.data.pickle_parts import NestedValue, PickleParts
 from covey.data.value_files import Unstorable
@@ -29,7 +32,7 @@ Futures = Sequence[TaskFuture[Any]]
 ATOMS = frozenset({int, float, str, bytes, bool, complex, type(None)})
 """The types that the standard pickler can take, and that can hold neither a future nor anything that changes."""
 
-_UNCHANGING: tuple[Any, ...] = (types.ModuleType, types.FunctionType, type, *ATOMS)
+_UNCHANGING: tuple[Any, ...] = (types.ModuleType, types.FunctionType, type, Enum, *ATOMS)
 _PROTOCOL = 5
 _ABSENT = object()
 
@@ -83,6 +86,10 @@ class ValuePacker:
         CodePickler(None, parts).dump(value)
         return self._writer.pack_bundle(parts.views(), parts.buffers)
 
+    def shrink(self, data: bytes) -> bytes:
+        """Return a value's bytes as they are if they are few, and otherwise a reference to them."""
+        return data if len(data) <= limits.INLINE_BYTES else self.store(data)
+
     def store(self, data: bytes) -> bytes:
         """Store a value's bytes, and return a reference to them."""
         return self._writer.pack_bundle([data], [])
@@ -113,15 +120,22 @@ class PickledFunction:
             self.inputs = tuple(pickler.futures)
             self.is_reusable = _is_code_alone(function) and not self.inputs
             if self.is_reusable:
-                self._remember_state(pickler.functions_by_value)
+                self._remember_state(pickler)
         self.size = bytes_behind(self.code)
 
-    def _remember_state(self, functions: list[types.FunctionType]) -> None:
-        """Note what these functions take along: their globals, closures, defaults and attributes."""
-        self._globals: list[tuple[dict[str, Any], str, object]] = []
+    def _remember_state(self, pickler: CodePickler) -> None:
+        """Note what the pickle has taken along: globals, closures, defaults and attributes."""
+        script = vars(sys.modules["__main__"])
+        self._globals: list[tuple[Mapping[str, Any], str, object]] = []
+        self._globals += [(script, name, script.get(name, _ABSENT)) for name in pickler.looked_up]
+        self._sizes: list[tuple[Mapping[str, Any], int]] = [(script, len(script))] if pickler.takes_whole_script else []
         self._cells: list[tuple[types.CellType, object]] = []
         used: list[object] = []
-        for function in functions:
+        for attributes in map(vars, pickler.classes_by_value):
+            self._sizes.append((attributes, len(attributes)))
+            # Names such as `__doc__` and `_member_map_` are Python's own.
+            self._globals += [(attributes, *item) for item in attributes.items() if not _is_reserved(item[0])]
+        for function in pickler.functions_by_value:
             namespace = function.__globals__
             self._globals += [
                 (namespace, name, namespace.get(name, _ABSENT)) for name in global_names(function.__code__)
@@ -129,11 +143,11 @@ class PickledFunction:
             self._cells += [(cell, _content(cell)) for cell in function.__closure__ or ()]
             used += function.__defaults__ or ()
             used += (function.__kwdefaults__ or {}).values()
-            if attributes := vars(function):
-                used.append(attributes)
+            if vars(function):
+                used.append(vars(function))
         used += [value for _, _, value in self._globals]
         used += [value for _, value in self._cells]
-        self._mutable = [value for value in used if value is not _ABSENT and not isinstance(value, _UNCHANGING)]
+        self._mutable = [value for value in used if _may_change(value)]
         self._snapshot = self._take_snapshot() if self._mutable else None
 
     def _take_snapshot(self) -> object:
@@ -154,10 +168,23 @@ class PickledFunction:
         for namespace, name, value in self._globals:
             if namespace.get(name, _ABSENT) is not value:
                 return False
+        for namespace, size in self._sizes:
+            if len(namespace) != size:
+                return False
         for cell, value in self._cells:
             if _content(cell) is not value:
                 return False
         return self._snapshot is None or self._snapshot == self._take_snapshot()
+
+
+def _is_reserved(name: str) -> bool:
+    return name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))
+
+
+def _may_change(value: object) -> bool:
+    """Tell whether an object holds data that could be changed in place. A method or a property holds none."""
+    is_descriptor = hasattr(type(value), "__get__") and not isinstance(value, types.MethodType | partial)
+    return value is not _ABSENT and not isinstance(value, _UNCHANGING) and not is_descriptor
 
 
 def _pickle_that_raises(error: Exception, what: str) -> bytes:

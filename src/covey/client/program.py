@@ -1,25 +1,29 @@
 """Reads the settings of this Python program, which the workers of its functions take on."""
 
+import copyreg
 import logging
 import os
+import pickle
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from covey.client.worker_options import WorkerOptions
+from covey.data.definitions.pickler import outline_of_definitions
+from covey.data.lending.tracking import own_tracker
 from covey.data.own_modules import loaded_modules
 from covey.executors.function.library_settings import read_library_settings
 from covey.executors.function.log_forwarding import describe_handler
-from covey.model.program import LoggerSettings, PythonProgram, Settings, WarningFilter
+from covey.model.program import LoggerSettings, PythonProgram, ScriptFacts, Settings, WarningFilter
 
 _FLAG_LETTERS = {"optimize": "O", "dont_write_bytecode": "B", "no_user_site": "s", "bytes_warning": "b"}
 
 
-def describe_program(options: WorkerOptions) -> PythonProgram:
-    """Return this program as it is now."""
+def describe_program(options: WorkerOptions, shrink: Callable[[bytes], bytes]) -> PythonProgram:
+    """Return this program as it is now. `shrink` returns what travels in place of a value that may be large."""
     libraries, own_modules = loaded_modules()
     settings = Settings(
         tuple(_interpreter_flags()),
@@ -31,9 +35,36 @@ def describe_program(options: WorkerOptions) -> PythonProgram:
     )
     argv = tuple(os.fsencode(str(word)) for word in sys.argv)
     uses = {name: _modules_used_by(module) for name, module in own_modules.items()}
-    return PythonProgram(
-        settings, options.max_tasks, argv, _umask(), tuple(libraries) if options.preloads else (), uses
+    preloadable = tuple(libraries) if options.preloads else ()
+    return PythonProgram(settings, options.max_tasks, argv, _umask(), preloadable, uses, _script(shrink), own_tracker())
+
+
+def _script(shrink: Callable[[bytes], bytes]) -> ScriptFacts:
+    main = vars(sys.modules["__main__"])
+    outline = outline_of_definitions()
+    reducers = tuple(
+        (cls.__module__, cls.__qualname__, reducer.__name__)
+        for cls, reducer in list(copyreg.dispatch_table.items())
+        if type(reducer) is FunctionType and main.get(reducer.__name__) is reducer
     )
+    return ScriptFacts(
+        os.fsencode(main.get("__file__") or ""),
+        getattr(main.get("__spec__"), "name", ""),
+        _is_guarded(main),
+        shrink(pickle.dumps(outline, 5)) if outline else b"",
+        reducers,
+    )
+
+
+def _is_guarded(main: dict[str, Any]) -> bool:
+    """Tell whether the script's top level, which is running in some thread, has the text "__main__"."""
+    frame: Any
+    for frame in sys._current_frames().values():
+        while frame:
+            if frame.f_globals is main and frame.f_code.co_name == "<module>" and "__name__" in frame.f_code.co_names:
+                return "__main__" in frame.f_code.co_consts
+            frame = frame.f_back
+    return False
 
 
 def _interpreter_flags() -> Iterator[str]:

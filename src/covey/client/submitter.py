@@ -67,7 +67,7 @@ class Submitter:
     def _define_context(self) -> EnvironmentTracker:
         """Tell the root this program's directory, environment, module path and settings."""
         with self.session.lock:
-            context = take_program_context(self._initializer, describe_program(self._workers))
+            context = take_program_context(self._initializer, describe_program(self._workers, self.packer.shrink))
             self.session.send(DefineContext(context))
             level = nesting_level() if self._is_nested else 0
             return EnvironmentTracker(Template(context=context.key, collect=True, level=level), context.path)

@@ -38,10 +38,10 @@ class PickleParts:
         self.buffers.append(view)
         return False
 
-    def dump(self, value: object, kind: type[pickle.Pickler] = pickle.Pickler) -> None:
-        """Take the parts of a value from a pickler of this kind."""
-        pickler = kind(self, 5, buffer_callback=self.take_buffer)
-        if kind is pickle.Pickler and (reducers := storage_reducers()):
+    def dump(self, value: object) -> None:
+        """Take the parts of a value from the standard pickler."""
+        pickler = pickle.Pickler(self, 5, buffer_callback=self.take_buffer)
+        if reducers := storage_reducers():
             pickler.dispatch_table = copyreg.dispatch_table | reducers
         pickler.dump(value)
 

@@ -126,9 +126,9 @@ class Space:
         except plain_encoding.NotPlain:
             if self._only_plain:
                 raise
-        import cloudpickle
+        from covey.data.definitions.pickler import result_pickler
 
-        return cloudpickle.dumps(value, 5), False
+        return result_pickler().dumps(value), False
 
     def _call(self, call: DataspaceCall) -> _Reply:
         with self._lock:

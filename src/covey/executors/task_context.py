@@ -144,7 +144,7 @@ def call_afresh(function: Callable[..., Any], held: bytes, /, *args: Any, **kwar
 
 @stored_name
 def main_globals() -> dict[str, Any]:
-    """Return new globals for functions from the submitter's `__main__`. The worker adds what its initializer set."""
+    """Return new globals for a script's functions in a pickle of release 0.1.0. The worker adds the initializer's."""
     namespace: dict[str, Any] = {"__name__": "__main__"}
     thread_state.new_namespaces.append(namespace)
     return namespace

@@ -10,6 +10,9 @@ LOG_STREAM = 3
 WarningFilter = tuple[str, str, str, str, int]
 """The arguments of `warnings.filterwarnings`, with the category as `module:name`."""
 
+Tracker = tuple[str, int, int, int]
+"""A program's pid namespace, pid and start time, and its descriptor that leads to its resource tracker."""
+
 
 class LoggerSettings(Data):
     """How a program has set up one of its loggers."""
@@ -33,6 +36,16 @@ class Settings(Data):
     of_libraries: dict[str, bytes] = {}  # noqa: RUF012 (By module, a pickle; see function/library_settings.py.)
 
 
+class ScriptFacts(Data):
+    """What a worker needs to stand in for a program's `__main__`."""
+
+    file: bytes = b""
+    module: str = ""  # Its name, if it was run with `python -m`.
+    is_guarded: bool = False  # Whether it looks at its `__name__`, so that another process could import it.
+    outline: bytes = b""  # A value that holds an `Outline` of its definitions; see data/definitions/script.py.
+    reducers: tuple[tuple[str, str, str], ...] = ()  # A module, a class, and the script's function that pickles it.
+
+
 class PythonProgram(Data):
     """A Python program as it was when it submitted its first task."""
 
@@ -42,8 +55,8 @@ class PythonProgram(Data):
     umask: int | None = None
     libraries: tuple[str, ...] = ()  # The installed modules that it has imported, in that order.
     own_modules: dict[str, tuple[str, ...]] = {}  # noqa: RUF012 (Each has the modules that its globals come from.)
-    script: bytes | None = None  # A value that holds an `Outline`; see data/script.py.
-    tracker: bytes | None = None  # A pickle that leads to its resource tracker; see function/shared_objects.py.
+    script: ScriptFacts | None = None
+    tracker: Tracker | None = None
 
 
 class LogRecord(Data):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from covey.data import shared_values
+from covey.data.definitions.script import Script
 from covey.model.value_refs import bytes_behind
 
 _MOST_FUNCTIONS = 256
@@ -14,9 +15,12 @@ _FEWEST_FUNCTIONS = 3  # So many are kept however large they are, since programs
 _Key = tuple[bytes, tuple[bytes, ...]]
 """A function's code, and the folders that its submitter has added to the module path."""
 
+_Function = tuple[Callable[..., Any], Script]
+"""A loaded function, with the script that has its globals."""
+
 
 class _Loaded(NamedTuple):
-    function: Callable[..., Any]
+    function: _Function
     size: int
     shares: bool  # It holds a value from `put`.
 
@@ -24,12 +28,12 @@ class _Loaded(NamedTuple):
 class LoadedFunctions:
     """Loads each function with `load`, and drops those first that have not been used for the longest time."""
 
-    def __init__(self, load: Callable[[bytes, tuple[bytes, ...]], Callable[..., Any]]) -> None:
+    def __init__(self, load: Callable[[bytes, tuple[bytes, ...]], _Function]) -> None:
         self._load = load
         self._loaded: dict[_Key, _Loaded] = {}  # The last used comes last.
         self._lock = threading.RLock()
 
-    def get(self, code: bytes, path: tuple[bytes, ...]) -> Callable[..., Any]:
+    def get(self, code: bytes, path: tuple[bytes, ...]) -> _Function:
         key = code, path
         with self._lock:
             loaded = self._loaded.pop(key, None)

@@ -5,6 +5,7 @@ A warm parent starts here too. Each worker that is forked from it goes on with a
 
 import sys
 
+import covey.data.definitions.rebuild  # noqa: F401 (Nearly every worker needs it, so its warm parent loads it.)
 from covey.executors.function.batch_runner import serve_process
 from covey.executors.function.task_state import watch_calls
 

@@ -6,8 +6,10 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
+from covey.data.lending.tracking import track_with
 from covey.executors.function.library_settings import apply_library_settings
 from covey.executors.function.log_forwarding import forward_logs
 from covey.model.program import PythonProgram, WarningFilter
@@ -26,6 +28,7 @@ def apply_settings(program: PythonProgram, number: int) -> None:
     _set_warning_filters(settings.warning_filters)
     forward_logs(settings)
     apply_library_settings(settings.of_libraries)
+    when_imported("multiprocessing.resource_tracker", partial(track_with, program.tracker))
     when_imported("multiprocessing.process", lambda module: _name_process(module.current_process(), number))
 
 

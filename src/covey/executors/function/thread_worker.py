@@ -118,7 +118,7 @@ def serve_threads(files: list[str]) -> None:
     control = BatchRunner(files)
     open_streams(_StreamByThread)
     if init := control.receive():
-        worker = Worker(init)
+        worker = Worker(init, has_threads=True)
         _keep_redirections_apart()
         while order := control.receive():
             # The settings of NumPy and of `decimal` are in the context.

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any
 
-import cloudpickle
 from msgspec.structs import replace
 
+from covey.executors.function.worker import pickled
 from covey.executors.task_context import awaited as run_if_coroutine
 from covey.executors.task_context import current, task_runner, template_of
 from covey.files.call_locks import running_alone
@@ -75,12 +75,5 @@ def _call_unless_cached(call: Callable[[], Any], op: RunProgram, workdir: WorkDi
     result = run_if_coroutine(call())
     if comm:
         comm.Barrier()
-    tracker.finish(_dumps(result) if op.cached else b"")
+    tracker.finish(pickled(result) if op.cached else b"")
     return result
-
-
-def _dumps(value: object) -> bytes:
-    try:
-        return pickle.dumps(value, 5)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return bytes(cloudpickle.dumps(value, 5))

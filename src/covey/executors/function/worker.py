@@ -8,11 +8,13 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any
 
+from covey.data.definitions.script import Script
 from covey.data.loader import Loader
 from covey.data.pickle_parts import PickleParts
 from covey.data.value_files import InputLost, Unstorable, ValueLost
 from covey.executors.environment import overlay
 from covey.executors.function.loaded_functions import LoadedFunctions
+from covey.executors.function.main_module import make_world, visible_to_script
 from covey.executors.function.program_settings import apply_settings, without_warnings_as_errors
 from covey.executors.function.protocol import STDERR_TAIL_BYTES, Init
 from covey.executors.function.results import ResultWriter, must_be_whole
@@ -24,9 +26,8 @@ from covey.model.value_refs import result_id_of
 from covey.store.run_directory import RunDir
 
 NOT_PICKLABLE = (pickle.PicklingError, AttributeError, TypeError)
-"""What `pickle.dumps` raises for a value that cloudpickle may still manage."""
+"""What `pickle.dumps` raises for a value that can still travel with its functions and classes."""
 
-_IMMUTABLE = (int, float, str, bytes, tuple, frozenset, type(None))
 _LONGEST_DETAIL = 300
 _MOST_FRAMES = 100  # Only so many of a traceback's frames travel, the innermost, since pickle recurses into each.
 
@@ -34,7 +35,7 @@ _MOST_FRAMES = 100  # Only so many of a traceback's frames travel, the innermost
 class Worker:
     """Sets this process up as the launcher's `Init` says, and loads and dumps values for its tasks."""
 
-    def __init__(self, init: Init) -> None:
+    def __init__(self, init: Init, has_threads: bool = False) -> None:
         self.init = init
         self.cwd = init.cwd  # Where each task starts. The initializer may change it.
         run = RunDir(init.dir)
@@ -46,8 +47,7 @@ class Worker:
 
             self.loader = install_remote_importer(init.dir, init.store)
         self._functions = LoadedFunctions(self._load_function)
-        self.load_function = self._functions.get
-        self._initialized_globals: dict[str, Any] = {}
+        self._world = make_world(init.program.script if init.program else None, self.loader.load, has_threads)
         self._setup_error: BaseException | None = None
         self._cpus: tuple[int, ...] = ()
         sys.path[:] = dict.fromkeys([*map(os.fsdecode, init.path), *sys.path])
@@ -62,30 +62,27 @@ class Worker:
         self.state = ProcessState()
 
     def _run_initializer(self, data: bytes) -> None:
-        """Run it, and keep the globals that it may have set up.
-
-        Each pickled function brings its own copy of `__main__`, and all of those must see them.
-        """
+        """Run it, and keep for every function of the script what it has set up."""
         with without_warnings_as_errors():
-            initializer, args = self.loader.load(data)
-        snapshots = [(namespace, namespace.copy()) for namespace in thread_state.new_namespaces]
-        thread_state.new_namespaces.clear()
-        awaited(initializer(*args))
+            (initializer, args), script = self._world.load_function(lambda: self.loader.load(data))
+        with self._world.keeping_changes([script.namespace, *thread_state.new_namespaces]):
+            thread_state.new_namespaces.clear()
+            awaited(initializer(*args))
         self.cwd = os.getcwdb()
-        for namespace, before in snapshots:
-            for name, value in namespace.items():
-                is_rebound = name not in before or before[name] is not value
-                is_mutable = not isinstance(value, _IMMUTABLE) and not callable(value)
-                if is_rebound or is_mutable:
-                    self._initialized_globals[name] = value
 
-    def _load_function(self, code: bytes, path: tuple[bytes, ...]) -> Callable[..., Any]:
+    def load_function(self, code: bytes, path: tuple[bytes, ...]) -> Callable[..., Any]:
+        """Return a submitted function, and make its script the `__main__` of the calling thread."""
+        function, script = self._functions.get(code, path)
+        self._world.enter(script)
+        return function
+
+    def _load_function(self, code: bytes, path: tuple[bytes, ...]) -> tuple[Callable[..., Any], Script]:
         if self._setup_error:
             raise RunError(f"the worker's initializer failed: {self._setup_error!r}") from self._setup_error
         sys.path[:0] = [folder for folder in map(os.fsdecode, path) if folder not in sys.path]
         with without_warnings_as_errors():
-            function: Callable[..., Any] = self.load(code)
-        return function
+            function, script = self._world.load_function(lambda: self.load(code))
+        return visible_to_script(function), script
 
     def load(self, data: bytes) -> Any:
         value = self.loader.load(data)
@@ -109,9 +106,9 @@ class Worker:
             self._functions.drop_those_that_share()
 
     def share_globals(self) -> None:
-        """Give what the initializer has set up to the functions of `__main__` that were just unpickled."""
+        """Give what the initializer has set up to the functions that release 0.1.0 has pickled."""
         while thread_state.new_namespaces:
-            thread_state.new_namespaces.pop().update(self._initialized_globals)
+            thread_state.new_namespaces.pop().update(self._world.kept_globals)
 
     def dump(self, value: object) -> bytes:
         """Return a value's pickle, or a reference to that if it is large."""
@@ -125,10 +122,10 @@ class Worker:
         try:
             parts.dump(result)
         except NOT_PICKLABLE:
-            import cloudpickle
+            from covey.data.definitions.pickler import result_pickler
 
             parts = PickleParts()
-            parts.dump(result, cloudpickle.Pickler)
+            result_pickler(parts).dump(result)
         return self.results.pack(parts.views(), parts.buffers, template)
 
     def failure_of(self, error: BaseException, as_plain_data: bool = False) -> Failure:
@@ -192,9 +189,9 @@ def pickled(value: object) -> bytes:
     try:
         return pickle.dumps(value, 5)
     except NOT_PICKLABLE:
-        import cloudpickle
+        from covey.data.definitions.pickler import result_pickler
 
-        return bytes(cloudpickle.dumps(value, 5))
+        return result_pickler().dumps(value)
 
 
 def from_first_user_frame(traceback: TracebackType | None) -> TracebackType | None:
