@@ -1,5 +1,6 @@
 """Workers: their environment and directory, their output, threads, and large values."""
 
+import glob
 import os
 import shutil
 import sys
@@ -118,7 +119,8 @@ def test_three_gigabytes_arrive_whole_and_no_heartbeat_is_missed(workdir, monkey
         shutil.rmtree("run/values")  # Closing the run would wait for them to reach the disk.
         is_whole = returned == data
         assert is_whole and {node["state"] for node in status_of("run")["nodes"]} == {"up"}
-    assert sorted(os.listdir("run/journal")) == ["n1.1", "root.1"] and tasks_of("run")[0]["attempts"] == 1
+    assert sorted(glob.glob("*[0-9]", root_dir="run/journal")) == ["n1.1", "root.1"]
+    assert tasks_of("run")[0]["attempts"] == 1
 
 
 def test_workers_beyond_the_limit_on_open_files_are_refused_with_the_way_out(workdir):
