@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import subprocess
+import sys
 import threading
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
@@ -143,6 +144,43 @@ def test_a_changed_input_file_counts():
     assert length() == length()
     Path("text").write_text("abc")
     assert length()[0] == "3"
+
+
+def test_a_variable_counts_if_the_program_sets_it_and_the_task_names_it(monkeypatch, capsys):
+    def calls(temperature):
+        monkeypatch.setenv("TEMPERATURE", temperature)
+        monkeypatch.setenv("SET_BY_A_LIBRARY", draw())
+        with driver() as ens:
+            futures = ens.submit(lambda: os.environ["TEMPERATURE"]), ens.command("printf ${TEMPERATURE}")
+            return futures[0].result(), futures[1].result().stdout, ens.submit(draw).id
+
+    assert calls("300") == calls("300") == ("300", "300", 3)
+    assert calls("400") == ("400", "400", 3) and len(states()) == 5
+    assert "because the variable TEMPERATURE changed" in capsys.readouterr().err
+
+
+def test_a_task_runs_again_if_a_changed_program_has_overwritten_its_output():
+    def write(word):
+        with driver() as ens:
+            ens.options(outputs="out").command(f"echo {word} > out")
+            return ens.options(inputs="out").command("cat out").result().stdout.split() + lines("out")
+
+    assert [write(word) for word in "abaab"] == [[word] * 2 for word in "abaab"]
+    assert len(states()) == 8
+
+
+def test_a_file_that_a_loop_overwrites_is_not_mistaken_for_the_earlier_one(capsys):
+    def loop(words, reader):
+        with driver() as ens:
+            for word in words:
+                ens.options(outputs="out").command(f"echo {word} > out")
+                assert ens.options(inputs="out").command(reader).result().stdout == f"{word}\n"
+
+    loop("ab", "cat out")
+    loop("abc", "cat out")
+    assert "out no longer has what task 1 wrote" in capsys.readouterr().err and len(states()) == 6
+    with pytest.raises(covey.InputError, match="no longer has what task 1 wrote"):
+        loop("abc", "head out")
 
 
 def test_a_killed_driver_gets_its_unended_tasks_and_the_others_never_start():
@@ -335,6 +373,36 @@ def test_shared_values_count_by_content_or_by_task_and_come_back_from_a_checkpoi
         assert ens.submit(lambda a, b: a is b and len(a), value, value).result() == 3
     with driver() as ens:
         assert not set(calls(ens, *share(ens, 100_001))) & set(before)
+
+
+class Tally:
+    total = 0
+
+    def add(self, amount):
+        self.total += amount
+        return self.total
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_actors_and_services_come_back_from_a_checkpoint(request, capsys, is_live):
+    if is_live:
+        cli("start", "--dir", "run", "-j", 3)
+        request.addfinalizer(lambda: cli("stop", "--dir", "run"))
+    with dying_driver(3) as ens:
+        tally = ens.actor(Tally)
+        web = ens.service([sys.executable, "-m", "http.server", "--bind", "127.0.0.1", "{port}"])
+        assert tally.add(1).result() == 1 and web.result()
+        with pytest.raises(covey.InputError, match="save its result"):
+            ens.checkpoint(tally.add(0))
+        ens.checkpoint((tally, web))
+    with driver(3) as ens:
+        tally, web = ens.restored
+        assert ens.submit(lambda tally, web: (tally.add(10).result(), web), tally, web).result() == (
+            10 + is_live,
+            web.result(),
+        )
+        assert tally.add(0).result() == 10 + is_live
+    assert ("keeps the state" if is_live else "starts from its first state") in capsys.readouterr().err
 
 
 def grow(data):

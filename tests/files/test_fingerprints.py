@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future
+from importlib import import_module
 from pathlib import Path
 
 import cloudpickle
@@ -74,6 +75,85 @@ def test_a_global_counts_even_if_a_part_of_it_cannot_be_pickled():
     assert digest(function_with(1)) == digest(function_with(1)) != digest(function_with(2))
     with pytest.raises(TypeError):
         digest(threading.Lock())
+
+
+HELPERS = """
+import functools
+
+def helper():
+    return HELPER
+
+def unrelated():
+    return UNRELATED
+
+class Named:
+    def __init__(self, function):
+        self.function = function
+    def __reduce__(self):
+        return "named"
+
+class Unpicklable(Named):
+    def __reduce__(self):
+        raise TypeError
+
+class Meta(type):
+    def help(cls):
+        return helper()
+
+class Made(metaclass=Meta):
+    pass
+
+named, unpicklable = Named(helper), Unpicklable(helper)
+
+def by_globals():
+    return globals()["helper"]()
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "is_whole"),
+    [
+        ("return helpers.helper()", False),
+        ("return own.helpers.helper()", False),
+        ("from own import helpers as h; return h.helper()", False),
+        ("import own.helpers as h; return h.helper()", False),
+        ("from . import lazy; return lazy.helper()", False),
+        ("from .lazy import helper; return helper()", False),
+        ("import own.lazy; return own.lazy.helper()", False),
+        ("return helpers.named", False),
+        ("return helpers.unpicklable", False),
+        ("return helpers.Made.help()", False),
+        ("return getattr(helpers, name)()", True),
+        ("return getattr(own.helpers, name)()", True),
+        ("import own.lazy as h; return name(h)", True),
+        ("return helpers.by_globals()", True),
+    ],
+)
+def test_an_edited_helper_counts_however_it_is_reached(workdir, monkeypatch, body, is_whole):
+    def digest_with(helper, unrelated):
+        for name in ("helpers", "lazy"):
+            Path(f"own/{name}.py").write_text(HELPERS.replace("HELPER", helper).replace("UNRELATED", unrelated))
+        try:
+            return digest(import_module("own.tasks").work)
+        finally:
+            for name in [name for name in sys.modules if name.partition(".")[0] == "own"]:
+                del sys.modules[name]
+
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("own").mkdir()
+    Path("own/tasks.py").write_text(f"import own\nfrom own import helpers\ndef work(name):\n    {body}")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert digest_with("1", "1") == digest_with("1", "1") != digest_with("2", "1")
+    assert (digest_with("1", "1") != digest_with("1", "2")) == is_whole
+
+
+def test_the_arguments_of_the_program_count_if_a_function_reads_them(monkeypatch):
+    def work():
+        return sys.argv[1]
+
+    before = digest(work)
+    monkeypatch.setattr(sys, "argv", [*sys.argv, "more"])
+    assert digest(work) != before
 
 
 @pytest.mark.parametrize(

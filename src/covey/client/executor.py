@@ -149,7 +149,8 @@ class OptionsExecutor(Executor):
         template = self._template(self._submitter.base_template(), _COMMAND)
         if self._files:
             return self._files.submit_command(self._submitter, template, self._after, argv)
-        label = self._submitter.recall(template, self._after, None, tuple(argv), None)
+        args = self._submitter.command_as_arguments(template, argv)
+        label = self._submitter.recall(template, self._after, None, args, None)
         if isinstance(label, TaskFuture):
             return label
         return self._submitter.submit(template, pack_params(argv), (), self._after, label)

@@ -90,7 +90,7 @@ class FileOptions(msgspec.Struct, frozen=True):
         self, submitter: Submitter, template: Template, after: _Futures, argv: list[bytes]
     ) -> TaskFuture[CommandResult]:
         task = _FileTask(self, submitter, template, after)
-        if (future := task.recall(None, tuple(argv), None)) is not None:
+        if (future := task.recall(None, submitter.command_as_arguments(template, argv), None)) is not None:
             return future
         label = os.fsencode(name_of(Block(template, 0, 1, [pack_params(argv)]), 0))
         patterns = tuple((argument,) for argument in argv)
@@ -198,6 +198,9 @@ class _FileTask:
             self._note_outputs(found)
             return found
         self.label = found
+        for name, producer in self._made_by.items():
+            if producer and self._submitter.campaign:
+                self._submitter.campaign.require_intact(self._path(name), producer)
         if must_exist:
             self._require_to_exist([name for name, producer in self._made_by.items() if not producer])
         for name in self.file_op.outputs:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from covey.data.loader import Loader
 from covey.model.calls import Calls
@@ -32,23 +32,32 @@ class KindOfCall(Protocol):
     unsent_parts: dict[str, bytes] | None
 
 
-Label = tuple[KindOfCall, Sequence[bytes], int, tuple[bytes, ...]]
-"""What a driver says of new tasks: their kind, the digests of their arguments, the first id replaced, and outputs."""
+class Writes(NamedTuple):
+    """The files that a driver's new task writes. `Calls` describes the fields."""
+
+    outputs: tuple[bytes, ...] = ()
+    overwrites: tuple[int, ...] = ()
+
+
+NO_WRITES = Writes()
+
+Label = tuple[KindOfCall, Sequence[bytes], int, Writes]
+"""What a driver says of new tasks: their kind, the digests of their arguments, the first id replaced, and files."""
 
 
 def label_at(label: Label, position: int) -> Label:
     """Return the label of one of the tasks that have this one."""
-    kind, digests, replaced, outputs = label
-    return kind, (digests[position],), replaced and replaced + position, outputs
+    kind, digests, replaced, writes = label
+    return kind, (digests[position],), replaced and replaced + position, writes
 
 
 class PendingCalls:
     """The labels of a submission's tasks, until it is sent."""
 
-    __slots__ = ("_digests", "_kind", "_outputs", "_replaced")
+    __slots__ = ("_digests", "_kind", "_replaced", "_writes")
 
     def __init__(self, label: Label) -> None:
-        self._kind, _, _, self._outputs = label
+        self._kind, _, _, self._writes = label
         self._digests: list[bytes] = []
         self._replaced: list[tuple[int, int, int]] = []
 
@@ -62,7 +71,8 @@ class PendingCalls:
         kind = self._kind
         parts, kind.unsent_parts = kind.unsent_parts, None
         digests = b"".join(self._digests)
-        return Calls(kind.digest, kind.settings, serial, digests, tuple(self._replaced), self._outputs, parts)
+        outputs, overwrites = self._writes
+        return Calls(kind.digest, kind.settings, serial, digests, tuple(self._replaced), outputs, parts, overwrites)
 
 
 class Failed:

@@ -26,7 +26,7 @@ from covey.executors.task_context import current, template_of
 from covey.model import limits
 from covey.model.client_messages import DefineContext
 from covey.model.id_ranges import merge_spans
-from covey.model.task_spec import Function, Template, Work
+from covey.model.task_spec import Function, Needs, Template, Work
 from covey.model.tree_messages import ReleaseCores
 
 Futures = Sequence[TaskFuture[Any]]
@@ -200,6 +200,10 @@ class Submitter:
             return known
         return self.campaign.call(template, after, function, args, kwargs, outputs) if self.campaign else None
 
+    def command_as_arguments(self, template: Template, argv: list[bytes]) -> tuple[object, ...]:
+        """Return what `recall` takes as the arguments of a command."""
+        return (*argv, *self.campaign.variables_of_command(template, argv)) if self.campaign else ()
+
     def future_with(self, key: str) -> TaskFuture[Any] | None:
         """Return a future of the task that this session has submitted with a key, if it has."""
         with self.session.lock:
@@ -209,9 +213,13 @@ class Submitter:
                 future = self.rejoin(self._keyed[key].first, self._keyed[key].serial)
             return future
 
-    def rejoin(self, id: int, serial: int = 0) -> TaskFuture[Any]:
-        """Return a future of a task that exists, without waiting for the root."""
+    def rejoin(self, id: int, serial: int = 0, long_lived: Needs | None = None) -> TaskFuture[Any]:
+        """Return a future of a task that exists, without waiting for the root.
+
+        An actor or a service must come with its needs, from which the session knows not to wait for its end.
+        """
         session = self.session
+        template = Template(collect=True, needs=long_lived) if long_lived else _EXISTING
         with session.lock:
             session.admit()
             if (known := self._shared.get(id)) is not None:
@@ -219,12 +227,12 @@ class Submitter:
             submission = session.growing
             if (
                 type(submission) is not FutureSubmission
-                or submission.template is not _EXISTING
+                or submission.template is not template
                 or submission.existing + submission.count != id
                 or serial
                 or submission.serial
             ):
-                submission = FutureSubmission(session, _EXISTING)
+                submission = FutureSubmission(session, template)
                 submission.existing = submission.first = id
                 submission.serial = serial
                 session.add(submission)

@@ -9,11 +9,11 @@
 Catalogs and journals hold these digests, so a change to what is hashed makes every cached or resumed call run again.
 """
 
+import os
 import pickle
 from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping
 from concurrent.futures import Executor, Future
-from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -21,9 +21,15 @@ import cloudpickle
 import msgspec
 from xxhash import xxh3_128_digest
 
-from covey.data.cloudpickle_internals import global_names
 from covey.files.library_values import essence_for
-from covey.files.own_code import is_own_module, module_attributes, names_in, own_imports
+from covey.files.own_code import (
+    closure_of,
+    contents_of,
+    has_own_files,
+    is_own_module,
+    values_used_by,
+    variables_read_by,
+)
 from covey.stored import first_name
 
 SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
@@ -55,6 +61,7 @@ class Fingerprinter:
         """A future counts by what `name_future` gives for it, and without that only by its place in `futures`."""
         self.futures: list[Future[Any]] = []
         self.parts: dict[str, bytes] = {}  # The digests of the user's code and of what it uses, by a description.
+        self.variables: set[str] = set()  # That code may read these environment variables, which do not count here.
         self._name_future = name_future
         # For each object so far, this has what stands for it if it comes again, and keeps its identity from reuse.
         self._seen: MutableMapping[int, tuple[bytes, object]] = {}
@@ -106,6 +113,10 @@ class Fingerprinter:
             return self._function(value)
         if isinstance(value, type):
             return self._class(value)
+        if isinstance(value, ModuleType):
+            return self._module(value)
+        if value is os.environ and self._depth_in_code:  # A task has that of its own node and job.
+            return _node("environment", [])
         if essence := _essence_of_code(value):
             return self._sequence("code", essence)
         if essence_of := essence_for(kind):
@@ -132,6 +143,7 @@ class Fingerprinter:
             apart._changeable_count = self._changeable_count
             apart._depth_in_code = self._depth_in_code
             apart.futures = self.futures.copy()
+            apart.variables = self.variables
             found.append((apart._token(item), apart.futures[len(self.futures) :]))
         found.sort(key=lambda pair: pair[0])
         self.futures += [future for _, futures in found for future in futures]
@@ -145,13 +157,20 @@ class Fingerprinter:
         except Exception:
             if not self._depth_in_code:
                 raise
-            return _node("unpicklable", [_encode(type(value).__qualname__)])  # It is a lock among globals, say.
+            return self._opaque(value, "")  # It is a lock among globals, say.
         if isinstance(reduced, str):
-            return _node("global", [_encode((str(getattr(value, "__module__", "")), reduced))])
+            return self._opaque(value, f"{getattr(value, '__module__', '')}.{reduced}")
         make, args, state, items, pairs = (*reduced, None, None, None)[:5]
         if type(state) is dict and all(type(name) is str for name in state):
             state = sorted(state.items())  # The order in which attributes were first set does not count.
         return self._sequence("object", (make, args, state, list(items or ()), list(pairs or ())))
+
+    def _opaque(self, value: object, name: str) -> bytes:
+        """Return the token of an object that tells pickle nothing of what it holds, or only its name."""
+        attributes = getattr(value, "__dict__", {})
+        is_own = is_own_module(str(type(value).__module__))
+        held = sorted(attributes.items()) if is_own else [attributes.get("__wrapped__")]
+        return _node("opaque", [self._used("", (name, type(value), held))])
 
     # Code.
 
@@ -161,26 +180,23 @@ class Fingerprinter:
             return self._sequence("by name", name)
         members = {key: member for key, member in vars(cls).items() if key not in _IN_EVERY_CLASS}
         used = [self._used(f"{cls.__qualname__}.{key}", member) for key, member in members.items()]
-        return _node("class", [self._sequence("head", (name, cls.__bases__, list(members))), *used])
+        return _node("class", [self._sequence("head", (name, type(cls), cls.__bases__, list(members))), *used])
 
     def _function(self, function: FunctionType) -> bytes:
-        code = function.__code__
-        used: list[tuple[str, object]] = []
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # The cell is empty.
-                used.append((name, cell.cell_contents))
         if not is_own_module(str(function.__globals__.get("__name__"))):
             # A library's decorator holds the user's function in its closure.
             head = self._sequence("by name", first_name(function.__module__, function.__qualname__))
-            return _node("library function", [head, *[self._used("", value) for _, value in used]])
-        namespace = function.__globals__
-        used += [(name, namespace[name]) for name in sorted(global_names(code) & namespace.keys())]
-        modules = [*(value for _, value in used), *own_imports(code)]
-        used += [("", value) for value in module_attributes(modules, sorted(names_in(code)), visited=set())]
-        used += [("", value) for value in vars(function).values()]
-        head = self._used("", (code, function.__defaults__, function.__kwdefaults__))
+            return _node("library function", [head, *[self._used("", value) for _, value in closure_of(function)]])
+        used = [*values_used_by(function), *(("", value) for value in vars(function).values())]
+        head = self._used("", (function.__code__, function.__defaults__, function.__kwdefaults__))
         self.parts[f"the code of {function.__qualname__}"] = head
+        self.variables |= variables_read_by(function.__code__)
         return _node("function", [head, *[self._used(name, value) for name, value in used]])
+
+    def _module(self, module: ModuleType) -> bytes:
+        contents = contents_of(vars(module)) if has_own_files(module) else []
+        head = self._sequence("head", [module.__name__, *(name for name, _ in contents)])
+        return _node("module", [head, *[self._used(name, value) for name, value in contents]])
 
     def _used(self, name: str, value: object) -> bytes:
         """Return the token of a value that code uses, and note it among the parts if it is data with a name."""
@@ -208,12 +224,12 @@ def _can_change(value: object) -> bool:
 
 
 def _essence_of_code(value: Any) -> tuple[object, ...] | None:
-    """Return what counts of a module, a code object or their like, or None for any other value."""
+    """Return what counts of a code object, a decorator or their like, or None for any other value."""
     kind = type(value)
     if kind is CodeType:
         shape = value.co_argcount, value.co_kwonlyargcount, value.co_flags, value.co_exceptiontable
         return "code", value.co_code, value.co_consts, value.co_names, value.co_varnames, shape
-    if isinstance(value, ModuleType | TypeVar):
+    if isinstance(value, TypeVar):
         return "name", value.__name__
     if kind.__name__ in _DECORATORS:
         return kind.__name__, [getattr(value, name, None) for name in ("__wrapped__", "fget", "fset", "func")]

@@ -4,15 +4,20 @@ These digests depend on how a value happens to be pickled, so new records are ke
 What is hashed here must never change.
 """
 
+import dis
 import hashlib
 import pickle
 from concurrent.futures import Executor, Future
 from contextlib import suppress
+from functools import lru_cache
+from importlib import import_module
+from importlib.util import find_spec
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from covey.data.cloudpickle_internals import global_names
-from covey.files.own_code import is_own_module, module_attributes, names_in, own_imports
+from covey.data.own_modules import is_own_path
+from covey.files.own_code import is_own_module, names_in, nested_code
 from covey.stored import first_name
 
 _PICKLED_AS_USUAL = frozenset({int, float, bytes, bool, type(None), tuple, list, dict})
@@ -95,7 +100,7 @@ class _Hasher(pickle.Pickler):
             return _BY_NAME, name, [self._digest_apart(each) for each in used]
         code = function.__code__
         used += [function.__globals__[key] for key in sorted(global_names(code) & function.__globals__.keys())]
-        used += module_attributes([*used, *own_imports(code)], sorted(names_in(code)), visited=set())
+        used += _module_attributes([*used, *_own_imports(code)], sorted(names_in(code)), visited=set())
         digests = [self._digest_apart(each) for each in used]
         return _OWN_FUNCTION, code, function.__defaults__, function.__kwdefaults__, digests
 
@@ -105,3 +110,28 @@ class _Hasher(pickle.Pickler):
             return _Hasher(self._seen, self.futures).digest(value)
         except Exception:
             return type(value).__qualname__
+
+
+@lru_cache(1024)
+def _own_imports(code: CodeType) -> list[ModuleType]:
+    """Return the user's modules that a function imports by itself. They are loaded here, to be looked at."""
+    modules = [module for nested in nested_code(code) for module in _own_imports(nested)]
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IMPORT_NAME":
+            with suppress(Exception):
+                package = find_spec(instruction.argval.partition(".")[0])
+                if package and package.has_location and is_own_path(package.origin or ""):
+                    modules += [import_module(package.name), import_module(instruction.argval)]
+    return modules
+
+
+def _module_attributes(values: list[Any], names: list[str], visited: set[str]) -> list[Any]:
+    """Return the attributes with these names of the user's modules among the values, and so on within those."""
+    found: list[Any] = []
+    for module in values:
+        if type(module) is ModuleType and module.__name__ not in visited and is_own_module(module.__name__):
+            visited.add(module.__name__)
+            attributes = [vars(module)[name] for name in names if name in vars(module)]
+            found += attributes
+            found += _module_attributes(attributes, names, visited)
+    return found

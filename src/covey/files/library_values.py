@@ -115,10 +115,16 @@ def _neighbour_tree(tree: Any) -> tuple[object, ...]:
     return tuple(part for part in tree.__getstate__() if not isinstance(part, int))
 
 
+def _compiled_function(function: Any) -> tuple[object, ...]:
+    """Numba gives a function a random id, and lists the types for which it happens to have been compiled."""
+    return function.py_func, function.targetoptions, function.locals
+
+
 _ESSENCES: dict[tuple[str, str], Essence] = {
     ("numpy", "MaskedArray"): _masked_array,
     ("torch", "Tensor"): _tensor,
     ("torch", "Module"): _torch_module,
+    ("numba", "Dispatcher"): _compiled_function,
     ("pandas", "DataFrame"): _frame,
     ("pandas", "Series"): _series,
     ("pandas", "Index"): _index,

@@ -17,3 +17,4 @@ class Calls(Data):
     replaced: tuple[tuple[int, int, int], ...] = ()
     outputs: tuple[bytes, ...] = ()  # The absolute paths that the task writes.
     parts: dict[str, bytes] | None = None  # What `kind` is made of, by description. Only its first use has this.
+    overwrites: tuple[int, ...] = ()  # Earlier tasks with one of these outputs, for which the driver had not asked.

@@ -128,6 +128,12 @@ def set_start_variable(name: bytes, value: bytes) -> None:
         memory.write(value)
 
 
+def first_environment() -> dict[bytes, bytes]:
+    """Return the environment variables with which this process was started."""
+    entries = (entry.partition(b"=") for entry in _read_proc("self/environ").split(b"\0"))
+    return {name: value for name, _, value in entries if name}
+
+
 def die_with_parent() -> None:
     """Have this process killed when its parent ends, even once it has become another program."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

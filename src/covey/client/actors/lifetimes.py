@@ -59,6 +59,13 @@ def start_service(options: Template, argv: list[bytes], submit: Submit, owner: o
     return ServiceFuture(submit(replace(options, needs=needs, timeout=options.timeout or SERVICE_TIMEOUT)), owner)
 
 
+def rejoin_actor(session: Session, task: TaskFuture[Any], is_awaited: bool) -> LongLivedFuture[Any]:
+    """Return what a handle has for an instance that an earlier driver has started."""
+    future: LongLivedFuture[Any] = LongLivedFuture(task, is_awaited)
+    session.before_close["calls"] = partial(_calls_have_ended, future._address)
+    return future
+
+
 def cancel_all_but_tasks(session: Session, things: tuple[Any, ...]) -> tuple[Any, ...]:
     """End the actors and services among these, cancel what the root does not know of, and return the rest."""
     ids = []

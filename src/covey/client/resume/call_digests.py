@@ -1,6 +1,7 @@
 """Decides what makes two calls equal. The kind of a call is all but its arguments, and is worked out once for many."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import wait
 from itertools import chain
@@ -15,9 +16,11 @@ from covey.client.resume.history import History, PastCalls, name_of_work
 from covey.files.fingerprints import DIGEST_BYTES, SCALARS, Fingerprinter
 from covey.model.options import OPTIONS
 from covey.model.task_spec import Template, Work
+from covey.system.processes import first_environment
 
 _encode = msgspec.msgpack.Encoder().encode
 _REMEMBERED = 256
+_variables_in = re.compile(rb"\$\{?(\w+)").findall
 
 # These options have no row that is `hashed`, or have their own treatment here.
 _CHANGE_THE_RESULT = ("size",)
@@ -59,7 +62,9 @@ class CallDigests:
         self._say_once = say_once
         self._home = working_directory()
         self._initializer = {"the initializer": self._digest("the initializer", initializer)} if initializer else {}
-        self._functions: dict[int, tuple[Work, dict[str, bytes]]] = {}  # By the identity of the work.
+        self._first_environment = first_environment()
+        # By the identity of the work, this has its parts and the names of the variables that it may read.
+        self._functions: dict[int, tuple[Work, dict[str, bytes], set[str]]] = {}
         self.kinds: dict[int, Kind] = {}  # By the identity of the template.
 
     def kind(self, template: Template, after: Sequence[TaskFuture[Any]], function: object) -> Kind:
@@ -88,12 +93,29 @@ class CallDigests:
                 self._functions.clear()
             fingerprinter = Fingerprinter(self._name_future)
             digest = self._digest(name_of_work(template), function, fingerprinter)
-            self._functions[id(template.work)] = template.work, {**fingerprinter.parts, "": digest, **self._initializer}
-        _, parts = self._functions[id(template.work)]
-        return parts
+            parts = {**fingerprinter.parts, "": digest, **self._initializer}
+            self._functions[id(template.work)] = template.work, parts, fingerprinter.variables
+        _, parts, variables = self._functions[id(template.work)]
+        names = (name.encode(errors="replace") for name in variables)
+        changes = self._changed_variables(template, names)
+        return parts | {f"the variable {name.decode()}": xxh3_128_digest(_encode(value)) for name, value in changes}
+
+    def _changed_variables(self, template: Template, names: Iterable[bytes]) -> list[tuple[bytes, bytes | None]]:
+        """Return those of these variables that the program itself has set or removed, unless `env` overrides that.
+
+        What it has inherited differs from job to job. Libraries set variables too, whenever they happen to be loaded,
+        so only those count that a task names.
+        """
+        overridden = dict(template.env).keys() - template.ambient
+        values = ((name, os.environb.get(name)) for name in sorted(set(names) - overridden))
+        return [(name, value) for name, value in values if value != self._first_environment.get(name)]
+
+    def variables_of_command(self, template: Template, argv: Sequence[bytes]) -> tuple[object, ...]:
+        """Return what counts of the variables that a command line names."""
+        names = _variables_in(b" ".join(argv))
+        return tuple(self._changed_variables(template, names)) if names else ()
 
     def _parts_of_options(self, template: Template) -> dict[str, bytes]:
-        """The program's own environment does not count, since libraries change it whenever they are loaded."""
         options = _set_options(_IN_KIND, template)
         if env := sorted(pair for pair in template.env if pair[0] not in template.ambient):
             options["env"] = env
@@ -109,7 +131,7 @@ class CallDigests:
             except (OverflowError, UnicodeEncodeError):
                 pass
         try:
-            values = (len(args), *args, *chain.from_iterable(sorted(kwargs.items()))) if kwargs else (len(args), *args)
+            values = (len(args), *args, *chain.from_iterable(kwargs.items())) if kwargs else (len(args), *args)
             return Fingerprinter(self._name_future).digest_of_all(values)
         except Exception as error:
             return self._unique_digest("" if kind.template.key else f"an argument of {kind.name}", error)

@@ -1,7 +1,8 @@
 """Gives each call of a resumed driver the task that it had before, or else the label with which to submit a new one.
 
 - A task that has succeeded, waits or runs is used again. So is one that has failed by its own fault, or that somebody
-  has cancelled, since the program may have acted on that. Any other is replaced by a new task.
+  has cancelled, since the program may have acted on that. Any other is replaced by a new task, and so is one whose
+  output a changed program has overwritten.
 - A task that has been dropped has gone before its replacement is submitted, so the two never run at once.
 - `call` runs once for every task, so it is kept short.
 """
@@ -9,6 +10,7 @@
 import os
 import sys
 import threading
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -20,10 +22,10 @@ from covey.client.outcomes import failed_outcome
 from covey.client.resume import changes
 from covey.client.resume.call_digests import CallDigests, Kind
 from covey.client.resume.history import History, PastSubmission
-from covey.client.submissions import Label
+from covey.client.submissions import NO_WRITES, Label, Writes
 from covey.client.submitter import Submitter
 from covey.model.client_messages import Claim, DropUnclaimed
-from covey.model.errors import RunError
+from covey.model.errors import InputError, RunError
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import Ended, state_of
 from covey.model.task_spec import Failure, Span, Template
@@ -87,11 +89,10 @@ class Campaign:
         elif kind.past:
             earlier = kind.past.take(digest)
         if not earlier:
-            if kind.digest not in self._examined or outputs:
-                self._make_way(kind, outputs)
-            return kind, (digest,), 0, outputs
+            is_known = kind.digest in self._examined and not outputs
+            return kind, (digest,), 0, NO_WRITES if is_known else self._make_way(kind, outputs)
         first, end, values = self._stretch
-        if first <= earlier < end and not template.key:
+        if first <= earlier < end and not (template.key or outputs or template.needs.role):
             return self._succeeded(earlier, values[earlier - first])
         return self._reuse_or_replace(earlier, kind, digest, outputs)
 
@@ -101,9 +102,43 @@ class Campaign:
         with self._session.lock:
             [(id, _, is_reusable)] = self._examine(earlier, earlier + 1, kind, digest)
             if is_reusable:
+                self._say_what_is_not_replayed(id, kind, outputs)
                 return self.future_of(id)
-        self._make_way(kind, outputs, is_new=False)
-        return kind, (digest,), id, outputs
+        return kind, (digest,), id, self._make_way(kind, outputs, is_new=False)
+
+    def _say_what_is_not_replayed(self, id: int, kind: Kind, outputs: tuple[bytes, ...]) -> None:
+        """Warn where the program will not find things as they were when it made this call before."""
+        if kind.template.needs.role == "actor":
+            self.say_how_actor_stands(id)
+        for path in outputs:
+            if later := self._later_writer(path, id):
+                text = f"{os.fsdecode(path)} no longer has what task {id} wrote, since task {later} has written it too"
+                self.say_once("overwritten", f"{text}; if the program reads it, give each task a file of its own")
+
+    def say_how_actor_stands(self, id: int) -> None:
+        past = self.history.submission_of(id)
+        name = past.name if past else f"task {id}"
+        is_alive = self.history.any_is_running(id, id + 1)
+        state = "keeps the state that all earlier calls have left" if is_alive else "starts from its first state"
+        self.say_once(f"actor {name}", f"actor {name} {state}, since covey does not record or undo method calls")
+
+    def _later_writer(self, path: bytes, id: int) -> int:
+        """Return the next task of an earlier driver that has this output too, or 0 if there is none."""
+        writers = self.history.writers.get(path, [])
+        position = bisect_right(writers, id)
+        return writers[position] if position < len(writers) else 0
+
+    def require_intact(self, path: bytes, writer: TaskFuture[Any]) -> None:
+        """Raise InputError if a new task cannot read what an earlier driver's task has written."""
+        later = self._later_writer(path, writer.id) if path in self.history.writers else 0
+        if later and self.history.has_succeeded(later):
+            raise InputError(
+                f"inputs: {os.fsdecode(path)} no longer has what task {writer.id} wrote, since task {later} has "
+                "written it too; give the output of each task a name of its own"
+            )
+
+    def variables_of_command(self, template: Template, argv: Sequence[bytes]) -> tuple[object, ...]:
+        return self._digests.variables_of_command(template, argv)
 
     def future_of(self, id: int) -> TaskFuture[Any]:
         """Return a future of an earlier task, which is thereby claimed."""
@@ -114,7 +149,7 @@ class Campaign:
             return self._succeeded(id, stretch[2][0])
         [(_, _, ended, _)] = self.history.outcomes(id, id + 1)
         if not ended or not ended.failure:
-            return self._submitter.rejoin(id)
+            return self._submitter.rejoin(id, long_lived=self.history.long_lived.get(id))
         future: TaskFuture[Any] = TaskFuture(self._ended, id - 1)
         future._set_outcome(failed_outcome(self._session.loader, id, ended.failure))
         return future
@@ -141,7 +176,7 @@ class Campaign:
         ids = list(map(kind.past.take, digests)) if kind.past else []
         runs = _runs_of(ids) if any(ids) else [(0, len(calls))]
         for low, high, replaced in self._split(results, kind, runs):
-            yield calls[low:high], (kind, digests[low:high], replaced, ())
+            yield calls[low:high], (kind, digests[low:high], replaced, NO_WRITES)
 
     def split_range(
         self, results: MapResults, template: Template, after: Futures, function: object, indices: range
@@ -154,7 +189,7 @@ class Campaign:
                 runs.append(kind.past.take_range(rest) if kind.past else (0, len(rest)))
             rest = rest[runs[-1][1] :]
         for low, high, replaced in self._split(results, kind, runs):
-            yield indices[low:high], (kind, (), replaced, ())
+            yield indices[low:high], (kind, (), replaced, NO_WRITES)
 
     def _split(self, results: MapResults, kind: Kind, runs: list[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
         """Go through runs of items, each with its first earlier id, or 0, and its count.
@@ -208,6 +243,8 @@ class Campaign:
         has_other_code = past is not None and past.calls.kind != kind.digest
         if ended and past and kind.template.needs.role and past.calls.settings != kind.settings:
             return False  # An actor or a service that has ended would be started again as it was.
+        if id in self.history.overwritten and ended and not key:
+            return False
         if not ended or not ended.failure:
             if key and has_other_code:
                 text = f'{kind.name} has changed, and its calls with known keys, such as "{key}", keep their tasks'
@@ -228,10 +265,13 @@ class Campaign:
             retry = f"covey resume --dir {self._session.run.path} {id}"
             self.say_once("failed", f"task {id} had failed, and its call gets the same error; to try it again: {retry}")
 
-    def _make_way(self, kind: Kind, outputs: tuple[bytes, ...], is_new: bool = True) -> None:
+    def _make_way(self, kind: Kind, outputs: tuple[bytes, ...], is_new: bool = True) -> Writes:
         """Say what has changed, and drop the earlier tasks that could write the same files as this new one."""
         history = self.history
-        stale = [(id, id + 1) for path in outputs for id in history.writers.get(path, ())]
+        writers = {id for path in outputs for id in history.writers.get(path, ()) if not history.used[id]}
+        overwrites = tuple(sorted(writers - history.overwritten))
+        history.overwritten.update(overwrites)
+        stale = [(id, id + 1) for id in writers]
         if is_new and kind.digest not in self._examined:
             if len(self._examined) > len(history.by_name) + 10_000:
                 self._examined.clear()
@@ -241,6 +281,7 @@ class Campaign:
         if stale := history.unused(history.unended(stale)):
             with self._session.lock:
                 self._drop(DropUnclaimed(spans=merge_spans(stale)))
+        return Writes(outputs, overwrites)
 
     def _note_change(self, kind: Kind) -> list[Span]:
         """Tell the user why a call has no earlier task, if it is not simply new. Return the tasks of its old code."""

@@ -45,6 +45,8 @@ class SavedFuture(Data):
     id: int  # This is 0 for a value that was given to `put`,
     value: bytes | None = None  # which this then refers to.
     is_shared: bool = False
+    role: str = ""  # This is "actor" or "service" for the task of one.
+    is_awaited: bool = False
 
 
 class Checkpoint(Data):
@@ -86,10 +88,7 @@ class CheckpointWriter:
         pickled = pickler.dumps(state)
         next_id = self._session.ask(lambda serial: Claim([], serial)).next_id
         made = merge_spans([*self._history.used_spans(), (self._history.next_id, next_id)])
-        futures = [
-            SavedFuture(each.id, None, bool(each._shared)) if each._has_task else SavedFuture(0, each._value, True)
-            for each in pickler.futures
-        ]
+        futures = list(map(_save, pickler.futures))
         body = msgspec.msgpack.encode(Checkpoint(next_id, made, futures, pickled))
         data = xxh3_128_digest(body) + body
         try:
@@ -105,6 +104,17 @@ class CheckpointWriter:
             raise RunError(f"cannot write {run / _LATEST}: {error.strerror}") from None
 
 
+def _save(future: TaskFuture[Any]) -> SavedFuture:
+    if future._has_task:
+        return SavedFuture(future.id, is_shared=bool(future._shared))
+    if isinstance(future, SharedValue):
+        return SavedFuture(0, future._value, is_shared=True)
+    from covey.client.actors.services import ServiceFuture
+
+    role = "service" if isinstance(future, ServiceFuture) else "actor"
+    return SavedFuture(future.id, role=role, is_awaited=future._is_awaited)
+
+
 def load_state(
     checkpoint: Checkpoint, executor: Executor, session: Session, future_of: Callable[[int], TaskFuture[Any]]
 ) -> Any:
@@ -117,7 +127,14 @@ def load_state(
     def restore(saved: SavedFuture) -> TaskFuture[Any]:
         if saved.value:
             return SharedValue(saved.value, session)
-        return SharedResult(future_of(saved.id), session) if saved.is_shared else future_of(saved.id)
+        task = future_of(saved.id)
+        if saved.role:
+            from covey.client.actors.lifetimes import rejoin_actor
+            from covey.client.actors.services import ServiceFuture
+
+            is_service = saved.role == "service"
+            return ServiceFuture(task, executor) if is_service else rejoin_actor(session, task, saved.is_awaited)
+        return SharedResult(task, session) if saved.is_shared else task
 
     futures = list(map(restore, checkpoint.futures))
     try:
@@ -146,6 +163,8 @@ class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return -1 if getattr(value, "dir", None) == self._run.path else None
         if not isinstance(value, TaskFuture):
             return None
+        if not value._is_known_to_root:
+            raise InputError("the future of a method call cannot be in a checkpoint; save its result")
         if value._submission.session.run.path != self._run.path:
             raise InputError("a future of another run cannot be in a checkpoint; save its result")
         if id(value) not in self._positions:

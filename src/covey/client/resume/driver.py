@@ -184,6 +184,9 @@ class Driver:
             history = self._campaign.history
             with self._session.lock:
                 self._restored = load_state(self._checkpoint, executor, self._session, self._campaign.future_of)
+                for saved in self._checkpoint.futures:
+                    if saved.role == "actor":
+                        self._campaign.say_how_actor_stands(saved.id)
                 for first, end in self._checkpoint.made:
                     history.used[first:end] = b"\1" * (end - first)
                 with suppress(RunError):

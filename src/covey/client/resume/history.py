@@ -15,7 +15,7 @@ from covey.files.fingerprints import DIGEST_BYTES
 from covey.model.calls import Calls
 from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import Ended
-from covey.model.task_spec import Span, Template
+from covey.model.task_spec import Needs, Span, Template
 from covey.store.run_directory import RunDir
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ class PastSubmission(NamedTuple):
 
 def name_of_work(template: Template) -> str:
     """Return what messages call the work of a template."""
+    if template.needs.role == "actor":
+        return template.name
     return getattr(template.work, "name", "a command")
 
 
@@ -126,6 +128,8 @@ class History:
         self.parts: dict[bytes, dict[str, bytes]] = {}  # What each kind is made of, by the kind's first digest.
         self.by_name: dict[str, list[PastSubmission]] = defaultdict(list)
         self.writers: dict[bytes, list[int]] = defaultdict(list)  # The tasks that have each path as an output.
+        self.overwritten: set[int] = set()  # A driver that did not ask for these tasks has written their outputs anew.
+        self.long_lived: dict[int, Needs] = {}  # These tasks are actors or services.
         self.results: PastResults | None = None
         self._submissions: RangeMap[PastSubmission] = RangeMap()
         self._by_kind: dict[bytes, list[PastSubmission]] = defaultdict(list)
@@ -144,6 +148,8 @@ class History:
         for first, _, (block, submission) in self._reader.state.submitted.get(1, self.next_id):
             if first != block.first:  # An update has split the submission.
                 continue
+            if block.template.needs.role:
+                self.long_lived[first] = block.template.needs
             if block.template.key:
                 self.keys[block.template.key] = first
             if calls := submission.calls:
@@ -161,6 +167,7 @@ class History:
             self.parts[calls.kind[:DIGEST_BYTES]] = calls.parts
         for path in calls.outputs:
             self.writers[path].append(first)
+        self.overwritten.update(calls.overwrites)
         for offset, count, earlier in calls.replaced:
             self._shifts.assign(earlier, earlier + count, first + offset - earlier)
 
@@ -225,6 +232,10 @@ class History:
         with self.lock:
             gaps = self._reader.state.ended.gaps
             return list(chain.from_iterable(gaps(*span) for span in ([(1, self.next_id)] if spans is None else spans)))
+
+    def has_succeeded(self, id: int) -> bool:
+        [(_, _, ended, _)] = self.outcomes(id, id + 1)
+        return ended is not None and not ended.failure
 
     def any_is_running(self, first: int, end: int) -> bool:
         with self.lock:
