@@ -26,7 +26,8 @@ def open_unnamed_file(size: int) -> int:
         fd = None
         try:
             fd = os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600)
-            os.posix_fallocate(fd, 0, size)
+            if size:  # The call refuses a size of 0.
+                os.posix_fallocate(fd, 0, size)
         except OSError as error:
             if fd is not None:
                 os.close(fd)
