@@ -1,8 +1,10 @@
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -105,3 +107,12 @@ def cluster(workdir, monkeypatch):
         if state == "cut":
             cluster.heal(node)
     cluster.until(lambda: not cluster.jobs())
+
+
+@pytest.fixture
+def unshared(cluster, monkeypatch, tmp_path):
+    """A working directory that only head sees."""
+    monkeypatch.chdir(folder := tempfile.mkdtemp(dir="/run/scratch"))
+    yield
+    os.chdir(tmp_path)
+    shutil.rmtree(folder)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from support import COVEY, covey, tasks_of
-from test_ssh import unshared  # noqa: F401
 
 
 def type_into_shell(target, line):
@@ -50,7 +49,7 @@ def test_a_shell_enters_the_slurm_job_of_a_running_task(cluster):
     cluster.await_nothing_left()
 
 
-def test_a_shell_reaches_an_ssh_host_that_shares_no_files(cluster, unshared):  # noqa: F811
+def test_a_shell_reaches_an_ssh_host_that_shares_no_files(cluster, unshared):
     covey("start", "--dir", "run", "--pilot", "ssh:hosts=n2:1")
     covey("submit", "--dir", "run", "--env", "A=b", "--shell", "echo made > here; sleep 600")
     cluster.until(lambda: tasks_of("run")[0]["memory"])

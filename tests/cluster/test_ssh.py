@@ -1,24 +1,12 @@
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-import pytest
 from support import COVEY, covey, run_script, status_of
 
 from covey import Ensemble
-
-
-@pytest.fixture
-def unshared(cluster, monkeypatch, tmp_path):
-    """A working directory that only head sees."""
-    monkeypatch.chdir(folder := tempfile.mkdtemp(dir="/run/scratch"))
-    yield
-    os.chdir(tmp_path)
-    shutil.rmtree(folder)
 
 
 def test_functions_modules_output_and_large_values_travel_without_a_shared_file_system(cluster, unshared):

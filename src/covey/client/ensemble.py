@@ -13,6 +13,7 @@ from covey.client.executor import OptionsExecutor
 from covey.client.futures import TaskFuture
 from covey.client.run_config import make_run_config, read_pilot_template
 from covey.client.session import Session
+from covey.client.unseen_failures import report_unseen_failures
 from covey.client.worker_options import WorkerOptions, check_max_workers, make_worker_options
 from covey.model.client_messages import AddPilot, CancelPilots, Wait
 from covey.model.errors import InputError
@@ -298,6 +299,8 @@ def _finish_all() -> None:
         else:
             session.close()
             _await_end(session, outlive_interrupt=False)
+    if not hasattr(sys, "last_value") or _at_prompt():  # A program that has crashed has said enough.
+        report_unseen_failures()
 
 
 def _disown_all() -> None:

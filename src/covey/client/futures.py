@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 from covey.client.large_results import STAND_INS, LargeResult
 from covey.client.python_internals import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from covey.client.submissions import Failed, PendingSubmission, SessionOfTasks
+from covey.client.unseen_failures import note_seen
 from covey.model.errors import RunError
 from covey.model.task_spec import Template
 from covey.model.tree_messages import Cancel
@@ -90,6 +91,7 @@ class TaskFuture(Future[T]):
                 timeout = 0
             if super().exception(timeout) is None and not self._is_fetched:
                 self._fetch()
+            note_seen(self._exception)
             return super().result()
         finally:
             del self  # The exception's traceback would keep it alive.
@@ -99,6 +101,7 @@ class TaskFuture(Future[T]):
         error = super().exception(timeout)
         if error is None and self._large and self._large.is_kept and not self._is_fetched and not self._shared:
             self._fetch()
+        note_seen(self._exception)
         return self._exception
 
     def _fetch(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from covey.client.large_results import STAND_INS, LargeResult
 from covey.client.session import Session
 from covey.client.submissions import Failed, PendingSubmission
+from covey.client.unseen_failures import note_seen
 from covey.model.task_spec import Template
 from covey.model.value_refs import are_pickles, bytes_behind
 
@@ -23,6 +24,8 @@ class MapResults:
         self._unended: dict[PendingSubmission, None] = {}  # The submissions that still have tasks, in order.
         self._sizes: dict[int, int] = {}  # The bytes that each of the lists counts for, by the same position.
         self._is_wanted = True
+        self._errors: list[BaseException | None] = []  # Once it has raised one, the program knows enough of all.
+        self._has_raised = False
 
     def note_submission(self, submission: PendingSubmission) -> None:
         self._unended[submission] = None
@@ -37,6 +40,17 @@ class MapResults:
             self._arrived[position] = outcomes
             if not self._is_wanted:  # Another thread has given the map up just now.
                 self._discard()
+
+    def note_error(self, error: BaseException | None) -> None:
+        self._errors.append(error)
+        if self._has_raised:
+            self._note_errors_seen()
+
+    def _note_errors_seen(self) -> None:
+        self._has_raised = True
+        errors, self._errors = self._errors, []
+        for error in errors:
+            note_seen(error)
 
     def _discard(self) -> None:
         """Drop the results that have arrived, and those that will."""
@@ -78,6 +92,7 @@ class MapResults:
                         if type(outcomes[-1]) is Failed:
                             error = outcomes.pop().error
                             resumable = error is not None
+                            self._note_errors_seen()
                             raise CancelledError if error is None else error
                     yield outcomes.pop()
                 if refill:
@@ -113,7 +128,9 @@ class MapSubmission(PendingSubmission):
 
     def on_failed(self, offset: int, end_offset: int, outcome_for: Callable[[int], Failed]) -> None:
         """Pass on only the first task's failure, since the iteration ends there."""
-        self._pass_on(offset, end_offset - offset, [outcome_for(self.first + offset)], 0)
+        outcome = outcome_for(self.first + offset)
+        self.results.note_error(outcome.error)
+        self._pass_on(offset, end_offset - offset, [outcome], 0)
 
     def _pass_on(self, offset: int, count: int, outcomes: list[Any], size: int) -> None:
         self.results.add_outcomes(self._position + offset, outcomes, size)

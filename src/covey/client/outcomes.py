@@ -98,6 +98,13 @@ class RootCauses:
         detail += f" ({root_failure.cause}): {root_failure.detail}"
         return replace(failure, detail=detail, stderr=root_failure.stderr)
 
+    def origin_of(self, id: int, failure: Failure) -> int:
+        """Return the task with which this one's failure began, or 0 if that is not known or was only cancelled."""
+        if failure.cause != "dependency":
+            return id
+        root_cause = self._known.at(failure.blamed_task)
+        return root_cause[0] if root_cause else 0
+
     def _remember(self, first: int, end: int, root_cause: tuple[int, Failure]) -> None:
         if self._count >= _REMEMBERED_FAILURES:
             self._known = RangeMap()

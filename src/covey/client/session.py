@@ -22,6 +22,7 @@ from covey.client.output_printer import OutputPrinter
 from covey.client.python_internals import is_held_by_this_thread
 from covey.client.submissions import Failed, PendingSubmission
 from covey.client.unread_results import UnreadResults
+from covey.client.unseen_failures import note_failure
 from covey.data.loader import Loader
 from covey.model import client_messages as messages
 from covey.model import limits
@@ -92,6 +93,7 @@ class Session:
         self._waiting_threads = 0
         self._unended_futures = 0
         self._is_nested = os.environ.get("COVEY_DIR") == self.run.path
+        self._is_in_worker = "COVEY_WORKER" in os.environ  # It runs many tasks, and its exit is nobody's.
 
         # Only a driver that can be resumed sets these.
         self.serial_base = 0  # A task's serial is this plus its number.
@@ -513,7 +515,14 @@ class Session:
     def _on_failures(self, reply: messages.Failures) -> None:
         parts = self._take_ended(reply.first, reply.end)
         failure = self._root_causes.explain(reply.first, reply.end, reply.failure)
-        _fail(parts, lambda id: failed_outcome(self.loader, id, failure))
+
+        def outcome_for(id: int) -> Failed:
+            outcome = failed_outcome(self.loader, id, failure)
+            if outcome.error is not None and not self._is_in_worker:
+                note_failure(outcome.error, self.run.path, id, failure, self._root_causes.origin_of(id, failure))
+            return outcome
+
+        _fail(parts, outcome_for)
 
     def _take_ended(self, first: int, end: int) -> list[_Part]:
         """Forget these tasks, which have ended, and return the submissions that wait for them."""
