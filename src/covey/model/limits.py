@@ -24,6 +24,9 @@ MESSAGE_BYTES = 1 << 30
 INLINE_BYTES = 64 << 10
 """Arguments and results above this size travel through a file, and not in messages."""
 
+CALL_INLINE_BYTES = 512 << 10
+"""The arguments and the result of an actor's call travel through a file above this size."""
+
 BATCH_TASKS = 8192
 """The most tasks that a worker is given at once, and that its result buffer has room for."""
 

@@ -20,6 +20,7 @@ READ_ALL = 1 << 20
 
 encode = msgspec.msgpack.Encoder().encode
 _LENGTH = struct.Struct("<I")
+FRAME_HEAD_BYTES = _LENGTH.size
 
 
 def frame(message: object) -> bytes:

@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any, TypeVar
 
 from covey.client.futures import CONDITION_LOCK, TaskFuture
 from covey.client.python_internals import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from covey.client.submissions import Failed
+from covey.executors.actor.large_values import unpickle_bundle
 
 T = TypeVar("T")
 
@@ -21,11 +23,19 @@ class CallFuture(TaskFuture[T]):
     """Has the outcome of one call. Its `id` is that of the actor's task."""
 
     _is_known_to_root = False
+    _untouched: memoryview | None = None  # A second mapping of a large result, which the program cannot change.
 
     def __init__(self, origin: Any) -> None:
         """`origin` stands for the submission of the actor's task."""
         self._submission = origin
         self._offset = 0
+
+    @cached_property
+    def _value(self) -> bytes | None:  # type: ignore[override]
+        """A large result as one pickle, for the tasks and calls that take it. Any other result sets this at once."""
+        from covey.executors.function.worker import pickled
+
+        return pickled(unpickle_bundle(self._untouched)) if self._untouched else None
 
     def result(self, timeout: float | None = None) -> T:
         if self._state is FINISHED and self._exception is None:

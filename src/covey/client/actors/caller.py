@@ -8,12 +8,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgspec
 
 from covey.client.connection import Connection
 from covey.data.loader import Loader
+from covey.executors.actor.large_values import LargeValueWriter
 from covey.executors.actor.links import connect_on_this_host
 from covey.executors.listing_server import socket_name
 from covey.executors.task_context import current, thread_state
@@ -25,6 +27,9 @@ from covey.store.run_directory import RunDir
 from covey.stored import stored_name
 from covey.system.channel import Channel
 from covey.system.loop import Loop
+
+if TYPE_CHECKING:
+    from covey.data.extent_reader import ExtentReader
 
 _ASK_INTERVAL = 2.0  # A request may be lost on its way to the root, so it is repeated while it has not been met.
 _decode_replies = msgspec.msgpack.Decoder(list[Reply]).decode
@@ -81,8 +86,11 @@ class Caller:
         self.followers: dict[object, Follower] = {}
         self.before_wait: set[Callable[[], object]] = set()
         self.closed_because = ""
-        runner = thread_state.runner
+        runner: Any = thread_state.runner
         self.loader: Any = runner if runner and node else Loader(run)
+        store = getattr(runner, "store", None) if node else None
+        # A rank or a command has no store, and may lack the run directory too, so all its arguments go in messages.
+        self.large_values = LargeValueWriter(run, store) if store or not node else None
         source = connect_on_this_host(socket_name(run, node)) if node else None
         fd = source.detach() if source else Connection.open(run).detach()
         self.loop = Loop(owns_process=False)
@@ -93,6 +101,13 @@ class Caller:
         self._callbacks = ThreadPoolExecutor(1, "covey-callbacks")
         self.loop.later(_ASK_INTERVAL, self._keep_asking)
         threading.Thread(target=self._serve, name="covey-calls", daemon=True).start()
+
+    @cached_property
+    def mapper(self) -> "ExtentReader":
+        """Maps the large results that actors on this host have stored."""
+        from covey.data.extent_reader import ExtentReader
+
+        return ExtentReader(self.run, maps=True)
 
     def add(self, key: object, follower: Follower) -> None:
         """Start to follow some listings. The lock must be held."""

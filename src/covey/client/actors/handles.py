@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from covey.client.actors.call_futures import CallFuture
-from covey.client.actors.caller import TaskAddress, caller_for
+from covey.client.actors.caller import Caller, TaskAddress, caller_for
 from covey.client.actors.instances import PendingCall
 from covey.client.actors.pools import Pool
 from covey.client.actors.services import LongLivedFuture
 from covey.client.futures import TaskFuture
+from covey.executors.actor.large_values import CallParts
 from covey.executors.actor.methods import MethodKind
 from covey.executors.task_context import thread_state
 from covey.model import limits
@@ -94,15 +95,13 @@ class _Method:
         batch_size, _ = handle._methods[self._name]
         if batch_size and (len(args) != 1 or kwargs):
             raise TypeError(f"{handle._name}.{self._name} is batched, so each call passes one item, by position")
-        takes: list[TaskFuture[Any]] = []
-        if not kwargs and _ATOMS.issuperset(map(type, args)):
-            arguments = pickle.dumps(args, 5)
-        else:
-            arguments, takes = _pickle_arguments(args, kwargs, pool.caller.run.path)
-        if len(arguments) > _LARGEST_ARGUMENTS:
-            raise InputError(f"a call's arguments may have {_LARGEST_ARGUMENTS:,} bytes; share these with put()")
         future: CallFuture[Any] = CallFuture(pool.origin)
-        pool.submit(PendingCall(future, self._name, arguments, takes))
+        call = PendingCall(future, self._name, b"", [])
+        if not kwargs and _ATOMS.issuperset(map(type, args)):
+            call.arguments = pickle.dumps(args, 5)
+        if not 0 < len(call.arguments) <= limits.CALL_INLINE_BYTES:
+            _pack_arguments(call, args, kwargs, pool.caller)
+        pool.submit(call)
         if runner := thread_state.runner:
             runner.before_end(pool.wait_until_sent)
         return future
@@ -114,9 +113,23 @@ class _Method:
         return f"<method {self._name} of {self._handle!r}>"
 
 
-def _pickle_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], run_path: str) -> tuple[bytes, list[Any]]:
-    """Return one whole pickle, since a call leaves nothing on any disk, and the futures that were in it."""
+def _pack_arguments(call: PendingCall, args: tuple[Any, ...], kwargs: dict[str, Any], caller: Caller) -> None:
+    """Give a call its arguments as a value, and the futures that were among them."""
     from covey.client.code_pickler import CodePickler
+    from covey.client.pickling import by_reference_if_shared
 
-    pickler = CodePickler(run_path)
-    return pickler.dumps([args, kwargs] if kwargs else args), pickler.futures
+    if thread_state.runner:
+        args = tuple(map(by_reference_if_shared, args))
+        kwargs = {name: by_reference_if_shared(value) for name, value in kwargs.items()}
+    parts = CallParts()
+    pickler = CodePickler(caller.run.path, parts if caller.large_values else None)
+    call.arguments = pickler.dumps([args, kwargs] if kwargs else args)  # With `parts`, the pickle is there instead.
+    call.takes = pickler.futures
+    if not caller.large_values:
+        if len(call.arguments) > _LARGEST_ARGUMENTS:
+            raise InputError(f"a call from a rank or a command may have {_LARGEST_ARGUMENTS:,} bytes of arguments")
+    elif whole := parts.whole(limits.CALL_INLINE_BYTES):
+        call.arguments = whole
+    else:
+        call.arguments = caller.large_values.write(parts.views(), parts.buffers)
+        call.stored = (call.arguments,)

@@ -21,7 +21,7 @@ _ties = random.Random()  # The program's own seed must not make all callers choo
 class PendingCall:
     """A call that has not been answered."""
 
-    __slots__ = ("arguments", "future", "inputs", "losses", "method", "serial", "takes")
+    __slots__ = ("arguments", "future", "inputs", "losses", "method", "serial", "stored", "takes")
 
     def __init__(self, future: CallFuture[Any], method: str, arguments: bytes, takes: list[TaskFuture[Any]]) -> None:
         self.future = future
@@ -29,6 +29,7 @@ class PendingCall:
         self.arguments = arguments
         self.takes = takes  # The futures among its arguments.
         self.inputs: list[bytes] | None = None  # Their values, once all are there.
+        self.stored: tuple[bytes, ...] = ()  # The values that were stored for it, and go when it ends.
         self.serial = 0
         self.losses = 0
 

@@ -6,6 +6,7 @@
 - One instance is sent every call at once. Several are each sent only a moment's work, so the rest can go to whichever
   is free first.
 - A call that is in flight when its instance goes may or may not have run. It is sent again only if it has retries left.
+- What was stored for a call is removed when the call ends, and a stored result as soon as it has been mapped.
 """
 
 import pickle
@@ -20,17 +21,22 @@ from covey.client.actors.caller import Caller, LockedChannel
 from covey.client.actors.instances import InstanceLink, PendingCall
 from covey.client.outcomes import failed_outcome, load_outcome
 from covey.client.submissions import Failed
+from covey.data.value_files import Unstorable, ValueLost
+from covey.executors.actor import large_values
 from covey.executors.actor.links import Answers, Call
 from covey.executors.actor.methods import MethodKind
+from covey.model import limits
 from covey.model.errors import RunError, TaskFailed
 from covey.model.task_notes import Listing
 from covey.model.task_spec import Failure
+from covey.model.value_refs import Extent
 
 _WINDOW_SECONDS = 0.01  # Each of several instances is sent about this much work ahead.
 _LARGEST_WINDOW = 4096
 _MESSAGE_BYTES = 1 << 20  # Calls go into one message until it has this size.
 _UNREACHABLE_TIMEOUT = 120.0  # By then, a node that has gone has long been listed as lost.
 _BROKEN_LINK = Failure("lost", "the connection to it broke")
+_LOST_RESULT = Failure("lost", "its result went with its node")
 
 
 class Pool:
@@ -50,6 +56,7 @@ class Pool:
         self._ended: dict[int, Listing] = {}
         self._last_serial = 0
         self._unanswered = 0
+        self._with_stored_values = 0  # So many of those need values that this process has stored.
         self._has_asked = True
         self._flushes = 0  # So many threads are waiting for the queue to empty, whatever the windows.
         self._queue_emptied = threading.Condition(caller.lock)
@@ -64,6 +71,7 @@ class Pool:
                 raise RunError(caller.closed_because)
             self._last_serial += 1
             self._unanswered += 1
+            self._with_stored_values += bool(call.stored)
             call.serial = self._last_serial
             if not self._queue and not call.takes and self._send_alone(call):
                 return
@@ -85,12 +93,15 @@ class Pool:
         return True
 
     def wait_until_sent(self) -> None:
-        """Return once no call is left here. A task does so as it ends, so that it may leave answers unread."""
+        """Return once no call is left here. A task does so as it ends, so that it may leave answers unread.
+
+        A call with stored values must have ended too, since the task's node may go as soon as it has no tasks.
+        """
         with self.caller.lock:
-            if self._queue and not self.caller.closed_because:
+            if (self._queue or self._with_stored_values) and not self.caller.closed_because:
                 self._flushes += 1
                 self.caller.wake(self)
-                self._queue_emptied.wait_for(lambda: not self._queue)
+                self._queue_emptied.wait_for(lambda: not self._queue and not self._with_stored_values)
                 self._flushes -= 1
 
     def is_idle_or_call_back(self, callback: Callable[[], None]) -> bool:
@@ -183,7 +194,7 @@ class Pool:
             if call.future._start():
                 instance.in_flight[call.serial] = queue.popleft()
                 messages.setdefault(instance, []).append((call.serial, call.method, call.arguments, call.inputs))
-                size += len(call.arguments)
+                size += len(call.arguments) + sum(map(len, call.inputs or ()))
         for instance, calls in messages.items():
             assert instance.link
             instance.link.send(calls)
@@ -200,7 +211,19 @@ class Pool:
                 error = dependency_error(future, f"a call of {call.method}")
                 self._end(self._queue.popleft(), Failed(error), is_over=not call.future._start())
                 return
-        call.inputs = [future._value or b"" for future in futures]
+        try:
+            call.inputs = [self._shortened(future._value or b"", call) for future in futures]
+        except Unstorable as error:
+            self._end(self._queue.popleft(), Failed(error), is_over=not call.future._start())
+
+    def _shortened(self, value: bytes, call: PendingCall) -> bytes:
+        """Return an input of a call, or a reference to it if it is large and can be stored."""
+        if len(value) <= limits.CALL_INLINE_BYTES or not self.caller.large_values:
+            return value
+        reference = self.caller.large_values.write([value])
+        self._with_stored_values += not call.stored
+        call.stored += (reference,)
+        return reference
 
     def _choose(self, call: PendingCall) -> InstanceLink | None:
         """Return the least busy instance that has room for a call, the nearest first."""
@@ -232,26 +255,50 @@ class Pool:
         loader = self.caller.loader
         for call, outcome in ended:
             if type(outcome) is bytes:
-                call.future._value = outcome
                 try:
                     result = pickle.loads(outcome)
+                    call.future._value = outcome
                 except Exception:  # It is no pickle, or cannot be unpickled here.
+                    if extent := large_values.extent_of(outcome):
+                        self._take_large_result(instance, call, extent)
+                        continue
+                    call.future._value = outcome
                     result = load_outcome(loader, outcome)
             else:
                 assert isinstance(outcome, Failure)
                 result = failed_outcome(loader, instance.id, outcome)
             self._end(call, result, is_over=False)
 
+    def _take_large_result(self, instance: InstanceLink, call: PendingCall, extent: Extent) -> None:
+        caller = self.caller
+        try:
+            memory, call.future._untouched = caller.mapper.read(extent), caller.mapper.read(extent)
+        except ValueLost:
+            with caller.lock:
+                self._lose(instance.id, [call], _LOST_RESULT)
+            caller.wake(self)
+            return
+        large_values.remove(caller.run, extent)
+        try:
+            result = large_values.unpickle_bundle(memory)
+        except Exception as error:
+            error.add_note("This happened while the call's result was being unpickled.")
+            result = Failed(error)
+        self._end(call, result, is_over=False)
+
     def _on_lost(self, instance: InstanceLink, failure: Failure | None) -> None:
-        """Send again, or fail, the calls that were in flight to an attempt that has gone."""
+        calls, instance.in_flight = list(instance.in_flight.values()), {}
+        self._lose(instance.id, calls, failure)
+
+    def _lose(self, id: int, calls: list[PendingCall], failure: Failure | None) -> None:
+        """Send again, or fail, calls that were in flight to an attempt that has gone."""
         again = []
-        for call in instance.in_flight.values():
+        for call in calls:
             call.losses += 1
             if call.losses <= self._retries or len(self._ended) == len(self.ids):
                 again.append(call)
             else:
-                self._end(call, Failed(_interruption(instance.id, call.method, failure)), is_over=False)
-        instance.in_flight = {}
+                self._end(call, Failed(_interruption(id, call.method, failure)), is_over=False)
         self._queue = deque(sorted([*again, *self._queue], key=lambda call: call.serial))
 
     def _why_ended(self) -> BaseException:
@@ -268,10 +315,15 @@ class Pool:
 
     def _end(self, call: PendingCall, outcome: Any, is_over: bool) -> None:
         """Count a call as ended, and give its future the outcome unless it `is_over` already."""
+        for extent in filter(None, map(large_values.extent_of, call.stored)) if call.stored else ():
+            large_values.remove(self.caller.run, extent)
         if not is_over and (callbacks := call.future._finish(outcome)):
             self.caller.run_later(callbacks)
         with self.caller.lock:
             self._unanswered -= 1
+            if call.stored:
+                self._with_stored_values -= 1
+                self._queue_emptied.notify_all()
         while not self._unanswered and self._when_idle:
             self.caller.run_later(self._when_idle.pop())
 

@@ -1,22 +1,26 @@
 """Calls the methods of an actor's instance, and turns what they return or raise into the outcomes of calls."""
 
 import pickle
+import sys
 from collections.abc import Sized
 from typing import Any, NamedTuple
 
+from covey.executors.actor.large_values import CallParts, LargeValueWriter
 from covey.executors.actor.links import Call
 from covey.executors.actor.methods import MethodKind
 from covey.executors.function.batch_runner import BatchRunner
-from covey.executors.function.worker import pickled
+from covey.executors.function.worker import NOT_PICKLABLE, pickled
 from covey.executors.task_context import awaited
 from covey.model import limits
 from covey.model.task_spec import Failure
 
 Outcome = bytes | Failure
-"""A call's pickled result, or its failure."""
+"""A call's result as a value, or its failure."""
 
 _PICKLED_NONE = pickle.dumps(None, 5)
 _LARGEST_RESULT = limits.MESSAGE_BYTES // 2
+_MOST_FIELDS = 16  # A longer result is not searched for tensors.
+_NUMBERS = frozenset({int, float, bool})
 
 
 class _Batch(NamedTuple):
@@ -31,6 +35,7 @@ class Instance:
     """An object whose methods are called with pickled arguments. `calls` are one call, or several of a batched method.
 
     If a batch raises, each of its calls is tried alone, so that no call fails because of the company that it had.
+    A large result goes to `store` if there is one, which is only for callers on this host, who then remove it.
     """
 
     def __init__(self, target: object, methods: dict[str, MethodKind], runner: BatchRunner) -> None:
@@ -39,47 +44,47 @@ class Instance:
         self._runner = runner
         self.splits_failed_batches = True
 
-    def run(self, calls: list[Call]) -> list[Outcome]:
+    def run(self, calls: list[Call], store: LargeValueWriter | None = None) -> list[Outcome]:
         _, name, arguments, inputs = calls[0]
         if self._methods[name].batch_size:
-            return self._run_batch(name, calls)
+            return self._run_batch(name, calls, store)
         try:
             call = self._runner.load_with_inputs(arguments, inputs)
             method = getattr(self._target, name)
-            return [self._dump(awaited(method(*call) if type(call) is tuple else method(*call[0], **call[1])))]
+            return [_dump(awaited(method(*call) if type(call) is tuple else method(*call[0], **call[1])), store)]
         except BaseException as error:
             return [self._runner.failure_of(error)]
 
-    async def run_async(self, calls: list[Call]) -> list[Outcome]:
+    async def run_async(self, calls: list[Call], store: LargeValueWriter | None) -> list[Outcome]:
         _, name, arguments, inputs = calls[0]
         if self._methods[name].batch_size:
-            return await self._run_batch_async(name, calls)
+            return await self._run_batch_async(name, calls, store)
         try:
             call = self._runner.load_with_inputs(arguments, inputs)
             method = getattr(self._target, name)
-            return [self._dump(await (method(*call) if type(call) is tuple else method(*call[0], **call[1])))]
+            return [_dump(await (method(*call) if type(call) is tuple else method(*call[0], **call[1])), store)]
         except BaseException as error:
             return [self._runner.failure_of(error)]
 
-    def _run_batch(self, name: str, calls: list[Call]) -> list[Outcome]:
+    def _run_batch(self, name: str, calls: list[Call], store: LargeValueWriter | None) -> list[Outcome]:
         batch = self._load_batch(calls)
         try:
             results = getattr(self._target, name)(batch.items) if batch.items else []
         except BaseException as error:
             if len(calls) > 1 and self.splits_failed_batches:
-                return [outcome for call in calls for outcome in self._run_batch(name, [call])]
+                return [outcome for call in calls for outcome in self._run_batch(name, [call], store)]
             return self._fail(batch, error)
-        return self._distribute(name, batch, results)
+        return self._distribute(name, batch, results, store)
 
-    async def _run_batch_async(self, name: str, calls: list[Call]) -> list[Outcome]:
+    async def _run_batch_async(self, name: str, calls: list[Call], store: LargeValueWriter | None) -> list[Outcome]:
         batch = self._load_batch(calls)
         try:
             results = await getattr(self._target, name)(batch.items) if batch.items else []
         except BaseException as error:
             if len(calls) > 1:
-                return [outcome for call in calls for outcome in await self._run_batch_async(name, [call])]
+                return [outcome for call in calls for outcome in await self._run_batch_async(name, [call], store)]
             return self._fail(batch, error)
-        return self._distribute(name, batch, results)
+        return self._distribute(name, batch, results, store)
 
     def _load_batch(self, calls: list[Call]) -> _Batch:
         batch = _Batch([], [], [_PICKLED_NONE] * len(calls))
@@ -91,7 +96,7 @@ class Instance:
                 batch.outcomes[position] = self._runner.failure_of(error)
         return batch
 
-    def _distribute(self, name: str, batch: _Batch, results: Any) -> list[Outcome]:
+    def _distribute(self, name: str, batch: _Batch, results: Any, store: LargeValueWriter | None) -> list[Outcome]:
         """Give each call its item of what a batched method has returned."""
         count = len(batch.positions)
         if not isinstance(results, Sized) or isinstance(results, dict | set | str | bytes) or len(results) != count:
@@ -100,7 +105,9 @@ class Instance:
             return self._fail(batch, TypeError(f"{problem}; got {got}"))
         for position, result in zip(batch.positions, results, strict=True):  # type: ignore[call-overload]
             try:
-                batch.outcomes[position] = self._dump(result)
+                batch.outcomes[position] = _dump(
+                    _without_other_rows(result) if "torch" in sys.modules else result, store
+                )
             except BaseException as error:
                 batch.outcomes[position] = self._runner.failure_of(error)
         return batch.outcomes
@@ -111,8 +118,45 @@ class Instance:
             batch.outcomes[position] = failure
         return batch.outcomes
 
-    def _dump(self, result: object) -> bytes:
-        data = _PICKLED_NONE if result is None else pickled(result)
-        if len(data) > _LARGEST_RESULT:
-            raise ValueError(f"a method's result may have {_LARGEST_RESULT:,} bytes, and this has {len(data):,}")
-        return data
+
+def _without_other_rows(result: object) -> object:
+    """Return a batch's result with each tensor that is a view copied, since PyTorch would pickle the whole batch."""
+    if type(result) is tuple or type(result) is list:
+        return type(result)(map(_own_tensor, result)) if len(result) <= _MOST_FIELDS else result
+    if type(result) is dict:
+        return {key: _own_tensor(value) for key, value in result.items()}
+    return _own_tensor(result)
+
+
+def _own_tensor(value: Any) -> Any:
+    is_view = type(value) is sys.modules["torch"].Tensor and value._base is not None
+    return value.clone() if is_view else value
+
+
+def _dump(result: object, store: LargeValueWriter | None) -> bytes:
+    if result is None:
+        return _PICKLED_NONE
+    if type(result) in _NUMBERS:
+        return pickle.dumps(result, 5)
+    if store:
+        parts = _parts_of(result)
+        return parts.whole(limits.CALL_INLINE_BYTES) or store.write(parts.views(), parts.buffers)
+    data = pickled(result)
+    if len(data) > _LARGEST_RESULT:
+        raise ValueError(
+            f"a method's result has {len(data):,} bytes, and from ranks or to another host it may have only "
+            f"{_LARGEST_RESULT:,}; return it in parts"
+        )
+    return data
+
+
+def _parts_of(result: object) -> CallParts:
+    parts = CallParts()
+    try:
+        parts.dump(result)
+    except NOT_PICKLABLE:
+        import cloudpickle
+
+        parts = CallParts()
+        parts.dump(result, cloudpickle.Pickler)
+    return parts

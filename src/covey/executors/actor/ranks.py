@@ -42,7 +42,7 @@ class FrontRank:
         self._poller.register(listener.handler, zmq.POLLIN)
         self._gather([])
 
-    def run(self, calls: list[Call]) -> list[Outcome]:
+    def run(self, calls: list[Call], store: object = None) -> list[Outcome]:
         self._broadcast(encode(calls))
         by_rank = self._gather(self._instance.run(calls))
         if any(_first_failure(outcomes) for outcomes in by_rank):

@@ -15,6 +15,7 @@ from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from covey.executors.actor.instance import Instance, Outcome
+from covey.executors.actor.large_values import LargeValueWriter
 from covey.executors.actor.links import Answer, Answers, Call, Link, decode_calls
 from covey.executors.actor.methods import methods_of
 from covey.executors.function.batch_runner import BatchRunner
@@ -65,6 +66,7 @@ class _Server:
         self._unanswered_count = 0
         self._seconds_each = 0.0
         self._load = _LoadMeter(self._runner)
+        self._store = LargeValueWriter(self._run, self._runner.store) if self._runner.store else None
 
     def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
         instance: Instance | FrontRank = self._make_instance(args, kwargs)
@@ -84,7 +86,7 @@ class _Server:
                 next_read = began + _READ_INTERVAL
             if queue:
                 taken = self._take_next()
-                self._answer(taken, instance.run([call for _, call in taken]), began)
+                self._answer(taken, instance.run(*self._work_of(taken)), began)
 
     async def serve_async(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
         import asyncio
@@ -97,7 +99,7 @@ class _Server:
         overlapping = set()
 
         async def run_beside_others(taken: list[_Waiting], began: float) -> None:
-            self._answer(taken, await instance.run_async([call for _, call in taken]), began)
+            self._answer(taken, await instance.run_async(*self._work_of(taken)), began)
             has_news.set()
 
         async def keep_timers_going() -> None:
@@ -119,7 +121,7 @@ class _Server:
                 task.add_done_callback(overlapping.discard)
             else:
                 began = monotonic()
-                self._answer(taken, instance.run([call for _, call in taken]), began)
+                self._answer(taken, instance.run(*self._work_of(taken)), began)
             await asyncio.sleep(0)  # The call must have begun before the next one does.
 
     def _make_instance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Instance:
@@ -133,6 +135,8 @@ class _Server:
         if not self._remote:
             self._runner.note(Serving("", self._listener.name))
         self._load.start()
+        if not template_of(self._task).needs.ranks:
+            self._runner.follow_orders(self._loop)
 
     def _open_port_if_needed(self) -> None:
         """Listen for other hosts as soon as the run may have any, which may be after a pilot has been added."""
@@ -181,6 +185,14 @@ class _Server:
                 held_up.add(caller)
         queue.extendleft(reversed(passed))
         return taken
+
+    def _work_of(self, taken: list[_Waiting]) -> tuple[list[Call], LargeValueWriter | None]:
+        """Return these calls, and the store for their large results if all their callers can take them from there."""
+        calls = [call for _, call in taken]
+        for caller, _ in taken:
+            if type(caller) is not Channel or caller.closed:
+                return calls, None
+        return calls, self._store
 
     def _answer(self, taken: list[_Waiting], outcomes: list[Outcome], began: float) -> None:
         seconds_each = (monotonic() - began) / len(taken)

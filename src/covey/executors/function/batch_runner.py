@@ -36,12 +36,14 @@ from covey.executors.function.task_state import WORTH_RESTORING, open_streams
 from covey.executors.function.worker import NOT_PICKLABLE, Worker
 from covey.executors.task_context import CurrentTask, awaited, set_process_runner, thread_state
 from covey.model.task_spec import Block, Failure, Template
-from covey.system.channel import receive_blocking, send_blocking
+from covey.system.channel import FRAME_HEAD_BYTES, receive_blocking, send_blocking
 from covey.system.usage import WORTH_METERING, OwnMeter
 
 if TYPE_CHECKING:
     from covey.executors.function.progress import ProgressPublisher
     from covey.model.task_notes import Note
+    from covey.model.value_refs import StoreSpec
+    from covey.system.loop import Loop
 
 decode_order = msgspec.msgpack.Decoder(Init | Batch | AddThread | Forget).decode
 _PICKLED_NONE = pickle.dumps(None, 5)
@@ -307,6 +309,24 @@ class BatchRunner:
         if blocks := self._blocks:
             _, task_id = task_at(blocks, self._buffer.control[CURRENT])
             send_blocking(self._reports, NoteSent(task_id, note))
+
+    @property
+    def store(self) -> "StoreSpec | None":
+        """The store of this process's node. A rank has none, since it may be on another host than its launcher."""
+        return None if self._blocks and self._blocks[0].template.needs.ranks else self._worker.init.store
+
+    def follow_orders(self, loop: "Loop") -> None:
+        """Go on dropping the shared values that the launcher names, for a task that never ends and runs this loop."""
+
+        def read_orders() -> None:
+            unread = len(self._orders.peek())
+            if not unread:
+                loop.forget(self._orders.fileno())
+            while unread > 0 and (data := receive_blocking(self._orders)):
+                unread -= FRAME_HEAD_BYTES + len(data)
+                self._worker.forget(decode_order(data).keys)
+
+        loop.on_readable(self._orders.fileno(), read_orders)
 
     def load_with_inputs(self, data: bytes, inputs: list[bytes] | None) -> Any:
         """Return the arguments of a method's call, which has its own `inputs` in place of the task's."""
