@@ -75,6 +75,15 @@ def _data_race(name, title, count, against, target, others):
     return Row(name, title, _with_data(name, "covey", count), bases, target, peers)
 
 
+def _of_actor(trial, contestant, count, unit, label="", repeats=3):
+    return Figure(Trial(trial, contestant, count, repeats, "actor_trials.py"), unit, label=label)
+
+
+def _actor_race(name, title, trial, unit, target, counts):
+    covey, ray = (_of_actor(trial, contestant, count, unit) for contestant, count in counts.items())
+    return Row(name, title, covey, ray, target)
+
+
 _submits = {"covey": _TASKS, "pool": _TASKS, "ray": 3000, "parsl": 2000, "dask": 1000}
 _trips = {"covey": 500, "ray": 500, "pool": 500, "parsl": 300, "dask": 100}
 _chains = dict.fromkeys(("covey", "ray", "parsl", "dask"), 1000)
@@ -93,6 +102,11 @@ _tiny = Figure(Trial("array", "covey", 10, 5), "seconds", label="an array of 10"
 _resume = Figure(Trial("resume", "covey", 10**6, 1), "seconds")
 _passed = _data_race("passed", "50 calls, each passed the same 20 MB array", 50, ["ray"], 1 / 2, ["dask", "pool"])
 _unkept = _data_race("steps", "the same steps, with `keep=False`", 30, ["dask"], 1, [])
+_root_share = _of_actor("root_share", "covey", 5, "share")
+_inference = _of_actor("inference", "covey", 500, "rate")
+_unbatched = _of_actor("inference_unbatched", "covey", 200, "rate", "no batching")
+_ray_inference = _of_actor("inference", "ray", 100, "rate", "Ray with batching")
+_ray_unbatched = _of_actor("inference_unbatched", "ray", 100, "rate", "Ray with no batching")
 
 ROWS = [
     _submit,
@@ -119,4 +133,16 @@ ROWS = [
     _data_race("results", "the same results", 500, ["pool"], 1, []),
     _data_race("forest", "10,000 calls on a shared 200 MB random forest", 10_000, ["ray", "dask"], 1, ["pool"]),
     _data_race("cholesky", "Cholesky of 4,000 x 4,000, in blocks of 500", 4000, ["ray", "dask"], 1, ["pool"]),
+    _actor_race("call", "round trip of an actor's call", "round_trip", "seconds", 1 / 4, {"covey": 5000, "ray": 1000}),
+    _actor_race("calls", "calls of one actor, made at once", "calls", "rate", 20, {"covey": 100_000, "ray": 5000}),
+    _actor_race("echo", "a call that takes and returns 20 MB", "arrays", "seconds", 1, {"covey": 30, "ray": 30}),
+    Row(
+        "callers",
+        "the root's share of a core while tasks call an actor",
+        _root_share,
+        replace(_root_share, key="idle", label="while they only wait"),
+        None,
+    ),
+    Row("inference", "inferences for running simulations", _inference, _ray_inference, None, (_ray_unbatched,)),
+    Row("inference", "the same inferences", _inference, _unbatched, None),
 ]

@@ -1,0 +1,38 @@
+"""A Monte Carlo simulation of the alloy that cools slowly, and asks a model for the energy of every move."""
+
+import math
+from random import Random
+
+from alloy import LATTICE, count_pairs, random_ordering
+
+_HOT, _COLD = 0.002, 0.0001  # In eV per atom.
+
+
+def anneal(energies_of, seed, walkers, steps):
+    """Return the predicted energy of every ordering that some walkers have tried, which all move in step."""
+    random = Random(seed)
+    states = [random_ordering(random) for _ in range(walkers)]
+    tried = dict(zip(states, energies_of(map(count_pairs, states)), strict=True))
+    for step in range(steps):
+        temperature = _HOT * (_COLD / _HOT) ** (step / steps)
+        moves = [_moved(gold, random) for gold in states]
+        tried.update(zip(moves, energies_of(map(count_pairs, moves)), strict=True))
+        for walker, (old, new) in enumerate(zip(states, moves, strict=True)):
+            if tried[new] - tried[old] < -temperature * math.log(1 - random.random()):
+                states[walker] = new
+    return tried
+
+
+def _moved(gold, random):
+    copper = [site for site in range(len(LATTICE)) if site not in gold]
+    return tuple(sorted([*random.sample(gold, len(gold) - 1), random.choice(copper)]))
+
+
+def simulate(judge, seed, walkers, steps):
+    """Anneal with the handle of a `Judge`. Each walker makes its own calls, and knows nothing of batches."""
+
+    def energies_of(all_pairs):
+        calls = [judge.energy(pairs) for pairs in all_pairs]
+        return [call.result() for call in calls]
+
+    return anneal(energies_of, seed, walkers, steps)
