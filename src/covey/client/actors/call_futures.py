@@ -33,9 +33,9 @@ class CallFuture(TaskFuture[T]):
     @cached_property
     def _value(self) -> bytes | None:  # type: ignore[override]
         """A large result as one pickle, for the tasks and calls that take it. Any other result sets this at once."""
-        from covey.executors.function.worker import pickled
+        from covey.client.pickling import pickle_value
 
-        return pickled(unpickle_bundle(self._untouched)) if self._untouched else None
+        return pickle_value(unpickle_bundle(self._untouched)) if self._untouched else None
 
     def result(self, timeout: float | None = None) -> T:
         if self._state is FINISHED and self._exception is None:

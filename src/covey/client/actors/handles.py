@@ -10,14 +10,13 @@ from covey.client.actors.instances import PendingCall
 from covey.client.actors.pools import Pool
 from covey.client.actors.services import LongLivedFuture
 from covey.client.futures import TaskFuture
-from covey.executors.actor.large_values import CallParts
+from covey.executors.actor.large_values import CallParts, is_small_data
 from covey.executors.actor.methods import MethodKind
 from covey.executors.task_context import thread_state
 from covey.model import limits
 from covey.model.errors import InputError, unknown
 from covey.stored import stored_name
 
-_ATOMS = frozenset({int, float, str, bytes, bool, complex, type(None)})
 _LARGEST_ARGUMENTS = limits.MESSAGE_BYTES // 2
 
 
@@ -97,7 +96,7 @@ class _Method:
             raise TypeError(f"{handle._name}.{self._name} is batched, so each call passes one item, by position")
         future: CallFuture[Any] = CallFuture(pool.origin)
         call = PendingCall(future, self._name, b"", [])
-        if not kwargs and _ATOMS.issuperset(map(type, args)):
+        if not kwargs and all(map(is_small_data, args)):
             call.arguments = pickle.dumps(args, 5)
         if not 0 < len(call.arguments) <= limits.CALL_INLINE_BYTES:
             _pack_arguments(call, args, kwargs, pool.caller)
@@ -123,7 +122,11 @@ def _pack_arguments(call: PendingCall, args: tuple[Any, ...], kwargs: dict[str, 
         kwargs = {name: by_reference_if_shared(value) for name, value in kwargs.items()}
     parts = CallParts()
     pickler = CodePickler(caller.run.path, parts if caller.large_values else None)
-    call.arguments = pickler.dumps([args, kwargs] if kwargs else args)  # With `parts`, the pickle is there instead.
+    arguments = [args, kwargs] if kwargs else args
+    if caller.large_values:
+        pickler.dump(arguments)
+    else:
+        call.arguments = pickler.dumps(arguments)
     call.takes = pickler.futures
     if not caller.large_values:
         if len(call.arguments) > _LARGEST_ARGUMENTS:

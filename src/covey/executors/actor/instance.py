@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sized
 from typing import Any, NamedTuple
 
-from covey.executors.actor.large_values import CallParts, LargeValueWriter
+from covey.executors.actor.large_values import CallParts, LargeValueWriter, is_small_data
 from covey.executors.actor.links import Call
 from covey.executors.actor.methods import MethodKind
 from covey.executors.function.batch_runner import BatchRunner
@@ -20,7 +20,6 @@ Outcome = bytes | Failure
 _PICKLED_NONE = pickle.dumps(None, 5)
 _LARGEST_RESULT = limits.MESSAGE_BYTES // 2
 _MOST_FIELDS = 16  # A longer result is not searched for tensors.
-_NUMBERS = frozenset({int, float, bool})
 
 
 class _Batch(NamedTuple):
@@ -103,11 +102,10 @@ class Instance:
             got = f"{type(results).__name__} of {len(results)}" if isinstance(results, Sized) else repr(results)
             problem = f"{name} is batched, so it must return a list with a result for each of its {count} items"
             return self._fail(batch, TypeError(f"{problem}; got {got}"))
+        has_tensors = "torch" in sys.modules
         for position, result in zip(batch.positions, results, strict=True):  # type: ignore[call-overload]
             try:
-                batch.outcomes[position] = _dump(
-                    _without_other_rows(result) if "torch" in sys.modules else result, store
-                )
+                batch.outcomes[position] = _dump(_without_other_rows(result) if has_tensors else result, store)
             except BaseException as error:
                 batch.outcomes[position] = self._runner.failure_of(error)
         return batch.outcomes
@@ -136,8 +134,8 @@ def _own_tensor(value: Any) -> Any:
 def _dump(result: object, store: LargeValueWriter | None) -> bytes:
     if result is None:
         return _PICKLED_NONE
-    if type(result) in _NUMBERS:
-        return pickle.dumps(result, 5)
+    if is_small_data(result) and len(data := pickle.dumps(result, 5)) <= limits.CALL_INLINE_BYTES:
+        return data
     if store:
         parts = _parts_of(result)
         return parts.whole(limits.CALL_INLINE_BYTES) or store.write(parts.views(), parts.buffers)
@@ -155,8 +153,8 @@ def _parts_of(result: object) -> CallParts:
     try:
         parts.dump(result)
     except NOT_PICKLABLE:
-        import cloudpickle
+        from covey.data.definitions.pickler import result_pickler
 
         parts = CallParts()
-        parts.dump(result, cloudpickle.Pickler)
+        result_pickler(parts).dump(result)
     return parts

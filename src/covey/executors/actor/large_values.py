@@ -6,6 +6,7 @@ what it finds on its own host. No call is journalled, so none of this is kept.
 
 import os
 import pickle
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -19,6 +20,20 @@ from covey.store.run_directory import RunDir
 
 if TYPE_CHECKING:
     from covey.data.extent_writer import ExtentWriter
+
+_ATOMS = frozenset({int, float, str, bytes, bool, complex, type(None)})
+_MOST_ITEMS = 1000
+
+
+def is_small_data(value: Any) -> bool:
+    """Tell at little cost that the standard pickler takes a value whole, and that it holds no code and no future."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return True
+    if kind is list or kind is tuple:
+        return len(value) <= _MOST_ITEMS and _ATOMS.issuperset(map(type, value))
+    is_array = kind is getattr(sys.modules.get("numpy"), "ndarray", None)
+    return is_array and value.dtype.kind in "biufc" and value.nbytes <= limits.CALL_INLINE_BYTES
 
 
 class CallParts(PickleParts):
