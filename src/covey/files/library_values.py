@@ -124,7 +124,7 @@ _ESSENCES: dict[tuple[str, str], Essence] = {
     ("numpy", "MaskedArray"): _masked_array,
     ("torch", "Tensor"): _tensor,
     ("torch", "Module"): _torch_module,
-    ("numba", "Dispatcher"): _compiled_function,
+    ("numba", "CPUDispatcher"): _compiled_function,
     ("pandas", "DataFrame"): _frame,
     ("pandas", "Series"): _series,
     ("pandas", "Index"): _index,

@@ -39,7 +39,7 @@ class PastSubmission(NamedTuple):
 
 def name_of_work(template: Template) -> str:
     """Return what messages call the work of a template."""
-    if template.needs.role == "actor":
+    if template.needs.role == "actor" and template.name:
         return template.name
     return getattr(template.work, "name", "a command")
 

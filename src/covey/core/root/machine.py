@@ -403,10 +403,9 @@ class Root:
             if self._pilots.version != self._settled_pilots:
                 self._settle_tasks(now)
         self._pause_for_slow_clients()
-        if not self._script:  # Otherwise the run's end is the answer.
-            self._held.advance(now, knows_nodes=not self._dispatcher.is_recovering)
+        self._held.advance(now, knows_nodes=not self._dispatcher.is_recovering)
         self._lost.advance()
-        if self._has_all_values:
+        if self._has_all_values and not self._script:  # With a script, the run's end is the answer.
             self._clients.answer_waits_for_all(len(self._long_lived.live))
         if self._notes.is_active or self._long_lived.changed:
             self._notes.advance(now, self._actions)
