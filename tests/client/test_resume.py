@@ -146,6 +146,20 @@ def test_a_changed_input_file_counts():
     assert length()[0] == "3"
 
 
+def test_a_changed_input_counts_beside_one_that_an_earlier_task_writes_without_listing_it():
+    def read():
+        with driver() as ens:
+            writer = ens.command("until [ -e gate ]; do sleep .01; done; echo $$ > late")
+            reader = ens.options(after=writer, inputs=["text", "late"]).command("cat text late")
+            Path("gate").touch()
+            return reader.result().stdout.split()[0], reader.id
+
+    Path("text").write_text("a ")
+    assert read() == read() == ("a", 2)
+    Path("text").write_text("bc ")
+    assert read() == read() == ("bc", 3)
+
+
 def test_a_variable_counts_if_the_program_sets_it_and_the_task_names_it(monkeypatch, capsys):
     def calls(temperature):
         monkeypatch.setenv("TEMPERATURE", temperature)

@@ -187,20 +187,27 @@ class _FileTask:
         """
         must_exist = not self._given_after and not self._template.when  # Any other dependency might yet write them.
         outputs = tuple(map(self._path, self.file_op.outputs))
-        if self._submitter.campaign:  # An input counts by the task that writes it, or else by its content.
-            sources = [
-                (name, producer or (must_exist and self._path(name) not in outputs and self._digest(name)))
-                for name, producer in self._made_by.items()
-            ]
+        late_inputs: list[bytes] = []
+        if campaign := self._submitter.campaign:  # An input counts by the task that writes it, or else by its content.
+            sources: dict[bytes, object] = dict(self._made_by)
+            for name, producer in self._made_by.items():
+                if producer or self._path(name) in outputs:
+                    continue
+                if not must_exist and campaign.is_late_input(self._path(name)):
+                    late_inputs.append(self._path(name))
+                else:
+                    sources[name] = self._digest(name)
             args = (args, sources, self.file_op.outputs)
         found = self._submitter.recall(self._template, self._given_after, function, args, kwargs, outputs)
         if isinstance(found, TaskFuture):
             self._note_outputs(found)
             return found
-        self.label = found
-        for name, producer in self._made_by.items():
-            if producer and self._submitter.campaign:
-                self._submitter.campaign.require_intact(self._path(name), producer)
+        if campaign and found:
+            kind, digests, replaced, files = found
+            self.label = kind, digests, replaced, files._replace(late_inputs=tuple(late_inputs))
+            for name, producer in self._made_by.items():
+                if producer:
+                    campaign.require_intact(self._path(name), producer)
         if must_exist:
             self._require_to_exist([name for name, producer in self._made_by.items() if not producer])
         for name in self.file_op.outputs:

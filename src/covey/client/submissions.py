@@ -32,32 +32,33 @@ class KindOfCall(Protocol):
     unsent_parts: dict[str, bytes] | None
 
 
-class Writes(NamedTuple):
-    """The files that a driver's new task writes. `Calls` describes the fields."""
+class CallFiles(NamedTuple):
+    """What the journal keeps of the files of a driver's new task. `Calls` describes the fields."""
 
     outputs: tuple[bytes, ...] = ()
     overwrites: tuple[int, ...] = ()
+    late_inputs: tuple[bytes, ...] = ()
 
 
-NO_WRITES = Writes()
+NO_FILES = CallFiles()
 
-Label = tuple[KindOfCall, Sequence[bytes], int, Writes]
+Label = tuple[KindOfCall, Sequence[bytes], int, CallFiles]
 """What a driver says of new tasks: their kind, the digests of their arguments, the first id replaced, and files."""
 
 
 def label_at(label: Label, position: int) -> Label:
     """Return the label of one of the tasks that have this one."""
-    kind, digests, replaced, writes = label
-    return kind, (digests[position],), replaced and replaced + position, writes
+    kind, digests, replaced, files = label
+    return kind, (digests[position],), replaced and replaced + position, files
 
 
 class PendingCalls:
     """The labels of a submission's tasks, until it is sent."""
 
-    __slots__ = ("_digests", "_kind", "_replaced", "_writes")
+    __slots__ = ("_digests", "_files", "_kind", "_replaced")
 
     def __init__(self, label: Label) -> None:
-        self._kind, _, _, self._writes = label
+        self._kind, _, _, self._files = label
         self._digests: list[bytes] = []
         self._replaced: list[tuple[int, int, int]] = []
 
@@ -71,8 +72,9 @@ class PendingCalls:
         kind = self._kind
         parts, kind.unsent_parts = kind.unsent_parts, None
         digests = b"".join(self._digests)
-        outputs, overwrites = self._writes
-        return Calls(kind.digest, kind.settings, serial, digests, tuple(self._replaced), outputs, parts, overwrites)
+        outputs, overwrites, late_inputs = self._files
+        replaced = tuple(self._replaced)
+        return Calls(kind.digest, kind.settings, serial, digests, replaced, outputs, parts, overwrites, late_inputs)
 
 
 class Failed:

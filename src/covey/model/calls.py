@@ -18,3 +18,4 @@ class Calls(Data):
     outputs: tuple[bytes, ...] = ()  # The absolute paths that the task writes.
     parts: dict[str, bytes] | None = None  # What `kind` is made of, by description. Only its first use has this.
     overwrites: tuple[int, ...] = ()  # Earlier tasks with one of these outputs, for which the driver had not asked.
+    late_inputs: tuple[bytes, ...] = ()  # These inputs were yet to be written, by a task that does not list them.

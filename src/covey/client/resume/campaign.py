@@ -22,7 +22,7 @@ from covey.client.outcomes import failed_outcome
 from covey.client.resume import changes
 from covey.client.resume.call_digests import CallDigests, Kind
 from covey.client.resume.history import History, PastSubmission
-from covey.client.submissions import NO_WRITES, Label, Writes
+from covey.client.submissions import NO_FILES, CallFiles, Label
 from covey.client.submitter import Submitter
 from covey.model.client_messages import Claim, DropUnclaimed
 from covey.model.errors import InputError, RunError
@@ -90,7 +90,7 @@ class Campaign:
             earlier = kind.past.take(digest)
         if not earlier:
             is_known = kind.digest in self._examined and not outputs
-            return kind, (digest,), 0, NO_WRITES if is_known else self._make_way(kind, outputs)
+            return kind, (digest,), 0, NO_FILES if is_known else self._make_way(kind, outputs)
         first, end, values = self._stretch
         if first <= earlier < end and not (template.key or outputs or template.needs.role):
             return self._succeeded(earlier, values[earlier - first])
@@ -127,6 +127,12 @@ class Campaign:
         writers = self.history.writers.get(path, [])
         position = bisect_right(writers, id)
         return writers[position] if position < len(writers) else 0
+
+    def is_late_input(self, path: bytes) -> bool:
+        """Return whether an input is missing, or was so for an earlier call. Its content then cannot count."""
+        if not os.path.exists(path):
+            self.history.late_inputs.add(path)
+        return path in self.history.late_inputs
 
     def require_intact(self, path: bytes, writer: TaskFuture[Any]) -> None:
         """Raise InputError if a new task cannot read what an earlier driver's task has written."""
@@ -176,7 +182,7 @@ class Campaign:
         ids = list(map(kind.past.take, digests)) if kind.past else []
         runs = _runs_of(ids) if any(ids) else [(0, len(calls))]
         for low, high, replaced in self._split(results, kind, runs):
-            yield calls[low:high], (kind, digests[low:high], replaced, NO_WRITES)
+            yield calls[low:high], (kind, digests[low:high], replaced, NO_FILES)
 
     def split_range(
         self, results: MapResults, template: Template, after: Futures, function: object, indices: range
@@ -189,7 +195,7 @@ class Campaign:
                 runs.append(kind.past.take_range(rest) if kind.past else (0, len(rest)))
             rest = rest[runs[-1][1] :]
         for low, high, replaced in self._split(results, kind, runs):
-            yield indices[low:high], (kind, (), replaced, NO_WRITES)
+            yield indices[low:high], (kind, (), replaced, NO_FILES)
 
     def _split(self, results: MapResults, kind: Kind, runs: list[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
         """Go through runs of items, each with its first earlier id, or 0, and its count.
@@ -265,7 +271,7 @@ class Campaign:
             retry = f"covey resume --dir {self._session.run.path} {id}"
             self.say_once("failed", f"task {id} had failed, and its call gets the same error; to try it again: {retry}")
 
-    def _make_way(self, kind: Kind, outputs: tuple[bytes, ...], is_new: bool = True) -> Writes:
+    def _make_way(self, kind: Kind, outputs: tuple[bytes, ...], is_new: bool = True) -> CallFiles:
         """Say what has changed, and drop the earlier tasks that could write the same files as this new one."""
         history = self.history
         writers = {id for path in outputs for id in history.writers.get(path, ()) if not history.used[id]}
@@ -281,7 +287,7 @@ class Campaign:
         if stale := history.unused(history.unended(stale)):
             with self._session.lock:
                 self._drop(DropUnclaimed(spans=merge_spans(stale)))
-        return Writes(outputs, overwrites)
+        return CallFiles(outputs, overwrites)
 
     def _note_change(self, kind: Kind) -> list[Span]:
         """Tell the user why a call has no earlier task, if it is not simply new. Return the tasks of its old code."""

@@ -129,6 +129,7 @@ class History:
         self.by_name: dict[str, list[PastSubmission]] = defaultdict(list)
         self.writers: dict[bytes, list[int]] = defaultdict(list)  # The tasks that have each path as an output.
         self.overwritten: set[int] = set()  # A driver that did not ask for these tasks has written their outputs anew.
+        self.late_inputs: set[bytes] = set()  # These did not exist yet when a call listed them.
         self.long_lived: dict[int, Needs] = {}  # These tasks are actors or services.
         self.results: PastResults | None = None
         self._submissions: RangeMap[PastSubmission] = RangeMap()
@@ -168,6 +169,7 @@ class History:
         for path in calls.outputs:
             self.writers[path].append(first)
         self.overwritten.update(calls.overwrites)
+        self.late_inputs.update(calls.late_inputs)
         for offset, count, earlier in calls.replaced:
             self._shifts.assign(earlier, earlier + count, first + offset - earlier)
 
