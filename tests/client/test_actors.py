@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import covey as cli
 from support import (
+    COVEY,
     hold,
     holders,
     is_alive,
@@ -23,6 +23,7 @@ from support import (
     wait_for,
     write_script,
 )
+from support import covey as cli
 
 import covey
 
@@ -378,3 +379,30 @@ def test_a_resumed_campaign_has_its_actors_and_services_again_and_repeats_no_tas
         wait_for(lambda: not processes_of_test())
     assert lines("ran") == ["0", "1", "2", "3"]
     assert status_of("run")["state"] == "done" and len(tasks_of("run")) == 4 + 2 * 4
+
+
+def test_an_actor_stalls_only_in_a_call_that_hangs(ens):
+    log = ens.options(stall=1.5).actor(Log)
+    pid = log.run(os.getpid).result()
+    ens.submit(time.sleep, 2).result()
+    assert log.run(os.getpid).result() == pid
+    assert log.run(hold, "never").exception().cause == "stalled"
+
+
+def test_volunteers_get_neither_actors_nor_the_tasks_that_are_given_one(workdir):
+    with covey.Ensemble(2, dir="run") as ens:
+        log = ens.actor(Log)
+        Path("ticket").write_text(cli("ticket", "--dir", "run", "--address", "127.0.0.1").stdout)
+        volunteer = subprocess.Popen([*COVEY, "join", "-j2", "ticket"])
+        volunteers = ens.options(site="volunteer")
+        assert volunteers.submit(abs, -1).result() == 1
+        with pytest.raises(covey.InputError, match="volunteers cannot be called"):
+            volunteers.actor(Log)
+        with pytest.raises(covey.InputError, match="volunteers cannot reach"):
+            volunteers.submit(str, log)
+        callers = [ens.submit(lambda log: hold("gate") and log(covey.current().node).result(), log) for _ in range(3)]
+        wait_for(lambda: holders("gate"))
+        assert ens.submit(lambda: covey.current().node).result().startswith("v-")
+        Path("gate").touch()
+        assert {caller.result() for caller in callers} == {"n1n1"}
+    volunteer.wait()

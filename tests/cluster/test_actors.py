@@ -45,19 +45,19 @@ def test_tasks_use_redis_and_a_pool_of_actors_through_a_killed_node_and_a_wallti
         return [each for each in status_of("run")["services"] if each["state"] == "serving"]
 
     monkeypatch.setenv("COVEY_LOST_AFTER", "8")
-    with covey.Ensemble(dir="run", pilots=["slurm:nodes=4,cores=2,walltime=45s"]) as ens:
+    with covey.Ensemble(dir="run", pilots=["slurm:nodes=4,cores=2,walltime=35s"]) as ens:
         pool = ens.options(retries=5).actor(Squarer, count=3)
         db = ens.service(REDIS)
         first = submit(range(4), "killed")
-        cluster.until(lambda: len(list(Path().glob("killed-*"))) == 4 and len(serving()) == 4)
-        [job] = cluster.jobs()
+        cluster.until(lambda: all(list(Path().glob(f"killed-{n}-*")) for n in range(4)))
+        nodes = cluster.until(lambda: len(now := serving()) == 4 and [each["node"] for each in now])
+        job = cluster.jobs()[0]
         # The first node has the job's script. Of the others, that of Redis is preferred.
-        victim = [each["node"].rpartition("-")[2] for each in serving() if not each["node"].endswith("n1")][-1]
-        cluster.kill(victim)
-        cluster.until(lambda: len(serving()) == 4 and any(each["restarts"] for each in serving()))
+        cluster.kill([node for node in nodes if not node.endswith("n1")][-1].rpartition("-")[2])
+        cluster.until(lambda: any(each["restarts"] for each in status_of("run")["services"]))
+        cluster.up()
         Path("killed").touch()
         assert len(set().union(*(future.result() for future in first))) > 1
-        cluster.up()
 
         second = submit(range(4, 8), "next")
         cluster.until(lambda: [path for path in Path().glob("next-*") if not path.name.endswith(f"-{job}")], 150)

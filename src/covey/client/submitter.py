@@ -25,9 +25,11 @@ from covey.client.worker_options import WorkerOptions
 from covey.executors.task_context import current, template_of
 from covey.model import limits
 from covey.model.client_messages import DefineContext
+from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Function, Needs, Template, Work
 from covey.model.tree_messages import ReleaseCores
+from covey.model.volunteer_nodes import VOLUNTEER
 
 Futures = Sequence[TaskFuture[Any]]
 
@@ -161,6 +163,7 @@ class Submitter:
         self, template: Template, argument: bytes, inputs: Futures, after: Futures
     ) -> TaskFuture[Any] | None:
         """Return the future of a task that must wait here for method calls, or None if it can be submitted now."""
+        _refuse_for_volunteers(template, inputs)
         calls = [future for future in (*inputs, *after) if not future._is_known_to_root]
         if not calls:
             return None
@@ -265,6 +268,7 @@ class Submitter:
     ) -> None:
         """Submit the next tasks of a map, one for each of `args`."""
         if inputs or after:
+            _refuse_for_volunteers(template, inputs)
             self._wait_for_calls((*inputs, *after))
         session = self.session
         with session.lock:
@@ -289,6 +293,7 @@ class Submitter:
         label: Label | None = None,
     ) -> None:
         """Submit the next tasks of a map over a range, as one block that costs the same whatever its length."""
+        _refuse_for_volunteers(template, inputs)
         self._wait_for_calls((*inputs, *after))
         with self.session.lock:
             self.session.admit()
@@ -335,6 +340,11 @@ class Submitter:
             room -= len(value or b"")
             inputs.append((self.session.reference_to(future), value))
         return tuple(inputs)
+
+
+def _refuse_for_volunteers(template: Template, inputs: Futures) -> None:
+    if template.needs.site == VOLUNTEER and any(future._is_awaited for future in inputs):
+        raise InputError("volunteers cannot reach an actor or a service, so a task for their site cannot be given one")
 
 
 def _as_runs(references: list[int]) -> tuple[tuple[int, int], ...]:

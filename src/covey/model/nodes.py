@@ -59,7 +59,7 @@ class Capacity(Data, cache_hash=True):
     memory: int = 0
     domains: tuple[int, ...] = ()  # how many of the cores, taken in order, lie in each NUMA domain
     site: str = ""
-    runs_mpi: bool = True  # whether it can start tasks that have ranks, and also actors and services
+    runs_mpi: bool = True  # whether it can start tasks that have ranks, and run or call actors and services
 
     @property
     def amounts(self) -> Amounts:
@@ -76,7 +76,7 @@ class Capacity(Data, cache_hash=True):
         """Return how many such tasks this node can run at once, by itself."""
         if needs.site not in ("", self.site) or needs.nodes > 1:
             return 0
-        if not self.runs_mpi and (needs.ranks or needs.role):
+        if not self.runs_mpi and (needs.ranks or needs.role or needs.is_caller):
             return 0
         count = self.cores // needs.cores
         if needs.gpus >= GPU:

@@ -387,7 +387,7 @@ NOT_OPTIONS: dict[Part, tuple[str, ...]] = {
         "plain",
         "ambient",
     ),
-    "needs": ("avoid", "spread", "seconds", "parts", "only", "waits_for_peers", "role"),
+    "needs": ("avoid", "spread", "seconds", "parts", "only", "waits_for_peers", "role", "is_caller"),
     "when": ("clauses", "held", "wait_if_unsatisfiable"),
     "replication": (),
 }

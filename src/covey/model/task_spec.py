@@ -68,6 +68,7 @@ class Needs(Data, cache_hash=True):
     only: tuple[str, ...] = ()  # The nodes that it may use. With none, it may use all.
     waits_for_peers: bool = False  # It is a process of a group, which keeps its cores until the others have run too.
     role: Literal["", "actor", "service"] = ""  # With a role, it keeps all of this until it is told to end.
+    is_caller: bool = False  # It was given an actor or a service, which a volunteer could not reach.
 
 
 # The kinds of work. A worker process runs every Function, and a spawner every Command, subclasses included.

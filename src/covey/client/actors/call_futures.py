@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from covey.client.futures import CONDITION_LOCK, TaskFuture
 from covey.client.python_internals import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
@@ -36,6 +36,9 @@ class CallFuture(TaskFuture[T]):
         from covey.client.pickling import pickle_value
 
         return pickle_value(unpickle_bundle(self._untouched)) if self._untouched else None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("the future of a call can be an argument, and nothing else; return its result() instead")
 
     def result(self, timeout: float | None = None) -> T:
         if self._state is FINISHED and self._exception is None:

@@ -1,6 +1,7 @@
 """This module watches the clocks of a node's running tasks: their timeouts, their stalls, and their warning signals.
 
 - Only a slot in the phase "running" has a clock. The timeout of an actor or a service counts only until it serves.
+  So does the stall limit of a service, which shows no progress while nobody uses it.
 - A task that asks for a warning gets one, before its timeout or the end of the allocation, whichever comes first.
 """
 
@@ -55,7 +56,7 @@ class TimeLimits:
         """Warn or kill a running task if that is due, and otherwise look again when it may be."""
         template = slot.blocks[0].template
         timeout = math.inf if slot.is_serving else template.timeout or math.inf
-        stall = template.stall or math.inf
+        stall = math.inf if slot.is_serving and template.needs.role == "service" else template.stall or math.inf
         times_out_at = slot.running_since + timeout
         stalls_at = slot.last_progress + stall
         warn_at = self._warn_if_due(slot, times_out_at, now)

@@ -255,7 +255,8 @@ class Root:
         if request.submissions[0].calls or request.submissions[-1].calls:
             self._claims.note_calls(first, first + count)
         self._lifecycle.submit(
-            submissions.resolve(request, client, self._tasks, self._held, self._date), request.max_failures
+            submissions.resolve(request, client, self._tasks, self._held, self._long_lived.listings, self._date),
+            request.max_failures,
         )
 
     def _on_watch(self, request: r.Watch, client: int) -> None:

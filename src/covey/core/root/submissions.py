@@ -4,6 +4,8 @@ A resumed run has no client to ask. So a journalled submission has absolute ids 
 its client had not yet seen.
 """
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from covey.core.root.clients import Client
@@ -53,7 +55,9 @@ def _why_unknown(first: int, count: int, tasks: TaskTable) -> str | None:
     return f"there is no task {first + count - 1} to wait for"
 
 
-def resolve(request: Submit, client: Client, tasks: TaskTable, held: HeldValues, now: float) -> list[Submission]:
+def resolve(
+    request: Submit, client: Client, tasks: TaskTable, held: HeldValues, long_lived: Collection[int], now: float
+) -> list[Submission]:
     """Return a request's submissions as they are journalled. They get the ids from the table's next one on."""
     resolved = []
     first = tasks.next_id
@@ -67,10 +71,21 @@ def resolve(request: Submit, client: Client, tasks: TaskTable, held: HeldValues,
         if template is not submission.template or submission.after or submission.inputs:
             after = tuple(span for id, count in submission.after for span in client.resolve(id, count))
             inputs = tuple(_resolve_input(id, value, client, tasks, held) for id, value in submission.inputs)
+            if long_lived and not template.needs.site and _names_any(after, long_lived):
+                template = replace(template, needs=replace(template.needs, is_caller=True))
             submission = replace(submission, template=template, after=after, inputs=inputs)
         resolved.append(submission)
         first += submission.count
     return resolved
+
+
+def _names_any(runs: tuple[tuple[int, int], ...], ids: Collection[int]) -> bool:
+    """Tell whether any of these ids lies in a run, which is a first id and a count."""
+    for first, count in runs:
+        run = range(first, first + count)
+        if any(id in ids for id in run) if count < len(ids) else any(id in run for id in ids):
+            return True
+    return False
 
 
 def _resolve_input(

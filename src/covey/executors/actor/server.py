@@ -134,7 +134,7 @@ class _Server:
         self._open_port_if_needed()
         if not self._remote:
             self._runner.note(Serving("", self._listener.name))
-        self._load.start()
+        self._load.start(template_of(self._task).stall)
         if not template_of(self._task).needs.ranks:
             self._runner.follow_orders(self._loop)
 
@@ -223,7 +223,9 @@ class _LoadMeter:
         self._busy_since = 0.0
         self._reported = Load(0)
 
-    def start(self) -> None:
+    def start(self, stall: float | None) -> None:
+        if stall:
+            threading.Thread(target=self._keep_showing_progress, args=(stall,), name="covey-stall", daemon=True).start()
         threading.Thread(target=self._keep_reporting, name="covey-load", daemon=True).start()
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._report_and_end)
@@ -239,6 +241,15 @@ class _LoadMeter:
         self._unanswered = unanswered
         if not unanswered:
             self._busy_before += monotonic() - self._busy_since
+
+    def _keep_showing_progress(self, stall: float) -> None:
+        """Count it as progress to answer calls, or to have none, so that only a call that hangs is a stall."""
+        answered = -1
+        while True:
+            if not self._unanswered or answered != self._answered:
+                answered = self._answered
+                self._runner.show_progress()
+            sleep(stall / 8)
 
     def _keep_reporting(self) -> None:
         while True:

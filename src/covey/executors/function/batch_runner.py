@@ -253,7 +253,7 @@ class BatchRunner:
         hosts = tuple(member.host for member in block.gang.members) if block.gang else (os.uname().nodename,)
         init = self._worker.init
         return CurrentTask(
-            task_id, block.attempt, init.node, init.dir, self._comm, template, self._progress, hosts, self._publish
+            task_id, block.attempt, init.node, init.dir, self._comm, template, self.show_progress, hosts, self._publish
         )
 
     def input(self, position: int, read_only: bool = False) -> Any:
@@ -265,7 +265,7 @@ class BatchRunner:
     def load(self, data: bytes) -> Any:
         return self._worker.load(data)
 
-    def _progress(self) -> None:
+    def show_progress(self) -> None:
         self._buffer.control[PROGRESS] += 1
 
     def before_end(self, callback: Callable[[], object]) -> None:
