@@ -23,6 +23,7 @@ from pathlib import Path
 from random import Random
 
 from covey.model.journal_records import Finished
+from covey.model.nodes import ROOT
 from covey.store.driver_script import read_status
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader
@@ -63,6 +64,8 @@ def prepare(folder):
     for module, names in {"alloy.py": ["relax"], "surrogate.py": ["train", "predict"]}.items():
         with open(folder / module, "a") as file:
             file.write("\nfrom watch import watched\n" + "".join(f"{name} = watched({name})\n" for name in names))
+    with open(folder / "alloy.py", "a") as file:  # The search may come upon the reference, which is then no repeat.
+        file.write("D0_22 = list(D0_22)\n")
     (folder / "calls").touch()
     return folder
 
@@ -120,7 +123,8 @@ def batch(script, sizes, random):
     os.environ["PAUSE"] = "10"  # Simulations then take long enough for the campaign to need several jobs.
     start_with_covey(script, "--batch", "slurm:nodes=2,cores=2,walltime=1m")
     printed = await_output()
-    return printed, f"{len(list(Path(RUN).glob('journal/root.*'))) - 1} jobs"
+    roots, _ = RunDir(RUN).latest(ROOT)
+    return printed, f"{roots - 1} jobs"  # The first root has only queued the run.
 
 
 def start_with_covey(script, *flags):
@@ -172,8 +176,10 @@ def main():
     random = Random(args.seed)
 
     home = Path(tempfile.mkdtemp(prefix="campaigns-", dir=".")).resolve()
-    with chdir(prepare(home / "undisturbed")):
-        expected, sizes = run_undisturbed(script, random, args.kills)
+    expected, sizes = "", []
+    if not args.steered or args.trials != ["batch"]:
+        with chdir(prepare(home / "undisturbed")):
+            expected, sizes = run_undisturbed(script, random, args.kills)
     is_sound = True
     for name in args.trials:
         with chdir(prepare(home / name)):

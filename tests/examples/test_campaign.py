@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.timeout(400)
 def test_the_campaign_is_killed_and_comes_to_the_same_answer(workdir):
     words = [sys.executable, ROOT / "benchmarks/campaigns.py", "detach", "--kills", "2", "--", "--rounds", "5"]
     printed = subprocess.check_output(words, text=True)

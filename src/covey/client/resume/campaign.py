@@ -8,6 +8,7 @@
 """
 
 import os
+import pickle
 import sys
 import threading
 from bisect import bisect_right
@@ -29,6 +30,7 @@ from covey.model.errors import InputError, RunError
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import Ended, state_of
 from covey.model.task_spec import Failure, Span, Template
+from covey.model.value_refs import is_pickle
 
 Futures = Sequence[TaskFuture[Any]]
 
@@ -164,7 +166,11 @@ class Campaign:
         self._session.admit()
         future: TaskFuture[Any] = TaskFuture(self._ended, id - 1)
         future._value = value
-        future._set_outcome(self._session.outcomes_of(id, [value])[0])
+        try:  # Most results are small pickles, which are quicker to load here.
+            outcome = pickle.loads(value) if is_pickle(value) else self._session.outcomes_of(id, [value])[0]
+        except Exception:
+            [outcome] = self._session.outcomes_of(id, [value])
+        future._set_outcome(outcome)
         return future
 
     def writer_of(self, path: bytes) -> TaskFuture[Any] | None:
