@@ -43,6 +43,30 @@ def test_functions_modules_output_and_large_values_travel_without_a_shared_file_
     assert cluster.on("n1", "sh", "-c", "ls -d /tmp/covey-*/depot 2>/dev/null; true") == ""
 
 
+def test_a_task_on_another_host_has_the_script_and_its_log_but_not_its_queue(cluster, unshared):
+    output = run_script("""
+        import covey, logging, multiprocessing, pickle, sys
+        logging.basicConfig(stream=sys.stdout, level=logging.INFO, format="logged %(message)s")
+        queue = multiprocessing.Queue()
+
+        class State:
+            step = 3
+
+        def load(data):
+            logging.info("afar")
+            return pickle.loads(data)
+
+        with covey.Ensemble(dir="run", pilots=["ssh:hosts=n1:1"]) as ens:
+            state = ens.submit(load, pickle.dumps(State())).result()
+            error = ens.submit(lambda: queue.put(1)).exception()
+        print(type(state) is State, error, sep="\\n")
+    """)
+    logged, is_same_class, refusal = output.splitlines()
+    assert (logged, is_same_class) == ("logged afar", "True")
+    assert "a multiprocessing Queue works only on" in refusal and "this task runs on n1" in refusal
+    cluster.await_nothing_left()
+
+
 def test_a_host_file_gives_a_tree_whose_managers_start_their_own_children(cluster, monkeypatch):
     Path("hosts").write_text("# mine\r\nn1 slots=1\r\nn2:1\r\nn3 slots=1\r\nn4 slots=1\r\n")
     monkeypatch.setenv("COVEY_HOSTFILE", "hosts")

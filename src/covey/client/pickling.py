@@ -2,18 +2,16 @@
 
 import operator
 import pickle
-import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
-from enum import Enum
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from covey.client.change_watch import ChangeWatch
 from covey.client.code_pickler import CodePickler
 from covey.client.futures import TaskFuture
 from covey.client.python_internals import LruCacheWrapper
 from covey.data import shared_values
-from covey.data.definitions.names import global_names
 from covey.data.definitions.pickler import DeferredCall
 from covey.data.loader import take_shared
 from covey.data.pickle_parts import NestedValue, PickleParts
@@ -32,9 +30,7 @@ Futures = Sequence[TaskFuture[Any]]
 ATOMS = frozenset({int, float, str, bytes, bool, complex, type(None)})
 """The types that the standard pickler can take, and that can hold neither a future nor anything that changes."""
 
-_UNCHANGING: tuple[Any, ...] = (types.ModuleType, types.FunctionType, type, Enum, *ATOMS)
 _PROTOCOL = 5
-_ABSENT = object()
 
 
 def pickle_value(value: object) -> bytes:
@@ -120,71 +116,12 @@ class PickledFunction:
             self.inputs = tuple(pickler.futures)
             self.is_reusable = _is_code_alone(function) and not self.inputs
             if self.is_reusable:
-                self._remember_state(pickler)
+                self._watch = ChangeWatch(pickler)
         self.size = bytes_behind(self.code)
 
-    def _remember_state(self, pickler: CodePickler) -> None:
-        """Note what the pickle has taken along: globals, closures, defaults and attributes."""
-        script = vars(sys.modules["__main__"])
-        self._globals: list[tuple[Mapping[str, Any], str, object]] = []
-        self._globals += [(script, name, script.get(name, _ABSENT)) for name in pickler.looked_up]
-        self._sizes: list[tuple[Mapping[str, Any], int]] = [(script, len(script))] if pickler.takes_whole_script else []
-        self._cells: list[tuple[types.CellType, object]] = []
-        used: list[object] = []
-        for attributes in map(vars, pickler.classes_by_value):
-            self._sizes.append((attributes, len(attributes)))
-            # Names such as `__doc__` and `_member_map_` are Python's own.
-            self._globals += [(attributes, *item) for item in attributes.items() if not _is_reserved(item[0])]
-        for function in pickler.functions_by_value:
-            namespace = function.__globals__
-            self._globals += [
-                (namespace, name, namespace.get(name, _ABSENT)) for name in global_names(function.__code__)
-            ]
-            self._cells += [(cell, _content(cell)) for cell in function.__closure__ or ()]
-            used += function.__defaults__ or ()
-            used += (function.__kwdefaults__ or {}).values()
-            if vars(function):
-                used.append(vars(function))
-        used += [value for _, _, value in self._globals]
-        used += [value for _, value in self._cells]
-        self._mutable = [value for value in used if _may_change(value)]
-        self._snapshot = self._take_snapshot() if self._mutable else None
-
-    def _take_snapshot(self) -> object:
-        """Return the pickle of the objects that could change, or if that is large, its digest."""
-        parts = PickleParts()
-        try:
-            parts.dump(self._mutable)
-        except Exception:  # Only cloudpickle can, so there is no cheaper test than pickling the function again.
-            return object()  # This equals no other snapshot.
-        if whole := parts.whole(limits.INLINE_BYTES):
-            return whole
-        from covey.data.extents import bundle, digest_of
-
-        return digest_of(bundle(parts.views(), parts.buffers))
-
     def is_current(self) -> bool:
-        """Return whether nothing that the pickle holds is seen to have changed."""
-        for namespace, name, value in self._globals:
-            if namespace.get(name, _ABSENT) is not value:
-                return False
-        for namespace, size in self._sizes:
-            if len(namespace) != size:
-                return False
-        for cell, value in self._cells:
-            if _content(cell) is not value:
-                return False
-        return self._snapshot is None or self._snapshot == self._take_snapshot()
-
-
-def _is_reserved(name: str) -> bool:
-    return name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))
-
-
-def _may_change(value: object) -> bool:
-    """Tell whether an object holds data that could be changed in place. A method or a property holds none."""
-    is_descriptor = hasattr(type(value), "__get__") and not isinstance(value, types.MethodType | partial)
-    return value is not _ABSENT and not isinstance(value, _UNCHANGING) and not is_descriptor
+        """Return whether nothing that the pickle holds has changed."""
+        return self._watch.is_unchanged()
 
 
 def _pickle_that_raises(error: Exception, what: str) -> bytes:
@@ -220,10 +157,3 @@ def _isolated(function: Callable[..., Any], packer: ValuePacker) -> tuple[Callab
         return function, ()
     held, pickler = packer.pack((args, kwargs))
     return partial(call_afresh, inner, held if is_pickle(held) else NestedValue(held)), pickler.futures
-
-
-def _content(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT

@@ -1,4 +1,10 @@
-"""A pytest plug-in that runs each of joblib's tests that takes the back end "loky" with covey's in its place."""
+"""A pytest plug-in that runs each of joblib's tests that takes the back end "loky" with covey's in its place.
+
+It takes one case of each test, unless the variable JOBLIB_CASES is `all`.
+"""
+
+import os
+import subprocess
 
 import pytest
 
@@ -15,18 +21,36 @@ CANNOT_APPLY = {
     "test_memmapping_leaks": _MEMMAPS,
     "test_parallel_isolated_temp_folders": _MEMMAPS,
     "test_managed_backend_reuse_temp_folder": _MEMMAPS,
+    "test_child_raises_parent_exits_cleanly": _MEMMAPS,
     "test_memmap_returned_as_regular_array": _MEMMAPS,
 }
 
 
+@pytest.fixture(autouse=True)
+def keep_the_back_end_in_scripts(monkeypatch):
+    """Some tests replace PYTHONPATH for the scripts that they start, which would lose sitecustomize.py."""
+    start = subprocess.Popen.__init__
+
+    def start_with_path(self, *args, env=None, **options):
+        if env and "PYTHONPATH" in env:
+            env = {**env, "PYTHONPATH": f"{env['PYTHONPATH']}:{os.path.dirname(__file__)}"}
+        start(self, *args, env=env, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", start_with_path)
+
+
 def pytest_collection_modifyitems(items):
-    chosen = []
+    chosen = {}
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         names = [name for name, value in parameters.items() if isinstance(value, str) and value == "loky"]
         parameters.update(dict.fromkeys(names, "covey"))
-        if names:
-            chosen.append(item)
+        if item.originalname == "test_multiple_generator_call_separated_gc":
+            parameters["error"] = False  # Only loky's calls spoil each other. It expects this of the other back ends.
         if item.originalname in CANNOT_APPLY:
             item.add_marker(pytest.mark.skip(CANNOT_APPLY[item.originalname]))
-    items[:] = chosen
+        if names and os.environ.get("JOBLIB_CASES") == "all":
+            chosen[item.nodeid] = item
+        elif names and parameters.get("n_jobs") != 1:  # With one job, joblib uses no back end.
+            chosen.setdefault(item.originalname, item)
+    items[:] = chosen.values()

@@ -2,9 +2,10 @@
 
 import opcode
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, ForwardRef
 
 _LOAD_GLOBAL = opcode.opmap["LOAD_GLOBAL"]  # The lowest bit of its argument is a flag.
@@ -67,3 +68,13 @@ def names_in_hints(hints: Iterable[Any]) -> Iterator[str]:
             yield from _IDENTIFIER.findall(hint)
         elif not isinstance(hint, type) and isinstance(arguments := getattr(hint, "__args__", None), tuple):
             yield from names_in_hints(arguments)
+
+
+def submodules_used(code: CodeType, values: Iterable[object]) -> list[ModuleType]:
+    """Return the loaded modules that some code reaches as attributes of these packages, which may not import them."""
+    found = [value for value in values if type(value) is ModuleType]
+    packages = len(found)
+    for package in found:  # The list grows while it is walked.
+        submodules = (sys.modules.get(f"{package.__name__}.{name}") for name in sorted(attribute_names(code)))
+        found += [each for each in submodules if type(each) is ModuleType and each not in found]
+    return found[packages:]

@@ -6,23 +6,21 @@ script.py says what a worker makes of them. Whatever else the standard pickler r
 import functools
 import io
 import marshal
-import operator
 import pickle
 import sys
-import threading
 import types
 import typing
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from contextvars import ContextVar
-from enum import EnumMeta
 from typing import Any
 
 import cloudpickle
 
 from covey.data.cloudpickle_internals import is_pickled_by_name
-from covey.data.definitions import module_objects, names, rebuild
+from covey.data.definitions import module_objects, names, per_process, rebuild
+from covey.data.definitions.class_layout import layout_of
 from covey.data.definitions.module_objects import SmallFile, TooLarge, is_importable_module, refuse_if_large
 from covey.data.definitions.script import Outline, current_script
 from covey.data.own_modules import is_own_path
@@ -37,13 +35,7 @@ _DEFINITIONS = (types.FunctionType, type, LruCacheWrapper)
 _NO_IDENTITY = (*_ATOMS, tuple, frozenset, types.ModuleType, types.BuiltinFunctionType, *_DEFINITIONS)
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
-_OF_EVERY_MEMBER = ("_name_", "_value_", "__objclass__", "_sort_order_", "_inverted_")
 _GENERIC_FUNCTION_CODE = functools.singledispatch(int).__code__  # type: ignore[attr-defined]
-_NEW_IN_EACH_PROCESS: dict[type, str] = {
-    type(threading.Lock()): "Lock",
-    type(threading.RLock()): "RLock",
-    threading.local: "local",
-}
 
 
 extra_reducer: ContextVar[Callable[[Any], Any] | None] = ContextVar("extra_reducer", default=None)
@@ -74,6 +66,7 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._storage_reducers = storage_reducers() if sets_apart else {}
         self.functions_by_value: list[types.FunctionType] = []
         self.classes_by_value: list[type] = []
+        self.modules_by_value: list[types.ModuleType] = []
         self.looked_up: set[str] = set()  # The script's globals that go along although no code names them.
         self.takes_whole_script = False
         self._part_cache = part_cache
@@ -116,8 +109,8 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (value.func,), {"attrname": value.attrname}
         if kind is typing.NewType and value.__module__ == "__main__":
             return rebuild.make_new_type, (value.__name__, value.__supertype__, value.__module__)
-        if kind in _NEW_IN_EACH_PROCESS and self._is_within_script:
-            return _new_of_its_kind(kind)._reduced
+        if kind in per_process.REDUCERS and self._is_within_script:
+            return per_process.REDUCERS[kind](value)
         if kind is types.MethodType or kind is types.BuiltinMethodType:
             is_bound = module_objects.is_method_of_object(value)
             return (is_bound and module_objects.reduce_exported_method(value)) or NotImplemented
@@ -142,6 +135,8 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return module_objects.module_attribute, ("__main__",)
         if type(module) is types.ModuleType:
             _send_by_value_if_unimportable(module.__name__)
+            if not is_pickled_by_name(module):
+                self.modules_by_value.append(module)
         return NotImplemented
 
     def _reduce_definition(self, value: Any) -> Any:
@@ -208,11 +203,15 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         except Exception:
             self._makes_parts = self._part_cache is not None
             return b""
-        self.functions_by_value += part.functions_by_value
-        self.classes_by_value += part.classes_by_value
-        self.looked_up |= part.looked_up
-        self.takes_whole_script |= part.takes_whole_script
+        self._note_contents_of(part)
         return data
+
+    def _note_contents_of(self, inner: "DefinitionPickler") -> None:
+        self.functions_by_value += inner.functions_by_value
+        self.classes_by_value += inner.classes_by_value
+        self.modules_by_value += inner.modules_by_value
+        self.looked_up |= inner.looked_up
+        self.takes_whole_script |= inner.takes_whole_script
 
     def _part_of_result(self, cls: type) -> bytes:
         """Return a class's pickle without the globals that the initializer has set up, or that cannot travel."""
@@ -242,7 +241,7 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         namespace = function.__globals__
         used = {} if isinstance(home, types.ModuleType) else _pick(namespace, names.global_names(code))
-        submodules = _submodules_used(code, (*used.values(), *cell_values.values()))
+        submodules = names.submodules_used(code, (*used.values(), *cell_values.values()))
         values: object = used
         extras = None
         if home is self._script:
@@ -297,7 +296,7 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _outline_of(self, wanted: set[str]) -> Outline | None:
         if not wanted:
             return None
-        outline = make_outline(wanted)
+        outline = make_outline(wanted, on_pickled=self._note_contents_of)
         self.looked_up |= outline.keys()
         return outline
 
@@ -306,9 +305,7 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, _NO_IDENTITY) and not module_objects.is_method_of_object(value):
             return value
         if name not in self._stand_ins:
-            self._stand_ins[name] = value
-            if type(value) in _NEW_IN_EACH_PROCESS:
-                self._stand_ins[name] = _new_of_its_kind(type(value))
+            self._stand_ins[name] = _new_if_per_process(value)
             if reduced := self._reduce_shared_array(value) or module_objects.reduce_global(name, value):
                 function, arguments = reduced
                 self._stand_ins[name] = DeferredCall(function, *arguments)
@@ -320,7 +317,7 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return value
         name = self._global_names.get(id(value))
         if name is None or name in self._omitted:
-            return _new_of_its_kind(type(value)) if type(value) in _NEW_IN_EACH_PROCESS else value
+            return _new_if_per_process(value)
         stand_in = self._stand_in(name, value)
         if isinstance(stand_in, DeferredCall) and stand_in._reduced[0] is module_objects.ModuleObject:
             return value
@@ -335,39 +332,18 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_class(self, cls: Any) -> Any:
         self.classes_by_value.append(cls)
         _, _, (attributes, _), *_ = super().reducer_override(cls)  # cloudpickle knows which attributes a class owns.
-        virtual_subclasses = attributes.pop("_abc_impl", ())
-        first_attributes = {"__name__": cls.__name__, "__qualname__": cls.__qualname__, "__module__": cls.__module__}
-        if isinstance(vars(cls).get("__dict__"), property):
-            first_attributes["__dict__"] = vars(cls)["__dict__"]
-        if "__slots__" in attributes and type(cls).__module__ in ("builtins", "abc"):
-            first_attributes["__slots__"] = attributes.pop("__slots__")
-        members = None
-        member_attributes = {}
-        if isinstance(cls, EnumMeta):
-            members = {}
-            for name, member in cls.__members__.items():  # type: ignore[var-annotated]
-                members[name] = member._value_
-                member_attributes[name] = {
-                    key: each for key, each in vars(member).items() if key not in _OF_EVERY_MEMBER
-                }
-        attributes = {
-            name: self._as_global(value)
-            for name, value in attributes.items()
-            if name not in (members or ()) and name != "__slotnames__" and type(value).__name__ != "CField"
-        }
+        layout = layout_of(cls, attributes)
+        attributes = {name: self._as_global(value) for name, value in layout.attributes.items()}
         extras = None
         if cls.__module__ == "__main__":
             extras = self._outline_of(set(names.names_in_hints(vars(cls).get("__annotations__", {}).values())))
-        bases = cls.__bases__ if issubclass(cls, tuple) else vars(cls).get("__orig_bases__", cls.__bases__)
-        if issubclass(cls, tuple) and typing.Generic in bases:
-            generic = typing.Generic[cls.__parameters__]  # type: ignore[index]
-            bases = (*(base for base in bases if base is not typing.Generic), generic)
         place = self._place_of(cls)
         # A metaclass that is written in C may have no name to import it by.
         same_kind = [base for base in cls.__bases__ if type(base) is type(cls) is not type]
         metaclass = DeferredCall(type, same_kind[0]) if same_kind else type(cls)
-        arguments = rebuild.id_of_class(cls), metaclass, bases, first_attributes, members, self._script, place
-        state = self._script, attributes, virtual_subclasses, member_attributes, extras
+        empty = metaclass, layout.bases, layout.first_attributes, layout.members
+        arguments = rebuild.id_of_class(cls), *empty, self._script, place
+        state = self._script, attributes, layout.virtual_subclasses, layout.member_attributes, extras
         return rebuild.make_class, arguments, state, None, None, rebuild.fill_class
 
 
@@ -438,7 +414,9 @@ def outline_of_definitions() -> Outline:
     return make_outline([name for name in definitions if main[name].__module__ == "__main__"], is_cautious=True)
 
 
-def make_outline(wanted: Iterable[str], is_cautious: bool = False) -> Outline:
+def make_outline(
+    wanted: Iterable[str], is_cautious: bool = False, on_pickled: Callable[[DefinitionPickler], None] | None = None
+) -> Outline:
     """Return an outline of these globals of the script and of those that they use, less any that is large or odd.
 
     One that `is_cautious` also leaves out the objects of libraries.
@@ -455,6 +433,8 @@ def make_outline(wanted: Iterable[str], is_cautious: bool = False) -> Outline:
             outline[name] = pickler.dumps(pickler._stand_in(name, main[name])), tuple(pickler.used)
             unvisited += [used for used in pickler.used if used not in seen]
             seen.update(pickler.used)
+            if on_pickled:
+                on_pickled(pickler)
     return outline
 
 
@@ -479,24 +459,16 @@ def _is_standard_stream(value: object) -> bool:
     return value is sys.stdout or value is sys.stderr
 
 
-def _new_of_its_kind(kind: type) -> DeferredCall:
-    """Return what stands for a lock or a thread's store of the script's. Each process of a pool has its own too."""
-    maker = DeferredCall(module_objects.module_attribute, "threading", _NEW_IN_EACH_PROCESS[kind])
-    return DeferredCall(operator.call, maker)
+def _new_if_per_process(value: object) -> object:
+    """Return what stands for an object such as a lock, of which each process has its own, or else the object itself."""
+    if type(value) not in per_process.REDUCERS:
+        return value
+    function, arguments = per_process.REDUCERS[type(value)](value)
+    return DeferredCall(function, *arguments)
 
 
 def _pick(namespace: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
     return {name: namespace[name] for name in wanted if name in namespace}
-
-
-def _submodules_used(code: types.CodeType, values: Iterable[object]) -> list[types.ModuleType]:
-    """Return the loaded modules that some code reaches as attributes of these packages, which may not import them."""
-    found = [value for value in values if type(value) is types.ModuleType]
-    packages = len(found)
-    for package in found:  # The list grows while it is walked.
-        submodules = (sys.modules.get(f"{package.__name__}.{name}") for name in sorted(names.attribute_names(code)))
-        found += [each for each in submodules if type(each) is types.ModuleType and each not in found]
-    return found[packages:]
 
 
 @functools.cache

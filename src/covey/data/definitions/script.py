@@ -45,9 +45,10 @@ class Script:
         self.world = world
         self.namespace: dict[str, Any] = {"__name__": "__main__", "__builtins__": builtins}
         self.pickled_parts: dict[object, bytes] = {}  # A pickler of results keeps those of its classes here.
-        self._fixed: set[object] = set()  # The names and classes that the initializer or the function has brought.
+        self._fixed: set[object] = set()  # The names and classes that the function has brought.
         self._taken: set[object] = set()  # Those that the running task's arguments have brought.
         self._task: object = None
+        self._is_of_actor = False
         self._is_loading_function = False
         self._is_loading_outline = False
         self._parts: dict[bytes, _Part] = {}
@@ -58,14 +59,24 @@ class Script:
         self._unlinked: dict[str, ModuleObject] = {}
         if world:
             self.namespace |= world.module_attributes | world.kept_globals
-            self._fixed |= world.kept_globals.keys()
 
     def is_settled(self, key: object) -> bool:
         """Tell whether the running task has this name or class already, so that another copy must be dropped."""
+        self._follow_task()
+        return key in self._fixed or key in self._taken or bool(self.world and key in self.world.kept_globals)
+
+    def _follow_task(self) -> None:
         if self.world and (task := self.world.running_task()) != self._task:
             self._task = task
             self._taken.clear()
-        return key in self._fixed or key in self._taken
+
+    def begin_call(self) -> None:
+        """Let the next call of an actor bring its own globals. Those that came with the actor itself stay."""
+        if not self._is_of_actor:
+            self._is_of_actor = True
+            self._follow_task()
+            self._fixed |= self._taken
+        self._taken.clear()
 
     def claim(self, key: object) -> bool:
         """Note that a name or class is being brought, and return whether that is the first time for this task."""
@@ -82,6 +93,8 @@ class Script:
     def bring(self, values: dict[str, Any]) -> None:
         """Set those of these globals that the running task does not have yet."""
         for name, value in values.items():
+            if self.world:
+                self.world.let_go_if_changed(None, name, value)
             if not self.claim(name):
                 continue
             self._unlinked.pop(name, None)
@@ -98,6 +111,8 @@ class Script:
     def fill_class(self, cls: type, attributes: dict[str, Any]) -> None:
         """Give a class these attributes for as long as this script has its turn."""
         if self.world:
+            for name, value in attributes.items():
+                self.world.let_go_if_changed(cls, name, value)
             attributes |= self.world.kept_attributes.get(cls, {})
         self._class_attributes[cls] = attributes
         _set_attributes(cls, attributes)
@@ -218,6 +233,8 @@ class World:
         self.outline = outline
         self.kept_globals: dict[str, Any] = {}  # What the initializer has set up.
         self.kept_attributes: dict[object, dict[str, Any]] = {}  # Likewise, by class or by a function's name.
+        # The digests of the kept values that the initializer has only read, by their class, or None, and their name.
+        self._only_read: dict[tuple[object, str], bytes] = {}
         self._has_threads = has_threads
         self._lock = threading.RLock()
         self._latest: Script | None = None
@@ -256,6 +273,9 @@ class World:
         owners: dict[object, Any] = {**{cls: cls for cls in classes}, **functions}  # type: ignore[dict-item]
         globals_before = [namespace.copy() for namespace in namespaces]
         attributes_before = {key: dict(vars(owner)) for key, owner in owners.items()}
+        received: dict[tuple[object, str], Any] = {(None, name): value for name, value in globals_before[0].items()}
+        received |= {(cls, name): value for cls in classes for name, value in attributes_before[cls].items()}
+        digests = _digests_of(received)
         yield
         for namespace, before in zip(namespaces, globals_before, strict=True):
             self.kept_globals |= _changes(namespace, before)
@@ -263,6 +283,29 @@ class World:
             if changes := _changes(vars(owner), attributes_before[key]):
                 self.kept_attributes[key] = changes
                 self._latest._class_attributes.get(owner, {}).update(changes)
+        still_bound = {key: value for key, value in received.items() if self._kept_by(key[0]).get(key[1]) is value}
+        self._only_read = dict(digests.items() & _digests_of(still_bound).items())
+
+    def let_go_if_changed(self, cls: type | None, name: str, value: object) -> None:
+        """Stop keeping what the initializer has only read, if this new copy shows that the submitter has changed it."""
+        key = cls, name
+        if digest := self._only_read.get(key):
+            copy = value.copy if type(value) is ModuleObject else value
+            if _digests_of({key: copy}).get(key) != digest:
+                with self._lock:
+                    self._only_read.pop(key, None)
+                    self._kept_by(cls).pop(name, None)
+
+    def _kept_by(self, cls: object) -> dict[str, Any]:
+        return self.kept_globals if cls is None else self.kept_attributes.get(cls, {})
+
+
+def _digests_of(values: dict[Any, Any]) -> dict[Any, bytes]:
+    """Return a digest of each of these values that could be changed in place, and that can be pickled."""
+    from covey.data.definitions.content_digest import content_digest
+
+    mutable = {key: value for key, value in values.items() if _is_mutable_data(value) and not key[1].startswith("__")}
+    return {key: digest for key, value in mutable.items() if (digest := content_digest(value))}
 
 
 def _changes(now: Any, before: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
+from covey.data.definitions.script import current_script
 from covey.data.pickle_parts import PickleParts
 from covey.executors.function.protocol import (
     CPU_BEFORE,
@@ -331,6 +332,7 @@ class BatchRunner:
     def load_with_inputs(self, data: bytes, inputs: list[bytes] | None) -> Any:
         """Return the arguments of a method's call, which has its own `inputs` in place of the task's."""
         self._inputs_of_call = inputs
+        current_script().begin_call()
         try:
             return self._worker.load(data)
         finally:
