@@ -66,7 +66,8 @@ def drive(loop: Loop, machines: list[HostedMachine], after_turn: list[Callable[[
             paused = now - last_turn if now > due + _LEAST_JUMP else 0.0
             for hosted in machines:
                 hosted.events.appendleft(ClockJumped(paused, lag))
-        busy = [hosted for hosted in machines if hosted.events or hosted.machine.alarm <= now]
+        is_due = now >= due  # Asking a machine for its alarm takes a dozen calls.
+        busy = [hosted for hosted in machines if hosted.events or (is_due and hosted.machine.alarm <= now)]
         while busy:
             for hosted in busy:
                 if ending := _handle_events(hosted, now):

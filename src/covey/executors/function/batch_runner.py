@@ -179,7 +179,7 @@ class BatchRunner:
 
         finished = control[FINISHED]
         offset = offsets[finished]
-        began = times[finished]
+        began = time()
         for argument in arguments:
             control[CURRENT] = finished
             if has_indices:
