@@ -71,6 +71,7 @@ def test_a_command_gets_the_terminal_and_its_own_params(covey):
     assert "name one" in covey("debug", "1-2", status=2).stderr and "9" in covey("debug", 9, status=2).stderr
     done = covey("shell", 2, stdin=b"echo $A $COVEY_TASK_ID; exit 7", status=7)
     assert done.stdout == "is-y 2\n" and "so this shell is on" in done.stderr
+    covey("shell", 0, status=2)
     assert "no node of the run is up" in covey("shell", status=2).stderr
 
 
@@ -125,10 +126,10 @@ def test_running_tasks_show_their_host_and_what_they_alone_have_used(covey):
         try:
             wait_for(lambda: all((row["cpu"] or 0) > 0.25 for row in covey.tasks("--dir", "run")))
             ended, function, child = covey.tasks("--dir", "run")
-            table = covey("tasks", "--dir", "run").stdout
+            table, story = covey("tasks", "--dir", "run").stdout, covey("why", 3, "--dir", "run").stdout
         finally:
             Path("go").touch()
             ens.cancel(command)
     assert ended["host"] is None and function["host"] == child["host"] == os.uname().nodename
     assert function["cpu"] < 1 and 1e8 < function["memory"] < 2e8 < child["memory"] < 3e8
-    assert "HOST" in table and os.uname().nodename in table
+    assert "HOST" in table and os.uname().nodename in table and "it has so far used 0." in story

@@ -41,7 +41,9 @@ def test_a_named_task_runs_with_new_options_and_then_those_that_it_had_held_up(c
         ["other", "behind_other"], "failed"
     )
     story = covey("why", first).stdout
-    assert "given new options: cores=1, timeout=1:00:00" in story and "attempt 1" in story and "attempt 2" in story
+    assert (
+        story.index("attempt 1") < story.index("given new options: cores=1, timeout=1:00:00") < story.index("attempt 2")
+    )
     assert "has succeeded" in covey("resume", first, status=2).stderr
 
     assert "Dropped 1 failed task." in covey("cancel", id_of(covey, "other")).stderr

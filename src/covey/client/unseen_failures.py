@@ -49,7 +49,7 @@ def report_unseen_failures() -> None:
     origins = [each for each in list(_by_error.values()) if each.origin == each.id]
     if not origins or sys.stderr is None:
         return
-    first = origins[0]
+    first = min(origins, key=lambda each: each.id)
     others = f", and at least {len(origins) - 1:,} more" if len(origins) > 1 else ""
     line = f"covey: the program never looked at the failure of task {first.id} {first.summary}{others}"
     if os.path.isdir(first.run_path):

@@ -62,6 +62,18 @@ def _set_class_state(kind: type[Outline], state: tuple[dict[str, Any], Any]) -> 
     kind.fields = attributes.get("_fields", ())
 
 
+def _make_class(_id: str, _metaclass: object, _bases: object, attributes: dict[str, Any], *_: object) -> type[Outline]:
+    return type(attributes["__name__"], (Outline,), {})
+
+
+def _fill_class(kind: type[Outline], state: tuple[Any, ...]) -> None:
+    _, attributes, *_ = state
+    kind.fields = attributes.get("_fields", ())
+
+
+_outline_of_part = lru_cache(256)(outline_of)  # Task after task has the same classes.
+
+
 def _numbers(dtype: Outline, data: bytes) -> list[Any] | None:
     """Return the numbers in a NumPy buffer, or None if they are of a rarer type."""
     code = _STRUCT_CODES.get(dtype.arguments[0])
@@ -101,6 +113,10 @@ _READERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("numpy", "scalar"): _numpy_scalar,
     ("numpy", "_frombuffer"): _numpy_array,
     ("numpy", "_reconstruct"): _class_named("array"),
+    ("covey", "load_part"): lambda data, *_: _outline_of_part(data),
+    ("covey", "make_class"): _make_class,
+    ("covey", "fill_class"): _fill_class,
+    ("covey", "make_function"): _class_named("function"),
     ("cloudpickle", "_make_skeleton_class"): _new_class,
     ("cloudpickle", "_make_skeleton_enum"): _new_class,
     ("cloudpickle", "_class_setstate"): _set_class_state,

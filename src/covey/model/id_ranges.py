@@ -86,8 +86,12 @@ class RangeMap(Generic[V]):
 
     def at(self, id: int) -> V | None:
         """Return the value of one id, or None if it is absent."""
-        found = self.get(id, id + 1)
-        return found[0][2] if found else None
+        number, at = self._seek(id)
+        if page := self._pages[number]:
+            first, end, value = page[at]
+            if first <= id < end:
+                return value
+        return None
 
     def take(self, first: int, end: int) -> list[tuple[int, int, V]]:
         """Remove the spans that lie between two ids, and return them cut to fit."""

@@ -14,9 +14,10 @@ from covey.model.units import show_duration, show_size
 from covey.report.dependencies import dependencies, show_clock
 from covey.report.explain_wait import WaitExplainer
 from covey.report.run_status import show_pilot
+from covey.report.running_usage import RunningUsage
 from covey.report.timeline import TimedAttempts, Timeline, timeline_of_unended
 from covey.store.run_directory import RunDir
-from covey.store.run_reader import RunReader
+from covey.store.run_reader import RunReader, TaskRow
 from covey.store.task_copies import TaskCopies
 from covey.store.task_lookup import TaskLookup
 
@@ -39,11 +40,21 @@ def explain_task(run: RunDir, id: int) -> Iterator[str]:
 
     state = _PHRASE_OF_STATE.get(row.state, f"is {row.state}")
     yield f"Task {id} ({clipped(row.name, 200)}) {state}."
-    yield from _describe_submission(timeline, id, block.template, submission)
+    submitted, *changed = _describe_submission(timeline, id, block.template, submission)
+    yield submitted
     if block.template.replication:
+        yield from changed
         yield from _describe_copies(timeline, id, attempts)
     else:
-        yield from _describe_attempts(timeline, attempts, block, ended)
+        changed_at = _time_of_last_change(timeline, id) or 0.0
+        shown = attempts[-_MOST_ATTEMPTS:]
+        if len(attempts) > len(shown):
+            yield f"({len(attempts) - len(shown):,} earlier attempts are left out)"
+        yield from _describe_attempts(timeline, [each for each in shown if each.start < changed_at], block, ended)
+        yield from changed
+        yield from _describe_attempts(timeline, [each for each in shown if each.start >= changed_at], block, ended)
+    if row.state == "running":
+        yield from _describe_usage(timeline, row)
     if ended:
         yield from _describe_final_failure(timeline, id, ended, attempts)
     elif block.template.needs.memory != timeline.needs(id).memory:
@@ -69,22 +80,31 @@ def _describe_submission(timeline: Timeline, id: int, template: Template, submis
     if when and when.deadline:
         options.append(f"deadline {show_clock(when.deadline)}")
     submitted = f"{show_clock(timeline.submitted_at(id))}  submitted"
-    changed_at = [time for time, record in timeline.option_changes if record.first <= id < record.end]
-    if changed_at:
+    if changed_at := _time_of_last_change(timeline, id):
         yield submitted
-        yield f"{show_clock(changed_at[-1])}  given new options: {', '.join(options)}"
+        yield f"{show_clock(changed_at)}  given new options: {', '.join(options)}"
     else:
         yield f"{submitted} with {', '.join(options)}"
+
+
+def _time_of_last_change(timeline: Timeline, id: int) -> float | None:
+    times = [time for time, record in timeline.option_changes if record.first <= id < record.end]
+    return times[-1] if times else None
+
+
+def _describe_usage(timeline: Timeline, row: TaskRow) -> Iterator[str]:
+    RunningUsage(timeline).complete(row)
+    if row.cpu is not None:
+        peak = f" and at most {show_size(row.memory)} of memory" if row.memory else ""
+        yield f"On {printable(row.host or 'its host')}, it has so far used {show_duration(row.cpu)} of CPU time{peak}."
 
 
 def _describe_attempts(
     timeline: Timeline, attempts: list[TimedAttempts], block: Block, ended: Ended | None
 ) -> Iterator[str]:
-    """Describe the last attempts at a task that is not replicated."""
-    if len(attempts) > _MOST_ATTEMPTS:
-        yield f"({len(attempts) - _MOST_ATTEMPTS:,} earlier attempts are left out)"
+    """Describe these attempts at a task that is not replicated."""
     current_epoch = ended.epoch if ended else block.epoch
-    for attempt in attempts[-_MOST_ATTEMPTS:]:
+    for attempt in attempts:
         is_current = attempt.epoch == current_epoch
         if not attempt.failure and block.template.needs.role:
             outcome = (

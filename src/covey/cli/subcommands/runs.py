@@ -6,6 +6,7 @@ examples:
   covey runs --json
 """
 
+import os
 import time
 from argparse import Namespace
 
@@ -15,7 +16,7 @@ from covey.cli.parsing import Parser
 from covey.cli.run_listing import is_run, last_written, named_runs, numbered_runs, size_of
 from covey.cli.terminal import align_columns, print_message, print_results, show_path
 from covey.model.display_text import printable
-from covey.model.errors import RunError
+from covey.model.errors import InputError, RunError
 from covey.model.units import show_size
 from covey.report.run_status import STATES, show_counts
 from covey.store.run_directory import RunDir
@@ -28,6 +29,8 @@ def configure(parser: Parser) -> None:
 
 def perform(args: Namespace) -> int:
     folder = args.dir or "."
+    if not os.path.isdir(folder):
+        raise InputError(f"{show_path(folder)} is not a directory")
     runs = [RunDir(folder)] if is_run(folder) else [*numbered_runs(folder), *named_runs(folder)]
     objects, rows = [], []
     for run in runs:

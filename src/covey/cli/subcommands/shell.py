@@ -25,6 +25,7 @@ from covey.executors.environment import NodeEnvironment, overlay
 from covey.model.errors import InputError, RunError, unknown
 from covey.model.nodes import Node
 from covey.model.pilots import Allocation
+from covey.model.task_ids import parse_ids
 from covey.runtime.node.terminal import TerminalRequest, enter
 from covey.runtime.node.usage_sampler import read_node_environment
 from covey.runtime.node_config import remote_command
@@ -48,7 +49,8 @@ def perform(args: Namespace) -> int:
     run = RunDir.find(args.dir)
     argv = list(map(os.fsencode, args.trailing))
     if args.target and args.target.isdecimal():
-        node, request = _for_task(RecordedTask(run, int(args.target)), argv)
+        [(id, _)] = parse_ids([args.target])
+        node, request = _for_task(RecordedTask(run, id), argv)
     else:
         node = _environment_of(run, _find_launcher(run, args.target))
         env = overlay(dict(os.environb), node.changes) | {b"COVEY_DIR": node.dir, b"COVEY_NODE": node.node.encode()}
