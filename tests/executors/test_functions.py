@@ -107,7 +107,7 @@ def test_large_values_bypass_the_journals(workdir):
         doubled = [ens.submit(lambda value: value * 2, data) for _ in range(3)]
         assert ens.submit(len, doubled[0]).result() == 10 << 20
         assert all(future.result() == data * 2 for future in doubled)
-    assert sum(path.stat().st_size for path in Path("run/journal").iterdir()) < 100_000
+    assert sum(path.stat().st_size for path in Path("run/journal").iterdir()) < len(data) // 10
 
 
 @pytest.mark.timeout(400)

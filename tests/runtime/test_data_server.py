@@ -11,7 +11,7 @@ from support import run_script
 
 import covey
 from covey.data.client import RemoteRun
-from covey.data.server import DataServer
+from covey.data.server import DataServer, RunService
 from covey.model.errors import RunError
 from covey.store.run_directory import NodeRecord, RunDir
 from covey.system.network import bind, check_keys, curve_socket, open_zap_handler, public_key
@@ -32,7 +32,7 @@ def remote(workdir):
         os.makedirs(f"scratch/{folder}")
     Path("scratch/key").write_bytes(run.key())
     Path("scratch/depot").write_text(bind(listener, public=False))
-    DataServer(run, listener)
+    DataServer(listener, RunService(run).methods)
 
     def admit():
         with suppress(zmq.ContextTerminated), authenticator:
@@ -69,7 +69,7 @@ def test_a_remote_worker_loads_results_and_imports_the_users_modules(remote):
         import os, sys
         from covey.data.remote_import import install_remote_importer
         from covey.model.value_refs import result_of
-        loader = install_remote_importer("scratch")
+        loader = install_remote_importer("scratch", None)
         print(len(loader.load(result_of(1))), loader.load(result_of(2)).stdout.split()[-1])
         sys.path.append(os.path.abspath("code"))
         for folder in (sys.path[-1], sys.path[-1] + "/space"):

@@ -33,7 +33,7 @@ def frames(journal):
 
 def test_the_bytes_are_as_documented(journal):
     data = Path(journal("n1.1", [Ended(1, 3, 7), Output(9, 7, 2, b"hi")])).read_bytes()
-    assert data[:16] == b"covey-j\n\x01\0\0\0" + struct.pack("<I", crc32(data[:12]))
+    assert data[:16] == b"covey-j\n\x02\0\0\0" + struct.pack("<I", crc32(data[:12]))
     at, found = 16, []
     while at < len(data):
         length, task, of_payload, of_head = struct.unpack_from("<IQII", data, at)
@@ -107,9 +107,9 @@ def test_a_hole_of_zeros_is_damage(frames):
 
 def test_a_newer_format_is_refused_by_name(frames):
     path, data, _ = frames
-    header = b"covey-j\n" + struct.pack("<I", 2)
+    header = b"covey-j\n" + struct.pack("<I", 3)
     path.write_bytes(header + struct.pack("<I", crc32(header)) + data[16:])
-    with pytest.raises(RunError, match=re.escape(f"{path} is in format 2, and this covey reads format 1")):
+    with pytest.raises(RunError, match=re.escape(f"{path} is in format 3, and this covey reads format 2")):
         read(path)
 
 

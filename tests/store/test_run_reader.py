@@ -138,8 +138,8 @@ def test_a_node_recalls_only_the_claimed_tasks_and_epochs(run, story):
 
 
 def test_a_run_in_a_newer_format_is_refused_by_name(run):
-    Path(run / "run.json").write_text('{"format": 2, "pilots": 7}')
-    with pytest.raises(RunError, match="is in format 2, and this covey reads format 1"):
+    Path(run / "run.json").write_text('{"format": 3, "pilots": 7}')
+    with pytest.raises(RunError, match="is in format 3, and this covey reads format 2"):
         RunDir.find(run.path)
     with pytest.raises(InputError, match="not a run directory"):
         RunDir.find(run / "journal")

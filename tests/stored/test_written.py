@@ -71,7 +71,7 @@ def parts_of(value):
 def decoded(data):
     """Return the array that these bytes encode, after the byte that tells a value's kind, if any. Or return None."""
     try:
-        return msgspec.msgpack.decode(data[1:] if data.startswith((b"!", b"@", b"*")) else data, type=list)
+        return msgspec.msgpack.decode(data[1:] if data.startswith((b"!", b"@", b"*", b"%", b"&")) else data, type=list)
     except ValueError:
         return None
 
@@ -216,7 +216,6 @@ LAYOUTS = {
         "nested": template(collect=True, level=1, name=None, cwd=ANY),
         "group": template(collect=True, name="early group", copies=(2, 1, 1, 0.25, 2)),
         "futures": tasks(args=[PICKLE], after=[[1, 1]], inputs=[[24, None], [23, None], [22, None]]),
-        "large argument": tasks(args=[Encoded([re.compile("^root/"), 0, int, bytes], b"@")]),
         "files": function(
             name="shout",
             files=Encoded(
@@ -305,11 +304,19 @@ def test_stored_structures_keep_their_tags_and_their_order_of_fields(folder_of, 
 
 
 @pytest.mark.parametrize("version", ["release", "present"])
+def test_a_large_argument_is_a_stored_value_in_format_1_and_in_an_extent_in_format_2(folder_of, version):
+    place = re.compile("^root/"), 0, int, bytes
+    forms = {"release": Encoded(place, b"@"), "present": Encoded([[place], []], b"%")}
+    found = parts_of(records_of(folder_of(version, "functions")))
+    assert any(matches(tasks(args=[forms[version]]), each) for each in found)
+
+
+@pytest.mark.parametrize("version", ["release", "present"])
 def test_json_files_keep_their_keys(folder_of, version):
     policy = {"text": str, "code": str, "path": [], "history": "", "pulls": bool, "python": ""}
     expected = {
         "run.json": {
-            "format": 1,
+            "format": 1 if version == "release" else 2,
             "max_workers": None,
             "pilots": ["local:nodes=2,cores=3,gpus=1,memory=1G"],
             "depth": None,
