@@ -135,7 +135,7 @@ ROWS = [
     _data_race("cholesky", "Cholesky of 4,000 x 4,000, in blocks of 500", 4000, ["ray", "dask"], 1, ["pool"]),
     _actor_race("call", "round trip of an actor's call", "round_trip", "seconds", 1 / 4, {"covey": 5000, "ray": 1000}),
     _actor_race("calls", "calls of one actor, made at once", "calls", "rate", 20, {"covey": 100_000, "ray": 5000}),
-    _actor_race("echo", "a call that takes and returns 20 MB", "arrays", "seconds", 1, {"covey": 30, "ray": 30}),
+    _actor_race("echo", "a call that takes and returns 20 MB", "arrays", "seconds", None, {"covey": 30, "ray": 30}),
     Row(
         "callers",
         "the root's share of a core while tasks call an actor",

@@ -406,3 +406,13 @@ def test_volunteers_get_neither_actors_nor_the_tasks_that_are_given_one(workdir)
         Path("gate").touch()
         assert {caller.result() for caller in callers} == {"n1n1"}
     volunteer.wait()
+
+
+def test_the_answers_of_quick_calls_do_not_wait_for_a_slow_one_among_them(ens):
+    log = ens.actor(Log)
+    log.add(ens.submit(hold, "start"))  # The later calls pile up behind this one.
+    calls = [log.run(hold, f"gate{n}") if n % 500 == 499 else log.run(abs, n) for n in range(2000)]
+    Path("start").touch()
+    for slow in range(499, 2000, 500):
+        assert [call.result() for call in calls[slow - 499 : slow]] == list(range(slow - 499, slow))
+        Path(f"gate{slow}").touch()

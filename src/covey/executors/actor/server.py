@@ -3,7 +3,8 @@
 - Calls run in the order in which they were read. A batch takes later calls of its method out of turn, but never one
   whose caller has another call before it.
 - The links are read only between calls. So what comes while a batch runs is the next, and none waits for more.
-- Each answer leaves as soon as it is there, since the next call may take long or crash.
+- Each answer leaves as soon as it is there, since the next call may take long or crash. Only those of a long stream
+  of quick calls, from one caller to one method, are held for a millisecond.
 - With `async def` methods, all of this happens in an event loop, and each call of one goes on beside the later calls.
 """
 
@@ -11,9 +12,11 @@ import os
 import signal
 import threading
 from collections import deque
+from functools import cached_property
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
+from covey.executors.actor.held_answers import HOLD_SECONDS, HeldAnswers
 from covey.executors.actor.instance import Instance, Outcome
 from covey.executors.actor.large_values import LargeValueWriter
 from covey.executors.actor.links import Answer, Answers, Call, Link, decode_calls
@@ -34,6 +37,8 @@ if TYPE_CHECKING:
 
 _READ_INTERVAL = 0.001  # While calls are waiting, the links are read this often, so that no caller is starved.
 _STALLED_WRITE_SECONDS = 0.05  # A long answer holds up the next call only while its caller keeps reading.
+_QUICK_SECONDS = HOLD_SECONDS / 4
+_SHORTEST_STREAM = 8
 _LOOKAHEAD = 8  # A batch looks at no more than this many calls for each place that it has.
 
 _Waiting = tuple[Link, Call]
@@ -84,7 +89,9 @@ class _Server:
                 self._read(0 if queue else LOAD_INTERVAL)
                 began = monotonic()
                 next_read = began + _READ_INTERVAL
-            if queue:
+            if len(queue) >= _SHORTEST_STREAM and self._is_quick_stream():
+                self._run_stream(instance, began)
+            elif queue:
                 taken = self._take_next()
                 self._answer(taken, instance.run(*self._work_of(taken)), began)
 
@@ -186,6 +193,36 @@ class _Server:
         queue.extendleft(reversed(passed))
         return taken
 
+    def _is_quick_stream(self) -> bool:
+        caller, (_, name, _, _) = self._queue[0]
+        next_caller, (_, next_name, _, _) = self._queue[1]
+        is_stream = caller is next_caller and name == next_name and not self.methods[name].batch_size
+        return is_stream and 0 < self._seconds_each < _QUICK_SECONDS
+
+    @cached_property
+    def _held(self) -> HeldAnswers:
+        return HeldAnswers()
+
+    def _run_stream(self, instance: "Instance | FrontRank", began: float) -> None:
+        """Run the oldest calls for a moment, as far as they have one caller and one method, and answer them at once."""
+        queue, held = self._queue, self._held
+        caller, (_, name, _, _) = queue[0]
+        _, store = self._work_of([queue[0]])
+        others_waiting = self._unanswered_count - self._unanswered[caller]
+        held.begin(lambda answers: self._send(caller, answers, others_waiting), began)
+        count = 0
+        while queue and queue[0][0] is caller and queue[0][1][1] == name:
+            _, call = queue.popleft()
+            held.answers.append((call[0], instance.run([call], store)[0]))
+            count += 1
+            if monotonic() > began + HOLD_SECONDS:
+                break
+        answers = held.end()
+        self._note_answers(count, began)
+        self._count_down(caller, count)
+        if answers:
+            self._send(caller, answers, others_waiting)
+
     def _work_of(self, taken: list[_Waiting]) -> tuple[list[Call], LargeValueWriter | None]:
         """Return these calls, and the store for their large results if all their callers can take them from there."""
         calls = [call for _, call in taken]
@@ -195,20 +232,30 @@ class _Server:
         return calls, self._store
 
     def _answer(self, taken: list[_Waiting], outcomes: list[Outcome], began: float) -> None:
-        seconds_each = (monotonic() - began) / len(taken)
-        self._seconds_each = max(seconds_each, 0.75 * self._seconds_each + 0.25 * seconds_each)
-        self._unanswered_count -= len(taken)
-        self._load.note_answers(len(taken), self._unanswered_count)
+        self._note_answers(len(taken), began)
         by_caller: dict[Link, list[Answer]] = {}
         for (caller, call), outcome in zip(taken, outcomes, strict=True):
             by_caller.setdefault(caller, []).append((call[0], outcome))
         for caller, answers in by_caller.items():
-            left = self._unanswered.pop(caller) - len(answers)
-            if left:
-                self._unanswered[caller] = left
-            caller.send(Answers(answers, self._unanswered_count - left, self._seconds_each))
-            if type(caller) is Channel and not caller.flushed:
-                caller.flush(_STALLED_WRITE_SECONDS)
+            self._send(caller, answers, self._unanswered_count - self._count_down(caller, len(answers)))
+
+    def _note_answers(self, count: int, began: float) -> None:
+        seconds_each = (monotonic() - began) / count
+        self._seconds_each = max(seconds_each, 0.75 * self._seconds_each + 0.25 * seconds_each)
+        self._unanswered_count -= count
+        self._load.note_answers(count, self._unanswered_count)
+
+    def _count_down(self, caller: Link, answered: int) -> int:
+        """Return how many of a caller's calls are left without an answer."""
+        left = self._unanswered.pop(caller) - answered
+        if left:
+            self._unanswered[caller] = left
+        return left
+
+    def _send(self, caller: Link, answers: list[Answer], others_waiting: int) -> None:
+        caller.send(Answers(answers, others_waiting, self._seconds_each))
+        if type(caller) is Channel and not caller.flushed:
+            caller.flush(_STALLED_WRITE_SECONDS)
 
 
 class _LoadMeter:
