@@ -185,7 +185,7 @@ class Campaign:
     ) -> Iterator[tuple[list[tuple[Any, ...]], Label]]:
         kind = self._digests.kind(template, after, function)
         digests = self._digests.many_arguments(kind, calls)
-        ids = list(map(kind.past.take, digests)) if kind.past else []
+        ids = kind.past.take_all(digests) if kind.past else []
         runs = _runs_of(ids) if any(ids) else [(0, len(calls))]
         for low, high, replaced in self._split(results, kind, runs):
             yield calls[low:high], (kind, digests[low:high], replaced, NO_FILES)

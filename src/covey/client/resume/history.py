@@ -8,7 +8,7 @@ import re
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from covey.files.fingerprints import DIGEST_BYTES
@@ -83,7 +83,18 @@ class PastCalls:
 
     def take(self, digest: bytes) -> int:
         """Return the id of the first unused call with these arguments, which is then used, or 0 if there is none."""
-        id = self._ids.pop(digest, 0)
+        return self._use(self._ids.pop(digest, 0), digest)
+
+    def take_all(self, digests: list[bytes]) -> list[int]:
+        """Return what `take` would for each. If they are consecutive tasks, that needs no loop in Python."""
+        ids = list(map(self._ids.pop, digests, repeat(0)))
+        first, end = ids[0], ids[0] + len(ids)
+        if first and ids == list(range(first, end)) and self._used.find(1, first, end) < 0:
+            self._used[first:end] = b"\1" * len(ids)
+            return ids
+        return list(map(self._use, ids, digests))
+
+    def _use(self, id: int, digest: bytes) -> int:
         try:
             while not id or self._used[id]:
                 id = self._repeated[digest].popleft()
