@@ -333,9 +333,9 @@ class KeepExtents(Action):
 
 
 class FreeExtents(Action):
-    """Free the memory that these extents take on the node. The run directory still has those that are kept."""
+    """Remove the extents with these names from the node's store. The run directory still has those that are kept."""
 
-    extents: list[Extent]
+    names: list[str]
 
 
 class ForgetShared(Action):

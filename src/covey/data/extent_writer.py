@@ -22,15 +22,14 @@ _OWN_EXTENT_BYTES = 192 << 10
 class ExtentWriter:
     """Writes one process's extents, which have their places in one new file under `values/`. Threads may share it.
 
-    With a `store`, an extent that is not kept goes there. So does a kept one unless `writes_to_run`, and the launcher
-    then copies it to its place. Every method raises Unstorable if there is no room.
+    With a `store`, extents go there, and the launcher then copies those that are kept to their places. Without one,
+    they are written straight to their places. Every method raises Unstorable if there is no room.
     """
 
-    def __init__(self, run: RunDir, node: str, store: NodeStore | None = None, writes_to_run: bool = True) -> None:
+    def __init__(self, run: RunDir, node: str, store: NodeStore | None = None) -> None:
         self._run = run
         self._node = node
         self._store = store
-        self._writes_to_run = writes_to_run
         self._lock = threading.Lock()
         self._end = 0
         self._unkept_count = 0
@@ -69,7 +68,7 @@ class ExtentWriter:
         digest = extents.digest_of(chunks)
         length = sum(map(len, chunks))
         with self._lock:
-            if self._store and not self._writes_to_run:
+            if self._store:
                 extent = Extent(self._file, self._take_place(length), length, digest, self._store.holder)
                 self._add_to_store(extent, chunks)
                 return extent

@@ -7,7 +7,6 @@ from covey.model.dataspace_calls import CallPosition, DataspaceCall
 from covey.model.nodes import Amounts, Node
 from covey.model.task_notes import Listing, Note
 from covey.model.task_spec import Block, Context, Failure, GangMember, Needs, Span
-from covey.model.value_refs import Extent
 
 Claim = tuple[int, int, int]
 """The first id and the end of some tasks, and the epoch in which they were handed out."""
@@ -139,10 +138,10 @@ class Quarantine(Message):
 
 
 class FreeValues(Message):
-    """Tells a node that nothing refers to these extents any more. It is not sent again if it is lost."""
+    """Tells a node that nothing refers to the extents with these names. It is not sent again if it is lost."""
 
     node: str
-    extents: list[Extent]
+    names: list[str]
 
 
 class DropShared(Message):

@@ -11,7 +11,8 @@ import msgspec
 from covey.model.base_struct import Data
 from covey.stored import stored_name
 
-_WORTH_FREEING_BYTES = 4 << 20
+WORTH_FREEING_BYTES = 8 << 20
+"""From this size on, a node frees the memory of a kept result as soon as nothing refers to it."""
 
 
 class PickledValue(Data):
@@ -58,14 +59,9 @@ class Extent(Data):
         return f"{self.file.rpartition('/')[2]}-{self.offset}"
 
     @property
-    def node(self) -> str:
-        """The node whose process has written it."""
-        return self.file.partition("/")[0]
-
-    @property
     def is_freed_when_unused(self) -> bool:
         """Whether the root follows who refers to this result, so that its node can use the memory again."""
-        return not self.digest or self.length >= _WORTH_FREEING_BYTES
+        return bool(self.holder) and (not self.digest or self.length >= WORTH_FREEING_BYTES)
 
 
 class LargeValue(Data):

@@ -8,7 +8,6 @@ from typing import Any
 _LOCAL_KINDS = frozenset({b"ext2", b"ext3", b"ext4", b"xfs", b"btrfs", b"f2fs", b"zfs", b"tmpfs", b"overlay"})
 _WORTH_RESERVING_BYTES = 512 << 10
 _FALLOC_FL_KEEP_SIZE = 1
-_WRITE_AND_WAIT = 7  # These are all three flags of `sync_file_range`.
 
 
 def is_on_local_disk(path: str) -> bool:
@@ -43,18 +42,10 @@ def reserve(fd: int, offset: int, length: int) -> None:
         _libc().fallocate(fd, _FALLOC_FL_KEEP_SIZE, offset, length)
 
 
-def drop_from_cache(path: str, offset: int, length: int) -> None:
-    """Write a part of a file to the disk, and free the memory that has cached it."""
-    with open(path, "rb") as file:
-        _libc().sync_file_range(file.fileno(), offset, length, _WRITE_AND_WAIT)
-        os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
-
-
 @cache
 def _libc() -> Any:
     from ctypes import CDLL, c_int, c_long
 
     libc = CDLL(None)
     libc.fallocate.argtypes = [c_int, c_int, c_long, c_long]
-    libc.sync_file_range.argtypes = [c_int, c_long, c_long, c_int]
     return libc

@@ -100,7 +100,7 @@ class Launcher:
             m.Signal: lambda message, _: self._slots.signal(message),
             m.FailureHandled: lambda message, _: self._reporter.note_handled(message.id),
             m.Quarantine: self._on_quarantine,
-            m.FreeValues: lambda message, _: self._actions.append(e.FreeExtents(message.extents)),
+            m.FreeValues: lambda message, _: self._actions.append(e.FreeExtents(message.names)),
             m.DropShared: lambda message, _: self._actions.append(e.ForgetShared(message.keys)),
             m.Pause: self._on_pause,
             m.DataspaceReply: self._on_dataspace_reply,

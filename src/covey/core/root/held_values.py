@@ -64,7 +64,7 @@ class HeldValues:
         self._in_use: dict[int, _InUse] = {}  # By task id.
         self._takers: Counter[int] = Counter()  # How many unended tasks take each of those.
         self._taken_by: RangeMultiMap[int] = RangeMultiMap()  # The same, from the side of those that take.
-        self._to_free: dict[str, list[Extent]] = {}  # By node.
+        self._to_free: dict[str, list[str]] = {}  # The names of extents, by node.
 
     @property
     def alarm(self) -> float:
@@ -169,7 +169,8 @@ class HeldValues:
             self._free(in_use.extent)
 
     def _free(self, extent: Extent) -> None:
-        self._to_free.setdefault(extent.node, []).append(extent)
+        assert extent.holder
+        self._to_free.setdefault(extent.holder.node, []).append(extent.name)
 
     # Kept results.
 
@@ -210,8 +211,8 @@ class HeldValues:
     def advance(self, now: float, knows_nodes: bool) -> None:
         """Free what is no longer used, and look for the results that are overdue."""
         if self._to_free:
-            for node, extents in self._to_free.items():
-                self._send(m.FreeValues(node, extents))
+            for node, names in self._to_free.items():
+                self._send(m.FreeValues(node, names))
             self._to_free = {}
         if not self._being_kept:
             self._next_check = math.inf

@@ -1,13 +1,14 @@
 """Turns a task's result into the bytes that it travels as, and stores it if it is large."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from covey.data.pickle_parts import Bytes
 from covey.data.value_files import ValueWriter
 from covey.model import limits
 from covey.model.task_spec import Template
-from covey.model.value_refs import StoreSpec
+from covey.model.value_refs import WORTH_FREEING_BYTES, StoreSpec
 from covey.store.run_directory import RunDir
 
 if TYPE_CHECKING:
@@ -32,24 +33,36 @@ class ResultWriter:
         self._run = run
         self._node = node
         self._store = store
-        self._extents: ExtentWriter | None = None
+        self._writers: dict[bool, ExtentWriter] = {}  # By whether they write straight to the run directory.
 
-    def _new_writer(self, has_ranks: bool) -> "ExtentWriter":
-        """Return the writer of extents. Ranks write straight to the run directory, since one value names them all."""
-        from covey.data.extent_writer import ExtentWriter
-        from covey.data.node_store import NodeStore
+    @cached_property
+    def _has_run_on_own_disk(self) -> bool:
         from covey.system.file_systems import is_on_local_disk
 
-        if self._store is None or has_ranks:
-            return ExtentWriter(self._run, self._node)
-        writes_to_run = not self._store.holder.address and is_on_local_disk(self._run.path)
-        return ExtentWriter(self._run, self._node, NodeStore(self._store), writes_to_run)
+        return bool(self._store and not self._store.holder.address and is_on_local_disk(self._run.path))
+
+    def _writer_for(self, length: int, template: Template) -> "ExtentWriter":
+        """Return the writer of a result's extent.
+
+        On a node's own disk the run directory serves as well as the store, which saves a copy. Only a very large
+        result is worth that copy, since its dependants then need not wait for the disk.
+        """
+        from covey.data.extent_writer import ExtentWriter
+        from covey.data.node_store import NodeStore
+
+        store = None if template.needs.ranks else self._store  # One value names the results of all ranks.
+        is_direct = store is None or (template.keep and length < WORTH_FREEING_BYTES and self._has_run_on_own_disk)
+        if is_direct not in self._writers:
+            node_store = NodeStore(store) if store and not is_direct else None
+            self._writers[is_direct] = ExtentWriter(self._run, self._node, node_store)
+        return self._writers[is_direct]
 
     def pack(self, pickle: Sequence[Bytes], buffers: Sequence[Bytes], template: Template) -> bytes:
         """Return the result that has these parts, or a reference to it. Raise Unstorable if there is no room."""
         if must_be_whole(template):
             return self.whole_values.shrink(b"".join(pickle))
-        if not buffers and sum(map(len, pickle)) <= longest_inline(template):
+        length = sum(map(len, pickle))
+        if not buffers and length <= longest_inline(template):
             return b"".join(pickle)
-        self._extents = self._extents or self._new_writer(bool(template.needs.ranks))
-        return self._extents.pack_bundle(pickle, buffers, template.keep)
+        writer = self._writer_for(length + sum(map(len, buffers)), template)
+        return writer.pack_bundle(pickle, buffers, template.keep)

@@ -80,7 +80,7 @@ class LocalLauncher:
         hosted.performers = {
             **hosted.performers,
             KeepExtents: lambda order: self._need_keeper().keep(order.extents),
-            FreeExtents: lambda order: self._need_keeper().free(order.extents),
+            FreeExtents: lambda order: self._need_keeper().free(order.names),
         }
         self._watch_for_store()
         self._sampler: UsageSampler | None = None

@@ -1,8 +1,7 @@
-"""Looks after a launcher's store of values from threads of its own, so that its loop never waits for a copy.
+"""Looks after a launcher's store of values from two threads, so that its loop never waits for a copy.
 
-One thread copies kept extents to the run directory, in the order in which they were made. Another frees extents, and
-holds the store to its limit. A third takes unused results that were written straight to the run directory out of the
-page cache, so that a long chain of them keeps using the same memory.
+One thread copies kept extents to the run directory, in the order in which they were made. The other frees extents, and
+holds the store to its limit.
 """
 
 import os
@@ -20,7 +19,6 @@ from covey.model.errors import RunError
 from covey.model.value_refs import Extent, StoreSpec
 from covey.store.run_directory import RunDir
 from covey.system import scratch
-from covey.system.file_systems import drop_from_cache
 from covey.system.loop import Loop
 
 _TIDY_INTERVAL = 0.5
@@ -39,23 +37,21 @@ class StoreKeeper:
         self._post = post
         self._free_memory = free_memory
         self._to_keep: SimpleQueue[Extent | None] = SimpleQueue()
-        self._to_free: SimpleQueue[Extent | None] = SimpleQueue()
-        self._to_uncache: SimpleQueue[Extent] = SimpleQueue()
+        self._to_free: SimpleQueue[str | None] = SimpleQueue()
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._wake_up = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         loop.on_readable(self._wake_up, self._pass_on_events)
         self._threads = [threading.Thread(target=each, daemon=True) for each in (self._keep_all, self._tidy)]
         for thread in self._threads:
             thread.start()
-        threading.Thread(target=self._uncache_all, daemon=True).start()
 
     def keep(self, extents: list[Extent]) -> None:
         for extent in extents:
             self._to_keep.put(extent)
 
-    def free(self, extents: list[Extent]) -> None:
-        for extent in extents:
-            (self._to_free if extent.holder else self._to_uncache).put(extent)
+    def free(self, names: list[str]) -> None:
+        for name in names:
+            self._to_free.put(name)
 
     def close(self) -> None:
         """Give the copies that are still due a little time. A resumed run makes again what is then missing."""
@@ -100,13 +96,7 @@ class StoreKeeper:
                 if monotonic() >= due:
                     due = monotonic() + _TIDY_INTERVAL
                     self._store.tidy(min(self._spec.limit, self._free_memory()))
-                extent = self._to_free.get(timeout=_TIDY_INTERVAL)
-                if extent is None:
+                name = self._to_free.get(timeout=_TIDY_INTERVAL)
+                if name is None:
                     return
-                self._store.free(extent.name)
-
-    def _uncache_all(self) -> None:
-        while True:
-            extent = self._to_uncache.get()
-            with suppress(OSError):
-                drop_from_cache(self._run / f"values/{extent.file}", extent.offset, extent.length)
+                self._store.free(name)

@@ -105,8 +105,8 @@ class FakeStores:
                 for extent in action.extents:
                     clock.after(self._copy_seconds * self._rng.random(), self._keep, process, extent.name)
             case e.FreeExtents():
-                for extent in action.extents:
-                    self._stores[process].pop(extent.name, None)
+                for name in action.names:
+                    self._stores[process].pop(name, None)
             case e.CheckKept():
                 absent = {id: value for id, value in action.values.items() if self.lacks(value)}
                 process.post(e.KeptChecked([id for id in action.values if id not in absent], absent))
