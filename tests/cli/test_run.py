@@ -70,8 +70,11 @@ def test_logs_are_the_last_attempts(covey):
 def test_more_tasks_make_no_more_files(covey):
     for count in (2, 500):
         covey("run", "--dir", count, "--array", f"1-{count}", "--", "echo", "{i}")
-    few, many = (len(list(Path(name).rglob("*"))) for name in ("2", "500"))
-    assert few == many < 100
+    few, many = ({str(path.relative_to(name)) for path in Path(name).rglob("*")} for name in ("2", "500"))
+    # A run gets these once, when its journals have grown or when it has lasted some seconds.
+    indexes = {f"journal/{node}.1.{kind}" for node in ("root", "n1") for kind in ("index", "summary")}
+    samples = {"usage", "usage/n1", "usage/n1.1.environment", "unended.json"}
+    assert many - indexes - samples == few - samples and len(few) < 100
     assert covey("logs", "--dir", 500, 234).stdout == "234\n"
     assert covey("logs", "--dir", 500).stdout.split() == [str(i) for i in range(1, 501)]
 

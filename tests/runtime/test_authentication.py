@@ -4,6 +4,7 @@ import os
 import socket
 import stat
 
+import msgspec
 import psutil
 import pytest
 import zmq
@@ -11,9 +12,10 @@ from support import processes_of_test
 from zmq.utils import z85
 
 import covey
+from covey.model.client_messages import Closed, Refused, Reply
 from covey.model.tree_messages import Hello, Packet
 from covey.store.run_directory import RunDir
-from covey.system.channel import encode, frame
+from covey.system.channel import encode, frame, receive_blocking
 
 
 @pytest.fixture
@@ -46,7 +48,10 @@ def test_a_client_without_the_token_is_disconnected(tree):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect("\0" + tree.latest("root")[1].client_socket)
         connection.sendall(frame(b"not the token") + frame([["Close", False]]))
-        assert connection.recv(1) == b""
+        with connection.makefile("rb") as replies:
+            refusal = msgspec.msgpack.decode(receive_blocking(replies), type=list[Reply])
+            assert [type(reply) for reply in refusal] == [Refused, Closed] and replies.read() == b""
+    assert tree.live_root()[1] and not tree.has_ended()
 
 
 def test_no_outside_port_is_open_and_the_key_stays_in_the_directory(tree):

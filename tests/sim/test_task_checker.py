@@ -13,6 +13,7 @@ from covey.core.manager.dispatcher import Dispatcher
 from covey.core.manager.distributor import Distributor
 from covey.core.manager.placement_table import PlacementTable
 from covey.core.replay import ReplayedState
+from covey.core.root.feasibility import Feasibility
 from covey.core.root.lifecycle import Lifecycle
 from covey.core.root.named_resources import NamedResources
 from covey.core.task_table import CANCELLED, FAILED, PENDING
@@ -124,6 +125,10 @@ def replay_failures_as_cancellations(patch):
     patch(SimulatedTree, "replay", replay)
 
 
+def give_up_too_soon(patch):
+    patch(Feasibility, "is_stranded", lambda self, needs: True)
+
+
 @pytest.mark.parametrize(
     ("break_core", "complaint"),
     [
@@ -136,6 +141,7 @@ def replay_failures_as_cancellations(patch):
         (lease_the_same_gpu, "GPU .* leased twice"),
         (ignore_dependencies, "started before"),
         (forget_licences, "more of .* is in use"),
+        (give_up_too_soon, "failed as lost"),
         (replay_without_epochs, "journals give other"),
         (replay_failures_as_cancellations, "task table has other states"),
     ],

@@ -20,7 +20,7 @@ from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.model.commands import params_of
 from covey.model.journal_records import Ended, Finished, Record, Requeued, RunCounts, Submitted, state_of
-from covey.model.nodes import LOSSES, ROOT
+from covey.model.nodes import LOSSES, ROOT, Node
 from covey.model.task_spec import Block, Needs, Span
 from covey.model.value_refs import result_of
 from covey.sim.fault_testing.fake_executor import AttemptPlan
@@ -60,6 +60,11 @@ class TaskChecker:
         self._ended_by: dict[int, SimulatedProcess] = {}  # The value is an incarnation of the root.
         self._results_ever_accepted: set[bytes] = set()
 
+        # These follow what the root publishes of its nodes.
+        self._outages: list[frozenset[str]] = [frozenset()]  # The launchers that were out of service, time after time.
+        self._first_outage: dict[int, int] = {}  # By id, the position in that list when it was last handed out.
+        self._said_to_be_stranded: list[int] = []  # These are checked once the root has published its nodes.
+
         # These follow what clients have asked for.
         self.released: set[int] = set()  # Others may use the cores of these tasks.
         self._cancelled: set[int] = set()
@@ -89,6 +94,9 @@ class TaskChecker:
                 assert "policy" not in action.reason, action.reason
                 return
             self._on_action(process, action)
+        if self._said_to_be_stranded:
+            assert process.actions_until_crash is not None, "the root has failed tasks, and has not published that"
+            self._said_to_be_stranded.clear()
         if actions:
             process.machine.check()
 
@@ -108,6 +116,22 @@ class TaskChecker:
             case e.WriteStatus():
                 self.counts = action.counts
                 self._check_counts()
+                self._check_stranded(action.nodes)
+
+    def _check_stranded(self, nodes: list[Node] | None) -> None:
+        """Check that each task which was failed for want of nodes fitted none of those that were left, at some time."""
+        if nodes is not None:
+            self._outages.append(frozenset(node.name for node in nodes if node.state in ("lost", "sick", "stopped")))
+            for node in nodes:
+                if node.state == "sick":
+                    there = (attempt for attempt in self.attempts.values() if attempt.launcher.name == node.name)
+                    assert any(map(self._fails, there)), f"{node.name} was set aside, and no task has failed on it"
+        while self._said_to_be_stranded:
+            id = self._said_to_be_stranded.pop()
+            needs = self._arrays[id].template.needs
+            outages = self._outages[self._first_outage[id] :]
+            is_stranded = self._fits_the_nodes(needs) and not all(self._fits_the_nodes(needs, out) for out in outages)
+            assert is_stranded, f"nothing justifies that task {id} was failed as lost"
 
     def _check_counts(self) -> None:
         counts = self.counts
@@ -197,7 +221,9 @@ class TaskChecker:
             case "unfit":
                 return not self._fits_the_nodes(array.template.needs) or self._exceeds_a_total(array.template.needs)
             case "lost":
-                return len(self._attempts_of(id)) >= LOSSES
+                if len(self._attempts_of(id)) < LOSSES:
+                    self._said_to_be_stranded.append(id)
+                return True
             case _:
                 failed = [attempt for attempt in self._attempts_of(id) if self._fails(attempt)]
                 return (id, record.epoch) in self.attempts and len(failed) > array.template.retries
@@ -208,9 +234,10 @@ class TaskChecker:
     def _fails(self, attempt: _StartedAttempt) -> bool:
         return bool(attempt.plan.failure) or (attempt.launcher, attempt.slot) in self._killed
 
-    def _fits_the_nodes(self, needs: Needs) -> bool:
+    def _fits_the_nodes(self, needs: Needs, without: frozenset[str] = frozenset()) -> bool:
         one_rank = Needs(needs.cores, needs.gpus, needs.memory)
-        capacities = [spec.hardware.capacity for spec in self._tree.specs.values() if spec.hardware]
+        specs = [spec for name, spec in self._tree.specs.items() if name not in without]
+        capacities = [spec.hardware.capacity for spec in specs if spec.hardware]
         ranks_by_node = sorted((capacity.slots(one_rank) for capacity in capacities), reverse=True)
         usable = [ranks for ranks in ranks_by_node if ranks]
         if needs.nodes:
@@ -227,6 +254,7 @@ class TaskChecker:
         elif isinstance(record, Requeued):
             for id in range(record.first, record.end):
                 self._epochs[id] = record.epoch
+                self._first_outage[id] = len(self._outages) - 1
                 self.ended.pop(id, None)
         elif isinstance(record, Ended):
             for id in range(record.first, record.end):
@@ -243,6 +271,7 @@ class TaskChecker:
             array.first = first
             for id in range(first, first + submission.count):
                 self._arrays[id] = array
+                self._first_outage[id] = len(self._outages) - 1
                 self._epochs[id] = record.epoch
             first += submission.count
 
