@@ -3,7 +3,7 @@
 from support import run_script
 
 CHANGES = """
-    import covey, enum, functools, numpy, types
+    import abc, covey, enum, functools, numpy, types
 
     class Counted:
         def __init__(self, function):
@@ -22,6 +22,9 @@ CHANGES = """
         small, large, _odd_, __dunder__ = [0], numpy.zeros(100_000), [0], [0]
         def __len__(self):
             return 0
+
+    class Shape(abc.ABC):
+        pass
 
     def zero():
         return 0
@@ -58,6 +61,7 @@ CHANGES = """
         "Colour.RED.shade": "Colour.RED.shade += 1",
         "defaults() + 0": "defaults.__defaults__ = (1,)",
         "defaults() - 1": "defaults.__kwdefaults__['b'] += 1",
+        "issubclass(int, Shape)": "Shape.register(int)",
         "marked()": "marked.mark = 1",
         "replaced()": "replaced.__code__ = (lambda: 1).__code__",
         "handlers['h']()": "def handler(): return 1\\nhandlers['h'] = handler",
@@ -87,7 +91,7 @@ def test_no_change_is_missed_in_a_function_or_in_an_argument(workdir):
                 assert seen == (0, 1), (expression, way, seen)
     print(len(CASES))
     """
-    assert run_script(CHANGES + script) == "18\n"
+    assert run_script(CHANGES + script) == "19\n"
 
 
 def test_what_an_initializer_only_reads_follows_the_submitter(workdir):

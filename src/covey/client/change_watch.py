@@ -1,9 +1,10 @@
-"""Tells whether anything that a function's pickle has taken along has changed since, without pickling all of it again.
+"""Tells whether anything that a definition's pickle has taken along has changed since, without making it again.
 
 Each name is checked for being bound to the same object. The objects that could be changed in place are compared by
 content, whatever their size.
 """
 
+import abc
 import sys
 import types
 from collections.abc import Mapping
@@ -60,8 +61,11 @@ class ChangeWatch:
             definitions: list[Any] = [*pickler.functions_by_value, *pickler.classes_by_value]
             for definition in definitions:
                 home = getattr(sys.modules.get(definition.__module__), "__dict__", {})
-                if home.get(definition.__qualname__) is definition:
-                    self._watch_name(home, definition.__qualname__)
+                name = definition.__qualname__
+                if home.get(name) is definition:
+                    self._watch_name(home, name)
+        is_abstract = any(isinstance(cls, abc.ABCMeta) for cls in pickler.classes_by_value)
+        self._registrations = abc.get_cache_token() if is_abstract else None  # Each virtual subclass changes this.
         self._snapshot = self._take_snapshot() if self._mutable else None
 
     def is_unchanged(self) -> bool:
@@ -79,6 +83,8 @@ class ChangeWatch:
                 return False
             if function.__kwdefaults__ is not keyword_defaults:
                 return False
+        if self._registrations is not None and self._registrations != abc.get_cache_token():
+            return False
         return self._snapshot is None or self._snapshot == self._take_snapshot()
 
     def _watch_function(self, function: types.FunctionType) -> None:

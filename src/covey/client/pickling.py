@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from covey.client.change_watch import ChangeWatch
 from covey.client.code_pickler import CodePickler
 from covey.client.futures import TaskFuture
+from covey.client.part_cache import PartCache
 from covey.client.python_internals import LruCacheWrapper
 from covey.data import shared_values
 from covey.data.definitions.pickler import DeferredCall
@@ -52,6 +53,7 @@ class ValuePacker:
 
     def __init__(self, run: RunDir) -> None:
         self._run = run
+        self._known_parts = PartCache()
 
     @cached_property
     def _writer(self) -> "ExtentWriter":
@@ -62,7 +64,7 @@ class ValuePacker:
     def pack(self, value: object, inputs: Futures = ()) -> tuple[bytes, CodePickler]:
         """Return a value's bytes, and its pickler. That has `inputs` and then the value's own among its `futures`."""
         parts = PickleParts()
-        pickler = CodePickler(self._run.path, parts, inputs)
+        pickler = CodePickler(self._run.path, parts, inputs, self._known_parts)
         pickler.dump(value)
         return parts.whole(limits.INLINE_BYTES) or self._writer.pack_arguments(parts), pickler
 

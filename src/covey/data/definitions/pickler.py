@@ -18,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 
+from covey import stored
 from covey.data.cloudpickle_internals import is_pickled_by_name
 from covey.data.definitions import module_objects, names, per_process, rebuild
 from covey.data.definitions.class_layout import layout_of
@@ -59,26 +60,31 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
     which it keeps the parts that it has made of classes.
     """
 
+    # Most values hold no definition, and their pickler must be quick to make. So these begin as shared, empty ones.
+    functions_by_value: tuple[types.FunctionType, ...] = ()
+    classes_by_value: tuple[type, ...] = ()
+    modules_by_value: tuple[types.ModuleType, ...] = ()
+    looked_up: frozenset[str] = frozenset()  # The script's globals that go along although no code names them.
+    takes_whole_script = False
+    _script = DeferredCall(current_script)
+    _makes_parts = True
+    _is_within_script = False  # All that is pickled hangs on a definition at the top of the script.
+    _omitted: frozenset[str] = frozenset()  # Globals to leave out.
+
     def __init__(self, file: Any = None, part_cache: dict[object, bytes] | None = None) -> None:
         self._file = io.BytesIO() if file is None else file
-        sets_apart = isinstance(file, PickleParts)
-        super().__init__(self._file, _PROTOCOL, buffer_callback=file.take_buffer if sets_apart else None)
+        sets_apart = type(file) is PickleParts
+        super().__init__(self._file, _PROTOCOL, file.take_buffer if sets_apart else None)
         self._storage_reducers = storage_reducers() if sets_apart else {}
-        self.functions_by_value: list[types.FunctionType] = []
-        self.classes_by_value: list[type] = []
-        self.modules_by_value: list[types.ModuleType] = []
-        self.looked_up: set[str] = set()  # The script's globals that go along although no code names them.
-        self.takes_whole_script = False
         self._part_cache = part_cache
         self._extra_reducer = extra_reducer.get()
-        self._main = vars(sys.modules["__main__"])
-        self._script = DeferredCall(current_script)
-        self._makes_parts = True
-        self._is_within_script = False  # All that is pickled hangs on a definition at the top of the script.
-        self._omitted: set[str] = set()  # Globals to leave out.
         self._namespaces: dict[int, dict[str, Any]] = {}  # The copies of other globals, by the original's identity.
         self._cells: dict[int, DeferredCall] = {}
         self._stand_ins: dict[str, object] = {}
+
+    @property
+    def _main(self) -> dict[str, Any]:
+        return vars(sys.modules["__main__"])
 
     def dump(self, value: object) -> None:
         # Unless it is a result, it is a submitted function, which a worker loads only once.
@@ -136,11 +142,14 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(module) is types.ModuleType:
             _send_by_value_if_unimportable(module.__name__)
             if not is_pickled_by_name(module):
-                self.modules_by_value.append(module)
+                self.modules_by_value += (module,)
         return NotImplemented
 
     def _reduce_definition(self, value: Any) -> Any:
-        _send_by_value_if_unimportable(str(getattr(value, "__module__", None)))
+        module_name = str(getattr(value, "__module__", None))
+        if module_name == stored.__name__:
+            return NotImplemented
+        _send_by_value_if_unimportable(module_name)
         if is_pickled_by_name(value):
             return NotImplemented
         is_class = isinstance(value, type)
@@ -197,14 +206,17 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _part_of(self, value: object) -> bytes:
         """Return a value's own small pickle, or no bytes if it is large, holds a future, or cannot be pickled."""
-        part = _PartPickler(SmallFile())
         try:
-            data = part.dumps(value)
+            data, part = self._make_part(value)
         except Exception:
             self._makes_parts = self._part_cache is not None
             return b""
         self._note_contents_of(part)
         return data
+
+    def _make_part(self, value: object) -> tuple[bytes, "DefinitionPickler"]:
+        part = _PartPickler(SmallFile())
+        return part.dumps(value), part
 
     def _note_contents_of(self, inner: "DefinitionPickler") -> None:
         self.functions_by_value += inner.functions_by_value
@@ -217,14 +229,14 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Return a class's pickle without the globals that the initializer has set up, or that cannot travel."""
         world = current_script().world
         part = DefinitionPickler()
-        part._omitted = set(world.kept_globals if world else ())
+        part._omitted = frozenset(world.kept_globals if world else ())
         part._omitted |= {name for name, value in list(self._main.items()) if not _can_travel(value)}
         return part.dumps(cls)
 
     # Functions.
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
-        self.functions_by_value.append(function)
+        self.functions_by_value += (function,)
         code = function.__code__
         home = self._home_of(function)
         cells = function.__closure__ or ()
@@ -279,7 +291,7 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._main, sorted(name for name in names.names_in_strings(code) if self._is_plain_data(name))
             )
             wanted |= {name for name in self._main if not name.startswith("_") or name in names.names_in_strings(code)}
-            self.looked_up |= used.keys()
+            self.looked_up |= frozenset(used)
         extras = self._outline_of(wanted - used.keys())
         values = {name: self._stand_in(name, value) for name, value in used.items() if name not in self._omitted}
         if self._makes_parts and (values or extras):
@@ -297,7 +309,7 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not wanted:
             return None
         outline = make_outline(wanted, on_pickled=self._note_contents_of)
-        self.looked_up |= outline.keys()
+        self.looked_up |= frozenset(outline)
         return outline
 
     def _stand_in(self, name: str, value: object) -> object:
@@ -330,7 +342,7 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
     # Classes.
 
     def _reduce_class(self, cls: Any) -> Any:
-        self.classes_by_value.append(cls)
+        self.classes_by_value += (cls,)
         _, _, (attributes, _), *_ = super().reducer_override(cls)  # cloudpickle knows which attributes a class owns.
         layout = layout_of(cls, attributes)
         attributes = {name: self._as_global(value) for name, value in layout.attributes.items()}
@@ -357,10 +369,8 @@ class _Globals(typing.NamedTuple):
 class _PartPickler(DefinitionPickler):
     """Pickles a part. It refuses whatever only the pickler of the whole value can handle."""
 
-    def __init__(self, file: Any) -> None:
-        super().__init__(file)
-        self._makes_parts = False
-        self._is_within_script = True
+    _makes_parts = False
+    _is_within_script = True
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is _Globals:
