@@ -141,3 +141,25 @@ def test_each_call_of_an_actor_brings_its_globals_and_the_actor_keeps_its_own(wo
                 print(*keeper.apply(read, Item()).result())
     """)
     assert printed == "1 1\n2 2\n1 3\n"
+
+
+def test_a_shared_value_has_its_class_as_it_was_at_put_whatever_ran_before(workdir):
+    printed = run_script("""
+        import covey
+        scale = 1
+
+        class Model:
+            factor = 1
+            def apply(self):
+                return self.factor * scale
+
+        def use(model):
+            return model.apply()
+
+        with covey.Ensemble(1) as ens:
+            old = ens.put(Model())
+            scale, Model.factor = 2, 5
+            for function in (use, lambda model: model.apply()):
+                print(*[ens.submit(function, model).result() for model in (old, Model(), old)])
+    """)
+    assert printed == "1 10 1\n" * 2

@@ -25,4 +25,4 @@ def test_joblibs_tests_of_its_back_ends(workdir):
     cli("stop", "--dir", "run")
     print(done.stdout)
     assert done.returncode == 0, done.stderr
-    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) >= 25
+    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) >= 20

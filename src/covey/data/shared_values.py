@@ -5,9 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from covey.data.definitions.rebuild import load_part, noting_parts
+
 _REMEMBERED_KEYS = 10_000
 
 _loaded: dict[bytes, Any] = {}  # By key.
+_parts: dict[bytes, list[bytes]] = {}  # The script's definitions that came with each value, by key.
 _references: dict[int, tuple[bytes, bytes]] = {}  # The key and the value's bytes, by the identity of what is loaded.
 _forgotten: dict[bytes, None] = {}  # A task that comes late loads one of these for itself alone.
 _lock = threading.RLock()
@@ -20,14 +23,22 @@ def get(key: bytes, load: Callable[[], Any], data: bytes | None = None) -> Any:
     """Return the shared value with this key, loading it if this is the first time. `data` is what it travels as."""
     uses.append(key)
     try:
-        return _loaded[key]
+        value = _loaded[key]
     except KeyError:
-        pass
+        value = _load_once(key, load, data)
+    for part in _parts.get(key, ()):  # Another task may have brought its classes with other attributes and globals.
+        load_part(part)
+    return value
+
+
+def _load_once(key: bytes, load: Callable[[], Any], data: bytes | None) -> Any:
     with _lock:
         if key in _loaded:
             return _loaded[key]
-        value = load()
+        with noting_parts() as parts:
+            value = load()
         if key not in _forgotten:
+            _parts[key] = parts
             _loaded[key] = value
             if data is not None:
                 _references[id(value)] = key, data
@@ -45,6 +56,7 @@ def forget(keys: list[bytes]) -> bool:
         had_any = not _loaded.keys().isdisjoint(keys)
         for key in keys:
             _forgotten[key] = None
+            _parts.pop(key, None)
             if key in _loaded:
                 _references.pop(id(_loaded.pop(key)), None)
         while len(_forgotten) > _REMEMBERED_KEYS:

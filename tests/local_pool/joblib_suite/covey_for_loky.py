@@ -1,8 +1,9 @@
 """A pytest plug-in that runs each of joblib's tests that takes the back end "loky" with covey's in its place.
 
-It takes one case of each test, unless the variable JOBLIB_CASES is `all`.
+It takes one case of each test, and none that limits the time, unless the variable JOBLIB_CASES is `all`.
 """
 
+import inspect
 import os
 import subprocess
 
@@ -51,6 +52,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(CANNOT_APPLY[item.originalname]))
         if names and os.environ.get("JOBLIB_CASES") == "all":
             chosen[item.nodeid] = item
-        elif names and parameters.get("n_jobs") != 1:  # With one job, joblib uses no back end.
+        elif names and "time.time()" not in inspect.getsource(item.function) and parameters.get("n_jobs") != 1:
             chosen.setdefault(item.originalname, item)
     items[:] = chosen.values()

@@ -13,6 +13,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from covey.data.definitions.script import (
@@ -35,6 +36,7 @@ _classes_by_id: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDict
 _ids: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 _copies: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()  # Each says whether it is filled.
 _lock = threading.RLock()
+_noted_parts: ContextVar[list[bytes] | None] = ContextVar("noted_parts", default=None)
 
 
 def id_of_class(cls: type) -> str:
@@ -78,8 +80,21 @@ def _put_in_place(script: Script, place: Place, definition: object) -> None:
 def load_part(data: bytes, class_id: str = "", place: Place = None) -> Any:
     """Return what a pickle within a pickle holds. Outside a worker, a class that is known needs no loading."""
     if running_script():
+        if (noted := _noted_parts.get()) is not None:
+            noted.append(data)
         return current_script().load_part(data)
     return (class_id and _known_class(class_id, place)) or pickle.loads(data)
+
+
+@contextmanager
+def noting_parts() -> Iterator[list[bytes]]:
+    """Yield a list of the parts that this thread of a worker loads meanwhile."""
+    noted: list[bytes] = []
+    before = _noted_parts.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted_parts.reset(before)
 
 
 @stored_name
