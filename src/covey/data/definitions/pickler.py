@@ -73,7 +73,7 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: Any = None, part_cache: dict[object, bytes] | None = None) -> None:
         self._file = io.BytesIO() if file is None else file
-        sets_apart = type(file) is PickleParts
+        sets_apart = isinstance(file, PickleParts)
         super().__init__(self._file, _PROTOCOL, file.take_buffer if sets_apart else None)
         self._storage_reducers = storage_reducers() if sets_apart else {}
         self._part_cache = part_cache
