@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from itertools import repeat, starmap
 from time import monotonic
 from typing import Any
 
@@ -85,6 +86,8 @@ class MapResults:
                 count = len(outcomes)
                 position += count
                 outcomes.reverse()
+                if STAND_INS.isdisjoint(map(type, outcomes)):  # It is the loop below, without Python code.
+                    yield from starmap(outcomes.pop, repeat((), count))
                 while outcomes:  # No name here holds a result, so it is freed as soon as the caller lets it go.
                     if type(outcomes[-1]) in STAND_INS:
                         if type(outcomes[-1]) is LargeResult:

@@ -190,20 +190,23 @@ class BatchRunner:
                     worker.share_globals()
                 # A call is a tuple of positional arguments, or else a list of those and the keyword arguments.
                 result = function(*call) if type(call) is tuple else function(*call[0], **call[1])
-            if type(result) is CoroutineType:
-                result = awaited(result)
 
-            try:
-                data = encoded_none if result is None else dumps(result, 5, buffer_callback=take_buffer)
-            except NOT_PICKLABLE:
-                if template.plain == "only":
-                    raise
-                buffers.clear()
-                data = worker.dump_result(result, template)
-            if buffers or len(data) > largest_inline:
-                data = worker.results.pack([data], buffers, template)
-                buffers.clear()
-                call = result = None  # Their memory is free for the next task.
+            if result is None:
+                data = encoded_none
+            else:
+                if type(result) is CoroutineType:
+                    result = awaited(result)
+                try:
+                    data = encoded_none if result is None else dumps(result, 5, buffer_callback=take_buffer)
+                except NOT_PICKLABLE:
+                    if template.plain == "only":
+                        raise
+                    buffers.clear()
+                    data = worker.dump_result(result, template)
+                if buffers or len(data) > largest_inline:
+                    data = worker.results.pack([data], buffers, template)
+                    buffers.clear()
+                    call = result = None  # Their memory is free for the next task.
 
             offset += self._write_result(data)
             now = time()
