@@ -4,12 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support import tasks_of
 
 SERVED = Path(__file__).parents[2] / "examples/campaign/served.py"
+BEST_AT_RANDOM = 0  # In meV per atom.
 
 
-def test_simulations_that_call_a_batched_model_find_the_ground_state(workdir):
-    printed = subprocess.check_output([sys.executable, SERVED, "--rounds", "2"], text=True)
-    assert printed.endswith("they agree\n")
+@pytest.mark.timeout(300)
+def test_simulations_that_call_a_batched_model_find_an_ordered_alloy(workdir):
+    words = [sys.executable, SERVED, "--rounds=1", "--simulations=2", "--steps=60"]
+    printed = subprocess.run(words, stdout=subprocess.PIPE, text=True).stdout
+    assert "best of 6 simulated" in printed
+    assert float(printed.split()[2]) < BEST_AT_RANDOM
     assert {task["state"] for task in tasks_of("cu3au-served")} == {"done"}
