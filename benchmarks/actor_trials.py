@@ -113,7 +113,7 @@ def inference(name, steps, is_batched=True):
     model = surrogate.train({gold: alloy.relax(gold) for gold in (alloy.random_ordering(random) for _ in range(4))})
     with served_model.start(name, model, is_batched) as run:
         for _ in range(3):
-            run(20)
+            run(10)
         begun = time.perf_counter()
         walks = run(steps)
         seconds = time.perf_counter() - begun

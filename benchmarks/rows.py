@@ -103,10 +103,10 @@ _resume = Figure(Trial("resume", "covey", 10**6, 1), "seconds")
 _passed = _data_race("passed", "50 calls, each passed the same 20 MB array", 50, ["ray"], 1 / 2, ["dask", "pool"])
 _unkept = _data_race("steps", "the same steps, with `keep=False`", 30, ["dask"], 1, [])
 _root_share = _of_actor("root_share", "covey", 5, "share")
-_inference = _of_actor("inference", "covey", 500, "rate")
+_inference = _of_actor("inference", "covey", 1000, "rate")
 _unbatched = _of_actor("inference_unbatched", "covey", 200, "rate", "no batching")
-_ray_inference = _of_actor("inference", "ray", 100, "rate", "Ray with batching")
-_ray_unbatched = _of_actor("inference_unbatched", "ray", 100, "rate", "Ray with no batching")
+_ray_inference = _of_actor("inference", "ray", 60, "rate", "Ray with batching")
+_ray_unbatched = _of_actor("inference_unbatched", "ray", 60, "rate", "Ray with no batching")
 
 ROWS = [
     _submit,

@@ -1,11 +1,22 @@
 """A Monte Carlo simulation of the alloy that cools slowly, and asks a model for the energy of every move."""
 
 import math
+from itertools import combinations
 from random import Random
 
-from alloy import LATTICE, count_pairs, random_ordering
+from alloy import LATTICE, SHELLS, random_ordering
 
 _HOT, _COLD = 0.002, 0.0001  # In eV per atom.
+_SITES = range(len(LATTICE))
+_SHELL_OF = sum(number * shell for number, shell in enumerate(SHELLS)).tolist()
+
+
+def count_pairs(gold):
+    """Return what `alloy.count_pairs` does, quickly enough for every move."""
+    pairs = [0] * len(SHELLS)
+    for one, other in combinations(gold, 2):
+        pairs[_SHELL_OF[one][other]] += 1
+    return pairs
 
 
 def anneal(energies_of, seed, walkers, steps):
@@ -24,7 +35,7 @@ def anneal(energies_of, seed, walkers, steps):
 
 
 def _moved(gold, random):
-    copper = [site for site in range(len(LATTICE)) if site not in gold]
+    copper = [site for site in _SITES if site not in gold]
     return tuple(sorted([*random.sample(gold, len(gold) - 1), random.choice(copper)]))
 
 
