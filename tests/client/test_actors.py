@@ -416,3 +416,12 @@ def test_the_answers_of_quick_calls_do_not_wait_for_a_slow_one_among_them(ens):
     for slow in range(499, 2000, 500):
         assert [call.result() for call in calls[slow - 499 : slow]] == list(range(slow - 499, slow))
         Path(f"gate{slow}").touch()
+
+
+def test_a_call_that_is_cancelled_holds_up_no_other(ens):
+    log = ens.actor(Log)
+    log.add("first").result()
+    waiting, later = log.add(ens.submit(hold, "gate")), log.get()
+    wait_for(lambda: holders("gate"))
+    assert waiting.cancel() and later.result(timeout=30) == ["first"]
+    Path("gate").touch()

@@ -52,6 +52,7 @@ class CallFuture(TaskFuture[T]):
         """Cancel the call unless it has been sent to the actor."""
         with _CANCEL_LOCK:
             run_callbacks = self._finish(Failed(None)) if self._state is PENDING else None
+        self._submission.wake()  # type: ignore[attr-defined]  # Later calls may have been waiting behind this one.
         if run_callbacks:
             run_callbacks()
         return self._state is CANCELLED_AND_NOTIFIED

@@ -95,8 +95,8 @@ class _Method:
         if batch_size and (len(args) != 1 or kwargs):
             raise TypeError(f"{handle._name}.{self._name} is batched, so each call passes one item, by position")
         future: CallFuture[Any] = CallFuture(pool.origin)
-        call = PendingCall(future, self._name, b"", [])
-        if not kwargs and all(map(is_small_data, args)):
+        call = PendingCall(future, self._name)
+        if not kwargs and (not args or all(map(is_small_data, args))):
             call.arguments = pickle.dumps(args, 5)
         if not 0 < len(call.arguments) <= limits.CALL_INLINE_BYTES:
             _pack_arguments(call, args, kwargs, pool.caller)

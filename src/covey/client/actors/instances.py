@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -23,11 +23,11 @@ class PendingCall:
 
     __slots__ = ("arguments", "future", "inputs", "losses", "method", "serial", "stored", "takes")
 
-    def __init__(self, future: CallFuture[Any], method: str, arguments: bytes, takes: list[TaskFuture[Any]]) -> None:
+    def __init__(self, future: CallFuture[Any], method: str) -> None:
         self.future = future
         self.method = method
-        self.arguments = arguments
-        self.takes = takes  # The futures among its arguments.
+        self.arguments = b""
+        self.takes: Sequence[TaskFuture[Any]] = ()  # The futures among its arguments.
         self.inputs: list[bytes] | None = None  # Their values, once all are there.
         self.stored: tuple[bytes, ...] = ()  # The values that were stored for it, and go when it ends.
         self.serial = 0

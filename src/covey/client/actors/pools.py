@@ -48,7 +48,7 @@ class Pool:
         # Futures look these up in their submission and its session, and a call has neither.
         callbacks = SimpleNamespace(append=caller.run_later)
         session = SimpleNamespace(run=caller.run, on_reader_thread=False, callbacks=callbacks)
-        self.origin = SimpleNamespace(first=ids[0], session=session)
+        self.origin = SimpleNamespace(first=ids[0], session=session, wake=lambda: caller.wake(self))
         self._methods = methods
         self._retries = retries
         self._queue: deque[PendingCall] = deque()
@@ -76,7 +76,8 @@ class Pool:
             if not self._queue and not call.takes and self._send_alone(call):
                 return
             self._queue.append(call)
-            caller.wake(self)
+            if len(self._queue) == 1:  # Whatever holds up an earlier call wakes the thread when it has passed.
+                caller.wake(self)
         for future in call.takes:
             if future._has_task and not future.done():
                 future.add_done_callback(lambda _: caller.wake(self))
@@ -175,6 +176,7 @@ class Pool:
         queue = self._queue
         messages: dict[InstanceLink, list[Call]] = {}
         size = 0
+        instance = None
         while queue and size < _MESSAGE_BYTES:
             call = queue[0]
             if call.future.done():  # It has been cancelled.
@@ -185,7 +187,8 @@ class Pool:
                     break
                 self._take_inputs(call)
                 continue
-            instance = self._choose(call)
+            if instance is None or len(self.ids) > 1:
+                instance = self._choose(call)
             if instance is None:
                 break
             if not instance.link:
@@ -194,7 +197,7 @@ class Pool:
             if call.future._start():
                 instance.in_flight[call.serial] = queue.popleft()
                 messages.setdefault(instance, []).append((call.serial, call.method, call.arguments, call.inputs))
-                size += len(call.arguments) + sum(map(len, call.inputs or ()))
+                size += len(call.arguments) + (sum(map(len, call.inputs)) if call.inputs else 0)
         for instance, calls in messages.items():
             assert instance.link
             instance.link.send(calls)
@@ -253,6 +256,7 @@ class Pool:
             if self._queue:
                 self.caller.wake(self)
         loader = self.caller.loader
+        plain_count = 0
         for call, outcome in ended:
             if type(outcome) is bytes:
                 try:
@@ -267,7 +271,13 @@ class Pool:
             else:
                 assert isinstance(outcome, Failure)
                 result = failed_outcome(loader, instance.id, outcome)
-            self._end(call, result, is_over=False)
+            if call.stored:
+                self._end(call, result, is_over=False)
+                continue
+            plain_count += 1
+            if callbacks := call.future._finish(result):
+                self.caller.run_later(callbacks)
+        self._count_ended(plain_count)
 
     def _take_large_result(self, instance: InstanceLink, call: PendingCall, extent: Extent) -> None:
         caller = self.caller
@@ -319,11 +329,15 @@ class Pool:
             large_values.remove(self.caller.run, extent)
         if not is_over and (callbacks := call.future._finish(outcome)):
             self.caller.run_later(callbacks)
-        with self.caller.lock:
-            self._unanswered -= 1
-            if call.stored:
+        if call.stored:
+            with self.caller.lock:
                 self._with_stored_values -= 1
                 self._queue_emptied.notify_all()
+        self._count_ended(1)
+
+    def _count_ended(self, count: int) -> None:
+        with self.caller.lock:
+            self._unanswered -= count
         while not self._unanswered and self._when_idle:
             self.caller.run_later(self._when_idle.pop())
 
