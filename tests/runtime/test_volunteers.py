@@ -60,6 +60,13 @@ def lab(workdir, monkeypatch):
         process.wait()
 
 
+def test_shared_values_and_results_that_a_node_holds_reach_a_volunteer(lab):
+    lab.join()
+    held = lab.ens.options(site="local", keep=False).submit(np.ones, 300_000)
+    for given in (held, lab.ens.put(held), lab.ens.put(np.ones(300_000))):
+        assert [lab.view.submit(lambda array: float(array.sum()), given).result() for _ in "ab"] == [300_000] * 2
+
+
 def test_functions_take_any_argument_and_give_plain_data(lab):
     future = lab.view.submit(
         lambda path, big: (path.name, big * 2, covey.current().node), Path("a/b"), np.ones(500_000)
