@@ -155,7 +155,7 @@ class Doctor:
         try:
             return future.result(_CHECK_TIMEOUT)
         except TimeoutError:
-            self._ensemble.cancel(future)  # type: ignore[arg-type]
+            self._ensemble.cancel(future)
             raise _ProbeFailed(f"no answer within {_CHECK_TIMEOUT:g} s") from None
         except Exception as error:
             raise _ProbeFailed(str(error)) from None

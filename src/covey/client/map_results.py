@@ -12,7 +12,11 @@ from covey.client.session import Session
 from covey.client.submissions import Failed, PendingSubmission
 from covey.client.unseen_failures import note_seen
 from covey.model.task_spec import Template
-from covey.model.value_refs import are_pickles, bytes_behind
+from covey.model.value_refs import bytes_behind, total_length
+
+
+class _WithStandIns(list[Any]):
+    """A list of outcomes of which some are not the results themselves."""
 
 
 class MapResults:
@@ -80,13 +84,14 @@ class MapResults:
                     self._wait_for(position, deadline)
                 outcomes = arrived.pop(position)
                 self.session.note_read(self._sizes.pop(position, 0))
+                kind = type(outcomes)
                 if len(outcomes) > step:
-                    arrived[position + step] = outcomes[step:]
+                    arrived[position + step] = kind(outcomes[step:])
                     outcomes = outcomes[:step]
                 count = len(outcomes)
                 position += count
                 outcomes.reverse()
-                if STAND_INS.isdisjoint(map(type, outcomes)):  # It is the loop below, without Python code.
+                if kind is list:  # It is the loop below, without Python code.
                     yield from starmap(outcomes.pop, repeat((), count))
                 while outcomes:  # No name here holds a result, so it is freed as soon as the caller lets it go.
                     if type(outcomes[-1]) in STAND_INS:
@@ -126,14 +131,16 @@ class MapSubmission(PendingSubmission):
         results.note_submission(self)
 
     def on_ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
-        size = sum(map(len if are_pickles(values) else bytes_behind, values)) if values else 0
-        self._pass_on(offset, len(outcomes), outcomes, size)
+        if STAND_INS.isdisjoint(map(type, outcomes)):
+            self._pass_on(offset, len(outcomes), outcomes, total_length(values or ()))
+        else:
+            self._pass_on(offset, len(outcomes), _WithStandIns(outcomes), sum(map(bytes_behind, values or ())))
 
     def on_failed(self, offset: int, end_offset: int, outcome_for: Callable[[int], Failed]) -> None:
         """Pass on only the first task's failure, since the iteration ends there."""
         outcome = outcome_for(self.first + offset)
         self.results.note_error(outcome.error)
-        self._pass_on(offset, end_offset - offset, [outcome], 0)
+        self._pass_on(offset, end_offset - offset, _WithStandIns([outcome]), 0)
 
     def _pass_on(self, offset: int, count: int, outcomes: list[Any], size: int) -> None:
         self.results.add_outcomes(self._position + offset, outcomes, size)

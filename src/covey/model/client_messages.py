@@ -9,6 +9,7 @@ from covey.model.base_struct import Data
 from covey.model.pilots import PilotTemplate
 from covey.model.task_spec import Block, Context, Failure, Span, Submission, WhenUpdate
 from covey.model.tree_messages import Cancel, Listings, Locate, Message, Printed, ReleaseCores, Signal
+from covey.model.value_refs import total_length
 
 _REPLY_OVERHEAD_BYTES = 200
 _VALUE_OVERHEAD_BYTES = 48
@@ -255,4 +256,4 @@ def backlog_bytes_of(reply: Results | Printed) -> int:
     if isinstance(reply, Printed):
         return _REPLY_OVERHEAD_BYTES + len(reply.data)
     values = reply.values or ()
-    return _REPLY_OVERHEAD_BYTES + sum(map(len, values)) + _VALUE_OVERHEAD_BYTES * len(values)
+    return _REPLY_OVERHEAD_BYTES + total_length(values) + _VALUE_OVERHEAD_BYTES * len(values)

@@ -12,7 +12,8 @@ The worker opens the pipes and the buffer through /proc, which works from behind
 """
 
 import mmap
-from itertools import pairwise
+from io import BytesIO
+from operator import sub
 from typing import Any
 
 from covey.model import limits
@@ -76,8 +77,11 @@ class ResultBuffer:
 
     def results(self, first: int, end: int) -> list[bytes]:
         """Return the results of the tasks from position `first` up to, and without, `end`."""
-        memory = self.memory
-        return [memory[low:high] for low, high in pairwise(self.offsets[first : end + 1].tolist())]
+        offsets = self.offsets[first : end + 1].tolist()
+        if end == first + 1:
+            return [self.memory[offsets[0] : offsets[1]]]
+        read = BytesIO(self.memory[offsets[0] : offsets[-1]]).read
+        return list(map(read, map(sub, offsets[1:], offsets)))  # This cuts them apart with no loop in Python.
 
     def close(self) -> None:
         """Unmap it. The map holds a descriptor, which must not wait for the garbage collector."""
