@@ -219,9 +219,7 @@ class RunDir:
 
     def secret(self, purpose: str) -> bytes:
         """Return a key for one purpose, derived from the run's. Tickets and job names depend on these labels."""
-        from hashlib import sha256
-
-        return sha256(self.key() + purpose.encode()).digest()
+        return derive_secret(self.key(), purpose)
 
     def journals(self, node: str | None = None) -> list[tuple[str, str]]:
         """Return the node and the path of every journal, or of one node's.
@@ -439,3 +437,10 @@ def _make_numbered_folder(home: str) -> str:
                 raise
             continue
         return path
+
+
+def derive_secret(key: bytes, purpose: str) -> bytes:
+    """Return what `RunDir.secret` gives in a run that has this key."""
+    from hashlib import sha256  # It loads OpenSSL, which a root with no client but its owner can do without.
+
+    return sha256(key + purpose.encode()).digest()

@@ -108,14 +108,17 @@ def wrap(spec: LaunchSpec, wrappers: "Iterable[Wrapper]", cache: LaunchCache) ->
     return spec
 
 
-def python_command(program: str, *flags: str, uses_msgspec: bool = True) -> list[str]:
+def python_command(program: str, *flags: str, uses_msgspec: bool = True, uses_logging: bool = True) -> list[str]:
     """Return the argv that runs one of covey's functions, given as `module:function`, or as `module` for its `main`.
 
     No file in the working directory can shadow an import. A command line that is stored must name `covey.stored`.
+    Without `uses_logging`, the process does not load Python's `logging` until something needs it.
     """
     module, _, function = program.partition(":")
     folder_with_covey = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     imports = f"from {module} import {function or 'main'} as main"
+    if not uses_logging:
+        imports = f"import covey.system.quick_futures; {imports}"
     if uses_msgspec and module != "covey.stored":
         imports = f"import covey.system.quick_msgspec; {imports}"
     # Imports make no garbage, and looking for it takes a tenth of their time.

@@ -11,12 +11,11 @@ from functools import partial
 
 import msgspec
 
+from covey.executors.function.log_lines import MARK
 from covey.executors.task_context import current
-from covey.model.program import LoggerSettings, LogRecord, Settings, decode_log_record
+from covey.model.program import LoggerSettings, LogRecord, Settings
 from covey.system.import_hooks import when_imported
 
-_MARK = b"\x1e\x02covey-log"
-_LONGEST_RECORD = 16 << 20
 _formatter = logging.Formatter(logging.BASIC_FORMAT)
 
 
@@ -85,7 +84,7 @@ class _Forwarder(logging.Handler):
         attributes = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
         task = current()
         plain = {name: _as_plain(value) for name, value in attributes.items()}
-        line = _MARK + msgspec.json.encode(LogRecord(task.id if task else 0, _valid(text), plain, handled_by)) + b"\n"
+        line = MARK + msgspec.json.encode(LogRecord(task.id if task else 0, _valid(text), plain, handled_by)) + b"\n"
         while line:
             line = line[os.write(self._stderr, line) :]
 
@@ -103,28 +102,3 @@ def _as_plain(value: object) -> object:
 
 def _valid(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
-
-
-class RecordSplitter:
-    """Tells the log records in a worker's standard error from the rest of it."""
-
-    def __init__(self) -> None:
-        self._held = b""  # A marked line whose end has not come.
-
-    def split(self, data: bytes) -> Iterator[tuple[bytes, LogRecord | None]]:
-        """Yield the pieces of this output in order: text with None, and each encoded record with that record."""
-        text, *marked = (self._held + data).split(_MARK)
-        self._held = b""
-        if text:
-            yield text, None
-        for position, piece in enumerate(marked, 1):
-            line, newline, text = piece.partition(b"\n")
-            if not newline and position == len(marked) and len(line) < _LONGEST_RECORD:
-                self._held = _MARK + line
-                return
-            try:
-                yield line, decode_log_record(line)
-            except ValueError:  # It was so long that another process could write into the middle of it.
-                yield line + newline, None
-            if text:
-                yield text, None

@@ -19,7 +19,7 @@ from covey.core.events import (
     UsageSampled,
 )
 from covey.data.value_files import read_stored
-from covey.executors.function.log_forwarding import RecordSplitter
+from covey.executors.function.log_lines import RecordSplitter
 from covey.executors.function.protocol import (
     BATCH_TIMEOUT,
     CPU_BEFORE,

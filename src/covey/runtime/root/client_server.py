@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from hmac import compare_digest
 
 import msgspec
 
@@ -27,9 +26,9 @@ class ClientServer:
     A client's first message must be the run's token. Nothing that it sends is decoded before that.
     """
 
-    def __init__(self, loop: Loop, token: bytes, post: Callable[[Event], None]) -> None:
+    def __init__(self, loop: Loop, token: Callable[[], bytes], post: Callable[[Event], None]) -> None:
         self._loop = loop
-        self._encoded_token = encode(token)
+        self._token = token
         self._post = post
         self._channels: dict[int, Channel] = {}  # by client
         self._unauthenticated: set[int] = set()
@@ -71,12 +70,17 @@ class ClientServer:
     def _on_message(self, client: int, data: bytes) -> None:
         if client not in self._unauthenticated:
             self._post(ClientSent(client, _decode(data)))
-        elif compare_digest(data, self._encoded_token):
+        elif self._is_token(data):
             self._unauthenticated.remove(client)
             self._post(ClientSent(client, []))  # From this the root learns that the client is there.
         else:
             self.send(client, [Refused(_WRONG_KEY), Closed(_WRONG_KEY)])
             self._drop(client)
+
+    def _is_token(self, data: bytes) -> bool:
+        from hmac import compare_digest  # It loads OpenSSL, which a root with no client but its owner can do without.
+
+        return compare_digest(data, encode(self._token()))
 
     def _drop(self, client: int) -> None:
         self._channels.pop(client).close()

@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from covey.store.file_tunnel import FileTunnel
@@ -23,7 +24,7 @@ _LAST_REPLIES_TIMEOUT = 10.0
 class FileTunnelServer:
     """Looks for new clients from a thread, and keeps a tunnel for each."""
 
-    def __init__(self, run: RunDir, incarnation: int, socket_name: str, token: bytes) -> None:
+    def __init__(self, run: RunDir, incarnation: int, socket_name: str, token: Callable[[], bytes]) -> None:
         self._run = run
         self._prefix = f"{incarnation}-"
         self._socket_name = socket_name
@@ -59,7 +60,7 @@ class FileTunnelServer:
     def _run_tunnel(self, name: str, connection: socket.socket) -> None:
         with suppress(OSError), connection:
             connection.connect("\0" + self._socket_name)
-            connection.sendall(frame(self._token))
+            connection.sendall(frame(self._token()))
             self._tunnels[name].run()
         with suppress(OSError):
             os.unlink(self._run / f"mail/{name}")

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -31,7 +32,7 @@ from covey.runtime.root.file_tunnel_server import FileTunnelServer
 from covey.runtime.root.status_writer import StatusWriter
 from covey.runtime.tree_planning import plan_run
 from covey.store.driver_script import read_script
-from covey.store.run_directory import NodeRecord, RunDir
+from covey.store.run_directory import NodeRecord, RunDir, derive_secret
 from covey.system import log, processes
 from covey.system.channel import send_blocking
 
@@ -66,7 +67,8 @@ class _RootProcess:
         self._hosted_children: dict[str, HostedMachine] = {}  # by name; only that launcher is ever here
         self._is_public = False  # a port is open to other hosts
 
-        token = run.secret("door")  # This label and the record's field of that name are stored, and cannot change.
+        # This label and the record's field of that name are stored, and cannot change.
+        token = partial(derive_secret, run.key(), "door")
         self._clients = ClientServer(self._loop, token, self._root.post)
         _, self._earlier_record = run.latest(ROOT)
         self._record = NodeRecord(
