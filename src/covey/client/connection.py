@@ -79,8 +79,10 @@ class Connection:
         data = frame(requests)
         if len(data) > limits.MESSAGE_BYTES:
             raise InputError(f"these tasks take {len(data):,} bytes, and the limit is {limits.MESSAGE_BYTES:,}")
-        with suppress(ConnectionError):
+        try:  # noqa: SIM105 - A lone task waits for this, and `suppress` makes three calls.
             self._socket.sendall(data, socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass
 
     def receive(self, timeout: float | None = None) -> list[Reply]:
         """Return the next replies, or none if the time runs out. The last of all is a Closed, which then repeats."""

@@ -89,8 +89,11 @@ class TaskFuture(Future[T]):
             if session.on_reader_thread:  # The caller is a callback, which would otherwise wait for itself.
                 session.wait(self.done, timeout)
                 timeout = 0
-            if super().exception(timeout) is None and not self._is_fetched:
-                self._fetch()
+            if super().exception(timeout) is None:
+                if self._is_fetched and self._exception is None:
+                    return self._result  # type: ignore[no-any-return]
+                if not self._is_fetched:
+                    self._fetch()
             note_seen(self._exception)
             return super().result()
         finally:

@@ -457,7 +457,8 @@ class Session:
                 self._answers[reply.serial] = reply
         with self.lock:
             self._send_due()
-            self._changed.notify_all()
+            if self._waiting_threads:
+                self._changed.notify_all()
 
     def _note_read(self, reply: messages.Results | Printed) -> None:
         with self.lock:

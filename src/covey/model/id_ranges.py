@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from covey.model.task_spec import Span
@@ -36,15 +37,17 @@ class RangeMap(Generic[V]):
         self.size += end - first
         number = bisect_right(self._bounds, first)
         page = self._pages[number]
-        comes_last = page and page[-1][0] < first  # Most spans do, which saves the search.
-        low = high = len(page) if comes_last else bisect_left(page, (first,))
-        if high < len(page) and page[high][0] == end and page[high][2] is value:
-            end = page[high][1]
-            high += 1
-        if low and page[low - 1][1] == first and page[low - 1][2] is value:
-            low -= 1
-            first = page[low][0]
-        page[low:high] = [(first, end, value)]
+        if not page or (page[-1][0] < first and page[-1][2] is not value):  # Most spans come last, and merge with none.
+            page.append((first, end, value))
+        else:
+            low = high = len(page) if page[-1][0] < first else bisect_left(page, (first,))
+            if high < len(page) and page[high][0] == end and page[high][2] is value:
+                end = page[high][1]
+                high += 1
+            if low and page[low - 1][1] == first and page[low - 1][2] is value:
+                low -= 1
+                first = page[low][0]
+            page[low:high] = [(first, end, value)]
         if len(page) > 2 * _PAGE_SPANS:
             self._pages.insert(number + 1, page[_PAGE_SPANS:])
             self._bounds.insert(number, page[_PAGE_SPANS][0])
@@ -54,14 +57,20 @@ class RangeMap(Generic[V]):
         """Give these ids a value, whether or not they had one, and return the spans that this replaces."""
         number = bisect_right(self._bounds, first)
         page = self._pages[number]
-        at = bisect_left(page, (first + 1,))
-        if at > 1 and (number == len(self._bounds) or end < self._bounds[number]):
-            # Tasks mostly change state in order, which only moves the boundary between two neighbours.
-            low, high, old = page[at - 1]
-            before = page[at - 2]
-            if low == first == before[1] and end < high and before[2] is value:
-                page[at - 2] = (before[0], end, value)
-                page[at - 1] = (end, high, old)
+        at = bisect_left(page, (first,))
+        if at < len(page) < 2 * _PAGE_SPANS and (number == len(self._bounds) or end < self._bounds[number]):
+            # Tasks mostly change state in order, so these ids are the start of one span, or the whole of it.
+            low, high, old = page[at]
+            following = page[at] if end < high else page[at + 1] if at + 1 < len(page) else None
+            if low == first < end <= high and not (following and following[2] is value):
+                if end < high:
+                    page[at] = (end, high, old)
+                else:
+                    del page[at]
+                if at and (before := page[at - 1])[2] is value and before[1] == first:
+                    page[at - 1] = (before[0], end, value)
+                else:
+                    page.insert(at, (first, end, value))
                 return [(first, end, old)]
         replaced = self.take(first, end)
         self.put(first, end, value)
@@ -97,6 +106,16 @@ class RangeMap(Generic[V]):
         """Remove the spans that lie between two ids, and return them cut to fit."""
         if not self.size:
             return []
+        page = self._pages[0]
+        if page and (not self._bounds or (len(page) > 1 and end < self._bounds[0])):
+            low, high, value = page[0]
+            if low == first < end <= high:  # Most ids leave in order, from the very first span.
+                self.size -= end - first
+                if end < high:
+                    page[0] = (end, high, value)
+                else:
+                    del page[0]
+                return [(first, end, value)]
         found = []
         remainder = None
         number, at = self._seek(first)
@@ -185,7 +204,12 @@ class RangeMultiMap(Generic[V]):
         """Remove and return what `get` would return."""
         if not self._chains.size:
             return []
-        return _unroll(self._chains.take(first, end))
+        spans = self._chains.take(first, end)
+        if len(spans) == 1:
+            first, end, (value, others) = spans[0]
+            if not others:
+                return [(first, end, value)]
+        return _unroll(spans)
 
 
 def _unroll(spans: list[tuple[int, int, _Chain]]) -> list[tuple[int, int, Any]]:
@@ -202,9 +226,14 @@ def _unroll(spans: list[tuple[int, int, _Chain]]) -> list[tuple[int, int, Any]]:
 def merge_spans(spans: Iterable[Span]) -> list[Span]:
     """Return the same ids as the fewest spans, in order."""
     merged: list[Span] = []
-    for first, end in sorted(spans):
-        if merged and first <= merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        else:
-            merged.append((first, end))
+    ordered = sorted(spans)
+    if ordered:
+        low, high = ordered[0]
+        for first, end in islice(ordered, 1, None):
+            if first > high:
+                merged.append((low, high))
+                low, high = first, end
+            elif end > high:
+                high = end
+        merged.append((low, high))
     return merged

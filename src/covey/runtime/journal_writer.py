@@ -52,7 +52,7 @@ class NodeJournal:
 
     def flush(self) -> bool:
         """Write the waiting records, and return whether the file holds them all, so that they may be reported."""
-        if not self.failure:
+        if self._writer.needs_flush and not self.failure:
             try:
                 self._writer.flush()
             except OSError as error:

@@ -68,10 +68,12 @@ class JournalWriter:
         self._segments = Segmenter()
         self._unsynced = False
         self._error: OSError | None = None
+        self.needs_flush = True  # The next `flush` has something to write, or a new failure to raise.
 
     def append(self, record: Record) -> None:
         """Add a record. Within one flush, output is written before all other records."""
-        if isinstance(record, Output):
+        self.needs_flush = True
+        if type(record) is Output:
             self._add_frame(pack_frame(_encode([record]), record.id), [], record.id)
         elif type(record) is Submitted:
             self._records.append(to_stored(record))
@@ -83,19 +85,23 @@ class JournalWriter:
 
         After one failure, every flush fails, so that nothing is written behind a torn frame.
         """
+        self.needs_flush = False
         if self._error:
             raise self._error
-        if self._records:
-            records, self._records = self._records, []
+        records, self._records = self._records, []
+        if len(records) > _RECORDS_PER_FRAME:
             for start in range(0, len(records), _RECORDS_PER_FRAME):
                 part = records[start : start + _RECORDS_PER_FRAME]
                 self._add_frame(pack_frame(_encode(part)), part, 0)
+        elif records:
+            self._add_frame(pack_frame(_encode(records)), records, 0)
         if self._frames:
-            data = memoryview(b"".join(self._frames))
+            data = b"".join(self._frames)
             self._frames.clear()
             try:
-                while data:
-                    data = data[os.write(self._fd, data) :]
+                written = os.write(self._fd, data)
+                while written < len(data):
+                    written += os.write(self._fd, memoryview(data)[written:])
             except OSError as error:
                 self._error = OSError(error.errno, error.strerror, self.path)
                 raise self._error from None
@@ -127,6 +133,7 @@ class JournalWriter:
                 os.fdatasync(self._fd)
             except OSError as error:  # NFS reports a full disk only now.
                 self._error = OSError(error.errno, error.strerror, self.path)
+                self.needs_flush = True
 
     def close(self) -> None:
         os.close(self._fd)

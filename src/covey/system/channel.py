@@ -48,6 +48,10 @@ def receive_blocking(file: IO[bytes]) -> bytes | None:
 
 def split_frames(buffer: bytearray) -> list[bytes]:
     """Take the whole messages off the front of a buffer, and return them still encoded."""
+    if len(buffer) > FRAME_HEAD_BYTES and len(buffer) == FRAME_HEAD_BYTES + _LENGTH.unpack_from(buffer)[0]:
+        message = bytes(buffer[FRAME_HEAD_BYTES:])  # Mostly there is just one.
+        buffer.clear()
+        return [message]
     messages = []
     taken = 0
     while len(buffer) - taken >= _LENGTH.size:
@@ -131,7 +135,7 @@ class Channel:
         for message in split_frames(self._incoming):
             if not self.closed:  # The message before it may have closed the channel.
                 self._on_message(message)
-        has_ended = not data or self._next_is_too_long()
+        has_ended = not data or (len(self._incoming) >= FRAME_HEAD_BYTES and self._next_is_too_long())
         if has_ended and not self.closed:
             self.close()
             self._on_end()
@@ -151,8 +155,6 @@ class Channel:
                 os.close(fd)
 
     def _next_is_too_long(self) -> bool:
-        if len(self._incoming) < _LENGTH.size:
-            return False
         (length,) = _LENGTH.unpack_from(self._incoming)
         return bool(length > limits.MESSAGE_BYTES)
 

@@ -121,9 +121,10 @@ class Clients:
 
     def any_is_behind(self) -> bool:
         """Return whether a client has so many unread results that no more tasks should start."""
-        return any(
-            client.holds_back or client.backlog_bytes > limits.BACKLOG_BYTES for client in self._connected.values()
-        )
+        for client in self._connected.values():  # Every turn asks this, and a generator is slower.
+            if client.holds_back or client.backlog_bytes > limits.BACKLOG_BYTES:
+                return True
+        return False
 
     # What clients ask.
 
@@ -225,6 +226,10 @@ class Clients:
                 wait.all_succeeded = False
             if not wait.unended:
                 self._answer(wait)
+
+    @property
+    def any_waits_for_all(self) -> bool:
+        return bool(self._waits_for_all)
 
     def answer_waits_for_all(self, long_lived: int) -> None:
         """Answer those that wait for every task, if none is left but so many actors and services."""

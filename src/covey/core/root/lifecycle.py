@@ -10,6 +10,7 @@
   service that is cancelled has done its work, and so ends as DONE.
 """
 
+import math
 import sys
 from collections.abc import Callable
 
@@ -83,7 +84,8 @@ class Lifecycle:
         self._deadlines = Deadlines(tasks)
         self._recalls = Recalls()
         self._dormant = DormantTasks()
-        self._has_notes_to_forget = False  # Ending tasks is quicker until one has had a deadline, a limit or a recall.
+        # Until a task has had a start condition, a deadline, a limit or a recall, the parts for those are not asked.
+        self._has_special_tasks = False
         self._failure_limits = FailureLimits()
         self._feasibility = feasibility
         self._retries = retries
@@ -95,7 +97,7 @@ class Lifecycle:
 
     @property
     def alarm(self) -> float:
-        return min(self._conditions.alarm, self._deadlines.alarm)
+        return min(self._conditions.alarm, self._deadlines.alarm) if self._has_special_tasks else math.inf
 
     def check(self) -> None:
         """Assert that each part holds exactly the tasks that the table says it does."""
@@ -126,7 +128,7 @@ class Lifecycle:
         first = self._tasks.next_id
         self._commit(Submitted(first, self._first_epoch, submissions, max_failures))
         if max_failures:
-            self._has_notes_to_forget = True
+            self._has_special_tasks = True
             self._failure_limits.add((first, self._tasks.next_id), max_failures)
         for each in submissions:
             self._admit(Block(each.template, first, each.count, each.args, each.index, self._first_epoch), each)
@@ -157,7 +159,7 @@ class Lifecycle:
         if template.name:
             self._conditions.note_name(template.name, block.first, block.end)
         if template.when and template.when.deadline:
-            self._has_notes_to_forget = True
+            self._has_special_tasks = True
             self._deadlines.add(block, template.when)
         if submission.after or submission.inputs:
             unblocked = self._graph.add(block, submission)
@@ -178,6 +180,7 @@ class Lifecycle:
         return self._resources.why_unfit(template.needs) if template.needs.resources else None
 
     def _defer(self, block: Block) -> None:
+        self._has_special_tasks = True
         self._tasks.move(block.first, block.end, DEFERRED)
         self._conditions.add(block)
 
@@ -219,7 +222,9 @@ class Lifecycle:
 
     def advance(self, now: float) -> None:
         """Move on the waiting tasks that this turn's events, or the time, have decided."""
-        while self.has_work(now):
+        while not self._has_special_tasks and self._graph.has_decided:
+            self._unblock_tasks()
+        while self._has_special_tasks and self.has_work(now):
             self._recall_late_tasks(now)
             self._readmit_changed_tasks()
             self._unblock_tasks()
@@ -288,13 +293,14 @@ class Lifecycle:
         self._retries.forget(first, end)
         if block.template.needs.role:
             self.long_lived.on_ended(first, end, failure)
-        if self._has_notes_to_forget:
+        if self._has_special_tasks:
             self._deadlines.forget(first, end)
             self._failure_limits.forget(first, end)
             self._recalls.forget(first, end)
         being_kept = self._held.on_ended(block, first, end, values)
         self._graph.on_ended(first, end, failure, values)
-        self._conditions.on_ended(first, end, failure is None)
+        if self._has_special_tasks:
+            self._conditions.on_ended(first, end, failure is None)
         if not being_kept:
             self._clients.on_ended(first, end, failure, values)
             return
@@ -415,7 +421,7 @@ class Lifecycle:
 
     def _recall(self, spans: list[Span], cancellation: Cancellation) -> None:
         """Take tasks back from whichever part holds them. Those that the scheduler has may come back later."""
-        self._has_notes_to_forget = True
+        self._has_special_tasks = True
         for span in spans:
             with_dependencies = self._recalls.remove(*span) + self._graph.remove(*span) + self._dormant.remove(*span)
             others = self._conditions.remove(*span) + self._resources.remove(*span)
@@ -489,7 +495,7 @@ class Lifecycle:
                 self.long_lived.keep_for_revival(block, submission)
         for span, max_failures in replayed.failure_limits:
             if self._tasks.unended(*span):
-                self._has_notes_to_forget = True
+                self._has_special_tasks = True
                 self._failure_limits.add(span, max_failures - _size(self._tasks.in_state(*span, FAILED)))
 
         handed_out = []

@@ -395,7 +395,8 @@ class Root:
     def _on_turn_ended(self, event: e.TurnEnded, now: float) -> None:
         self._dispatcher.watch(now)
         self._settle_tasks(now)
-        if self._is_closing:
+        may_close = self._closed_by is not None
+        if may_close and self._is_closing:
             self._lifecycle.fail_all_if_stuck()
         if self._long_lived.live:
             self._review_long_lived(now)
@@ -406,13 +407,14 @@ class Root:
         self._pause_for_slow_clients()
         self._held.advance(now, knows_nodes=not self._dispatcher.is_recovering)
         self._lost.advance()
-        if self._has_all_values and not self._script:  # With a script, the run's end is the answer.
+        # With a script, the run's end is the answer.
+        if self._clients.any_waits_for_all and self._has_all_values and not self._script:
             self._clients.answer_waits_for_all(len(self._long_lived.live))
         if self._notes.is_active or self._long_lived.changed:
             self._notes.advance(now, self._actions)
         if self._owes_last_call and self._is_finished():
             self._make_last_call()
-        if self._is_finished():
+        if may_close and self._is_finished():
             self._close("")
         elif reason := self._why_stop(now):
             self._close(reason)

@@ -5,7 +5,6 @@ into copies and their outcomes into one. This module spares the rest of the root
 without such tasks the coordinator's import.
 """
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -30,7 +29,7 @@ class Scheduler:
 
     @property
     def alarm(self) -> float:
-        return min(self._dispatcher.alarm, self._coordinator.alarm if self._coordinator else math.inf)
+        return min(self._dispatcher.alarm, self._coordinator.alarm) if self._coordinator else self._dispatcher.alarm
 
     def _need_coordinator(self) -> "ReplicaCoordinator":
         if self._coordinator is None:

@@ -134,7 +134,9 @@ class FunctionExecutor:
             idle = [each for each in idle if each.worker.tasks_left != 0]
         if not idle:
             return None
-        channel = next((each for each in idle if each.cpus == cpus), idle[-1])
+        for channel in idle:  # If none is on these CPUs, this ends at the last.
+            if channel.cpus == cpus:
+                break
         self._remove_idle(channel)
         return channel
 

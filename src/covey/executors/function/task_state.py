@@ -83,7 +83,8 @@ class ProcessState:
     def enter(self, cwd: bytes) -> None:
         """Go to the directory in which the next tasks start."""
         _chdir(cwd)
-        self._cwd = os.getcwdb()
+        if cwd != self._cwd:  # Otherwise it is known to be the directory's real path.
+            self._cwd = os.getcwdb()
 
     def restore(self) -> None:
         _setitimer(signal.ITIMER_REAL, 0)

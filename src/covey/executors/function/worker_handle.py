@@ -1,6 +1,7 @@
 """The launcher's side of a worker: its process, and the channels through which it runs batches. See protocol.py."""
 
 import os
+import select
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -101,9 +102,11 @@ class WorkerHandle:
         self._token = os.urandom(8).hex().encode()  # Its descendants are known by this, in COVEY_WORKER.
         self._read_ends: dict[int, int] = {}
         self._write_ends: dict[int, int] = {}
+        self._unread_output = select.poll()
         for stream in (_STDOUT, _STDERR):
             self._read_ends[stream], self._write_ends[stream] = os.pipe()
             os.set_blocking(self._read_ends[stream], False)
+            self._unread_output.register(self._read_ends[stream], select.POLLIN)
             loop.on_readable(self._read_ends[stream], partial(self._on_output, stream))
 
     @property
@@ -166,8 +169,9 @@ class WorkerHandle:
         self._stderr_tail = b""
 
     def drain_output(self) -> None:
-        self._read(_STDOUT, READ_ALL)
-        self._read(_STDERR, READ_ALL)
+        if self._unread_output.poll(0):  # Mostly there is none, and a read that finds nothing raises an error.
+            self._read(_STDOUT, READ_ALL)
+            self._read(_STDERR, READ_ALL)
 
     def end(self) -> None:
         """End the process with all that it has started. Its channels report once those have gone."""
