@@ -74,6 +74,8 @@ def main() -> int:
     from covey.client.root_process import early_root
 
     with early_root():
+        import_module("covey.system.quick_msgspec")
+        import_module("covey.system.quick_futures")
         return _perform(words)
 
 
