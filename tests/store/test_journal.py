@@ -10,7 +10,8 @@ import pytest
 
 from covey.model.errors import RunError
 from covey.model.journal_records import Ended, Finished, Output
-from covey.store.journal import JournalReader, JournalWriter, pack_frame, unpack_frame
+from covey.store.frames import pack_frame, unpack_frame
+from covey.store.journal import JournalReader, JournalWriter
 
 RECORDS = [Finished(id, 0, 1, 1.5, [2.5], [b"value %d" % id]) for id in range(1, 6)]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import covey
-from covey.store.journal import VERSION
+from covey.store.frames import VERSION
 
 FLOW = """\
 tasks:

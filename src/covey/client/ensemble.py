@@ -12,7 +12,6 @@ from covey.client.connection import Connection
 from covey.client.executor import OptionsExecutor
 from covey.client.futures import TaskFuture
 from covey.client.run_config import make_run_config, read_pilot_template
-from covey.client.session import Session
 from covey.client.unseen_failures import report_unseen_failures
 from covey.client.worker_options import WorkerOptions, check_max_workers, make_worker_options
 from covey.model.client_messages import AddPilot, CancelPilots, Wait
@@ -28,10 +27,11 @@ from covey.stored import stored_name
 
 if TYPE_CHECKING:
     from covey.client.resume.driver import Driver, Seat
+    from covey.client.session import Session
 
 _LARGEST_ID = 1 << 53  # Ids are parsed as floats, which are exact up to here.
 
-_sessions: set[Session] = set()
+_sessions: set["Session"] = set()
 """The sessions of this process that have not ended."""
 
 
@@ -104,7 +104,8 @@ class Ensemble(OptionsExecutor):
         self._begin_session(connection, workers, owner=True, is_temporary=is_temporary)
 
     def _begin_session(self, connection: Connection, workers: WorkerOptions, owner: bool, is_temporary: bool) -> None:
-        # Modules that are slow to load are best loaded now, while the root starts. The first brings in cloudpickle.
+        # Slow modules are best loaded now, while the root starts. The submitter brings in cloudpickle.
+        from covey.client.session import Session
         from covey.client.submitter import Submitter
 
         if is_temporary:
@@ -262,7 +263,7 @@ def _at_prompt() -> bool:
     return hasattr(sys, "ps1")
 
 
-def _await_end(session: Session, outlive_interrupt: bool) -> None:
+def _await_end(session: "Session", outlive_interrupt: bool) -> None:
     try:
         session.join()
     except KeyboardInterrupt:
@@ -270,7 +271,7 @@ def _await_end(session: Session, outlive_interrupt: bool) -> None:
         raise
 
 
-def _on_interrupt(session: Session, outlive_interrupt: bool) -> None:
+def _on_interrupt(session: "Session", outlive_interrupt: bool) -> None:
     """Stop a session after Ctrl-C, unless its run is to go on, and tell the user which it is."""
     path = session.run.path
     if outlive_interrupt:

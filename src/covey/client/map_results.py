@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from itertools import repeat, starmap
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from covey.client.large_results import STAND_INS, LargeResult
-from covey.client.session import Session
 from covey.client.submissions import Failed, PendingSubmission
 from covey.client.unseen_failures import note_seen
 from covey.model.task_spec import Template
 from covey.model.value_refs import bytes_behind, total_length
+
+if TYPE_CHECKING:
+    from covey.client.session import Session
 
 
 class _WithStandIns(list[Any]):
@@ -22,7 +24,7 @@ class _WithStandIns(list[Any]):
 class MapResults:
     """The outcomes of one call of `map`. A position counts its tasks from 0."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: "Session") -> None:
         self.session = session
         self.size = 0  # The tasks submitted so far.
         self._arrived: dict[int, list[Any]] = {}  # Lists of consecutive outcomes, by the position of their first.

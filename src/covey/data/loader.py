@@ -28,13 +28,13 @@ from covey.model.value_refs import (
     parse_value,
 )
 from covey.store.run_directory import RunDir
-from covey.store.task_output import OutputIndex
 from covey.stored import stored_name
 
 if TYPE_CHECKING:
     from covey.data.extent_reader import ExtentReader
     from covey.store.run_reader import RunReader
     from covey.store.task_lookup import TaskLookup
+    from covey.store.task_output import OutputIndex
 
 _STDOUT, _STDERR = 1, 2
 
@@ -46,7 +46,7 @@ class CommandResult:
     Long output is read from the journal when it is first asked for.
     """
 
-    def __init__(self, value: CommandValue, outputs: OutputIndex | None) -> None:
+    def __init__(self, value: CommandValue, outputs: "OutputIndex | None") -> None:
         self.returncode = 0
         self._value = value
         self._outputs = outputs
@@ -69,7 +69,7 @@ class CommandResult:
         return f"<CommandResult of {whose}, returncode={self.returncode}>"
 
 
-def _read_stream(value: CommandValue, outputs: OutputIndex | None, stream: int) -> bytes:
+def _read_stream(value: CommandValue, outputs: "OutputIndex | None", stream: int) -> bytes:
     if value.streams:
         stdout, stderr = value.streams
         return stdout if stream == _STDOUT else stderr
@@ -77,7 +77,7 @@ def _read_stream(value: CommandValue, outputs: OutputIndex | None, stream: int) 
     return b"".join(part.data for part in outputs.read(value.id, value.epoch, value.node) if part.stream == stream)
 
 
-def _read_streams(value: CommandValue, outputs: OutputIndex | None) -> tuple[bytes, bytes]:
+def _read_streams(value: CommandValue, outputs: "OutputIndex | None") -> tuple[bytes, bytes]:
     return _read_stream(value, outputs, _STDOUT), _read_stream(value, outputs, _STDERR)
 
 
@@ -112,7 +112,12 @@ class Loader:
         self._maps = maps
         if maps:  # A worker has one loader, which also serves the pickles that others load.
             _Loading.loader = self
-        self._outputs = OutputIndex(run)
+
+    @cached_property
+    def _outputs(self) -> "OutputIndex":
+        from covey.store.task_output import OutputIndex
+
+        return OutputIndex(self._run)
 
     @cached_property
     def extents(self) -> "ExtentReader":

@@ -10,7 +10,7 @@ import socket
 from contextlib import suppress
 from time import monotonic
 
-from covey.store.journal import pack_frame, unpack_frame
+from covey.store.frames import pack_frame, unpack_frame
 
 _SILENCE_TIMEOUT = 90.0
 _HEARTBEAT_SECONDS = 10.0

@@ -15,44 +15,27 @@ import msgspec
 from covey.model.errors import RunError
 from covey.model.journal_records import Output, Record, Submitted
 from covey.store.format_1 import decode_records, to_stored
+from covey.store.frames import (
+    FIELDS,
+    HEAD_BYTES,
+    READABLE_VERSIONS,
+    UINT32,
+    VERSION,
+    pack_frame,
+    with_checksum,
+)
 from covey.store.journal_index import SEGMENT_BYTES, Frame, IndexWriter, Segmenter
 
-VERSION = 2
-READABLE_VERSIONS = (1, 2)
-"""Format 2 only adds records, fields and forms of value to format 1, so one reader serves both."""
-
 _MAGIC = b"covey-j\n"
-# A frame's head has these fields, and then their checksum.
-_FIELDS = struct.Struct("<IQI")  # The payload's length, the task whose output it is or 0, and the payload's checksum.
-_UINT32 = struct.Struct("<I")
-_HEAD_BYTES = _FIELDS.size + _UINT32.size
 _RECORDS_PER_FRAME = 4096
 _READ_BYTES = 1 << 20
 _READ_AHEAD_BYTES = 1 << 15
-_HEAD = struct.Struct(_FIELDS.format + "I")
+_HEAD = struct.Struct(FIELDS.format + "I")
 _LAST_BYTES = 8  # A frame that ends with so many zeros has most likely been cut short.
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def _with_checksum(data: bytes) -> bytes:
-    return data + _UINT32.pack(crc32(data))
-
-
-_HEADER = _with_checksum(_MAGIC + _UINT32.pack(VERSION))
-
-
-def pack_frame(payload: bytes, task: int = 0) -> bytes:
-    """Return a frame that holds this payload, which is the output of `task` unless that is 0."""
-    return _with_checksum(_FIELDS.pack(len(payload), task, crc32(payload))) + payload
-
-
-def unpack_frame(data: bytes) -> bytes | None:
-    """Return the payload of the frame that `data` begins with, or None unless it is whole and no task's output."""
-    if len(data) < _HEAD_BYTES:
-        return None
-    length, _, _ = _FIELDS.unpack_from(data)
-    payload = data[_HEAD_BYTES : _HEAD_BYTES + length]
-    return payload if data.startswith(pack_frame(payload)) else None
+_HEADER = with_checksum(_MAGIC + UINT32.pack(VERSION))
 
 
 class JournalWriter:
@@ -210,28 +193,28 @@ class JournalReader:
         fd = self._file.fileno()
         data = b""
         data_offset = self.position
-        while self.position + _HEAD_BYTES <= size:
+        while self.position + HEAD_BYTES <= size:
             offset = self.position
             at = offset - data_offset
-            if at + _HEAD_BYTES > len(data):
+            if at + HEAD_BYTES > len(data):
                 data, data_offset, at = os.pread(fd, _READ_AHEAD_BYTES, offset), offset, 0
             length, task, of_payload, of_head = _HEAD.unpack_from(data, at)
-            if crc32(data[at : at + _FIELDS.size]) != of_head:
-                self._require_torn_tail(offset, offset + _HEAD_BYTES)
+            if crc32(data[at : at + FIELDS.size]) != of_head:
+                self._require_torn_tail(offset, offset + HEAD_BYTES)
                 return
-            if offset + _HEAD_BYTES + length > size:
+            if offset + HEAD_BYTES + length > size:
                 return
-            self.position += _HEAD_BYTES + length
-            payload = data[at + _HEAD_BYTES : at + _HEAD_BYTES + length] if payloads and not task else b""
+            self.position += HEAD_BYTES + length
+            payload = data[at + HEAD_BYTES : at + HEAD_BYTES + length] if payloads and not task else b""
             yield offset, task, payload if len(payload) == length and crc32(payload) == of_payload else None
 
     def records(self, offset: int) -> list[Record]:
         """Return the records in a frame that `scan` has found. A torn last frame has none."""
-        head = os.pread(self._file.fileno(), _HEAD_BYTES, offset)
-        length, _, checksum = _FIELDS.unpack_from(head)
-        payload = os.pread(self._file.fileno(), length, offset + _HEAD_BYTES)
+        head = os.pread(self._file.fileno(), HEAD_BYTES, offset)
+        length, _, checksum = FIELDS.unpack_from(head)
+        payload = os.pread(self._file.fileno(), length, offset + HEAD_BYTES)
         if crc32(payload) != checksum:
-            self._require_torn_tail(offset, offset + _HEAD_BYTES + length)
+            self._require_torn_tail(offset, offset + HEAD_BYTES + length)
             return []
         return self._decode(offset, payload)
 
@@ -246,8 +229,8 @@ class JournalReader:
         header = os.pread(self._file.fileno(), len(_HEADER), 0)
         if header == _HEADER:
             self.position = len(_HEADER)
-        elif header.startswith(_MAGIC) and header == _with_checksum(header[: -_UINT32.size]):
-            (version,) = _UINT32.unpack_from(header, len(_MAGIC))
+        elif header.startswith(_MAGIC) and header == with_checksum(header[: -UINT32.size]):
+            (version,) = UINT32.unpack_from(header, len(_MAGIC))
             if version not in READABLE_VERSIONS:
                 raise RunError(
                     f"{self.path} is in format {version}, and this covey reads format {VERSION}; upgrade covey"

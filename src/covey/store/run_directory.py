@@ -20,7 +20,7 @@ from covey.model.nodes import ROOT, Node
 from covey.model.protocol_version import PROTOCOL
 from covey.model.task_notes import LiveNotes
 from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
-from covey.store.journal import READABLE_VERSIONS, VERSION, pack_frame, unpack_frame
+from covey.store.frames import READABLE_VERSIONS, VERSION, pack_frame, unpack_frame
 from covey.system.file_systems import reserve, write_chunks
 from covey.system.processes import Identity
 

@@ -11,7 +11,7 @@ import msgspec
 from covey.core.events import ResourceLease
 from covey.model.base_struct import Data
 from covey.model.journal_records import Usage
-from covey.store.journal import pack_frame, unpack_frame
+from covey.store.frames import pack_frame, unpack_frame
 from covey.store.run_directory import RunDir
 
 SAMPLE_SECONDS = 5.0

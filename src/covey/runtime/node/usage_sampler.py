@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from covey.executors.environment import NodeEnvironment
 from covey.executors.interface import RunningTask
 from covey.model.errors import RunError
-from covey.store.journal import pack_frame, unpack_frame
+from covey.store.frames import pack_frame, unpack_frame
 from covey.store.run_directory import RunDir
 from covey.store.usage_samples import SAMPLE_SECONDS, TaskSample, write_samples
 from covey.system import processes
