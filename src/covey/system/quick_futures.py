@@ -1,7 +1,7 @@
 """Importing this loads `concurrent.futures` without `logging`, which takes most of its time to load.
 
-A root needs that package only for the base class of `RunError`. Only a process that has just started, and so has no
-other thread, may import this.
+Most of covey's processes need that package only for the base class of `RunError`. Only a process that has just started,
+and so has no other thread, may import this.
 """
 
 from covey.system.postponed_imports import import_without

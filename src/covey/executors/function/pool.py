@@ -263,7 +263,7 @@ def _spec_for(order: StartBatch, arguments: list[str], env: Env) -> LaunchSpec:
     program = order.context.program
     flags = program.settings.flags if program else ()
     module = "covey.executors.gang.function_worker" if arguments[0] == "gang" else "covey.executors.function.main"
-    argv = [*python_command(module, "-u", *flags), *arguments]
+    argv = [*python_command(module, "-u", *flags, uses_logging=False), *arguments]
     return LaunchSpec([os.fsencode(word) for word in argv], env)
 
 

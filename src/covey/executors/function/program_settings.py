@@ -11,11 +11,12 @@ from typing import Any
 
 from covey.data.lending.tracking import track_with
 from covey.executors.function.library_settings import apply_library_settings
-from covey.executors.function.log_forwarding import forward_logs
-from covey.model.program import PythonProgram, WarningFilter
+from covey.model.program import LoggerSettings, PythonProgram, WarningFilter
 from covey.system.import_hooks import when_imported
 
 _LEAST_RECURSION_LIMIT = 200  # The worker's own frames and imports need room too.
+_UNTOUCHED_LOGGERS = (LoggerSettings("", 30, True, False, (), False),)
+"""The loggers of a program that has not set `logging` up. Its workers need not load that module."""
 
 
 def apply_settings(program: PythonProgram, number: int) -> None:
@@ -26,7 +27,10 @@ def apply_settings(program: PythonProgram, number: int) -> None:
         os.umask(program.umask)
     sys.setrecursionlimit(max(settings.recursion_limit, _LEAST_RECURSION_LIMIT))
     _set_warning_filters(settings.warning_filters)
-    forward_logs(settings)
+    if "logging" in sys.modules or settings.logging_disabled_up_to or settings.loggers != _UNTOUCHED_LOGGERS:
+        from covey.executors.function.log_forwarding import forward_logs
+
+        forward_logs(settings)
     apply_library_settings(settings.of_libraries)
     when_imported("multiprocessing.resource_tracker", partial(track_with, program.tracker))
     when_imported("multiprocessing.process", lambda module: _name_process(module.current_process(), number))
