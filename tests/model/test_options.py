@@ -6,8 +6,8 @@ import pytest
 from covey.model.errors import InputError
 from covey.model.limits import ARGUMENT_BYTES
 from covey.model.option_parsers import to_bytes
+from covey.model.option_table import NOT_OPTIONS
 from covey.model.options import (
-    NOT_OPTIONS,
     OPTIONS,
     batch_key,
     can_be_clustered,

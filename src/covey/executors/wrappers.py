@@ -1,8 +1,8 @@
 """Says which wrappers go round the launch spec of a task's program, and in which order.
 
 Commands, Slurm scripts and the workers of functions all ask here. To add a wrapper, write a callable that turns one
-`LaunchSpec` into another and list it below. If an option selects it, that option's row in model/options.py must split
-workers, so that tasks which differ in it share neither a batch nor a warm worker.
+`LaunchSpec` into another and list it below. If an option selects it, that option's row in model/option_table.py must
+split workers, so that tasks which differ in it share neither a batch nor a warm worker.
 """
 
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""What a row in the table of task options can say about its option. The table itself is in model/options.py."""
+"""What a row in the table of task options can say about its option. The table itself is in model/option_table.py."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal

@@ -220,7 +220,7 @@ class Template(Data):
     """All that the tasks of a block have in common.
 
     The order of fields is stored, so users' options and covey's own notes are mixed. Each option is marked, and has a
-    row in model/options.py. That module lists the other fields in `NOT_OPTIONS`.
+    row in model/option_table.py. That module lists the other fields in `NOT_OPTIONS`.
     """
 
     work: Work = Command()

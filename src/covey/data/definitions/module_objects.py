@@ -138,6 +138,8 @@ def reduce_global(name: str, value: Any) -> Any:
     by_name = module_attribute, (*home, method) if method else tuple(home)
     if type(subject).__name__ in _GENERATORS or home.module.partition(".")[0] in sys.stdlib_module_names:
         return by_name
+    if isinstance(subject, dict | list | set) and not subject and _starts_filled(home):
+        return None  # The submitter has emptied it.
     try:
         state = _state_of(subject)
     except TypeError:  # It holds something like a lock or a connection.
@@ -145,6 +147,25 @@ def reduce_global(name: str, value: Any) -> Any:
     except Exception:
         return None
     return ModuleObject, (value, home.module.encode(_NAME_ENCODING), home.name, state, method)
+
+
+@lru_cache(None)
+def _starts_filled(home: Home) -> bool:
+    """Tell whether the module's source gives this container any items where it creates it."""
+    import ast
+    import inspect
+
+    try:
+        statements = ast.parse(inspect.getsource(sys.modules[home.module])).body
+    except (OSError, TypeError, SyntaxError):
+        return False
+    for statement in statements:
+        match statement:
+            case ast.Assign([ast.Name(home.name)], value) | ast.AnnAssign(ast.Name(home.name), _, ast.expr() as value):
+                if isinstance(value, ast.Call):
+                    return ast.unparse(value.func) in ("dict", "list", "set") and bool(value.args or value.keywords)
+                return ast.unparse(value) not in ("{}", "[]")
+    return False
 
 
 def _find_home(value: object, name: str | None) -> Home | None:
