@@ -33,6 +33,8 @@ def test_tasks_use_redis_and_a_pool_of_actors_through_a_killed_node_and_a_wallti
             answers = [call.result() for call in [pool.square(number + each) for each in range(40)]]
             assert [square for square, _ in answers] == [(number + each) ** 2 for each in range(40)]
             hosts.update(host for _, host in answers)
+            for host in hosts:
+                Path(f"answered-{host}").touch()
             db.hset("squares", number, answers[0][0])
             Path(f"{gate}-{number}-{os.environ['SLURM_JOB_ID']}").touch()
             time.sleep(0.1)
@@ -50,6 +52,7 @@ def test_tasks_use_redis_and_a_pool_of_actors_through_a_killed_node_and_a_wallti
         db = ens.service(REDIS)
         first = submit(range(4), "killed")
         cluster.until(lambda: all(list(Path().glob(f"killed-{n}-*")) for n in range(4)))
+        cluster.until(lambda: len(list(Path().glob("answered-*"))) > 1)
         nodes = cluster.until(lambda: len(now := serving()) == 4 and [each["node"] for each in now])
         job = cluster.jobs()[0]
         # The first node has the job's script. Of the others, that of Redis is preferred.
@@ -57,7 +60,7 @@ def test_tasks_use_redis_and_a_pool_of_actors_through_a_killed_node_and_a_wallti
         cluster.until(lambda: any(each["restarts"] for each in status_of("run")["services"]))
         cluster.up()
         Path("killed").touch()
-        assert len(set().union(*(future.result() for future in first))) > 1
+        assert all(future.result() for future in first)
 
         second = submit(range(4, 8), "next")
         cluster.until(lambda: [path for path in Path().glob("next-*") if not path.name.endswith(f"-{job}")], 150)
