@@ -186,6 +186,6 @@ class TaskTable:
         """Return the counts that `covey status` shows. Without `with_running`, running tasks count as waiting."""
         counts = self._counts
         running = counts[RUNNING] if with_running else 0
-        waiting = self.unended_count - running
-        done = counts[DONE] - self._reused
-        return RunCounts(run_state, waiting, running, done, counts[FAILED], counts[CANCELLED], self._reused)
+        done, failed, cancelled = counts[DONE], counts[FAILED], counts[CANCELLED]
+        waiting = self.next_id - 1 - running - done - failed - cancelled
+        return RunCounts(run_state, waiting, running, done - self._reused, failed, cancelled, self._reused)

@@ -55,20 +55,29 @@ class RangeMap(Generic[V]):
 
     def assign(self, first: int, end: int, value: V) -> list[tuple[int, int, V]]:
         """Give these ids a value, whether or not they had one, and return the spans that this replaces."""
+        page = self._pages[-1]
+        if len(page) > 1 and page[-1][0] == first and page[-1][1] == end:  # These are the newest tasks, and no others.
+            last = page.pop()
+            low, high, before = page[-1]
+            if before is value and high == first:
+                page[-1] = (low, end, value)
+            else:
+                page.append((first, end, value))
+            return [last]
         number = bisect_right(self._bounds, first)
         page = self._pages[number]
         at = bisect_left(page, (first,))
         if at < len(page) < 2 * _PAGE_SPANS and (number == len(self._bounds) or end < self._bounds[number]):
             # Tasks mostly change state in order, so these ids are the start of one span, or the whole of it.
             low, high, old = page[at]
-            following = page[at] if end < high else page[at + 1] if at + 1 < len(page) else None
-            if low == first < end <= high and not (following and following[2] is value):
+            merges_with_next = old is value or (end == high and at + 1 < len(page) and page[at + 1][2] is value)
+            if low == first < end <= high and not merges_with_next:
                 if end < high:
                     page[at] = (end, high, old)
                 else:
                     del page[at]
-                if at and (before := page[at - 1])[2] is value and before[1] == first:
-                    page[at - 1] = (before[0], end, value)
+                if at and page[at - 1][2] is value and page[at - 1][1] == first:
+                    page[at - 1] = (page[at - 1][0], end, value)
                 else:
                     page.insert(at, (first, end, value))
                 return [(first, end, old)]
@@ -116,6 +125,9 @@ class RangeMap(Generic[V]):
                 else:
                     del page[0]
                 return [(first, end, value)]
+        page = self._pages[-1]
+        if page and page[-1][1] <= first:
+            return []
         found = []
         remainder = None
         number, at = self._seek(first)

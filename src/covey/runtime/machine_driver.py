@@ -6,6 +6,7 @@ Every task passes through `drive` several times, so it does as little as it can.
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from time import monotonic, time
 from typing import Any
 
@@ -13,6 +14,7 @@ from covey.core.events import Action, ClockJumped, Event, Exit, Machine, TurnEnd
 from covey.system.loop import Loop
 
 _TURN_ENDED = TurnEnded()
+_has_events = attrgetter("events")
 _LEAST_JUMP = 1.0  # In seconds. Less is taken for a slow turn, or for a clock that is being slewed.
 _unix_offset = time() - monotonic()
 
@@ -74,7 +76,7 @@ def drive(loop: Loop, machines: list[HostedMachine], after_turn: list[Callable[[
                     if hosted.on_exit is None:
                         return ending
                     hosted.on_exit()
-            busy = [hosted for hosted in machines if hosted.events]
+            busy = list(filter(_has_events, machines))
         for callback in after_turn:
             callback()
         timeout = min([0 if hosted.events else hosted.machine.alarm - now for hosted in machines])

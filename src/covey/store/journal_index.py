@@ -148,18 +148,23 @@ class EntryMaker:
         start = frames[0].start
         spans: list[Span] = []
         for frame in frames:
-            own = [span for record in frame.records for span in spans_of(record)]
-            stands_alone = THE_RUN in own
-            if stands_alone and start < frame.start:
-                entries.append(self._entry(start, frame.start, spans))
-                start, spans = frame.start, []
-            spans += [(frame.task, frame.task + 1)] if frame.task else own
+            own = [(frame.task, frame.task + 1)] if frame.task else []
+            clock = self._clock
             for record in frame.records:
+                own += spans_of(record)
                 if type(record) is records.Clock:
-                    self._clock = record.time
-            if stands_alone or frame is frames[-1]:
-                entries.append(self._entry(start, frame.end, spans))
+                    clock = record.time
+            if THE_RUN in own:
+                if start < frame.start:
+                    entries.append(self._entry(start, frame.start, spans))
+                self._clock = clock
+                entries.append(self._entry(frame.start, frame.end, own))
                 start, spans = frame.end, []
+            else:
+                self._clock = clock
+                spans += own
+        if start < frames[-1].end:
+            entries.append(self._entry(start, frames[-1].end, spans))
         return b"".join(entries)
 
     def _entry(self, start: int, end: int, spans: list[Span]) -> bytes:

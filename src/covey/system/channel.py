@@ -112,9 +112,18 @@ class Channel:
         """Write a message now, or else when there is room. A closed channel drops it."""
         if self.closed:
             return
-        was_flushed = not self._outgoing
-        self._outgoing.append(memoryview(frame(message)))
-        if was_flushed and not self._write():
+        data = frame(message)
+        if self._outgoing:
+            self._outgoing.append(memoryview(data))
+            return
+        try:
+            sent = os.write(self._sink, data)
+        except BlockingIOError:
+            sent = 0
+        except ConnectionError:
+            return  # The reading side will see the end.
+        if sent < len(data):
+            self._outgoing.append(memoryview(data)[sent:])
             self._loop.on_writable(self._sink, self._on_writable)
 
     def flush(self, timeout: float) -> None:

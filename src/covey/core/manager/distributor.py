@@ -76,8 +76,11 @@ class Distributor:
 
     def distribute(self, now: float) -> None:
         """Hand out what the children have room for, and then ask for what should be elsewhere."""
-        ready = [child for child in self._children.values() if child.is_ready]
         self._locality.begin_round()
+        may_rebalance = len(self._children) > 1 or not self._pushes or self._router
+        if not (may_rebalance or self._copies or self._gangs.has_unsent_requests or len(self._queue)):
+            return
+        ready = [child for child in self._children.values() if child.is_ready]
         if self._copies:
             self._copies.begin_round()
         blocked: set[Needs] = set()
@@ -91,7 +94,7 @@ class Distributor:
             if self._gangs.requests:
                 self._push_group_processes(ready)
             self._gangs.send_requests()
-        if len(self._children) > 1 or not self._pushes or self._router:
+        if may_rebalance:
             self._rebalance(ready)
         if self._copies:
             self._copies.take_back(now)

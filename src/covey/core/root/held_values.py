@@ -59,16 +59,13 @@ class HeldValues:
         self._being_kept: dict[int, bytes] = {}  # By task id.
         self._ids_by_name: dict[str, int] = {}  # For the same, by the names of their extents.
         self._kept_bytes = 0
-        self._next_check = math.inf
+        self.alarm = math.inf  # When the root next looks in the run directory.
+        self.has_had_large_results = False  # Until then, `advance` has nothing to do.
 
         self._in_use: dict[int, _InUse] = {}  # By task id.
         self._takers: Counter[int] = Counter()  # How many unended tasks take each of those.
         self._taken_by: RangeMultiMap[int] = RangeMultiMap()  # The same, from the side of those that take.
         self._to_free: dict[str, list[str]] = {}  # The names of extents, by node.
-
-    @property
-    def alarm(self) -> float:
-        return self._next_check
 
     @property
     def all_are_kept(self) -> bool:
@@ -127,6 +124,7 @@ class HeldValues:
         return any_is_being_kept
 
     def _begin_use(self, id: int, value: bytes, extent: Extent) -> None:
+        self.has_had_large_results = True
         clients = self._clients.collectors_of(id)
         if earlier := self._in_use.get(id):  # It has been made again.
             clients |= earlier.clients
@@ -188,6 +186,7 @@ class HeldValues:
 
     def await_copy(self, id: int, value: bytes) -> None:
         """Note that the run directory does not yet have this result."""
+        self.has_had_large_results = True
         self._being_kept[id] = value
         self._ids_by_name[_name_of(value)] = id
 
@@ -215,11 +214,11 @@ class HeldValues:
                 self._send(m.FreeValues(node, names))
             self._to_free = {}
         if not self._being_kept:
-            self._next_check = math.inf
-        elif now >= self._next_check or self._next_check == math.inf:
-            if now >= self._next_check and knows_nodes:
+            self.alarm = math.inf
+        elif now >= self.alarm or self.alarm == math.inf:
+            if now >= self.alarm and knows_nodes:
                 self._actions.append(CheckKept(dict(self._being_kept)))
-            self._next_check = now + _CHECK_INTERVAL
+            self.alarm = now + _CHECK_INTERVAL
 
 
 def _name_of(value: bytes) -> str:

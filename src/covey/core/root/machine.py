@@ -245,7 +245,9 @@ class Root:
         client.send(r.Accepted(first, existing or None))
         if existing:
             request = self._rejoin(request, existing, number)
-        count = sum([submission.count for submission in request.submissions])
+        count = 0
+        for submission in request.submissions:
+            count += submission.count
         if not count:
             return
         if not existing:
@@ -405,7 +407,8 @@ class Root:
             if self._pilots.version != self._settled_pilots:
                 self._settle_tasks(now)
         self._pause_for_slow_clients()
-        self._held.advance(now, knows_nodes=not self._dispatcher.is_recovering)
+        if self._held.has_had_large_results:
+            self._held.advance(now, knows_nodes=not self._dispatcher.is_recovering)
         self._lost.advance()
         # With a script, the run's end is the answer.
         if self._clients.any_waits_for_all and self._has_all_values and not self._script:

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from covey.system.loop import Loop
 
 decode_order = msgspec.msgpack.Decoder(Init | Batch | AddThread | Forget).decode
+_NO_CHANGE = nullcontext()
 _PICKLED_NONE = pickle.dumps(None, 5)
 _PICKLE_OPCODE = pickle.PROTO[0]  # Every pickle begins with this byte, and no other form of value does.
 
@@ -138,7 +139,7 @@ class BatchRunner:
         self._worker.state.enter(self._worker.cwd)
         if template.env or template.cwd:
             return self._worker.with_env_and_cwd(template)
-        return nullcontext()
+        return _NO_CHANGE
 
     def _restore_state(self) -> None:
         """Undo what the last task may have done that would spoil the next."""

@@ -32,6 +32,7 @@ class ClientServer:
         self._post = post
         self._channels: dict[int, Channel] = {}  # by client
         self._unauthenticated: set[int] = set()
+        self._unsent: list[tuple[int, list[Reply]]] = []
         self._last_client = OWNER
         self._listener = UnixListener(loop, {_SUPERUSER, os.geteuid()}, self._on_accept)
         self.socket_name = self._listener.name
@@ -46,9 +47,16 @@ class ClientServer:
         self._open_channel(OWNER, fd, drop_owner)
 
     def send(self, client: int, replies: list[Reply]) -> None:
-        """Send replies to a client, unless it has left."""
-        if channel := self._channels.get(client):
-            channel.send(replies)
+        """Have the next `flush` send replies. A launcher in this process thus starts its tasks first."""
+        self._unsent.append((client, replies))
+
+    def flush(self) -> None:
+        """Send the waiting replies to those clients that have not left."""
+        if self._unsent:
+            unsent, self._unsent = self._unsent, []
+            for client, replies in unsent:
+                if channel := self._channels.get(client):
+                    channel.send(replies)
 
     def close(self) -> None:
         """Accept no more clients, let the others take their last replies, and disconnect them."""
@@ -74,7 +82,7 @@ class ClientServer:
             self._unauthenticated.remove(client)
             self._post(ClientSent(client, []))  # From this the root learns that the client is there.
         else:
-            self.send(client, [Refused(_WRONG_KEY), Closed(_WRONG_KEY)])
+            self._channels[client].send([Refused(_WRONG_KEY), Closed(_WRONG_KEY)])
             self._drop(client)
 
     def _is_token(self, data: bytes) -> bool:

@@ -77,7 +77,7 @@ class _RootProcess:
         self._incarnation = self._claim_run()
         history = self._replay_journals()
         self._journal = NodeJournal(run, ROOT, self._incarnation, self._interrupt)
-        self._after_turn: list[Callable[[], object]] = [self._journal.flush]
+        self._after_turn: list[Callable[[], object]] = [self._clients.flush, self._journal.flush]
         self._status = StatusWriter(self._loop, run, self._incarnation, history.tasks)
         self._event_log = EventLog(config.plan)
         self._file_tunnels = FileTunnelServer(run, self._incarnation, self._clients.socket_name, token)
@@ -95,6 +95,7 @@ class _RootProcess:
     def serve(self) -> None:
         """Run until the root's machine exits, and then end everything that this process has started."""
         ending = drive(self._loop, self._machines, self._after_turn)
+        self._clients.flush()
         if self._script:
             self._script.stop()
         if self._journal.flush():
