@@ -16,7 +16,7 @@ from typing import Any, TextIO
 
 from covey.executors.task_context import thread_state
 
-WORTH_RESTORING = 50e-6
+WORTH_RESTORING = 1e-3
 """Seconds that a task must take for the state to be restored whatever it was seen to do."""
 
 _WATCHED = {("os", "posix"): ("chdir", "fchdir", "dup2", "close"), ("signal", "_signal"): ("alarm", "setitimer")}

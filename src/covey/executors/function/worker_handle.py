@@ -5,7 +5,7 @@ import select
 import signal
 from collections.abc import Callable
 from functools import partial
-from time import time
+from time import monotonic, time
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
@@ -275,6 +275,7 @@ class WorkerChannel:
         self._reported = 0  # The tasks whose ends have been posted.
         self._is_cut_short = False
         self._cpu_of_ranks = 0.0  # What its ranks had used before it, if it has ranks.
+        self._next_cpu_reading = 0.0
 
     @property
     def is_busy(self) -> bool:
@@ -318,7 +319,8 @@ class WorkerChannel:
         if self.worker.tasks_left is not None:  # The launcher takes back those that a batch has not run.
             blocks = _first_tasks(blocks, self.worker.tasks_left)
             self.worker.tasks_left -= sum([block.count for block in blocks])
-        if blocks[0].template.needs.ranks and self._is_ready:
+        if blocks[0].template.needs.ranks and self._is_ready and monotonic() >= self._next_cpu_reading:
+            self._next_cpu_reading = monotonic() + BATCH_TIMEOUT  # A reading costs more than a quick task does.
             self._cpu_of_ranks = processes.cpu_seconds_of(self.worker.pid)
         self.send(Batch(blocks, cpus))
         self._order = order
