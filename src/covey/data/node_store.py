@@ -50,6 +50,14 @@ def open_extent(folder: str, name: str) -> int | None:
     return None
 
 
+def count_own_extents(folder: str) -> int:
+    """Return how many extents in memory only the store at `folder` has."""
+    try:
+        return len(os.listdir(f"{folder}/{_OWN}"))
+    except FileNotFoundError:
+        return 0
+
+
 def open_download(folder: str, name: str) -> int | None:
     """Return a descriptor of the part of an extent that has arrived, or None if nobody is fetching it."""
     for place in (_COPIES, _ON_DISK + _COPIES):

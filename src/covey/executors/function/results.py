@@ -14,6 +14,8 @@ from covey.store.run_directory import RunDir
 if TYPE_CHECKING:
     from covey.data.extent_writer import ExtentWriter
 
+_MOST_AWAITING_COPY = 2
+
 
 def longest_inline(template: Template) -> int:
     """Return the size up to which a result of such a task travels in messages, and is journalled."""
@@ -45,13 +47,16 @@ class ResultWriter:
         """Return the writer of a result's extent.
 
         On a node's own disk the run directory serves as well as the store, which saves a copy. Only a very large
-        result is worth that copy, since its dependants then need not wait for the disk.
+        result is worth that copy, since its dependants then need not wait for the disk, and only while the launcher
+        keeps up with its copies.
         """
         from covey.data.extent_writer import ExtentWriter
-        from covey.data.node_store import NodeStore
+        from covey.data.node_store import NodeStore, count_own_extents
 
         store = None if template.needs.ranks else self._store  # One value names the results of all ranks.
-        is_direct = store is None or (template.keep and length < WORTH_FREEING_BYTES and self._has_run_on_own_disk)
+        is_direct = store is None
+        if store and template.keep and self._has_run_on_own_disk:
+            is_direct = length < WORTH_FREEING_BYTES or count_own_extents(store.holder.folder) >= _MOST_AWAITING_COPY
         if is_direct not in self._writers:
             node_store = NodeStore(store) if store and not is_direct else None
             self._writers[is_direct] = ExtentWriter(self._run, self._node, node_store)
