@@ -131,22 +131,23 @@ class _Watcher(threading.Thread):
     def run(self):
         while not self.is_over.wait(0.2):
             try:
-                each = (process.memory_info() for process in psutil.process_iter() if _is_of_this_run(process))
+                processes = psutil.process_iter(["environ"])
+                each = (process.memory_info() for process in processes if _is_of_this_run(process))
                 own = sum(info.rss - info.shared for info in each)
                 self.memory = max(self.memory, own + psutil.disk_usage("/dev/shm").used - self._shared_before)
                 files = (path for folder in self._folders for path in Path(folder).rglob("*"))
                 self.disk = max(self.disk, sum(path.lstat().st_size for path in files))
-            except (psutil.Error, FileNotFoundError):
+            except (psutil.NoSuchProcess, FileNotFoundError):
                 continue
 
 
 def _is_of_this_run(process):
-    return process.pid == os.getpid() or process.environ().get("TMPDIR") == os.environ["TMPDIR"]
+    return process.pid == os.getpid() or (process.info["environ"] or {}).get("TMPDIR") == os.environ["TMPDIR"]
 
 
 def _stream(name, count):
     """Make results of 10 MB, sum each in another task, and return the seconds, the memory and the disk that it took."""
-    os.environ["TMPDIR"] = tempfile.mkdtemp(dir=".")
+    os.environ["TMPDIR"] = tempfile.mkdtemp(dir=os.getcwd())
     watcher = _Watcher([name, os.environ["TMPDIR"]])
     with covey.Ensemble(2, dir=name) as ens:
         view, sums = ens.options(keep=False), deque()
@@ -159,6 +160,7 @@ def _stream(name, count):
                 assert future.result() == made_of * 10 * _MB // 8
         seconds = time.perf_counter() - began
     watcher.is_over.set()
+    assert watcher.memory, "no sample has been taken"
     return seconds, watcher.memory, watcher.disk
 
 

@@ -148,7 +148,7 @@ def give_up_too_soon(patch):
 )
 def test_a_broken_core_is_caught(monkeypatch, break_core, complaint):
     break_core(monkeypatch.setattr)
-    for seed in range(100):
+    for seed in range(300):
         try:
             TaskScenario(seed).run()
         except AssertionError as error:
