@@ -9,6 +9,8 @@ from covey.model.nodes import Capacity, Node
 OUT_OF_SERVICE = ("lost", "sick")
 """The states of a node that has gone, or been quarantined."""
 
+_GONE = frozenset({*OUT_OF_SERVICE, "stopped"})
+
 
 class NodeTable(Mapping[str, Node]):
     """The nodes by name. Other parts read it as a mapping, and notice changes by its two counters."""
@@ -39,7 +41,7 @@ class NodeTable(Mapping[str, Node]):
         for node in nodes:
             known = self._nodes.get(node.name)
             self._nodes[node.name] = node
-            if node.state in OUT_OF_SERVICE or node.ends or not known or known.capacity != node.capacity:
+            if not known or node.ends or known.capacity != node.capacity or {known.state, node.state} & _GONE:
                 self.capacity_version += 1
 
     def stop_all(self) -> None:
