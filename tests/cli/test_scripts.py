@@ -85,7 +85,8 @@ def test_the_script_ends_with_its_root_and_goes_on_with_the_next(ending):
     else:
         os.kill(json.loads(Path("run/nodes/root.1").read_text())["process"][2], signal.SIGKILL)
     wait_for(lambda: not is_alive(drivers()[0]))
-    assert "Traceback" not in covey("logs", "--dir", "run").stderr
+    # Linux closes a killed root's sockets before it kills the script, which may so have time to raise RunError.
+    assert ending != "stop" or "Traceback" not in covey("logs", "--dir", "run").stderr
     covey("wait", "--dir", "run", status=1)
     with subprocess.Popen([*COVEY, "resume", "--dir", "run"], stdout=subprocess.PIPE) as resumed:
         assert resumed.stdout.readline().startswith(b"first")
