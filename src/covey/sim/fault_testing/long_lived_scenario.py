@@ -21,6 +21,7 @@ from covey.sim.clock import Clock
 from covey.sim.fault_testing.fake_executor import AttemptPlan
 from covey.sim.fault_testing.fault_injector import FaultInjector, draw_fault_count
 from covey.sim.fault_testing.random_trees import draw_policies, draw_tree_config
+from covey.sim.fault_testing.seeded_scenario import SeededScenario
 from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _CONTEXT = Context("context", b"/", {})
@@ -29,7 +30,6 @@ _MOST_CRASHES = 6
 _FAULT_SECONDS = 15.0
 _STEP_SECONDS = 0.25
 _DEADLINE = 2000.0
-_MAX_TURNS = 200_000
 
 
 def _fewest_cores(config: TreeConfig) -> int:
@@ -53,7 +53,7 @@ def _draw_submissions(rng: Random, config: TreeConfig) -> list[Submission]:
     return submissions
 
 
-class LongLivedScenario:
+class LongLivedScenario(SeededScenario):
     """Tests the core on the actors, services and faults of one seed. It is its tree's Environment and Observer."""
 
     def __init__(self, seed: int, with_faults: bool = True, log: Callable[[str], None] | None = None) -> None:
@@ -141,10 +141,6 @@ class LongLivedScenario:
 
         self._clock.after(20.0, cancel)
 
-    def _log(self, line: str) -> None:
-        if self._write_log:
-            self._write_log(f"{self._clock.now:10.4f} {line}")
-
     # What the tasks do.
 
     def plan_attempt(self, process: SimulatedProcess, order: e.StartBatch, block: Block, id: int) -> AttemptPlan:
@@ -189,26 +185,6 @@ class LongLivedScenario:
             self._clock.after(1.0, self._call, process, slot, actor)
 
     # What else the tree asks of its Environment, and tells its Observer.
-
-    def packet_seconds(self, sender: SimulatedProcess, receiver: SimulatedProcess) -> float | None:
-        return self.faults.packet_seconds(sender, receiver)
-
-    def wake_seconds(self) -> float:
-        return self._max_wake_seconds * self._rng.random()
-
-    def startup_seconds(self) -> float:
-        return self._rng.uniform(0.01, 0.3)
-
-    def on_turn(self, process: SimulatedProcess, events: list[e.Event], actions: list[e.Action]) -> None:
-        self._turns += 1
-        assert self._turns < _MAX_TURNS, "the run does not end"
-        for each in (*events, *actions) if self._write_log else ():
-            if not isinstance(each, e.TurnEnded | e.ChildSent | e.ParentSent):
-                self._log(f"{process} {each}")
-        for action in actions:
-            self._on_action(process, action)
-        if actions and not any(isinstance(action, e.Exit) for action in actions):
-            process.machine.check()
 
     def _on_action(self, process: SimulatedProcess, action: e.Action) -> None:
         match action:

@@ -22,6 +22,7 @@ from covey.sim.fault_testing.fake_executor import AttemptPlan
 from covey.sim.fault_testing.fake_stores import FakeStores
 from covey.sim.fault_testing.fault_injector import FaultInjector, draw_fault_count
 from covey.sim.fault_testing.random_trees import draw_policies, draw_tree_config
+from covey.sim.fault_testing.seeded_scenario import SeededScenario
 from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _CONTEXT = Context("context", b"/", {})
@@ -29,7 +30,6 @@ _RECENT = 5  # A task takes its inputs from so many of the newest.
 _FAULT_SECONDS = 15.0
 _STEP_SECONDS = 0.25
 _DEADLINE = 2000.0
-_MAX_TURNS = 200_000
 
 
 class _Task(Struct):
@@ -124,7 +124,7 @@ class _Program:
                 self._send(r.Close(when_done=False))
 
 
-class ValueScenario:
+class ValueScenario(SeededScenario):
     """Tests the core on the values and the faults of one seed. It is its tree's Environment and Observer."""
 
     def __init__(self, seed: int, with_faults: bool = True, log: Callable[[str], None] | None = None) -> None:
@@ -177,20 +177,7 @@ class ValueScenario:
         self.tree.start(self.stores.note_what_is_not_kept)
         return _Program(self._rng, self.tree, self.stores, self.tasks)
 
-    def _log(self, line: str) -> None:
-        if self._write_log:
-            self._write_log(f"{self._clock.now:10.4f} {line}")
-
     # What the tree asks of its Environment and tells its Observer.
-
-    def packet_seconds(self, sender: SimulatedProcess, receiver: SimulatedProcess) -> float | None:
-        return self.faults.packet_seconds(sender, receiver)
-
-    def wake_seconds(self) -> float:
-        return self._max_wake_seconds * self._rng.random()
-
-    def startup_seconds(self) -> float:
-        return self._rng.uniform(0.01, 0.3)
 
     def plan_attempt(self, process: SimulatedProcess, order: e.StartBatch, block: Block, id: int) -> AttemptPlan:
         task = self.tasks[id - 1]
@@ -203,17 +190,6 @@ class ValueScenario:
             assert content == maker, f"task {id} has got a wrong input"
         self.successes[id] += 1
         return AttemptPlan(task.seconds, self.stores.store(process, id, block.epoch, task.size, task.keep))
-
-    def on_turn(self, process: SimulatedProcess, events: list[e.Event], actions: list[e.Action]) -> None:
-        self._turns += 1
-        assert self._turns < _MAX_TURNS, "the run does not end"
-        for each in (*events, *actions) if self._write_log else ():
-            if not isinstance(each, e.TurnEnded | e.ChildSent | e.ParentSent):
-                self._log(f"{process} {each}")
-        for action in actions:
-            self._on_action(process, action)
-        if actions and not any(isinstance(action, e.Exit) for action in actions):
-            process.machine.check()
 
     def _on_action(self, process: SimulatedProcess, action: e.Action) -> None:
         match action:
