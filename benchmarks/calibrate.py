@@ -23,10 +23,10 @@ from covey.core.launcher.batching import BATCH_SECONDS
 from covey.formats.inline_command import read_inline_command
 from covey.model.client_messages import DefineContext, Submit
 from covey.model.nodes import Capacity
-from covey.model.task_spec import Function, Template
+from covey.model.task_spec import Template
 from covey.sim.prediction.cpu_costs import Costs
 from covey.sim.prediction.simulation import Cluster, simulate
-from covey.sim.prediction.workloads import synthetic_workload
+from covey.sim.prediction.workloads import draw_lengths, synthetic_workload
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader, read_counts
 
@@ -209,10 +209,7 @@ def least_squares(counts, seconds):
 
 def simulate_case(nodes, kind, seconds, count, costs):
     """Return the simulated outcome of one case, on as many CPUs as this process may use."""
-    if kind == "function":
-        workload = synthetic_workload(count, seconds, base=Template(Function(b"", "sleep"), collect=True))
-    else:
-        workload = synthetic_workload(count, seconds)
+    workload = synthetic_workload(draw_lengths(count, seconds), "map" if kind == "function" else "array")
     return simulate(workload, Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)), costs=costs))
 
 

@@ -31,6 +31,8 @@ _MOST_TOTAL_CORES = 1 << 24
 _MOST_GPUS_PER_NODE = 1024
 _MOST_TASKS = 10**8
 _MOST_DISTINCT_TASKS = 10**7
+_MOST_SPREAD = 10
+_MOST_RESULT_BYTES = 1 << 16  # A larger result would not travel through the tree.
 _DEFAULT_NODE = Capacity(cores=1, gpus=0, memory=1 << 46)  # It has more memory than any task asks for.
 
 # Each of these is both a flag and a key of --site.
@@ -55,9 +57,12 @@ def add_scenario_flags(parser: Parser) -> None:
     parser.usage = "%(prog)s [OPTION ...] [FILE | --tasks N --duration TIME | --dir DIR]"
     add = parser.add_argument_group("the load").add_argument
     add("file", nargs="?", metavar="FILE", help="whatever `covey run` takes")
-    add("--tasks", metavar="N", help="this many one-core commands, as an array")
+    add("--tasks", metavar="N", help="this many one-core tasks")
     add("--duration", metavar="TIME", help="of each; in a FILE, of those with no estimate")
     add("--variance", metavar="S2", help="with --tasks: draw durations from a gamma distribution")
+    add("--spread", metavar="SHARE", help="with --tasks: draw log-normal durations with this s.d., such as 0.5")
+    add("--form", choices=("array", "table", "map"), help="with --tasks: how they are submitted (default: array)")
+    add("--result", metavar="BYTES", help="with --form map: what each function returns")
     add("--seed", metavar="N", help="of those draws (default: 0)")
     add("--distinct", action="store_true", help="with --tasks: submit each by itself, with its estimate")
     add("--delay", metavar="TIME", help="for which each task holds its cores before it runs")
@@ -87,9 +92,14 @@ def _check_flags_agree(args: Namespace) -> None:
     sources = [name for name, given in (("FILE", args.file), ("--tasks", args.tasks), ("--dir", args.dir)) if given]
     if len(sources) > 1:
         raise InputError(f"{sources[0]} and {sources[1]} each give a load; leave one out")
-    for name in ("variance", "seed", "distinct"):
+    for name in ("variance", "spread", "form", "seed", "distinct"):
         if getattr(args, name) and not args.tasks:
             raise InputError(f"--{name} describes the tasks of --tasks; add that")
+    for first, second in ("variance", "spread"), ("form", "distinct"):
+        if getattr(args, first) and getattr(args, second):
+            raise InputError(f"--{first} and --{second} cannot be combined; leave one out")
+    if args.result and args.form != "map":
+        raise InputError("--result describes the functions of --form map; add that")
     if not args.file and (flag := first_planning_flag(args)):
         raise InputError(f"{flag} plans a FILE; add one")
 
@@ -129,7 +139,12 @@ def _synthetic_load(args: Namespace, duration: float) -> loads.Workload:
     if variance and not 1e-9 <= variance / duration**2 <= 1e3:
         raise InputError(f"--variance: expected up to 1,000 times the square of the duration, got {args.variance}")
     seed = _parse_flag(args, "seed", parse_count, 0)
-    return loads.synthetic_workload(count, duration, variance, args.distinct, seed)
+    spread = _parse_flag(args, "spread", parse_number, 0.0)
+    if not 0 <= spread <= _MOST_SPREAD:
+        raise InputError(f"--spread: expected a share of the duration from 0 to {_MOST_SPREAD}, got {args.spread}")
+    result_bytes = _parse_flag(args, "result", lambda text: parse_count(text, 0, _MOST_RESULT_BYTES), 0)
+    form: loads.Form = "distinct" if args.distinct else args.form or "array"
+    return loads.synthetic_workload(loads.draw_lengths(count, duration, variance, spread, seed), form, result_bytes)
 
 
 def _load_of_file(args: Namespace, cluster: Cluster, duration: float) -> loads.Workload:

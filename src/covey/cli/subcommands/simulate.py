@@ -118,6 +118,7 @@ def _show_seconds(seconds: float) -> str:
 
 def _show_figures(outcome: Outcome) -> Iterator[str]:
     yield f"makespan    {_show_seconds(outcome.makespan_s)}, of at least {_show_seconds(outcome.lower_bound_s)}"
+    yield f"ideal       {_show_seconds(outcome.ideal_makespan_s)}, under a scheduler with no overhead"
     yield f"efficiency  {outcome.efficiency:.1%}"
     if outcome.gpu_use is not None:
         yield f"GPU use     {outcome.gpu_use:.1%}"

@@ -25,6 +25,7 @@ from covey.policies import Order, Routing
 from covey.runtime.policy_loader import learn_from
 from covey.sim.clock import Clock
 from covey.sim.prediction.cpu_costs import Costs
+from covey.sim.prediction.ideal_schedule import ideal_makespan
 from covey.sim.prediction.shared_cpus import SharedCpus
 from covey.sim.prediction.timed_launcher import TimedLauncher
 from covey.sim.prediction.timed_manager import TimedManager
@@ -61,6 +62,7 @@ class Outcome(Struct, frozen=True):
     nodes: int
     depth: int
     makespan_s: float
+    ideal_makespan_s: float
     lower_bound_s: float
     efficiency: float
     gpu_use: float | None
@@ -138,6 +140,7 @@ class _Simulation:
             nodes=len(self._cluster.nodes),
             depth=self._config.depth,
             makespan_s=makespan,
+            ideal_makespan_s=max(*bounds, _ideal_makespan(self._workload, self._cluster)),
             lower_bound_s=max(bounds),
             efficiency=bounds.cores / makespan if makespan else 1.0,
             gpu_use=bounds.gpus / makespan if bounds.gpus else None,
@@ -180,8 +183,8 @@ class _Simulation:
             config = _ConfigWithoutHeartbeats(spec, self._config.depth)
             launcher = Launcher(node, _INCARNATION, config, now, None, self._policy_runner(node))
             speed = self._cluster.speed_of(capacity)
-            seconds = self._workload.seconds
-            child = TimedLauncher(self._platform, launcher, parent, spec.name, seconds, speed, self._cluster.delay)
+            delay = self._cluster.delay
+            child = TimedLauncher(self._platform, launcher, parent, spec.name, self._workload, speed, delay)
         else:
             node = Node(spec.name, "manager", parent=parent_name, state="up")
             manager = Manager(node, _INCARNATION, spec, self._config, now, self._policy_runner(node))
@@ -297,6 +300,15 @@ def _lower_bounds(workload: Workload, cluster: Cluster) -> _LowerBounds:
     all_gpus = sum(node.gpus * cluster.speed_of(node) for node in cluster.nodes)
     top_speed = max(map(cluster.speed_of, cluster.nodes))
     return _LowerBounds(core_seconds / all_cores, gpu_seconds / (all_gpus or 1), longest / top_speed)
+
+
+def _ideal_makespan(workload: Workload, cluster: Cluster) -> float:
+    """Return the makespan without overhead. Where nodes differ in speed, every core is given their mean speed."""
+    largest_node = max(cluster.nodes, key=lambda node: node.amounts)
+    demands = [_cores_and_gpus(each.template.needs, largest_node) for each in workload.submissions]
+    cores = sum(node.cores for node in cluster.nodes)
+    speed = sum(node.cores * cluster.speed_of(node) for node in cluster.nodes) / cores
+    return ideal_makespan(workload, demands, (cores, sum(node.gpus for node in cluster.nodes))) / speed
 
 
 def _cores_and_gpus(needs: Needs, node: Capacity) -> tuple[float, float]:

@@ -3,7 +3,7 @@
 One approximation spares turns: a launcher may notice a long task's end a little late, so that it sees several at once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import Literal
 
@@ -15,6 +15,7 @@ from covey.sim.clock import Clock
 from covey.sim.prediction.cpu_costs import Costs
 from covey.sim.prediction.shared_cpus import SharedCpus
 from covey.sim.prediction.timed_process import ARRIVAL, EVENT, TURN_ENDED, Platform, TimedProcess
+from covey.sim.prediction.workloads import Workload
 
 _SLACK_SHARE = 0.002  # A task's end may be noticed late by this share of its length,
 _MAX_SLACK_SECONDS = 0.002  # and at most by this long.
@@ -22,7 +23,7 @@ _START_SLACK_FACTOR = 8  # That a task is running matters less, so it may be not
 
 
 class TimedLauncher(TimedProcess):
-    """Runs a launcher and its tasks. Task `id` lasts `task_seconds[id] / speed + task_delay`."""
+    """Runs a launcher and its tasks. Task `id` lasts `workload.seconds[id] / speed + task_delay`."""
 
     def __init__(
         self,
@@ -30,13 +31,14 @@ class TimedLauncher(TimedProcess):
         machine: Launcher,
         parent: TimedProcess,
         name: str,
-        task_seconds: Sequence[float],
+        workload: Workload,
         speed: float,
         task_delay: float,
     ) -> None:
         super().__init__(platform, machine, parent)
         self.name = name
-        self._task_seconds = task_seconds
+        self._task_seconds = workload.seconds
+        self._result = workload.result
         self._speed = speed
         self._task_delay = task_delay
 
@@ -60,7 +62,9 @@ class TimedLauncher(TimedProcess):
                 if self._cpus is None:
                     self._run_batch(action, time)
                 else:
-                    batch = _BatchOnSharedCpus(self._clock, self._cpus, action, self._seconds_of, self.post)
+                    batch = _BatchOnSharedCpus(
+                        self._clock, self._cpus, action, self._seconds_of, self._result, self.post
+                    )
                     batch.start(time, costs)
             elif type(action) is e.SendUp:
                 time += self._packet_cost
@@ -89,15 +93,15 @@ class TimedLauncher(TimedProcess):
                 time = time + overhead + seconds
                 overhead = later_overhead
                 if time > report_due:
-                    running = e.BatchProgressed(slot, start, ends, [b""] * len(ends), None, "running")
-                    over = e.BatchProgressed(slot, task_start, [time], [b""], None, "over")
+                    running = e.BatchProgressed(slot, start, ends, [self._result] * len(ends), None, "running")
+                    over = e.BatchProgressed(slot, task_start, [time], [self._result], None, "over")
                     slack = min(_SLACK_SHARE * seconds, _MAX_SLACK_SECONDS)
                     start_noticed = min(report_due + _START_SLACK_FACTOR * slack, time)
                     heappush(inbox, (report_due, next(serials), start_noticed, running))
                     heappush(inbox, (time, next(serials), time + slack, over))
                     return
                 ends.append(time)
-        over = e.BatchProgressed(slot, start, ends, [b""] * len(ends), None, "over")
+        over = e.BatchProgressed(slot, start, ends, [self._result] * len(ends), None, "over")
         heappush(inbox, (time, next(serials), time, over))
 
 
@@ -110,12 +114,14 @@ class _BatchOnSharedCpus:
         cpus: SharedCpus,
         order: e.StartBatch,
         seconds_of: Callable[[int], float],
+        result: bytes,
         post: Callable[[float, e.Event], None],
     ) -> None:
         self._clock = clock
         self._cpus = cpus
         self._order = order
         self._seconds_of = seconds_of
+        self._result = result
         self._post = post
         self._ids = (id for block in order.blocks for id in range(block.first, block.end))
         self._current_id = next(self._ids)
@@ -150,7 +156,8 @@ class _BatchOnSharedCpus:
 
     def _report(self, then: Literal["running", "over"]) -> None:
         ends = self._ends
-        report = e.BatchProgressed(self._order.slot, self._first_unreported_start, ends, [b""] * len(ends), None, then)
+        results = [self._result] * len(ends)
+        report = e.BatchProgressed(self._order.slot, self._first_unreported_start, ends, results, None, then)
         self._post(self._clock.now, report)
         if ends:
             self._first_unreported_start = ends[-1]

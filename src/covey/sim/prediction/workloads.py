@@ -1,16 +1,25 @@
 """This module builds the workloads to simulate: tasks as a client would submit them, and how long each one takes."""
 
 import math
+import pickle
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import cache
 from random import Random
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.model.task_spec import Command, Submission, Template
+from covey.formats.submission_building import split_into_submissions
+from covey.model.commands import pack_params
+from covey.model.task_spec import Command, Function, Submission, Template
+
+Form = Literal["array", "table", "map", "distinct"]
+"""How like tasks are submitted: commands as an array, a table or one by one, or functions in one `map`."""
 
 _SLEEP = Template(Command(((b"sleep",),)))
+_MAPPED = Template(Function(b"", "sleep"), collect=True)
 
 
 class Workload(Struct, frozen=True):
@@ -18,6 +27,7 @@ class Workload(Struct, frozen=True):
 
     submissions: list[Submission]
     seconds: Sequence[float]  # The index is the task's id, so the first item is unused.
+    result: bytes = b""  # Every task returns this.
 
     @property
     def task_count(self) -> int:
@@ -31,26 +41,39 @@ class Workload(Struct, frozen=True):
             first += submission.count
 
 
-def synthetic_workload(
-    count: int, mean: float, variance: float = 0.0, distinct: bool = False, seed: int = 0, base: Template = _SLEEP
-) -> Workload:
-    """Return independent tasks with this mean length. Lengths that vary are gamma-distributed.
+def draw_lengths(count: int, mean: float, variance: float = 0.0, spread: float = 0.0, seed: int = 0) -> "array[float]":
+    """Return the lengths of so many tasks, after one unused item.
 
-    The tasks are one array, or if `distinct` each is a submission of its own. Distinct tasks state their lengths as
-    estimates. Those of an array share one template, and so cannot.
+    With a `variance` they follow a gamma distribution. With a `spread`, which is their standard deviation as a share of
+    their mean, they follow a log-normal one.
     """
+    rng = Random(seed)
+    if spread:
+        sigma = math.sqrt(math.log1p(spread * spread))
+        mu = math.log(mean) - sigma * sigma / 2
+        return array("d", (math.exp(rng.gauss(mu, sigma)) for _ in range(count + 1)))
     if variance:
-        rng = Random(seed)
         shape = mean * mean / variance
         scale = variance / mean
-        seconds = array("d", (rng.gammavariate(shape, scale) for _ in range(count + 1)))
-    else:
-        seconds = array("d", [mean]) * (count + 1)
-    if not distinct:
-        return Workload([Submission(base, count, index=(1, 1))], seconds)
-    if not variance:
-        return Workload([Submission(replace(base, estimate=mean), 1)] * count, seconds)
-    return Workload([Submission(replace(base, estimate=seconds[id]), 1) for id in range(1, count + 1)], seconds)
+        return array("d", (rng.gammavariate(shape, scale) for _ in range(count + 1)))
+    return array("d", [mean]) * (count + 1)
+
+
+def synthetic_workload(seconds: Sequence[float], form: Form = "array", result_bytes: int = 0) -> Workload:
+    """Return independent tasks of the lengths from `draw_lengths`, as they are submitted in this form.
+
+    Distinct tasks state their lengths as estimates. The others share one template, and so cannot.
+    """
+    count = len(seconds) - 1
+    if form == "array":
+        return Workload([Submission(_SLEEP, count, index=(1, 1))], seconds)
+    if form == "distinct":
+        alone = cache(lambda length: Submission(replace(_SLEEP, estimate=length), 1))
+        return Workload(list(map(alone, seconds[1:])), seconds)
+    if form == "table":
+        return Workload(split_into_submissions(_SLEEP, [pack_params([b"sample-0001", b"1.25"])] * count), seconds)
+    submissions = split_into_submissions(_MAPPED, [pickle.dumps((1.25,))] * count)
+    return Workload(submissions, seconds, pickle.dumps(bytes(result_bytes)))
 
 
 def workload_from_estimates(submissions: list[Submission], default: float = math.nan) -> Workload:
