@@ -15,7 +15,7 @@ from support import processes_of_test
 
 _TESTBED = [sys.executable, Path(__file__).with_name("testbed")]
 _DAEMONS = re.compile(
-    r"munged|sshd: /usr|.*scriptd|slurm(d|ctld|dbd)\b|mariadbd|ps -wweo|\S+ \S*/testbed(/boot.sh| on) "
+    r"munged|sshd: /usr|.*scriptd|slurm(d|ctld|dbd)\b|mariadbd|\./nfs_client|ps -wweo|\S+ \S*/testbed(/boot.sh| on) "
 )
 
 
@@ -87,7 +87,25 @@ class Cluster:
         while not (value := condition()):
             assert time.monotonic() < deadline, "the condition never came true"
             time.sleep(0.1)
+            os.listdir()  # Only this makes NFS look again for a file that it has missed.
         return value
+
+
+@pytest.fixture
+def shared_folder():
+    """Where a test gets its directory. COVEY_TEST_FOLDER names another place, such as /run/nfs or /tmp."""
+    return os.environ.get("COVEY_TEST_FOLDER") or "/none"
+
+
+@pytest.fixture
+def tmp_path(tmp_path, shared_folder):
+    """An empty directory that behaves between hosts as NFS does. Afterwards its files are in pytest's own."""
+    if not os.path.isdir(shared_folder):
+        yield tmp_path
+        return
+    folder = tempfile.mkdtemp(dir=shared_folder)
+    yield Path(folder)
+    subprocess.run(["mv", folder, tmp_path], stderr=subprocess.DEVNULL)
 
 
 @pytest.fixture

@@ -1,6 +1,11 @@
+import fcntl
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+
+import pytest
 
 WORLD = "from mpi4py import MPI; world = MPI.COMM_WORLD; print(*world.allgather(MPI.Get_processor_name()))"
 
@@ -47,3 +52,29 @@ def test_a_killed_node_boots_afresh(cluster):
     cluster.up()
     cluster.until(lambda: answers("n3"))
     assert cluster.run("srun", "-wn3", "ls", "/run/scratch") == ""
+
+
+def test_the_shared_folder_behaves_as_nfs_does(cluster):
+    with tempfile.TemporaryDirectory(dir="/run/nfs") as folder:
+        path = Path(folder, "file")
+        assert not path.exists()
+        cluster.on("n1", "sh", "-c", f"echo first > {path}")
+        assert not path.exists() and os.listdir(folder) == ["file"] and path.exists()
+
+        with subprocess.Popen(["ssh", "n1", f"cat >> {path}"], bufsize=0, stdin=subprocess.PIPE) as writer:
+            writer.stdin.write(b"second\n")
+            cluster.until(lambda: cluster.on("n1", "cat", path) == "first\nsecond\n")
+            assert path.read_text() == "first\n"
+        assert path.read_text() == "first\nsecond\n"
+
+        with open(path, "rb") as file:
+            cluster.on("n1", "sh", "-c", f"echo third > {path}.new; mv {path}.new {path}")
+            with pytest.raises(OSError, match="Stale file handle"):
+                file.read()
+
+        with open(path) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            assert cluster.on("n1", "sh", "-c", f"flock -n {path} true || echo locked") == "locked\n"
+            path.unlink()
+            assert os.listdir(folder)[0].startswith(".nfs") and file.read() == "third\n"
+        assert not os.listdir(folder)

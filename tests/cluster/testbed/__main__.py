@@ -19,16 +19,30 @@ _PACKAGES = [
     *("slurmdbd", "slurm-wlm-mysql-plugin", "mariadb-server"),  # for sacct
     *("openmpi-bin", "libpmix-dev", "lammps"),
     *("openssh-client", "openssh-server", "iproute2"),
+    *("gcc", "libc6-dev", "libfuse3-dev"),  # for nfs_client.c
     "redis-server",
 ]
 
 
 def install():
-    query = ["dpkg-query", "--show", "--showformat=${db:Status-Status}\n", *_PACKAGES]
-    if subprocess.run(query, capture_output=True, text=True).stdout.split() != ["installed"] * len(_PACKAGES):
+    _install_packages(_PACKAGES)
+
+
+def _install_packages(packages):
+    query = ["dpkg-query", "--show", "--showformat=${db:Status-Status}\n", *packages]
+    if subprocess.run(query, capture_output=True, text=True).stdout.split() != ["installed"] * len(packages):
         apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
         subprocess.run([*apt, "update"], check=True)
-        subprocess.run([*apt, "install", "--no-install-recommends", *_PACKAGES], check=True)
+        subprocess.run([*apt, "install", "--no-install-recommends", *packages], check=True)
+
+
+def debian13(words):
+    """Become a command that sees Debian 13's programs. A test bed that it starts has that release's Slurm and MPI."""
+    if os.path.realpath(sys.executable).startswith("/usr/"):
+        sys.exit("testbed: Debian 13 takes the place of /usr, so .venv needs a Python from elsewhere, such as pyenv's")
+    _install_packages(["debootstrap"])
+    folder = os.path.abspath(os.environ.get("COVEY_DEBIAN13") or os.path.expanduser("~/.cache/covey-debian13"))
+    os.execvp("bash", ["bash", HERE / "debian13.sh", folder, *words])
 
 
 class Testbed:
@@ -128,6 +142,7 @@ def _parse():
 
     verb("install", "install the packages that are missing")
     verb("once", "run a command on the head of a new cluster, and take that down again", command=True)
+    verb("debian13", "run a command, such as `make test-cluster`, with the programs of Debian 13", command=True)
     verb("up", "install what is missing, and boot every host that is off")
     verb("run", "run a command on head, in this directory and environment", command=True)
     verb("on", "the same on any host", list(ADDRESSES), command=True)
@@ -150,6 +165,8 @@ def main():
         case "once":
             install()
             return once(options.words)
+        case "debian13":
+            debian13(options.words)
         case "up":
             install()
             testbed.start()

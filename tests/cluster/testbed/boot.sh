@@ -13,6 +13,10 @@ mkdir /run/{testbed,munge,mysqld,slurmctld,slurmd,sshd}
 install -d -m 1777 /run/scratch
 mount --bind . /run/testbed
 for entry in etc/*; do mount --bind "$entry" "/$entry"; done
+# The first has the cache times of a default NFS mount, and the second those of one with actimeo=1.
+mkdir /run/{nfs,nfs-brief}
+./nfs_client exports/nfs /run/nfs 3 30 3<&- 4>&-
+./nfs_client exports/nfs-brief /run/nfs-brief 1 1 3<&- 4>&-
 # Slurm wants a distinct character device for each GPU. These are /dev/zero and /dev/full.
 mknod /run/fake-gpu0 c 1 5
 mknod /run/fake-gpu1 c 1 7

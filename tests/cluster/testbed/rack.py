@@ -179,8 +179,16 @@ def _furnish():
     Path("etc/ssh/ssh_known_hosts").write_text("* " + Path("etc/ssh/host.pub").read_text())
 
 
+def _export_folders():
+    """Make the folders behind each host's /run/nfs and /run/nfs-brief, on a file system that has file handles."""
+    subprocess.run(["gcc", "-o", "nfs_client", HERE / "nfs_client.c", "-lfuse3", "-pthread"], check=True)
+    for name in ("nfs", "nfs-brief"):
+        subprocess.run(["mount", "--mkdir", "-t", "tmpfs", "none", f"exports/{name}"], check=True)
+
+
 if __name__ == "__main__":
     _furnish()
+    _export_folders()
     _link("add switch up type bridge")
     with Rack() as rack:
         print("listening", flush=True)
