@@ -88,14 +88,15 @@ class Contents:
         """Add a module, a package, or those that are in a folder. A project's other files, such as data, stay out."""
         if os.path.isfile(path):
             self.files[path] = path
-        elif os.path.exists(f"{path}/__init__.py") or path.endswith((".egg-info", ".dist-info")) or not is_own_path(path):
+        elif (
+            os.path.exists(f"{path}/__init__.py") or path.endswith((".egg-info", ".dist-info")) or not is_own_path(path)
+        ):
             self._add_folder(path)
         elif not any(os.path.exists(f"{path}/{mark}") for mark in ("pyvenv.cfg", "conda-meta")):
             for entry in os.scandir(path):
                 is_namespace = entry.name.isidentifier() and entry.name != "__pycache__" and not entry.is_symlink()
-                if entry.name.endswith((".py", ".so", "-info")) or os.path.exists(f"{entry.path}/__init__.py"):
-                    self._add_importable(entry.path)
-                elif is_namespace and entry.is_dir() and os.access(entry, os.R_OK | os.X_OK):
+                is_code = entry.name.endswith((".py", ".so", "-info")) or os.path.exists(f"{entry.path}/__init__.py")
+                if is_code or (is_namespace and entry.is_dir() and os.access(entry, os.R_OK | os.X_OK)):
                     self._add_importable(entry.path)
 
     def _add_interpreter(self, is_virtual: bool) -> None:

@@ -44,7 +44,7 @@ def on_remote_host(package: str, reach: Callable[[list[str]], list[str]], argume
 
 
 def _sending(allocation: Allocation, hosts: Sequence[str], arguments: Sequence[str]) -> list[Launch]:
-    """Return the commands that take this process's package to other hosts. Its copy has one path on all, as MPI needs."""
+    """Return the commands that take this process's package to other hosts. MPI needs one path for all its copies."""
     return launch(replace(allocation, python=""), hosts, _receiver(arguments, os.path.dirname(SHIPPED_TO)))
 
 

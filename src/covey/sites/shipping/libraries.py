@@ -19,7 +19,7 @@ _OF_EVERY_HOST = r"(ld-linux.*|ld64|lib(c|m|dl|rt|pthread|util|resolv|gcc_s|stdc
 
 
 def add_libraries(contents: Contents, staging: str) -> None:
-    """Add the libraries, and put changed copies, which lie in the folder `staging`, in place of the files that load them."""
+    """Add the libraries, and replace the files that load them by changed copies, which are made in `staging`."""
     if contents.is_conda:  # It has them all, and finds them by relative paths.
         return
     modules = [name for name in contents.files if re.search(r"/lib-dynload/(?!_tkinter).*\.so$", name)]
