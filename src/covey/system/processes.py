@@ -118,9 +118,9 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
-def adopt_orphans() -> None:
+def adopt_orphans(adopts: bool = True) -> None:
     """Become the parent of any descendant that loses its own, so that none can slip away."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _prctl(_PR_SET_CHILD_SUBREAPER, adopts)
 
 
 def set_start_variable(name: bytes, value: bytes) -> None:

@@ -1,6 +1,7 @@
 """The executor of commands. It runs in the launcher's process, and hands each batch to one of a pool of spawners."""
 
 import os
+import signal
 from collections.abc import Callable
 from time import time
 
@@ -18,10 +19,13 @@ from covey.core.events import (
     UsageSampled,
 )
 from covey.executors.environment import NodeEnvironment
+from covey.executors.function.protocol import Fork
+from covey.executors.function.warm_parent_handle import WarmParent
 from covey.executors.interface import RunningTask
 from covey.model.task_spec import Failure
 from covey.system import processes
 from covey.system.channel import Channel
+from covey.system.launch_spec import LaunchSpec
 from covey.system.loop import Loop
 
 _USUAL_SPAWNERS = 16  # There are more only if each of these is full.
@@ -38,6 +42,8 @@ class CommandExecutor:
         self._post = post
         self._wanted_spawners = min(_USUAL_SPAWNERS, len(os.sched_getaffinity(0)))
         self._spawners: list[_SpawnerHandle] = []
+        argv = [os.fsencode(word) for word in processes.python_command("covey.executors.command.spawner")]
+        self._parent = WarmParent(loop, LaunchSpec(argv, dict(os.environb)), [], keeps_stderr=True)
 
     def start(self, order: StartBatch) -> None:
         self._choose_spawner(order.lease.cores[0]).start(order)
@@ -54,6 +60,7 @@ class CommandExecutor:
     def close(self) -> list[int]:
         for spawner in self._spawners:
             spawner.channel.close()
+        self._parent.close()
         return []
 
     def _choose_spawner(self, core: int) -> "_SpawnerHandle":
@@ -61,7 +68,7 @@ class CommandExecutor:
         best = min(self._spawners, key=lambda spawner: (len(spawner.slots), spawner.core != core), default=None)
         most_slots = 1 if len(self._spawners) < self._wanted_spawners else _SLOTS_PER_SPAWNER
         if best is None or len(best.slots) >= most_slots:
-            best = _SpawnerHandle(self._loop, self._node, self._post, on_exit=self._spawners.remove)
+            best = _SpawnerHandle(self._loop, self._parent, self._node, self._post, on_exit=self._spawners.remove)
             self._spawners.append(best)
         return best
 
@@ -72,11 +79,12 @@ class CommandExecutor:
 
 
 class _SpawnerHandle:
-    """Starts one spawner process, and passes on what it reports."""
+    """Has one spawner forked, and passes on what it reports."""
 
     def __init__(
         self,
         loop: Loop,
+        parent: WarmParent,
         node: NodeEnvironment,
         post: Callable[[Event], None],
         on_exit: Callable[["_SpawnerHandle"], None],
@@ -89,11 +97,9 @@ class _SpawnerHandle:
         self.core: int | None = None  # The first core of its latest batch.
         its_stdin, orders = os.pipe()
         reports, its_stdout = os.pipe()
-        argv = processes.python_command("covey.executors.command.spawner")
-        self._pid = processes.start_process(argv, its_stdin, its_stdout)
-        loop.children[self._pid] = self._on_exit
-        os.close(its_stdin)
-        os.close(its_stdout)
+        self._its_ends = its_stdin, its_stdout
+        stdin_path, stdout_path = (f"/proc/{os.getpid()}/fd/{fd}" for fd in self._its_ends)
+        parent.fork(Fork([stdin_path], stdout_path), self._on_forked)
         self.channel = Channel(loop, reports, orders, self._on_report, lambda: None)
         self.channel.send(node)
 
@@ -104,6 +110,20 @@ class _SpawnerHandle:
 
     def running(self) -> list[RunningTask]:
         return [RunningTask(id, epoch, self.slots[slot], pid) for slot, (id, epoch, pid) in self._running.items()]
+
+    def _on_forked(self, pid: int | None) -> None:
+        for fd in self._its_ends:
+            os.close(fd)
+        if not pid:
+            self.channel.close()
+            self._tell_exit(self)
+            self._report_lost(1)
+            return
+        self._pid = pid
+        if os.path.exists(f"/proc/{pid}"):
+            self._loop.children[pid] = self._on_exit
+        else:  # Something has killed it, and it was reaped as a stranger.
+            self._on_exit(-signal.SIGKILL)
 
     def _on_report(self, data: bytes) -> None:
         event = _decode_report(data)

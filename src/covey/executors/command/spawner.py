@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from covey.core.events import BatchProgressed, KillTask, OutputWritten, SendSignal, StartBatch, TaskNoted, UsageSampled
 from covey.executors.command.starter import BatchContext, CommandStarter, start_failure
 from covey.executors.environment import NodeEnvironment
+from covey.executors.function.forking import fork_orphan, orders_on, reopen, take_channel
 from covey.executors.function.protocol import BATCH_TIMEOUT, SAMPLE_INTERVAL, STDERR_TAIL_BYTES
 from covey.executors.mpi.rank_failures import FAILURE_TIMEOUT, FirstFailure
 from covey.model.journal_records import Usage
@@ -290,7 +291,25 @@ def _starter_for(block: Block, context: BatchContext) -> CommandStarter:
     return CommandStarter(block, context)
 
 
+def _serve_forks() -> None:
+    """Be the parent of a node's spawners, so that they load nothing themselves. This returns only in a spawner."""
+    channel = take_channel()
+    for order in orders_on(channel):
+        try:
+            reopen(_ORDERS, order.arguments[0], os.O_RDONLY)
+            reopen(_REPORTS, order.stdout, os.O_WRONLY)
+        except OSError:  # The launcher has gone.
+            break
+        if fork_orphan(channel):
+            return
+        reopen(_ORDERS, os.devnull, os.O_RDONLY)
+        reopen(_REPORTS, os.devnull, os.O_WRONLY)
+    os._exit(0)
+
+
 def main() -> None:
+    processes.adopt_orphans(False)  # This loads what the spawners need for it.
+    _serve_forks()
     processes.adopt_orphans()
     Spawner().serve()
     os._exit(0)  # Whatever still runs passes to the launcher or its guardian, and they end it.

@@ -29,8 +29,8 @@ class Unforkable(Exception):
     """Importing the module that is its argument has left this process in a state that a fork cannot share."""
 
 
-def libraries_named(program: PythonProgram, pickles: Iterable[bytes]) -> list[str]:
-    """Return the program's libraries that these pickles name, or that the user's modules which they name use."""
+def modules_named(program: PythonProgram, pickles: Iterable[bytes]) -> set[str]:
+    """Return the names in these pickles, with those of the modules that the user's modules among them use."""
     # Both pickle and marshal put a short string's length in the byte before it.
     names = {
         name[0][: data[name.start() - 1]].decode() for data in pickles for name in _NAME.finditer(data) if name.start()
@@ -40,6 +40,11 @@ def libraries_named(program: PythonProgram, pickles: Iterable[bytes]) -> list[st
         used = set(program.own_modules.get(unvisited.pop(), ())) - names
         names |= used
         unvisited += used
+    return names
+
+
+def libraries_among(program: PythonProgram, names: set[str]) -> list[str]:
+    """Return the program's libraries that have these names, in the order in which it has imported them."""
     named = []
     for library in program.libraries:
         package, _, last_name = library.rpartition(".")

@@ -14,7 +14,10 @@ The worker opens the pipes and the buffer through /proc, which works from behind
 import mmap
 from io import BytesIO
 from operator import sub
+from time import monotonic
 from typing import Any
+
+from msgspec import field
 
 from covey.model import limits
 from covey.model.base_struct import Data
@@ -186,13 +189,14 @@ class Preload(Data):
 
 
 class Fork(WorkerMessage):
-    """Tells a warm parent to fork a worker. It answers with `Forked` or `ForkRefused`."""
+    """Tells a warm parent to fork a worker or a spawner. It answers with `Forked` or `ForkRefused`."""
 
-    arguments: list[str]  # Those of main.py.
+    arguments: list[str]  # Those of main.py, or the path of a spawner's standard input.
     stdout: str
-    stderr: str
-    token: bytes  # The worker's value of COVEY_WORKER.
-    preload: Preload | None
+    stderr: str = ""
+    token: bytes = b""  # The worker's value of COVEY_WORKER.
+    preload: Preload | None = None
+    time: float = field(default_factory=monotonic)
 
 
 class Forked(WorkerMessage):

@@ -1,7 +1,6 @@
 """A warm parent: the process from which a node's workers are forked, so that they start at once and share memory.
 
-It runs no task and none of the user's own modules. Its standard input is a socket to the launcher. A worker is forked
-through a process that exits at once, so the launcher adopts the worker and treats it as any child of its own.
+It runs no task and none of the user's own modules. Its standard input is a socket to the launcher.
 """
 
 import os
@@ -10,16 +9,16 @@ import warnings
 from contextlib import suppress
 from typing import NoReturn
 
-import msgspec
-
 from covey.executors.environment import overlay
-from covey.executors.function.preloading import Preloader, Unforkable, libraries_named
+from covey.executors.function.forking import fork_orphan, orders_on, reopen, take_channel
+from covey.executors.function.own_code_cache import OwnCodeCache
+from covey.executors.function.preloading import Preloader, Unforkable, libraries_among, modules_named
 from covey.executors.function.program_settings import set_argv
-from covey.executors.function.protocol import Fork, Forked, ForkRefused, Preload
+from covey.executors.function.protocol import ForkRefused, Preload
 from covey.model.errors import RunError
 from covey.model.value_refs import Extent, GatheredValues, LargeValue, SplitValue, StoredValue, is_pickle, parse_value
 from covey.store.run_directory import RunDir
-from covey.system.channel import receive_blocking, send_blocking
+from covey.system.channel import send_blocking
 from covey.system.processes import set_start_variable
 
 _SEARCHED_BYTES = 1 << 18  # Only so much of the start of a large pickle is searched for the names of libraries.
@@ -27,25 +26,23 @@ _SEARCHED_BYTES = 1 << 18  # Only so much of the start of a large pickle is sear
 
 def serve_forks() -> list[str]:
     """Fork a worker for each order. This returns only in such a worker, with the arguments of `main` for it."""
-    channel = os.dup(0)
-    _reopen(0, os.devnull, os.O_RDONLY)
+    channel = take_channel()
     preloader = Preloader()
-    with open(channel, "rb") as orders:
-        while data := receive_blocking(orders):
-            order = msgspec.msgpack.decode(data, type=Fork)
-            with warnings.catch_warnings(action="ignore"):  # The program has shown those of the imports already.
-                if order.preload:
-                    _preload(preloader, order.preload, channel)
-                is_worker = _fork_orphan(channel)
-            if is_worker:
-                _reopen(1, order.stdout, os.O_WRONLY)
-                _reopen(2, order.stderr, os.O_WRONLY)
-                with suppress(
-                    OSError
-                ):  # Only a daemon that a task forks, with no `exec`, would then be harder to find.
-                    set_start_variable(b"COVEY_WORKER", order.token)
-                preloader.after_fork()
-                return order.arguments
+    own_code = OwnCodeCache()
+    for order in orders_on(channel):
+        own_code.forget_if_older_than(order.time)
+        with warnings.catch_warnings(action="ignore"):  # The program has shown those of the imports already.
+            if order.preload:
+                _preload(preloader, own_code, order.preload, channel)
+            is_worker = fork_orphan(channel)
+        if is_worker:
+            reopen(1, order.stdout, os.O_WRONLY)
+            reopen(2, order.stderr, os.O_WRONLY)
+            with suppress(OSError):  # Only a daemon that a task forks, with no `exec`, would then be harder to find.
+                set_start_variable(b"COVEY_WORKER", order.token)
+            preloader.after_fork()
+            own_code.install()
+            return order.arguments
     _exit(preloader)
 
 
@@ -55,25 +52,25 @@ def _exit(preloader: Preloader) -> NoReturn:
     os._exit(0)
 
 
-def _reopen(fd: int, path: str, flags: int) -> None:
-    opened = os.open(path, flags)
-    os.dup2(opened, fd)
-    os.close(opened)
-
-
-def _preload(preloader: Preloader, order: Preload, channel: int) -> None:
-    """Import the libraries that a task names, in the surroundings that it would have imported them in itself."""
+def _preload(preloader: Preloader, own_code: OwnCodeCache, order: Preload, channel: int) -> None:
+    """Import the libraries that a task names, and read its other modules, in the surroundings that the task has."""
     run = RunDir(order.dir)
     pickles = [data for value in order.values for data in _pickles_in(run, value)]
-    libraries = [name for name in libraries_named(order.program, pickles) if name not in order.avoided]
-    if sys.modules.keys() >= set(libraries):
+    names = modules_named(order.program, pickles)
+    libraries = [name for name in libraries_among(order.program, names) if name not in order.avoided]
+    own_modules = names & order.program.own_modules.keys()
+    needs_imports = not sys.modules.keys() >= set(libraries)
+    if not needs_imports and not own_modules:
         return
     try:
         os.chdir(order.cwd)
     except OSError:  # The worker will report that.
         return
-    set_argv(order.program)
     sys.path[:] = dict.fromkeys([*map(os.fsdecode, order.path), *sys.path])
+    own_code.read(own_modules)
+    if not needs_imports:
+        return
+    set_argv(order.program)
     env_before = [(name, os.environb.get(name)) for name, _ in order.env]
     cpus_before = os.sched_getaffinity(0)
     overlay(os.environb, order.env)
@@ -110,21 +107,3 @@ def _start_of(run: RunDir, place: StoredValue | Extent) -> list[bytes]:
         return [run.read(f"values/{place.file}", place.offset, min(place.length, _SEARCHED_BYTES))]
     except (OSError, RunError):
         return []
-
-
-def _fork_orphan(channel: int) -> bool:
-    """Fork a process that has a group of its own and is no child of this one. Return whether this is that process."""
-    if go_between := os.fork():
-        _, status = os.waitpid(go_between, 0)
-        if status:  # It could not fork. The launcher takes this one's end as the answer.
-            os._exit(1)
-        return False
-    try:
-        pid = os.fork()
-        if not pid:
-            return True
-        os.setpgid(pid, pid)
-        send_blocking(channel, Forked(pid))
-    except BaseException:
-        os._exit(1)
-    os._exit(0)

@@ -1,4 +1,4 @@
-"""The launcher's side of its warm parents, from which it has workers forked. See warm_parent.py."""
+"""The launcher's side of its warm parents, from which it has workers and spawners forked. See forking.py."""
 
 import os
 import socket
@@ -29,11 +29,12 @@ class _Request(NamedTuple):
 class WarmParent:
     """One warm parent. Its process is started when a worker is wanted, and again whenever it has ended."""
 
-    def __init__(self, loop: Loop, spec: LaunchSpec, wrappers: "list[Wrapper]") -> None:
+    def __init__(self, loop: Loop, spec: LaunchSpec, wrappers: "list[Wrapper]", keeps_stderr: bool = False) -> None:
         self.pid = 0
         self._loop = loop
         self._spec = spec
         self._wrappers = wrappers
+        self._keeps_stderr = keeps_stderr
         self._channel: Channel | None = None
         self._requests: deque[_Request] = deque()  # Those without an answer, the oldest first.
         self._avoided: list[str] = []  # The libraries after which a process could not fork.
@@ -65,7 +66,8 @@ class WarmParent:
     def _start(self) -> Channel:
         ours, theirs = socket.socketpair()
         with ours, theirs, open(os.devnull, "wb") as null:
-            spec = self._spec.replace(streams=(theirs.fileno(), null.fileno(), null.fileno()))
+            stderr = None if self._keeps_stderr else null.fileno()
+            spec = self._spec.replace(streams=(theirs.fileno(), null.fileno(), stderr))
             self.pid = spawn(spec, self._wrappers)
             fd = ours.detach()
         self._loop.children[self.pid] = lambda status: None
