@@ -210,7 +210,7 @@ def test_a_refusal_that_comes_as_it_hangs_up_does_not_keep_it_from_joining_again
         context, secret = zmq.Context(), os.urandom(32)
         guard, listener = network.open_zap_handler(context), network.curve_socket(context, zmq.ROUTER, secret)
         ticket = Ticket(network.bind(listener, public=False), network.public_key(secret), os.urandom(32))
-        volunteer = Volunteer(ticket, find_hardware(Host(""), 0, "volunteer"), os.getcwd(), 60, print)
+        volunteer = Volunteer(ticket, find_hardware(Host(""), "volunteer"), os.getcwd(), 60, print)
         volunteer._join(ticket.addresses)
         guard.poll()
         volunteer._hang_up(linger=5000)

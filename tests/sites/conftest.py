@@ -43,4 +43,5 @@ def program(workdir, monkeypatch):
         monkeypatch.setenv("PATH", str(workdir / folder), prepend=":")
         return Program(workdir / folder / name, out, err, status)
 
+    make("sinfo", status=1)  # A real one would look for a controller.
     return make

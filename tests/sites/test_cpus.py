@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from covey.sites.hardware.cpus import by_domain, granted_cores, granted_memory, thread_rank
+from covey.sites.hardware.cpus import granted_cores, granted_memory, numa_nodes, physical_cores, thread_by_thread
 
 MIB = 1 << 20
 ALL_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -71,26 +71,22 @@ def topology(machine, domains, siblings):
     return machine("", files, "sys/devices/system")
 
 
-def test_domains_hold_only_the_given_cpus(machine):
-    root = topology(machine, ["0-1,4-5", "", "2-3,6-7"], {(n, n + 4): f"{n},{n + 4}" for n in range(4)})
-    assert by_domain(range(8), root) == [[0, 1, 4, 5], [2, 3, 6, 7]]
-    assert by_domain([1, 2, 6], root) == [[1], [2, 6]]
-    assert by_domain([3], root) == [[3]]
-    assert by_domain([], root) == []
+def test_a_domain_may_have_no_cpus(machine):
+    assert numa_nodes(topology(machine, ["0,2", "", "1,3"], {})) == {0: 0, 1: 2, 2: 0, 3: 2}
 
 
 def test_second_threads_come_after_all_first_ones(machine):
     root = topology(machine, ["0-5"], {(n, n + 1): f"{n}-{n + 1}" for n in (0, 2, 4)})
-    assert [thread_rank(cpu, root) for cpu in range(4)] == [0, 1, 0, 1]
-    assert by_domain(range(6), root) == [[0, 2, 4, 1, 3, 5]]
+    assert thread_by_thread(physical_cores(range(6), root)) == [0, 2, 4, 1, 3, 5]
+    assert thread_by_thread(physical_cores([0, 1, 3], root)) == [0, 3, 1]
 
 
-def test_a_kernel_that_tells_nothing_has_one_domain(tmp_path):
-    assert by_domain([0, 1, 5], str(tmp_path)) == [[0, 1, 5]]
+def test_where_the_kernel_tells_nothing_each_cpu_is_a_core(tmp_path):
+    assert physical_cores([0, 1, 5], str(tmp_path)) == [[0], [1], [5]]
 
 
 def test_on_this_machine():
     cpus = sorted(os.sched_getaffinity(0))
-    assert sorted(cpu for domain in by_domain(cpus) for cpu in domain) == cpus
+    assert sorted(thread_by_thread(physical_cores(cpus))) == cpus
     assert 1 <= granted_cores() <= len(cpus)
     assert MIB < granted_memory() <= ALL_MEMORY

@@ -1,10 +1,15 @@
 import pytest
 
-from covey.sites.hardware.gpus import find_gpus
+from covey.sites.hardware import gpus
 
 CUDA, ROCR, HIP, ZE = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
 PCI = {"nvidia": "0x10de", "amd": "0x1002", "intel": "0x8086"}
 KFD = "sys/class/kfd/kfd/topology/nodes/{}/properties"
+
+
+def find_gpus(env, root):
+    found = gpus.find_gpus(env, root)
+    return found.vendor, found.names
 
 
 @pytest.fixture

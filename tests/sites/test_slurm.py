@@ -42,12 +42,33 @@ def test_uneven_nodes_and_components_are_read_from_slurms_account(program):
         Host("c08", 8, None, 2 * GIB),
         Host("c09", 1, None, GIB),
         Host("c10", 8, None, 2 * GIB),
-        Host("g1", 64, 3, 4 * GIB),
+        Host("g1", 64, 3, 4 * GIB, ("a100", "a100", "1g.5gb")),
     )
     plain, gpu = (set(words) for words, _ in launch(allocation, ["c08", "c09", "c10", "g1"], ["agent"]))
     assert {"--het-group=0", "--nodelist=c[08-10]", "--ntasks=3", "--gres=none"} <= plain
     assert {"--het-group=1", "--nodelist=g1", "--gres=gpu:3"} <= gpu
     assert launch(allocation, ["g1"], ["agent"])[0][1]["SLURM_OOM_KILL_STEP"] == "0"
+
+
+@pytest.mark.parametrize(
+    ("threads", "node", "cores", "gpus"),
+    [
+        ("1", "128 1 64 (null)", 56, None),  # Frontier's default
+        ("*", "128 1 64 (null)", 112, None),
+        ("2", "128 1 64 (null)", 112, None),
+        ("1", "128 2 64 nvme:1", 112, None),  # Slurm counts only whole cores here.
+        ("*", "128 1 64 gpu:mi250:8(S:0)", 112, 0),
+    ],
+)
+def test_the_nodes_tell_what_threads_and_gpus_a_job_may_use(program, threads, node, cores, gpus):
+    cpus = ",".join(f"{first + 2}-{first + 15}" for first in range(0, 128, 16))
+    lines = ["JobId=7 JobName=x", "JobState=RUNNING", "NodeList=f[1-2]", f"ReqB:S:C:T=0:0:*:{threads} CoreSpec=8"]
+    program("scontrol", "\n   ".join([*lines, f"  Nodes=f[1-2] CPU_IDs={cpus} Mem=0 GRES=\n"]))
+    program("sinfo", f"f[1-2] {node}\n")
+    assert find_allocation({**os.environ, "SLURM_JOB_ID": "7"}).hosts == (
+        Host("f1", cores, gpus),
+        Host("f2", cores, gpus),
+    )
 
 
 def test_the_variables_serve_when_the_controller_does_not_answer(program):

@@ -27,7 +27,7 @@ _NO_INTEL_GPU = b"9999"  # Level Zero reads an empty mask as all devices, and sk
 _READ_AT_START = (
     *(b"OMP_", b"KMP_", b"MKL_", b"OPENBLAS_"),
     *(b"LD_", b"PYTHON", b"MALLOC_"),
-    *(b"CUDA_", b"HSA_", b"XLA_"),
+    *(b"CUDA_", b"HSA_", b"XLA_", b"ZE_"),
 )
 
 
@@ -74,6 +74,7 @@ def task_environment(order: "StartBatch", node: NodeEnvironment) -> Env:
         # AMD applies its masks one after the other, so a second one would hide the devices that the first leaves.
         for name in ALL_MASKS:
             env.pop(name, None)
+        env |= {name.encode(): value.encode() for name, value in node.hardware.numbering}
     ranks_here = gang.members[0].ranks if gang else block.template.needs.ranks
     env[b"OMP_NUM_THREADS"] = b"%d" % max(1, len(order.lease.cores) // (ranks_here or 1))
     env |= gpu_mask(node.hardware, order.lease.gpus)

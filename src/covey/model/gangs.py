@@ -25,7 +25,9 @@ def parts_of(needs: Needs, ranks: Iterable[int]) -> list[Needs]:
     if needs.parts:
         return _members_of_parts(needs)
     whole_nodes = 1 if needs.nodes and not needs.spread else 0
-    return [Needs(needs.cores, needs.gpus, needs.memory, count, whole_nodes) for count in ranks]
+    return [
+        Needs(needs.cores, needs.gpus, needs.memory, count, whole_nodes, gpu_types=needs.gpu_types) for count in ranks
+    ]
 
 
 def divide(needs: Needs, free: Sequence[Capacity | None]) -> dict[int, int] | None:
@@ -61,7 +63,7 @@ def count_slots(needs: Needs, capacities: NodeCounts) -> int:
 
 
 def _one_rank(needs: Needs) -> Needs:
-    return Needs(needs.cores, needs.gpus, needs.memory, site=needs.site)
+    return Needs(needs.cores, needs.gpus, needs.memory, site=needs.site, gpu_types=needs.gpu_types)
 
 
 def _rank_slots(capacity: Capacity, needs: Needs) -> int:
@@ -152,10 +154,11 @@ def why_unfit(needs: Needs, groups: Sequence[NodeCounts]) -> str:
 
 def _why_no_node_fits_a_rank(needs: Needs, groups: Sequence[NodeCounts]) -> str | None:
     capacities = [capacity for group in groups for capacity in group]
-    gpus = max(capacity.gpus for capacity in capacities)
+    gpus = max(len(capacity.gpus_of_types(needs.gpu_types)) for capacity in capacities)
     if needs.gpus > gpus * GPU:
         most = f"more than {gpus}" if gpus else "any"
-        return f"needs gpus={needs.gpus / GPU:g}, and no node has {most}"
+        of_type = f" of type {' or '.join(needs.gpu_types)}" if needs.gpu_types else ""
+        return f"needs gpus={needs.gpus / GPU:g}{of_type}, and no node has {most}"
     cores = max(capacity.cores for capacity in capacities)
     if needs.cores > cores:
         return f"needs cores={needs.cores}, and no node has more than {cores}"

@@ -60,6 +60,11 @@ class Capacity(Data, cache_hash=True):
     domains: tuple[int, ...] = ()  # how many of the cores, taken in order, lie in each NUMA domain
     site: str = ""
     runs_mpi: bool = True  # whether it can start tasks that have ranks, and run or call actors and services
+    # Where some of the cores are further threads: how many physical cores each domain has. A domain's cores are
+    # numbered thread by thread, so with 8 physical cores, its cores 0 and 8 are threads of the same one.
+    physical_cores: tuple[int, ...] = ()
+    gpu_domains: tuple[int | None, ...] = ()  # the domain nearest to each GPU, if any is known
+    gpu_types: tuple[str, ...] = ()  # the batch system's name for each GPU's type, if it has any
 
     @property
     def amounts(self) -> Amounts:
@@ -72,6 +77,12 @@ class Capacity(Data, cache_hash=True):
         ranks = needs.ranks or 1
         return needs.cores * ranks, needs.gpus * ranks, needs.memory * ranks
 
+    def gpus_of_types(self, types: tuple[str, ...]) -> Sequence[int]:
+        """Return the GPUs that have one of these types. That is all of them if either side names none."""
+        if not types or not self.gpu_types:
+            return range(self.gpus)
+        return [gpu for gpu, type in enumerate(self.gpu_types) if type in types][: self.gpus]
+
     def slots(self, needs: Needs) -> int:
         """Return how many such tasks this node can run at once, by itself."""
         if needs.site not in ("", self.site) or needs.nodes > 1:
@@ -79,10 +90,10 @@ class Capacity(Data, cache_hash=True):
         if not self.runs_mpi and (needs.ranks or needs.role or needs.is_caller):
             return 0
         count = self.cores // needs.cores
-        if needs.gpus >= GPU:
-            count = min(count, self.gpus * GPU // needs.gpus)
-        elif needs.gpus:  # A fraction must lie within one device.
-            count = min(count, self.gpus * (GPU // needs.gpus))
+        if needs.gpus:
+            gpus = len(self.gpus_of_types(needs.gpu_types))
+            # A fraction must lie within one device.
+            count = min(count, gpus * GPU // needs.gpus if needs.gpus >= GPU else gpus * (GPU // needs.gpus))
         if needs.memory:
             count = min(count, self.memory // needs.memory)
         if needs.ranks:
@@ -101,6 +112,7 @@ class Hardware(Data):
     cpus: tuple[int, ...] = ()  # the CPU behind each core; empty if tasks are not pinned
     gpus: tuple[str, ...] = ()  # each GPU as its vendor's mask names it
     vendor: Vendor = ""
+    numbering: tuple[tuple[str, str], ...] = ()  # the variables under which those names mean those devices
 
 
 class TreeSpec(Data):

@@ -51,6 +51,7 @@ class Host(Data):
     cores: int | None = None
     gpus: int | None = None
     memory: int | None = None
+    gpu_types: tuple[str, ...] = ()  # This has the batch system's name for the type of each GPU, or is empty.
 
 
 class Allocation(Data):

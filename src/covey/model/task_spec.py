@@ -69,6 +69,7 @@ class Needs(Data, cache_hash=True):
     waits_for_peers: bool = False  # It is a process of a group, which keeps its cores until the others have run too.
     role: Literal["", "actor", "service"] = ""  # With a role, it keeps all of this until it is told to end.
     is_caller: bool = False  # It was given an actor or a service, which a volunteer could not reach.
+    gpu_types: tuple[str, ...] = ()  # Its GPUs must be of these types, as a batch system names them.
 
 
 # The kinds of work. A worker process runs every Function, and a spawner every Command, subclasses included.

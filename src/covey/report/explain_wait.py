@@ -169,7 +169,7 @@ class WaitExplainer:
 
     def _explain_shortage(self, needs: Needs, free: dict[Node, Capacity]) -> Iterator[str]:
         yield f"waits for {_scarcest(needs, free)}: it needs {printable(describe_needs(needs))}, and that is not free."
-        one_rank = Needs(needs.cores, needs.gpus, needs.memory, site=needs.site)
+        one_rank = Needs(needs.cores, needs.gpus, needs.memory, site=needs.site, gpu_types=needs.gpu_types)
         able = [node for node in free if node.capacity and node.capacity.slots(one_rank)]
         for node in able[:_MOST_SHOWN]:
             yield self._describe_node(node, free[node], needs)

@@ -7,7 +7,6 @@ name=$1
 
 echo "$name" >/proc/sys/kernel/hostname
 mount -t sysfs none /sys
-mount -t tmpfs none /dev/shm
 mount -t tmpfs -o mode=0755 none /run
 mkdir /run/{testbed,munge,mysqld,slurmctld,slurmd,sshd}
 install -d -m 1777 /run/scratch
@@ -17,9 +16,18 @@ for entry in etc/*; do mount --bind "$entry" "/$entry"; done
 mkdir /run/{nfs,nfs-brief}
 ./nfs_client exports/nfs /run/nfs 3 30 3<&- 4>&-
 ./nfs_client exports/nfs-brief /run/nfs-brief 1 1 3<&- 4>&-
-# Slurm wants a distinct character device for each GPU. These are /dev/zero and /dev/full.
-mknod /run/fake-gpu0 c 1 5
-mknod /run/fake-gpu1 c 1 7
+# A node's GPUs are only device files, by which Slurm and covey both count them. Behind them are /dev/zero and /dev/full.
+mkdir /run/dev
+mount -t tmpfs -o mode=0755 none /run/dev
+cp -ax /dev/. /run/dev
+rm -f /run/dev/nvidia[0-9]*
+if [[ $name != head ]]; then
+    mknod -m 666 /run/dev/nvidia0 c 1 5
+    mknod -m 666 /run/dev/nvidia1 c 1 7
+fi
+mount --bind /dev/pts /run/dev/pts
+mount --move /run/dev /dev
+mount -t tmpfs none /dev/shm
 
 echo unplugged >&4
 read -r address <&3

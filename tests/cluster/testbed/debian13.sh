@@ -16,5 +16,6 @@ fi
 
 exec unshare --pid --fork --kill-child --mount-proc bash -euc '
     mount -t tmpfs -o mode=0755 none /run
+    mount --bind -o ro /proc/sys /proc/sys # Packages would set parameters of the whole kernel.
     for part in var etc usr; do mount --bind "$0/$part" "/$part"; done
     "$@"; exit' "$folder" "$@"

@@ -230,5 +230,8 @@ def _resize(nodes: list[Capacity], sizes: dict[str, str], error_prefix: str) -> 
     if count != len(nodes):
         [(commonest, _)] = Counter(nodes).most_common(1)
         nodes = [commonest] * count
-    resized = {node: replace(node, domains=(), **values) for node in set(nodes)}
+    resized = {
+        node: replace(node, domains=(), physical_cores=(), gpu_domains=(), gpu_types=(), **values)
+        for node in set(nodes)
+    }
     return [resized[node] for node in nodes]

@@ -51,7 +51,7 @@ def perform(args: Namespace) -> int:
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     cache = open_cache(args.dir or os.path.join(cache_home, "covey"))
     processes.fork_guardian()
-    hardware = find_hardware(lent, 0, VOLUNTEER)
+    hardware = find_hardware(lent, VOLUNTEER)
     why_it_ended = Volunteer(ticket, hardware, cache, unreachable_timeout, print_message).serve()
     print_message(f"left: {why_it_ended}")
     return 0

@@ -1,9 +1,10 @@
 """This module decides which cores and GPUs of a node a task gets."""
 
-from bisect import insort
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from covey.core.events import ResourceLease
+from covey.core.launcher.free_cores import FreeCores
 from covey.model.nodes import Amounts, Capacity, add_amounts
 from covey.model.task_spec import GPU, Needs
 
@@ -24,11 +25,7 @@ class NodeAllocator:
         self.free_cores = capacity.cores
         self._free_memory = capacity.memory
         self._free_gpus = [GPU] * capacity.gpus  # thousandths of each device
-        sizes = capacity.domains or (capacity.cores,)
-        self._domain_of = [domain for domain, size in enumerate(sizes) for _ in range(size)]  # by core
-        self._domains: list[list[int]] = [[] for _ in sizes]  # the free cores of each NUMA domain, sorted
-        for core, domain in enumerate(self._domain_of):
-            self._domains[domain].append(core)
+        self._cores = FreeCores(capacity)
 
     @property
     def free(self) -> Amounts:
@@ -52,11 +49,10 @@ class NodeAllocator:
             self._free_gpus[device] -= share
         self._free_memory -= memory
         self.free_cores -= cores
-        return ResourceLease(self._take_cores(cores), devices, share, memory)
+        return ResourceLease(self._cores.take(cores, devices), devices, share, memory)
 
     def release(self, lease: ResourceLease) -> None:
-        for core in lease.cores:
-            insort(self._domains[self._domain_of[core]], core)
+        self._cores.release(lease.cores)
         for device in lease.gpus:
             self._free_gpus[device] += lease.share
         self.free_cores += len(lease.cores)
@@ -73,7 +69,7 @@ class NodeAllocator:
             for device in lease.gpus:
                 free_gpus[device] -= lease.share
         share = _gpu_share(needs)
-        return not gpus or sum(free // share for free in free_gpus) * share >= gpus
+        return not gpus or sum(free_gpus[device] // share for device in self._gpus_for(needs)) * share >= gpus
 
     def check(self, leases: list[ResourceLease]) -> None:
         """Assert that these leases and the free part add up to the node."""
@@ -84,19 +80,9 @@ class NodeAllocator:
             "resources have leaked"
         )
 
-    def _take_cores(self, count: int) -> tuple[int, ...]:
-        """Take cores from the fullest domain that has enough, which keeps whole domains for wide tasks."""
-        taken: list[int] = []
-        while count:
-            domain = self._domains[0]
-            if len(self._domains) > 1:
-                enough = [cores for cores in self._domains if len(cores) >= count]
-                domain = min(enough, key=len) if enough else max(self._domains, key=len)
-            part = domain[:count]
-            del domain[:count]
-            taken += part
-            count -= len(part)
-        return tuple(taken)
+    def _gpus_for(self, needs: Needs) -> Sequence[int]:
+        """Return the devices that a task may get. One that has the whole node gets those of every type."""
+        return range(self.capacity.gpus) if needs.nodes else self.capacity.gpus_of_types(needs.gpu_types)
 
     def _choose_gpus(self, needs: Needs) -> tuple[int, ...] | None:
         """Return a device for each whole GPU of a task, or for each rank's fraction, or None if there are too few."""
@@ -105,7 +91,8 @@ class NodeAllocator:
         wanted = total // share
         chosen: list[int] = []
         # Fractions fill the fullest device first, so that whole ones stay free.
-        for free, device in sorted((free, device) for device, free in enumerate(self._free_gpus)):
+        candidates = [(self._free_gpus[each], self._cores.is_crowded(each), each) for each in self._gpus_for(needs)]
+        for free, _, device in sorted(candidates):
             chosen += [device] * min(free // share, wanted - len(chosen))
         return tuple(chosen) if len(chosen) * share == total else None
 

@@ -160,7 +160,7 @@ def _find_environment(run: RunDir, config: NodeConfig) -> NodeEnvironment:
     from covey.sites.launcher_plans import find_hardware
 
     host = next((host for host in allocation.hosts if host.name == plan.host), None)
-    hardware = find_hardware(host, allocation.reserve, config.site) if host else plan.hardware
+    hardware = find_hardware(host, config.site, allocation) if host else plan.hardware
     changes = task_changes(dict(os.environb), config.root_env or {})
     return replace(environment, hardware=hardware, changes=changes, shared=not config.scratch)
 

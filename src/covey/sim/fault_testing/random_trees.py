@@ -13,7 +13,7 @@ LICENCE = "licence"
 _KINDS_OF_NODE = [
     Capacity(cores=1, memory=4),
     Capacity(cores=2, gpus=1, memory=8),
-    Capacity(cores=4, gpus=2, memory=8, domains=(2, 2)),
+    Capacity(cores=4, gpus=2, memory=8, domains=(2, 2), physical_cores=(1, 2), gpu_domains=(1, 0)),
     Capacity(cores=3, memory=16),
 ]
 

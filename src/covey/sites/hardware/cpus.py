@@ -5,8 +5,9 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from glob import glob
+from itertools import zip_longest
 
 
 def read_kernel_file(path: str) -> str:
@@ -42,22 +43,27 @@ def granted_cores(root: str = "") -> int:
     return cores
 
 
-def by_domain(cpus: Sequence[int], root: str = "") -> list[list[int]]:
-    """Return these CPUs grouped by NUMA domain. In each, the second threads of cores come after all the first."""
-    domain_of: dict[int, int] = {}
-    for domain, path in enumerate(sorted(glob(f"{root}/sys/devices/system/node/node*/cpulist"))):
-        for cpu in _read_cpu_list(path):
-            domain_of.setdefault(cpu, domain)
-    groups: dict[int, list[int]] = {}
-    for cpu in sorted(cpus, key=lambda cpu: thread_rank(cpu, root)):
-        groups.setdefault(domain_of.get(cpu, 0), []).append(cpu)
-    return list(groups.values())
+def physical_cores(cpus: Iterable[int], root: str = "") -> list[list[int]]:
+    """Return these CPUs in order, grouped by the physical core whose threads they are."""
+    first_of: dict[int, int] = {}
+    cores: dict[int, list[int]] = {}
+    for cpu in sorted(cpus):
+        if cpu not in first_of:
+            siblings = _read_cpu_list(f"{root}/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+            first_of |= dict.fromkeys([cpu, *siblings], cpu)
+        cores.setdefault(first_of[cpu], []).append(cpu)
+    return list(cores.values())
 
 
-def thread_rank(cpu: int, root: str = "") -> int:
-    """Return which hardware thread of its core a CPU is, counted from 0."""
-    siblings = _read_cpu_list(f"{root}/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
-    return siblings.index(cpu) if cpu in siblings else 0
+def thread_by_thread(cores: Iterable[Sequence[int]]) -> list[int]:
+    """Return the first threads of these physical cores, then their second threads, and so on."""
+    return [cpu for threads in zip_longest(*cores) for cpu in threads if cpu is not None]
+
+
+def numa_nodes(root: str = "") -> dict[int, int]:
+    """Return the kernel's number for the NUMA domain of each CPU."""
+    paths = glob(f"{root}/sys/devices/system/node/node*/cpulist")
+    return {cpu: int(path.split("/")[-2].removeprefix("node")) for path in paths for cpu in _read_cpu_list(path)}
 
 
 def _read_cpu_list(path: str) -> list[int]:

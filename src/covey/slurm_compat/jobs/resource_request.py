@@ -32,6 +32,8 @@ class ResourceRequest:
         self.gpus = self._read("gpus", values.parse_gpus)
         self.gpus_per_task = self._read("gpus-per-task", values.parse_gpus)
         self.gpus_per_node = self._read("gpus-per-node", values.parse_gpus) or gres_gpus
+        asked = [options.get(name, "") for name in ("gpus", "gpus-per-task", "gpus-per-node")]
+        self.gpu_types = values.gpu_types_in(asked, options.get("gres", ""))
 
         memory_options = [name for name in MEMORY_OPTIONS if name in options]
         if len(memory_options) > 1:

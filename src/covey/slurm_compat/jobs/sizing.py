@@ -150,7 +150,8 @@ def _add_to_gang(members: list[Needs], needs: Needs, max_members: int, taken: se
         return len(members) - 1
     index = min(candidates, key=lambda index: members[index].cores)
     before = members[index]
-    members[index] = Needs(before.cores + needs.cores, before.gpus + needs.gpus, before.memory + needs.memory)
+    both = Needs(before.cores + needs.cores, before.gpus + needs.gpus, before.memory + needs.memory)
+    members[index] = replace(both, gpu_types=before.gpu_types + needs.gpu_types)
     return index
 
 
@@ -182,7 +183,7 @@ def _needs_on_node(request: ResourceRequest, tasks: int, gpus: int) -> Needs:
     if "overcommit" not in request.options:
         cores *= tasks
     cores = max(cores, request.min_cpus_per_node, request.cpus_per_gpu * gpus)
-    return Needs(cores, gpus * GPU, request.memory_on_node(cores, gpus) * _MEGABYTE)
+    return Needs(cores, gpus * GPU, request.memory_on_node(cores, gpus) * _MEGABYTE, gpu_types=request.gpu_types)
 
 
 def _tasks_on_each_node(request: ResourceRequest, node: Capacity) -> list[int]:
@@ -211,7 +212,7 @@ def _max_tasks_per_node(request: ResourceRequest, node: Capacity) -> int:
         return request.tasks_per_node
     one_task = _needs_on_node(request, tasks=1, gpus=request.gpus_per_task)
     memory = one_task.memory if request.memory_per_cpu else 0
-    fitting = max(1, node.slots(Needs(request.cpus_per_task or 1, one_task.gpus, memory)))
+    fitting = max(1, node.slots(replace(one_task, cores=request.cpus_per_task or 1, memory=memory)))
     return max(fitting, request.tasks) if "overcommit" in request.options else fitting
 
 
@@ -254,6 +255,7 @@ def _explain_unfit(options: Options, needs: Needs, cluster: Cluster) -> SlurmErr
         cores=max(member.cores for member in members),
         gpus=max(member.gpus for member in members),
         memory=max(member.memory for member in members),
+        gpu_types=members[0].gpu_types,
     )
     groups = [Counter(group) for group in cluster.groups]
     if any(count_slots(largest, group) for group in groups):
@@ -276,7 +278,7 @@ def _explain_unfit(options: Options, needs: Needs, cluster: Cluster) -> SlurmErr
 def _options_for_scarce_resource(needs: Needs, cluster: Cluster) -> tuple[str, ...]:
     """Return the options that ask for GPUs, or those for memory, if that is what no node has enough of."""
     nodes = [node for group in cluster.groups for node in group]
-    if needs.gpus > max(node.gpus for node in nodes) * GPU:
+    if needs.gpus > max(len(node.gpus_of_types(needs.gpu_types)) for node in nodes) * GPU:
         return "gres", "gpus", "gpus-per-node"
     if needs.cores <= max(node.cores for node in nodes) and needs.memory > max(node.memory for node in nodes):
         return MEMORY_OPTIONS

@@ -130,9 +130,15 @@ def parse_warning_signal(text: str) -> WarningSignal:
 
 
 def parse_gpus(text: str) -> int:
-    """Return the number of GPUs in `2`, `a100:2` or a list of such. All GPUs of a run count as one type."""
+    """Return the number of GPUs in `2`, `a100:2` or a list of such."""
     items = [_match(r"(?:[\w.-]+:)?(\d{1,6})", item, "[TYPE:]COUNT") for item in text.split(",")]
     return sum(int(item[1]) for item in items)
+
+
+def gpu_types_in(counts: list[str], gres: str) -> tuple[str, ...]:
+    """Return the types that are named in valid values of options such as `--gpus`, and in that of `--gres`."""
+    types = re.findall(r"([\w.-]+):", ",".join(counts)) + re.findall(r"\bgpu:(?!\d+(?:,|$))([\w.-]+)", gres)
+    return tuple(sorted({type.lower() for type in types}))
 
 
 def parse_gres(text: str) -> dict[str, int]:

@@ -1,8 +1,11 @@
 """Reads which hosts a running Slurm job has, and what it has on each, from scontrol or else from its variables."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from covey.model.errors import RunError
 from covey.model.pilots import Allocation, Host
@@ -11,7 +14,8 @@ from covey.sites.batch_systems.slurm.jobs import NO_SUCH_JOB
 from covey.sites.spec_parsing.host_lists import compress, expand, expand_counts
 
 _GRANT = r"(?m)^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+) GRES\S*?=(.*)"
-_GPU_COUNT = r"(?:^|,)gpu(?::[^:,(]+)??(?::|\(CNT:)(\d+)(?=[(),]|$)"  # as in gpu:a100:2(IDX:0-1) or gpu(CNT:2)
+# The type, the count and the indices, as in gpu:a100:2(IDX:0-1) or gpu(CNT:2).
+_GPUS = r"(?:^|,)gpu(?::([^:,(]+))??(?::|\(CNT:)(\d+)(?=[(),]|$)(?:\(IDX:([\d,-]+)\))?"
 _MULTIPLIERS = {"": 1 << 20, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
@@ -49,7 +53,7 @@ def read_allocation(id: str, env: Mapping[str, str]) -> Allocation | None:
     except RunError:
         done = None
     if done and not done.returncode:
-        return _from_scontrol(id, done.stdout)
+        return _from_scontrol(id, done.stdout, env)
     if done and NO_SUCH_JOB in done.stderr:  # The variables have outlived their job.
         return None
     if not which("srun", path=env.get("PATH")):  # In a container there may be no way to the other nodes.
@@ -63,7 +67,7 @@ def field(record: str, name: str) -> str:
     return match[1] if match else ""
 
 
-def _from_scontrol(id: str, text: str) -> Allocation | None:
+def _from_scontrol(id: str, text: str, env: Mapping[str, str]) -> Allocation | None:
     records = _records_of(id, text)
     if not records or any(field(record, "JobState") != "RUNNING" for record in records):
         return None
@@ -72,7 +76,7 @@ def _from_scontrol(id: str, text: str) -> Allocation | None:
         end = field(record, "EndTime")
         if end.isdecimal() and field(record, "TimeLimit") != "UNLIMITED":
             end_times.append(float(end))
-    components = [_hosts_in(record) for record in records]
+    components = [_fit_to_nodes(_hosts_in(record), record, env) for record in records]
     gpus_in_total = any("gpu" in field(record, "TresPerJob") for record in records)
     return _allocation(id, components, min(end_times, default=None), gpus_in_total)
 
@@ -91,22 +95,61 @@ def _records_of(id: str, text: str) -> list[str]:
 
 
 def _hosts_in(record: str) -> list[Host]:
-    """Return a component's hosts in Slurm's order. Where Slurm does not manage GPUs, a launcher looks for itself."""
+    """Return a component's hosts in Slurm's order."""
     names = expand(field(record, "NodeList"))
     hosts = []
     for host_list, cpu_ids, memory_text, gres in re.findall(_GRANT, record):
         cores = len(expand(f"[{cpu_ids}]"))
-        gpus = sum(int(count) for count in re.findall(_GPU_COUNT, gres.strip()))
+        types = _gpu_types(gres.strip())
         memory = (
             _bytes_in(memory_text)
             or _bytes_in(field(record, "MinMemoryNode"))
             or cores * _bytes_in(field(record, "MinMemoryCPU"))
         )
-        hosts += [Host(name, cores, gpus or None, memory or None) for name in expand(host_list)]
+        grant = cores, len(types) or None, memory or None, types if any(types) else ()
+        hosts += [Host(name, *grant) for name in expand(host_list)]
     if not hosts:
         return [Host(name) for name in names]
     position_of = {name: position for position, name in enumerate(names)}
     return sorted(hosts, key=lambda host: position_of.get(host.name, 0))
+
+
+def _gpu_types(gres: str) -> tuple[str, ...]:
+    """Return the type of each GPU in a list of generic resources, or "" if it has none, in the devices' order."""
+    gpus = []
+    for type, count, indices in re.findall(_GPUS, gres):
+        numbers = map(int, expand(f"[{indices}]")) if indices else [0] * int(count)
+        gpus += [(number, "" if type == "(null)" else type.lower()) for number in numbers]
+    return tuple(type for _, type in sorted(gpus, key=lambda gpu: gpu[0]))
+
+
+def _fit_to_nodes(hosts: list[Host], record: str, env: Mapping[str, str]) -> list[Host]:
+    """Correct two things that a job's record does not tell, by what its nodes have.
+
+    It lists every thread of the job's cores, even if steps may use only some. And it looks the same whether the job
+    has none of a node's GPUs or Slurm does not manage any. Only in the second case may a launcher look for itself.
+    """
+    threads = field(record, "ReqB:S:C:T").rpartition(":")[2]
+    most_threads = int(threads) if threads.isdecimal() else 0
+    if not most_threads and all(host.gpus for host in hosts):
+        return hosts
+    command = ["sinfo", "--noheader", "--all", "--exact", "--format=%N %c %X %Y %G"]
+    command.append(f"--nodes={field(record, 'NodeList')}")
+    settings = {name: value for name, value in env.items() if not name.startswith("SINFO_")}
+    try:
+        rows = run_client(command, settings, timeout=ALLOCATION_TIMEOUT).stdout
+    except RunError:
+        return hosts
+    fitted = {host.name: host for host in hosts}
+    for host_list, cpus, sockets, cores, gres in re.findall(r"(?m)^(\S+) (\d+) (\d+) (\d+) (.*)", rows):
+        per_core = max(1, int(cpus) // (int(sockets) * int(cores)))
+        has_gpus = bool(_gpu_types(gres.strip()))
+        for name in fitted.keys() & expand(host_list):
+            host = fitted[name]
+            if host.cores and 0 < most_threads < per_core:
+                host = replace(host, cores=math.ceil(host.cores / per_core) * most_threads)
+            fitted[name] = replace(host, gpus=0) if has_gpus and host.gpus is None else host
+    return list(fitted.values())
 
 
 def _bytes_in(size: str) -> int:
