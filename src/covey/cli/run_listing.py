@@ -16,6 +16,7 @@ from covey.system import processes
 _OWN_NAMES = (
     *("run.json", "journal", "values", "driver", "slurm", "subworkflows", "replay", "ranks", "batch", "pilots"),
     *("mail", "usage", "tickets.json", "gate.json", "tree.json", "pilots.json", "notes.json", "unended.json"),
+    "absent.json",
     *("tally", "log", "report.html", "key", "nodes"),
 )
 _DRAFT = re.compile(rf"(.+)\.[0-9a-f]{{16}}{re.escape(DRAFT_SUFFIX)}")

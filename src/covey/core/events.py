@@ -265,6 +265,7 @@ class SpawnChild(Action):
     """Start a new incarnation of this child."""
 
     name: str
+    is_overdue: bool = False  # Nothing has been heard of it since it was last started, so it may still be on its way.
 
 
 class FindParent(Action):

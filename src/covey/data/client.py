@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from covey.data.server_link import CHUNK_BYTES, ServerLink
+from covey.store.node_folders import place_of
 from covey.store.run_directory import NodeRecord, RunDir
 
 
@@ -62,9 +63,10 @@ class RemoteRun(RunDir):
 
     def upload_files_of(self, node: str) -> None:
         """Bring the run directory up to date with what this node has written. Values go before what names them."""
-        for folder in (f"values/{node}", "journal"):
+        for folder in (f"values/{place_of(node)}", os.path.dirname(f"journal/{place_of(node)}")):
             for entry in os.scandir(self / folder):
-                self._upload(f"{folder}/{entry.name}", entry.stat().st_size)
+                if entry.is_file():
+                    self._upload(f"{folder}/{entry.name}", entry.stat().st_size)
 
     def _upload(self, name: str, size: int) -> None:
         offset = self._uploaded.get(name, 0)

@@ -11,6 +11,7 @@ from covey.data.pickle_parts import Bytes, NestedValue, PickleParts
 from covey.data.value_files import Unstorable
 from covey.model import limits
 from covey.model.value_refs import Extent, LargeValue, SplitValue, pack_value
+from covey.store.node_folders import place_of
 from covey.store.run_directory import RunDir
 
 _REMEMBERED_EXTENTS = 10_000
@@ -37,7 +38,7 @@ class ExtentWriter:
 
     @cached_property
     def _file(self) -> str:
-        return f"{self._node}/{os.urandom(8).hex()}"
+        return f"{place_of(self._node)}/{os.urandom(8).hex()}"
 
     def pack_arguments(self, parts: PickleParts) -> bytes:
         """Return a value in which each large part has its own extent, and is stored only if it has not been before."""

@@ -6,6 +6,7 @@ import threading
 from covey.model import limits
 from covey.model.errors import RunError
 from covey.model.value_refs import StoredValue, pack_value
+from covey.store.node_folders import place_of
 from covey.store.run_directory import RunDir
 from covey.stored import stored_name
 
@@ -35,7 +36,7 @@ class ValueWriter:
 
     def __init__(self, run: RunDir, folder: str) -> None:
         self._run = run
-        self._file = f"{folder}/{os.urandom(8).hex()}"
+        self._file = f"{place_of(folder)}/{os.urandom(8).hex()}"
         self._lock = threading.Lock()
         # These go by digest, so that an array that is passed to many tasks is stored once.
         self._references: dict[bytes, bytes] = {}

@@ -43,6 +43,14 @@ class NodeEnvironment(Data, tag=True):
     shared: bool = True  # This is false if the host cannot see the run directory, and `dir` is a scratch folder.
     store: StoreSpec | None = None  # A volunteer has none.
 
+    def allocation_of(self, order: "StartBatch") -> Allocation | None:
+        """Return the allocation, with all its hosts if the batch's task spans several."""
+        if not self.allocation or not order.blocks[0].gang:
+            return self.allocation
+        from covey.sites.allocations import with_all_hosts
+
+        return with_all_hosts(self.allocation)
+
     def gang_of(self, order: "StartBatch") -> tuple[GangMember, ...]:
         """Return the members of the batch's gang. A task on a part of this node counts as a gang of one."""
         from covey.core.launcher.gang_reservations import member_of

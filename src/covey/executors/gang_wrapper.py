@@ -31,7 +31,8 @@ class GangWrapper:
     def __init__(self, template: Template, gang: Sequence[GangMember], allocation: Allocation | None) -> None:
         hosts = {member.host for member in gang}
         if allocation and len(hosts) > 1:
-            allocation = replace(allocation, hosts=tuple(host for host in allocation.hosts if host.name in hosts))
+            own = tuple(host for host in allocation.hosts if host.name in hosts)
+            allocation = replace(allocation, hosts=own, all_hosts="")
         else:
             allocation = None
         self._plan = GangPlan(tuple(gang), allocation, tuple(name for name, _ in template.env))

@@ -24,13 +24,13 @@ def wrappers_for(template: Template, order: StartBatch, node: NodeEnvironment) -
     if starts_ranks(template) and template.mpi == "none":
         from covey.executors.gang_wrapper import GangWrapper
 
-        wrappers.append(GangWrapper(template, node.gang_of(order), node.allocation))
+        wrappers.append(GangWrapper(template, node.gang_of(order), node.allocation_of(order)))
     elif starts_ranks(template):
         from covey.executors.mpi.launch import MpiWrapper
 
         # A function's workers may be given other cores for their next task, so they pin themselves.
         pin = isinstance(template.work, Command)
-        wrappers.append(MpiWrapper(template, node.gang_of(order), node.allocation, pin))
+        wrappers.append(MpiWrapper(template, node.gang_of(order), node.allocation_of(order), pin))
     return wrappers
 
 

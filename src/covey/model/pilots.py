@@ -63,6 +63,7 @@ class Allocation(Data):
     reserve: int = 0  # This many cores of each host are left to the operating system.
     python: str = ""  # The hosts use this interpreter, if it is not the one that runs here.
     facts: tuple[tuple[str, str], ...] = ()  # Only its batch system reads these. The job's id is one.
+    all_hosts: str = ""  # If `hosts` has only a node's own, this file has all. See `with_all_hosts`.
 
 
 def margin(walltime: float) -> float:

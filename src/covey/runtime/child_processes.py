@@ -1,10 +1,14 @@
 """The processes of a manager's children: starting them, adopting them, noticing when they end, and ending them."""
 
+import math
 import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from time import time
 
 from covey.core.events import ChildExited, Event, SpawnChild
+from covey.model.errors import RunError
 from covey.model.nodes import ROOT
 from covey.runtime.node_config import STDIN, NodeConfig, remote_command
 from covey.store.run_directory import RunDir
@@ -58,7 +62,9 @@ def _start_host_agents(config: NodeConfig, hosts: Sequence[str], fresh: bool) ->
         source = STDIN
         stdin = frame(config)
     else:
-        source = config.save()
+        from covey.runtime.host_plans import save_host_plans
+
+        source = save_host_plans(config, hosts, with_top=fresh)
         stdin = b""
     agent = remote_command("covey.stored:run_host_agent", source, "fresh" if fresh else "adopt")
     return [
@@ -83,6 +89,14 @@ def live_process(run: RunDir, name: str) -> Identity | None:
     return None
 
 
+def has_begun(run: RunDir, name: str, since: float, until: float = math.inf) -> bool:
+    """Return whether a node's newest incarnation has begun between these times. In doubt, it has."""
+    with suppress(RunError):
+        _, record = run.latest(name)
+        return record is not None and since <= record.time <= until
+    return True
+
+
 class ChildSupervisor:
     """Starts the children of the root or of a manager, and posts `ChildExited` when one ends.
 
@@ -95,8 +109,9 @@ class ChildSupervisor:
         self._post = post
         self._plans = {plan.name: plan for plan in config.plan.children}
         self._started: dict[str, int] = {}  # the pid of each child, or of the command that reaches its host
+        self._started_at: dict[str, float] = {}
         self._adopted: dict[str, Identity] = {}
-        run = config.open_run()
+        self._run = run = config.open_run()
         for name, plan in self._plans.items():
             if plan.host:
                 if starts_hosts_one_by_one(config):
@@ -110,15 +125,29 @@ class ChildSupervisor:
     def restart(self, order: SpawnChild) -> None:
         """Start a new incarnation of a child."""
         name = order.name
+        if order.is_overdue and self._is_on_its_way(name):
+            log.warning(f"{name} is slow to start, and is waited for")
+            return
         self._adopted.pop(name, None)
         earlier = self._started.get(name)
         if self._plans[name].host and earlier and earlier in self._loop.children:
             processes.send_signal(earlier, signal.SIGTERM)  # It is still trying to reach that host.
         self._start(name, fresh=True)
 
+    def _is_on_its_way(self, name: str) -> bool:
+        """Return whether a child is merely slow to start, so that starting another would only add to the load."""
+        plan = self._plans[name]
+        if name in self._started:
+            return self._started[name] in self._loop.children and not has_begun(self._run, name, self._started_at[name])
+        # One command has started all hosts. A manager that lags behind its launchers has lost its own.
+        *_, last_launcher = plan.walk()
+        since = self._config.allocation_found
+        return bool(plan.host) and not any(has_begun(self._run, each, since) for each in (name, last_launcher.name))
+
     def _start(self, name: str, fresh: bool) -> None:
         plan = self._plans[name]
         config = self._config.for_child(plan)
+        self._started_at[name] = time()
         # A manager that is started anew runs here, since its own host may have gone.
         is_remote = bool(plan.host) and (config.is_launcher or not fresh)
         try:

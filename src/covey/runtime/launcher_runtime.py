@@ -43,7 +43,7 @@ class LauncherRuntime:
 
     The executor must report to `hosted.post`. `send_up` carries a packet to the parent, and `find_parent` is called
     while the parent is silent. If the journal fails, the parent is told, unless there is an `on_journal_failure`.
-    The host calls `journal.flush` after every turn.
+    The host calls `journal.end_turn` after every turn. A launcher that is `alone` in its process groups its writes.
     """
 
     def __init__(
@@ -60,6 +60,7 @@ class LauncherRuntime:
         hardware: Hardware | None = None,
         find_parent: Callable[[], object] = lambda: None,
         on_journal_failure: Callable[[str], object] | None = None,
+        alone: bool = False,
     ) -> None:
         self._loop = loop
         self._run = run
@@ -68,7 +69,13 @@ class LauncherRuntime:
         self._executor = executor
         self._send_up = send_up
         self._last_packet = Packet(node.name, incarnation, 0, 0, [])
-        self.journal = NodeJournal(run, node.name, incarnation, on_journal_failure or self._abort)
+        on_failure = on_journal_failure or self._abort
+        if alone:
+            from covey.runtime.grouped_journal import GroupedJournal
+
+            self.journal: NodeJournal = GroupedJournal(loop, run, node.name, incarnation, on_failure)
+        else:
+            self.journal = NodeJournal(run, node.name, incarnation, on_failure)
         self.launcher = hosted.machine = Launcher(
             node, incarnation, tree, now(), hardware, load_policies_if_any(node, tree)
         )
@@ -111,10 +118,13 @@ class LauncherRuntime:
         self._hosted.post(AttemptsRead(order.audit, read_claimed_attempts(self._run, self._name, order.claims)))
 
     def _report(self, action: SendUp) -> None:
-        """Send a packet to the parent, but only if the journal holds all that it tells of."""
-        if self.journal.flush():
+        """Send a packet to the parent, but only once the journal holds all that it tells of."""
+
+        def send() -> None:
             self._last_packet = action.packet
             self._send_up(action.packet)
+
+        self.journal.when_written(send)
 
     def _abort(self, reason: str) -> None:
         """Send a last packet, which says why nothing more can be reported, and end the launcher a little later."""

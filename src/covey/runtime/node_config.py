@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import BinaryIO
 
 import msgspec
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from covey.model.journal_records import TreeConfig
 from covey.model.nodes import TreeSpec
 from covey.model.pilots import Allocation
 from covey.model.protocol_version import PROTOCOL
+from covey.store.node_folders import place_of
 from covey.store.run_directory import RunDir
 from covey.system import processes
 from covey.system.channel import encode, receive_blocking
@@ -65,13 +67,16 @@ class NodeConfig(Data):
     def save(self) -> str:
         """Write this to a new file in the run directory, without the key, and return the file's path.
 
-        That is how it reaches a batch job, or the many processes that one command starts.
+        That is how it reaches a batch job.
         """
-        run = RunDir(self.dir)
-        os.makedirs(run / "pilots", exist_ok=True)
-        path = run / f"pilots/{self.name}.{os.urandom(4).hex()}"
+        return self.save_file(encode(replace(self, key=b"")))
+
+    def save_file(self, data: bytes) -> str:
+        """Write a new file for the processes that this node starts on other hosts, and return its path."""
+        path = RunDir(self.dir) / f"pilots/{place_of(self.name)}.{os.urandom(4).hex()}"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path, "wb") as file:
-            file.write(encode(replace(self, key=b"")))
+            file.write(data)
         return path
 
 
@@ -103,9 +108,14 @@ def read_config(protocol: str, source: str) -> NodeConfig:
     check_protocol(protocol)
     if source == STDIN:
         return msgspec.msgpack.decode(receive_blocking(sys.stdin.buffer) or b"", type=NodeConfig)
+    with open_source(source) as file:
+        return msgspec.msgpack.decode(file.read(), type=NodeConfig)
+
+
+def open_source(source: str) -> BinaryIO:
+    """Open a file that `NodeConfig.save_file` has written, or exit with a message."""
     try:
-        with open(source, "rb") as file:
-            return msgspec.msgpack.decode(file.read(), type=NodeConfig)
+        return open(source, "rb")
     except OSError as error:
         problem = f"{os.uname().nodename} cannot read {source}: {error.strerror}"
         sys.exit(f"covey: {problem}; put the run on a shared file system with --dir")

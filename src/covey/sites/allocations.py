@@ -5,13 +5,15 @@ Every run imports this, and one on a plain machine loads no batch system through
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
+import msgspec
 from msgspec.structs import replace
 
 from covey.model import limits
 from covey.model.errors import InputError
-from covey.model.pilots import Allocation, Options
+from covey.model.pilots import Allocation, Host, Options
 from covey.model.units import parse_count
 from covey.sites.batch_support.discovery import built_in_systems, plugins_in, system_of, systems_in
 from covey.sites.pilot_spec import LOCAL, read_spec
@@ -82,6 +84,24 @@ def own_host(allocation: Allocation, env: Mapping[str, str], hostname: str = "")
     return system_of(allocation.system or LOCAL).own_host(allocation, env, hostname)
 
 
+def own_host_names(allocation: Allocation, env: Mapping[str, str]) -> list[str]:
+    """Return the names by which `own_host` is likely to find this host, whichever hosts the allocation has."""
+    return [env.get(system_of(allocation.system).host_variable, ""), os.uname().nodename]
+
+
+def with_all_hosts(allocation: Allocation) -> Allocation:
+    """Return the whole allocation. A node reads the list of the other hosts only when it has to reach them."""
+    if not allocation.all_hosts:
+        return allocation
+    return replace(allocation, hosts=_read_hosts(allocation.all_hosts), all_hosts="")
+
+
+@lru_cache(maxsize=1)
+def _read_hosts(path: str) -> tuple[Host, ...]:
+    with open(path, "rb") as file:
+        return msgspec.msgpack.decode(file.read(), type=tuple[Host, ...])
+
+
 def fans_out(allocation: Allocation) -> bool:
     """Tell whether each manager should start its own children, as it must where each host takes its own command."""
     return system_of(allocation.system).fans_out
@@ -94,7 +114,7 @@ def launch(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) ->
     """
     if not hosts:
         return []
-    return system_of(allocation.system).launch(allocation, hosts, argv)
+    return system_of(allocation.system).launch(with_all_hosts(allocation), hosts, argv)
 
 
 def terminal(allocation: Allocation, host: str, argv: Sequence[str], interactive: bool) -> "Launch":
@@ -113,6 +133,7 @@ def mpi_support(allocation: Allocation | None) -> "MpiSupport":
 
 def variables_for_hosts(allocation: Allocation, hosts: Sequence[str], env: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     """Return the variables that make a task with this environment take these hosts for its whole job."""
+    allocation = with_all_hosts(allocation)
     text_env = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
     found = system_of(allocation.system or LOCAL).variables_for_hosts(allocation, list(dict.fromkeys(hosts)), text_env)
     return {os.fsencode(name): os.fsencode(value) for name, value in found.items()}

@@ -118,6 +118,10 @@ class JournalWriter:
                 self._error = OSError(error.errno, error.strerror, self.path)
                 self.needs_flush = True
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._error)
+
     def close(self) -> None:
         os.close(self._fd)
 

@@ -19,8 +19,9 @@ from covey.model.journal_records import PilotStateChanged, PolicySpec, RunCounts
 from covey.model.nodes import ROOT, Node
 from covey.model.protocol_version import PROTOCOL
 from covey.model.task_notes import LiveNotes
-from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
+from covey.store.atomic_write import write_atomically
 from covey.store.frames import READABLE_VERSIONS, VERSION, pack_frame, unpack_frame
+from covey.store.node_folders import incarnations_in, place_of
 from covey.system.file_systems import reserve, write_chunks
 from covey.system.processes import Identity
 
@@ -69,6 +70,7 @@ class NodeRecord(msgspec.Struct, frozen=True):
         default="", name="depot"
     )  # Where hosts connect that do not share the run directory.
     directory: str = ""  # The run directory's path, as a root has it. A copy of the directory is known by this.
+    time: float = 0  # When a manager or a launcher has begun.
 
 
 class _Status(Data):
@@ -85,6 +87,7 @@ class RunDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
         self._status_fd: int | None = None
+        self._absent: list[str] | None = None
 
     def __truediv__(self, name: str) -> str:
         return f"{self.path}/{name}"
@@ -127,7 +130,7 @@ class RunDir:
         """Remove what a run that has no task has put into its directory."""
         import shutil
 
-        for name in ("run.json", "key", "log", "tally", "tree.json", "pilots.json"):
+        for name in ("run.json", "key", "log", "tally", "tree.json", "absent.json", "pilots.json"):
             with suppress(OSError):
                 os.unlink(self / name)
         for name in ("mail", "nodes", "values", "slurm", "journal"):
@@ -226,19 +229,19 @@ class RunDir:
 
         The root's come first, and each node's are in the order written.
         """
-        found = []
-        for file in os.listdir(self / "journal"):
-            name, _, incarnation = file.rpartition(".")
-            if incarnation.isdecimal() and node in (None, name):
-                found.append((name != ROOT, name, int(incarnation)))
-        return [(name, self / f"journal/{name}.{incarnation}") for _, name, incarnation in sorted(found)]
+        found = sorted(incarnations_in(self / "journal", node), key=lambda each: (each[0] != ROOT, each))
+        return [(name, path) for name, _, path in found]
 
     # Who is running it.
 
     def claim(self, node: str, incarnation: int, record: NodeRecord) -> bool:
         """Try to become this incarnation of a node. Return False if another process has been quicker."""
+        path = self / f"nodes/{place_of(node)}.{incarnation}"
+        if place_of(node) != node:
+            with suppress(FileExistsError):
+                os.mkdir(os.path.dirname(path))
         try:
-            with open(self / f"nodes/{node}.{incarnation}", "xb") as file:
+            with open(path, "xb") as file:
                 file.write(msgspec.json.encode(record))
         except FileExistsError:
             return False
@@ -246,33 +249,30 @@ class RunDir:
 
     def announce(self, node: str, incarnation: int, record: NodeRecord) -> None:
         """Replace the record of an incarnation that has new addresses."""
-        self.save(f"nodes/{node}.{incarnation}", record)
+        self.save(f"nodes/{place_of(node)}.{incarnation}", record)
 
     def latest(self, node: str) -> tuple[int, NodeRecord | None]:
         """Return a node's newest incarnation, or 0, and its record. There is none while that is being written."""
-        incarnation = 0
-        while os.path.exists(self / f"nodes/{node}.{incarnation + 1}"):
-            incarnation += 1
-        try:
-            return incarnation, self.load(f"nodes/{node}.{incarnation}", NodeRecord)
-        except RunError:
-            return incarnation, None
+        _, incarnation, path = max(self._records_of(node), default=(node, 0, ""))
+        return incarnation, self._load_record(path) if path else None
 
     def node_records(self) -> Iterator[tuple[str, NodeRecord]]:
-        """Yield the node's name and the record of every incarnation, in the order of their files' names."""
+        """Yield the node's name and the record of every incarnation, in the order of the names."""
+        for node, _, path in sorted(self._records_of(None)):
+            if record := self._load_record(path):
+                yield node, record
+
+    def _records_of(self, node: str | None) -> list[tuple[str, int, str]]:
         try:
-            files = sorted(os.listdir(self / "nodes"))
-        except FileNotFoundError:
-            return
-        for file in files:
-            if file.endswith(DRAFT_SUFFIX):
-                continue
-            try:
-                record = self.load(f"nodes/{file}", NodeRecord)
-            except RunError:  # It is still being written.
-                continue
-            if record:
-                yield file.rpartition(".")[0], record
+            return incarnations_in(self / "nodes", node)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def _load_record(self, path: str) -> NodeRecord | None:
+        try:
+            return self.load(path.removeprefix(self / ""), NodeRecord)
+        except RunError:  # It is still being written.
+            return None
 
     def live_root(self) -> tuple[int, NodeRecord | None]:
         """Return the root's newest incarnation, and its record only if it is alive."""
@@ -355,6 +355,10 @@ class RunDir:
             self.save("pilots.json", pilots)
         if nodes is not None:
             self.save("tree.json", nodes)
+            absent = [node.name for node in nodes if node.state != "up"]
+            if absent != self._absent:
+                self.save("absent.json", absent)
+                self._absent = absent
         # The counts change often, so they are written in place, with a checksum, and not renamed.
         if self._status_fd is None:
             self._status_fd = os.open(self / "tally", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -374,6 +378,10 @@ class RunDir:
     def nodes(self) -> list[Node]:
         """Return the nodes as the root last published them."""
         return self._load_published("tree.json", list[Node])
+
+    def absent_nodes(self) -> list[str]:
+        """Return the names of those that are not up. Unlike `nodes`, this is short in a tree of any size."""
+        return self._load_published("absent.json", list[str])
 
     def pilots(self) -> list[PilotStateChanged]:
         """Return each pilot's state as the root last published it."""

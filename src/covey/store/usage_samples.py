@@ -12,6 +12,7 @@ from covey.core.events import ResourceLease
 from covey.model.base_struct import Data
 from covey.model.journal_records import Usage
 from covey.store.frames import pack_frame, unpack_frame
+from covey.store.node_folders import place_of
 from covey.store.run_directory import RunDir
 
 SAMPLE_SECONDS = 5.0
@@ -30,14 +31,14 @@ class TaskSample(Data):
 
 
 def write_samples(run: RunDir, node: str, samples: list[TaskSample]) -> None:
-    run.write(f"usage/{node}", 0, [pack_frame(msgspec.msgpack.encode(samples))])
+    run.write(f"usage/{place_of(node)}", 0, [pack_frame(msgspec.msgpack.encode(samples))])
 
 
 def read_samples(run: RunDir, node: str) -> dict[tuple[int, int], TaskSample]:
     """Return a node's latest samples, by id and epoch. An attempt among them may have ended since."""
     with suppress(OSError):
         for _ in range(_READS):
-            with open(run / f"usage/{node}", "rb") as file:
+            with open(run / f"usage/{place_of(node)}", "rb") as file:
                 if payload := unpack_frame(file.read()):
                     samples = msgspec.msgpack.decode(payload, type=list[TaskSample])
                     return {(sample.id, sample.epoch): sample for sample in samples}

@@ -294,8 +294,8 @@ class Dispatcher:
         """Let tasks that have been taken back wait here again."""
         self._queue.push(block)
 
-    def _restart(self, name: str) -> None:
-        self._actions.append(SpawnChild(name))
+    def _restart(self, name: str, is_overdue: bool) -> None:
+        self._actions.append(SpawnChild(name, is_overdue))
 
     # The end of a turn: first `watch`, then the owner's own decisions, and then `flush`.
 

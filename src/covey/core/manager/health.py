@@ -30,7 +30,7 @@ class HealthMonitor:
         gangs: GangScheduler,
         config: TreeConfig,
         report: Callable[[NodesChanged], None],
-        restart: Callable[[str], None],
+        restart: Callable[[str, bool], None],
         now: float,
     ) -> None:
         self.next_check = now + config.heartbeat_seconds
@@ -73,9 +73,9 @@ class HealthMonitor:
         if child.is_launcher or child.state == "starting":
             self._table.lose_all_of(child)
             self._gangs.forget_grants(child)
-        self._replace(child, now)
+        self._replace(child, now, is_overdue=child.state == "starting")
 
-    def _replace(self, child: ChildRecord, now: float) -> None:
+    def _replace(self, child: ChildRecord, now: float, is_overdue: bool = False) -> None:
         child.replace_incarnation(now)
         if child.restarts > RESTARTS or child.is_dynamic:
             self._gangs.forget_grants(child)
@@ -84,7 +84,7 @@ class HealthMonitor:
             return
         if child.is_launcher:
             self._gangs.forget_grants(child)
-        self._restart(child.name)
+        self._restart(child.name, is_overdue)
         self._set_state(child, "starting", now)
 
     def _set_state(self, child: ChildRecord, state: ChildState, now: float) -> None:

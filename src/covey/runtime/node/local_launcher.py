@@ -75,6 +75,7 @@ class LocalLauncher:
             send_up=send_up,
             hardware=environment.hardware,
             find_parent=find_parent,
+            alone=config.tree.depth > 0,
         )
         self.journal = self._runtime.journal
         hosted.performers = {

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from contextlib import suppress
 from typing import NoReturn
 
@@ -13,10 +14,11 @@ from covey.model.errors import RunError
 from covey.model.nodes import ROOT, Node
 from covey.model.tree_messages import Packet
 from covey.runtime import process_setup
-from covey.runtime.child_processes import DO_NOT_RESTART, ChildSupervisor
+from covey.runtime.child_processes import DO_NOT_RESTART, ChildSupervisor, has_begun
 from covey.runtime.machine_driver import HostedMachine, drive, now
 from covey.runtime.node_config import NodeConfig
 from covey.runtime.tree_links import TreeLinks
+from covey.store.node_folders import place_of
 from covey.store.run_directory import NodeRecord
 from covey.system import log, processes
 
@@ -34,10 +36,10 @@ class _NodeProcess:
         self._loop = process_setup.open_loop(self._hosted.post)
         self._links = TreeLinks(self._loop, self.run, config.tree.heartbeat_seconds, self._hosted.post)
         address = "" if config.is_launcher else self._links.listen(public=bool(config.plan.host))
-        record = NodeRecord(processes.identify(os.getpid()), address)
+        record = NodeRecord(processes.identify(os.getpid()), address, time=time.time())
         self._incarnation = process_setup.claim_incarnation(self.run, config.name, record)
         self._find_parent()
-        self._loop.later(config.tree.lost_after + _FIRST_CONTACT_TIMEOUT, self._exit_if_never_connected)
+        self._await_first_contact()
         root = config.attached_root
         if root and root.is_on_this_host:
             process_setup.end_with(self._loop, root, self._hosted.post, "the root of this attached run has gone")
@@ -47,7 +49,7 @@ class _NodeProcess:
 
         config = self._config
         if config.scratch:
-            os.makedirs(self.run / f"values/{config.name}", exist_ok=True)
+            os.makedirs(self.run / f"values/{place_of(config.name)}", exist_ok=True)
         send_up = self._upload_and_send_up if config.scratch else self._links.send_up
         launcher = LocalLauncher(
             self._loop,
@@ -63,7 +65,7 @@ class _NodeProcess:
             _, root = self.run.latest(ROOT)
             if root and not root.process.is_on_this_host:
                 process_setup.start_slurm_service(self.run, "proxy")
-        ending = drive(self._loop, [self._hosted], [launcher.journal.flush, self._links.poll])
+        ending = drive(self._loop, [self._hosted], [launcher.journal.end_turn, self._links.poll])
         launcher.close()
         return ending
 
@@ -116,10 +118,10 @@ class _NodeProcess:
         A launcher that has lost the network may still see the run directory, where the root says so.
         """
         self._find_parent()
-        if self._config.allocation and not self._config.scratch:
-            states = {node.name: node.state for node in self.run.nodes()}
-            if states.get(self._config.name, "up") != "up":
-                self._hosted.post(CutOff())
+        config = self._config
+        may_have_tasks = self._links.has_heard_from_parent
+        if may_have_tasks and config.allocation and not config.scratch and config.name in self.run.absent_nodes():
+            self._hosted.post(CutOff())
 
     def _upload_and_send_up(self, packet: Packet) -> None:
         """Send a packet from a host that does not share the run directory, once that holds what the packet tells."""
@@ -132,9 +134,20 @@ class _NodeProcess:
             packet = replace(packet, messages=[])  # The parent sees a gap, and audits this node.
         self._links.send_up(packet)
 
+    def _await_first_contact(self) -> None:
+        self._loop.later(self._config.tree.lost_after + _FIRST_CONTACT_TIMEOUT, self._exit_if_never_connected)
+
     def _exit_if_never_connected(self) -> None:
         """Give up on a parent that has never answered. An allocation is too dear to wait out the grace period."""
-        if self._config.allocation and not self._links.has_heard_from_parent:
+        config = self._config
+        if not config.allocation or self._links.has_heard_from_parent:
+            return
+        since = config.allocation_found
+        if config.parent != ROOT and not has_begun(
+            self.run, config.parent, since, time.time() - _FIRST_CONTACT_TIMEOUT
+        ):
+            self._await_first_contact()  # The parent is slow to start.
+        else:
             _exit_unreachable(f"{self._config.parent} at {self._links.parent_addresses or 'any address'}")
 
 
@@ -147,6 +160,8 @@ def main() -> None:
     config = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=NodeConfig)
     log.begin(config.name)
     if config.is_launcher:
+        import covey.runtime.node.local_launcher  # noqa: F401 (A node that has claimed its name must answer soon.)
+
         processes.fork_guardian()
     try:
         node = _NodeProcess(config)

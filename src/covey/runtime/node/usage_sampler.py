@@ -15,6 +15,7 @@ from covey.executors.environment import NodeEnvironment
 from covey.executors.interface import RunningTask
 from covey.model.errors import RunError
 from covey.store.frames import pack_frame, unpack_frame
+from covey.store.node_folders import place_of
 from covey.store.run_directory import RunDir
 from covey.store.usage_samples import SAMPLE_SECONDS, TaskSample, write_samples
 from covey.system import processes
@@ -78,7 +79,7 @@ def _without_other_hosts(node: NodeEnvironment) -> NodeEnvironment:
 
 
 def _environment_file(node: str, incarnation: int) -> str:
-    return f"usage/{node}.{incarnation}.environment"
+    return f"usage/{place_of(node)}.{incarnation}.environment"
 
 
 def read_node_environment(run: RunDir, node: str) -> NodeEnvironment | None:

@@ -7,7 +7,6 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from time import monotonic
 from typing import NoReturn
@@ -21,12 +20,12 @@ from covey.runtime.child_processes import (
     end_children,
     live_process,
     start_node,
-    starts_hosts_one_by_one,
 )
-from covey.runtime.node_config import NodeConfig, read_config
+from covey.runtime.host_plans import read_own_nodes
+from covey.runtime.node_config import STDIN, NodeConfig, check_protocol, open_source, read_config
 from covey.runtime.process_setup import STOP_SIGNALS, when_ended
 from covey.sites import batch_jobs
-from covey.sites.allocations import lingering_job, own_host
+from covey.sites.allocations import lingering_job
 from covey.store.run_directory import HEARTBEAT_SECONDS, RunDir
 from covey.system import log, processes
 from covey.system.loop import Loop
@@ -128,26 +127,24 @@ def add_scratch_if_needed(config: NodeConfig) -> NodeConfig:
     return replace(config, scratch=scratch.path)
 
 
-def _descendants_on(host: str, config: NodeConfig) -> Iterator[NodeConfig]:
-    """Yield the configuration of each node below this one that the plan puts on the host."""
-    for plan in config.plan.children:
-        if any(each.host == host for each in plan.walk()):
-            child = config.for_child(plan)
-            if plan.host == host:
-                yield child
-            yield from _descendants_on(host, child)
+def _read_nodes(protocol: str, source: str) -> list[NodeConfig]:
+    """Return the configuration of each node that this agent is to start."""
+    if source == STDIN:
+        return [read_config(protocol, source)]
+    check_protocol(protocol)
+    with open_source(source) as file:
+        return read_own_nodes(file)
 
 
 def main() -> None:
     """Run the agent. Its mode is "fresh" to start a node anew, or "adopt" to take over those that are alive."""
     protocol, source, mode = sys.argv[1:]
     log.begin(f"agent@{os.uname().nodename}")
-    config = add_scratch_if_needed(read_config(protocol, source))
+    nodes = _read_nodes(protocol, source)
+    if not nodes:
+        sys.exit(f"covey: {os.uname().nodename} is none of the allocation's hosts")
+    config = add_scratch_if_needed(nodes[0])
     assert config.allocation
-    if mode == "fresh" or starts_hosts_one_by_one(config):
-        nodes = [config]
-    else:  # One command has started all agents, and given each the whole tree.
-        nodes = list(_descendants_on(own_host(config.allocation, os.environ), config))
     agent = HostAgent(Loop())
     run = config.open_run()
     for node in nodes:
@@ -155,7 +152,7 @@ def main() -> None:
         if mode == "adopt":
             with suppress(RunError):  # The node will say that it cannot reach the root.
                 running = live_process(run, node.name)
-        agent.supervise(node, running)
+        agent.supervise(replace(node, scratch=config.scratch), running)
     if config.tree.chain and (job := lingering_job(config.allocation)):
         agent.end_if_rootless(run, config.allocation.system, job)
     agent.serve(config.scratch)

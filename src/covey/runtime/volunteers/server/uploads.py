@@ -8,6 +8,7 @@ from hashlib import sha256
 from covey.model import limits
 from covey.model.value_refs import StoredValue, is_plain, pack_value
 from covey.runtime.volunteers.protocol import UPLOADED, ProtocolViolation
+from covey.store.node_folders import place_of
 from covey.store.run_directory import RunDir
 
 _MAX_UNCLAIMED = 4096
@@ -17,8 +18,8 @@ class _PartialUpload:
     """The file that is being received. The run chooses its name, and works out its hash."""
 
     def __init__(self, run: RunDir, node: str) -> None:
-        self.name = f"{node}/{os.urandom(8).hex()}"
-        os.makedirs(run / f"values/{node}", exist_ok=True)
+        self.name = f"{place_of(node)}/{os.urandom(8).hex()}"
+        os.makedirs(run / f"values/{place_of(node)}", exist_ok=True)
         self._file = open(run / f"values/{self.name}", "xb")  # noqa: SIM115
         self._hash = sha256()
 
