@@ -14,7 +14,7 @@ from covey.runtime.journal_writer import NodeJournal
 from covey.store.run_directory import RunDir
 from covey.system.loop import Loop, Timer
 
-GROUP_SECONDS = 0.25
+GROUP_SECONDS = 1 / 3
 """A record that no report waits for is written within so many seconds, and at once after so long a pause."""
 
 _GROUP_BYTES = 1 << 20  # So much output is written without delay.
