@@ -75,6 +75,9 @@ def test_the_shared_folder_behaves_as_nfs_does(cluster):
         with open(path) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             assert cluster.on("n1", "sh", "-c", f"flock -n {path} true || echo locked") == "locked\n"
+            fcntl.flock(file, fcntl.LOCK_UN)
+            fcntl.lockf(file, fcntl.LOCK_SH, 1, 7)
+            assert cluster.on("n1", "sh", "-c", f"flock -n {path} true || flock -s {path} echo shared") == "shared\n"
             path.unlink()
             assert os.listdir(folder)[0].startswith(".nfs") and file.read() == "third\n"
         assert not os.listdir(folder)

@@ -10,7 +10,7 @@
  * - A file that another host has deleted or replaced gives ESTALE. One that is deleted here while it is open here
  *   lives on as .nfsXXXX.
  * - The client chooses where an append goes, so appends from two hosts can overwrite each other.
- * - flock works between hosts. Each question to the server takes 0.2 ms.
+ * - flock and fcntl locks work between hosts. Each question to the server takes 0.2 ms.
  *
  * The kernel's own caches hold attributes, pages and the names that exist, which keeps this cheap.
  */
@@ -57,8 +57,13 @@ struct node {
 struct open_file {
     int lock_fd;
     bool writes;
-    fuse_req_t waiting; /* for the lock, in this mode */
-    int mode;
+};
+
+struct lock_request {
+    fuse_req_t req;
+    int fd;
+    struct flock range;
+    bool waits;
 };
 
 static struct fuse_session *session;
@@ -335,7 +340,7 @@ static void on_statfs(fuse_req_t req, fuse_ino_t ino) {
     fuse_reply_statfs(req, &status);
 }
 
-/* Open files and folders. */
+/* Open files. */
 
 static void forget_attributes(fuse_ino_t ino) { fuse_lowlevel_notify_inval_inode(session, ino, -1, 0); }
 
@@ -381,28 +386,54 @@ static void on_release(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *in
     fuse_reply_err(req, 0);
 }
 
+/* Locks. As on NFS, flock locks all bytes. Unlike there, a lock always belongs to an open file and not a process. */
+
+static int lock_fd_of(fuse_ino_t ino, struct fuse_file_info *info) {
+    struct open_file *file = (struct open_file *)info->fh;
+    if (file->lock_fd < 0) file->lock_fd = reach(node_of(ino), O_RDWR);
+    return file->lock_fd;
+}
+
 static void *await_lock(void *argument) {
-    struct open_file *file = argument;
+    struct lock_request *lock = argument;
     int error;
-    while ((error = error_of(flock(file->lock_fd, file->mode | LOCK_NB))) == EWOULDBLOCK && !(file->mode & LOCK_NB)) {
+    while ((error = error_of(fcntl(lock->fd, F_OFD_SETLK, &lock->range))) == EAGAIN && lock->waits) {
         usleep(20000);
-        if (fuse_req_interrupted(file->waiting)) return fuse_reply_err(file->waiting, EINTR), NULL;
+        error = EINTR;
+        if (fuse_req_interrupted(lock->req)) break;
     }
-    return fuse_reply_err(file->waiting, error), NULL;
+    fuse_reply_err(lock->req, error);
+    free(lock);
+    return NULL;
+}
+
+static void on_setlk(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info, struct flock *range, int waits) {
+    write_back(node_of(ino));
+    forget_attributes(ino);
+    int fd = lock_fd_of(ino, info);
+    if (fd < 0) return (void)fuse_reply_err(req, errno);
+    struct lock_request *lock = malloc(sizeof *lock);
+    *lock = (struct lock_request){req, fd, *range, waits};
+    lock->range.l_pid = 0;
+    pthread_t thread;
+    pthread_create(&thread, NULL, await_lock, lock);
+    pthread_detach(thread);
+}
+
+static void on_getlk(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info, struct flock *range) {
+    int fd = lock_fd_of(ino, info);
+    range->l_pid = 0;
+    if (fd < 0 || fcntl(fd, F_OFD_GETLK, range) < 0) return (void)fuse_reply_err(req, errno);
+    range->l_pid = 0;
+    fuse_reply_lock(req, range);
 }
 
 static void on_flock(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info, int mode) {
-    struct open_file *file = (struct open_file *)info->fh;
-    write_back(node_of(ino));
-    forget_attributes(ino);
-    if (file->lock_fd < 0 && (file->lock_fd = reach(node_of(ino), O_RDONLY)) < 0)
-        return (void)fuse_reply_err(req, errno);
-    file->waiting = req;
-    file->mode = mode;
-    pthread_t thread;
-    pthread_create(&thread, NULL, await_lock, file);
-    pthread_detach(thread);
+    struct flock all = {.l_type = mode & LOCK_EX ? F_WRLCK : mode & LOCK_SH ? F_RDLCK : F_UNLCK};
+    on_setlk(req, ino, info, &all, !(mode & LOCK_NB));
 }
+
+/* Folders. */
 
 static void on_opendir(fuse_req_t req, fuse_ino_t ino, struct fuse_file_info *info) {
     REACH(fd, ino, O_RDONLY | O_DIRECTORY);
@@ -442,7 +473,7 @@ static const struct fuse_lowlevel_ops operations = {
     .mkdir = on_mkdir, .mknod = on_mknod, .symlink = on_symlink, .link = on_link, .readlink = on_readlink,
     .unlink = on_unlink, .rmdir = on_rmdir, .rename = on_rename,
     .create = on_create, .open = on_open, .read = on_read, .write = on_write, .flush = on_flush, .fsync = on_fsync,
-    .flock = on_flock, .release = on_release,
+    .flock = on_flock, .setlk = on_setlk, .getlk = on_getlk, .release = on_release,
     .opendir = on_opendir, .readdir = on_readdir, .releasedir = on_releasedir,
 };
 
