@@ -3,6 +3,10 @@
 Each task appends its id to one file as it begins, and to another as it ends. Afterwards every id must have ended,
 and have one accepted result in the journals. A task may have begun twice only if it was in flight in a worker or a
 launcher that was hit. No process may be left.
+
+A second run has jobs of `covey sbatch`, and its Slurm server is hit too. Each job must have been submitted once, and
+every rank of its step must have ended, although the job succeeds whatever its `srun` does. No attempt may start a rank
+twice.
 """
 
 import argparse
@@ -30,8 +34,15 @@ NODES = 8
 LOST_AFTER = 3
 FAULT_INTERVAL = 1.0  # seconds, on average
 PREFETCHED_SECONDS = 0.25  # of work that a launcher has waiting
-NAME_PREFIXES = {"worker": "n", "launcher": "n", "manager": "m", "root": "r"}  # of the nodes in which each role is
+NAME_PREFIXES = {"worker": "n", "launcher": "n", "manager": "m", "root": "r", "server": "r"}  # of each role's nodes
 LINE = "{:9} {:9} {:9}\n"
+JOB = """#!/bin/sh
+#SBATCH --output=job.out --open-mode=append
+srun sh -c 'rank="$SLURM_JOB_NAME $SLURM_PROCID"
+    echo $rank $1 >>begun; sleep $0; echo $rank >>ended' $1 $$
+echo finished
+"""
+DRIVER = "for n in $(seq {}); do sbatch -Q -J $n -N $((1 + n % 2)) job.sh {} || exit; sleep {}; done"
 
 
 class Execution(NamedTuple):
@@ -78,7 +89,9 @@ def running_pids(run, role):
         if name.startswith(NAME_PREFIXES[role]) and record.process.is_alive:
             with suppress(psutil.NoSuchProcess):
                 node = psutil.Process(record.process.pid)
-                candidates = node.children() if role == "worker" else [node]
+                candidates = node.children() if role in ("worker", "server") else [node]
+                if role == "server":
+                    candidates = [each for each in candidates if "slurm_compat" in " ".join(each.cmdline())]
                 pids += [each.pid for each in candidates if each.status() not in ("stopped", "zombie")]
     return pids
 
@@ -86,7 +99,8 @@ def running_pids(run, role):
 class FaultInjector:
     """Kills and pauses a run's processes at random. It wakes the paused ones again, and resumes a killed root."""
 
-    def __init__(self, run, rng):
+    def __init__(self, run, rng, roles):
+        self._roles = roles
         self._run = run
         self._rng = rng
         self._paused_until = {}  # by pid
@@ -104,7 +118,7 @@ class FaultInjector:
             is_due = time.monotonic() >= due or progress() >= 0.8 * (done + 1) / faults
             if done == faults or not is_due:
                 continue
-            role = self._rng.choice(list(NAME_PREFIXES))
+            role = self._rng.choice(self._roles)
             number = self._rng.choice((signal.SIGKILL, signal.SIGSTOP))
             if pids := running_pids(self._run, role):
                 assert progress() < 1, "the work ended before the faults did"
@@ -131,9 +145,10 @@ class FaultInjector:
 
 
 def check_results(folder, run, tasks):
-    """Assert that every task has ended and has exactly one accepted result, and that no process has crashed."""
+    """Assert that every task has exactly one accepted result, and that no process has crashed or is left."""
+    psutil.wait_procs(processes_of(folder), timeout=10)
+    assert not processes_of(folder), "processes are left"
     ids = list(range(1, tasks + 1))
-    assert sorted(read_executions(folder / "ended")) == ids, "an id is missing"
     records = []
     RunReader(run, lambda node, path, frame: records.extend(each for each in frame if isinstance(each, Ended)))
     accepted = [id for record in records if record.failure is None for id in range(record.first, record.end)]
@@ -169,26 +184,50 @@ def chaos(folder, tasks, faults, seed):
     futures = [executor.submit(work, folder, task_seconds) for _ in range(tasks)]
     assert futures[-1].id == tasks
     final_size = tasks * len(LINE.format(0, 0, 0))
-    injector = FaultInjector(run, random.Random(seed))
+    injector = FaultInjector(run, random.Random(seed), ["worker", "launcher", "manager", "root"])
     injector.inject(faults, progress=lambda: ended.stat().st_size / final_size)
     run_covey("wait", "--dir", run.path)
     ens.shutdown()
     run_covey("stop", "--dir", run.path)
-    psutil.wait_procs(processes_of(folder), timeout=10)
-    assert not processes_of(folder), "processes are left"
+    assert sorted(read_executions(folder / "ended")) == list(range(1, tasks + 1)), "an id is missing"
     check_results(folder, run, tasks)
-    return injector.counts, check_repeats(folder, task_seconds, injector.hit_pids)
+    repeats = check_repeats(folder, task_seconds, injector.hit_pids)
+    return injector.counts, f"all {tasks:,} tasks ended once, {repeats} executions were repeated"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=int, default=20_000)
-    parser.add_argument("--blows", type=int, default=50, help="how many processes to kill or pause")
-    parser.add_argument("--seed", type=int, default=1)
-    options = parser.parse_args()
+def slurm_chaos(folder, jobs, faults, seed):
+    """Do the same with Slurm jobs, of which every other one has two nodes. Their driver lives through the faults."""
+    run = RunDir(folder / "run")
+    begun, ended = folder / "begun", folder / "ended"
+    ended.touch()
+    (folder / "job.sh").write_text(JOB)
+    ranks = {(str(n), str(rank)) for n in range(1, jobs + 1) for rank in range(1 + n % 2)}
+
+    def ended_ranks():
+        return {tuple(line.split()) for line in ended.read_text().splitlines()}
+
+    os.environ.update(CHAOS=str(folder), COVEY_LOST_AFTER=str(LOST_AFTER))
+    seconds = 1.1 * faults * FAULT_INTERVAL
+    line = DRIVER.format(jobs, seconds * NODES / len(ranks), seconds / jobs / 2)
+    flags = ["--dir", run.path, "--detach", "--pilot", f"local:nodes={NODES},cores=1", "--depth", "2", "--shell", line]
+    with subprocess.Popen([sys.executable, "-m", "covey", "sbatch", *flags], cwd=folder) as driver:
+        while not begun.exists() and driver.poll() is None:
+            time.sleep(0.02)
+        injector = FaultInjector(run, random.Random(seed), ["server", "root", "server", *NAME_PREFIXES])
+        injector.inject(faults, progress=lambda: len(ended_ranks()) / len(ranks))
+    assert driver.returncode == 0, "a call of sbatch has failed"
+    run_covey("wait", "--dir", run.path)
+    assert ended_ranks() == ranks, "a job has succeeded without its step"
+    starts = begun.read_text().splitlines()
+    assert len(set(starts)) == len(starts), "an attempt has started a rank twice"
+    check_results(folder, run, jobs)
+    return injector.counts, f"all {jobs:,} jobs ended once, {len(starts) - len(ranks)} ranks were repeated"
+
+
+def run_and_report(make_run, count, options):
     folder = Path(tempfile.mkdtemp(prefix="covey-chaos-"))
     try:
-        faults, repeats = chaos(folder, options.tasks, options.blows, options.seed)
+        faults, outcome = make_run(folder, count, options.blows, options.seed)
     except BaseException:
         for process in processes_of(folder):
             with suppress(psutil.NoSuchProcess):
@@ -197,7 +236,19 @@ def main():
         raise
     shutil.rmtree(folder)
     print(*(f"{count} {number} of a {role}" for (role, number), count in sorted(faults.items())), sep=", ")
-    print(f"all {options.tasks:,} tasks ended once, {repeats} executions were repeated, and no process is left")
+    print(f"{outcome}, and no process is left")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", type=int, default=20_000, help="of the first run; 0 leaves that out")
+    parser.add_argument("--jobs", type=int, default=200, help="of the second run; 0 leaves that out")
+    parser.add_argument("--blows", type=int, default=50, help="how many processes to kill or pause in each run")
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    for make_run, count in (chaos, options.tasks), (slurm_chaos, options.jobs):
+        if count:
+            run_and_report(make_run, count, options)
 
 
 if __name__ == "__main__":

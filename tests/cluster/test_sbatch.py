@@ -1,11 +1,15 @@
 """Slurm gives what the scenarios' files say, and covey gives the same within Slurm."""
 
+import os
 import shlex
+import signal
 from pathlib import Path
 
 import pytest
 import scenarios
-from support import covey
+from support import covey, lines, status_of
+
+from covey.store.run_directory import RunDir
 
 
 @pytest.mark.timeout(400)
@@ -31,4 +35,24 @@ def test_from_a_login_node_jobs_go_to_a_pilot_and_submit_from_there(cluster):
     assert covey("sbatch", "--pilot", "slurm:nodes=2,walltime=10m", "job.sh").stdout == "Submitted batch job 1\n"
     hosts, (id, host) = set(Path("first").read_text().split()), Path("second").read_text().split()
     assert len(hosts) == 2 and hosts <= set(cluster.nodes) and host in hosts and id == "2"
+    cluster.await_nothing_left()
+
+
+def test_a_step_on_two_hosts_outlives_a_proxy_and_the_root(cluster):
+    Path("job.sh").write_text(
+        "#!/bin/bash\n#SBATCH -N2 -o out\n"
+        "(echo a; until [ -e go ]; do sleep 0.1; done; echo b) | srun sh -c 'hostname >>hosts; cat >got$SLURM_PROCID'\n"
+        'echo "status $?"\n'
+    )
+    covey("sbatch", "--dir", "run", "--detach", "--pilot", "slurm:nodes=2,walltime=10m", "job.sh")
+    cluster.until(lambda: lines("got0") == lines("got1") == ["a"])
+    host = lines("hosts")[0]
+    [proxy] = [line for line in cluster.on(host, "ps", "-wweo", "pid=,args=").splitlines() if "compat.proxy" in line]
+    cluster.on(host, "kill", "-9", proxy.split()[0])
+    cluster.until(lambda: "starts anew" in Path("run/log").read_text())
+    os.kill(next(node["pid"] for node in status_of("run")["nodes"] if node["role"] == "root"), signal.SIGKILL)
+    cluster.until(lambda: not RunDir("run").live_root()[1])
+    Path("go").touch()
+    covey("resume", "--dir", "run")
+    assert lines("got0") == lines("got1") == ["a", "b"] and len(lines("hosts")) == 2 and lines("out") == ["status 0"]
     cluster.await_nothing_left()

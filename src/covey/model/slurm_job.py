@@ -59,6 +59,7 @@ class SlurmJob(Data):
     warning: tuple[int, int] | None = None  # A signal for its steps, and how many seconds before the limit.
     command: bytes = b""
     comment: bytes = b""
+    call: str = ""  # The id of the call that has submitted it, by which a repeat of that call finds it.
 
     def position(self, params: list[bytes]) -> int:
         """Return the position in the job's array of the task with these params, or 0 if it is no array."""

@@ -6,14 +6,14 @@ import resource
 import signal
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from covey.core.events import Event, Interrupted
 from covey.model.journal_records import TreeConfig
 from covey.model.nodes import Node
 from covey.store.run_directory import NodeRecord, RunDir
 from covey.system.loop import Loop
-from covey.system.processes import Identity, python_command, start_process
+from covey.system.processes import Identity
 
 if TYPE_CHECKING:
     from covey.core.policy.runner import PolicyRunner
@@ -44,17 +44,6 @@ def claim_incarnation(run: RunDir, name: str, record: NodeRecord) -> int:
         latest, _ = run.latest(name)
         if run.claim(name, latest + 1, record):
             return latest + 1
-
-
-def start_slurm_service(run: RunDir, module: Literal["server", "proxy"]) -> None:
-    """In a run of `covey sbatch`, start the process that answers the Slurm shims on this host."""
-    if not os.path.exists(run / "slurm"):
-        return
-    with open(run / "slurm/open", "w"):  # A shim waits for an answer only while this file is there.
-        pass
-    argv = [*python_command(f"covey.slurm_compat.{module}"), run.path]
-    with open(os.devnull) as null:
-        start_process(argv, stdin=null.fileno())
 
 
 def when_ended(loop: Loop, process: Identity, callback: Callable[[], object]) -> None:

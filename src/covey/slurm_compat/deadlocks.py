@@ -90,7 +90,9 @@ class DeadlockBreaker:
     def check(self) -> None:
         """Free the cores of waiting jobs, or release idle reservations, if nothing else can happen. Call this often."""
         self._waiting_parents = {job_id for job_id in self._waiting_parents if self._jobs.current_attempt(job_id)}
-        idle = set() if self._front_end.driver_is_running else self._allocations.idle_reservations()
+        idle = self._allocations.idle_reservations()
+        if idle and self._front_end.driver_is_running:
+            idle = set()
         if not idle and self._waiting_parents <= self._without_cores:
             return
 

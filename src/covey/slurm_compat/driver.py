@@ -8,11 +8,14 @@ import subprocess
 import threading
 from contextlib import suppress
 
+import msgspec
+
 from covey.model.running_slurm_job import JOB_VARIABLE
 from covey.sites.job_environment import is_of_job
 from covey.sites.variable_names import without_shims
 from covey.slurm_compat.install import ShimFolder
 from covey.slurm_compat.shim.client import ServerChannel, obey_server, shell_status
+from covey.system.processes import identify
 
 
 def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thread]:
@@ -21,9 +24,11 @@ def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thre
     Return its exit status, and a thread that goes on printing the server's notices until the server ends.
     """
     env = _environment(folder)
-    channel = ServerChannel(folder.path, folder.socket_name)
-    channel.send_request("owner", [], {os.fsencode(name): os.fsencode(value) for name, value in env.items()})
-    channel.receive()  # The server answers once it knows of the driver.
+    folder.write("driver", msgspec.json.encode(identify(os.getpid())))
+    encoded_env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+    channel = ServerChannel(folder.path, folder.socket_name, "owner", [], encoded_env)
+    while channel.receive()[0] != "ready":
+        pass
 
     def print_notices() -> None:
         with suppress(OSError):
@@ -31,9 +36,11 @@ def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thre
 
     printer = threading.Thread(target=print_notices, daemon=True)
     printer.start()
-    returncode = subprocess.call(argv, env=env, close_fds=False)
-    with suppress(OSError):
-        channel.send("driver ended")
+    try:
+        returncode = subprocess.call(argv, env=env, close_fds=False)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(folder / "driver")
     return shell_status(returncode), printer
 
 

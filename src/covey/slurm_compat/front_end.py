@@ -5,36 +5,34 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from covey.slurm_compat.request import Request
+from covey.store.run_directory import RunDir
 from covey.system import log
+from covey.system.processes import Identity
 
 
 class FrontEnd:
     """The `covey sbatch` process. A detached or resumed run has none, and its notices then go to the run's log."""
 
-    def __init__(self) -> None:
+    def __init__(self, run: RunDir) -> None:
+        self._run = run
         self._request: Request | None = None
-        self._driver_is_running = False
         self._notices: set[str] = set()
         self._noted_options: set[str] = set()
 
     @contextmanager
     def connected(self, request: Request) -> Iterator[None]:
-        """Send notices to this process, whose driver is about to start, for the length of the block."""
+        """Send notices to this process for the length of the block."""
         self._request = request
-        self._driver_is_running = True
         try:
             yield
         finally:
             self._request = None
-            self._driver_is_running = False
-
-    def on_driver_ended(self) -> None:
-        self._driver_is_running = False
 
     @property
     def driver_is_running(self) -> bool:
         """Whether the command that `covey sbatch` has started may still submit jobs or steps."""
-        return self._driver_is_running
+        process = self._run.load("slurm/driver", Identity)
+        return bool(process and process.is_on_this_host and process.is_alive)
 
     @property
     def login_env(self) -> Mapping[str, str]:

@@ -1,12 +1,14 @@
 """Writes the `slurm` folder of a run directory, which holds the shims and the submitted scripts.
 
     bin/       a shim for each of Slurm's commands; this folder goes first on the PATH
-    scripts/   each batch script as it was when it was submitted
+    scripts/   each batch script as it was when it was submitted, in a folder of its own
     hold       the shim that is the program of an allocation, which has no script
     stepd      the shim that starts a step's tasks
     shim       the compiled code that all shims run
     login      what a login shell reads to get `bin` back on its PATH
-    open       a file that is there for as long as a shim should wait for the server
+    open       for how many seconds a shim should wait for a server; it is removed when the run ends
+    driver     the process of `covey sbatch`, while its command runs
+    state      the server's own journal
     gateway    the addresses at which proxies reach the server
 
 Journals hold paths to the first three and to `login`, so those names must stay.
@@ -16,7 +18,9 @@ import marshal
 import os
 import re
 import shlex
+import socket
 import sys
+import time
 from collections.abc import Mapping
 from hashlib import sha256
 from importlib.machinery import SourceFileLoader
@@ -65,11 +69,12 @@ class ShimFolder:
         os.makedirs(self / "scripts", exist_ok=True)
         source = os.path.join(os.path.dirname(__file__), "shim", "client.py")
         self.write("shim", marshal.dumps(SourceFileLoader("shim", source).get_code("shim")))
-        for command in SLURM_COMMANDS:
-            self.write(f"bin/{command}", self._shim_for(command))
-        for command in _INTERNAL_COMMANDS:
-            self.write(command, self._shim_for(command))
+        for command in (*SLURM_COMMANDS, *_INTERNAL_COMMANDS):
+            write_atomically(self.shim_path(command), self._shim_for(command), mode=0o700)
         self.write("login", os.fsencode(_LOGIN.format(bin=shlex.quote(self.bin))))
+
+    def shim_path(self, command: str) -> str:
+        return self / command if command in _INTERNAL_COMMANDS else f"{self.bin}/{command}"
 
     def _shim_for(self, command: str) -> bytes:
         text = _SHIM.format(
@@ -85,10 +90,23 @@ class ShimFolder:
         """Write an executable file, so that no reader ever sees a part of it."""
         write_atomically(self / name, data, mode=0o700)
 
+    def claim_socket(self) -> socket.socket:
+        """Return the socket to which this host's shims connect. Wait while another server or proxy has it."""
+        listener = socket.socket(socket.AF_UNIX)
+        while True:
+            try:
+                listener.bind("\0" + self.socket_name)
+            except OSError:
+                time.sleep(0.25)
+            else:
+                return listener
+
     def store_script(self, script: bytes) -> str:
         """Keep a copy of a batch script, and return the copy's path. Equal scripts share one copy."""
-        name = f"scripts/{sha256(script).hexdigest()[:24]}"
+        # Some scripts tell by the name in $0 that Slurm runs them.
+        name = f"scripts/job-{sha256(script).hexdigest()[:24]}/slurm_script"
         if not os.path.exists(self / name):
+            os.makedirs(os.path.dirname(self / name), exist_ok=True)
             self.write(name, script)
         return self / name
 

@@ -8,6 +8,7 @@ The number with some bytes carries data, and the number with no bytes ends the c
 """
 
 import itertools
+import math
 import os
 import socket
 import sys
@@ -18,6 +19,7 @@ from contextlib import suppress
 
 import zmq
 
+from covey.model.nodes import ROOT
 from covey.slurm_compat.install import ShimFolder
 from covey.store.run_directory import RunDir
 from covey.system import log
@@ -29,7 +31,7 @@ _GATEWAY_SECRET = "gateway"
 _PROXY_SECRET = "branch"
 
 _ADDRESS_FILE = "gateway"
-_ADDRESS_CHECK_MILLISECONDS = 2000
+_ADDRESS_CHECK_SECONDS = 2
 _CHUNK = 1 << 16
 
 _Key = tuple[bytes, ...]
@@ -113,7 +115,8 @@ def open_gateway(run: RunDir) -> None:
     multiplexer = _Multiplexer(curve_socket(context, zmq.ROUTER, run.secret(_GATEWAY_SECRET)))
     multiplexer.poller.register(guard, zmq.POLLIN)
     allowed_keys = [public_key(run.secret(_PROXY_SECRET))]
-    folder.write(_ADDRESS_FILE, bind(multiplexer.link, public=True).encode())
+    # The second line tells proxies of a new gateway even if that has the last one's port.
+    folder.write(_ADDRESS_FILE, f"{bind(multiplexer.link, public=True)}\n{time.time()}".encode())
 
     def serve() -> None:
         while True:
@@ -142,15 +145,17 @@ def _receive_from_proxy(multiplexer: _Multiplexer, folder: ShimFolder) -> None:
 
 
 def main() -> None:
-    """Serve this host's shims until the launcher that has started this process ends."""
+    """Serve this host's shims until the launcher that has started this process ends, or a root comes to the host."""
     log.begin("slurm-proxy")
     run = RunDir(sys.argv[1])
     folder = ShimFolder(run)
     context = zmq.Context()
-    listener = _listen(folder)
+    listener = folder.claim_socket()
+    listener.listen(4096)
     numbers = itertools.count()
-    while True:  # A resumed run has a new gateway, and so needs a new link.
-        addresses = _gateway_addresses(folder)
+    while not _has_root_here(run):  # A new server has a new gateway, and so needs a new link.
+        published = _read_address_file(folder)
+        addresses = published.partition("\n")[0]
         address = choose_address(addresses, near=False) if addresses else None
         if not address:
             time.sleep(0.05)
@@ -159,33 +164,27 @@ def main() -> None:
         multiplexer = _Multiplexer(link)
         multiplexer.poller.register(listener.fileno(), zmq.POLLIN)
         link.connect(f"tcp://{address}")
-        while _gateway_addresses(folder) == addresses:
-            _serve_until_quiet(multiplexer, listener, numbers)
+        while _read_address_file(folder) == published and not _has_root_here(run):
+            _serve_for_a_while(multiplexer, listener, numbers)
         multiplexer.close()
 
 
-def _listen(folder: ShimFolder) -> socket.socket:
-    """Return the socket to which shims connect. Wait while the proxy of another launcher on this host has it."""
-    listener = socket.socket(socket.AF_UNIX)
-    while True:
-        try:
-            listener.bind("\0" + folder.socket_name)
-        except OSError:
-            time.sleep(1)
-        else:
-            listener.listen(4096)
-            return listener
+def _has_root_here(run: RunDir) -> bool:
+    """Return whether the run has been resumed on this host, where its server then needs the socket."""
+    _, root = run.latest(ROOT)
+    return bool(root and root.process.is_on_this_host)
 
 
-def _gateway_addresses(folder: ShimFolder) -> str:
+def _read_address_file(folder: ShimFolder) -> str:
     with suppress(OSError), open(folder / _ADDRESS_FILE) as file:
         return file.read()
     return ""
 
 
-def _serve_until_quiet(multiplexer: _Multiplexer, listener: socket.socket, numbers: Iterator[int]) -> None:
-    while ready := multiplexer.poller.poll(_ADDRESS_CHECK_MILLISECONDS):
-        for source, events in ready:
+def _serve_for_a_while(multiplexer: _Multiplexer, listener: socket.socket, numbers: Iterator[int]) -> None:
+    deadline = time.monotonic() + _ADDRESS_CHECK_SECONDS
+    while (seconds_left := deadline - time.monotonic()) > 0:
+        for source, events in multiplexer.poller.poll(math.ceil(1000 * seconds_left)):
             if source is multiplexer.link:
                 number, data = multiplexer.link.recv_multipart()
                 multiplexer.on_link_data((number,), data)

@@ -35,7 +35,11 @@ class Request:
     """What a shim was called with, and the server's end of the connection to it."""
 
     def __init__(self, first_message: Message, writer: asyncio.StreamWriter) -> None:
-        command, argv, env, cwd, host, umask = first_message
+        command, argv, env, cwd, host, umask, *rest = first_message
+        call, is_repeated, has_begun = rest or ("", False, False)
+        self.id: str = call  # empty if the shim is of release 0.1.0
+        self.is_repeated: bool = is_repeated  # An earlier server may have done some or all of what it asks.
+        self.has_begun: bool = has_begun  # The shim has obeyed an earlier server's `call` or `hold`.
         self.command: str = command
         self.argv = [os.fsdecode(argument) for argument in argv]  # without the command's name
         self.env = decode_env(env)

@@ -66,7 +66,8 @@ class _PendingAllocation:
 
     async def wait(self, request: Request, options: Options) -> JobAllocation:
         """Return the allocation once it is granted, and meanwhile print what Slurm prints."""
-        timeout = max(int(options["immediate"] or 1), 2 * START_SECONDS) if "immediate" in options else None
+        is_immediate = "immediate" in options and not request.is_repeated  # The holder may not be back yet.
+        timeout = max(int(options["immediate"] or 1), 2 * START_SECONDS) if is_immediate else None
         is_queued = options.has_any("begin", "deadline", "dependency", "hold")
         if not is_queued and not timeout:
             is_queued = await self._turns_out_to_queue()

@@ -1,7 +1,12 @@
-"""The process that answers a run's shims. The root starts it, and it ends with the root."""
+"""The process that answers a run's shims. The root starts it, and again if it dies. It ends with the root.
+
+Its arguments are the run directory and these flags: `attached`, if the run cannot outlive its root, and
+`follows-fault`, if the last server or root has died. shim/messages.py says how the calls of that time go on.
+"""
 
 import asyncio
 import os
+import socket
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -32,19 +37,22 @@ _COMMAND_MODULES = {
 class Server:
     """Accepts the shims' connections, and runs a command for each."""
 
-    def __init__(self, run: RunDir, services: Services) -> None:
+    def __init__(self, run: RunDir, services: Services, closes_run: bool) -> None:
+        """With `closes_run`, the server ends the run after the driver, since `covey sbatch` may have lost its root."""
         self._run = run
         self._services = services
+        self._closes_run = closes_run
         self._gateway_is_open = False
         self._connections: set[asyncio.Task[None] | None] = set()  # asyncio itself holds only weak references
+        self._calls: set[str] = set()  # the ids of those that are connected
 
-    async def serve(self) -> None:
+    async def serve(self, listener: socket.socket) -> None:
         """Answer requests until the root has gone."""
-        folder = self._services.folder
         self._services.root.start_listening()
-        folder.install()
+        self._services.folder.install()
         await self._wait_for_nodes()
-        await asyncio.start_unix_server(self._on_connection, "\0" + folder.socket_name, backlog=4096)
+        self._services.allocations.restore()
+        await asyncio.start_unix_server(self._on_connection, sock=listener, backlog=4096)
         while True:
             self._keep_house()
             if await self._services.root.has_closed(within=_HOUSEKEEPING_SECONDS):
@@ -67,6 +75,9 @@ class Server:
             self._gateway_is_open = True
         self._services.allocations.close_ended()
         self._services.deadlocks.check()
+        if self._closes_run and not self._services.front_end.driver_is_running:
+            self._closes_run = False
+            self._services.root.close_when_done()
 
     def _serves_other_hosts(self) -> bool:
         """Return whether the root listens on the network, as it does once the run may have nodes on other hosts."""
@@ -82,6 +93,15 @@ class Server:
             if uid != os.geteuid():
                 return
             request = Request(await read_message(reader), writer)
+            if not request.id:
+                request.continue_in("restart", self._services.folder.shim_path(request.command))
+                await reader.read()
+                return
+            if request.id in self._calls:
+                # A proxy has died, with whatever it was carrying. A new server mends that as it mends any fault.
+                log.warning(f"the calls from {request.host} were cut off, so the server starts anew")
+                os.execv(sys.executable, [*sys.orig_argv, "follows-fault"])
+            self._calls.add(request.id)
             command = asyncio.create_task(self._answer(request))
             while True:
                 request.on_message(await read_message(reader))
@@ -91,6 +111,7 @@ class Server:
             self._connections.remove(asyncio.current_task())
             writer.close()
             if command:
+                self._calls.remove(request.id)
                 command.cancel()
 
     async def _answer(self, request: Request) -> None:
@@ -98,7 +119,9 @@ class Server:
         if job := request.calling_job:
             self._services.jobs.on_call_from(job)
         try:
-            status = await _load_command(request.command)(request, self._services)
+            status = self._services.journal.status_of(request.id)
+            if status is None:
+                status = await _load_command(request.command)(request, self._services)
         except UsageRequested as usage:
             request.print(usage.text(request.command))
             status = 0
@@ -121,18 +144,26 @@ def _load_command(name: str) -> Callable[[Request, Services], Awaitable[int]]:
     return perform
 
 
-async def _serve_and_exit(run: RunDir) -> None:
+async def _serve_and_exit(run: RunDir, flags: list[str]) -> None:
+    """Exit with 0 if the root has gone, and otherwise with 1, upon which the root starts another server."""
+    folder = ShimFolder(run)
+    follows_fault = "follows-fault" in flags
+    status = 1
     try:
-        await Server(run, build_services(run, Connection.open(run))).serve()
+        connection = Connection.open(run)
+        listener = folder.claim_socket()  # From here on, no earlier server writes its journal.
+        await Server(run, build_services(run, connection, follows_fault), closes_run=follows_fault).serve(listener)
+        status = 0
     except (RunError, OSError) as error:
         log.error(f"the server for Slurm's commands has ended: {error}")
     except Exception as error:
         log.error("the server for Slurm's commands has crashed", cause=error)
-    with suppress(OSError):
-        os.unlink(ShimFolder(run) / "open")  # Shims need no longer wait for a server.
-    os._exit(0)
+    if "attached" in flags and not status:
+        with suppress(OSError):
+            os.unlink(folder / "open")  # Shims need no longer wait for a server.
+    os._exit(status)
 
 
 def main() -> None:
     log.begin("slurm-server")
-    asyncio.run(_serve_and_exit(RunDir(sys.argv[1])))
+    asyncio.run(_serve_and_exit(RunDir(sys.argv[1]), sys.argv[2:]))

@@ -10,6 +10,7 @@ from covey.slurm_compat.install import ShimFolder
 from covey.slurm_compat.jobs.root_client import RootClient
 from covey.slurm_compat.jobs.submit import JobSubmitter
 from covey.slurm_compat.jobs.table import JobTable
+from covey.slurm_compat.server_journal import ServerJournal
 from covey.slurm_compat.steps.allocations import Allocations
 from covey.store.run_directory import RunDir
 
@@ -18,6 +19,7 @@ class Services(NamedTuple):
     """What a command is given beside its request. Each part uses only parts that are listed before it."""
 
     folder: ShimFolder
+    journal: ServerJournal
     front_end: FrontEnd
     jobs: JobTable
     root: RootClient
@@ -26,13 +28,14 @@ class Services(NamedTuple):
     deadlocks: DeadlockBreaker
 
 
-def build_services(run: RunDir, connection: Connection) -> Services:
+def build_services(run: RunDir, connection: Connection, follows_fault: bool) -> Services:
     folder = ShimFolder(run)
-    front_end = FrontEnd()
+    journal = ServerJournal(folder / "state", follows_fault)
+    front_end = FrontEnd(run)
     timeline = Timeline(run)
-    jobs = JobTable(timeline)
+    jobs = JobTable(timeline, journal)
     root = RootClient(connection, jobs)
     submitter = JobSubmitter(run.config(), timeline, folder, front_end, jobs, root)
-    allocations = Allocations(jobs)
+    allocations = Allocations(jobs, journal)
     deadlocks = DeadlockBreaker(front_end, jobs, root, allocations)
-    return Services(folder, front_end, jobs, root, submitter, allocations, deadlocks)
+    return Services(folder, journal, front_end, jobs, root, submitter, allocations, deadlocks)

@@ -61,10 +61,10 @@ class _NodeProcess:
             self._on_parent_silent,
             self._serve_store(),
         )
-        if not config.scratch:
-            _, root = self.run.latest(ROOT)
-            if root and not root.process.is_on_this_host:
-                process_setup.start_slurm_service(self.run, "proxy")
+        if not config.scratch and os.path.exists(self.run / "slurm"):
+            from covey.runtime.slurm_services import keep_proxy
+
+            keep_proxy(self._loop, self.run)
         ending = drive(self._loop, [self._hosted], [launcher.journal.end_turn, self._links.poll])
         launcher.close()
         return ending

@@ -84,7 +84,11 @@ class _RootProcess:
         self._watch_directory()
 
         restart_child = self._start_children(history)
-        process_setup.start_slurm_service(run, "server")
+        self._slurm_server = None
+        if os.path.exists(run / "slurm"):
+            from covey.runtime.slurm_services import SlurmServer
+
+            self._slurm_server = SlurmServer(self._loop, run, config, self._interrupt)
         self._start_machine(history, restart_child)
         if config.tree.has_tickets:
             self._read_tickets()
@@ -102,7 +106,7 @@ class _RootProcess:
             self._status.flush()
         if ending.reason:
             log.warning(f"the run stopped: {ending.reason}")
-        for part in (self._links, self._submitter, self._launcher, self._volunteers):
+        for part in (self._slurm_server, self._links, self._submitter, self._launcher, self._volunteers):
             if part:
                 part.close()
         if not self._config.temporary:

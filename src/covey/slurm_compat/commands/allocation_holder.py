@@ -3,6 +3,8 @@
 The shim does nothing. It keeps the job running, and so its resources held, until the allocation is closed.
 """
 
+import asyncio
+
 from covey.slurm_compat.request import Request
 from covey.slurm_compat.services import Services
 
@@ -12,13 +14,12 @@ async def perform(request: Request, services: Services) -> int:
     assert job
     request.send("hold")
     allocation = await services.allocations.open(job.id)
-    is_wanted = await services.allocations.grant(allocation)
-    if not is_wanted and allocation.job.kind == "allocation":  # The salloc or srun that has asked for it has gone.
-        return 1
     allocation.set_holder(request)
+    granting = asyncio.create_task(services.allocations.grant(allocation))
     try:
         while True:
             await request.receive()  # The shim's only message says that it has got SIGTERM.
             allocation.close(1)
     finally:
+        granting.cancel()
         allocation.close(1)

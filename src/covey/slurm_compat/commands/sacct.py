@@ -89,8 +89,7 @@ async def perform(request: Request, services: Services) -> int:
     for row in split_hetjobs(rows):
         fields = JobFields(jobs, row)
         table.append([str(getattr(fields, column.attribute)) for column in columns])
-    for cells in table:
-        request.print(_format_line(cells, columns, options))
+    request.print(*(_format_line(cells, columns, options) for cells in table))
     return 0
 
 

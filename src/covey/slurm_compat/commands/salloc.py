@@ -9,6 +9,7 @@ from covey.slurm_compat.parsing.hetjobs import propagate_options, read_component
 from covey.slurm_compat.parsing.options import SALLOC
 from covey.slurm_compat.request import Request, encode_env
 from covey.slurm_compat.request_allocation import relinquish_allocation, request_allocation
+from covey.slurm_compat.server_journal import CallEnded
 from covey.slurm_compat.services import Services
 from covey.slurm_compat.steps.job_allocation import JobAllocation
 
@@ -39,6 +40,7 @@ async def perform(request: Request, services: Services) -> int:
     report(f"Granted job allocation {allocation.job_id}")
     try:
         status = await _run_command(request, allocation, argv or [request.env.get("SHELL", "/bin/sh")])
+        services.journal.write(CallEnded(request.id, status))
         if allocation.is_closed:
             report(f"Job allocation {allocation.job_id} has been revoked.")
         else:

@@ -97,7 +97,12 @@ async def _cancel_jobs(services: Services, rows: list[JobRow]) -> None:
         else:
             to_kill.append(row)
     services.root.cancel(spans_of(to_kill))
-    await services.root.wait(spans_of(row for row in rows if row.state == "PENDING"))
-    # A running script may trap the signal and wait for the very process that has called scancel.
-    with suppress(TimeoutError):
-        await asyncio.wait_for(services.root.wait(spans_of(rows)), _RUNNING_JOB_END_TIMEOUT)
+    spans = spans_of(rows)
+    # A running script may trap the signal and wait for the very process that has called scancel. One that is listed as
+    # pending may turn out to have started.
+    while True:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(services.root.wait(spans), _RUNNING_JOB_END_TIMEOUT)
+        services.jobs.refresh()
+        if not any(row.state == "PENDING" for row in services.jobs.rows(spans)):
+            return

@@ -14,6 +14,7 @@ from covey.slurm_compat.jobs.table import JobTable
 from covey.slurm_compat.parsing import values
 from covey.slurm_compat.parsing.grammar import Grammar, Options, from_command_line
 from covey.slurm_compat.request import Request
+from covey.slurm_compat.server_journal import JobNoted
 from covey.slurm_compat.services import Services
 
 _GRAMMAR = Grammar(
@@ -66,11 +67,11 @@ async def perform(request: Request, services: Services) -> int:
         case "show" if arguments:
             _show(request, services, arguments, one_line="oneliner" in options)
         case "update":
-            await _update(services, arguments)
+            await _update(request, services, arguments)
         case "hold" | "uhold":
-            await _set_held(services, arguments, held=True)
+            await _set_held(request, services, arguments, held=True)
         case "release":
-            await _set_held(services, arguments, held=False)
+            await _set_held(request, services, arguments, held=False)
         case "requeue":
             await _requeue(services, arguments)
         case "write" if len(arguments) in (2, 3) and arguments[0] == "batch_script":
@@ -92,16 +93,16 @@ def _select_jobs(jobs: JobTable, arguments: list[str]) -> list[Span]:
     return merge_spans(span for spans in selections for span in spans)
 
 
-def _select_jobs_to_change(jobs: JobTable, arguments: list[str]) -> list[Span]:
+def _select_jobs_to_change(request: Request, jobs: JobTable, arguments: list[str]) -> list[Span]:
     """Return the jobs that the arguments name, of which at least one must not have ended."""
     spans = _select_jobs(jobs, arguments)
-    if not jobs.unended(spans):
+    if not jobs.unended(spans) and not request.is_repeated:  # The first call may have let them run.
         raise SlurmError(f"Job has already finished for job {arguments[0]}")
     return spans
 
 
-async def _set_held(services: Services, arguments: list[str], held: bool) -> None:
-    rows = services.jobs.rows(_select_jobs_to_change(services.jobs, arguments))
+async def _set_held(request: Request, services: Services, arguments: list[str], held: bool) -> None:
+    rows = services.jobs.rows(_select_jobs_to_change(request, services.jobs, arguments))
     if pending := [span for row in rows if row.state == "PENDING" for span in row.spans]:
         await services.root.update(pending, WhenUpdate(held=held))
 
@@ -160,9 +161,9 @@ def _show_jobs(request: Request, services: Services, arguments: list[str], one_l
 # scontrol update
 
 
-async def _update(services: Services, arguments: list[str]) -> None:
+async def _update(request: Request, services: Services, arguments: list[str]) -> None:
     job_specs, changes = _read_update(services, arguments)
-    spans = _select_jobs_to_change(services.jobs, job_specs)
+    spans = _select_jobs_to_change(request, services.jobs, job_specs)
     now = time.time()
     begin = _read_time(changes, "begin", now)
     deadline = _read_time(changes, "deadline", now)
@@ -220,4 +221,4 @@ def _relabel(jobs: JobTable, spans: list[Span], labels: dict[str, str]) -> None:
     if "name" in labels and any(row.state == "PENDING" for row in rows):
         raise SlurmError("covey does not support updating the JobName of a job that has not started")
     for row in rows:
-        jobs.relabel(row.id, labels)
+        jobs.note(JobNoted(row.id, labels=labels))

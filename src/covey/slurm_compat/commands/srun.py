@@ -122,6 +122,7 @@ async def _run_step(request: Request, allocation: JobAllocation, sections: list[
     options = sections[0].options
     components = _step_components(request, allocation, sections, caller)
     step = await _create_step(request, allocation, sections, components)
+    status = 1
     try:
         login_env = {"PATH": request.env.get("PATH", os.defpath)}
         env = exported_environment(options.get("export", "ALL"), request.env, login_env)
@@ -136,10 +137,10 @@ async def _run_step(request: Request, allocation: JobAllocation, sections: list[
         plan = _plan(request, options, env, [streams.with_own_files(task) for task in tasks])
         step.start(plan)
         request.continue_in("srun", "step", _launch(allocation, step, options, plan, streams))
-        return await _follow_step(request, step)
+        status = await _follow_step(request, step)
+        return status
     finally:
-        step.on_srun_gone()
-        allocation.free_if_over(step)
+        allocation.end_step(step, status)
 
 
 def _program_name(sections: list[_Section]) -> str:
@@ -287,8 +288,8 @@ async def _follow_step(request: Request, step: Step) -> int:
     launcher_status = 0  # the first failure among the stepds and launchers that srun has started
     while True:
         match await request.receive():
-            case ("input", data):
-                step.send_input(data)
+            case ("input", number, data):
+                step.send_input(number, data)
             case ("signal", signal.SIGTERM | signal.SIGINT | signal.SIGHUP):
                 step.terminate()
             case ("signal", number):

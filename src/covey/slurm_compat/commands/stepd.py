@@ -23,16 +23,17 @@ async def perform(request: Request, services: Services) -> int:
     job_id, step_id, scope, *named_host = request.argv
     allocation = services.allocations.get(int(job_id))
     step = allocation.step(int(step_id)) if allocation else None
-    if not allocation or not step or step.is_ending:
+    if not allocation or not step:
         return 1
-    tasks = step.unclaimed_tasks(named_host[0] if named_host else _host_of(request, allocation))
+    tasks = await step.tasks_for(request, named_host[0] if named_host else _host_of(request, allocation))
+    if tasks is None:
+        return 1
     if not tasks:
         raise SlurmError(f"step {job_id}.{step_id} has no task for {request.host}")
     if scope == "rank":
         tasks = [_claim_as_mpi_rank(request, step, tasks)]
     else:
-        for task in tasks:
-            step.claim(task)
+        step.claim(request, tasks)
 
     step.add_stepd(request, tasks, is_mpi_rank=scope == "rank")
     try:
@@ -58,7 +59,7 @@ def _claim_as_mpi_rank(request: Request, step: Step, candidates: list[StepTask])
     """
     rank = next((int(request.env[name]) for name in _RANK_VARIABLES if name in request.env), 0)
     task = next((task for task in candidates if task.rank == rank), candidates[0])
-    step.claim(task)
+    step.claim(request, [task])
     from_launcher = {
         name: value for name, value in request.env.items() if step.srun.env.get(name) != value and _is_for_mpi(name)
     }
@@ -76,8 +77,8 @@ async def _follow_tasks(request: Request, step: Step, tasks: dict[int, StepTask]
     while True:
         match await request.receive():
             case ("ended", rank, returncode):
-                step.on_task_ended(tasks[rank], returncode)
-            case ("more",):
-                step.on_input_wanted(request)
+                step.on_task_ended(request, tasks[rank], returncode)
+            case ("more", number):
+                step.on_input_wanted(request, number)
             case ("done",):
                 return

@@ -75,6 +75,10 @@ class RootClient:
         """Cancel these jobs, and kill those that run."""
         self._connection.send(Cancel(spans, "kill"))
 
+    def close_when_done(self) -> None:
+        """Have the run end once all its jobs have."""
+        self._connection.send(messages.Close(when_done=True))
+
     def release_cores(self, job_ids: list[int]) -> None:
         """Let other jobs use the cores of these, which go on running."""
         self._connection.send(ReleaseCores(_spans_of(job_ids)))

@@ -27,6 +27,7 @@ from covey.slurm_compat.jobs.user import user_name
 from covey.slurm_compat.parsing import values
 from covey.slurm_compat.parsing.grammar import Options
 from covey.slurm_compat.request import Request, encode_env
+from covey.slurm_compat.server_journal import JobNoted
 from covey.store.run_directory import RunConfig
 
 _DEFAULT_NICE = 100  # what `--nice` means without a value
@@ -63,6 +64,10 @@ class JobSubmitter:
 
         `job` has what only the calling command knows, such as its kind, name and streams. The rest is filled in here.
         """
+        if request.is_repeated:
+            await self._root.wait([])
+            if job_id := self._jobs.submitted_by(request.id):
+                return job_id
         options = components[0]
         cluster = describe_cluster(self._timeline, self._config.pilots)
         size, warnings = size_job(components, cluster)
@@ -79,6 +84,7 @@ class JobSubmitter:
             uses_node_names=cluster.has_virtual_nodes,
             warning=_warning_signal(options, for_batch_shell=False),
             comment=os.fsencode(options.get("comment", "")),
+            call=request.id,
         )
         template = _template(options, job, argv, context, needs, when)
 
@@ -88,7 +94,7 @@ class JobSubmitter:
             return 0
         job_id = await self._root.submit(context, _submission(template, indices, array))
         if parent := request.calling_job:
-            self._jobs.record_parent(job_id, parent.id)
+            self._jobs.note(JobNoted(job_id, parent=parent.id))
         return job_id
 
     def _counted_resources(self, options: Options, array: JobArray | None) -> tuple[tuple[str, int], ...]:

@@ -1,7 +1,7 @@
 """The job table: the run's jobs and their states in Slurm's terms, as read from the journals.
 
 Nothing here is up to date until `refresh` is called. The table also keeps the few facts that no journal has, such as
-which job has submitted which. Those are lost when the run is resumed.
+which job has submitted which. Those are in the server's own journal.
 """
 
 import re
@@ -21,6 +21,7 @@ from covey.report.timeline import Timeline
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.pending_reasons import pending_reasons
 from covey.slurm_compat.jobs.rows import ExitStatus, JobRow, JobSubmission, final_state
+from covey.slurm_compat.server_journal import JobNoted, ServerJournal
 
 _JOB_SPEC = re.compile(r"(?P<id>[0-9]{1,18})(?:\+[0-9]+|_\*|_(?P<indices>[0-9]+|\[?[0-9,:%-]+\]?))?")
 _REASON_BY_STATE = {
@@ -34,7 +35,8 @@ _REASON_BY_STATE = {
 class JobTable:
     """Answers the commands' questions about jobs. The run's other tasks, if it has any, are never listed."""
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, journal: ServerJournal) -> None:
+        self._journal = journal
         self._timeline = timeline
         self._state = timeline.replayed
         self._submissions: dict[int, JobSubmission] = {}  # by first id
@@ -44,7 +46,11 @@ class JobTable:
         self._callers: dict[int, RunningJob] = {}  # Jobs may call before the journal says that they run.
         self._parents: dict[int, int] = {}
         self._labels: dict[int, dict[str, str]] = {}
-        self._released: set[int] = set()
+        self._released: set[int] = set()  # reservations, which are listed as cancelled although their tasks succeed
+        for record in journal.job_notes:
+            self._apply(record)
+        self._jobs_by_call: dict[str, int] = {}
+        self._calls_read_to = 1
 
     def refresh(self) -> None:
         """Read what has been added to the journals."""
@@ -65,23 +71,28 @@ class JobTable:
         """Return what a job knows of itself, if its current attempt has called a command."""
         return self._callers.get(job_id)
 
-    def record_parent(self, job_id: int, parent: int) -> None:
-        self._parents[job_id] = parent
+    def note(self, record: JobNoted) -> None:
+        """Remember a job's parent, the "name" or "comment" under which it is listed, or that it has been released."""
+        self._journal.write(record)
+        self._apply(record)
+
+    def _apply(self, record: JobNoted) -> None:
+        if record.parent:
+            self._parents[record.job_id] = record.parent
+        if record.labels:
+            self._labels.setdefault(record.job_id, {}).update(record.labels)
+        if record.is_released:
+            self._released.add(record.job_id)
 
     def parent_of(self, job_id: int) -> int | None:
         """Return the job that has submitted this one, if a job has."""
         return self._parents.get(job_id)
 
-    def relabel(self, job_id: int, labels: Mapping[str, str]) -> None:
-        """Change the "name" or the "comment" under which a job is listed."""
-        self._labels.setdefault(job_id, {}).update(labels)
-
     def labels_of(self, job_id: int) -> Mapping[str, str]:
         return self._labels.get(job_id, {})
 
-    def record_released(self, job_id: int) -> None:
-        """List this reservation as cancelled once it has ended, as Slurm would. Its task ends as a success."""
-        self._released.add(job_id)
+    def is_released(self, job_id: int) -> bool:
+        return job_id in self._released
 
     # The run as a whole.
 
@@ -117,6 +128,14 @@ class JobTable:
         if block.first not in self._submissions and isinstance(block.template.work, SlurmScript):
             self._submissions[block.first] = JobSubmission(block, block.template.work)
         return self._submissions.get(block.first)
+
+    def submitted_by(self, call: str) -> int | None:
+        """Return the job that the call with this id has submitted, if any."""
+        for _, _, (block, _) in self._state.submitted.get(self._calls_read_to, self._state.next_id):
+            if isinstance(block.template.work, SlurmScript):
+                self._jobs_by_call.setdefault(block.template.work.slurm_job.call, block.first)
+        self._calls_read_to = self._state.next_id
+        return self._jobs_by_call.get(call)
 
     def current_attempt(self, job_id: int) -> int:
         """Return the number of the attempt that runs or is to come, or 0 if the job has ended or is unknown."""

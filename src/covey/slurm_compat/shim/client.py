@@ -15,54 +15,130 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_SERVER_START_TIMEOUT = 60
 _RETRY_SECONDS = 0.005
+_LONGEST_RETRY_SECONDS = 0.25
 _HEADER_BYTES = 4
+_STDOUT = 1
 
 
 class ServerChannel:
-    """A shim's connection to the server, or to the proxy on its host."""
+    """A shim's call to the server, or to the proxy on its host. If the connection breaks, the call is repeated.
 
-    def __init__(self, folder: str, socket_name: str) -> None:
-        """Connect, and wait if the server is still starting. Raise OSError if none is there or to come."""
-        self.folder = folder
-        deadline = time.monotonic() + _SERVER_START_TIMEOUT
-        while True:
-            self.socket = _socket.socket(_socket.AF_UNIX)
-            try:
-                self.socket.connect("\0" + socket_name)
-                break
-            except ConnectionRefusedError:
-                self.socket.close()
-                if time.monotonic() > deadline or not posix.access(f"{folder}/open", posix.F_OK):
-                    raise
-                time.sleep(_RETRY_SECONDS)
-        # Any user could have taken the socket's name, and the shim would obey what they say.
-        if self._peer_uid() != posix.geteuid():
-            raise ConnectionRefusedError
+    The socket keeps its descriptor throughout, and is readable while it is broken. So a caller that polls it, and then
+    calls `receive`, need not know of any of that.
+    """
 
-    def _peer_uid(self) -> int:
-        pid_uid_gid = self.socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
-        return int.from_bytes(pid_uid_gid[4:8], sys.byteorder)
-
-    def send_request(self, command: str, argv: list[bytes], env: dict[bytes, bytes]) -> None:
-        """Send the request, which is the first message of every connection."""
+    def __init__(self, folder: str, socket_name: str, command: str, argv: list[bytes], env: dict[bytes, bytes]) -> None:
         umask = posix.umask(0)
         posix.umask(umask)
         try:
             cwd = posix.getcwdb()
         except OSError:  # The directory has been removed.
             cwd = b""
-        self.send(command, argv, env, cwd, posix.uname().nodename, umask)
+        self.folder = folder
+        self.socket = _socket.socket(_socket.AF_UNIX)
+        self._socket_name = socket_name
+        self._request = (command, argv, env, cwd, posix.uname().nodename, umask, posix.urandom(12).hex())
+        # A job's script would go on after a failed call, and might end as a success. Its launcher ends it instead.
+        self._waits_for_ever = b"COVEY_JOB" in env and command != "stepd"
+        self._broken_since: float | None = time.monotonic()
+        self._is_repeated = False
+        self._has_begun = False  # The server has told it to start something, or to hold on.
+        self._is_attached = False  # So has the present server.
+        self._unsent: list[tuple[Any, ...]] = []
+        self._lasting: list[tuple[Any, ...]] = []
+        self._files: dict[bytes | None, bytes | str] = {}
+        self._written: set[tuple[int, bytes]] = set()
+        self._written_before: set[tuple[int, bytes]] = set()  # for earlier servers
 
-    def send(self, *message: "Any") -> None:
-        data = marshal.dumps(message)
-        self.socket.sendall(len(data).to_bytes(_HEADER_BYTES, "little") + data, _socket.MSG_NOSIGNAL)
+    @property
+    def is_broken(self) -> bool:
+        return self._broken_since is not None
+
+    def send(self, *message: "Any", lasting: bool = False) -> None:
+        """Send a message as soon as a server is ready for it. One that is `lasting` goes to every later server too."""
+        if lasting:
+            self._lasting.append(message)
+        if self._is_attached:
+            self._transmit(message)
+        elif not lasting:
+            self._unsent.append(message)
 
     def receive(self) -> "tuple[Any, ...]":
-        size = int.from_bytes(self._read_exactly(_HEADER_BYTES), "little")
-        message: tuple[Any, ...] = marshal.loads(self._read_exactly(size))
-        return message
+        """Return the server's next message, or `("none",)` if the channel has dealt with it, or tries to connect.
+
+        Raise ConnectionError once no server is to come.
+        """
+        if self._broken_since is not None:
+            self._connect(waited=time.monotonic() - self._broken_since)
+            return ("none",)
+        try:
+            size = int.from_bytes(self._read_exactly(_HEADER_BYTES), "little")
+            kind, *details = marshal.loads(self._read_exactly(size))
+        except ConnectionError:
+            self._broken_since = time.monotonic()
+            self._is_repeated = True
+            self._is_attached = False
+            self._written_before = set(self._written)
+            return ("none",)
+        if kind == "write":
+            self._write(*details)
+        elif kind == "read":
+            if details[0] not in self._files:  # The input can be read only once.
+                self._files[details[0]] = _read_file(*details)
+            self._transmit((self._files[details[0]],))
+        elif kind in ("call", "hold"):
+            unsent, self._unsent = self._unsent, []
+            self._is_attached = True
+            for message in (*self._lasting, *unsent):
+                self._transmit(message)
+            had_begun, self._has_begun = self._has_begun, True
+            return ("rejoined",) if had_begun else (kind, *details)
+        else:
+            return (kind, *details)
+        return ("none",)
+
+    def _connect(self, waited: float) -> None:
+        """Try once to connect and to send the request, and otherwise pause."""
+        connection = _socket.socket(_socket.AF_UNIX)
+        try:
+            connection.connect("\0" + self._socket_name)
+            # Any user could have taken the socket's name, and the shim would obey what they say.
+            pid_uid_gid = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+            if int.from_bytes(pid_uid_gid[4:8], sys.byteorder) != posix.geteuid():
+                raise ConnectionRefusedError
+            posix.dup2(connection.fileno(), self.socket.fileno(), inheritable=False)
+        except ConnectionError:
+            if not self._waits_for_ever and waited >= self._patience():
+                raise
+            time.sleep(min(_RETRY_SECONDS + waited / 20, _LONGEST_RETRY_SECONDS))
+            return
+        finally:
+            connection.close()
+        self._broken_since = None
+        self._transmit((*self._request, self._is_repeated, self._has_begun))
+
+    def _patience(self) -> float:
+        """Return for how many seconds the run can be without a server, and yet go on."""
+        try:
+            with open(f"{self.folder}/open", "rb") as file:
+                return float(file.read())
+        except (FileNotFoundError, ValueError):
+            return 0
+
+    def _write(self, fd: int, data: bytes) -> None:
+        """Write what the server says, unless an earlier one has. A command's output always comes as one message."""
+        key = (fd, b"" if fd == _STDOUT else data)
+        if key not in self._written_before:
+            self._written.add(key)
+            write_all(fd, data)
+
+    def _transmit(self, message: "tuple[Any, ...]") -> None:
+        data = marshal.dumps(message)
+        try:  # noqa: SIM105 (contextlib would be one more module to load)
+            self.socket.sendall(len(data).to_bytes(_HEADER_BYTES, "little") + data, _socket.MSG_NOSIGNAL)
+        except ConnectionError:  # `receive` finds that too.
+            pass
 
     def _read_exactly(self, size: int) -> bytes:
         data = b""
@@ -110,12 +186,8 @@ def obey_server(channel: ServerChannel) -> int:
         kind, *details = channel.receive()
         if kind == "exit":
             return int(details[0])
-        if kind == "write":
-            write_all(*details)
-        elif kind == "read":
-            channel.send(_read_file(*details))
-        elif kind == "hold":
-            _signal.signal(_signal.SIGTERM, lambda *_: channel.send("stop"))
+        if kind == "hold":
+            _signal.signal(_signal.SIGTERM, lambda *_: channel.send("stop", lasting=True))
         elif kind == "call":
             # The shim has started without site-packages, so it finds covey through the server's path.
             sys.path[:] = details[0]
@@ -146,9 +218,7 @@ def main(command: str, folder: str, socket_name: str) -> None:
     _open_closed_streams()
     argv = [argument.encode(sys.getfilesystemencoding(), "surrogateescape") for argument in sys.argv[1:]]
     try:
-        channel = ServerChannel(folder, socket_name)
-        channel.send_request(command, argv, original_environment())
-        posix._exit(obey_server(channel))
+        posix._exit(obey_server(ServerChannel(folder, socket_name, command, argv, original_environment())))
     except KeyboardInterrupt:
         posix._exit(shell_status(-_signal.SIGINT))
     except ConnectionError:

@@ -1,7 +1,7 @@
 """The messages between a shim and the server. The shims import this module only for the type checker.
 
-A message is a marshalled tuple, after its length in four bytes. The shim's first message is its request: the command,
-its arguments, environment, working directory, host and umask. Later messages begin with their kind:
+A message is a marshalled tuple, after its length in four bytes. The shim's first message is its request, whose fields
+request.py lists. Later messages begin with their kind:
 
     The server sends                   The shim
     exit STATUS                        exits
@@ -11,17 +11,21 @@ its arguments, environment, working directory, host and umask. Later messages be
     call SYS_PATH MODULE ARGUMENT...   goes on in the `main` of srun.py or stepd.py, with the messages below
 
     srun or salloc gets                srun or salloc sends
-    more                               input DATA, which is empty at the end of the input
+    more NUMBER                        input NUMBER DATA, which is that chunk of its input, and empty at the end
     signal NUMBER                      signal NUMBER, when it has caught one
                                        ended STATUS REMAINING, when one of its children has ended
 
     stepd gets                         stepd sends
-    input DATA                         more, when its tasks can take more input
+    input NUMBER DATA                  more NUMBER, when its tasks can take that chunk of the input
     signal NUMBER                      ended RANK RETURNCODE
                                        done, when all its tasks have ended
 
-When a run is resumed, a job may load the shim of an earlier release just before the server writes it anew. So the
-request and the first five messages must stay as they are. The shim of release 0.1.0 obeys `call` through stored.py.
+When the connection breaks, the shim waits for a new server and repeats its request. That server runs the command from
+its start, and finds in server_journal.py what has been decided. The shim prints and starts nothing twice. After `call`
+or `hold`, it tells the new server again what has ended.
+
+When a run is resumed, a job may load the shim of release 0.1.0 just before the server writes it anew. Its request has
+only six fields, and the server answers with a `call` of restart.py, which that shim obeys through stored.py.
 """
 
 from typing import TypedDict

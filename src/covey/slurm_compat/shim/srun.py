@@ -21,7 +21,7 @@ from covey.sites import allocations as batch_system
 from covey.sites.batch_systems.slurm.variables import REAL_JOB
 from covey.sites.job_environment import is_of_job
 from covey.sites.variable_names import without_shims
-from covey.slurm_compat.shim.client import ServerChannel, original_environment, shell_status, write_all
+from covey.slurm_compat.shim.client import ServerChannel, original_environment, shell_status
 from covey.system.launch_spec import LaunchSpec, spawn
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _MPI_LAUNCHERS = re.compile(rb"\b(mpirun|mpiexec|orterun|orted|prted|hydra_\w+_proxy)\b")
 _FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _STDIN = 0
 _INPUT_CHUNK = 1 << 16
 
@@ -38,7 +39,7 @@ def main(channel: ServerChannel, what: str, *details: Any) -> int:
     """Start a "step" or a "command", and return the exit status that the server gives."""
     signal_pipe = _catch_signals()
     pids = _start_step(channel.folder, *details) if what == "step" else [_start_command(*details)]
-    return _Relay(channel, signal_pipe, pids).run()
+    return _Relay(channel, signal_pipe, pids, is_step=what == "step").run()
 
 
 def _catch_signals() -> int:
@@ -53,11 +54,15 @@ def _catch_signals() -> int:
 class _Relay:
     """Passes input, signals and the children's exit statuses to the server, and obeys the server's messages."""
 
-    def __init__(self, channel: ServerChannel, signal_pipe: int, pids: list[int]) -> None:
+    def __init__(self, channel: ServerChannel, signal_pipe: int, pids: list[int], is_step: bool) -> None:
         self._channel = channel
         self._signal_pipe = signal_pipe
         self._pids = pids
+        self._is_step = is_step
+        self._ending_signal = 0
         self._watched = {channel.socket.fileno(), signal_pipe}  # and the input, while the server wants more of it
+        self._chunk_number = -1  # of the last chunk of input, which is kept since a server may die with it
+        self._chunk = b""
 
     def run(self) -> int:
         """Return the exit status, once the server has given it."""
@@ -72,19 +77,24 @@ class _Relay:
                 if kind == "exit":
                     return int(details[0])
                 self._obey(kind, details)
+            if self._is_step and self._ending_signal and self._channel.is_broken:  # The user cannot wait for a server.
+                return shell_status(-self._ending_signal)
 
     def _pass_input(self) -> None:
         self._watched.remove(_STDIN)
         try:
-            data = os.read(_STDIN, _INPUT_CHUNK)
+            self._chunk = os.read(_STDIN, _INPUT_CHUNK)
         except OSError:
-            data = b""
-        self._channel.send("input", data)
+            self._chunk = b""
+        self._chunk_number += 1
+        self._channel.send("input", self._chunk_number, self._chunk)
 
     def _pass_signals(self) -> None:
         for number in os.read(self._signal_pipe, 4096):
+            if number in _ENDING_SIGNALS:
+                self._ending_signal = number
             if number != signal.SIGCHLD:
-                self._channel.send("signal", number)
+                self._channel.send("signal", number, lasting=number in _ENDING_SIGNALS)
             self._reap()
 
     def _reap(self) -> None:
@@ -94,12 +104,13 @@ class _Relay:
                 return
             if pid in self._pids:
                 self._pids.remove(pid)
-                self._channel.send("ended", shell_status(os.waitstatus_to_exitcode(wait_status)), len(self._pids))
+                status = shell_status(os.waitstatus_to_exitcode(wait_status))
+                self._channel.send("ended", status, len(self._pids), lasting=True)
 
     def _obey(self, kind: str, details: list[Any]) -> None:
-        if kind == "write":
-            write_all(*details)
-        elif kind == "more":
+        if kind == "more" and details[0] == self._chunk_number:
+            self._channel.send("input", self._chunk_number, self._chunk)
+        elif kind == "more" and details[0] > self._chunk_number and (self._chunk or self._chunk_number < 0):
             self._watched.add(_STDIN)
         elif kind == "signal":
             for pid in self._pids:

@@ -73,6 +73,7 @@ class _Stepd:
         self._process_group = 0  # of the tasks, once the first has started, if they have their own
         self._outputs: dict[int, _TaskOutput] = {}  # by the pipe that is read
         self._unread_input: dict[int, bytearray] = {}  # by the pipe that is written
+        self._next_chunk = 0  # of the input
         self._input_requested = False
         self._input_ended = False
         self._got_sigterm = False
@@ -98,7 +99,7 @@ class _Stepd:
             fds = self._open_streams(task)
         except OSError as error:
             _complain(b"cannot open", os.fsencode(error.filename or ""), error)
-            self._channel.send("ended", task["rank"], 1)
+            self._channel.send("ended", task["rank"], 1, lasting=True)
             return
         # A signal that is meant for the task must not reach the handlers that it inherits from this process.
         signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT_SIGNALS)
@@ -188,23 +189,25 @@ class _Stepd:
                     self._obey(*self._channel.receive())
 
     def _request_input(self) -> None:
-        if self._input_requested or self._input_ended:
-            return
-        if all(len(unread) < _MAX_UNREAD_INPUT for unread in self._unread_input.values()):
+        """Ask for the next chunk. That goes on after the last, since the server sends only once all stepds ask."""
+        if not self._input_requested and all(len(each) < _MAX_UNREAD_INPUT for each in self._unread_input.values()):
             self._input_requested = True
-            self._channel.send("more")
+            self._channel.send("more", self._next_chunk)
 
-    def _obey(self, kind: str, detail: "Any") -> None:
-        if kind == "input":
+    def _obey(self, kind: str, *details: "Any") -> None:
+        if kind == "exit":  # The step is over, although its tasks are not.
+            raise SystemExit(details[0])
+        if kind in ("input", "rejoined"):
             self._input_requested = False
-            self._input_ended = not detail
+        if kind == "input" and details[0] == self._next_chunk:
+            self._next_chunk += 1
+            self._input_ended = not details[1]
             for fd, unread in self._unread_input.items():
-                unread += detail
+                unread += details[1]
                 self._poll.register(fd, select.POLLOUT)
-        elif detail == signal.SIGTERM and self._got_sigterm:
-            pass  # Whoever has sent SIGTERM to this process has sent it to the tasks too.
-        else:
-            self._signal_tasks(detail)
+        # Whoever has sent SIGTERM to this process has sent it to the tasks too.
+        elif kind == "signal" and not (details[0] == signal.SIGTERM and self._got_sigterm):
+            self._signal_tasks(details[0])
 
     def _pass_input(self, fd: int) -> None:
         unread = self._unread_input[fd]
@@ -251,7 +254,7 @@ class _Stepd:
                 for fd in list(self._outputs):
                     self._pass_output(fd)
             if pid in self._ranks:
-                self._channel.send("ended", self._ranks.pop(pid), os.waitstatus_to_exitcode(wait_status))
+                self._channel.send("ended", self._ranks.pop(pid), os.waitstatus_to_exitcode(wait_status), lasting=True)
 
     def _signal_tasks(self, number: int) -> None:
         """Send a signal to every task and all its descendants. SIGKILL also goes to orphans in the process group."""
@@ -317,7 +320,7 @@ def main(channel: ServerChannel, settings: "StepdSettings", tasks: "list[TaskLau
         stepd.serve()
     finally:
         stepd.close()
-    channel.send("done")
+    channel.send("done", lasting=True)
     while channel.receive()[0] != "exit":
         pass
     return 0

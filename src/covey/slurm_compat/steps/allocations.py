@@ -13,6 +13,7 @@ from covey.sites.allocations import find_allocation
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.rows import JobSubmission
 from covey.slurm_compat.jobs.table import JobTable
+from covey.slurm_compat.server_journal import AllocationOpened, JobNoted, ServerJournal
 from covey.slurm_compat.steps.job_allocation import JobAllocation
 
 START_SECONDS = 1.0
@@ -24,11 +25,24 @@ _POLL_SECONDS = 0.01
 class Allocations:
     """The allocations by job id. A batch job gets one only at its first step, since most jobs have no steps."""
 
-    def __init__(self, jobs: JobTable) -> None:
+    def __init__(self, jobs: JobTable, journal: ServerJournal) -> None:
         self._jobs = jobs
+        self._journal = journal
         self._by_job: dict[int, JobAllocation] = {}
         self._grants: dict[int, asyncio.Future[JobAllocation]] = {}  # for which a salloc or an srun waits
         self._submissions_under_way = 0  # of allocations whose requesters do not know their job's id yet
+
+    def restore(self) -> None:
+        """Open the allocations that earlier servers had, with their steps, as far as their attempts still run."""
+        for job_id, (opened, steps) in self._journal.allocations.items():
+            if opened.attempt != self._jobs.current_attempt(job_id) or not self._journal.seconds_to_rejoin:
+                continue
+            if opened.caller:
+                self._jobs.on_call_from(opened.caller)
+            if (submission := self._jobs.submission_of(job_id)) and (nodes := self._jobs.nodes_of(job_id)):
+                allocation = self._create(job_id, submission, opened.attempt, nodes)
+                for step in steps:
+                    allocation.restore_step(step)
 
     def get(self, job_id: int) -> JobAllocation | None:
         """Return the job's allocation, if one has been opened."""
@@ -49,6 +63,7 @@ class Allocations:
             if known and known.attempt == attempt:
                 return known
             if submission and attempt and (nodes := self._jobs.nodes_of(job_id)):
+                self._journal.write(AllocationOpened(job_id, attempt, self._jobs.caller(job_id)))
                 return self._create(job_id, submission, attempt, nodes)
             if submission and not attempt:
                 raise _cannot_confirm(job_id, "Job/step already completing or completed")
@@ -66,9 +81,12 @@ class Allocations:
             of_earlier_attempt.close()
         caller = self._jobs.caller(job_id)
         real_allocation = caller.allocation if caller else self._own_real_allocation
-        allocation = JobAllocation(job_id, attempt, submission.job, nodes, real_allocation)
+        allocation = JobAllocation(job_id, attempt, submission.job, nodes, real_allocation, self._journal)
         self._by_job[job_id] = allocation
         self._schedule_warning_signal(allocation, submission.time_limit)
+        status = 0 if self._jobs.is_released(job_id) else self._journal.status_of(submission.job.call)
+        if status is not None:  # An earlier server has died before the holder has heard of that.
+            allocation.close(status)
         return allocation
 
     @cached_property
@@ -101,7 +119,7 @@ class Allocations:
 
     def release_reservation(self, job_id: int) -> None:
         """End a reservation, in such a way that the run does not count it as a failure."""
-        self._jobs.record_released(job_id)
+        self._jobs.note(JobNoted(job_id, is_released=True))
         self._by_job[job_id].close()
 
     # Passing a new allocation from its holder to its requester.
@@ -124,14 +142,16 @@ class Allocations:
         finally:
             del self._grants[job_id]
 
-    async def grant(self, allocation: JobAllocation) -> bool:
-        """Pass an allocation to the command that waits for it, and return whether one still does."""
-        while self._submissions_under_way and allocation.job_id not in self._grants:
+    async def grant(self, allocation: JobAllocation) -> None:
+        """Pass an allocation to the command that waits for it. If that has gone, only a reservation stays open."""
+        while allocation.job_id not in self._grants and (
+            self._submissions_under_way or self._journal.seconds_to_rejoin
+        ):
             await asyncio.sleep(_POLL_SECONDS)
-        if allocation.job_id not in self._grants:
-            return False
-        self._grants[allocation.job_id].set_result(allocation)
-        return True
+        if allocation.job_id in self._grants:
+            self._grants[allocation.job_id].set_result(allocation)
+        elif allocation.job.kind == "allocation":
+            allocation.close(1)
 
 
 def _cannot_confirm(job_id: int, cause: str) -> SlurmError:

@@ -6,6 +6,8 @@
 """
 
 import asyncio
+import os
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from covey.model.slurm_job import SlurmJob
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.resource_request import ResourceRequest
 from covey.slurm_compat.request import Request
+from covey.slurm_compat.server_journal import CallEnded, HeldShare, ServerJournal, StepCreated
 from covey.slurm_compat.steps.placement import FreeResources, StepShare, cannot_create_step, place_step
 from covey.slurm_compat.steps.step import Step
 
@@ -35,13 +38,20 @@ class JobAllocation:
     """
 
     def __init__(
-        self, job_id: int, attempt: int, job: SlurmJob, nodes: list[list[JobNode]], real_allocation: Allocation | None
+        self,
+        job_id: int,
+        attempt: int,
+        job: SlurmJob,
+        nodes: list[list[JobNode]],
+        real_allocation: Allocation | None,
+        journal: ServerJournal,
     ) -> None:
         self.job_id = job_id
         self.attempt = attempt
         self.job = job
         self.nodes = nodes
         self.real_allocation = real_allocation
+        self._journal = journal
         self._free = self._all_resources()
         self._steps: dict[int, Step] = {}
         self._next_step_id = 0
@@ -70,18 +80,66 @@ class JobAllocation:
         return self._steps.get(step_id)
 
     async def create_step(self, srun: Request, name: str, components: Sequence[StepComponent]) -> Step:
-        """Wait until the step fits, and return it with its resources taken."""
+        """Wait until the step fits, and return it with its resources taken. A repeated call gets its earlier step."""
+        step = next((step for step in self._steps.values() if step.call == srun.id), None)
+        if not step and srun.has_begun:
+            raise SlurmError(f"its step of job {self.job_id} was given up while covey could not reach it")
+        step = step or await self._new_step(srun, name, components)
+        step.attach(srun)
+        return step
+
+    async def _new_step(self, srun: Request, name: str, components: Sequence[StepComponent]) -> Step:
         # Trying the step on a copy of the whole allocation refuses one that could never fit. It also places one that
         # is to overlap the others.
-        shares = self._take(components, self._all_resources())
-        if "overlap" not in components[0].resources.options:
+        free = self._all_resources()
+        shares = self._take(components, free)
+        overlaps = "overlap" in components[0].resources.options
+        if not overlaps:
+            free = self._free
             shares = await self._take_when_free(components)
         if self.is_closed:
             raise cannot_create_step(self.job_id, "Job/step already completing or completed")
-        step = Step(self._next_step_id, srun, name, shares)
-        self._steps[step.id] = step
+        places = {source: (group, node) for group, sources in enumerate(free) for node, source in enumerate(sources)}
+        held = [
+            [HeldShare(*places[each.source], each.ranks, each.cores, each.gpus, each.memory) for each in component]
+            for component in shares
+        ]
+        record = StepCreated(
+            srun.id, self.job_id, self.attempt, self._next_step_id, os.fsencode(name), time.time(), held, overlaps
+        )
+        self._journal.write(record)
         self._next_step_id += 1
+        step = self._steps[record.step_id] = Step(record, shares, self._journal)
         return step
+
+    def restore_step(self, record: StepCreated) -> None:
+        """Take up a step of an earlier server, unless it is over. It ends if its srun does not call in time."""
+        self._next_step_id = record.step_id + 1
+        if self._journal.status_of(record.srun) is not None:
+            return
+        free = self._all_resources() if record.overlaps else self._free
+        shares = [
+            [
+                StepShare(free[each.job_component][each.node], each.ranks, each.cores, each.gpus, each.memory)
+                for each in held
+            ]
+            for held in record.shares
+        ]
+        step = self._steps[record.step_id] = Step(record, shares, self._journal)
+        for share in step.shares:
+            share.source.take(share)
+        asyncio.get_running_loop().call_later(self._journal.seconds_to_rejoin, self._give_up_absent, step)
+
+    def _give_up_absent(self, step: Step) -> None:
+        if step.awaits_srun:
+            self.end_step(step, status=1)
+        step.forget_absent_stepds()
+
+    def end_step(self, step: Step, status: int) -> None:
+        """Note that a step's srun is to exit with this status, or has gone."""
+        self._journal.write(CallEnded(step.call, status))
+        step.on_srun_gone()
+        self.free_if_over(step)
 
     def free_if_over(self, step: Step) -> None:
         """Free a step's resources, if nothing is left of it. Call this when its srun or one of its stepds has gone."""
@@ -97,6 +155,7 @@ class JobAllocation:
     def set_holder(self, holder: Request) -> None:
         """Note the program of a job that has no script. The job ends when that program is told to exit."""
         self._holder = holder
+        self._on_change()
 
     def close(self, exit_status: int = 0) -> None:
         """End the steps, and then the holder with this status. Only the first call has any effect."""

@@ -2,17 +2,21 @@
 
 A step lasts as long as the connection to its srun. When that goes, or the job does, the step's stepds are told to kill
 their tasks. The step's input travels from srun through the server to every stepd; its output does not.
+
+A step outlives a server. The next one restores it from the server's journal, and its srun and stepds join it again.
 """
 
 import asyncio
 import os
 import signal
 import time
+from collections import Counter
 from typing import NamedTuple
 
 from covey.executors.command.slurm_script import JobNode, SlurmScriptStarter
 from covey.sites.spec_parsing.host_lists import compress
 from covey.slurm_compat.request import Request, encode_env
+from covey.slurm_compat.server_journal import ServerJournal, StepCreated, TaskEnded, TasksClaimed
 from covey.slurm_compat.shim.client import shell_status
 from covey.slurm_compat.shim.messages import StepdSettings, TaskFile, TaskLaunch
 from covey.slurm_compat.steps.placement import StepShare
@@ -44,34 +48,44 @@ class StepPlan(NamedTuple):
 
 
 class Step:
-    """A step that holds resources. `srun` is the request that has created it."""
+    """A step that holds resources."""
 
+    srun: Request  # set by `attach`
     _plan: StepPlan  # set by `start`
 
-    def __init__(self, step_id: int, srun: Request, name: str, shares: list[list[StepShare]]) -> None:
+    def __init__(self, record: StepCreated, shares: list[list[StepShare]], journal: ServerJournal) -> None:
         """`shares` has a list for each of the step's components."""
-        self.id = step_id
-        self.srun = srun
-        self.name = name
+        self.id = record.step_id
+        self.call = record.srun
+        self.name = os.fsdecode(record.name)
+        self.start_time = record.start_time
         self.shares_by_component = shares
         self.shares = [share for component in shares for share in component]
-        self.start_time = time.time()
+        self.awaits_srun = True
+        self._journal = journal
+        self._started = asyncio.Event()  # It is also set if the step will never start.
         self._unclaimed: dict[int, StepTask] = {}  # the tasks that no stepd has taken yet, by rank
+        self._claims: dict[str, list[int]] = {}  # the ranks that each stepd has taken, by the id of its call
         self._opened_files: set[bytes] = set()
         self._stepds: set[Request] = set()
-        self._wanting_input: set[Request] = set()
+        self._wanted_chunks: dict[Request, int] = {}  # of the input, by stepd
         self._statuses: dict[int, int] = {}  # of the tasks that have ended, by rank
-        self._is_ending = False
+        self._signals: list[int] = []  # that the absent stepds have missed
+        self._is_ending = False  # Its tasks have been sent SIGTERM or SIGKILL, so no more may start.
         self._has_srun = True
+        unended = Counter[str]()  # tasks, by stepd
+        for progress in journal.progress_of(self.call):
+            if isinstance(progress, TaskEnded):
+                self._statuses[progress.rank] = progress.status
+                unended[progress.stepd] -= 1
+            else:
+                self._claims[progress.stepd] = progress.ranks
+                unended[progress.stepd] = len(progress.ranks)
+        self._absent = set(+unended)  # the stepds that had tasks under the last server, and have yet to call this one
 
     @property
     def node_list(self) -> str:
         return compress(dict.fromkeys(share.node.name for share in self.shares))
-
-    @property
-    def is_ending(self) -> bool:
-        """Whether its tasks have been sent SIGTERM or SIGKILL. If so, no more may start."""
-        return self._is_ending
 
     @property
     def is_over(self) -> bool:
@@ -80,21 +94,34 @@ class Step:
 
     # What srun and the job do.
 
+    def attach(self, srun: Request) -> None:
+        """Note the request that has created the step, or its repeat."""
+        self.srun = srun
+        self.awaits_srun = False
+
     def start(self, plan: StepPlan) -> None:
-        """Offer these tasks to the stepds that srun is about to start."""
+        """Offer these tasks to the stepds that srun is about to start, or has started."""
         self._plan = plan
         self._unclaimed = {task.rank: task for task in plan.tasks}
+        for ranks in self._claims.values():
+            for rank in ranks:
+                self._opened_files.update(filter(None, self._unclaimed.pop(rank).files))
+        self._started.set()
         if plan.time_limit:
-            asyncio.get_running_loop().call_later(plan.time_limit, self.terminate)
+            asyncio.get_running_loop().call_later(self.start_time + plan.time_limit - time.time(), self.terminate)
+        if self._statuses:
+            self._end_others(has_failed=any(self._statuses.values()), is_first=True)
 
-    def send_input(self, data: bytes) -> None:
+    def send_input(self, number: int, data: bytes) -> None:
         for stepd in self._stepds:
-            stepd.send("input", data)
+            stepd.send("input", number, data)
 
     def signal(self, number: int) -> None:
         """Send a signal to all its tasks."""
         if number in (signal.SIGTERM, signal.SIGKILL):
             self._is_ending = True
+        if self._absent:
+            self._signals.append(number)
         for stepd in self._stepds:
             stepd.send("signal", int(number))
 
@@ -110,18 +137,38 @@ class Step:
         return 0 if len(self._statuses) >= len(self._plan.tasks) else 1
 
     def on_srun_gone(self) -> None:
-        self._has_srun = False
+        self._has_srun = self.awaits_srun = False
         self._unclaimed.clear()
+        self._started.set()
         self.signal(signal.SIGKILL)
+
+    def forget_absent_stepds(self) -> None:
+        """Give up the stepds of the last server that have not called this one."""
+        for stepd in self._absent:
+            del self._claims[stepd]
+        self._absent.clear()
+        self._request_input()
 
     # What the stepds do.
 
-    def unclaimed_tasks(self, host: str) -> list[StepTask]:
-        """Return the tasks on this host that no stepd has taken yet."""
+    async def tasks_for(self, stepd: Request, host: str) -> list[StepTask] | None:
+        """Return the tasks that a stepd has claimed before, or else those on its host that no stepd has taken yet.
+
+        Return None if the stepd is to end instead.
+        """
+        await self._started.wait()
+        if self._has_srun and stepd.id in self._claims:
+            return [self._plan.tasks[rank] for rank in self._claims[stepd.id]]
+        if self._is_ending or stepd.has_begun:
+            return None
         return [task for task in self._unclaimed.values() if task.node.member.host == host]
 
-    def claim(self, task: StepTask) -> None:
-        del self._unclaimed[task.rank]
+    def claim(self, stepd: Request, tasks: list[StepTask]) -> None:
+        if stepd.id not in self._claims:
+            ranks = self._claims[stepd.id] = [task.rank for task in tasks]
+            self._journal.write(TasksClaimed(self.call, stepd.id, ranks))
+            for rank in ranks:
+                del self._unclaimed[rank]
 
     def add_stepd(self, stepd: Request, tasks: list[StepTask], is_mpi_rank: bool) -> None:
         """Tell a stepd to start these tasks, which it has claimed."""
@@ -130,31 +177,44 @@ class Step:
             settings["own_process_group"] = False
         stepd.continue_in("stepd", settings, [self._launch_of(task) for task in tasks])
         self._stepds.add(stepd)
+        self._absent.discard(stepd.id)
+        for number in self._signals:
+            stepd.send("signal", int(number))
 
     def remove_stepd(self, stepd: Request) -> None:
         self._stepds.remove(stepd)
+        self._wanted_chunks.pop(stepd, None)
         self._request_input()
 
-    def on_input_wanted(self, stepd: Request) -> None:
-        self._wanting_input.add(stepd)
+    def on_input_wanted(self, stepd: Request, number: int) -> None:
+        self._wanted_chunks[stepd] = number
         self._request_input()
 
-    def on_task_ended(self, task: StepTask, returncode: int) -> None:
-        if not self._statuses and self._plan.wait_seconds:
-            asyncio.get_running_loop().call_later(self._plan.wait_seconds, self.signal, signal.SIGKILL)
-        self._statuses[task.rank] = shell_status(returncode)
-        if not returncode:
+    def on_task_ended(self, stepd: Request, task: StepTask, returncode: int) -> None:
+        if task.rank in self._statuses:  # An earlier server has heard of it.
             return
-        how = f"Exited with exit code {returncode}" if returncode > 0 else signal.strsignal(-returncode)
-        self.srun.report(f"error: {task.node.name}: task {task.rank}: {how}")
-        if self._plan.kill_on_bad_exit and not self._is_ending:
+        status = self._statuses[task.rank] = shell_status(returncode)
+        self._journal.write(TaskEnded(self.call, stepd.id, task.rank, status))
+        if returncode:
+            how = f"Exited with exit code {returncode}" if returncode > 0 else signal.strsignal(-returncode)
+            self.srun.report(f"error: {task.node.name}: task {task.rank}: {how}")
+        self._end_others(has_failed=bool(returncode), is_first=len(self._statuses) == 1)
+
+    def _end_others(self, has_failed: bool, is_first: bool) -> None:
+        """Do what `--wait` and `--kill-on-bad-exit` ask for once a task has ended."""
+        if is_first and self._plan.wait_seconds:
+            asyncio.get_running_loop().call_later(self._plan.wait_seconds, self.signal, signal.SIGKILL)
+        if has_failed and self._plan.kill_on_bad_exit and not self._is_ending:
             self.terminate()
 
     def _request_input(self) -> None:
-        """Ask srun for more input, once every task has started and every stepd can take more."""
-        if not self._unclaimed and self._stepds and self._stepds <= self._wanting_input:
-            self._wanting_input.clear()
-            self.srun.send("more")
+        """Ask srun for more input, once every task has started and every stepd can take more.
+
+        A server may have died when only some stepds had got the last chunk. Then that is asked for again.
+        """
+        if self._stepds and len(self._wanted_chunks) == len(self._stepds) and not (self._unclaimed or self._absent):
+            self.srun.send("more", min(self._wanted_chunks.values()))
+            self._wanted_chunks.clear()
 
     def _launch_of(self, task: StepTask) -> TaskLaunch:
         return TaskLaunch(
