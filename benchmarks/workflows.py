@@ -4,6 +4,7 @@ docs/performance.md gives the method. `planning` wants `snakemake` on PATH. The 
 """
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -95,12 +96,24 @@ def planning(repeats):
         print(f"| {kind} | {count:,} | {seconds:.2f} | {cpu:.2f} | {memory} | {against} |")
 
 
-def running(_):
-    Path("files.yaml").write_text(FLOW.replace("HALF", "1000"))
-    files = [measure(*COVEY, "run", "-j2", "files.yaml")[0] for _ in range(2)]
-    Path("plain.yaml").write_text(re.sub(r", (inputs|outputs).*", "}", FLOW.replace("HALF", "1000")))
-    plain = measure(*COVEY, "run", "-j2", "plain.yaml")[0]
-    print(f"2,000 tasks: {files[0]:.1f} s, {files[0] / plain:.1f} times that with no files; reused, {files[1]:.2f} s")
+def running(repeats):
+    """The same commands with and without their files declared, each time in a new folder."""
+    with_files = FLOW.replace("HALF", "2000")
+    plain = re.sub(r", outputs.*", "}", re.sub(r", inputs.*", ", after: make}", with_files))
+    figures = {"with files": [], "without": [], "reused": []}
+    for _ in range(repeats):
+        for kind, text in ("without", plain), ("with files", with_files):
+            with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.chdir(folder):
+                os.mkdir("a"), os.mkdir("b"), Path("flow.yaml").write_text(text)
+                figures[kind].append(measure(*COVEY, "run", "-j2", "flow.yaml"))
+                assert Path("b/2000").read_text() == "2000\n"
+                if kind == "with files":
+                    figures["reused"].append(measure(*COVEY, "run", "-j2", "flow.yaml"))
+    print("| 4,000 commands | Seconds | CPU seconds | Against those without files |\n| --- | --- | --- | --- |")
+    medians = {kind: [median(row[at] for row in rows) for at in range(2)] for kind, rows in figures.items()}
+    for kind, (seconds, cpu) in medians.items():
+        ratios = f"{seconds / medians['without'][0]:.2f} times the time, {cpu / medians['without'][1]:.2f} the CPU"
+        print(f"| {kind} | {seconds:.2f} | {cpu:.2f} | {ratios} |")
 
 
 def printed(*argv):

@@ -44,6 +44,12 @@ def run(*words, status=0):
     return sorted(lines("ran"))
 
 
+def is_waiting_for_lock(folder):
+    """Whether some process waits for a lock in one of this folder's files."""
+    inodes = [f":{path.stat().st_ino} " for path in Path(folder).iterdir()]
+    return any("->" in line and inode in line for line in lines("/proc/locks") for inode in inodes)
+
+
 def plan_of(*words):
     """As `covey plan` makes it, but in this process."""
     command.configure(parser := Parser("plan", ""))

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import cloudpickle
 import pytest
-from support import holders, lines, wait_for, write_script
+from flows import is_waiting_for_lock
+from support import holders, wait_for, write_script
 
 from covey.files.fingerprints import fingerprint
 
@@ -184,8 +185,7 @@ def test_equal_cached_calls_of_two_programs_do_not_run_at_once(workdir, call):
     first = subprocess.Popen(script, stdout=subprocess.PIPE)
     wait_for(lambda: holders("gate"))
     second = subprocess.Popen(script, stdout=subprocess.PIPE)
-    [lock] = Path(".covey/catalog").rglob("*.lock")
-    wait_for(lambda: any("->" in line and f":{lock.stat().st_ino} " in line for line in lines("/proc/locks")))
+    wait_for(lambda: is_waiting_for_lock(".covey/locks"))
     Path("gate").touch()
     assert first.communicate()[0] == second.communicate()[0] != b""
-    assert len(holders("gate")) == 1 and not lock.exists()
+    assert len(holders("gate")) == 1

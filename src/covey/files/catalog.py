@@ -16,6 +16,9 @@ from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
 
 VERSION = 1
 HOME = b".covey/catalog"
+LOOSE_LOCK_FILE = b".covey-locks"
+"""While a task writes to a folder that has no `.covey` above it, that folder has a file of this name."""
+
 _MADE_LATER = b"/after-0.1.0"  # This empty folder marks a catalog that a later release has made.
 _LARGE_FILE = 1 << 20  # Smaller files are hashed anew each time, which is as quick and cannot be fooled.
 
@@ -102,13 +105,17 @@ class Catalog:
             return None
 
     def put(self, key: str, record: CatalogRecord) -> None:
-        write_atomically(self.prepare(key), _encode(record))
+        try:
+            write_atomically(self.path(key), _encode(record))
+        except FileNotFoundError:
+            write_atomically(self.prepare(key), _encode(record))
 
     def prepare(self, key: str) -> bytes:
         """Make the folder of a key's record, and return the record's path."""
         path = self.path(key)
         if not os.path.isdir(os.path.dirname(path)):
-            self.create()
+            if not self.exists:
+                self.create()
             os.makedirs(os.path.dirname(path), exist_ok=True)
         return path
 
@@ -163,7 +170,7 @@ class Catalog:
     def _digest_folder(self, path: bytes) -> str:
         total = hashlib.sha256()
         for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
-            if entry.name == b".covey":
+            if entry.name in (b".covey", LOOSE_LOCK_FILE):
                 continue
             may_loop = entry.is_symlink() and entry.is_dir()
             content = os.readlink(entry.path) if may_loop else self.digest(entry.path)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from covey.files.call_locks import LOCK_SUFFIX
 from covey.files.catalog import Catalog, CatalogRecord, FileLocation
 
 
@@ -55,8 +54,6 @@ def _records(catalog: Catalog) -> Iterator[tuple[bytes, os.stat_result, CatalogR
     """Yield every record that can be read. Reading it here does not count as a use."""
     for folder, _, names in os.walk(catalog.records_folder):
         for name in names:
-            if name.endswith(LOCK_SUFFIX):
-                continue
             path = os.path.join(folder, name)
             try:
                 with open(os.open(path, os.O_RDONLY | os.O_NOATIME | os.O_NOFOLLOW), "rb") as file:

@@ -4,7 +4,7 @@ from covey.model.task_spec import Cause, Failure
 from covey.stored import stored_name
 
 LONGEST_DETAIL = 1000
-"""Characters in the detail of a failure, which has to fit in a staging process's small buffer."""
+"""Characters in the detail of a failure, which the journal keeps for each attempt."""
 
 
 @stored_name

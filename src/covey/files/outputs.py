@@ -3,16 +3,20 @@
 - An output that is covey's, from an earlier plan or attempt, is deleted first, so that it cannot pass for a new one.
 - The record says that the task is unfinished from before its first output is touched until its last is hashed.
 - A checkpoint is kept only for the command and inputs that left it unfinished.
+- Whatever else a failed task has written of its outputs is set aside, under a hidden name, until its next attempt.
 """
 
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from covey.files.catalog import HOME, Catalog, CatalogRecord, FileLocation, key_of
 from covey.files.errors import StagingError, quoted
 from covey.files.workdir import WorkDir
 from covey.model.file_ops import FileContext, RunProgram
+
+_LONGEST_PARTIAL_NAME = 230  # Bytes, which leave room for an ending.
 
 
 def is_intact(record: CatalogRecord, catalog: Catalog) -> bool:
@@ -27,6 +31,11 @@ def delete(path: bytes) -> None:
             shutil.rmtree(path)
         else:
             os.unlink(path)
+
+
+def _partial_path(path: bytes) -> bytes:
+    folder, name = os.path.split(path.rstrip(b"/"))
+    return os.path.join(folder, b".%s.partial" % name[:_LONGEST_PARTIAL_NAME])
 
 
 def check_on_unshared_host(op: RunProgram, context: FileContext) -> None:
@@ -56,7 +65,7 @@ def _has_users_files(folder: bytes) -> bool:
 
 
 class OutputTracker:
-    """Follows one run of a program or function. Call `prepare`, then `make_way`, and after it has run `finish`."""
+    """Follows one run of a program or function. Call `prepare`, and then within `writing` run it and call `finish`."""
 
     def __init__(self, op: RunProgram, workdir: WorkDir) -> None:
         self._op = op
@@ -82,19 +91,46 @@ class OutputTracker:
             return earlier.result
         return None
 
-    def clear_outputs(self) -> None:
-        """Make the outputs' folders, record the task as unfinished, and delete its stale outputs."""
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Make way for the outputs, and set them aside if the work fails."""
+        self._clear_outputs()
+        try:
+            yield
+        except BaseException:
+            self.set_aside()
+            raise
+
+    def set_aside(self) -> None:
+        """Give hidden names to the outputs that the task has written and is not to go on from."""
+        for name in self._op.outputs:
+            path = self._workdir.path(name)
+            partial = _partial_path(path)
+            if name in self._foreign_mtimes:  # It may hold something of the user's, so no attempt is to delete it.
+                partial += b"-%s" % os.urandom(4).hex().encode()
+            with suppress(OSError):
+                if name in self._op.checkpoints or name in self._input_digests or self._stays_foreign(name):
+                    continue
+                if os.path.isfile(path) or os.path.isdir(path) or os.path.islink(path):  # A device or a pipe stays.
+                    delete(partial)
+                    os.rename(path, partial)
+
+    def _clear_outputs(self) -> None:
+        """Record the task as unfinished, and delete its stale outputs."""
         op, workdir = self._op, self._workdir
         if workdir.context.scratch:
             os.makedirs(workdir.storage.folder, exist_ok=True)
         resumes = self._earlier is not None and self._earlier.version == self._version()
+        may_have_failed = not op.key or (self._earlier is not None and not self._earlier.command)
         stale = []
         for name in op.outputs:
             path = workdir.path(name)
             is_needed = name in self._input_digests or (resumes and name in op.checkpoints)
+            if may_have_failed:
+                stale.append(_partial_path(path))
             if not os.path.lexists(path):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-            elif not workdir.context.scratch and not self._is_coveys(name):
+                continue
+            if not workdir.context.scratch and not self._is_coveys(name):
                 self._foreign_mtimes[name] = os.lstat(path).st_mtime_ns
             elif not is_needed:
                 stale.append(path)

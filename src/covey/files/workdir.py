@@ -74,6 +74,7 @@ class WorkDir:
         self.catalog = Catalog(context.catalog)
         self.site = env.get(b"COVEY_SITE", b"").decode(errors="replace")
         self.storage = next((each for each in context.storages if each.site == self.site), context.storages[0])
+        self.folder = self.storage.folder
         self._was_warned = False
         self._finished_records: dict[str, CatalogRecord] = {}
 
@@ -89,7 +90,7 @@ class WorkDir:
         return bool(_retry_until_seen(lambda: self.catalog.exists or None, self.catalog.folder, self.env))
 
     def path(self, name: bytes) -> bytes:
-        return os.path.join(self.storage.folder, name)
+        return name if name.startswith(b"/") else b"%s/%s" % (self.folder.rstrip(b"/"), name)
 
     def location(self, name: bytes, sha256: str = "", foreign: bool = False) -> FileLocation:
         """Return how other tasks can find a file that is here."""
@@ -114,11 +115,20 @@ class WorkDir:
 
     def origin(self, file: InputFile) -> CatalogRecord:
         """Return the record that lists a file. Raise StagingError if it does not turn up."""
-        record = _retry_until_seen(lambda: self.record_of(file), self.catalog.path(file.origin), self.env)
+        record = _retry_until_seen(lambda: self.record_of(file), self._record_path(file), self.env)
         if record is None:
             detail = f"has no record of {quoted(file.name)} in {quoted(self.catalog.folder)}; plan again"
             raise StagingError("exit", detail)
         return record
+
+    def _record_path(self, file: InputFile) -> bytes:
+        return self.catalog.path(file.origin)
+
+    def _is_whole(self, file: InputFile) -> bool | None:
+        """Return True, or None if the last task that began to write this file did not end well."""
+        record = self.record_of(file)
+        location = record.outputs.get(file.name) if record else None
+        return True if location is None or location.sha256 else None
 
     def wait_for(self, name: bytes, hashed: bool) -> str | None:
         """Return a file's digest, or "" if it need not be `hashed`, or None if the file does not turn up."""
@@ -130,6 +140,8 @@ class WorkDir:
     def fetch(self, file: InputFile, hashed: bool = True) -> str:
         """Have an input here, as it was made, and return its digest. An optional one that is missing gives ""."""
         if not self.context.scratch or not file.origin:
+            if file.origin and not _retry_until_seen(lambda: self._is_whole(file), self._record_path(file), self.env):
+                raise StagingError("exit", f"needs {quoted(file.name)}, which another run has left unfinished")
             digest = self.wait_for(file.name, hashed)
             if digest is None:
                 raise StagingError("exit", f"cannot read its input {quoted(file.name)}")

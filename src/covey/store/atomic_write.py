@@ -18,11 +18,14 @@ def write_atomically(path: str | bytes, data: bytes, *, mode: int = 0o666, sync:
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
             if sync:
-                file.flush()
                 os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
         os.replace(draft, path)
     except BaseException:
         os.unlink(draft)

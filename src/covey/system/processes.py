@@ -159,12 +159,12 @@ def with_descendants(pids: Iterable[int]) -> list[int]:
     return found
 
 
-def memory_of(pid: int, limit: int) -> int:
+def memory_of(pid: int, limit: int, *, only_descendants: bool = False) -> int:
     """Return the resident bytes of a process and its descendants. Below `limit`, the figure may be too high.
 
     The quick sum counts a shared page once for each process. The exact one is slow, so it is only the second resort.
     """
-    family = with_descendants([pid])
+    family = with_descendants(children_of(pid) if only_descendants else [pid])
     resident = sum(map(_resident_bytes, family))
     if resident <= limit or len(family) == 1:
         return resident

@@ -161,7 +161,7 @@ class _Batch:
 
     def _first_starter(self, block: Block) -> CommandStarter:
         if not block.template.needs.role:
-            return _starter_for(block, self._context)
+            return _starter_for(block, self._context, self._loop)
         from covey.executors.command.service import ServiceStarter
 
         def note(note: Note) -> None:
@@ -177,7 +177,7 @@ class _Batch:
             return
         block, offset = task
         if block is not self._starter.block:
-            self._starter = _starter_for(block, self._context)
+            self._starter = _starter_for(block, self._context, self._loop)
         self._task_id = block.first + offset
         self._output.begin_task(block.template.copy_of is not None, has_ranks=block.template.needs.ranks > 0)
         try:
@@ -220,7 +220,7 @@ class _Batch:
         return self._starter.failure(status, stderr)
 
     def _on_exit(self, status: int) -> None:
-        self._usage.append(self._spawner.meter.read(self._loop.reaped))
+        self._usage.append(self._starter.usage or self._spawner.meter.read(self._loop.reaped))
         if self._killed:  # The batch ends when all the task's processes have.
             return
         processes.send_signal(-self._pid, signal.SIGKILL)  # This ends what it has left running in the background.
@@ -250,7 +250,7 @@ class _Batch:
 
     def _sample_memory(self) -> None:
         needs = self._starter.block.template.needs
-        memory = processes.memory_of(self._pid, needs.memory * (needs.ranks or 1))
+        memory = self._starter.memory_of(self._pid, needs.memory * (needs.ranks or 1))
         send_blocking(_REPORTS, UsageSampled(self._slot, memory, progressed=False))
         self._timer = self._loop.later(SAMPLE_INTERVAL, self._sample_memory)
 
@@ -277,7 +277,7 @@ class _Batch:
         self._spawner.forget(self._slot)
 
 
-def _starter_for(block: Block, context: BatchContext) -> CommandStarter:
+def _starter_for(block: Block, context: BatchContext, loop: Loop) -> CommandStarter:
     """Return the starter for a block's kind of command. The rarer kinds are imported only when they come."""
     match block.template.work:
         case SlurmScript():
@@ -287,7 +287,7 @@ def _starter_for(block: Block, context: BatchContext) -> CommandStarter:
         case CommandWithFiles():
             from covey.executors.command.staging_process import StagingStarter
 
-            return StagingStarter(block, context)
+            return StagingStarter(block, context, loop)
     return CommandStarter(block, context)
 
 

@@ -1,168 +1,228 @@
-"""Runs a command that has files, in a fork of the spawner that performs the task's file operations in order.
+"""Runs commands that have files, each in a staging process: a fork of the spawner that performs its file operations.
 
-A fork costs a small part of what a new interpreter does, and keeps hashing and transfers out of the spawner's loop. It
-leads the task's process group, and its standard streams are the task's.
+That keeps hashing, transfers and waits for locks out of the spawner's loop. While a staging process has a task, it
+leads the task's process group, and its standard streams are the task's. A fork costs as much as several quick
+commands, so one that has had only quick tasks is kept for the next.
 """
 
-import io
-import mmap
+import gc
 import os
+import resource
 import signal
+import socket
 import sys
+from contextlib import suppress
 from functools import partial
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 from msgspec.structs import replace
 
+from covey.executors.command.file_operations import perform
 from covey.executors.command.starter import BatchContext, CommandStarter
-from covey.executors.command.with_files import Execute, execute_here, run_placeholder, run_program
+from covey.executors.command.with_files import Terminated, execute_here
 from covey.executors.environment import Env
 from covey.executors.wrappers import starts_ranks
-from covey.files.errors import StagingError, quoted
+from covey.files.errors import StagingError
 from covey.files.outputs import check_on_unshared_host
-from covey.files.staging import remove, restage_changed, stage_in, stage_out
-from covey.files.workdir import WorkDir
+from covey.model.base_struct import Data
 from covey.model.commands import file_ops_of, params_of
-from covey.model.file_ops import FetchInput, FileContext, FileOp, Placeholder, RemoveFile, RunProgram, StageIn, StageOut
+from covey.model.file_ops import FileContext, FileOp, RunProgram
+from covey.model.journal_records import Usage
 from covey.model.task_spec import Block, CommandWithFiles, Failure
+from covey.system import processes
 from covey.system.channel import frame, receive_blocking
-from covey.system.launch_spec import LaunchSpec, wrap
+from covey.system.launch_spec import LaunchCache, LaunchSpec, wrap
+from covey.system.loop import Loop
+from covey.system.usage import ChildMeter
 
-_FAILURE_BYTES = 8192
-_LONGEST_LABEL = 200
+if TYPE_CHECKING:
+    from covey.system.launch_spec import Wrapper
+
 _WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGALRM, signal.SIGXCPU)
-_decode_failure = msgspec.msgpack.Decoder(Failure).decode
+_MOST_CPU_SECONDS = 0.25  # The kernel counts a process's earlier tasks in with its running one, so it is renewed.
+_SOCKET = 3  # The staging process's descriptor for its spawner.
+
+
+class _Order(Data):
+    """One task, as a staging process is sent it. Its three streams come along as descriptors."""
+
+    context: FileContext
+    ops: list[FileOp]
+    argv: list[bytes]
+    env: Env
+    cwd: bytes
+    cpus: tuple[int, ...]
+    shares_files: bool
+
+
+class _Report(Data):
+    failure: Failure | None
+    usage: Usage
+    can_go_on: bool
+
+
+_decode_order = msgspec.msgpack.Decoder(_Order).decode
+_decode_report = msgspec.msgpack.Decoder(_Report).decode
 
 
 class StagingStarter(CommandStarter):
-    """Forks a staging process for each task of a block. That leaves its failure, if any, in shared memory."""
+    """Hands each task of a block to a staging process."""
 
-    def __init__(self, block: Block, batch: BatchContext) -> None:
+    grace = processes.GRACE + 1  # The staging process gives its program the usual time, and then tidies up.
+
+    def __init__(self, block: Block, batch: BatchContext, loop: Loop) -> None:
         super().__init__(block, batch)
         assert isinstance(block.template.work, CommandWithFiles)
         self._file_context = block.template.work.file_context
-        self._failure_buffer: mmap.mmap
+        self._loop = loop
+        self._process: _StagingHandle
+        self._failure: Failure | None = None
         # The staging process wraps each program that it runs, of which a cluster has several. An MPI task has only
         # one, which is wrapped here, since a fork would forget what the slow search for its MPI has found.
-        if starts_ranks(block.template):
-            self._wrappers_before_fork = self.wrappers
-            self._execute = partial(execute_here, [])
-        else:
-            self._wrappers_before_fork = []
-            self._execute = partial(execute_here, self.wrappers)
+        is_mpi = starts_ranks(block.template)
+        self._wrappers_before_fork = self.wrappers if is_mpi else []
+        self._wrappers_after_fork = [] if is_mpi else self.wrappers
 
     def start(self, offset: int) -> int:
+        node = self._batch.node
         spec = self._spec(offset, params_of(self.block, offset))
         spec = wrap(spec, self._wrappers_before_fork, self._batch.cache)
-        self._failure_buffer = mmap.mmap(-1, _FAILURE_BYTES)
-        pid = os.fork()
-        if not pid:
-            self._run_in_fork(offset, spec)
-        os.setpgid(pid, pid)  # The fork does so too. It must hold before either of the two goes on.
-        return pid
+        env = spec.env | {b"COVEY_SITE": node.hardware.capacity.site.encode()}
+        ops = file_ops_of(self.block, offset)
+        self.usage = self._failure = None
+        wrappers = self._wrappers_after_fork  # Only a new fork can be given these.
+        self._process = _idle.pop() if _idle and not wrappers else _StagingHandle(self._loop, wrappers)
+        order = _Order(self._file_context, ops, spec.argv, env, spec.cwd, spec.cpus, node.shared)
+        self._process.send(order, [stream if fd is None else fd for stream, fd in enumerate(spec.streams)], self)
+        return self._process.pid
+
+    def note_report(self, report: _Report) -> None:
+        self.usage, self._failure = report.usage, report.failure
+
+    def memory_of(self, pid: int, limit: int) -> int:
+        return processes.memory_of(pid, limit, only_descendants=True)
+
+    def before_kill(self) -> None:
+        self._process.close()
 
     def failure(self, status: int, stderr: bytes) -> Failure:
-        encoded = receive_blocking(io.BytesIO(self._failure_buffer))
-        if not encoded:  # The staging process was killed, or has crashed.
+        if not self._failure:  # The staging process was killed, or has crashed.
             return super().failure(status, stderr)
-        return replace(_decode_failure(encoded), stderr=stderr)
+        return replace(self._failure, stderr=stderr)
 
-    def _run_in_fork(self, offset: int, spec: LaunchSpec) -> NoReturn:
-        status = 1
+
+class _StagingHandle:
+    """Forks a staging process. To the spawner, the end of each task looks like the exit of that process."""
+
+    def __init__(self, loop: Loop, wrappers: "list[Wrapper]") -> None:
+        self._loop = loop
+        self._starter: StagingStarter
+        self._socket, its_socket = socket.socketpair()
+        with its_socket:
+            self.pid = os.fork()
+            if not self.pid:
+                _serve(its_socket.fileno(), wrappers)
+        self._reports = self._socket.makefile("rb")
+        loop.on_readable(self._socket.fileno(), self._on_report)
+
+    def send(self, order: _Order, streams: list[int], starter: StagingStarter) -> None:
+        self._starter = starter
+        data = b"\0" + frame(order)  # The descriptors travel with the first byte.
+        with suppress(ProcessLookupError, ConnectionError):  # It has died, and the task fails when it is reaped.
+            os.setpgid(self.pid, self.pid)
+            sent = socket.send_fds(self._socket, [data], streams)
+            if sent < len(data):
+                self._socket.sendall(memoryview(data)[sent:])
+
+    def close(self) -> None:
+        """Take no more reports. The process exits once it has no task."""
+        if self in _idle:
+            _idle.remove(self)
+        if not self._reports.closed:
+            self._loop.forget(self._socket.fileno())
+            self._reports.close()
+            self._socket.close()
+
+    def _on_report(self) -> None:
         try:
-            _leave_spawner(spec)
-            failure = self._perform(file_ops_of(self.block, offset), spec)
-            if failure:
-                self._failure_buffer.write(frame(failure))
-            else:
-                status = 0
-        except BaseException as error:
-            sys.__excepthook__(type(error), error, error.__traceback__)
-        finally:
-            os._exit(status)
-
-    def _perform(self, ops: list[FileOp], spec: LaunchSpec) -> Failure | None:
-        node = self._batch.node
-        if not node.shared and isinstance(ops[0], RunProgram):
-            try:
-                check_on_unshared_host(ops[0], self._file_context)
-            except StagingError as error:
-                return error.failure
-        env = spec.env | {b"COVEY_SITE": node.hardware.capacity.site.encode()}
-        return perform(self._file_context, ops, spec.argv, env, self._execute)
+            data = receive_blocking(self._reports)
+        except ConnectionError:
+            data = None
+        if data is None or self.pid not in self._loop.children:
+            self.close()
+            return
+        report = _decode_report(data)
+        os.setpgid(self.pid, os.getpgrp())  # The spawner now kills what is left of the task's group.
+        on_exit = self._loop.children[self.pid]
+        self._loop.children[self.pid] = lambda _: self.close()
+        if report.can_go_on:
+            _idle.append(self)
+        else:
+            self.close()
+        self._starter.note_report(report)
+        on_exit(1 if report.failure else 0)
 
 
-def _leave_spawner(spec: LaunchSpec) -> None:
-    """Give up the spawner's process group, signal handlers and descriptors, and take the task's streams."""
-    os.setpgid(0, 0)
+_idle: list[_StagingHandle] = []
+
+
+def _serve(fd: int, wrappers: "list[Wrapper]") -> NoReturn:
+    """Be a staging process, until the spawner closes this socket."""
+    try:
+        spawner = _leave_spawner(fd)
+        orders = spawner.makefile("rb")
+        meter = ChildMeter()
+        cpu_before = 0.0
+        while streams := socket.recv_fds(spawner, 1, 3)[1]:
+            order = _decode_order(receive_blocking(orders) or b"")
+            for stream, received in enumerate(streams):
+                os.dup2(received, stream)
+                os.close(received)
+            failure = _perform(order, wrappers)
+            own = resource.getrusage(resource.RUSAGE_SELF)
+            cpu_seconds, peak = meter.read(resource.getrusage(resource.RUSAGE_CHILDREN))
+            cpu_seconds += own.ru_utime + own.ru_stime
+            # A peak cannot be reset. Warnings leave signal handlers behind, and URLs leave connections and listings.
+            has_warning = any(isinstance(op, RunProgram) and op.warning for op in order.ops)
+            is_spent = cpu_seconds > _MOST_CPU_SECONDS or peak or has_warning or wrappers or "fsspec" in sys.modules
+            spawner.sendall(frame(_Report(failure, (cpu_seconds - cpu_before, peak), not is_spent)))
+            cpu_before = cpu_seconds
+    except Terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+    except ConnectionError:
+        pass
+    except BaseException as error:
+        sys.__excepthook__(type(error), error, error.__traceback__)
+    finally:
+        os._exit(1)
+
+
+def _leave_spawner(fd: int) -> socket.socket:
+    """Give up the spawner's signal handlers and descriptors, and return the socket that leads to it."""
+    gc.freeze()  # A collection would copy every page that is shared with the spawner.
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     for number in _WARNING_SIGNALS:  # They are meant for the program. It would inherit SIG_IGN, but no handler.
         signal.signal(number, lambda *_: None)
-    for stream, fd in enumerate(spec.streams):
-        if fd is not None:
-            os.dup2(fd, stream)
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    signal.signal(signal.SIGTERM, _on_sigterm)
+    os.dup2(fd, _SOCKET, inheritable=False)
+    os.closerange(_SOCKET + 1, os.sysconf("SC_OPEN_MAX"))
+    return socket.socket(fileno=_SOCKET)
 
 
-def perform(context: FileContext, ops: list[FileOp], argv: list[bytes], env: Env, execute: Execute) -> Failure | None:
-    """Perform a task's file operations, and return the first failure. `execute` runs each program.
-
-    After a failure, the programs of a cluster that do not depend on it still run, but no file is removed.
-    """
-    workdir = WorkDir(context, env)
-    needs_catalog = context.plan and not isinstance(ops[0], Placeholder)
-    if needs_catalog and not workdir.sees_catalog():
-        return Failure("exit", f"cannot see {quoted(context.catalog)}; a workflow's hosts must share that folder", 1)
-    if _is_superseded(workdir):
-        os.write(2, b"covey: nothing to do, since its sub-workflow has been planned again\n")
-        return None
-    is_cluster = sum(1 for op in ops if isinstance(op, RunProgram)) > 1
-    first_failure = None
-    failed: set[int] = set()  # The positions of the operations that have failed, or that were skipped for that.
-    for position, op in enumerate(ops):
-        if isinstance(op, RemoveFile) and failed:
-            continue
-        if isinstance(op, RunProgram) and failed.intersection(op.after):
-            failed.add(position)
-            continue
-        failure = _attempt(op, workdir, argv, env, execute)
-        if failure:
-            failed.add(position)
-            if is_cluster and isinstance(op, RunProgram):
-                failure = replace(failure, detail=f"{op.label[:_LONGEST_LABEL]} {failure.detail}")
-            first_failure = first_failure or failure
-    return first_failure
+def _on_sigterm(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # A second one must not cut the tidying short.
+    raise Terminated
 
 
-def _is_superseded(workdir: WorkDir) -> bool:
-    """Tell whether the task belongs to a sub-workflow that has a later plan."""
-    context = workdir.context
-    latest = workdir.catalog.get(context.latest) if context.latest else None
-    return latest is not None and latest.plan > context.plan
-
-
-def _attempt(op: FileOp, workdir: WorkDir, argv: list[bytes], env: Env, execute: Execute) -> Failure | None:
-    try:
-        match op:
-            case RunProgram():
-                restage_changed(op.inputs, workdir)
-                run_program(op, workdir, argv, env, execute)
-            case Placeholder():
-                run_placeholder(op, env)
-            case StageIn():
-                stage_in(op, workdir)
-            case FetchInput():
-                workdir.fetch(op.file)
-            case StageOut():
-                stage_out(op, workdir)
-            case RemoveFile():
-                remove(op.file, workdir)
-    except StagingError as error:
-        return error.failure
-    except OSError as error:
-        file = f"{os.fsdecode(error.filename)}: " if error.filename else ""
-        return StagingError("exit", f"{file}{error.strerror}").failure
-    return None
+def _perform(order: _Order, wrappers: "list[Wrapper]") -> Failure | None:
+    LaunchCache().enter(LaunchSpec(order.argv, order.env, order.cwd, order.cpus))
+    if not order.shares_files and isinstance(order.ops[0], RunProgram):
+        try:
+            check_on_unshared_host(order.ops[0], order.context)
+        except StagingError as error:
+            return error.failure
+    return perform(order.context, order.ops, order.argv, order.env, partial(execute_here, wrappers))

@@ -12,6 +12,7 @@ from covey.system import processes
 from covey.system.launch_spec import LaunchCache, LaunchSpec, spawn
 
 if TYPE_CHECKING:
+    from covey.model.journal_records import Usage
     from covey.system.launch_spec import Streams
 
 
@@ -41,6 +42,9 @@ class CommandStarter:
 
     enforces_memory = True
 
+    usage: "Usage | None" = None
+    """What the latest task has used, if the starter knows that better than the kernel's count for its process."""
+
     def __init__(self, block: Block, batch: BatchContext) -> None:
         template = block.template
         assert isinstance(template.work, Command)
@@ -58,6 +62,10 @@ class CommandStarter:
     def spec(self, offset: int) -> LaunchSpec:
         """Return what `start` would start, before its `wrappers`."""
         return self._spec(offset, params_of(self.block, offset))
+
+    def memory_of(self, pid: int, limit: int) -> int:
+        """Return the resident bytes of the running task. Below `limit`, the figure may be too high."""
+        return processes.memory_of(pid, limit)
 
     def note_output(self, data: bytes) -> None:
         """Take note of what the running task has printed, on either stream."""

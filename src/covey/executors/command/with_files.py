@@ -8,7 +8,7 @@ import select
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -16,14 +16,14 @@ from msgspec.structs import replace
 
 from covey.executors.command.starter import start_failure
 from covey.executors.environment import Env, overlay
-from covey.files.call_locks import running_alone
 from covey.files.errors import LONGEST_DETAIL, StagingError, quoted
+from covey.files.locks import running_alone
 from covey.files.outputs import OutputTracker
 from covey.files.workdir import WorkDir, wait_for_file
 from covey.model.file_ops import Placeholder, Program, RunProgram
 from covey.system.channel import READ_ALL
 from covey.system.launch_spec import LaunchSpec, spawn
-from covey.system.processes import describe_exit, send_signal
+from covey.system.processes import GRACE, describe_exit, send_signal
 
 if TYPE_CHECKING:
     from covey.system.launch_spec import Streams, Wrapper
@@ -35,9 +35,13 @@ _STDOUT, _STDERR = 1, 2
 _EXIT_POLL = 0.1  # Seconds between looks at a program whose pipes are open and silent.
 
 
+class Terminated(BaseException):
+    """The staging process has got SIGTERM, as its task's other processes have."""
+
+
 def run_program(op: RunProgram, workdir: WorkDir, argv: list[bytes], env: Env, execute: Execute) -> None:
     """Run the operation's program, or the task's own `argv` if it names none, unless the work has been done."""
-    with running_alone(workdir.catalog, op.key) if op.cached and op.key else nullcontext():
+    with running_alone(op, workdir, int(env[b"COVEY_LEVEL"])):
         _run_unless_done(op, workdir, argv, env, execute)
 
 
@@ -50,9 +54,9 @@ def _run_unless_done(op: RunProgram, workdir: WorkDir, argv: list[bytes], env: E
         _print(_STDOUT, stdout)
         _print(_STDERR, stderr)
         return
-    tracker.clear_outputs()
-    printed = execute(*program_spec(op, workdir, argv, env), op, workdir)
-    tracker.finish(printed, _program_at(workdir.site, op).installed)
+    with tracker.writing():
+        printed = execute(*program_spec(op, workdir, argv, env), op, workdir)
+        tracker.finish(printed, _program_at(workdir.site, op).installed)
 
 
 def program_spec(
@@ -78,6 +82,28 @@ def execute_here(
 ) -> bytes:
     """Run a program as a child of this process. Once it is given its wrappers, this is an `Execute`."""
     child = _Child(op.warning, workdir)
+    try:
+        return _run_child(child, wrappers, LaunchSpec(argv, env, cwd or b""), op, workdir)
+    except BaseException as error:
+        _end_group(child, GRACE if isinstance(error, Terminated) else 0)
+        raise
+
+
+def _end_group(child: "_Child", grace: float) -> None:
+    """End all else in this process's group, after `grace` seconds at most, so that nothing writes an output later."""
+    group = os.getpid()
+    os.setpgid(0, os.getpgid(os.getppid()))
+    deadline = time.monotonic() + grace
+    with suppress(OSError):  # The group is empty.
+        while time.monotonic() < deadline:
+            child.has_exited()
+            os.killpg(group, 0)
+            time.sleep(0.005)
+        os.killpg(group, signal.SIGKILL)
+    os.setpgid(0, 0)
+
+
+def _run_child(child: "_Child", wrappers: "list[Wrapper]", spec: LaunchSpec, op: RunProgram, workdir: WorkDir) -> bytes:
     pipes: dict[int, int] = {}  # The stream that each read end carries.
     with ExitStack() as until_exit:
         with ExitStack() as until_start:
@@ -93,7 +119,7 @@ def execute_here(
             if op.cached:
                 stdout = stdout or new_pipe(_STDOUT)
                 stderr = stderr or new_pipe(_STDERR)
-            child.start(LaunchSpec(argv, env, cwd or b"", streams=(stdin, stdout, stderr)), wrappers)
+            child.start(spec.replace(streams=(stdin, stdout, stderr)), wrappers)
         printed = _copy_output(child, pipes)
         status = child.wait()
     if status:
@@ -126,15 +152,11 @@ class _Child:
             signal.signal(warning, lambda *_: self._warn())
 
     def start(self, spec: LaunchSpec, wrappers: "list[Wrapper]") -> None:
-        task_directory = os.open(".", os.O_PATH)
         try:
             self._pid = spawn(spec, wrappers, own_group=False)
         except OSError as error:
             failure = start_failure(error, spec.cwd)
             raise StagingError.of(replace(failure, detail=failure.detail[:LONGEST_DETAIL])) from None
-        finally:
-            os.fchdir(task_directory)
-            os.close(task_directory)
         if self._workdir.was_warned:  # The signal came while it was starting.
             self._warn()
 
@@ -149,7 +171,7 @@ class _Child:
         return self._status
 
     def _reap(self, flags: int) -> None:
-        if self._status is None:
+        if self._pid and self._status is None:
             pid, status = os.waitpid(self._pid, flags)
             if pid:
                 self._status = os.waitstatus_to_exitcode(status)

@@ -2,8 +2,10 @@
 
 import os
 import pickle
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,10 +13,10 @@ from msgspec.structs import replace
 from covey.executors.function.worker import pickled
 from covey.executors.task_context import awaited as run_if_coroutine
 from covey.executors.task_context import current, task_runner, template_of
-from covey.files.call_locks import running_alone
 from covey.files.catalog import Catalog, key_of
 from covey.files.fingerprints import fingerprint
 from covey.files.first_fingerprints import first_fingerprint
+from covey.files.locks import running_alone
 from covey.files.outputs import OutputTracker, check_on_unshared_host
 from covey.files.workdir import WorkDir
 from covey.model.file_ops import RunProgram
@@ -54,7 +56,7 @@ def call_with_files(function: Callable[..., Any], args: Any, kwargs: Any, awaite
         op = replace(op, key=call_key(workdir.catalog, op.command, awaited, rank))
     if rank:  # The first rank sees to the files.
         op = replace(op, inputs=[], outputs=[])
-    with running_alone(workdir.catalog, op.key) if op.cached and not rank else nullcontext():
+    with nullcontext() if rank else running_alone(op, workdir, template_of(task).level):
         if comm:  # No rank may look for its record before an equal task has written it.
             comm.Barrier()
         result = _call_unless_cached(lambda: function(*args, **kwargs), op, workdir, comm)
@@ -69,11 +71,33 @@ def _call_unless_cached(call: Callable[[], Any], op: RunProgram, workdir: WorkDi
     is_cached_everywhere = all(comm.allgather(cached is not None)) if comm else True
     if cached is not None and is_cached_everywhere:
         return pickle.loads(cached)
-    tracker.clear_outputs()
-    if comm:
-        comm.Barrier()
-    result = run_if_coroutine(call())
-    if comm:
-        comm.Barrier()
-    tracker.finish(pickled(result) if op.cached else b"")
+    with tracker.writing(), _before_termination(tracker.set_aside) if op.outputs else nullcontext():
+        if comm:
+            comm.Barrier()
+        result = run_if_coroutine(call())
+        if comm:
+            comm.Barrier()
+        tracker.finish(pickled(result) if op.cached else b"")
     return result
+
+
+@contextmanager
+def _before_termination(last_act: Callable[[], None]) -> Iterator[None]:
+    """Have this done if SIGTERM ends the worker, as at a timeout. A handler of the user's own is left in place."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    worker = os.getpid()
+
+    def terminate(number: int, _: object) -> None:
+        if os.getpid() == worker:  # The task's forks inherit the handler.
+            last_act()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -18,9 +18,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from covey.core.events import BatchProgressed, StartBatch
-from covey.executors.command.staging_process import perform
+from covey.executors.command.file_operations import perform
 from covey.executors.environment import Env, overlay
 from covey.files.errors import StagingError, quoted
+from covey.files.locks import running_alone
 from covey.files.outputs import OutputTracker
 from covey.files.workdir import WorkDir
 from covey.model.commands import SHELL, argv_of, file_ops_of, params_of
@@ -34,8 +35,8 @@ from covey.store.run_directory import RunDir
 
 _STOPPED = Failure("lost", "was stopped")
 
-_PATH_VARIABLES = (b"PWD", b"COVEY_DIR")
-"""File operations set these to paths on this machine, so they are not sent."""
+_OWN_VARIABLES = (b"PWD", b"COVEY_DIR", b"COVEY_LEVEL")
+"""These are set for the file operations on this machine, so they are not sent."""
 
 _REDIRECT_SCRIPT = (
     b'i=$1 o=$2 e=$3; shift 3; [ "$o" = "$e" ] && exec "$@" <"$i" >"$o" 2>&1; exec "$@" <"$i" >"$o" 2>"$e"'
@@ -133,16 +134,19 @@ class RemoteFileTask:
         env = self._task_environment()
         if isinstance(work, CommandWithFiles):
             env[b"COVEY_DIR"] = os.fsencode(self._run.path)
+            env[b"COVEY_LEVEL"] = b"%d" % self._block.template.level
             file_ops = [_without_cache(file_op) for file_op in file_ops_of(self._block, 0)]
             argv = argv_of(work, params_of(self._block, 0))
             return perform(work.file_context, file_ops, argv, env, self._execute)
         assert isinstance(work, FunctionWithFiles)
         workdir = WorkDir(work.file_context, env)
-        outputs = OutputTracker(replace(work.file_op, key="", cached=False), workdir)
-        outputs.prepare()
-        outputs.clear_outputs()
-        self._run_on_volunteer(self._block, work.file_op, workdir)
-        outputs.finish(b"")
+        op = replace(work.file_op, key="", cached=False)
+        with running_alone(op, workdir, self._block.template.level):
+            outputs = OutputTracker(op, workdir)
+            outputs.prepare()
+            with outputs.writing():
+                self._run_on_volunteer(self._block, op, workdir)
+                outputs.finish(b"")
         return None
 
     def _task_environment(self) -> Env:
@@ -156,7 +160,7 @@ class RemoteFileTask:
         template = self._block.template
         before = self._task_environment()
         added = tuple((name, value) for name, value in env.items() if value != before.get(name))
-        sent = tuple((name, value) for name, value in added if name not in _PATH_VARIABLES)
+        sent = tuple((name, value) for name, value in added if name not in _OWN_VARIABLES)
         command = replace(template.work, argv=tuple((argument,) for argument in argv))
         template = replace(template, work=command, env=template.env + sent, cwd=cwd or template.cwd)
         self._run_on_volunteer(replace(self._block, template=template), file_op, workdir, _redirection(file_op))
