@@ -1,4 +1,5 @@
 # In this folder: covey run sweep.yaml
+strict: true
 tasks:
   prepare:
     run: mkdir -p out

@@ -186,6 +186,17 @@ def keep_false_holds_the_result_on_its_node(trial):
     assert task.future.result() == "finished" * 100_000
 
 
+@check("shell")
+def shell_runs_the_line(trial):
+    assert trial.line('test "$0" = bash', shell="bash") is None
+
+
+@check("strict")
+def strict_fails_a_line_in_which_a_command_fails(trial):
+    assert trial.line("false | true") is None
+    assert trial.line("false | true", strict=True).cause == "exit"
+
+
 @check("name")
 def name_is_listed(trial):
     name = trial.folder.name

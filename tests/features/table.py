@@ -46,6 +46,8 @@ REFUSED = {
 LIMITS = {
     ("*", "executor", "command"): {"executor": "thread"},  # Every command is a process.
     **{(way, "keep", "command"): {"keep": False} for way in ("process", "files", "ssh")},  # Its output is journalled.
+    ("*", "shell", "function"): {"shell": "bash"},
+    ("*", "strict", "function"): {"strict": True},
     ("thread", "memory_is_enforced"): {"memory": "1M"},  # A thread's memory is booked, but cannot be measured.
     ("volunteer", "cwd"): {"cwd": "/nowhere"},  # Its tasks work in a temporary directory.
     ("volunteer", "cache"): {"cache": True},  # Its results are not trusted enough to be kept.

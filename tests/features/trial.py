@@ -36,6 +36,14 @@ class Trial:
         """Submit a task that ends at once."""
         return self.task().submit(**options)
 
+    def line(self, line, **options):
+        """Run a shell line, and return its exception, or None."""
+        if self.way.has_files:
+            options["inputs"] = [probe.__file__]
+        future = self.run.ensemble.options(site=self.way.site, **self.way.options, **options).command(line)
+        self.futures.append(future)
+        return future.exception(self.timeout)
+
     def hold(self, **options):
         """Submit a task that runs until it is released, and wait until all its processes have started."""
         task = self.task(hold=True).submit(**options)

@@ -65,6 +65,10 @@ CONTEXTS = [
     'sh -c \'printf "<%s>" "$1"\' _ {x}',
     "eval \"printf '<%s>' {x}\"",
     "trap 'printf \"<%s>\" {x}' EXIT",
+    "eval printf \"'<%s>'\" {x}",
+    "A=1 command eval 2>&1 printf \"'<%s>'\" '{x}'",
+    "trap -- \"printf '<%s>' {x}\" EXIT",
+    "SHELL=sh; $SHELL -c \"printf '<%s>' {x}\"",
 ]
 
 
@@ -153,6 +157,31 @@ def test_arithmetic_takes_only_whole_numbers(read, line):
     assert read.line(line, table=table("-12"))
     with pytest.raises(InputError, match=r"t\.csv:3: \{x\} is .* only whole numbers"):
         read.line(line, table=table("1", "a[$(touch ran)]"))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'a={x}; eval "echo $a"',
+        'f() { sh -c "echo $1"; }; f {x}',
+        'eval "echo $(echo {x})"',
+        "echo echo {x} | sh",
+        "bash <<E\necho {x}\nE",
+        ["sh", "-c", "eval echo $1", "sh", "{x}"],
+        "a={x}; echo $((a))",
+        "declare -i a; a={x}",
+        "read {x} < /dev/null",
+    ],
+)
+def test_a_value_that_cannot_be_protected_must_be_harmless(read, line):
+    assert read.line(line, table=table("out/a-1.txt"))
+    with pytest.raises(InputError, match=r"t\.csv:3: \{x\} is .* (run as code|could run it)"):
+        read.line(line, table=table("1", "a[$(touch ran)]"))
+
+
+def test_a_value_that_reaches_no_such_place_may_be_anything(read):
+    line = 'n=2; a={x}; eval "$(echo b=$((n + 1)))"; printf %s "$a$b"'
+    assert read.run(read.line(line, table=table(*VALUES))) == [f"{value}3" for value in VALUES]
 
 
 @pytest.mark.parametrize("start", [["sh", "-c"], ["env", "A=1", "bash", "-eu", "-o", "pipefail", "-c", "--"]])

@@ -1,8 +1,4 @@
-import subprocess
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from covey.model.commands import (
     SHELL,
@@ -12,46 +8,10 @@ from covey.model.commands import (
     pack_params,
     pack_params_and_file_ops,
     params_of,
-    shell_argv,
 )
 from covey.model.file_ops import FileContext, InputFile, RemoveFile
 from covey.model.task_spec import Block, Command, CommandWithFiles, Function, Template
 from covey.model.value_refs import CommandValue, pack_value
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        b"a | b",
-        b"A=1 b",
-        b"a *",
-        b"a ~",
-        b"a 'b'",
-        b"a $B",
-        b"a\nb",
-        b"a #b",
-        b"cd a",
-        b"exit 3",
-        b". a",
-        b"echo -e",
-        b"",
-    ],
-)
-def test_a_line_that_needs_a_shell_gets_one(line):
-    assert shell_argv(line) == [SHELL, b"-c", line]
-
-
-def test_a_plain_line_is_only_split():
-    assert shell_argv(b" ./sim\t--t=1,5  a@b:c% ") == [b"./sim", b"--t=1,5", b"a@b:c%"]
-
-
-@settings(derandomize=True, max_examples=60, deadline=None, database=None)
-@given(st.text("a1 \t./+,:@%=-_~#*!^{é", max_size=6))
-def test_splitting_agrees_with_the_shell(rest):
-    argv = shell_argv(b"prog " + rest.encode())
-    if argv[0] != SHELL:
-        printed = subprocess.check_output([SHELL, "-c", rf"printf '%s\0' prog {rest}"])
-        assert printed.split(b"\0")[:-1] == argv
 
 
 def test_a_part_of_an_array_keeps_its_indices():

@@ -43,6 +43,8 @@ GOOD = {
     "env": ({"A": 1, "B": None}, ((b"A", b"1"), (b"B", None))),
     "cwd": (Path("a b"), b"a b"),
     "executor": ("thread", "thread"),
+    "shell": ("bash -l", "bash -l"),
+    "strict": ("yes", True),
     "keep": ("false", False),
     "replicas": ("3", 3),
     "quorum": (2, 2),

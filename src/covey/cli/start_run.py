@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from time import monotonic
 
 from covey.cli.display.progress import Progress
+from covey.cli.hidden_failures import warn_of_hidden_failures
 from covey.cli.root_requests import ask, await_reply, has_live_root
 from covey.cli.terminal import EXIT_INTERRUPTED, print_message, print_results, show_path
 from covey.client.connection import Connection
@@ -118,6 +119,7 @@ def wait_for_end(connection: Connection) -> Closed:
 
 def report_end(run: RunDir, closed: Closed | None, start: float, spans: Sequence[Span] = ()) -> int:
     """Print how the run has ended, and return the exit status. `closed` is None if the user interrupted it."""
+    warn_of_hidden_failures(run, spans)
     counts = run.latest_counts()
     if closed and not spans and counts and counts.state == "done" and (counts.done or counts.reused):
         # All went well, so the journals need not be read.

@@ -21,7 +21,7 @@ from covey.store.run_directory import RunDir
 
 Change = Callable[[Template], Template]
 
-_FIXED_OPTIONS = ("size", "key")  # These say what a task is, and not how it runs.
+_FIXED_OPTIONS = ("size", "key", "shell", "strict")  # These say what a task is, and not how it runs.
 
 
 class Repair:

@@ -15,7 +15,7 @@ from covey.client.map_results import MapResults
 from covey.client.submissions import Label, label_at
 from covey.data.loader import CommandResult
 from covey.model import limits
-from covey.model.commands import pack_params, shell_argv
+from covey.model.commands import pack_params
 from covey.model.errors import InputError, unknown
 from covey.model.option_parsers import to_bytes
 from covey.model.options import OPTIONS, check_options, with_option
@@ -145,7 +145,7 @@ class OptionsExecutor(Executor):
 
     def command(self, command: str | Sequence[object]) -> TaskFuture[CommandResult]:
         """Run a program. A list is its argv, and a string is a line for the shell."""
-        argv = _argv_of(command)
+        argv = _argv_of(command, self._options)
         template = self._template(self._submitter.base_template(), _COMMAND)
         if self._files:
             return self._files.submit_command(self._submitter, template, self._after, argv)
@@ -178,7 +178,7 @@ class OptionsExecutor(Executor):
         def submit(options: Template) -> TaskFuture[Any]:
             return self._long_lived(options).command(command)
 
-        return start_service(self._options, _argv_of(command), submit, self)
+        return start_service(self._options, _argv_of(command, self._options), submit, self)
 
     def _long_lived(self, options: Template) -> "OptionsExecutor":
         if self._files:
@@ -300,9 +300,11 @@ def _combine(base: Template, options: Template, work: Work) -> Template:
     return template
 
 
-def _argv_of(command: str | Sequence[object]) -> list[bytes]:
+def _argv_of(command: str | Sequence[object], options: Template) -> list[bytes]:
     if isinstance(command, str | bytes):
-        argv = shell_argv(to_bytes(command))
+        from covey.formats.shell_lines import ShellChoice
+
+        argv = ShellChoice(options).argv(to_bytes(command))
     else:
         items = [command] if isinstance(command, os.PathLike) else list(command)
         if any(isinstance(item, TaskFuture) for item in items):

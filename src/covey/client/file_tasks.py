@@ -5,9 +5,11 @@ depends on is known, and is then never sent to a node. Otherwise its node looks 
 """
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import Any, TypeVar
@@ -28,13 +30,15 @@ from covey.files.fingerprints import fingerprint
 from covey.files.first_fingerprints import first_fingerprint
 from covey.files.outputs import is_intact
 from covey.model import limits
-from covey.model.commands import name_of, pack_params, pack_params_and_file_ops
+from covey.model.commands import HIDDEN_FAILURES, name_of, pack_params, pack_params_and_file_ops
 from covey.model.errors import InputError
 from covey.model.file_ops import FileContext, InputFile, Program, RunProgram, SiteStorage
 from covey.model.option_parsers import to_bytes
 from covey.model.options import digest_extras
 from covey.model.task_spec import Block, CommandWithFiles, FunctionWithFiles, Template, Work
 from covey.model.value_refs import CommandValue, pack_value
+from covey.store.hidden_failures import warning_about
+from covey.store.run_directory import RunDir
 
 T = TypeVar("T")
 _Futures = tuple[TaskFuture[Any], ...]
@@ -89,6 +93,8 @@ class FileOptions(msgspec.Struct, frozen=True):
     def submit_command(
         self, submitter: Submitter, template: Template, after: _Futures, argv: list[bytes]
     ) -> TaskFuture[CommandResult]:
+        from covey.formats.shell_watching import watched_patterns
+
         task = _FileTask(self, submitter, template, after)
         if (future := task.recall(None, submitter.command_as_arguments(template, argv), None)) is not None:
             return future
@@ -102,13 +108,23 @@ class FileOptions(msgspec.Struct, frozen=True):
             if printed := task.look_up(file_op.key):
                 streams = msgspec.msgpack.decode(printed, type=tuple[bytes, bytes])
                 return task.reuse(work, pack_value(CommandValue(0, 0, "", streams)))
-        return task.submit(work, pack_params_and_file_ops([], [file_op]), ())
+        if self.outputs:
+            work = replace(work, argv=watched_patterns(patterns))
+        future = task.submit(work, pack_params_and_file_ops([], [file_op]), ())
+        if work.argv != patterns:
+            future.add_done_callback(partial(_warn_of_hidden_failure, submitter.session.run, os.fsdecode(label)))
+        return future
 
     def map(self, futures: Iterator[TaskFuture[T]], deadline: float | None, buffersize: int | None) -> Iterator[T]:
         """Return an iterator over the results of `futures`, which submits each task as it is asked for its future."""
         if self.outputs:
             raise InputError("outputs: every task of a map would write the same files; use submit for each")
         return _results_in_order(deque(islice(futures, buffersize)), futures, deadline)
+
+
+def _warn_of_hidden_failure(run: RunDir, name: str, future: Any) -> None:
+    if os.path.exists(run / f"{HIDDEN_FAILURES}/{future.id}") and _is_known(future):
+        print(warning_about(run, {future.id: name}), file=sys.stderr)
 
 
 def with_file_option(files: FileOptions | None, name: str, value: object) -> FileOptions | None:

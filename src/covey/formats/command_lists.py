@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from covey.formats.shell_lines import ShellChoice
 from covey.formats.submission_building import split_into_submissions, too_many_tasks
 from covey.model import limits
-from covey.model.commands import pack_params, shell_argv
+from covey.model.commands import pack_params
 from covey.model.errors import InputError
 from covey.model.task_spec import Command, Submission, Template
 
@@ -18,6 +19,7 @@ _CONTINUED = re.compile(r"(?<!\\)(?:\\\\)*\\$|[ \t]\\[ \t]+$")
 
 def read_commands(text: str, name: str, base: Template) -> list[Submission]:
     """Return the submissions for a list of commands. Errors call the file `name`."""
+    shells = ShellChoice(base)
     args: list[bytes] = []
     for number, command in _commands(text, name):
         line = command.encode()
@@ -27,7 +29,7 @@ def read_commands(text: str, name: str, base: Template) -> list[Submission]:
             )
         if len(args) == limits.LISTED_TASKS:
             raise too_many_tasks(f"{name}:{number}")
-        args.append(pack_params(shell_argv(line)))
+        args.append(pack_params(shells.argv(line)))
     if not args:
         raise InputError(f"{name}:1: there is no command to run; write one on each line")
     return split_into_submissions(replace(base, work=Command()), args)

@@ -3,18 +3,21 @@
 import re
 import shlex
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from covey.formats.placeholders import Parts, Placeholders, has_placeholder, pattern_of
+from covey.formats.shell_lines import ShellChoice
 from covey.formats.text_input import encoded
 from covey.model import limits
-from covey.model.commands import SHELL, fill, shell_argv
+from covey.model.commands import fill
 from covey.model.errors import InputError
 from covey.model.option_parsers import to_bytes
 from covey.model.task_spec import Command, Pattern, Template
 
-_WHOLE_NUMBER = re.compile(rb"[-+]?[0-9]+")
+if TYPE_CHECKING:
+    from covey.formats.shell_value_rules import Rule
 
 
 def check_command(command: str | list[str]) -> None:
@@ -35,15 +38,16 @@ class CommandTemplate:
     def __init__(self, command: str | list[str], base: Template, placeholders: Placeholders) -> None:
         check_command(command)
         self._placeholders = placeholders
-        self._numeric_params: set[int] = set()  # The positions of those that stand in shell arithmetic.
+        self._rules: dict[int, Rule] = {}  # By position, for the params that a shell evaluates.
         self._exports: dict[bytes, Pattern] = {}
+        self._shells = ShellChoice(base)
         if isinstance(command, str):
             self.line = placeholders.split(command.strip())
             argv = self._argv_of_shell_line(placeholders.split(command))
         else:
             argv = [placeholders.split(argument) for argument in command]
             self.line = _join_as_line(argv)
-            argv = self._rewrite_scripts(argv)
+            argv = self._rewrite_scripts([*map(_as_parts, self._shells.before_program(encoded(command[0]))), *argv])
         self._argv = tuple(map(pattern_of, argv))
         self._base = base
         self._cwd: Pattern = ()
@@ -65,12 +69,10 @@ class CommandTemplate:
 
     def why_refused(self, params: Sequence[bytes]) -> str | None:
         """Return why the command cannot take these params, or None if it can."""
-        for position in self._numeric_params:
-            if not _WHOLE_NUMBER.fullmatch(params[position]):
-                return (
-                    f'{{{self._placeholders.name_at(position)}}} is "{params[position].decode()[:40]}", '
-                    "and stands in shell arithmetic; only whole numbers can stand there"
-                )
+        for position, rule in self._rules.items():
+            if not rule.allowed.fullmatch(params[position]):
+                value = params[position].decode(errors="replace")[:40]
+                return f'{{{self._placeholders.name_at(position)}}} is "{value}", and {rule.reason}'
         if sum(map(len, params)) <= self._safe_length:
             return None
         if any(len(fill(pattern, list(params))) > limits.ARGUMENT_BYTES for pattern in self._patterns):
@@ -81,33 +83,25 @@ class CommandTemplate:
         """Return the argv that runs a shell line. A line that a shell would only split is run without one."""
         if not has_placeholder(parts):
             line = encoded(_sample(parts).lstrip().removesuffix("\n"))
-            return [[argument.decode(errors="surrogateescape")] for argument in shell_argv(line)]
+            return list(map(_as_parts, self._shells.argv(line)))
         argv = _split_at_blanks(self.line)
         # As the program, a param could name one of the shell's own commands.
-        if has_placeholder(argv[0]) or shell_argv(encoded(_sample(self.line)))[0] == SHELL:
-            return [[SHELL.decode()], ["-c"], self._rewrite_script(parts)]
-        return self._rewrite_scripts(argv)
+        if not has_placeholder(argv[0]) and self._shells.split(encoded(_sample(self.line))):
+            return self._rewrite_scripts(argv)
+        shell = self._shells.shell_for(encoded(_sample(parts)))
+        argv = self._rewrite_scripts([*map(_as_parts, shell), ["-c"], parts], is_line=True)
+        if has_placeholder(argv[-1]):
+            raise InputError(f'placeholders need a shell like sh, bash or zsh, and "{shell[0].decode()}" is none')
+        return argv
 
-    def _rewrite_scripts(self, argv: list[Parts]) -> list[Parts]:
+    def _rewrite_scripts(self, argv: list[Parts], is_line: bool = False) -> list[Parts]:
         """Return the argv with no param inside an argument that a shell will take as its script."""
-        samples = [_sample(argument) for argument in argv]
-        if not any(sample.endswith("sh") for sample in samples):
+        if not any(map(has_placeholder, argv)) or not any("sh" in _sample(argument) for argument in argv):
             return argv
-        from covey.formats.shell_rewriting import awaits_script
+        from covey.formats.shell_rewriting import rewrite_scripts
 
-        return [
-            self._rewrite_script(argument) if len(argument) > 1 and awaits_script(samples[:index]) else argument
-            for index, argument in enumerate(argv)
-        ]
-
-    def _rewrite_script(self, parts: Parts) -> Parts:
-        """Return a script that reads its params from variables, and export those."""
-        from covey.formats.shell_rewriting import rewrite_script, variable_for
-
-        script, numeric_params = rewrite_script(parts)
-        self._numeric_params |= numeric_params
-        self._exports |= {variable_for(part).encode(): (part,) for part in parts if isinstance(part, int)}
-        return [script]
+        argv, self._exports, self._rules = rewrite_scripts(argv, is_line)
+        return argv
 
     def _take_varying_options(self) -> None:
         """Move the options that differ from task to task out of the template, and into the command's patterns."""
@@ -135,6 +129,10 @@ class CommandTemplate:
         if has_placeholder(parts):
             return None, pattern_of(parts)
         return encoded(_sample(parts)), ()
+
+
+def _as_parts(argument: bytes) -> Parts:
+    return [argument.decode(errors="surrogateescape")]
 
 
 def _sample(parts: Parts) -> str:

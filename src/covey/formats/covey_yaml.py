@@ -22,12 +22,17 @@ if TYPE_CHECKING:
     from covey.formats.abstract_workflow import Workflow
 
 _STEP_KEYS = ("run", *SWEEP_KEYS, "after", "inputs", "outputs", "temporary", "cache", "label", *OPTIONS)
+_FOR_EVERY_STEP = ("shell", "strict")
+_TOP_KEYS = ("tasks", *_FOR_EVERY_STEP)
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def read_covey_yaml(text: str, path: str, base: Template, as_workflow: bool) -> "list[Submission] | Workflow":
     """Return a workflow if the file needs planning or `as_workflow` asks for one, and otherwise its submissions."""
-    nodes = _step_nodes(compose(text, display_name(path)))
+    root = compose(text, display_name(path))
+    nodes = _step_nodes(root)
+    top = root.mapping("the file", "")
+    base = _with_options(base, {key: top[key] for key in _FOR_EVERY_STEP if key in top}, Placeholders([]))
     steps: dict[str, Step] = {}
     task_count = 0
     for name, node in nodes.items():
@@ -45,8 +50,8 @@ def read_covey_yaml(text: str, path: str, base: Template, as_workflow: bool) -> 
 def _step_nodes(root: Node) -> dict[str, Node]:
     top = root.mapping("the file", "tasks:")
     for key, node in top.items():
-        if key != "tasks" and not node.anchored and not key.startswith("x-"):
-            raise node.error(unknown("key", key, ["tasks"]))
+        if key not in _TOP_KEYS and not node.anchored and not key.startswith("x-"):
+            raise node.error(unknown("key", key, _TOP_KEYS))
     tasks = top.get("tasks", root)
     if tasks is root or tasks.null or not tasks.value:
         raise tasks.error('there is nothing to run; write "tasks:", and under it a name and a "run" for each step')

@@ -4,10 +4,11 @@ from msgspec.structs import replace
 
 from covey.formats.command_template import CommandTemplate, check_command
 from covey.formats.placeholders import Placeholders, mentioned_names
+from covey.formats.shell_lines import ShellChoice
 from covey.formats.slurm_array_syntax import parse_array
 from covey.formats.submission_building import split_into_submissions
 from covey.formats.text_input import encoded, located
-from covey.model.commands import pack_params, shell_argv
+from covey.model.commands import pack_params
 from covey.model.errors import InputError
 from covey.model.task_spec import Command, Submission, Template
 
@@ -26,7 +27,10 @@ def read_inline_command(
     if table is not None:
         return _over_table(command, base, table)
     check_command(command)
-    argv = shell_argv(encoded(command)) if isinstance(command, str) else list(map(encoded, command))
+    shells = ShellChoice(base)
+    argv = (
+        shells.argv(encoded(command)) if isinstance(command, str) else shells.argv_of_words(list(map(encoded, command)))
+    )
     return [Submission(replace(base, work=Command()), 1, [pack_params(argv)])]
 
 

@@ -95,6 +95,8 @@ def _flags(options: Options | None) -> Iterator[str]:
             yield from (f"--{name}={key}={item}" for key, item in value.items())
         elif isinstance(value, list):
             yield from (f"--{name}={item}" for item in value)
+        elif name in OPTIONS and not OPTIONS[name].metavar:
+            yield from [f"--{name}"] * value
         else:
             yield f"--{name}={value}"
 
@@ -218,7 +220,7 @@ class Tools:
 
     def submit_command(
         self,
-        command: Annotated[str, Field(min_length=1, description="A line for /bin/sh. In an array, {i} is the index")],
+        command: Annotated[str, Field(min_length=1, description="A shell line. In an array, {i} is the index")],
         array: Annotated[str, Field(description='A task for each index in "1-1000", "0-15:4" or "1,3,5-9"')] = "",
         options: Options | None = None,
     ) -> Reply:

@@ -4,7 +4,6 @@ A task's argument is a MessagePack list of its params. For a `CommandWithFiles`,
 its encoded list of file operations. They stay encoded on their way, since only the task's node reads them.
 """
 
-import re
 import shlex
 
 import msgspec
@@ -13,27 +12,16 @@ from covey.model.file_ops import FileOp
 from covey.model.task_spec import Block, Command, CommandWithFiles, Pattern
 
 SHELL = b"/bin/sh"
+BASH = b"/bin/bash"
+
+HIDDEN_FAILURES = "hidden-failures"
+"""The folder in a run directory where a shell line notes a command that has failed without failing its task."""
 
 PORT_PLACEHOLDER = b"{port}"
 """In the command or the `env` of a service, this stands for the port that it is to listen on."""
 
-_SIMPLE_LINE = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+,:@%=-]+)*[ \t]*")
-_SHELL_BUILTINS = frozenset(
-    b". alias bg break case cd command continue do done echo elif else esac eval exec exit export fc fg fi for "
-    b"function getopts hash if jobs kill local printf pwd read readonly return set shift source test then time "
-    b"times trap type ulimit umask unalias unset until wait while".split()
-)
 _encode = msgspec.msgpack.Encoder().encode
 _decode_argument = msgspec.msgpack.Decoder(list[bytes]).decode
-
-
-def shell_argv(line: bytes) -> list[bytes]:
-    """Return the argv that runs a shell line. A line that a shell would only split is spared the shell's start-up."""
-    if _SIMPLE_LINE.fullmatch(line):
-        argv = line.split()
-        if argv[0] not in _SHELL_BUILTINS:
-            return argv
-    return [SHELL, b"-c", line]
 
 
 def pack_params(params: list[bytes]) -> bytes:
@@ -89,7 +77,16 @@ def name_of(block: Block, offset: int) -> str:
         return fill(work.label, params).decode(errors="replace")
     if template.name:
         return template.name
-    argv = [argument.decode(errors="replace") for argument in argv_of(work, params)]
-    if len(argv) == 3 and argv[:2] == [SHELL.decode(), "-c"]:
-        return argv[2]
-    return shlex.join(argv)
+    return show_argv(argv_of(work, params))
+
+
+def show_argv(argv: list[bytes]) -> str:
+    """Return an argv as a user would type it. Of a shell line, that is the line alone."""
+    if (line := shell_line_in(argv)) is not None:
+        return line.decode(errors="replace")
+    return shlex.join(argument.decode(errors="replace") for argument in argv)
+
+
+def shell_line_in(argv: list[bytes]) -> bytes | None:
+    """Return the line that an argv gives to /bin/sh or to bash, or None if it does something else."""
+    return argv[-1] if len(argv) > 2 and argv[0] in (SHELL, BASH) and argv[-2] == b"-c" else None

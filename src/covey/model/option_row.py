@@ -54,7 +54,7 @@ class Option(Struct, frozen=True, kw_only=True):
     adds_up: bool = False  # A second value adds its names to those of the first, and does not replace it.
 
     form: Form
-    metavar: str
+    metavar: str  # A switch without one is a flag that takes no value.
     help: str  # One line, for `--help` and the MCP schema.
     manual: str  # Whole sentences, for the manual's table.
     has_placeholders: bool = (

@@ -256,6 +256,29 @@ _ROWS = [
         runs_code=True,
     ),
     Option(
+        name="shell",
+        parse=parsers.parse_text,
+        form="text",
+        metavar="SHELL",
+        help="the shell for its line, such as zsh or 'bash -l'",
+        manual="The shell that runs a command's line, with any options, as in `bash -l`. By default a line that is "
+        "[written for bash](task-files.md#which-shell-runs-a-line) gets bash, and any other `/bin/sh`.",
+        no_effect_on=("functions",),
+        merge=row.first,
+    ),
+    Option(
+        name="strict",
+        parse=parsers.parse_switch,
+        form="switch",
+        metavar="",
+        help="fail a shell line as soon as any command in it fails",
+        manual="Runs a shell line in bash, or in its `shell`, with `errexit`, `nounset` and `pipefail`. It then fails "
+        "as soon as a command in it fails, or it reads a variable that is not set.",
+        show=lambda strict: str(strict).lower(),
+        no_effect_on=("functions",),
+        merge=row.first,
+    ),
+    Option(
         name="executor",
         parse=parsers.parse_executor,
         form="text",

@@ -202,7 +202,8 @@ def markdown_table() -> str:
         if option.no_effect_on:
             sentences.append(f"It has no effect on {_listed(option.no_effect_on)}.")
         meaning = " ".join(sentences)
-        lines.append(f"| `{option.name}` | `--{option.name} {option.metavar}` | {meaning} |")
+        flag = f"--{option.name} {option.metavar}".strip()
+        lines.append(f"| `{option.name}` | `{flag}` | {meaning} |")
     return "\n".join(lines)
 
 

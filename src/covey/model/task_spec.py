@@ -251,6 +251,8 @@ class Template(Data):
     mpi: str = ""  # Option.
     key: str = ""  # Option.
     keep: bool = True  # Option.
+    shell: str = ""  # Option. It and `strict` have had their effect once the command has its argv.
+    strict: bool = False  # Option.
 
     @property
     def expected(self) -> float | None:

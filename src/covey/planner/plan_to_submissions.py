@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
+from covey.formats.shell_watching import watched_patterns
 from covey.formats.submission_building import MOST_TASKS_PER_SUBMISSION, After, relative_after, relative_id
 from covey.model.commands import pack_params, pack_params_and_file_ops
 from covey.model.id_ranges import merge_spans
@@ -108,7 +109,7 @@ class _SubmissionBuilder:
         work = task.template.work if task.template else None
         if isinstance(work, Command) and work.argv:
             command = CommandWithFiles(*astuple(work), file_context=file_context)
-            return command, task.values or []
+            return replace(command, argv=watched_patterns(work.argv)) if task.outputs else command, task.values or []
         site = next(iter(self._plan.possible_sites(position)))
         patterns = tuple((argument,) for argument in self._operations.argv(position, site))
         return CommandWithFiles(patterns, label=_NAME, file_context=file_context), name_params

@@ -6,6 +6,7 @@ from urllib.parse import quote
 from covey.files.catalog import key_of
 from covey.formats.abstract_workflow import split_arguments
 from covey.formats.pegasus_catalogs import expand_variables
+from covey.formats.shell_watching import watched
 from covey.model.commands import SHELL, argv_of, fill
 from covey.model.file_ops import FileOp, InputFile, Placeholder, Program, RunProgram
 from covey.model.task_spec import Command, Template
@@ -116,7 +117,10 @@ class ProgramOperations:
         params = self._tasks[position].values or []
         exports = [(name, fill(pattern, params)) for name, pattern in command.exports]
         cwd = os.path.join(os.fsencode(self._plan.home), template.cwd or b"", fill(command.cwd, params))
-        return Program(argv_of(command, params), (*template.env, *exports), cwd.rstrip(b"/") or b"/")
+        argv = argv_of(command, params)
+        if self._tasks[position].outputs:
+            argv = watched(argv, in_cluster=True)
+        return Program(argv, (*template.env, *exports), cwd.rstrip(b"/") or b"/")
 
     def _catalog_program(self, position: int, site: str, argv_in_command: bool) -> Program:
         """Return how to start, at this site, a task whose program was looked up in the catalogs."""

@@ -9,7 +9,7 @@ from operator import sub
 
 from msgspec.structs import replace
 
-from covey.model.commands import SHELL, name_of, params_of
+from covey.model.commands import name_of, params_of, shell_line_in
 from covey.model.options import describe_needs
 from covey.model.task_spec import Block, Command, Needs
 from covey.report.success_batches import SuccessBatch
@@ -128,8 +128,8 @@ def _programs_of_lines(block: Block) -> Iterator[str]:
     known: dict[bytes | tuple[bytes, ...], str] = {}
     for offset in range(block.count):
         words = params_of(block, offset) or [b""]
-        if len(words) == 3 and words[0] == SHELL and words[1] == b"-c":
-            words = words[2].split(None, 2) or [b""]
+        if (line := shell_line_in(words)) is not None:
+            words = line.split(None, 2) or [b""]
         program = known.get(words[0]) or known.get(tuple(words[:2]))
         if not program:
             program = _program_of(name_of(block, offset))

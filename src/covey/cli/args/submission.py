@@ -1,6 +1,7 @@
 """Defines the arguments of `covey run` and `covey submit` that describe tasks, and turns them into requests."""
 
 import os
+import re
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 
@@ -40,17 +41,25 @@ def add_task_flags(parser: Parser) -> None:
     )
     add("--array", metavar="SPEC", help="a task for each {i} in 1-1000, 0-15:4 or 1,3,5-9%%2")
     add("--table", metavar="FILE", help="a task for each row of a CSV file, with {column}")
-    add("--shell", metavar="LINE", help="the command, as a line for /bin/sh")
+    add(
+        "--shell",
+        action="append",
+        metavar="LINE",
+        help="the command, as a shell line; beside a FILE or before another --shell, the shell to use",
+    )
     add("--max-failures", metavar="N", help="start no more of these tasks once N have failed")
     add_planning_flags(parser)
-    add_option_flags(parser, "each task")
+    add_option_flags(parser, "each task", without="shell")
 
 
-def add_option_flags(parser: Parser, title: str) -> None:
+def add_option_flags(parser: Parser, title: str, without: str = "") -> None:
     add = parser.add_argument_group(title).add_argument
     for name, option in OPTIONS.items():
-        action = "append" if option.form in _REPEATED else "store"
-        add(f"--{name}", action=action, metavar=option.metavar, help=option.help)
+        if not option.metavar:
+            add(f"--{name}", action="store_true", default=None, help=option.help)
+        elif name != without:
+            action = "append" if option.form in _REPEATED else "store"
+            add(f"--{name}", action=action, metavar=option.metavar, help=option.help)
 
 
 def read_submission(args: Namespace, config: RunConfig, after: Sequence[Span] = ()) -> tuple[DefineContext, Submit]:
@@ -58,6 +67,7 @@ def read_submission(args: Namespace, config: RunConfig, after: Sequence[Span] = 
 
     All input is checked here, before there is a run to harm.
     """
+    _tell_line_from_shell(args)
     context = take_context()
     template = read_options(args, Template(context=context.key, level=nesting_level()))
     with located("--max-failures"):
@@ -65,7 +75,7 @@ def read_submission(args: Namespace, config: RunConfig, after: Sequence[Span] = 
     # A dependency may yet make the directory, and one with a placeholder differs from task to task.
     if args.cwd and "{" not in args.cwd and not after and not os.path.isdir(args.cwd):
         raise InputError(f'--cwd: there is no directory "{args.cwd}"')
-    if args.trailing or args.shell is not None:
+    if args.trailing or args.line is not None:
         submissions = _read_command(args, template)
     else:
         submissions = _read_task_file(args, template, config)
@@ -73,6 +83,19 @@ def read_submission(args: Namespace, config: RunConfig, after: Sequence[Span] = 
     firsts_and_counts = tuple((first, end - first) for first, end in after)
     submissions = [replace(submission, after=submission.after + firsts_and_counts) for submission in submissions]
     return DefineContext(context), Submit(submissions, max_failures)
+
+
+def _tell_line_from_shell(args: Namespace) -> None:
+    """Put the command that `--shell` gives in `args.line`, and leave the option of that name in `args.shell`."""
+    values = list(args.shell or ())
+    args.line = None if args.files or not values else values.pop()
+    args.shell = values.pop() if values else None
+    if values:
+        raise InputError("--shell is given too often; give it once for the shell, and then once for the line")
+    if args.shell is not None and not re.fullmatch(r"\S*sh[0-9]*(?: +[-+].*)?", args.shell):
+        if args.files:
+            raise InputError(f'"{args.files[0]}" stands beside a command; give a file or a command, not both')
+        raise InputError(f'--shell: "{args.shell}" is no shell; give one line, with `;` between its commands')
 
 
 def _require_unique_keys(submissions: list[Submission]) -> None:
@@ -100,7 +123,7 @@ def read_options(args: Namespace, template: Template) -> Template:
 
 def _read_command(args: Namespace, template: Template) -> list[Submission]:
     """Return the tasks of a command that is given after `--` or with `--shell`."""
-    if args.trailing and args.shell is not None:
+    if args.trailing and args.line is not None:
         raise InputError("give the command after -- or with --shell, not both")
     if args.files:
         raise InputError(f'"{args.files[0]}" stands beside a command; give a file or a command, not both')
@@ -108,7 +131,7 @@ def _read_command(args: Namespace, template: Template) -> list[Submission]:
         raise InputError(f"{flag} is for a FILE, which is planned; leave it out")
     from covey.formats.inline_command import read_inline_command
 
-    return read_inline_command(template, words=args.trailing, shell=args.shell, array=args.array, table=args.table)
+    return read_inline_command(template, words=args.trailing, shell=args.line, array=args.array, table=args.table)
 
 
 def _read_task_file(args: Namespace, template: Template, config: RunConfig) -> list[Submission]:

@@ -12,6 +12,7 @@ from contextlib import closing
 
 from covey.cli.args.task_ids import add_ids_argument
 from covey.cli.display.progress import Progress
+from covey.cli.hidden_failures import warn_of_hidden_failures
 from covey.cli.parsing import Parser
 from covey.cli.root_requests import await_reply, connect_if_live, next_serial
 from covey.client.connection import Connection
@@ -35,6 +36,7 @@ def perform(args: Namespace) -> int:
         with closing(connection):
             reply = _wait_at_root(connection, spans)
         if isinstance(reply, Answer) and reply.succeeded:
+            warn_of_hidden_failures(run, spans)
             return 0
         stop_reason = reply.reason if isinstance(reply, Closed) else ""
         if isinstance(reply, Answer) or not run.is_chained:
@@ -45,6 +47,7 @@ def perform(args: Namespace) -> int:
         from covey.client.job_chain import JobChain
 
         stop_reason = JobChain(run).reason() or stop_reason
+    warn_of_hidden_failures(run, spans)
     return print_summary(run, spans, stop_reason)
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from covey.core.events import AnswerDataspaceCall, StartBatch
 from covey.data.value_files import InputLost, ValueLost
-from covey.model.commands import SHELL, argv_of, fill, params_of
+from covey.model.commands import SHELL, argv_of, fill, params_of, shell_line_in
 from covey.model.options import for_untrusted_host
 from covey.model.program import PythonProgram
 from covey.model.task_spec import Block, Command, Context, Failure, Function, Template
@@ -171,8 +171,9 @@ class Packer:
         argv = list(argv_of(work, params))
         cwd = os.path.join(context.cwd, template.cwd or b"", fill(work.cwd, params))
         search_path = dict(template.env).get(b"PATH") or context.env.get(b"PATH", b"")
-        if argv[:2] == [SHELL, b"-c"] and len(argv) > 2:
-            for program in _PROGRAM_IN_SHELL_LINE.findall(argv[2]):
+        line = argv[2] if argv[:2] == [SHELL, b"-c"] and len(argv) > 2 else shell_line_in(argv)
+        if line is not None:
+            for program in _PROGRAM_IN_SHELL_LINE.findall(line):
                 if not program.startswith(b"/"):  # The line is not rewritten, so it would not find the copy.
                     self._attach_program(program, cwd, search_path, attached)
         else:
