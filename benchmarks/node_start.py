@@ -72,12 +72,15 @@ def main():
     parser.add_argument("--seconds", type=float, default=4, help="of each task; long enough for all workers to start")
     parser.add_argument("--paths", action="store_true", help="also list the paths whose calls grow most")
     args = parser.parse_args()
-    print(f"| Tasks | 1 core | {args.cores} cores | Ratio |\n|{' --- |' * 4}")
+    print(f"| Tasks | 1 core | {args.cores} cores | Ratio | Distinct paths |\n|{' --- |' * 5}")
     worst = 0
     for name, case in CASES.items():
         one, many = (count(*case, cores, args.seconds) for cores in (1, args.cores))
         worst = max(worst, many.total() / one.total())
-        print(f"| {name} | {one.total():,} | {many.total():,} | {many.total() / one.total():.2f} |", flush=True)
+        print(
+            f"| {name} | {one.total():,} | {many.total():,} | {many.total() / one.total():.2f} | {len(many)} |",
+            flush=True,
+        )
         if args.paths:
             print(*(f"{calls:6} {path}" for path, calls in (many - one).most_common(25)), sep="\n")
     return 0 if worst <= TARGET else 1

@@ -6,7 +6,9 @@ MASK = "echo [$CUDA_VISIBLE_DEVICES]"
 
 
 def test_a_job_that_has_no_gpu_leaves_those_of_its_node_alone(cluster):
-    printed = cluster.sbatch(f"covey run -- sh -c '{MASK}' && covey logs && ! covey run --gpus 1 -- true", "-wn1", "-c1")
+    printed = cluster.sbatch(
+        f"covey run -- sh -c '{MASK}' && covey logs && ! covey run --gpus 1 -- true", "-wn1", "-c1"
+    )
     assert "[]" in printed and "needs gpus=1, and no node has any" in printed
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from covey.model.errors import InputError
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Needs, Submission, Template
-from covey.sim.prediction.cpu_costs import Costs
+from covey.sim.prediction.cpu_costs import NODE_START_OPERATIONS, Costs
 from covey.sim.prediction.simulation import Cluster, simulate
 from covey.sim.prediction.workloads import draw_lengths, synthetic_workload, workload_from_estimates
 
@@ -100,3 +100,15 @@ def test_the_ideal_schedule_minds_sizes_and_dependencies():
     # The third task runs beside the first. The second needs both cores, and the last waits for all.
     load = workload_from_estimates([task(10), task(5, 2, ((-1, 1),)), task(7), task(1, after=((-1, 3),))])
     assert simulate(load, Cluster([Capacity(2)], costs=FREE)).ideal_makespan_s == 16
+
+
+def test_a_slow_file_system_slows_the_start_and_the_reports():
+    quick, slow = (simulate(like_tasks(2000, 0.02), Cluster([Capacity(4)] * 16, file_rate=n)) for n in (50_000, 20))
+    assert slow.startup_s > 16 * NODE_START_OPERATIONS / 20 > quick.startup_s
+    assert slow.makespan_s > 2 * quick.makespan_s
+
+
+@pytest.mark.parametrize("costs", [replace(FREE, byte=1e-6), replace(FREE, client_result=0.01)])
+def test_results_take_time_on_their_way_and_in_the_client(costs):
+    load = synthetic_workload(draw_lengths(200, 0.001), "map", result_bytes=10_000)
+    assert simulate(load, Cluster([Capacity(4)] * 2, costs=costs)).makespan_s > 2

@@ -21,6 +21,7 @@ from covey.model.task_spec import Block, Submission, Template
 from covey.model.units import parse_count, parse_duration, parse_number, parse_size
 from covey.sim.prediction import recorded_runs as reruns
 from covey.sim.prediction import workloads as loads
+from covey.sim.prediction.shared_file_system import OPERATIONS_PER_SECOND
 from covey.sim.prediction.simulation import Cluster
 from covey.store.run_directory import RunConfig, RunDir
 
@@ -75,6 +76,7 @@ def add_scenario_flags(parser: Parser) -> None:
     add("--site", action="append", metavar="SPEC", help="unlike nodes, such as fast:nodes=2,cores=8,speed=1.5; repeats")
     add("--depth", metavar="N", help="levels of managers, 0 to 3 (default: by node count)")
     add("--total-resources", action="append", metavar="NAME=N", help="what the whole run has, such as licence=4")
+    add("--file-rate", metavar="N", help=f"operations a second of their file system (default: {OPERATIONS_PER_SECOND})")
     add("--cpus", metavar="N", help="covey's processes share N CPUs, as in a local pilot")
 
 
@@ -106,7 +108,7 @@ def _check_flags_agree(args: Namespace) -> None:
 
 def _parse_flag(args: Namespace, name: str, parse: Callable[[str], T], default: T) -> T:
     """Return a flag's parsed value, or the default if it is not given. An error names the flag."""
-    text = getattr(args, name)
+    text = getattr(args, name.replace("-", "_"))
     if text is None:
         return default
     with located(f"--{name}"):
@@ -196,7 +198,8 @@ def _read_cluster(args: Namespace, nodes: list[Capacity], config: RunConfig) -> 
     total_resources = config.total_resources | read_total_resources(args)
     delay = _parse_flag(args, "delay", lambda text: 0.0 if text == "0" else parse_duration(text), 0.0)
     cpus = _parse_flag(args, "cpus", lambda text: parse_count(text, 1, limits.CORES), None)
-    return Cluster(nodes, depth, tuple(total_resources.items()), speeds, delay, cpus)
+    file_rate = _parse_flag(args, "file-rate", lambda text: parse_count(text, 1, 10**9), OPERATIONS_PER_SECOND)
+    return Cluster(nodes, depth, tuple(total_resources.items()), speeds, delay, cpus, file_rate=file_rate)
 
 
 def _read_sites(specs: list[str], default_sizes: dict[str, str]) -> tuple[list[Capacity], dict[str, float]]:

@@ -5,6 +5,9 @@ from msgspec import Struct
 CACHE_COOLING_SECONDS = 0.01
 """After sleeping this long, a process finds nothing of its own in the CPU's caches."""
 
+NODE_START_OPERATIONS = 1400
+"""As it starts, a node looks up and reads about 700 paths. `benchmarks/node_start.py` counts them."""
+
 
 class Costs(Struct, frozen=True):
     """Holds the seconds of CPU time that each step takes. The defaults are for a machine in docs/performance.md."""
@@ -22,10 +25,18 @@ class Costs(Struct, frozen=True):
     launcher_turn: float = 102e-6
     batch_start: float = 54e-6
     executor_report: float = 28e-6
+    journal_record: float = 3e-6
+    journal_write: float = 100e-6  # It covers the hand-over to the writing thread and back.
 
     # Each packet on a link costs these.
     packet: float = 28e-6  # It is paid at each end.
     zeromq: float = 137e-6  # It is paid in ZeroMQ's own threads, and covers both ends.
+    byte: float = 5e-9  # It is paid at each end, and also for what the root and the client send each other.
+
+    # The client pays these.
+    client_argument: float = 0.5e-6  # It is paid for each task that has arguments of its own.
+    client_reply: float = 10e-6
+    client_result: float = 0.5e-6
 
     # A task pays these on its own core.
     command: float = 1.99e-3  # It covers the time until the program runs, and from its exit until the report.
@@ -35,6 +46,7 @@ class Costs(Struct, frozen=True):
     # These are paid at start-up.
     spawn: float = 1e-3  # The parent pays it for each child.
     process_startup: float = 130e-3
+    fork: float = 3e-3  # It is paid for each worker.
     listed_node: float = 2e-6  # It is paid for each node in a list of nodes.
 
     # A packet takes this long between two hosts. It is not CPU time, and is not fitted.

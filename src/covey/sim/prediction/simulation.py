@@ -7,7 +7,6 @@ from copy import deepcopy
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from covey.core import events as e
 from covey.core.launcher.machine import Launcher
@@ -16,17 +15,18 @@ from covey.core.policy.routing import pulls, split_tree
 from covey.core.policy.runner import PolicyRunner
 from covey.core.replay import ReplayedState
 from covey.core.root.machine import Root
-from covey.model import client_messages as r
 from covey.model.errors import InputError, RunError
 from covey.model.journal_records import Ended, Record, TreeConfig
 from covey.model.nodes import ROOT, Capacity, Hardware, Node, TreeSpec, default_depth, plan_tree
-from covey.model.task_spec import GPU, Context, Needs, Submission
+from covey.model.task_spec import GPU, Needs
 from covey.policies import Order, Routing
 from covey.runtime.policy_loader import learn_from
 from covey.sim.clock import Clock
-from covey.sim.prediction.cpu_costs import Costs
+from covey.sim.prediction.cpu_costs import NODE_START_OPERATIONS, Costs
 from covey.sim.prediction.ideal_schedule import ideal_makespan
 from covey.sim.prediction.shared_cpus import SharedCpus
+from covey.sim.prediction.shared_file_system import OPERATIONS_PER_SECOND, SharedFileSystem
+from covey.sim.prediction.timed_client import TimedClient
 from covey.sim.prediction.timed_launcher import TimedLauncher
 from covey.sim.prediction.timed_manager import TimedManager
 from covey.sim.prediction.timed_process import Platform, TimedProcess
@@ -35,9 +35,7 @@ from covey.store.run_directory import RunDir
 
 _GIVE_UP_SECONDS = 1e18
 _NEVER_LOST_SECONDS = 1e9  # No node fails here, so none is to be given up for its silence.
-_SUBMISSIONS_PER_REQUEST = 10_000
 _INCARNATION = 1  # No process is ever restarted.
-_CLIENT = 0
 
 
 class Cluster(Struct, frozen=True):
@@ -50,6 +48,7 @@ class Cluster(Struct, frozen=True):
     delay: float = 0.0  # Each task keeps its cores for so many seconds before it runs.
     cpus: int | None = None  # All processes share this many CPUs, as on one machine.
     costs: Costs = Costs()
+    file_rate: float = OPERATIONS_PER_SECOND  # That of the shared file system. One machine has none.
 
     def speed_of(self, node: Capacity) -> float:
         return self.speeds.get(node.site, 1.0)
@@ -102,7 +101,7 @@ class _ConfigWithoutHeartbeats(TreeConfig):
 
 
 class _Simulation:
-    """Starts the tree's processes, and acts as the run's only client."""
+    """Starts the tree's processes, and once they are up the run's only client."""
 
     def __init__(
         self,
@@ -122,10 +121,12 @@ class _Simulation:
         costs = cluster.costs
         cpus = SharedCpus(self._clock, cluster.cpus) if cluster.cpus else None
         link_seconds = costs.zeromq + costs.network if self._config.depth else 0.0
-        self._platform = Platform(self._clock, costs, cpus, link_seconds)
+        files = SharedFileSystem(self._clock, cluster.file_rate) if self._config.depth and not cpus else None
+        self._platform = Platform(self._clock, costs, cpus, link_seconds, files)
         self._submitted_at = math.inf
         self._ended_at = math.inf
         self._root = self._start_root()
+        self._client = TimedClient(self._platform, self._root.post)
 
     def run(self) -> Outcome:
         clock = self._clock
@@ -133,7 +134,7 @@ class _Simulation:
             clock.step()
             if clock.now > _GIVE_UP_SECONDS:
                 raise RunError("the simulated run never ends")
-        makespan = self._ended_at - self._submitted_at
+        makespan = max(self._ended_at, self._client.busy_until) - self._submitted_at
         bounds = _lower_bounds(self._workload, self._cluster)
         return Outcome(
             tasks=self._workload.task_count,
@@ -168,9 +169,14 @@ class _Simulation:
         def start_at(loaded: float) -> None:
             self._clock.at(loaded, self._start_child, spec, parent, parent_name)
 
-        seconds = self._cluster.costs.process_startup
+        costs = self._cluster.costs
+        seconds = costs.process_startup
+        if spec.hardware:  # A launcher counts as up once its warm parent has forked a worker for each core.
+            seconds += costs.process_startup + costs.fork * spec.hardware.capacity.cores
         if cpus := self._platform.cpus:
             cpus.spend(time, seconds, start_at)
+        elif spec.hardware and (files := self._platform.files):  # The host's agent has started first.
+            start_at(files.operate(time + costs.process_startup + seconds, NODE_START_OPERATIONS))
         else:
             start_at(time + seconds)
 
@@ -201,7 +207,7 @@ class _Simulation:
             learn_from(self._history, runner.durations)
         return runner
 
-    # Acting as the client.
+    # Following the run.
 
     def _on_root_action(self, action: e.Action, time: float) -> None:
         if isinstance(action, e.Write):
@@ -209,21 +215,11 @@ class _Simulation:
         elif isinstance(action, e.WriteStatus):
             self._submit_once_up(action.nodes, time)
         elif isinstance(action, e.SendReplies):
-            self._on_replies(action.replies, time)
+            self._client.on_replies(action.replies, time)
         elif isinstance(action, e.Exit):
             if action.reason:
                 raise RunError(f"the simulated run stopped: {action.reason}")
             self._ended_at = time
-
-    def _on_replies(self, replies: list[r.Reply], time: float) -> None:
-        results = 0
-        for reply in replies:
-            if isinstance(reply, r.Refused):
-                raise InputError(reply.reason)
-            if isinstance(reply, r.Results):
-                results += 1
-        if results:
-            self._request(time, r.Seen(results))
 
     def _submit_once_up(self, nodes: list[Node] | None, time: float) -> None:
         """Begin to submit once all nodes are up, so that the makespan leaves the start-up out."""
@@ -233,28 +229,7 @@ class _Simulation:
 
     def _submit(self) -> None:
         self._root.reset_statistics()
-        submissions = self._workload.submissions
-        for key in {each.template.context for each in submissions}:
-            self._request(self._submitted_at, r.DefineContext(Context(key, b"/", {})))
-        if any(each.template.timeout or each.template.stall for each in submissions):
-            submissions = [_without_time_limits(each) for each in submissions]
-        has_dependencies = any(each.after or each.template.when for each in submissions)
-        per_request = len(submissions) if has_dependencies else _SUBMISSIONS_PER_REQUEST
-        self._submit_from(submissions, 0, per_request)
-
-    def _submit_from(self, submissions: list[Submission], index: int, per_request: int) -> None:
-        """Send one request, and schedule the next. A real client's socket lets it be one request ahead of the root."""
-        now = self._clock.now
-        next_index = index + per_request
-        self._request(now, r.Submit(submissions[index:next_index]))
-        if next_index < len(submissions):
-            seconds = per_request * self._cluster.costs.block
-            self._clock.after(seconds, self._submit_from, submissions, next_index, per_request)
-        else:
-            self._request(now, r.Close(when_done=True))
-
-    def _request(self, time: float, request: r.Request) -> None:
-        self._root.post(time, e.ClientSent(_CLIENT, [request]))
+        self._client.submit(self._workload.submissions)
 
 
 def _plan(cluster: Cluster, routings: Sequence[Routing]) -> TreeConfig:
@@ -266,11 +241,6 @@ def _plan(cluster: Cluster, routings: Sequence[Routing]) -> TreeConfig:
     return TreeConfig(
         tree, depth, cluster.resources, lost_after=_NEVER_LOST_SECONDS, grace=math.inf, root_keeps_tasks=pulls(routings)
     )
-
-
-def _without_time_limits(submission: Submission) -> Submission:
-    """Return a submission whose tasks are never killed, which the simulated executors could not do."""
-    return replace(submission, template=replace(submission.template, timeout=None, stall=None))
 
 
 def _raise_if_failed(record: Record) -> None:

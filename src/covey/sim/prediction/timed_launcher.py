@@ -6,11 +6,14 @@ One approximation spares turns: a launcher may notice a long task's end a little
 from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import Literal
+from zlib import crc32
 
 from covey.core import events as e
 from covey.core.launcher.machine import Launcher
 from covey.executors.function.protocol import BATCH_TIMEOUT
 from covey.model.task_spec import Function
+from covey.runtime.grouped_journal import GROUP_SECONDS
+from covey.runtime.journal_writer import SYNC_SECONDS
 from covey.sim.clock import Clock
 from covey.sim.prediction.cpu_costs import Costs
 from covey.sim.prediction.shared_cpus import SharedCpus
@@ -20,6 +23,7 @@ from covey.sim.prediction.workloads import Workload
 _SLACK_SHARE = 0.002  # A task's end may be noticed late by this share of its length,
 _MAX_SLACK_SECONDS = 0.002  # and at most by this long.
 _START_SLACK_FACTOR = 8  # That a task is running matters less, so it may be noticed this many times later.
+_OPERATIONS_PER_SYNC = 6  # These cover the sync, a look at the node's values, and the file of what its tasks use.
 
 
 class TimedLauncher(TimedProcess):
@@ -41,6 +45,9 @@ class TimedLauncher(TimedProcess):
         self._result = workload.result
         self._speed = speed
         self._task_delay = task_delay
+        self._has_unwritten_records = False
+        self._write_begins = self._write_ends = self._next_write = 0.0  # The first two are of the latest write.
+        self._next_sync = platform.clock.now + SYNC_SECONDS * crc32(name.encode()) / (1 << 32)
 
     def _work(self, now: float, time: float) -> float:
         costs = self._costs
@@ -53,7 +60,7 @@ class TimedLauncher(TimedProcess):
             if type(event) is e.BatchProgressed:
                 time += costs.executor_report
             else:
-                time += self._packet_cost + costs.block * len(event.packet.messages)
+                time += self._cost_of(event.packet) + costs.block * len(event.packet.messages)
             actions += handle(event, now)
         actions += handle(TURN_ENDED, now)
         for action in actions:
@@ -66,9 +73,31 @@ class TimedLauncher(TimedProcess):
                         self._clock, self._cpus, action, self._seconds_of, self._result, self.post
                     )
                     batch.start(time, costs)
+            elif type(action) is e.Write:
+                time += costs.journal_record
+                self._has_unwritten_records = True
             elif type(action) is e.SendUp:
-                time += self._packet_cost
-                self._send_up(action.packet, time)
+                time = self._write_journal(time) + self._cost_of(action.packet)
+                self._send_up(action.packet, max(time, self._write_ends))
+        return self._write_journal(time) if now >= self._next_write else time
+
+    def _write_journal(self, time: float) -> float:
+        """Hand any new records to the writing thread, and return when the launcher goes on."""
+        if not self._has_unwritten_records:
+            return time
+        self._has_unwritten_records = False
+        if not self._link_seconds:  # In the root's process, it writes in every turn, which that turn's cost includes.
+            return time
+        self._next_write = time + GROUP_SECONDS
+        if time < self._write_begins:  # They join a write that waits for the one before it.
+            return time
+        time += self._costs.journal_write
+        if self._files:
+            self._write_begins = max(time, self._write_ends)
+            self._write_ends = self._files.operate(self._write_begins)
+            if time >= self._next_sync:
+                self._next_sync += SYNC_SECONDS
+                self._files.operate(time, _OPERATIONS_PER_SYNC)
         return time
 
     def _seconds_of(self, id: int) -> float:

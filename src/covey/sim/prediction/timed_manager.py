@@ -13,6 +13,7 @@ from covey.core.root.machine import Root
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.sim.prediction.timed_process import ARRIVAL, EVENT, TURN_ENDED, Platform, TimedProcess
+from covey.system.channel import encode
 
 _IDLE_TURNS_BEFORE_SLEEP = 2
 _SLEEP_GROWTH = 4.0  # Each further idle turn makes the sleep this many times longer.
@@ -72,16 +73,15 @@ class TimedManager(TimedProcess):
         """Take note of an event, and return what it costs to handle."""
         costs = self._costs
         if isinstance(event, e.ClientSent):
-            return costs.block * sum(
-                len(request.submissions) for request in event.requests if isinstance(request, r.Submit)
-            )
+            blocks = sum(len(request.submissions) for request in event.requests if isinstance(request, r.Submit))
+            return costs.block * blocks + 2 * costs.byte * len(encode(event.requests))  # It is journalled too.
         messages = event.packet.messages
         if isinstance(event, e.ParentSent):
-            return self._packet_cost + costs.block * len(messages)
+            return self._cost_of(event.packet) + costs.block * len(messages)
         self._last_received[event.packet.node] = event.packet
         self.message_count += len(messages)
         listed_nodes = sum([len(each.nodes) for each in messages if isinstance(each, m.NodesChanged | m.AuditReply)])
-        return self._packet_cost + costs.child_message * len(messages) + costs.listed_node * listed_nodes
+        return self._cost_of(event.packet) + costs.child_message * len(messages) + costs.listed_node * listed_nodes
 
     def _heartbeat_cost(self) -> float:
         """Return what one round of heartbeats costs, with a packet to and a packet from each child."""
@@ -102,20 +102,26 @@ class TimedManager(TimedProcess):
     def _perform(self, actions: list[e.Action], time: float) -> float:
         """Perform the actions one after the other from `time` on, and return when the last has been paid for."""
         costs = self._costs
+        if self._files and any(type(action) is e.Write for action in actions):
+            time = self._files.operate(time)  # The root waits for its journal.
         for action in actions:
             if not isinstance(action, e.FindParent):  # An idle manager orders this, since it gets no heartbeats here.
                 self._idle_turns = 0
             if isinstance(action, e.SendDown):
                 packet = action.packet
                 self.message_count += len(packet.messages)
-                time += self._packet_cost + costs.block * len(packet.messages)
+                time += self._cost_of(packet) + costs.block * len(packet.messages)
                 self._send(self._children[packet.node], e.ParentSent(packet), time)
             elif isinstance(action, e.SendUp):
-                time += costs.packet
+                time += self._cost_of(action.packet)
                 self._send_up(action.packet, time)
             else:
                 if isinstance(action, e.WriteStatus) and action.nodes:
                     time += costs.listed_node * len(action.nodes)
+                elif isinstance(action, e.Write):
+                    time += costs.journal_record
+                elif isinstance(action, e.SendReplies):
+                    time += costs.byte * len(encode(action.replies))
                 if self._on_action:
                     self._on_action(action, time)
         return time

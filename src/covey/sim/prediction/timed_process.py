@@ -2,12 +2,14 @@
 
 - A process takes all events that have arrived, and nothing else until it has paid for them and for its actions.
 - Each action takes effect at the moment when it has been paid for.
-- Nothing fails, so nothing is journalled, and launchers do not listen for heartbeats. Managers hear and pay for them.
+- Nothing fails, so no journal is kept, although each write is paid for.
+- Launchers do not listen for heartbeats. Managers hear and pay for them.
 
 A large simulation takes millions of turns, so the methods of a turn make few calls, and queue plain tuples.
 """
 
 import math
+from collections import deque
 from heapq import heappush
 from itertools import count
 from typing import Any, Final
@@ -19,6 +21,8 @@ from covey.model.tree_messages import Packet
 from covey.sim.clock import Clock
 from covey.sim.prediction.cpu_costs import CACHE_COOLING_SECONDS, Costs
 from covey.sim.prediction.shared_cpus import SharedCpus
+from covey.sim.prediction.shared_file_system import SharedFileSystem
+from covey.system.channel import encode
 
 TURN_ENDED = e.TurnEnded()
 
@@ -41,6 +45,7 @@ class Platform(Struct, frozen=True):
     costs: Costs
     cpus: SharedCpus | None  # With None, each process has a CPU of its own.
     link_seconds: float  # A packet takes this long. It is 0 if the whole tree is one real process, with no links.
+    files: SharedFileSystem | None  # With None, the journals are on a local disk, and cost only CPU time.
 
 
 class TimedProcess:
@@ -55,7 +60,9 @@ class TimedProcess:
         self._costs = platform.costs
         self._cpus = platform.cpus
         self._link_seconds = platform.link_seconds
+        self._files = platform.files
         self._packet_cost = platform.costs.packet if platform.link_seconds else 0.0
+        self._unsent: deque[tuple[TimedProcess, e.Event]] = deque()  # These wait for a shared CPU.
         self._inbox: list[_QueuedEvent] = []  # This is a heap, and has events that are yet to arrive.
         self._serials = count()
         self._next_turn = math.inf
@@ -101,6 +108,10 @@ class TimedProcess:
         """Handle what has arrived by `now`. Add the cost of each step to `time`, and return that."""
         raise NotImplementedError
 
+    def _cost_of(self, packet: Packet) -> float:
+        """Return what a packet costs at one end of its link."""
+        return self._packet_cost + self._costs.byte * len(encode(packet)) if self._link_seconds else 0.0
+
     def _send_up(self, packet: Packet, time: float) -> None:
         assert self._parent
         self.last_packet_up = packet
@@ -109,6 +120,11 @@ class TimedProcess:
     def _send(self, receiver: "TimedProcess", event: e.Event, time: float) -> None:
         if self._cpus and self._link_seconds:
             # Both ends are on one host, where ZeroMQ's threads need a CPU too.
-            self._cpus.spend(time, self._costs.zeromq, lambda arrival: receiver.post(arrival, event))
+            self._unsent.append((receiver, event))
+            self._cpus.spend(time, self._costs.zeromq, self._deliver_oldest)
         else:
             receiver.post(time + self._link_seconds, event)
+
+    def _deliver_oldest(self, arrival: float) -> None:
+        receiver, event = self._unsent.popleft()
+        receiver.post(arrival, event)
