@@ -232,6 +232,7 @@ class PilotSubmitted(Event):
     name: str
     job: str  # empty if it was refused
     refusal: str = ""
+    is_put_off: bool = False  # The batch system is down or at a limit, and may take the job later.
 
 
 class PilotsPolled(Event):

@@ -10,8 +10,10 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from covey.data.server_link import CHUNK_BYTES, ServerLink
+from covey.model.nodes import ROOT
 from covey.store.node_folders import place_of
 from covey.store.run_directory import NodeRecord, RunDir
 
@@ -38,7 +40,11 @@ class RemoteRun(RunDir):
             return ServerLink(self, file.read(), "the root", self._timeout, patient=True)
 
     def latest(self, node: str) -> tuple[int, NodeRecord | None]:
-        return msgspec.convert(self.request("latest", node), tuple[int, NodeRecord | None])
+        incarnation, record = msgspec.convert(self.request("latest", node), tuple[int, NodeRecord | None])
+        if record and node == ROOT and os.path.exists(self / "relay"):  # A login node stands in for the root's host.
+            with open(self / "relay") as relay, open(self / "depot") as depot:
+                record = replace(record, address=relay.read(), data_address=depot.read())
+        return incarnation, record
 
     def claim(self, node: str, incarnation: int, record: NodeRecord) -> bool:
         return bool(self.request("claim", node, incarnation, record))

@@ -36,6 +36,7 @@ class DataServer:
 
     def __init__(self, listener: Socket, more_methods: dict[str, Callable[..., object]] | None = None) -> None:
         self._listener = listener
+        listener.sndhwm = 0  # One peer may relay for thousands, and each waits for its answer.
         self._methods: dict[str, Callable[..., object]] = {
             "extent": _read_extent,
             "source": self._choose_source,
@@ -47,8 +48,8 @@ class DataServer:
     def _serve(self) -> None:
         with suppress(zmq.ContextTerminated):
             while True:
-                peer, request = self._listener.recv_multipart()
-                self._listener.send_multipart([peer, encode(self._answer(request))], copy=False)
+                *route, request = self._listener.recv_multipart()  # A login node that relays it adds to the route.
+                self._listener.send_multipart([*route, encode(self._answer(request))], copy=False)
         self._listener.close(linger=0)
 
     def _answer(self, request: bytes) -> tuple[str | None, object]:

@@ -13,6 +13,7 @@ from covey.executors.interface import RunningTask
 from covey.model.task_spec import Function
 from covey.store.run_directory import RunDir
 from covey.system.loop import Loop
+from covey.system.processes import SHIPPED_TO
 
 if TYPE_CHECKING:
     from covey.executors.command.pool import CommandExecutor
@@ -39,6 +40,10 @@ class LocalExecutor:
         if not self._node.shared and not os.path.isdir(order.context.cwd):
             # A host that lacks the submitter's directory works in its scratch folder.
             order = replace(order, context=replace(order.context, cwd=os.fsencode(self._run / "work")))
+        if SHIPPED_TO:
+            from covey.sites.shipping.paths import shipped_context
+
+            order = replace(order, context=shipped_context(order.context))
         if template.copy_of:
             order = self._dataspace.introduce(order, self._node.hardware.capacity.cores)
         if isinstance(template.work, Function):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from covey.core.events import StartBatch
 from covey.executors.environment import NodeEnvironment
 from covey.model.task_spec import Command, SlurmScript, Template
+from covey.system.processes import SHIPPED_TO
 
 if TYPE_CHECKING:
     from covey.system.launch_spec import Wrapper
@@ -21,6 +22,10 @@ def wrappers_for(template: Template, order: StartBatch, node: NodeEnvironment) -
     Each is imported only when it is needed, since every spawner loads this module.
     """
     wrappers: list[Wrapper] = []
+    if SHIPPED_TO:
+        from covey.sites.shipping.paths import with_shipped_program
+
+        wrappers.append(with_shipped_program)
     if starts_ranks(template) and template.mpi == "none":
         from covey.executors.gang_wrapper import GangWrapper
 

@@ -33,6 +33,14 @@ def parse_count(value: object, least: int = 0, most: int = 10**9) -> int:
     return int(number)
 
 
+def parse_port_range(value: object) -> tuple[int, int]:
+    """Return the first and the last port of a range such as `50000-50100`."""
+    first, _, last = str(value).strip().partition("-")
+    if not (first.isdecimal() and last.isdecimal() and 1024 <= int(first) < int(last) <= 65535):
+        raise InputError(f"expected a range of ports between 1024 and 65535, such as 50000-50100; got {value!r}")
+    return int(first), int(last)
+
+
 def parse_duration(value: object) -> float:
     """Return the seconds in `90`, `"90s"`, `"1h30m"`, `"1:30:00"`, `"2-12:00:00"` or a timedelta."""
     seconds = _seconds_in(value)

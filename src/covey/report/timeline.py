@@ -1,6 +1,5 @@
 """Reads from the journals what happened when: the time for which each node was there, and every attempt it made."""
 
-import resource
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -40,12 +39,6 @@ if TYPE_CHECKING:
 
 _LEAST_CLOCK_STEP = 1.0
 _ENDS_WORTH_AN_ARRAY = 8  # Fewer end times than this stay in a list, which is quicker to make.
-
-
-def raise_open_file_limit() -> None:
-    """Raise the soft limit on open files, often 1,024, to the hard one. A reader keeps every node's journal open."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 class NodeIncarnation:
@@ -118,7 +111,6 @@ class Timeline:
 
         If it is `summarised`, most successes of long tasks are in `successes`, and not in `finished`.
         """
-        raise_open_file_limit()
         self.run = run
         self.incarnations: dict[str, NodeIncarnation] = {}  # The key is the path of the journal.
         self.finished: list[TimedAttempts] = []

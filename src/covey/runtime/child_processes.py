@@ -38,6 +38,10 @@ def start_whole_tree(top: NodeConfig) -> None:
     """
     hosts = dict.fromkeys(plan.host for plan in top.plan.walk() if plan.host)
     if top.allocation and hosts and not starts_hosts_one_by_one(top):
+        if processes.SHIPPED_TO:
+            from covey.sites.shipping.delivery import spread
+
+            spread(top.allocation)
         _start_host_agents(top, list(hosts), fresh=False)
 
 
@@ -67,9 +71,14 @@ def _start_host_agents(config: NodeConfig, hosts: Sequence[str], fresh: bool) ->
         source = save_host_plans(config, hosts, with_top=fresh)
         stdin = b""
     agent = remote_command("covey.stored:run_host_agent", source, "fresh" if fresh else "adopt")
+    launches = launch(config.allocation, hosts, agent)
+    if processes.SHIPPED_TO and (fresh or starts_hosts_one_by_one(config)):  # The host may lack the environment.
+        from covey.sites.shipping.delivery import after_delivery
+
+        launches = [after_delivery(config.allocation, hosts[0], launches[0])]
     return [
         _spawn_with_input(argv, {os.fsencode(name): os.fsencode(value) for name, value in env.items()}, stdin)
-        for argv, env in launch(config.allocation, hosts, agent)
+        for argv, env in launches
     ]
 
 

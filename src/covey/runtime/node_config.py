@@ -40,6 +40,8 @@ class NodeConfig(Data):
     data_addresses: str = ""  # where the root serves the run directory to hosts that do not share it
     key: bytes = b""  # the run's key, for those hosts
     scratch: str = ""  # the local folder that such a host uses in place of `dir`
+    relay: str = ""  # with `via`, where a login node relays the links to the root; `dir` is then a folder of its own
+    variables: tuple[tuple[str, str], ...] = ()  # which a pilot's keys set on all its hosts
 
     @property
     def plan(self) -> TreeSpec:

@@ -60,13 +60,13 @@ class TreeLinks:
         self._chosen_address = ""
         threading.Thread(target=self._keep_beating, args=(beat,), daemon=True).start()
 
-    def listen(self, public: bool) -> str:
+    def listen(self, public: bool, ports: str = "") -> str:
         """Open a port for children, on loopback unless it is `public`, and return its addresses."""
         with self._lock:
             if not self._down:
                 self._down = self._register(self.server_socket())
                 self._down.router_handover = True
-            return bind(self._down, public)
+            return bind(self._down, public, ports=ports)
 
     def server_socket(self) -> Socket:
         """Return a new ROUTER socket, not yet bound, which admits only the holders of the run's key."""

@@ -4,6 +4,7 @@ Every run imports this, and one on a plain machine loads no batch system through
 """
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -68,7 +69,8 @@ def _with_settings(allocation: Allocation, env: Mapping[str, str], options: Opti
     if "mpi" in options:
         facts = (*facts, ("mpi", options["mpi"]))
     ends = min(end_times, default=None)
-    return replace(allocation, ends=ends, reserve=reserve, python=options.get("python", ""), facts=facts)
+    python = sys.executable if options.get("ship") else options.get("python", "")
+    return replace(allocation, ends=ends, reserve=reserve, python=python, facts=facts)
 
 
 def allocation_around_task(env: Mapping[str, str]) -> Allocation | None:

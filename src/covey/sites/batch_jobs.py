@@ -36,8 +36,14 @@ def submit(spec: str, name: str, argv: Sequence[str], log: str, stdin: bytes = b
     """
     check_can_submit(spec)
     pilot = read_spec(spec)
+    package = ""
+    if pilot.options.get("ship"):
+        from covey.sites.shipping.package import package_of_this_process
+
+        package = package_of_this_process()
+        argv = ["/bin/sh", package, *argv[1:]]
     try:
-        return pilot.system.submit(JobRequest(pilot.options, name, argv, os.path.abspath(log), after, stdin))
+        return pilot.system.submit(JobRequest(pilot.options, name, argv, os.path.abspath(log), after, stdin, package))
     except RunError:  # With no answer, it may have gone through all the same.
         if job := find(spec, name):
             return job

@@ -17,7 +17,7 @@ from covey.sites.spec_parsing.keys import (
     parse_values,
     split_text,
 )
-from covey.sites.spec_parsing.spec_text import show_options
+from covey.sites.spec_parsing.spec_text import show_options, split_options
 from covey.stored import stored_name
 
 if TYPE_CHECKING:
@@ -82,6 +82,11 @@ def read_spec(text: str) -> PilotSpec:
     return _with_values(named, name, given)
 
 
+def given_keys(text: str) -> Options:
+    """Return the keys of a spec that has been checked, with the last value of each as text. It needs no plug-in."""
+    return {key: values[-1] for key, values in split_options(text.partition(":")[2], ()).items()}
+
+
 def _spec_named(name: str) -> PilotSpec:
     """Return what a kind, or the name of a site, stands for before any more keys are given."""
     is_kind = name in built_in_kinds() or name in all_kinds()  # The first test spares the slow search for plug-ins.
@@ -128,7 +133,7 @@ def parse_mpi(value: object, kind: str = LOCAL) -> str:
 def check_can_submit(text: str) -> None:
     """Refuse a pilot that could never be submitted from this machine."""
     spec = read_spec(text)
-    program = spec.system.required_program(spec.options)
+    program = "ssh" if "via" in spec.options else spec.system.required_program(spec.options)
     if not program:
         return
     from shutil import which

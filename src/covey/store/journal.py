@@ -129,6 +129,15 @@ class JournalWriter:
 class _OpenFile(FileIO):
     """A file that several readers share. It is closed, with no warning, once the last of them has gone."""
 
+    def __init__(self, path: str) -> None:
+        """Open it. Every node's journal may be open at once, so the soft limit on files is raised as it draws near."""
+        super().__init__(path)
+        if 2 * self.fileno() > os.sysconf("SC_OPEN_MAX"):
+            import resource
+
+            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
     def __del__(self) -> None:
         self.close()
 

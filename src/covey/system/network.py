@@ -10,14 +10,20 @@ import socket
 import time
 from collections.abc import Container, Sequence
 from contextlib import ExitStack, suppress
+from itertools import chain
 
 import zmq
 from zmq.utils import z85
 
 from covey.model import limits
+from covey.model.errors import RunError
+from covey.system.ports import allowed_ports, from_anywhere
 
 Socket = zmq.Socket[bytes]
 LOOPBACK = "127.0.0.1"
+
+VIA = "COVEY_VIA"
+"""On the nodes of a pilot with `via`, this variable names the login node through which the root's host reaches them."""
 
 _FAST_INTERFACES = ("hsn", "ib", "opa")
 _VIRTUAL_INTERFACES = ("docker", "virbr", "veth", "br-")
@@ -27,6 +33,7 @@ _IFREQ_ADDRESS = slice(20, 24)
 _CONNECT_TIMEOUT = 1.0
 _RUNNER_UP_TIMEOUT = 0.02  # Once one address has answered, a better one has so many more seconds.
 _BACKLOG = 4096
+_TRIES_OF_ANY_PORT = 3  # The kernel's choice for one interface may be taken on another.
 
 
 def own_hosts() -> list[str]:
@@ -58,29 +65,52 @@ def _port_of(address: str) -> str:
     return address.rpartition(":")[2]
 
 
-def bind(listener: Socket, public: bool, earlier: str = "") -> str:
-    """Listen on all interfaces or only on loopback, and return the addresses, with commas between them.
+def bind(listener: Socket, public: bool, earlier: str = "", ports: str = "") -> str:
+    """Listen for other hosts or only on loopback, and return the addresses, with commas between them.
 
-    The port is that of the addresses `earlier`, if it is free.
+    The port is one of the addresses `earlier`, if that is free. A public one is in the range `ports`, or else in
+    COVEY_PORTS. Raise RunError if none of those is free.
     """
-    interface = "0.0.0.0" if public else LOOPBACK
-    try:
-        listener.bind(f"tcp://{interface}:{_port_of(earlier) or '*'}")
-    except zmq.ZMQError:
-        listener.bind(f"tcp://{interface}:*")
-    port = _port_of(listener.getsockopt_string(zmq.LAST_ENDPOINT))
     hosts = own_hosts() if public else [LOOPBACK]
-    return ",".join(f"{host}:{port}" for host in hosts)
+    is_chosen = not public or (os.environ.get("COVEY_ADDRESS") and all(map(is_own_address, hosts)))
+    first, *others = dict.fromkeys([*hosts, LOOPBACK]) if is_chosen else ["0.0.0.0"]
+    allowed = allowed_ports(ports) if public else None
+    known = [int(port) for port in map(_port_of, earlier.split(",")) if port.isdecimal()]
+    known = [port for port in known if allowed is None or port in allowed]
+    for wanted in chain(known, from_anywhere(allowed) if allowed else ["*"] * _TRIES_OF_ANY_PORT):
+        with suppress(zmq.ZMQError):
+            listener.bind(f"tcp://{first}:{wanted}")
+            port = _port_of(listener.getsockopt_string(zmq.LAST_ENDPOINT))
+            for interface in others:
+                listener.bind(f"tcp://{interface}:{port}")
+            via = [f"via={os.environ[VIA]}"] if public and VIA in os.environ else []
+            return ",".join([*(f"{host}:{port}" for host in hosts), *via])
+    which = f" from {allowed[0]} to {allowed[-1]}" if allowed else ""
+    raise RunError(f"no port{which} is free on {os.uname().nodename}")
+
+
+def is_own_address(host: str) -> bool:
+    """Tell whether this is a numeric address of this host, and not a name or the address of a router before it."""
+    with suppress(OSError), socket.socket() as trial:
+        trial.bind((socket.inet_ntoa(socket.inet_aton(host)), 0))
+        return host.count(".") == 3
+    return False
 
 
 def choose_address(addresses: str, near: bool, skip: int = 0) -> str | None:
     """Return the first of a listener's addresses that takes a connection, or with `skip` a later one.
 
-    A listener that is `near`, on this very host, is reached over loopback.
+    A listener that is `near`, on this very host, is reached over loopback. So is one that lies behind a login node,
+    through a tunnel that takes one connection.
     """
-    candidates = addresses.split(",")
+    direct, _, via = addresses.partition(",via=")
+    candidates = direct.split(",")
     if near:
         return f"{LOOPBACK}:{_port_of(candidates[0])}"
+    if via and via != os.environ.get(VIA):
+        from covey.system.ssh_tunnel import open_tunnel
+
+        return open_tunnel(via, candidates[-1])
     numeric = [address for address in candidates if address[0].isdecimal()]
     named = [address for address in candidates if address not in numeric]
     reachable = _reachable(numeric) or _reachable(named)  # Looking a name up can take long.

@@ -3,19 +3,42 @@
 import errno
 import os
 import socket
+from collections.abc import Iterator
+
+from covey.model.errors import InputError
+from covey.model.units import parse_port_range
+
+PORTS = "COVEY_PORTS"
 
 # The kernel hands out ports from 32768 up by itself, so one of those could be taken before the program binds it.
 _PORTS = range(20_000, 32_768)
 _ESTABLISHED = "01"
 
 
+def allowed_ports(chosen: str = "") -> range | None:
+    """Return the ports to which a firewall admits other hosts: those of a text `LOW-HIGH`, or else of COVEY_PORTS."""
+    if not (chosen := chosen or os.environ.get(PORTS, "")):
+        return None
+    try:
+        first, last = parse_port_range(chosen)
+    except InputError as error:
+        raise InputError(f"{PORTS}: {error}") from None
+    return range(first, last + 1)
+
+
+def from_anywhere(ports: range) -> Iterator[int]:
+    """Yield each of these ports once, beginning at a random one."""
+    start = int.from_bytes(os.urandom(4))
+    return (ports[(start + step) % len(ports)] for step in range(len(ports)))
+
+
 class ReservedPort:
     """A port that is free now, and that no other task on this host is given until `release` or this process's end."""
 
     def __init__(self) -> None:
-        start = int.from_bytes(os.urandom(4))
-        for step in range(len(_PORTS)):
-            self.number = _PORTS[(start + step) % len(_PORTS)]
+        ports = allowed_ports() or _PORTS
+        for number in from_anywhere(ports):
+            self.number = number
             self._claim = socket.socket(socket.AF_UNIX)
             try:
                 self._claim.bind(f"\0covey-port-{self.number}")  # Only one socket can have this name.
@@ -25,7 +48,7 @@ class ReservedPort:
                 self._claim.close()
             else:
                 return
-        raise OSError(errno.EADDRINUSE, f"no port from {_PORTS[0]} to {_PORTS[-1]} is free")
+        raise OSError(errno.EADDRINUSE, f"no port from {ports[0]} to {ports[-1]} is free")
 
     def release(self) -> None:
         self._claim.close()

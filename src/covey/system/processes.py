@@ -16,8 +16,14 @@ from covey.system.loop import Loop
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 """The version of this Python. Pickled code runs only on the version that made it."""
 
-_before, _copies, _within = sys.executable.rpartition("/covey-env-")
-SHIPPED_TO = _before + _copies + "/".join(_within.split("/")[:2]) if _copies else ""
+
+def _shipped_to() -> str:
+    before, mark, within = sys.executable.partition("/covey-env-")
+    folder = before + mark + "/".join(within.split("/")[:2])
+    return folder if mark and os.path.exists(f"{folder}/covey-manifest.json") else ""
+
+
+SHIPPED_TO = _shipped_to()
 """The folder with the copy of a driver's environment from which this process runs, if any. See sites/shipping."""
 
 GRACE = 2.0

@@ -20,7 +20,7 @@ _PACKAGES = [
     *("openmpi-bin", "libpmix-dev", "lammps"),
     *("openssh-client", "openssh-server", "iproute2"),
     *("gcc", "libc6-dev", "libfuse3-dev"),  # for nfs_client.c
-    "redis-server",
+    *("redis-server", "strace"),
 ]
 
 

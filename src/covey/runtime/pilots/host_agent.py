@@ -109,21 +109,44 @@ class HostAgent:
             self._loop.turn(3600)
 
 
-def add_scratch_if_needed(config: NodeConfig) -> NodeConfig:
+def arrive(config: NodeConfig) -> NodeConfig:
+    """Give this process the variables that the nodes on this host inherit, and return their configuration."""
+    os.environ.update(config.variables)
+    root_env = config.root_env or {}
+    if chosen := root_env.get(b"COVEY_ADDRESS"):
+        from covey.system.network import is_own_address
+
+        if os.environb.get(b"COVEY_ADDRESS", chosen) == chosen and not is_own_address(chosen.decode().split(",")[0]):
+            os.environ["COVEY_ADDRESS"] = ""  # It is the root's, and has come with the job's other variables.
+    if processes.SHIPPED_TO:
+        from covey.sites.shipping.paths import shipped_variables
+
+        os.environb.update(shipped_variables(os.environb))
+        config = replace(config, root_env=shipped_variables(root_env))
+    return _add_scratch_if_needed(config)
+
+
+def _add_scratch_if_needed(config: NodeConfig) -> NodeConfig:
     """Return the configuration for this host: with a new scratch folder, unless the host sees the run directory.
 
     The folder holds what `RemoteRun` needs to reach the root.
     """
     with suppress(OSError):
         key_here = RunDir(config.dir).key()
-        if config.key in (b"", key_here):  # Otherwise this host has another run at the same path.
+        if config.relay:
+            config = replace(config, key=key_here)
+        elif config.key in (b"", key_here):  # Otherwise this host has another run at the same path.
             return replace(config, scratch="")
     scratch = RunDir(tempfile.mkdtemp(prefix="covey-"))
     for folder in ("journal", "values", "work"):
         os.mkdir(scratch / folder)
-    for name, data in (("key", config.key), ("depot", config.data_addresses.encode())):
-        with open(scratch / name, "wb") as file:
-            file.write(data)
+    for name, data in (
+        ("key", config.key),
+        ("depot", config.data_addresses.encode()),
+        ("relay", config.relay.encode()),
+    ):
+        if data:
+            scratch.write(name, 0, [data])
     return replace(config, scratch=scratch.path)
 
 
@@ -143,7 +166,7 @@ def main() -> None:
     nodes = _read_nodes(protocol, source)
     if not nodes:
         sys.exit(f"covey: {os.uname().nodename} is none of the allocation's hosts")
-    config = add_scratch_if_needed(nodes[0])
+    config = arrive(nodes[0])
     assert config.allocation
     agent = HostAgent(Loop())
     run = config.open_run()
@@ -152,7 +175,7 @@ def main() -> None:
         if mode == "adopt":
             with suppress(RunError):  # The node will say that it cannot reach the root.
                 running = live_process(run, node.name)
-        agent.supervise(replace(node, scratch=config.scratch), running)
+        agent.supervise(replace(node, scratch=config.scratch, root_env=config.root_env), running)
     if config.tree.chain and (job := lingering_job(config.allocation)):
         agent.end_if_rootless(run, config.allocation.system, job)
     agent.serve(config.scratch)

@@ -10,13 +10,14 @@ from covey.model.errors import InputError, RunError
 from covey.model.nodes import default_depth
 from covey.runtime.child_processes import start_whole_tree
 from covey.runtime.node_config import STDIN, NodeConfig, read_config
-from covey.runtime.pilots.host_agent import HostAgent, add_scratch_if_needed
+from covey.runtime.pilots.host_agent import HostAgent, arrive
 from covey.runtime.tree_planning import plan_subtree
 from covey.sites.allocations import find_allocation
 from covey.sites.launcher_plans import plan_allocation, plan_launchers
 from covey.sites.pilot_spec import read_spec
 from covey.system import log
 from covey.system.loop import Loop
+from covey.system.ports import PORTS
 
 _HANG_UP_DELAY = 1.0
 """The seconds that a pilot stays after SSH has hung up, since an orderly `Stop` may be on its way down the tree."""
@@ -37,7 +38,10 @@ def _plan_pilot(config: NodeConfig) -> NodeConfig:
     depth = max(1, config.tree.depth - 1) if config.tree.depth else default_depth(len(launchers))
     plan = plan_subtree(launchers, depth, config.tree.routing, config.name)
     tree = replace(config.tree, tree=plan, depth=depth + 1)
-    return replace(config, tree=tree, allocation=allocation, site=spec.site, allocation_found=time())
+    variables = (*config.variables, *([(PORTS, spec.options["ports"])] if "ports" in spec.options else []))
+    return replace(
+        config, tree=tree, allocation=allocation, site=spec.site, allocation_found=time(), variables=variables
+    )
 
 
 def _stop_on_hang_up(loop: Loop, agent: HostAgent) -> None:
@@ -61,7 +65,7 @@ def main() -> None:
     except (InputError, RunError) as error:
         log.error(str(error))
         sys.exit(1)
-    config = add_scratch_if_needed(config)
+    config = arrive(config)
     agent = HostAgent(loop)
     if source == STDIN:
         _stop_on_hang_up(loop, agent)

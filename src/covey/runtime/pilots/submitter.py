@@ -5,9 +5,7 @@ root dies. If the run was attached, it then cancels every pilot.
 """
 
 import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
@@ -20,7 +18,7 @@ from covey.runtime.node_config import STDIN, NodeConfig, remote_command
 from covey.sites import batch_jobs
 from covey.store.run_directory import RunDir
 from covey.system import log, processes
-from covey.system.channel import Channel, frame, receive_blocking, send_blocking
+from covey.system.channel import Channel, frame
 from covey.system.loop import Loop
 
 
@@ -32,7 +30,6 @@ class Configure(Action):
 
 PilotOrder = SubmitPilot | CancelPilot | PollPilots
 
-_decode_order = msgspec.msgpack.Decoder(PilotOrder | Configure).decode
 _decode_answer = msgspec.msgpack.Decoder(PilotSubmitted | PilotsPolled).decode
 _RESTART_DELAY = 1.0
 _LAST_ORDERS_TIMEOUT = 60.0
@@ -78,7 +75,7 @@ class SubmitterClient:
     def _start(self) -> None:
         read_orders, write_orders = os.pipe()
         read_answers, write_answers = os.pipe()
-        argv = processes.python_command("covey.runtime.pilots.submitter")
+        argv = processes.python_command("covey.runtime.pilots.submitter_process")
         self._pid = processes.start_process(argv, stdin=read_orders, stdout=write_answers)
         self._loop.children[self._pid] = lambda status: self._loop.later(_RESTART_DELAY, lambda: self._restart(status))
         os.close(read_orders)
@@ -104,15 +101,15 @@ class SubmitterClient:
         self._post(event)
 
 
-class _Submitter:
-    """Runs in the submitter's process, and carries out one order at a time."""
+class Submitter:
+    """Runs in the submitter's process or on a login node, and carries out one order at a time."""
 
     def __init__(self, config: NodeConfig) -> None:
         self._config = config
         self._run = RunDir(config.dir)
         self._live: dict[str, PilotStateChanged] = {}  # by name
 
-    def perform(self, order: PilotOrder | Configure) -> Event | None:
+    def perform(self, order: PilotOrder | Configure) -> PilotSubmitted | PilotsPolled | None:
         """Carry out an order, and return the answer to it, if it has one."""
         match order:
             case SubmitPilot():
@@ -168,15 +165,3 @@ class _Submitter:
 
     def _log_path(self, pilot: PilotStateChanged) -> str:
         return self._run / f"pilots/{pilot.name}.log"
-
-
-def main() -> None:
-    log.begin("submitter")
-    config = msgspec.msgpack.decode(receive_blocking(sys.stdin.buffer) or b"", type=Configure).config
-    submitter = _Submitter(config)
-    while data := receive_blocking(sys.stdin.buffer):
-        with suppress(BrokenPipeError):  # The root has died, but its orders still stand.
-            if answer := submitter.perform(_decode_order(data)):
-                send_blocking(sys.stdout.fileno(), answer)
-    if config.attached_root:
-        submitter.cancel_all()

@@ -7,7 +7,8 @@ Its arguments are the run directory, the owner's pid if the run is attached and 
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ from covey.runtime.root.event_log import EventLog
 from covey.runtime.root.file_tunnel_server import FileTunnelServer
 from covey.runtime.root.status_writer import StatusWriter
 from covey.runtime.tree_planning import plan_run
+from covey.sites.pilot_spec import given_keys
 from covey.store.driver_script import read_script
 from covey.store.run_directory import NodeRecord, RunDir, derive_secret
 from covey.system import log, processes
@@ -65,7 +67,7 @@ class _RootProcess:
         self._launcher: LocalLauncher | None = None
         self._script: ScriptRunner | None = None
         self._hosted_children: dict[str, HostedMachine] = {}  # by name; only that launcher is ever here
-        self._is_public = False  # a port is open to other hosts
+        self._public_ranges: set[str] = set()  # the `ports` in which some are open to other hosts; "" is any
 
         # This label and the record's field of that name are stored, and cannot change.
         token = partial(derive_secret, run.key(), "door")
@@ -112,7 +114,7 @@ class _RootProcess:
         if not self._config.temporary:
             self._journal.finish()
             self._journal.sync()
-        if self._is_public:
+        if self._record.data_address:
             end_children(2 * processes.GRACE)
         end_local_nodes(self._run)
         self._clients.close()
@@ -165,7 +167,7 @@ class _RootProcess:
             self._host_launcher()
             return lambda _: None
         live_pilots = [pilot for pilot in history.pilots.values() if pilot.state not in ("ended", "failed")]
-        self._listen(public=bool(self._config.plan.host) or _any_remote(live_pilots))
+        self._listen(live_pilots)
         start_whole_tree(self._config)
         return ChildSupervisor(self._loop, self._config, self._root.post).restart
 
@@ -234,30 +236,44 @@ class _RootProcess:
             self._after_turn.append(self._links.poll)
         return self._links
 
-    def _listen(self, public: bool) -> None:
-        """Make sure that children can connect. No outside port is opened until a node on another host needs one."""
-        is_listening = bool(self._record.address)
-        if is_listening and (self._is_public or not public):
-            return
-        if public:
-            self._serve_other_hosts()
-        address = self._open_links().listen(public)
-        self._record = replace(self._record, address=address, data_address=self._config.data_addresses)
-        self._run.announce(ROOT, self._incarnation, self._record)
+    def _listen(self, pilots: Sequence[PilotStateChanged]) -> None:
+        """Make sure that these pilots can connect, as well as the root's own children.
 
-    def _serve_other_hosts(self) -> None:
-        """Start the data server, and add its addresses and the run's key to what new nodes are told."""
+        No outside port is opened until a node on another host needs one. A pilot with `via` comes through loopback.
+        """
+        remote = [given_keys(pilot.spec) for pilot in pilots if not pilot.spec.startswith("local")]
+        ranges = [keys.get("ports", "") for keys in remote if "via" not in keys]
+        before = self._record
+        for ports in dict.fromkeys([*([""] if self._config.plan.host else []), *ranges]):
+            if ports not in self._public_ranges:
+                self._open_ports(public=True, ports=ports)
+                self._public_ranges.add(ports)
+        if remote and not self._record.data_address:
+            self._open_ports(public=False)
+        elif not self._record.address:
+            self._record = replace(self._record, address=self._open_links().listen(public=False))
+        if self._record is not before:
+            self._run.announce(ROOT, self._incarnation, self._record)
+
+    def _open_ports(self, public: bool, ports: str = "") -> None:
+        """Listen for children and start a data server. New nodes are told its addresses, and the run's key."""
         from covey.data.server import DataServer, RunService
         from covey.system.network import bind
 
         # Hosts that cannot read the run directory look for a new root where the last one was.
         earlier_addresses = self._earlier_record.data_address if self._earlier_record else ""
-        listener = self._open_links().server_socket()
-        addresses = bind(listener, True, earlier_addresses)
+        with ExitStack() as on_failure:
+            listener = on_failure.enter_context(self._open_links().server_socket())
+            data_address = bind(listener, public, earlier_addresses, ports)
+            address = self._open_links().listen(public, ports)
+            on_failure.pop_all()
         DataServer(listener, RunService(self._run).methods)
-        self._file_tunnels.expect_clients()
-        self._config = replace(self._config, data_addresses=addresses, key=self._run.key())
-        self._is_public = True
+        if not self._record.data_address:
+            self._file_tunnels.expect_clients()
+        if self._public_ranges:
+            address, data_address = f"{self._record.address},{address}", f"{self._record.data_address},{data_address}"
+        self._record = replace(self._record, address=address, data_address=data_address)
+        self._config = replace(self._config, data_addresses=data_address, key=self._run.key())
 
     # The machine's actions.
 
@@ -315,14 +331,20 @@ class _RootProcess:
         is_journalled = self._journal.flush()
         if isinstance(order, events.SubmitPilot) and not is_journalled:
             return  # A later root would not know of this pilot.
-        was_public = self._is_public
-        pilots = order.pilots if isinstance(order, events.PollPilots) else [order.pilot]
-        self._listen(public=_any_remote(pilots))
+        config = self._config
+        if isinstance(order, events.SubmitPilot):
+            try:
+                self._listen([order.pilot])
+            except (InputError, RunError) as error:
+                self._root.post(events.PilotSubmitted(order.pilot.name, "", str(error)))
+                return
+        elif not self._record.address:
+            self._listen([])
         if not self._submitter:
             from covey.runtime.pilots.submitter import SubmitterClient
 
             self._submitter = SubmitterClient(self._loop, self._config_for_pilots(), self._root.post)
-        elif self._is_public != was_public:
+        elif self._config is not config:
             self._submitter.configure(self._config_for_pilots())
         self._submitter.send(order)
 
@@ -340,11 +362,6 @@ class _RootProcess:
             self._volunteers = VolunteerListener(self._loop, self._run, tree, self._machines, self._root.post)
             self._after_turn.append(self._volunteers.poll)
         self._volunteers.read_tickets()
-
-
-def _any_remote(pilots: list[PilotStateChanged]) -> bool:
-    """Return whether any of these pilots may have nodes on other hosts."""
-    return not all(pilot.spec.startswith("local") for pilot in pilots)
 
 
 def _leave_owners_session() -> None:

@@ -16,12 +16,12 @@ def job_script(options: Options, argv: Sequence[str], log: str, login: bool) -> 
 
 
 def script_lines(options: Options, argv: Sequence[str], login: bool) -> list[str]:
-    """Return the shell lines that run the pilot's set-up lines and then become `argv`, whose first word is a Python.
+    """Return the shell lines that run the pilot's set-up lines and then become `argv`, with `python` as its program.
 
     `login` tells that a login shell has made the environment anew, so that it is not simply the submitter's.
     """
     lines = []
-    if login:
+    if login or "via" in options:
         lines.append(f'export {LOGIN_PATH}="$PATH"')
     if "walltime" in options:
         lines.append(f"export {PILOT_ENDS}=$(($(date +%s) + {math.ceil(options['walltime'])}))")

@@ -23,6 +23,7 @@ class JobRequest(NamedTuple):
     log: str  # the absolute path of the file that its output is appended to
     after: str | None  # the id of a job that must have ended first
     stdin: bytes  # for a system that `passes_stdin`; the others ignore it
+    package: str = ""  # with `ship`, the path of the packed environment; `argv` is then `/bin/sh PACKAGE ARGUMENT...`
 
 
 class NodeGroup(NamedTuple):

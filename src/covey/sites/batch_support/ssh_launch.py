@@ -9,9 +9,7 @@ from covey.model.pilots import Allocation, Host, Options
 from covey.sites.batch_support.client_programs import extra_arguments
 from covey.sites.batch_support.job_scripts import script_lines
 from covey.sites.variable_names import HOST
-
-# ssh takes the first value that it is given for an option, so the user's go before these.
-_DEFAULTS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15", "ServerAliveCountMax=8")
+from covey.system.ssh_tunnel import SSH_OPTIONS
 
 # Every host needs these keys of the pilot, so the allocation keeps them among its facts.
 _KEPT_KEYS = ("extra", "setup")
@@ -58,5 +56,5 @@ def ssh_command(options: Options, host: str, argv: Sequence[str], interactive: b
     lines = [f"export {HOST}={shlex.quote(host)}", f"cd {shlex.quote(os.getcwd())} 2>/dev/null"]
     lines += script_lines(options, argv, login=True)
     shell = ["bash", "-lc"] if options.get("setup") else ["sh", "-c"]  # It takes a login shell to define `module`.
-    flags = [*extra_arguments(options), "-t" if interactive else "-T", *(f"-o{option}" for option in _DEFAULTS)]
+    flags = [*extra_arguments(options), "-t" if interactive else "-T", *SSH_OPTIONS]
     return ["ssh", *flags, "--", host, shlex.join(["exec", *shell, "; ".join(lines)])]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 
 from covey.model.errors import InputError
 from covey.model.pilots import Allocation, Options
@@ -32,7 +33,14 @@ class Ssh(DetachedJobs):
 
     def submit(self, job: JobRequest) -> str:
         first_host = parse_hosts(job.options["hosts"])[0]
-        return start_detached(job, ssh_command(job.options, first_host.name, job.argv), os.environ, job.stdin)
+        reach = partial(ssh_command, job.options, first_host.name)
+        if job.package:
+            from covey.sites.shipping.delivery import on_remote_host
+
+            command = on_remote_host(job.package, job.argv[2:], reach, reach)
+        else:
+            command = reach(job.argv)
+        return start_detached(job, command, os.environ, job.stdin)
 
     def read_allocation(self, env: Mapping[str, str], options: Options) -> Allocation:
         return allocation_over_ssh(parse_hosts(options["hosts"]), options)

@@ -17,6 +17,8 @@ from covey.sites.batch_support.ssh_launch import Launch
 from covey.sites.shipping.package import COPIES, HEADER_BYTES, digest_of
 from covey.system.processes import SHIPPED_TO
 
+_Reach = Callable[[list[str]], list[str]]
+
 _FAN_OUT = 8
 _OWN_PACKAGE = f"{SHIPPED_TO}/package"
 
@@ -34,13 +36,13 @@ def _one_after_other(sending: Sequence[str], package: str, then: Sequence[str]) 
     return ["sh", "-c", f'{join(sending)} <{quote(package)} >&2 && exec "$@"', "sh", *then]
 
 
-def on_remote_host(package: str, reach: Callable[[list[str]], list[str]], arguments: Sequence[str]) -> list[str]:
+def on_remote_host(package: str, arguments: Sequence[str], reach: _Reach, reach_to_start: _Reach) -> list[str]:
     """Return the command that sends a package to a host, and then runs its Python there, with this command's input.
 
-    `reach` turns a command into one that runs it on that host.
+    Each step has a function that turns its command into one that runs on that host.
     """
     start = ["sh", "-c", f'exec sh {COPIES}/{digest_of(package)}/package "$@"', "sh", *arguments]
-    return _one_after_other(reach(_receiver(["-c", ""])), package, reach(start))
+    return _one_after_other(reach(_receiver(["-c", ""])), package, reach_to_start(start))
 
 
 def _sending(allocation: Allocation, hosts: Sequence[str], arguments: Sequence[str]) -> list[Launch]:

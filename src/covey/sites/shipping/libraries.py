@@ -22,7 +22,8 @@ def add_libraries(contents: Contents, staging: str) -> None:
     """Add the libraries, and replace the files that load them by changed copies, which are made in `staging`."""
     if contents.is_conda:  # It has them all, and finds them by relative paths.
         return
-    modules = [name for name in contents.files if re.search(r"/lib-dynload/(?!_tkinter).*\.so$", name)]
+    # Tk needs more than its libraries, and the other two, which Python 3.13 has dropped, would bring many.
+    modules = [name for name in contents.files if re.search(r"/lib-dynload/(?!_tkinter|_crypt\.|nis\.).*\.so$", name)]
     loaders = [INTERPRETER, *modules]
     listing = run_client(["ldd", *(contents.files[name] for name in loaders)], os.environ).stdout
     for needed, path in re.findall(r"(?m)^\t(?:(\S+) => )?(/.*) \(0x", listing):

@@ -16,6 +16,7 @@ import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from shlex import quote
 from typing import IO
 
@@ -41,6 +42,19 @@ _MOST_THREADS = 8  # This may be a login node.
 
 def cache_folder() -> str:
     return os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "covey")
+
+
+def package_of_this_process() -> str:
+    """Return the package that this process has first asked for, so that a run's pilots all get the same."""
+    if not os.path.exists(_first_package()):
+        _first_package.cache_clear()
+    os.utime(_first_package())
+    return _first_package()
+
+
+@cache
+def _first_package() -> str:
+    return packed_environment()
 
 
 def packed_environment() -> str:

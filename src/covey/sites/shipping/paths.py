@@ -37,13 +37,14 @@ def shipped_context(context: Context) -> Context:
     """Return a submitter's context for this node. Its module path also finds the copies of editable installs."""
     key = context.key, context.cwd
     if key not in _contexts:
-        path = tuple(_COPY + folder if _is_copied(folder) else folder for folder in context.path)
+        # The first folder is the script's, whose modules are the user's own even if it is an editable install's too.
+        path = (*map(_in_copy, context.path[:1]), *map(_module_folder, context.path[1:]))
         _contexts[key] = replace(context, env=shipped_variables(context.env), path=path)
     return _contexts[key]
 
 
-def _is_copied(folder: bytes) -> bool:
-    return os.fsdecode(_COPY + folder) in sys.path
+def _module_folder(folder: bytes) -> bytes:
+    return _COPY + folder if os.fsdecode(_COPY + folder) in sys.path else _in_copy(folder)
 
 
 def with_shipped_program(spec: LaunchSpec) -> LaunchSpec:

@@ -9,8 +9,9 @@ from typing import Any
 
 from covey.model import limits
 from covey.model.errors import InputError, unknown
+from covey.model.option_parsers import parse_switch
 from covey.model.pilots import Options
-from covey.model.units import parse_count, parse_duration, parse_size
+from covey.model.units import parse_count, parse_duration, parse_port_range, parse_size
 from covey.sites.spec_parsing.spec_text import split_options
 
 Parser = Callable[[Any], object]
@@ -65,6 +66,8 @@ def check_common_keys(options: Options) -> None:
         raise InputError(f"min={options['min']} is above max={options['max']}")
     if "cores" in options and options.get("reserve", 0) >= options["cores"]:
         raise InputError(f"reserve={options['reserve']} leaves none of its {options['cores']} cores")
+    if options.get("ship") and "python" in options:
+        raise InputError("ship=true brings your own Python to the nodes, so it cannot go with the key python")
 
 
 def refuse_second_pilot(options: Options) -> None:
@@ -183,6 +186,9 @@ def job_keys(parse_mpi: Parser) -> Keys:
         "idle": parse_duration,
         "reserve": count_between(0, limits.CORES),
         "python": parse_text,
+        "ship": parse_switch,
+        "via": matching(r"[^-\s,][^\s,]*", "a host as ssh takes it, such as me@login1"),
+        "ports": lambda value: "{}-{}".format(*parse_port_range(value)),
         "mpi": parse_mpi,
         "setup": Repeatable(_shell_lines),
     }

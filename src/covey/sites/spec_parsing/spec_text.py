@@ -62,6 +62,8 @@ def show_options(options: Options) -> str:
 def _show_value(key: str, value: object) -> str:
     if isinstance(value, dict):
         return show_options(value)
+    if isinstance(value, bool):
+        return str(value).lower()
     if key in _UNITS_BY_KEY and isinstance(value, int | float):
         return _in_largest_unit(value, _UNITS_BY_KEY[key])
     return str(value)
