@@ -14,25 +14,27 @@ from pathlib import Path
 import msgspec
 import numpy
 import psutil
+import work
 
 import covey
-from covey.cli.root_requests import ask
+from covey.cli.root_requests import ask, next_serial
 from covey.client.connection import Connection
 from covey.client.environment import take_context
 from covey.core.launcher.batching import BATCH_SECONDS
-from covey.formats.inline_command import read_inline_command
-from covey.model.client_messages import DefineContext, Submit
+from covey.formats.submission_building import split_into_submissions
+from covey.model.client_messages import DefineContext, Submit, Wait
+from covey.model.commands import pack_params
 from covey.model.nodes import Capacity
-from covey.model.task_spec import Template
+from covey.model.task_spec import Command, Submission, Template
 from covey.sim.prediction.cpu_costs import Costs
 from covey.sim.prediction.simulation import Cluster, simulate
 from covey.sim.prediction.workloads import draw_lengths, synthetic_workload
 from covey.store.run_directory import RunDir
-from covey.store.run_reader import RunReader, read_counts
 
 CORES = 2
 MAX_OTHER_LOAD = 0.1  # A case is marked as disturbed if other programs take more of the machine than this.
-KINDS = "command", "function"
+SPREAD = 0.5
+FORMS = "table", "map"  # The one is of commands, and the other of functions.
 FITTED_LENGTHS = 0.005, 0.05, 0.4
 CHECKED_LENGTHS = 0.03, 0.1, 1.0
 TERMS = (  # These are the fields of Costs that the probe counts.
@@ -44,6 +46,7 @@ TERMS = (  # These are the fields of Costs that the probe counts.
     "launcher_turn",
     "batch_start",
     "executor_report",
+    "journal_record",
     "packet",
 )
 TARGET_ERROR = 0.15
@@ -55,40 +58,39 @@ class Tree:
     def __init__(self, ensemble, nodes, cores):
         self.ensemble = ensemble
         self.run = RunDir(ensemble.dir)
-        self._count = 0
         while sum(node.state == "up" and node.role == "launcher" for node in self.run.nodes()) < nodes:
-            time.sleep(0.05)
-        for kind in KINDS:
-            self.sleep(kind, 0.3, nodes * cores)
-
-    def sleep(self, kind, seconds, count, distinct=False):
-        """Run so many tasks that sleep, wait until they have ended, and return the span of their ids."""
-        if kind == "function":
-            list(self.ensemble.map(time.sleep, [seconds] * count))
-        else:
-            context = take_context()
-            line = {"words": ["sleep", str(seconds)], "shell": None, "table": None}
-            tasks = read_inline_command(Template(context=context.key), array=None if distinct else f"1-{count}", **line)
-            with closing(Connection.open(self.run)) as connection:
-                ask(connection, DefineContext(context), Submit(tasks * count if distinct else tasks))
-        self._count += count
-        while read_counts(self.run).done < self._count:
             time.sleep(0.2)
-        return self._count - count + 1, self._count + 1
+        workers = set()
+        while len(workers) < nodes * cores:
+            workers.update(ensemble.map(work.name_worker_after, [0.5] * nodes * cores))
+        for _ in range(2):
+            self.sleep("table", 0.5, nodes * cores)
 
-    def makespans(self, spans):
-        """Yield the time from the first start to the last end in each span of ids, as the journals have them."""
-        reader = RunReader(self.run)
-        for span in spans:
-            rows = list(reader.rows(*span, live=False))
-            yield max(row.end for row in rows) - min(row.start for row in rows)
+    def sleep(self, form, seconds, count):
+        """Run so many tasks that sleep for uneven times, and return the seconds from their submission to their end."""
+        lengths = draw_lengths(count, seconds, spread=SPREAD)[1:]
+        if form == "map":
+            began = time.monotonic()
+            list(self.ensemble.map(time.sleep, lengths))
+            return time.monotonic() - began
+        context = take_context()
+        template = Template(Command(), context.key)
+        rows = [pack_params([b"sleep", b"%.4f" % length]) for length in lengths]
+        tasks = split_into_submissions(template, rows)
+        if form == "distinct":
+            tasks = [Submission(template, 1, [row]) for row in rows]
+        with closing(Connection.open(self.run)) as connection:
+            began = time.monotonic()
+            ask(connection, DefineContext(context), Submit(tasks))
+            ask(connection, Wait(next_serial()))
+            return time.monotonic() - began
 
     def sleep_and_watch_load(self, *case):
-        """Call `sleep`. Return the share of the machine that other programs took meanwhile, and the span of ids."""
+        """Call `sleep`. Return the share of the machine that other programs took meanwhile, and the makespan."""
         before = self._cpu_seconds()
-        span = self.sleep(*case)
+        seconds = self.sleep(*case)
         total, busy, own = (now - then for then, now in zip(before, self._cpu_seconds(), strict=True))
-        return max(0.0, busy - own) / total, span
+        return max(0.0, busy - own) / total, seconds
 
     def _cpu_seconds(self):
         """Return the machine's CPU time in all, the part of it that was busy, and the part that this run took."""
@@ -120,6 +122,11 @@ def tree(nodes, cores=CORES, depth=None):
             yield Tree(ensemble, nodes, cores)
 
 
+def load_probe(folder, module):
+    """Have the probe count, in a file in this folder, for each new process whose command line names this module."""
+    os.environ.update(COVEY_PROBE=folder, COVEY_PROBED=module, PYTHONPATH=str(Path(__file__).parent / "probe"))
+
+
 def count_for(cores, seconds, most):
     """Return how many tasks fill about two seconds, within `most`, but at least three for each core."""
     return cores * max(3, min(round(2 / seconds), most // cores))
@@ -131,27 +138,27 @@ class Measurements:
     def __init__(self):
         self.samples = []  # Each says how much the probe's counts and CPU times grew between two of its lines.
         self.startup_seconds = []  # There is one item for each process.
-        self.executor_seconds = Counter()  # The key is the kind of task, here and below.
+        self.executor_seconds = Counter()  # The key is the form, here and below.
         self.executor_tasks = Counter()
 
     def measure(self, nodes, cores, depth):
-        """Run tasks of every kind and length on one tree, with the probe loaded into its processes."""
+        """Run tasks of every form and length on one tree, with the probe loaded into its processes."""
         with tempfile.TemporaryDirectory() as folder:
-            os.environ.update(COVEY_PROBE=folder, PYTHONPATH=str(Path(__file__).parent / "probe"))
+            load_probe(folder, "covey.runtime")
             with tree(nodes, cores, depth) as real:
                 began = time.monotonic()
-                for kind, seconds in product(KINDS, FITTED_LENGTHS):
-                    self._run_case(real, kind, seconds, count_for(nodes * cores, seconds, 600))
+                for form, seconds in product(FORMS, FITTED_LENGTHS):
+                    self._run_case(real, form, seconds, count_for(nodes * cores, seconds, 600))
             for path in Path(folder).iterdir():
                 self._read_probe(path, began)
 
-    def _run_case(self, real, kind, seconds, count):
+    def _run_case(self, real, form, seconds, count):
         before = real.executor_seconds()
         # One case submits each task as a block of its own, so that the cost of a block shows.
-        real.sleep(kind, seconds, count, distinct=kind == "command" and seconds == FITTED_LENGTHS[1])
+        real.sleep("distinct" if (form, seconds) == ("table", FITTED_LENGTHS[1]) else form, seconds, count)
         if seconds > BATCH_SECONDS:  # The costs are those of a task that goes to its executor alone.
-            self.executor_seconds[kind] += real.executor_seconds() - before
-            self.executor_tasks[kind] += count
+            self.executor_seconds[form] += real.executor_seconds() - before
+            self.executor_tasks[form] += count
 
     def _read_probe(self, path, began):
         lines = [json.loads(line) for line in path.read_text().splitlines()]
@@ -163,8 +170,8 @@ class Measurements:
         """Return one of the CPU times of each sample, less what the probe itself took."""
         return numpy.array([sample[key] - sample.get("probe", 0) for sample in self.samples])
 
-    def seconds_per_task(self, kind):
-        return self.executor_seconds[kind] / self.executor_tasks[kind]
+    def seconds_per_task(self, form):
+        return self.executor_seconds[form] / self.executor_tasks[form]
 
 
 def fit(costs_file):
@@ -175,19 +182,40 @@ def fit(costs_file):
     counts = numpy.array([[sample.get(term, 0) for term in TERMS] for sample in measured.samples], float)
     main_thread = measured.cpu_seconds("main_thread")
     other_threads = measured.cpu_seconds("all_threads") - main_thread
-    packets = counts[:, TERMS.index("packet")].sum() / 2  # The probe counts each one at both ends.
+    # The probe counts each packet at both ends.
+    threads_counts = numpy.array([[each["packet"] / 2, each.get("journal_write", 0)] for each in measured.samples])
 
     costs = dict(zip(TERMS, least_squares(counts, main_thread), strict=True))
-    costs["zeromq"] = other_threads.sum() / packets
-    costs["command"] = measured.seconds_per_task("command")
-    costs["function_batch"] = measured.seconds_per_task("function")
+    costs["zeromq"], costs["journal_write"] = least_squares(threads_counts, other_threads.clip(0))
+    costs |= measure_bulk()
+    costs["command"] = measured.seconds_per_task("table")
+    costs["function_batch"] = measured.seconds_per_task("map")
     costs["process_startup"] = numpy.median(measured.startup_seconds)
     for name, seconds in costs.items():
-        print(f"{name:16}{seconds * 1e6:10.1f} us")
+        print(f"{name:16}{seconds * 1e6:10.3f} us")
     errors = counts @ [costs[term] for term in TERMS] - main_thread
     print(f"{len(measured.samples)} samples; R squared is {1 - errors.var() / main_thread.var():.3f}")
     if costs_file:
         costs_file.write_text(json.dumps(costs))
+
+
+def measure_bulk():
+    """Return what the client pays for each task of a map, and the root for each byte that passes through it."""
+    del os.environ["COVEY_PROBE"]
+    count = 200_000
+    with tree(4, depth=2) as real:
+        began = time.process_time()
+        results = real.ensemble.map(bytes, [100] * count)
+        submitted = time.process_time()
+        assert len(list(results)) == count
+        costs = {
+            "client_argument": (submitted - began) / count,
+            "client_result": (time.process_time() - submitted) / count,
+        }
+        root = psutil.Process(real.run.nodes()[0].pid)
+        began = sum(root.cpu_times()[:2])
+        total = sum(map(len, real.ensemble.map(bytes, [4000] * 50_000)))
+        return costs | {"byte": (sum(root.cpu_times()[:2]) - began) / total / 2}  # Each comes in, and goes out.
 
 
 def least_squares(counts, seconds):
@@ -207,29 +235,29 @@ def least_squares(counts, seconds):
         costs[worst] = 0
 
 
-def simulate_case(nodes, kind, seconds, count, costs):
-    """Return the simulated outcome of one case, on as many CPUs as this process may use."""
-    workload = synthetic_workload(draw_lengths(count, seconds), "map" if kind == "function" else "array")
-    return simulate(workload, Cluster([Capacity(CORES)] * nodes, cpus=len(os.sched_getaffinity(0)), costs=costs))
+def simulate_case(nodes, depth, form, seconds, count, costs):
+    """Return the simulated outcome of one case, with the same lengths, on as many CPUs as this process may use."""
+    workload = synthetic_workload(draw_lengths(count, seconds, spread=SPREAD), form)
+    return simulate(workload, Cluster([Capacity(CORES)] * nodes, depth, cpus=len(os.sched_getaffinity(0)), costs=costs))
 
 
-def check_size(nodes, repeats, costs):
+def check_tree(nodes, depth, repeats, costs):
     """Print a row of the table for each case on so many launchers, and yield the simulator's relative errors."""
-    cases = [(kind, s, count_for(nodes * CORES, s, 3000)) for kind, s in product(KINDS, CHECKED_LENGTHS)]
-    with tree(nodes) as real:
-        other_loads, spans = zip(*(real.sleep_and_watch_load(*case) for case in cases * repeats), strict=True)
-        makespans = list(real.makespans(spans))
-    for index, (kind, seconds, count) in enumerate(cases):
+    cases = [(form, s, count_for(nodes * CORES, s, 2000)) for form, s in product(FORMS, CHECKED_LENGTHS)]
+    with tree(nodes, depth=depth) as real:
+        other_loads, makespans = zip(*(real.sleep_and_watch_load(*case) for case in cases * repeats), strict=True)
+    for index, (form, seconds, count) in enumerate(cases):
         runs = makespans[index :: len(cases)]
         other_load = numpy.median(other_loads[index :: len(cases)])
         real_seconds = numpy.median(runs)
-        outcome = simulate_case(nodes, kind, seconds, count, costs)
+        outcome = simulate_case(nodes, depth, form, seconds, count, costs)
         error = outcome.makespan_s / real_seconds - 1
-        times = " | ".join(f"{each:.2f} s" for each in (outcome.lower_bound_s, real_seconds, outcome.makespan_s))
+        times = " | ".join(f"{each:.2f} s" for each in (outcome.ideal_makespan_s, real_seconds, outcome.makespan_s))
         noise = f"{min(runs):.2f} to {max(runs):.2f} s | {other_load:.0%}"
         if other_load > MAX_OTHER_LOAD:
             noise += " DISTURBED"
-        print(f"| {nodes} | {kind} | {seconds:g} s | {count:,} | {times} | {error:+.1%} | {noise} |", flush=True)
+        case = f"{nodes} | {depth} | {form} | {seconds:g} s | {count:,}"
+        print(f"| {case} | {times} | {error:+.1%} | {noise} |", flush=True)
         yield error
 
 
@@ -240,9 +268,9 @@ def check(sizes, repeats, costs_file):
         costs = msgspec.json.decode(costs_file.read_bytes(), type=Costs)
         if unknown := json.loads(costs_file.read_text()).keys() - set(Costs.__struct_fields__):
             sys.exit(f"{costs_file} has unknown costs ({', '.join(sorted(unknown))}); write it anew with fit")
-    print("| launchers | kind | task | tasks | ideal | measured | simulated | error | range of runs | other load |")
-    print("|" + " --- |" * 10)
-    worst = max(abs(error) for nodes in sizes for error in check_size(nodes, repeats, costs))
+    print("| launchers | depth | form | task | tasks | ideal | measured | simulated | error | runs | other load |")
+    print("|" + " --- |" * 11)
+    worst = max(abs(error) for each in product(sizes, (1, 2)) for error in check_tree(*each, repeats, costs))
     print(f"The largest error is {worst:.1%}; the target is {TARGET_ERROR:.0%}.")
     return 1 if worst > TARGET_ERROR else 0
 
@@ -250,8 +278,8 @@ def check(sizes, repeats, costs_file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=("fit", "check"))
-    parser.add_argument("sizes", nargs="*", type=int, default=[4, 16, 64], help="launchers, for check")
-    parser.add_argument("--repeats", type=int, default=5, help="runs of each case, of which the median counts")
+    parser.add_argument("sizes", nargs="*", type=int, default=[9, 36], help="launchers, for check")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each case, of which the median counts")
     parser.add_argument("--costs", type=Path, help="a file for this machine's costs: fit writes it, and check reads it")
     args = parser.parse_intermixed_args()
     return fit(args.costs) if args.step == "fit" else check(args.sizes, args.repeats, args.costs)

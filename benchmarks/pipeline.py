@@ -4,15 +4,18 @@ import argparse
 import os
 import tempfile
 import time
+from operator import mul
 from random import Random
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 import covey
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Command, Function, Needs, Submission, Template
 from covey.policies import Adaptive, Static, Uniform
 from covey.sim.prediction.simulation import Cluster, simulate
-from covey.sim.prediction.workloads import workload_from_estimates
+from covey.sim.prediction.workloads import Workload, draw_lengths, workload_from_estimates
 from covey.store.run_directory import RunDir
 
 
@@ -44,6 +47,7 @@ STAGES = [
     Stage("optimise", 0, 2, 15.17, 0.0035),
     Stage("estimate", 0, 0, 21, 1),
 ]
+SPREAD = 0.5
 FULL = Size(nodes=32, cores=102, gpus=12, inputs=120_000, pace=1)
 SMALL = Size(nodes=12, cores=4, gpus=2, inputs=6_000, pace=0.2)
 
@@ -75,8 +79,8 @@ def draw(size):
         inputs = sorted(rng.sample(range(len(inputs)), max(1, round(len(inputs) * stage.outputs))))
 
 
-def simulated(size, routing, cpus=None):
-    """Return the simulated makespan."""
+def simulated(size, routing, cpus=None, estimates="exact"):
+    """Return the simulated makespan. Unless the `estimates` are exact, lengths are spread around those of `STAGES`."""
     tasks = []
     previous_first = None  # This is the first id of the stage before.
     first = 1
@@ -91,7 +95,12 @@ def simulated(size, routing, cpus=None):
         previous_first = first
         first += len(inputs)
     cluster = Cluster([Capacity(size.cores, size.gpus)] * size.nodes, depth=2, cpus=cpus)
-    return simulate(workload_from_estimates(tasks), cluster, [] if type(routing) is Adaptive else [routing]).makespan_s
+    load = workload_from_estimates(tasks)
+    if estimates != "exact":
+        if estimates == "none":
+            tasks = [replace(each, template=replace(each.template, estimate=None)) for each in tasks]
+        load = Workload(tasks, list(map(mul, load.seconds, draw_lengths(load.task_count, 1, spread=SPREAD))))
+    return simulate(load, cluster, [] if type(routing) is Adaptive else [routing]).makespan_s
 
 
 def measured(size, routing):
@@ -141,6 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", action="store_true", help="a small pipeline, on local launchers and simulated")
     parser.add_argument("--routing", action="append", choices=routings(FULL.nodes))
+    parser.add_argument("--estimates", choices=("exact", "means", "none"), default="exact", help="when simulated")
     args = parser.parse_args()
     size = SMALL if args.real else FULL
     stages = list(draw(size))
@@ -158,7 +168,7 @@ def main():
     print(f"| {' | '.join(columns)} |")
     print("|" + " --- |" * len(columns))
     for name in args.routing or default_names:
-        seconds = measured(size, policies[name]) if args.real else simulated(size, policies[name])
+        seconds = measured(size, policies[name]) if args.real else simulated(size, policies[name], None, args.estimates)
         row = f"| {name} | {seconds:.1f} s | {seconds / bound:.2f} | {busy / seconds:.1%} |"
         if args.real:
             row += f" {simulated(size, policies[name], cpus=len(os.sched_getaffinity(0))):.1f} s |"

@@ -1,5 +1,6 @@
 """The functions that every contestant runs. They import next to nothing, so no worker pays to load them."""
 
+import _thread
 import os
 import time
 
@@ -26,6 +27,16 @@ def burn(seconds):
 def nap():
     time.sleep(0.02)
     return os.getpid()
+
+
+def sleep(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+def name_worker_after(seconds):
+    time.sleep(seconds)
+    return os.getpid(), _thread.get_ident()
 
 
 def hold(gate):

@@ -1,4 +1,4 @@
-"""Python loads this module into the real processes that `calibrate.py fit` starts.
+"""Python loads this module into the real processes that `calibrate.py fit` and `root_load.py` start.
 
 It counts the steps that each machine takes, and appends the counts with its CPU time to a file for that process.
 """
@@ -41,14 +41,24 @@ class Probe:
         elif kind is e.ChildSent:
             self._children.add(event.packet.node)
             self._count_packet(event.packet, "child_message")
+            counts["messages"] += len(event.packet.messages)
         elif kind is e.ClientSent:
-            counts["block"] += sum(len(getattr(request, "tasks", ())) for request in event.requests)
+            counts["block"] += sum(len(getattr(request, "submissions", ())) for request in event.requests)
             self._turn_has_messages = True
         elif kind is e.TurnEnded:
             self._count_turn(now)
             self._count_actions(actions)
             if now > self._next_line:
                 self._write_line(now)
+
+    def count_writes_of(self, journal_class):
+        hand_over = journal_class._hand_over
+
+        def count_and_hand_over(journal):
+            self._counts["journal_write"] += bool(journal._records)
+            hand_over(journal)
+
+        journal_class._hand_over = count_and_hand_over
 
     def _count_packet(self, packet, cost_of_message):
         self._counts["packet"] += 1
@@ -76,6 +86,9 @@ class Probe:
             elif kind is e.SendDown:
                 counts["packet"] += 1
                 counts["block"] += len(action.packet.messages)
+                counts["messages"] += len(action.packet.messages)
+            elif kind is e.Write:
+                counts["journal_record"] += 1
 
     def _write_line(self, now):
         self._next_line = now + SECONDS_BETWEEN_LINES
@@ -101,12 +114,15 @@ def instrument(machine_class, probe):
 
 # Workers and tasks inherit the variable too, and must not pay for these imports.
 folder = os.environ.get("COVEY_PROBE")
-if folder and "covey.runtime" in " ".join(sys.orig_argv):
+if folder and os.environ["COVEY_PROBED"] in " ".join(sys.orig_argv):
     from covey.core import events as e
     from covey.core.launcher.machine import Launcher
     from covey.core.manager.machine import Manager
     from covey.core.root.machine import Root
+    from covey.runtime.grouped_journal import GroupedJournal
     from covey.sim.prediction.cpu_costs import CACHE_COOLING_SECONDS
 
-    for machine_class in Launcher, Manager, Root:
-        instrument(machine_class, Probe(folder, is_launcher=machine_class is Launcher))
+    for machine_class in Manager, Root, Launcher:
+        probe = Probe(folder, is_launcher=machine_class is Launcher)
+        instrument(machine_class, probe)
+    probe.count_writes_of(GroupedJournal)
