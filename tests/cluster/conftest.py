@@ -94,7 +94,7 @@ class Cluster:
 @pytest.fixture
 def shared_folder():
     """Where a test gets its directory. COVEY_TEST_FOLDER names another place, such as /run/nfs or /tmp."""
-    return os.environ.get("COVEY_TEST_FOLDER") or "/none"
+    return os.environ.get("COVEY_TEST_FOLDER") or "/run/nfs-brief"
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,16 +12,22 @@ from support import covey, lines, status_of
 
 from covey.store.run_directory import RunDir
 
+# Jobs on several nodes append to one file in the scenarios, which loses lines on NFS under any scheduler.
+IN_A_PLAIN_FOLDER = pytest.mark.parametrize("shared_folder", [""], ids=["plain"])
 
+
+@IN_A_PLAIN_FOLDER
 @pytest.mark.timeout(400)
 def test_the_scenarios_under_slurm(cluster):
     cluster.run(*scenarios.command("played"))
     assert scenarios.differences("played") == ""
 
 
+@IN_A_PLAIN_FOLDER
 @pytest.mark.timeout(400)
 def test_the_scenarios_under_covey_in_one_allocation(cluster):
-    line = shlex.join(["covey", "sbatch", "--shell", shlex.join(scenarios.command("played"))])
+    run = tempfile.mkdtemp(dir="/run/nfs-brief")
+    line = shlex.join(["covey", "sbatch", "--dir", run, "--shell", shlex.join(scenarios.command("played"))])
     cluster.run("sbatch", "-N4", "--exclusive", "--mem=0", "--gres=gpu:2", "--output=log", "--wrap", line)
     cluster.until(lambda: not cluster.jobs(), 380)
     assert scenarios.differences("played") == "", Path("log").read_text()

@@ -46,12 +46,12 @@ class ScriptOutput:
 
     def __init__(self, run: RunDir, *, only_new: bool = False) -> None:
         self._run = run
-        self._offsets = {stream: _size(run / name) if only_new else 0 for stream, name in STREAM_FILES.items()}
+        self._offsets = {stream: run.size_of(name) if only_new else 0 for stream, name in STREAM_FILES.items()}
 
     def read_new(self) -> Iterator[tuple[int, bytes]]:
         """Yield what has come since the last call, in pieces, each with its stream."""
         for stream, name in STREAM_FILES.items():
-            while _size(self._run / name) > self._offsets[stream]:
+            while self._run.size_of(name) > self._offsets[stream]:
                 data = self._run.read(name, self._offsets[stream], _CHUNK_BYTES)
                 self._offsets[stream] += len(data)
                 yield stream, data
@@ -85,15 +85,8 @@ def print_script_end(run: RunDir, dir_flag: str, *, stopped: bool) -> bool:
         return True
     if status and status.state == "failed":
         print_message(f"{name} {status.detail}.")
-        if size := _size(run / STREAM_FILES[STDERR]):
+        if size := run.size_of(STREAM_FILES[STDERR]):
             for line in last_lines(run.read(STREAM_FILES[STDERR], max(0, size - _TAIL_BYTES), _TAIL_BYTES)):
                 print_message(f"    | {line}")
     print_message(f"Run {name} again, from where it has got to, with: covey resume {dir_flag}")
     return False
-
-
-def _size(path: str) -> int:
-    try:
-        return os.path.getsize(path)
-    except FileNotFoundError:
-        return 0

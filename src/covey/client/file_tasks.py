@@ -38,6 +38,7 @@ from covey.model.options import digest_extras
 from covey.model.task_spec import Block, CommandWithFiles, FunctionWithFiles, Template, Work
 from covey.model.value_refs import CommandValue, pack_value
 from covey.store.hidden_failures import warning_about
+from covey.store.nfs import exists_afresh, is_nfs_like
 from covey.store.run_directory import RunDir
 
 T = TypeVar("T")
@@ -237,7 +238,7 @@ class _FileTask:
         return os.path.normpath(os.path.join(self._folder, name))
 
     def _require_to_exist(self, inputs: list[bytes]) -> None:
-        if missing := [os.fsdecode(name) for name in inputs if not os.path.exists(self._path(name))]:
+        if missing := [os.fsdecode(name) for name in inputs if not exists_afresh(self._path(name), self._folder)]:
             names = ", ".join(missing)
             raise InputError(f"inputs: these do not exist, and no earlier task lists them as outputs: {names}")
 
@@ -293,6 +294,8 @@ class _FileTask:
         future = self._submitter.submit(
             replace(self._template, work=work), argument, tuple(inputs), self._after, self.label
         )
+        if is_nfs_like(self._folder):
+            future._submission.output_folders = {os.path.dirname(self._path(name)) for name in self.file_op.outputs}
         self._note_outputs(future)
         return future
 

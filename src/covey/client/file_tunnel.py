@@ -14,8 +14,8 @@ _LAST_REPLIES_TIMEOUT = 10
 
 def open_tunnel(run: RunDir, incarnation: int) -> socket.socket:
     """Return a socket that leads to this incarnation of the root. Two threads serve it until either end closes."""
-    path = run / f"mail/{incarnation}-{os.urandom(8).hex()}"
-    to_root, from_root = f"{path}.in", f"{path}.out"
+    name = f"mail/{incarnation}-{os.urandom(8).hex()}"
+    to_root, from_root = run / f"{name}.in", run / f"{name}.out"
     for file in (from_root, to_root):  # The root looks for the second, and then expects both.
         os.close(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
     ours, tunnels = socket.socketpair()
@@ -26,7 +26,7 @@ def open_tunnel(run: RunDir, incarnation: int) -> socket.socket:
         carrier.start()
         while carrier.is_alive() and _is_alive(run, incarnation):
             carrier.join(_ROOT_CHECK_SECONDS)
-        if os.path.exists(from_root) and os.path.getsize(from_root):  # It did see it, and more may be on its way.
+        if run.size_of(f"{name}.out"):  # It did see it, and more may be on its way.
             carrier.join(_LAST_REPLIES_TIMEOUT)
         with suppress(OSError):
             tunnels.shutdown(socket.SHUT_RDWR)

@@ -5,7 +5,7 @@
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
 from itertools import repeat
 from typing import Any, NoReturn, TypeVar
@@ -17,6 +17,7 @@ from covey.client.unseen_failures import note_seen
 from covey.model.errors import RunError
 from covey.model.task_spec import Template
 from covey.model.tree_messages import Cancel
+from covey.store.nfs import forget_misses
 
 T = TypeVar("T")
 
@@ -165,11 +166,12 @@ class TaskFuture(Future[T]):
 class FutureSubmission(PendingSubmission):
     """A submission that has a future for each task."""
 
-    __slots__ = ("futures",)
+    __slots__ = ("futures", "output_folders")
 
     def __init__(self, session: SessionOfTasks, template: Template) -> None:
         super().__init__(session, template)
         self.futures: list[Any] = []  # None takes the place of each that has ended, so that its result can be freed.
+        self.output_folders: Iterable[bytes] = ()  # On NFS, this host may take its tasks' outputs in these for missing.
 
     def on_started(self, offset: int, end_offset: int) -> None:
         for future in self.futures[offset:end_offset]:
@@ -184,6 +186,8 @@ class FutureSubmission(PendingSubmission):
         self.on_ended(offset, [outcome_for(self.first + each) for each in range(offset, end_offset)], None)
 
     def on_ended(self, offset: int, outcomes: list[Any], values: list[bytes] | None) -> None:
+        for folder in self.output_folders:
+            forget_misses(folder)
         end_offset = offset + len(outcomes)
         futures = self.futures[offset:end_offset]
         self.futures[offset:end_offset] = [None] * len(outcomes)

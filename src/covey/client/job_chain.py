@@ -193,8 +193,8 @@ class JobChain:
 
     def _read(self, name: str) -> str:
         """Return a file's text, or "" if there is no such file."""
-        with suppress(FileNotFoundError), open(self._path(name)) as file:
-            return file.read()
+        with suppress(FileNotFoundError):
+            return self._run.read_all(f"batch/{name}").decode()
         return ""
 
     def _write(self, name: str, text: str) -> None:

@@ -60,8 +60,9 @@ class ExtentReader:
 
     def hold_open(self, file: str) -> None:
         """Keep a file under `values/` readable for as long as this reader lives, even if the run is deleted."""
-        if file not in self._held_open:
-            self._held_open[file] = os.open(self._run / f"values/{file}", os.O_RDONLY)
+        with self._run.open(f"values/{file}") as opened:  # On NFS, this also renews the size of one that is held.
+            if file not in self._held_open:
+                self._held_open[file] = os.dup(opened.fileno())
 
     def read(self, extent: Extent) -> memoryview:
         """Return an extent's bytes, which this process may change without anybody seeing it.

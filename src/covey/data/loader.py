@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from covey.data.value_files import read_stored
+from covey.data.value_files import ValueLost, read_stored
 from covey.model.task_spec import COPIES
 from covey.model.value_refs import (
     CommandValue,
@@ -27,8 +27,10 @@ from covey.model.value_refs import (
     pack_value,
     parse_value,
 )
+from covey.store.nfs import is_nfs_like
 from covey.store.run_directory import RunDir
 from covey.stored import stored_name
+from covey.system.processes import wait_until
 
 if TYPE_CHECKING:
     from covey.data.extent_reader import ExtentReader
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from covey.store.task_output import OutputIndex
 
 _STDOUT, _STDERR = 1, 2
+_JOURNAL_TIMEOUT = 60.0
 
 
 @stored_name
@@ -53,11 +56,13 @@ class CommandResult:
 
     @cached_property
     def stdout(self) -> str:
-        return _read_stream(self._value, self._outputs, _STDOUT).decode(errors="replace")
+        stdout, _ = _read_streams(self._value, self._outputs)
+        return stdout.decode(errors="replace")
 
     @cached_property
     def stderr(self) -> str:
-        return _read_stream(self._value, self._outputs, _STDERR).decode(errors="replace")
+        _, stderr = _read_streams(self._value, self._outputs)
+        return stderr.decode(errors="replace")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it with all of its output, since the journal may be out of reach where it is loaded."""
@@ -69,16 +74,17 @@ class CommandResult:
         return f"<CommandResult of {whose}, returncode={self.returncode}>"
 
 
-def _read_stream(value: CommandValue, outputs: "OutputIndex | None", stream: int) -> bytes:
-    if value.streams:
-        stdout, stderr = value.streams
-        return stdout if stream == _STDOUT else stderr
-    assert outputs
-    return b"".join(part.data for part in outputs.read(value.id, value.epoch, value.node) if part.stream == stream)
-
-
 def _read_streams(value: CommandValue, outputs: "OutputIndex | None") -> tuple[bytes, bytes]:
-    return _read_stream(value, outputs, _STDOUT), _read_stream(value, outputs, _STDERR)
+    """Return a command's stdout and stderr. Raise ValueLost rather than return only a part of them."""
+    if value.streams:
+        return value.streams
+    assert outputs
+    parts = list(outputs.read(value.id, value.epoch, value.node))
+    size = sum(len(part.data) for part in parts)
+    if size < value.size:
+        raise ValueLost(f"task {value.id} printed {value.size:,} bytes, and the journal of {value.node} has {size:,}")
+    stdout, stderr = (b"".join(part.data for part in parts if part.stream == each) for each in (_STDOUT, _STDERR))
+    return stdout, stderr
 
 
 class _Loading(threading.local):
@@ -183,6 +189,10 @@ class Loader:
     def journalled(self, id: int) -> bytes:
         """Return the result of a task that has succeeded, as it would have been sent to a client."""
         reader = self.reader(id)
+        if not reader.state.ended.at(id) and is_nfs_like(self._run.path):
+            # A root hands out a task before it shows other hosts that the one before it has ended.
+            wait_until(lambda: bool(self.reader(id).state.ended.at(id)), _JOURNAL_TIMEOUT)
+            reader = self.reader(id)
         if data := reader.value(id):
             return data
         # It is a command that no client collected, so only its output is in the journal.

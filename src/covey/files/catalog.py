@@ -13,6 +13,7 @@ from contextlib import suppress
 import msgspec
 
 from covey.store.atomic_write import DRAFT_SUFFIX, write_atomically
+from covey.store.nfs import afresh, exists_afresh, read_afresh
 
 VERSION = 1
 HOME = b".covey/catalog"
@@ -78,7 +79,7 @@ class Catalog:
 
     @property
     def exists(self) -> bool:
-        return os.path.isdir(self.records_folder)
+        return exists_afresh(self.records_folder, self.folder)
 
     @property
     def may_have_first_fingerprints(self) -> bool:
@@ -95,12 +96,11 @@ class Catalog:
         return b"%s/%s/%s" % (self.records_folder, key[:2].encode(), key[2:].encode())
 
     def has(self, key: str) -> bool:
-        return os.path.exists(self.path(key))
+        return exists_afresh(self.path(key), self.folder)
 
     def get(self, key: str) -> CatalogRecord | None:
         try:
-            with open(self.path(key), "rb", buffering=0) as file:
-                return _decode_record(file.read())
+            return _decode_record(read_afresh(self.path(key), self.folder))
         except (OSError, ValueError):
             return None
 
@@ -126,7 +126,7 @@ class Catalog:
     def notes(self, key: str) -> list[CatalogRecord]:
         """Return the set of records under this key."""
         try:
-            names = sorted(map(os.fsdecode, os.listdir(self.path(f"{key}.set"))))
+            names = sorted(map(os.fsdecode, afresh(os.listdir, self.path(f"{key}.set"), self.folder)))
         except OSError:
             return []
         records = [self.get(f"{key}.set/{name}") for name in names if not name.endswith(DRAFT_SUFFIX)]
@@ -141,26 +141,27 @@ class Catalog:
     def digest(self, path: bytes) -> str | None:
         """Return the SHA-256 of a file, or of a folder's names and contents, or None if there is nothing to read."""
         try:
-            status = os.stat(path)
+            status = afresh(os.stat, path, self.folder)
             if stat.S_ISDIR(status.st_mode):
                 return self._digest_folder(path)
             if not stat.S_ISREG(status.st_mode):  # Reading a pipe would empty it.
                 return hashlib.sha256().hexdigest()
             if status.st_size >= _LARGE_FILE:
-                return self._digest_large_file(path, status)
+                return self._digest_large_file(path)
             with open(path, "rb", buffering=0) as file:
                 return hashlib.sha256(file.read()).hexdigest()
         except OSError:
             return None
 
-    def _digest_large_file(self, path: bytes, status: os.stat_result) -> str:
+    def _digest_large_file(self, path: bytes) -> str:
         """Hash a file only if its size or times have changed since it was last hashed."""
         key = key_of("digest", path)
-        version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        known = self.get(key)
-        if known and known.version == version:
-            return known.command
         with open(path, "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())  # Until it is opened, NFS may give those of a minute ago.
+            version = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            known = self.get(key)
+            if known and known.version == version:
+                return known.command
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if self.exists:
             with suppress(OSError):

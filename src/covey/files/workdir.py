@@ -3,13 +3,13 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import TypeVar
 
 from covey.files.catalog import Catalog, CatalogRecord, FileLocation, key_of
 from covey.files.errors import StagingError, quoted
 from covey.files.transfers import join, transfer
 from covey.model.file_ops import FileContext, InputFile
+from covey.store.nfs import forget_misses
 
 _Found = TypeVar("_Found")
 _FILE_TIMEOUT = 5.0  # COVEY_FILE_WAIT overrides these seconds.
@@ -21,10 +21,7 @@ def wait_for_file(path: bytes, env: Mapping[bytes, bytes]) -> bool:
 
 
 def _retry_until_seen(look: Callable[[], _Found | None], path: bytes, env: Mapping[bytes, bytes]) -> _Found | None:
-    """Call `look`, which reads this path, until it returns something other than None or the time is up.
-
-    NFS remembers for a while that a file was not there. Listing its folder makes it ask again.
-    """
+    """Call `look`, which reads this path, until it returns something other than None or the time is up."""
     found = look()
     if found is not None:
         return found
@@ -36,8 +33,7 @@ def _retry_until_seen(look: Callable[[], _Found | None], path: bytes, env: Mappi
     waited = 0.0
     while found is None and waited < timeout:
         time.sleep(0.01 + waited / 4)
-        with suppress(OSError):
-            os.listdir(os.path.dirname(path))
+        forget_misses(os.path.dirname(path))
         found = look()
         waited = time.monotonic() - start
     return found

@@ -112,6 +112,7 @@ class CommandValue(Data):
     node: str
     streams: tuple[bytes, bytes] | None = None  # Its stdout and stderr, unless they are long.
     digest: bytes = b""  # For a copy, the SHA-256 of its stdout, which a quorum compares.
+    size: int = 0  # Where the streams are left out, their bytes together, if those have been counted.
 
 
 class ResultOf(Data):

@@ -2,6 +2,7 @@
 
 A thread does the writing, so that a slow file system holds up no task. It writes when a report waits for the journal,
 and otherwise at most once in `GROUP_SECONDS`. Whatever piles up during one write goes into the next.
+A record counts as written only once readers on other hosts can see it.
 """
 
 import threading
@@ -103,6 +104,8 @@ class GroupedJournal(NodeJournal):
                 for record in records:
                     self._writer.append(record)
                 self._writer.flush()
+                self._writer.show()
+                self._writer.flush()  # This raises if that has failed.
             except OSError as error:
                 self._error = error
             except Exception as error:  # The launcher must not wait for a thread that has died.

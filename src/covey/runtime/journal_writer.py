@@ -74,6 +74,10 @@ class NodeJournal:
                 self._fail(error)
         return not self.failure
 
+    def show(self) -> None:
+        """Let readers on other hosts see what has been written. On NFS, this waits for the server."""
+        self._writer.show()
+
     def finish(self) -> None:
         """Write the last records, and complete the journal's index."""
         if self.flush():

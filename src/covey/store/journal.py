@@ -6,7 +6,8 @@ can skip what it does not want.
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from io import FileIO
 from zlib import crc32
 
@@ -25,6 +26,7 @@ from covey.store.frames import (
     with_checksum,
 )
 from covey.store.journal_index import SEGMENT_BYTES, Frame, IndexWriter, Segmenter
+from covey.store.nfs import is_nfs_like, show_writes
 
 _MAGIC = b"covey-j\n"
 _RECORDS_PER_FRAME = 4096
@@ -32,6 +34,7 @@ _READ_BYTES = 1 << 20
 _READ_AHEAD_BYTES = 1 << 15
 _HEAD = struct.Struct(FIELDS.format + "I")
 _LAST_BYTES = 8  # A frame that ends with so many zeros has most likely been cut short.
+_PAGE_BYTES = 4096
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -50,6 +53,7 @@ class JournalWriter:
         self._index = IndexWriter(path)
         self._segments = Segmenter()
         self._unsynced = False
+        self._unshown = False
         self._error: OSError | None = None
         self.needs_flush = True  # The next `flush` has something to write, or a new failure to raise.
 
@@ -88,9 +92,15 @@ class JournalWriter:
             except OSError as error:
                 self._error = OSError(error.errno, error.strerror, self.path)
                 raise self._error from None
-            self._unsynced = True
+            self._unsynced = self._unshown = True
             if self._segments.full:
                 self._extend_index()
+
+    def show(self) -> None:
+        """Let readers on other hosts see what was flushed. A failure is raised by the next flush."""
+        if self._unshown:
+            self._unshown = False
+            self._try(show_writes)
 
     def finish_index(self) -> None:
         """Index the last frames too, after the last flush, so that no reader has to go through them."""
@@ -99,6 +109,7 @@ class JournalWriter:
             self._extend_index()
 
     def _extend_index(self) -> None:
+        self.show()  # A reader that has the index passes over what it covers.
         self._index.add(self._segments.full)
         self._segments.full.clear()
 
@@ -112,11 +123,14 @@ class JournalWriter:
         """Put what was flushed on the disk. Another thread may call this. A failure is raised by the next flush."""
         if self._unsynced:
             self._unsynced = False
-            try:
-                os.fdatasync(self._fd)
-            except OSError as error:  # NFS reports a full disk only now.
-                self._error = OSError(error.errno, error.strerror, self.path)
-                self.needs_flush = True
+            self._try(os.fdatasync)
+
+    def _try(self, call: Callable[[int], None]) -> None:
+        try:
+            call(self._fd)
+        except OSError as error:  # NFS reports a full disk only now.
+            self._error = OSError(error.errno, error.strerror, self.path)
+            self.needs_flush = True
 
     @property
     def has_failed(self) -> bool:
@@ -153,6 +167,7 @@ class JournalReader:
             raise RunError(f"{path} cannot be read: {error.strerror}") from None
         self.position = 0  # Where the next frame begins. It is 0 until the header has been read.
         self._frozen_size: int | None = None
+        self._is_on_nfs = is_nfs_like(os.path.dirname(path))
 
     def another(self) -> "JournalReader":
         """Return a reader of the same open file, which goes on by itself from the start."""
@@ -161,7 +176,15 @@ class JournalReader:
         return reader
 
     def size(self) -> int:
-        return os.fstat(self._file.fileno()).st_size if self._frozen_size is None else self._frozen_size
+        if self._frozen_size is not None:
+            return self._frozen_size
+        if self._is_on_nfs:
+            with suppress(OSError):  # Only this renews the size and the pages that the open file has too.
+                os.close(os.open(self.path, os.O_RDONLY))
+        try:
+            return os.fstat(self._file.fileno()).st_size
+        except OSError as error:  # Another host has deleted the run.
+            raise RunError(f"{self.path} cannot be read: {error.strerror}") from None
 
     def freeze(self) -> None:
         """Take the journal to end where it does now."""
@@ -169,7 +192,8 @@ class JournalReader:
 
     def is_written_up_to(self, end: int) -> bool:
         """Return whether the frame that ends here seems to have reached the disk."""
-        return end <= self.size() and any(os.pread(self._file.fileno(), _LAST_BYTES, end - _LAST_BYTES))
+        last = os.pread(self._file.fileno(), _LAST_BYTES, end - _LAST_BYTES)
+        return len(last) == _LAST_BYTES and any(last) and (self._frozen_size is None or end <= self._frozen_size)
 
     def skip_to(self, offset: int) -> None:
         """Go on from the start of a frame, or with 0 from the start of the journal."""
@@ -190,16 +214,18 @@ class JournalReader:
         """Yield the offset and the records of each new frame that is not output, up to the offset `end`."""
         for offset, task, payload in self._walk(end, payloads=True):
             if not task:
-                yield offset, self.records(offset) if payload is None else self._decode(offset, payload)
+                yield offset, self._decode(offset, payload)
 
     def frames(self) -> Iterator[Frame]:
         """Yield every new frame, as an index wants it."""
         for offset, task, payload in self._walk(None, payloads=True):
-            records = [] if task else self.records(offset) if payload is None else self._decode(offset, payload)
-            yield Frame(offset, self.position, records, task)
+            yield Frame(offset, self.position, [] if task else self._decode(offset, payload), task)
 
-    def _walk(self, end: int | None, payloads: bool) -> Iterator[tuple[int, int, bytes | None]]:
-        """Yield the offset and the task of each new frame, and its payload if that has been read ahead and is whole."""
+    def _walk(self, end: int | None, payloads: bool) -> Iterator[tuple[int, int, bytes]]:
+        """Yield the offset and the task of each new frame, and with `payloads` that of one which is not output.
+
+        It stops before a frame that is not whole, where the next call tries again.
+        """
         size = self.size() if end is None else end
         if size < len(_HEADER) or not (self.position or self._read_header()):
             return
@@ -213,23 +239,33 @@ class JournalReader:
                 data, data_offset, at = os.pread(fd, _READ_AHEAD_BYTES, offset), offset, 0
             length, task, of_payload, of_head = _HEAD.unpack_from(data, at)
             if crc32(data[at : at + FIELDS.size]) != of_head:
-                self._require_torn_tail(offset, offset + HEAD_BYTES)
+                self._require_torn_tail(offset, data[at : at + HEAD_BYTES])
                 return
             if offset + HEAD_BYTES + length > size:
                 return
+            payload: bytes | None = b""
+            if payloads and not task:
+                payload = data[at + HEAD_BYTES : at + HEAD_BYTES + length]
+                if len(payload) < length or crc32(payload) != of_payload:
+                    payload = self._payload(offset)
+            if payload is None:
+                return
             self.position += HEAD_BYTES + length
-            payload = data[at + HEAD_BYTES : at + HEAD_BYTES + length] if payloads and not task else b""
-            yield offset, task, payload if len(payload) == length and crc32(payload) == of_payload else None
+            yield offset, task, payload
 
     def records(self, offset: int) -> list[Record]:
-        """Return the records in a frame that `scan` has found. A torn last frame has none."""
+        """Return the records in a frame that `scan` has found. One that is torn, or still on its way, has none."""
+        payload = self._payload(offset)
+        return [] if payload is None else self._decode(offset, payload)
+
+    def _payload(self, offset: int) -> bytes | None:
         head = os.pread(self._file.fileno(), HEAD_BYTES, offset)
         length, _, checksum = FIELDS.unpack_from(head)
         payload = os.pread(self._file.fileno(), length, offset + HEAD_BYTES)
-        if crc32(payload) != checksum:
-            self._require_torn_tail(offset, offset + HEAD_BYTES + length)
-            return []
-        return self._decode(offset, payload)
+        if crc32(payload) == checksum:
+            return payload
+        self._require_torn_tail(offset, head + payload)
+        return None
 
     def _decode(self, offset: int, payload: bytes) -> list[Record]:
         try:
@@ -250,12 +286,26 @@ class JournalReader:
                 )
             self.position = len(_HEADER)
         else:
-            self._require_torn_tail(0, len(_HEADER))
+            self._require_torn_tail(0, header)
         return bool(self.position)
 
-    def _require_torn_tail(self, offset: int, end: int) -> None:
-        """Raise RunError unless only zeros follow a bad frame, in which case it is a write that was cut short."""
-        while data := os.pread(self._file.fileno(), _READ_BYTES, end):
-            if data.count(0) < len(data):
-                raise RunError(f"{self.path} is damaged at offset {offset}: a checksum does not match")
+    def _require_torn_tail(self, offset: int, bad: bytes) -> None:
+        """Raise RunError unless these bytes of a frame are bad because their write is under way, or was cut short."""
+        fd = self._file.fileno()
+        end = offset + len(bad)
+        while (data := os.pread(fd, _READ_BYTES, end)) and data.count(0) == len(data):
             end += len(data)
+        if not data:
+            return
+        again = os.pread(fd, len(bad) + -(offset + len(bad)) % _PAGE_BYTES, offset)
+        if again.startswith(bad) and not (self._is_on_nfs and _has_hole(again, offset, len(bad))):
+            raise RunError(f"{self.path} is damaged at offset {offset}: a checksum does not match")
+
+
+def _has_hole(data: bytes, offset: int, length: int) -> bool:
+    """Tell whether zeros reach from within the first `length` bytes of some data to the end of a page.
+
+    NFS sends the pages of a write in any order, so later ones may be there before earlier ones, or without them.
+    """
+    page_ends = range(_PAGE_BYTES - offset % _PAGE_BYTES, len(data) + 1, _PAGE_BYTES)
+    return any(not any(data[max(0, min(end - _LAST_BYTES, length - 1)) : end]) for end in page_ends)

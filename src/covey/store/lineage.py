@@ -1,6 +1,5 @@
 """Reads from a run's files what its root needs in order to make lost results again."""
 
-import os
 from contextlib import suppress
 
 from covey.core.events import Lineage
@@ -59,11 +58,7 @@ class KeptFiles:
 
     def _size_of(self, file: str) -> int:
         if file not in self._sizes:
-            try:
-                with open(self._run / f"values/{file}", "rb") as opened:  # Only opening it makes NFS look afresh.
-                    self._sizes[file] = os.fstat(opened.fileno()).st_size
-            except FileNotFoundError:
-                self._sizes[file] = 0
+            self._sizes[file] = self._run.size_of(f"values/{file}")
         return self._sizes[file]
 
 

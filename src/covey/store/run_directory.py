@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from io import BufferedReader, FileIO
 from typing import TypeVar
 
 import msgspec
@@ -19,6 +20,7 @@ from covey.model.journal_records import PilotStateChanged, PolicySpec, RunCounts
 from covey.model.nodes import ROOT, Node
 from covey.model.protocol_version import PROTOCOL
 from covey.model.task_notes import LiveNotes
+from covey.store import nfs
 from covey.store.atomic_write import write_atomically
 from covey.store.frames import READABLE_VERSIONS, VERSION, pack_frame, unpack_frame
 from covey.store.node_folders import incarnations_in, place_of
@@ -143,7 +145,7 @@ class RunDir:
         if path is None:
             raise InputError(f"no run under {os.path.abspath(HOME)}; start one, or name it with --dir")
         run = cls(path)
-        if not os.path.exists(run / "run.json"):
+        if not run.has("run.json"):
             if os.path.exists(run / "depot"):  # This is the scratch folder of a host that does not share the run.
                 raise InputError(
                     f"{os.uname().nodename} does not share the run directory, so its tasks cannot reach the run; "
@@ -157,9 +159,12 @@ class RunDir:
         """Delete the run, and .covey too if that leaves it empty."""
         import shutil
 
-        shutil.rmtree(self.path, ignore_errors=True)
         parent = os.path.dirname(self.path)
-        if os.path.basename(parent) == HOME:
+        is_in_home = os.path.basename(parent) == HOME
+        if nfs.is_nfs_like(self.path):
+            nfs.delete_files(self.path, os.path.dirname(parent) if is_in_home else parent)
+        shutil.rmtree(self.path, ignore_errors=True)
+        if is_in_home:
             with suppress(OSError):
                 os.rmdir(parent)
 
@@ -182,16 +187,31 @@ class RunDir:
     def load(self, name: str, kind: type[T]) -> T | None:
         """Return what a JSON file holds, or None if there is no such file. Raise RunError if it is damaged."""
         try:
-            with open(self / name, "rb") as file:
-                return msgspec.json.decode(file.read(), type=kind)
+            return msgspec.json.decode(self.read_all(name), type=kind)
         except FileNotFoundError:
             return None
         except msgspec.DecodeError as error:
             raise RunError(f"{self / name} is damaged: {error}") from None
 
+    def has(self, name: str) -> bool:
+        """Tell whether a file or a folder exists. This and the next four see what another host has just done."""
+        return nfs.exists_afresh(self / name, self.path)
+
+    def open(self, name: str) -> BufferedReader:
+        return BufferedReader(nfs.afresh(FileIO, self / name, self.path))
+
+    def size_of(self, name: str) -> int:
+        """Return a file's size, or 0 if there is no such file."""
+        with suppress(FileNotFoundError), self.open(name) as file:
+            return os.fstat(file.fileno()).st_size
+        return 0
+
+    def read_all(self, name: str) -> bytes:
+        return nfs.read_afresh(self / name, self.path)
+
     def read(self, name: str, offset: int, length: int) -> bytes:
         """Return a part of a file."""
-        with open(self / name, "rb") as file:
+        with self.open(name) as file:
             file.seek(offset)
             return file.read(length)
 
@@ -339,7 +359,7 @@ class RunDir:
     @property
     def is_chained(self) -> bool:
         """Whether a batch job is to take the run up, if none has it now. See client/job_chain.py."""
-        return os.path.exists(self / "batch") and not os.path.exists(self / "batch/over") and not self.original()
+        return self.has("batch") and not self.has("batch/over") and not self.original()
 
     # What the root publishes. The journals hold the same facts, and these files only spare reading them.
 
@@ -364,6 +384,7 @@ class RunDir:
             self._status_fd = os.open(self / "tally", os.O_WRONLY | os.O_CREAT, 0o600)
         status = _Status(incarnation, time.time(), counts)
         os.pwrite(self._status_fd, pack_frame(msgspec.msgpack.encode(status)), 0)
+        nfs.show_writes(self._status_fd)
 
     def counts(self, incarnation: int) -> RunCounts | None:
         """Return the published counts of tasks, if they are from this incarnation of the root."""
@@ -405,8 +426,8 @@ class RunDir:
 
     def _status(self, incarnation: int) -> _Status | None:
         for _ in range(_STATUS_READS):  # A read may meet a write halfway.
-            with suppress(FileNotFoundError), open(self / "tally", "rb") as file:
-                if payload := unpack_frame(file.read()):
+            with suppress(FileNotFoundError):
+                if payload := unpack_frame(self.read_all("tally")):
                     status = msgspec.msgpack.decode(payload, type=_Status)
                     return status if status.incarnation == incarnation else None
         return None
@@ -425,7 +446,7 @@ def _run_numbers(home: str) -> list[int]:
 def _newest_run(home: str) -> str | None:
     for number in reversed(_run_numbers(home)):
         path = f"{home}/{_RUN_PREFIX}{number}"
-        if os.path.exists(f"{path}/run.json"):
+        if RunDir(path).has("run.json"):
             return path
     return None
 

@@ -22,7 +22,7 @@ def note_plan(run: RunDir, owner: int, span: Span) -> None:
 
 def plans(run: RunDir) -> dict[int, list[Span]]:
     """Return the tasks of every plan, by owner. The lowest owner comes first, and so does each one's oldest plan."""
-    if not os.path.isdir(run / _FOLDER):
+    if not run.has(_FOLDER):
         return {}
     entries = sorted(tuple(map(int, name.split("-"))) for name in os.listdir(run / _FOLDER))
     by_owner: dict[int, list[Span]] = {}

@@ -38,9 +38,8 @@ def read_samples(run: RunDir, node: str) -> dict[tuple[int, int], TaskSample]:
     """Return a node's latest samples, by id and epoch. An attempt among them may have ended since."""
     with suppress(OSError):
         for _ in range(_READS):
-            with open(run / f"usage/{place_of(node)}", "rb") as file:
-                if payload := unpack_frame(file.read()):
-                    samples = msgspec.msgpack.decode(payload, type=list[TaskSample])
-                    return {(sample.id, sample.epoch): sample for sample in samples}
+            if payload := unpack_frame(run.read_all(f"usage/{place_of(node)}")):
+                samples = msgspec.msgpack.decode(payload, type=list[TaskSample])
+                return {(sample.id, sample.epoch): sample for sample in samples}
             time.sleep(0.001)
     return {}

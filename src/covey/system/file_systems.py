@@ -5,13 +5,18 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-_LOCAL_KINDS = frozenset({b"ext2", b"ext3", b"ext4", b"xfs", b"btrfs", b"f2fs", b"zfs", b"tmpfs", b"overlay"})
+LOCAL_KINDS = frozenset({b"ext2", b"ext3", b"ext4", b"xfs", b"btrfs", b"f2fs", b"zfs", b"tmpfs", b"overlay"})
 _WORTH_RESERVING_BYTES = 512 << 10
 _FALLOC_FL_KEEP_SIZE = 1
 
 
 def is_on_local_disk(path: str) -> bool:
     """Return whether a folder lies on a file system that is known to be local."""
+    return kind_of_file_system(path) in LOCAL_KINDS
+
+
+def kind_of_file_system(path: str | bytes) -> bytes:
+    """Return the kernel's name for the kind of file system that a folder lies on, such as `ext4` or `nfs4`."""
     folder = os.path.join(os.fsencode(os.path.realpath(path)), b"")
     innermost, kind = b"", b""
     with open("/proc/self/mounts", "rb") as mounts:
@@ -20,7 +25,7 @@ def is_on_local_disk(path: str) -> bool:
             mount_point = os.path.join(escaped.replace(b"\\040", b" "), b"")
             if folder.startswith(mount_point) and len(mount_point) >= len(innermost):
                 innermost, kind = mount_point, its_kind
-    return kind in _LOCAL_KINDS
+    return kind
 
 
 def write_chunks(fd: int, chunks: Iterable[bytes | bytearray | memoryview], offset: int) -> None:

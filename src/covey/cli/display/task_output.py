@@ -12,7 +12,7 @@ from covey.cli.open_journals import open_journals
 from covey.cli.scripts import ScriptOutput
 from covey.cli.terminal import STDERR, STDOUT
 from covey.model.id_ranges import RangeMap
-from covey.model.journal_records import Output
+from covey.model.journal_records import Output, Record
 from covey.model.nodes import ROOT
 from covey.model.task_ids import existing
 from covey.model.task_spec import COPIES, Span
@@ -167,10 +167,16 @@ class OutputFollower:
                 self._journals[indexed.path] = indexed.reader()
             journal = self._journals[indexed.path]
             for offset, id in self._new_frames(indexed, journal):
+                if id < COPIES and not _is_wanted(id, self._spans):
+                    continue
+                records = journal.records(offset)
+                if not records:  # The rest of it has yet to reach this host.
+                    journal.skip_to(offset)
+                    break
                 if id >= COPIES:
                     self._copies.add_frame(id, journal, offset)
-                elif _is_wanted(id, self._spans):
-                    self._print_frame(id, journal, offset, catching_up)
+                else:
+                    self._print_frame(id, records, catching_up)
         self._copies.print_new_output()
 
     def _new_frames(self, indexed: IndexedJournal, journal: JournalReader) -> Iterator[tuple[int, int]]:
@@ -186,9 +192,9 @@ class OutputFollower:
             journal.skip_to(index.end)
         yield from journal.scan(output=True)
 
-    def _print_frame(self, id: int, journal: JournalReader, offset: int, catching_up: bool) -> None:
+    def _print_frame(self, id: int, records: list[Record], catching_up: bool) -> None:
         """Print a frame of output. Of what was written before this command began, only the last attempt's counts."""
-        for record in journal.records(offset):
+        for record in records:
             if isinstance(record, Output) and not (catching_up and self._is_superseded(record)):
                 self._printer.print((id, None), record.stream, record.data)
 

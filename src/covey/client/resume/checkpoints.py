@@ -62,8 +62,8 @@ def read_checkpoint(run: RunDir, next_id: int) -> Checkpoint | None:
     """Return the newest checkpoint that is whole and names only tasks below `next_id`. Remove any newer one."""
     for name in (_LATEST, _SYNCED):
         with suppress(FileNotFoundError):
-            with open(run / name, "rb") as file:
-                digest, body = file.read(DIGEST_BYTES), file.read()
+            data = memoryview(run.read_all(name))
+            digest, body = data[:DIGEST_BYTES], data[DIGEST_BYTES:]
             if digest == xxh3_128_digest(body):
                 checkpoint = msgspec.msgpack.decode(body, type=Checkpoint)
                 if checkpoint.next_id <= next_id:

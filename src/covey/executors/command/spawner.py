@@ -112,7 +112,7 @@ class _Output:
         """Return the task's result, which holds its output only if that is short."""
         streams = (self._tails[_STDOUT], self._tails[_STDERR]) if self._size <= _INLINE_OUTPUT else None
         digest = self._hash.digest() if self._hash else b""
-        return pack_value(CommandValue(task_id, epoch, node, streams, digest))
+        return pack_value(CommandValue(task_id, epoch, node, streams, digest, 0 if streams else self._size))
 
     def close(self) -> None:
         for stream, read_end in self._read_ends.items():

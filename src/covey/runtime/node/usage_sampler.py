@@ -85,7 +85,7 @@ def _environment_file(node: str, incarnation: int) -> str:
 def read_node_environment(run: RunDir, node: str) -> NodeEnvironment | None:
     """Return what the newest incarnation of a launcher has published, which it does a second after its start."""
     incarnation, _ = run.latest(node)
-    with suppress(FileNotFoundError), open(run / _environment_file(node, incarnation), "rb") as file:
-        if payload := unpack_frame(file.read()):
+    with suppress(FileNotFoundError):
+        if payload := unpack_frame(run.read_all(_environment_file(node, incarnation))):
             return msgspec.msgpack.decode(payload, type=NodeEnvironment)
     return None

@@ -80,7 +80,7 @@ class _RootProcess:
         history = self._replay_journals()
         self._journal = NodeJournal(run, ROOT, self._incarnation, self._interrupt)
         self._after_turn: list[Callable[[], object]] = [self._clients.flush, self._journal.flush]
-        self._status = StatusWriter(self._loop, run, self._incarnation, history.tasks)
+        self._status = StatusWriter(self._loop, run, self._incarnation, history.tasks, self._show_journals)
         self._event_log = EventLog(config.plan)
         self._file_tunnels = FileTunnelServer(run, self._incarnation, self._clients.socket_name, token)
         self._watch_directory()
@@ -310,6 +310,14 @@ class _RootProcess:
             self._event_log.update(action)
         if action.counts.state == "running" or self._journal.flush():
             self._status.update(action)
+
+    def _show_journals(self) -> None:
+        """Let other hosts see the journals of this process. The root's comes last, since it rests on the others."""
+        if self._launcher:
+            self._launcher.journal.show()
+        if self._volunteers:
+            self._volunteers.show_journals()
+        self._journal.show()
 
     def _check_kept(self, order: events.CheckKept) -> None:
         from covey.store.lineage import KeptFiles

@@ -1,6 +1,8 @@
 """Keeps the files that `covey status` reads up to date, without a write for every task."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 
 from covey.core.events import WriteNotes, WriteStatus
 from covey.core.task_table import TaskTable
@@ -11,16 +13,23 @@ from covey.store.run_directory import HEARTBEAT_SECONDS, RunDir
 from covey.system.loop import Loop
 
 _WRITE_DELAY = 0.05
+_LONGEST_DELAY = 2.0
+_SHARE_OF_TIME = 0.05  # On a slow file system, the delay grows so that writing takes only this much.
 
 
 class StatusWriter:
     """Gathers the root's changes of status for a moment, and then writes the latest.
 
     It also writes every `HEARTBEAT_SECONDS` seconds, which is how other hosts tell that the root is alive.
+    Each time it first calls `show_journals`, so that a reader on another host finds in those what the status tells of.
     """
 
-    def __init__(self, loop: Loop, run: RunDir, incarnation: int, tasks: TaskTable) -> None:
+    def __init__(
+        self, loop: Loop, run: RunDir, incarnation: int, tasks: TaskTable, show_journals: Callable[[], object]
+    ) -> None:
         self._loop = loop
+        self._show_journals = show_journals
+        self._delay = _WRITE_DELAY
         self._run = run
         self._incarnation = incarnation
         self._tasks = tasks
@@ -43,7 +52,7 @@ class StatusWriter:
             self._unwritten_pilots = status.pilots
         if not self._is_stale:
             self._is_stale = True
-            self._loop.later(_WRITE_DELAY, self.flush)
+            self._loop.later(self._delay, self.flush)
 
     def write_notes(self, order: WriteNotes) -> None:
         with suppress(OSError):
@@ -53,8 +62,11 @@ class StatusWriter:
         """Write now whatever has changed."""
         if not self._is_stale:
             return
+        start = monotonic()
+        self._show_journals()
         with suppress(OSError):  # A full disk shows in the journal, which is what counts.
             self._run.publish(self._incarnation, self._counts, self._unwritten_nodes, self._unwritten_pilots)
+        self._delay = min(max(_WRITE_DELAY, (monotonic() - start) / _SHARE_OF_TIME), _LONGEST_DELAY)
         self._unwritten_nodes = None
         self._unwritten_pilots = None
         self._is_stale = False

@@ -154,6 +154,10 @@ class VolunteerListener:
         for node in self._nodes.values():
             node.journal.flush()
 
+    def show_journals(self) -> None:
+        for node in self._nodes.values():
+            node.journal.show()
+
     def close(self) -> None:
         """Tell the volunteers that the run has ended, and close the port."""
         for peer in list(self._volunteers):
