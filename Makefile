@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # Tests spend much of their time waiting, so there is one more of them than cores.
 JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
+# The cluster tests are spread over so many test beds.
+BEDS ?= 2
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
@@ -17,7 +19,9 @@ test: .venv/has-test
 	$(BIN)/python -m pytest --ignore tests/cluster -n $(JOBS) --dist worksteal $(ARGS)
 
 test-cluster: .venv/has-cluster
-	$(BIN)/python tests/cluster/testbed once $(BIN)/python -m pytest tests/cluster $(ARGS)
+	$(BIN)/python tests/cluster/testbed install
+	$(BIN)/python -m pytest tests/cluster --dist worksteal \
+		--tx '$(BEDS)*popen//python=$(BIN)/python tests/cluster/testbed once $(BIN)/python' $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check

@@ -109,13 +109,15 @@ def tmp_path(tmp_path, shared_folder):
 
 
 @pytest.fixture
-def cluster(workdir, monkeypatch):
+def cluster(workdir, monkeypatch, request):
     """Whatever a test does to the cluster, the next finds all nodes up and the queue empty."""
     if "COVEY_TESTBED" not in os.environ or socket.gethostname() != "head":
         pytest.skip("needs the test bed: run `make test-cluster` as root")
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=":")
     cluster = Cluster()
     yield cluster
+    if request.session.testsfailed:  # A worker of pytest-xdist does not say so by its exit status.
+        Path(os.environ["COVEY_TESTBED"], "keep-logs").touch()
     for process in processes_of_test():  # A root that a failed test has left would ask for more pilots.
         with suppress(psutil.NoSuchProcess):
             process.kill()

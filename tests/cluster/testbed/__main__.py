@@ -122,7 +122,7 @@ def once(words):
             status = testbed.on("head", words)
         finally:
             testbed.down()
-    if status:
+    if status or os.path.exists(f"{folder}/keep-logs"):
         print(f"testbed: the cluster's logs are in {folder}/log", file=sys.stderr)
     else:
         shutil.rmtree(folder)
