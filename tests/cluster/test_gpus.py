@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from support import covey
+
 MASK = "echo [$CUDA_VISIBLE_DEVICES]"
 
 
@@ -16,8 +18,10 @@ def test_a_granted_gpu_that_has_gone_is_not_pretended(cluster):
     cluster.on("n2", "mv", "/dev/nvidia1", "/dev/gone")
     try:
         printed = cluster.sbatch("! covey run --dir run --gpus 2 -- true", "-wn2", "--gres=gpu:2")
+        diagnosis = covey("doctor", "--pilot", "slurm:cores=1,gpus=2,extra=-wn2", status=1).stdout
     finally:
         cluster.on("n2", "mv", "/dev/gone", "/dev/nvidia1")
+    assert "granted are missing on n2" in diagnosis
     assert "needs gpus=2, and no node has more than 1" in printed
     assert "n2 was granted 2 GPUs, and only 1 can be used" in printed + Path("run/log").read_text()
 

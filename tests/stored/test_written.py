@@ -49,7 +49,7 @@ def make(name, parent):
 
 
 def records_of(folder):
-    return [record for journal in folder.glob("*/journal/*[0-9]") for record in records_in(journal)]
+    return [record for journal in folder.glob("*/journal/**/*.*[0-9]") for record in records_in(journal)]
 
 
 def catalog_of(folder):

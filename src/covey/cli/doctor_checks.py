@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from covey.client.ensemble import Ensemble
@@ -12,10 +13,14 @@ from covey.executors.mpi.diagnose import WAY_OUT
 from covey.model.nodes import Node
 from covey.model.task_spec import Needs, Template
 from covey.model.units import show_duration, show_size
+from covey.runtime.node.usage_sampler import read_node_environment
 from covey.sites import doctor_probes
 from covey.sites.spec_parsing.host_lists import compress
+from covey.store.nfs import is_nfs_like
 from covey.store.run_directory import RunDir
 from covey.system import log
+from covey.system.file_systems import kind_of_file_system
+from covey.system.processes import wait_until
 
 T = TypeVar("T")
 
@@ -90,6 +95,8 @@ class Doctor:
             "directory": self._check_hosts,
             "steps": self._check_steps,
             "MPI": self._check_mpi,
+            "NFS": self._check_nfs,
+            "cores": self._check_cores,
             "GPUs": self._check_gpus,
         }
         for subject, check in checks.items():
@@ -205,13 +212,71 @@ class Doctor:
         library, hosts = self._result_of(future)[0]
         yield CheckResult("ok", "MPI", f"{library} made one world of {len(hosts)} on {compress(sorted(set(hosts)))}")
 
+    def _check_nfs(self) -> Iterator[CheckResult]:
+        """On NFS, see that another host which has just looked finds a new file, and what has been added to one."""
+        others = [node for node in self._nodes if node.host != os.uname().nodename]
+        if not others or not is_nfs_like(self._run.path):
+            return
+        node, kind = others[0], kind_of_file_system(self._run.path).decode()
+
+        def sizes_there() -> tuple[int, int] | None:
+            return self._result_of(self._executor_on(node).submit(doctor_probes.sizes_of_probes, self._run.path))
+
+        old, new = doctor_probes.PROBE_FILES
+        self._run.write(old, 0, [b"a"])
+        if sizes_there() is None:  # That host does not share the run directory.
+            return
+        self._run.write(old, 1, [b"b"])
+        self._run.write(new, 0, [b"c"])
+        if sizes_there() == (2, 1):
+            yield CheckResult("ok", "NFS", f"the run is on {kind}, and {node.host} sees changes at once")
+        else:
+            advice = "put the run on another file system with --dir, or have this one mounted without `nocto`"
+            yield CheckResult("FAIL", "NFS", f"on {kind}, {node.host} does not see what was just written", advice)
+
+    def _check_cores(self) -> Iterator[CheckResult]:
+        """Tell for the first node of each shape how its cores are laid out, and whether tasks are pinned to them."""
+        for capacity, node in {node.capacity: node for node in reversed(self._nodes) if node.capacity}.items():
+            cpus = self._result_of(self._executor_on(node).submit(os.sched_getaffinity, 0))
+            if capacity.domains and len(cpus) == 1:
+                physical, domains = sum(capacity.physical_cores or capacity.domains), len(capacity.domains)
+                layout = f"physical={physical} threads={capacity.cores} domains={domains}"
+                yield CheckResult("ok", "cores", f"{node.host} has {layout}, and its tasks are pinned")
+            else:
+                advice = "it has a CPU quota, or fewer CPUs than the cores that it was given"
+                yield CheckResult("note", "cores", f"tasks on {node.host} are not pinned", advice)
+
+    def _check_granted_gpus(self) -> Iterator[CheckResult]:
+        """Name the nodes that have fewer GPUs than the batch system has granted."""
+        lacking = []
+        deadline = time.monotonic() + _CHECK_TIMEOUT
+        for node in self._nodes:
+            read = partial(read_node_environment, self._run, node.name)
+            wait_until(read, deadline - time.monotonic())
+            if (environment := read()) and environment.allocation:
+                granted = sum(host.gpus or 0 for host in environment.allocation.hosts if host.name == node.host)
+                if granted > environment.hardware.capacity.gpus:
+                    lacking.append(node.host)
+        if lacking:
+            advice = "check their drivers and device files; tasks get only the GPUs that are there"
+            yield CheckResult(
+                "FAIL", "GPUs", f"some that the job was granted are missing on {compress(lacking)}", advice
+            )
+
     def _check_gpus(self) -> Iterator[CheckResult]:
-        """On the first node of each shape that has GPUs, see that a task with one GPU is shown only one."""
+        """On the first node of each shape that has GPUs, see that a task with one GPU is shown only one, nearby."""
+        yield from self._check_granted_gpus()
         node_of_shape = {node.capacity: node for node in reversed(self._nodes) if node.capacity and node.capacity.gpus}
         if not node_of_shape:
             yield CheckResult("note", "GPUs", "none found", "if you expected some, ask for them with `gpus` or `gres`")
         for node in node_of_shape.values():
-            mask, devices = self._result_of(self._executor_on(node).options(gpus=1).submit(doctor_probes.see_gpus))
+            executor = self._executor_on(node).options(gpus=1)
+            mask, devices = self._result_of(executor.submit(doctor_probes.see_gpus))
+            if is_near := self._result_of(executor.submit(doctor_probes.is_near_own_gpu)):
+                yield CheckResult("ok", "nearness", f"a GPU's task on {node.host} has a core of that GPU's domain")
+            elif is_near is not None:
+                advice = "ask for cores in every NUMA domain that has one of the job's GPUs, or for whole nodes"
+                yield CheckResult("note", "nearness", f"a GPU's task on {node.host} runs far from it", advice)
             text = f"a task with gpus=1 on {node.host} has {mask or 'no mask'}"
             if devices is None:
                 yield CheckResult("note", "GPUs", text, "no CUDA or HIP driver was found there to confirm it")

@@ -22,6 +22,7 @@ from covey.files.catalog import LOOSE_LOCK_FILE
 from covey.files.errors import quoted
 from covey.files.workdir import WorkDir
 from covey.model.file_ops import RunProgram
+from covey.store.nfs import forget_misses
 
 _FLOCK = struct.Struct("hhqqi4x")  # The type, whence, start, length and pid of fcntl(2).
 _FILES_PER_FOLDER = 64  # The kernel searches a file's locks one by one.
@@ -66,8 +67,8 @@ def running_alone(op: RunProgram, workdir: WorkDir, level: int) -> Iterator[None
     held: list[tuple[bytes, int]] = []
     try:
         _take(locks, held)
-        for folder in (*places, workdir.catalog.path(op.key).rpartition(b"/")[0]):
-            _refresh(folder)
+        for folder in places:  # The lock's last holder may have been on another host.
+            forget_misses(folder)
         yield
     finally:
         for path, fd in held:
@@ -86,12 +87,6 @@ def _real_path(folder: bytes, make: bool) -> bytes | None:
     real = os.readlink(b"/proc/self/fd/%d" % fd)  # This is several times as quick as `os.path.realpath`.
     os.close(fd)
     return real
-
-
-def _refresh(folder: bytes) -> None:
-    """Make NFS ask again what a folder holds, since the lock's last holder may have been on another host."""
-    with suppress(OSError):
-        os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def _nearest_project(folder: bytes) -> bytes | None:

@@ -15,6 +15,7 @@ from covey.files.catalog import HOME, Catalog, CatalogRecord, FileLocation, key_
 from covey.files.errors import StagingError, quoted
 from covey.files.workdir import WorkDir
 from covey.model.file_ops import FileContext, RunProgram
+from covey.store.nfs import forget_attributes
 
 _LONGEST_PARTIAL_NAME = 230  # Bytes, which leave room for an ending.
 
@@ -128,6 +129,7 @@ class OutputTracker:
             is_needed = name in self._input_digests or (resumes and name in op.checkpoints)
             if may_have_failed:
                 stale.append(_partial_path(path))
+            forget_attributes(path, workdir.folder)  # With an old time, a user's file would pass for the task's.
             if not os.path.lexists(path):
                 continue
             if not workdir.context.scratch and not self._is_coveys(name):

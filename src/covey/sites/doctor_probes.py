@@ -10,6 +10,12 @@ from typing import NamedTuple
 
 from covey.model.nodes import MASKS
 from covey.sites.allocations import allocation_around_task, launch
+from covey.sites.hardware.cpus import numa_nodes
+from covey.sites.hardware.gpus import find_gpus
+from covey.store.run_directory import RunDir
+
+PROBE_FILES = ("usage/doctor-old", "usage/doctor-new")
+"""The files in the run directory with which the doctor tries NFS."""
 
 _STEP_START_TIMEOUT = 30.0
 
@@ -40,6 +46,13 @@ _GPU_DRIVERS = (
 def view_from_node(run: str, folder: str) -> NodeView:
     """Return this node's view, given the paths of the run directory and of the driver's working directory."""
     return NodeView(version_here(), os.path.exists(f"{run}/run.json"), os.path.isdir(folder), time.time())
+
+
+def sizes_of_probes(path: str) -> tuple[int, int] | None:
+    """Return the sizes of `PROBE_FILES` as this host sees them, or None if it does not see the run directory."""
+    run = RunDir(path)
+    old, new = map(run.size_of, PROBE_FILES)
+    return (old, new) if run.has("run.json") else None
 
 
 def version_here() -> str:
@@ -86,6 +99,12 @@ def see_gpus() -> tuple[str, int | None]:
         with suppress(OSError):
             return mask, _count_devices(driver)
     return mask, None
+
+
+def is_near_own_gpu() -> bool | None:
+    """Tell whether this task runs only in the NUMA domain of its GPU, or return None if that is not known."""
+    domains = set(find_gpus(os.environ).numa_nodes) - {None}
+    return set(map(numa_nodes().get, os.sched_getaffinity(0))) <= domains if domains else None
 
 
 def _count_devices(driver: _GpuDriver) -> int:

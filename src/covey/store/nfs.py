@@ -7,7 +7,6 @@ replaced fails. On a local disk, Lustre or GPFS, these functions cost no more th
 
 import errno
 import os
-import stat
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -41,11 +40,15 @@ def forget_misses(folder: AnyStr) -> None:
         pass
 
 
-def afresh(call: Callable[[AnyStr], T], path: AnyStr, top: AnyStr) -> T:
-    """Call a function such as `os.stat` with a path, even one that was missing a moment ago.
+def forget_attributes(path: AnyStr, top: AnyStr) -> None:
+    """Make the next `stat` of a file true. `top` is a folder on the same file system, which stands for many paths."""
+    if is_nfs_like(top) and os.path.isfile(path):
+        with suppress(OSError):
+            os.close(os.open(path, os.O_RDONLY))
 
-    `top` is a folder on the same file system, which stands for many paths.
-    """
+
+def afresh(call: Callable[[AnyStr], T], path: AnyStr, top: AnyStr) -> T:
+    """Call a function such as `os.stat` with a path, even one that was missing a moment ago."""
     try:
         return call(path)
     except FileNotFoundError:
@@ -72,12 +75,10 @@ def exists_afresh(path: AnyStr, top: AnyStr) -> bool:
     """Tell whether a file or a folder is there now."""
     if not is_nfs_like(top):
         return os.path.exists(path)
-    try:
-        if stat.S_ISREG(afresh(os.stat, path, top).st_mode):
-            os.close(os.open(path, os.O_RDONLY))  # It may have been deleted since this host has seen it.
-    except OSError as error:
-        return isinstance(error, PermissionError) and os.path.exists(path)
-    return True
+    with suppress(OSError):
+        afresh(os.stat, path, top)
+        forget_attributes(path, top)  # It may have been deleted since this host has seen it.
+    return os.path.exists(path)
 
 
 def delete_files(folder: str, outside: str) -> None:

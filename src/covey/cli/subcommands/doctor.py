@@ -1,7 +1,7 @@
 """Try out a pilot, and say what to change. Without --pilot, try this machine, or
 the allocation that this command runs in. It checks addresses, versions, the
-shared directory, concurrent steps, MPI and GPU masks. The exit status is 1 if
-a check fails.
+shared directory, concurrent steps, MPI, NFS, cores and GPUs. The exit status is
+1 if a check fails.
 
 examples:
   covey doctor
