@@ -63,3 +63,11 @@ def test_a_step_on_two_hosts_outlives_a_proxy_and_the_root(cluster):
     covey("resume", "--dir", "run")
     assert lines("got0") == lines("got1") == ["a", "b"] and len(lines("hosts")) == 2 and lines("out") == ["status 0"]
     cluster.await_nothing_left()
+
+
+def test_every_field_of_slurms_sacct_and_squeue_is_taken(cluster):
+    columns = ",".join(cluster.run("sacct", "--helpformat").split())
+    line = f"sbatch -Q --wait --wrap true; sacct -X -o {columns}; squeue -t all -o %all"
+    ours = covey("sbatch", "-j1", "--shell", line).stdout.splitlines()
+    assert ours[0].split() == cluster.run("sacct", "-j1", "-o", columns).split("\n")[0].split()
+    assert set(ours[3].split("|")) >= set(cluster.run("squeue", "-o", "%all").split("\n")[0].split("|"))

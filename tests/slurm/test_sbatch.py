@@ -99,3 +99,37 @@ def test_a_job_is_listed_as_running_from_its_first_instruction():
         id=$(sbatch --parsable --wrap 'echo >began; exec sleep 600'); read _ <began; squeue -h -j $id -o %T; scancel $id
     done"""
     assert drive(line, status=1).stdout.split() == ["RUNNING"] * 5
+
+
+def test_the_status_can_be_the_drivers_own():
+    line = "scancel $(sbatch --parsable --hold --wrap true); exit {}"
+    assert "1 cancelled" in covey("sbatch", "--driver-status", "--shell", line.format(0)).stderr
+    covey("sbatch", "--driver-status", "--shell", line.format(7), status=7)
+
+
+def test_what_later_releases_of_slurm_have_and_what_steps_have_used():
+    line = """sbatch -Q --wait --resv-ports --wrap '
+            srun --wait-for-children sh -c "(sleep 0.2; echo child >>log) &"; echo step >>log'
+        sacct -nP -o JobID,MaxRSS,TotalCPU,Planned,StdOut"""
+    job, step = (line.split("|") for line in drive(line).stdout.splitlines())
+    assert lines("log") == ["child", "step"] and job[4] == os.path.abspath("slurm-1.out")
+    assert step[0] == "1.0" and int(step[1].removesuffix("K")) > 100 and step[2].startswith("00:00.")
+
+
+def test_sinfo_shows_what_jobs_hold_and_a_queued_jobs_time_limit_can_change():
+    line = """mkfifo began; sbatch -Q -c3 --gres=gpu:1 -w n2 --wrap 'echo >began; exec sleep 600'; read _ <began
+        sinfo -h -O nodelist:3,statecompact:5,cpusstate:8,gresused:; sinfo -h -t idle -p any -o '%P %D'
+        sbatch -Q -N2 -c2 -t 5 --wrap true; scontrol update job=2 timelimit=7; squeue -h -j2 -o %l
+        scontrol update job=1 timelimit=7 || scancel 1"""
+    done = drive(line, "--pilot", "local:nodes=2,cores=4,gpus=1", status=1)
+    assert done.stdout.splitlines() == ["n1 idle 0/4/0/4 gpu:0", "n2 mix  3/1/0/4 gpu:1", "any 1", "7:00"]
+    assert "TimeLimit of a job that has started" in done.stderr
+    assert [task["state"] for task in tasks_of("run")] == ["cancelled", "done"]
+
+
+def test_accounts_are_the_sites_own_or_none():
+    Path("site").mkdir()
+    Path("site/sacctmgr").write_text('#!/bin/sh\necho "physics $1"\n')
+    Path("site/sacctmgr").chmod(0o755)
+    line = "PATH=${PATH%%:*}; sacctmgr -n list user; sshare -U; PATH=$PATH:$PWD/site sacctmgr show"
+    assert drive(line).stdout == "physics show\n"

@@ -28,6 +28,9 @@ class JobPart(Data):
     nodes: int = 1  # With 0, it has as many as it turns out to need.
     shares: tuple[MemberShare, ...] = ()  # With none, it has all that the task has.
     variables: Variables = ()  # The SLURM_* variables that repeat what it asked for.
+    # A part that has whole nodes has all their GPUs. Its steps get only those that it asked for on each, if any.
+    step_gpus: tuple[int, ...] = ()
+    has_derived_tasks: bool = False  # The number of its tasks follows from that of its GPUs.
 
 
 class JobArray(Data):
@@ -60,6 +63,8 @@ class SlurmJob(Data):
     command: bytes = b""
     comment: bytes = b""
     call: str = ""  # The id of the call that has submitted it, by which a repeat of that call finds it.
+    submit_line: bytes = b""
+    options: Variables = ()  # Those that listings repeat, and no variable does.
 
     def position(self, params: list[bytes]) -> int:
         """Return the position in the job's array of the task with these params, or 0 if it is no array."""

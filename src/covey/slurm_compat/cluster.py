@@ -9,6 +9,9 @@ from covey.model.pilots import PilotTemplate
 from covey.report.timeline import Timeline
 from covey.sites.pilot_spec import pilot_template_of
 
+PARTITION = "covey"
+"""The name of the partition of a job that names none."""
+
 _ASSUMED_PILOT_NODES = 1024  # for a pilot whose spec does not say
 
 

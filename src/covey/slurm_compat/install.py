@@ -30,7 +30,7 @@ from covey.sites.variable_names import SHIM_FOLDER
 from covey.store.atomic_write import write_atomically
 from covey.store.run_directory import RunDir
 
-SLURM_COMMANDS = ("sbatch", "srun", "squeue", "scancel", "scontrol", "salloc", "sacct")
+SLURM_COMMANDS = ("sbatch", "srun", "squeue", "scancel", "scontrol", "salloc", "sacct", "sinfo", "sacctmgr", "sshare")
 _INTERNAL_COMMANDS = ("hold", "stepd")
 
 _SHIM = """\

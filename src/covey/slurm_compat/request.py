@@ -57,6 +57,11 @@ class Request:
         except (KeyError, ValueError, msgspec.DecodeError):
             return None
 
+    @property
+    def time_format(self) -> str:
+        """How the caller wants dates printed."""
+        return self.env.get("SLURM_TIME_FORMAT", "")
+
     def on_message(self, message: Message) -> None:
         """Keep a message from the shim for `receive`."""
         self._inbox.put_nowait(message)

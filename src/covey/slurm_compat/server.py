@@ -28,6 +28,8 @@ _HOUSEKEEPING_SECONDS = 0.25
 # The module of commands/ that answers each request. It is loaded at its first use, since most runs use few of them.
 _COMMAND_MODULES = {
     **{command: command for command in SLURM_COMMANDS},
+    "sacctmgr": "accounts",
+    "sshare": "accounts",
     "stepd": "stepd",
     "hold": "allocation_holder",
     "owner": "covey_sbatch",
@@ -94,7 +96,7 @@ class Server:
                 return
             request = Request(await read_message(reader), writer)
             if not request.id:
-                request.continue_in("restart", self._services.folder.shim_path(request.command))
+                request.continue_in("become", self._services.folder.shim_path(request.command))
                 await reader.read()
                 return
             if request.id in self._calls:

@@ -4,6 +4,7 @@ A server that has died is started again, and every shim then repeats its call. E
 file has what was decided for it, so that nothing is done twice. A record is written before any shim hears of it.
 """
 
+import os
 import time
 from contextlib import suppress
 
@@ -75,6 +76,8 @@ class TaskEnded(_Record):
     stepd: str
     rank: int
     status: int
+    cpu_seconds: float
+    peak_memory: int
 
 
 class CallEnded(_Record):
@@ -82,13 +85,29 @@ class CallEnded(_Record):
 
     call: str
     status: int
+    time: float
 
 
 Record = JobNoted | AllocationOpened | StepCreated | TasksClaimed | TaskEnded | CallEnded
 
 
+class StepAccount(msgspec.Struct, gc=False):
+    """What sacct can tell of a step."""
+
+    id: int
+    name: str
+    start: float
+    nodes: list[tuple[int, int]]  # as in HeldShare
+    tasks: int
+    cores: int
+    end: float | None = None
+    status: int | None = None
+    cpu_seconds: float = 0
+    peak_memory: int = 0
+
+
 class ServerJournal:
-    """Appends this server's records. All that it tells is from those of the earlier servers."""
+    """Appends this server's records, and tells what is in those of the earlier servers. It also sums up all steps."""
 
     def __init__(self, path: str, follows_fault: bool) -> None:
         """Only after a fault are there shims that will repeat their calls."""
@@ -99,6 +118,8 @@ class ServerJournal:
         self.allocations: dict[int, tuple[AllocationOpened, list[StepCreated]]] = {}  # the last of each job
         self._progress: dict[str, list[TasksClaimed | TaskEnded]] = {}
         self._statuses: dict[str, int] = {}
+        self._accounts: dict[int, list[StepAccount]] = {}  # by job, for its last attempt
+        self._open_accounts: dict[str, StepAccount] = {}  # by srun
         decode = msgspec.json.Decoder(Record).decode
         for line in data.splitlines():
             with suppress(msgspec.DecodeError):  # A server has died while it wrote this, so nobody has heard of it.
@@ -107,6 +128,7 @@ class ServerJournal:
         self._rejoin_deadline = time.monotonic() + _REJOIN_SECONDS * follows_fault
 
     def _replay(self, record: Record) -> None:
+        self._account_for(record)
         match record:
             case JobNoted():
                 self.job_notes.append(record)
@@ -122,6 +144,33 @@ class ServerJournal:
 
     def write(self, record: Record) -> None:
         self._file.write(msgspec.json.encode(record) + b"\n")
+        self._account_for(record)
+
+    def _account_for(self, record: Record) -> None:
+        match record:
+            case AllocationOpened():
+                self._accounts.pop(record.job_id, None)
+            case StepCreated():
+                shares = [share for component in record.shares for share in component]
+                account = self._open_accounts[record.srun] = StepAccount(
+                    record.step_id,
+                    os.fsdecode(record.name),
+                    record.start_time,
+                    [(share.job_component, share.node) for share in shares],
+                    tasks=sum(len(share.ranks) for share in shares),
+                    cores=sum(len(share.cores) for share in shares),
+                )
+                self._accounts.setdefault(record.job_id, []).append(account)
+            case TaskEnded() if record.srun in self._open_accounts:
+                account = self._open_accounts[record.srun]
+                account.cpu_seconds += record.cpu_seconds
+                account.peak_memory = max(account.peak_memory, record.peak_memory)
+            case CallEnded() if record.call in self._open_accounts:
+                account = self._open_accounts.pop(record.call)
+                account.end, account.status = record.time, record.status
+
+    def steps_of(self, job_id: int) -> list[StepAccount]:
+        return self._accounts.get(job_id, [])
 
     def progress_of(self, srun: str) -> list[TasksClaimed | TaskEnded]:
         """Return how far a step had come under the earlier servers."""

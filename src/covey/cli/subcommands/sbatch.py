@@ -1,11 +1,12 @@
 """Run Slurm scripts unchanged, and wait until all their jobs have ended. In them,
-sbatch, srun, squeue, scancel, scontrol, salloc and sacct are covey's. Options
-that are not listed here go to sbatch. What follows the script is passed to it.
+sbatch, srun, squeue, sacct and their kin are covey's. Options that are not
+listed here go to sbatch. What follows the script is passed to it.
 
 examples:
   covey sbatch job.sh
   covey sbatch -j 8 --array=1-1000 job.sh input.dat
   covey sbatch --shell './driver.sh'
+  covey sbatch --driver-status --shell 'snakemake --executor slurm --jobs 100'
   covey sbatch --pilot local:nodes=2,cores=4 two-nodes.sh
 """
 
@@ -32,6 +33,9 @@ _LAST_NOTICES_TIMEOUT = 5.0
 def configure(parser: Parser) -> None:
     parser.usage = "%(prog)s [OPTION ...] SCRIPT [ARG ...]\n       %(prog)s [OPTION ...] --shell LINE"
     parser.add_argument("--shell", metavar="LINE", help="a line for /bin/sh that submits the jobs")
+    parser.add_argument(
+        "--driver-status", action="store_true", help="exit with that line's status, even if jobs have failed"
+    )
     add_run_flags(parser)
     parser.accept_foreign_arguments(_takes_value)
 
@@ -70,7 +74,9 @@ def perform(args: Namespace) -> int:
             os.mkdir(run.path)
         return driver_status
     run_status = report_end(run, closed, start)
-    return driver_status if driver_status and closed else run_status
+    if closed and (driver_status or (args.driver_status and not closed.reason)):
+        return driver_status
+    return run_status
 
 
 def _check_arguments(args: Namespace) -> None:

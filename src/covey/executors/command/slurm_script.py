@@ -84,6 +84,9 @@ def job_variables(job: SlurmJob, nodes_by_part: list[list[JobNode]]) -> Env:
     if len(parts) > 1:
         for name in (b"SLURM_CPUS_PER_TASK", b"SLURM_MEM_PER_NODE", b"SLURM_MEM_PER_CPU"):
             env.pop(name, None)
+        for part, variables in zip(job.parts, parts, strict=True):
+            if part.has_derived_tasks:
+                del variables[b"SLURM_NTASKS"], variables[b"SLURM_NPROCS"]
         for spelling in _HET_SPELLINGS:
             env[b"SLURM_%b_SIZE" % spelling] = b"%d" % len(parts)
             for group, variables in enumerate(parts):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 from covey.executors.command.slurm_script import id_variables, job_variables
 from covey.slurm_compat.parsing.grammar import Options, option_variables
@@ -40,7 +41,7 @@ async def perform(request: Request, services: Services) -> int:
     report(f"Granted job allocation {allocation.job_id}")
     try:
         status = await _run_command(request, allocation, argv or [request.env.get("SHELL", "/bin/sh")])
-        services.journal.write(CallEnded(request.id, status))
+        services.journal.write(CallEnded(request.id, status, time.time()))
         if allocation.is_closed:
             report(f"Job allocation {allocation.job_id} has been revoked.")
         else:

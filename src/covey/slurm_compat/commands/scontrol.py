@@ -1,15 +1,18 @@
-"""Answers scontrol: shows, updates, holds, releases and requeues jobs, and converts host lists."""
+"""Answers scontrol: shows, updates, holds, releases and requeues jobs, shows nodes, and converts host lists."""
 
+import asyncio
 import time
 
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Span, WhenUpdate
 from covey.model.tree_messages import INTERRUPT
 from covey.sites.spec_parsing.host_lists import compress, expand
+from covey.slurm_compat.cluster import PARTITION
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.dependencies import read_dependency
 from covey.slurm_compat.jobs.fields import JobFields
-from covey.slurm_compat.jobs.rows import split_hetjobs
+from covey.slurm_compat.jobs.node_fields import NodeFields, list_nodes
+from covey.slurm_compat.jobs.rows import spans_of, split_hetjobs
 from covey.slurm_compat.jobs.table import JobTable
 from covey.slurm_compat.parsing import values
 from covey.slurm_compat.parsing.grammar import Grammar, Options, from_command_line
@@ -44,6 +47,39 @@ StdErr={job.stderr}
 StdIn={job.stdin}
 StdOut={job.stdout}"""
 
+# `nodes` is a NodeFields, here and in the next.
+_NODE_RECORD = """\
+NodeName={nodes.node_list} CoresPerSocket={nodes.cpus}
+CPUAlloc={nodes.used_cpus} CPUEfctv={nodes.cpus} CPUTot={nodes.cpus} CPULoad=N/A
+AvailableFeatures=(null)
+ActiveFeatures=(null)
+Gres={nodes.gres}
+NodeAddr={nodes.host} NodeHostName={nodes.host}
+RealMemory={nodes.memory} AllocMem={nodes.used_memory} FreeMem={nodes.free_memory} Sockets=1 Boards=1
+State={nodes.upper_state} ThreadsPerCore=1 TmpDisk=0 Weight=1
+Partitions={nodes.partition}"""
+
+_PARTITION_RECORD = """\
+PartitionName={nodes.partition}
+AllowGroups=ALL AllowAccounts=ALL AllowQos=ALL
+AllocNodes=ALL Default={nodes.is_default} QoS=N/A
+DefaultTime=NONE
+MaxNodes=UNLIMITED MaxTime=UNLIMITED MinNodes=0 MaxCPUsPerNode=UNLIMITED
+Nodes={nodes.node_list}
+State=UP TotalCPUs={nodes.total_cpus} TotalNodes={nodes.count}
+DefMemPerNode=UNLIMITED MaxMemPerNode=UNLIMITED"""
+
+# covey has no limit on arrays, and forgets no job, so those two have the largest values that Slurm takes.
+_CONFIG = {
+    "ClusterName": "covey",
+    "GresTypes": "gpu",
+    "KillWait": "8 sec",
+    "MaxArraySize": "4000001",
+    "MinJobAge": "2147483647 sec",
+    "SelectType": "select/cons_tres",
+    "SLURM_VERSION": "22.05.8",
+}
+
 # These are the keys of `scontrol update`, each with what it changes. A key may be abbreviated.
 _UPDATE_KEYS = {
     "dependency": "dependency",
@@ -53,6 +89,7 @@ _UPDATE_KEYS = {
     "jobname": "name",
     "name": "name",
     "comment": "comment",
+    "timelimit": "time",
 }
 _KEYS_WITHOUT_EFFECT = ("partition", "account", "qos", "mailtype", "mailuser", "features", "reservationname", "wckey")
 _MIN_KEY_LENGTH = 3
@@ -142,8 +179,32 @@ def _show(request: Request, services: Services, arguments: list[str], one_line: 
             request.print(compress(sorted(expand(operands[0]), key=lambda name: (len(name), name))))
         case "job" | "jobs" | "jobid":
             _show_jobs(request, services, operands, one_line)
+        case "node" | "nodes" | "partition" | "partitions":
+            _show_nodes(request, services.jobs, entity.lower().startswith("node"), operands, one_line)
+        case "config":
+            request.print(*(f"{name:<23} = {value}" for name, value in _CONFIG.items()))
         case other:
-            raise SlurmError(f'covey does not support "scontrol show {other}"; it shows job, hostnames and hostlist')
+            supported = "job, node, partition, config, hostnames and hostlist"
+            raise SlurmError(f'covey does not support "scontrol show {other}"; it shows {supported}')
+
+
+def _lay_out(record: str, one_line: bool) -> str:
+    return record.replace("\n", " ") if one_line else record.replace("\n", "\n   ") + "\n"
+
+
+def _show_nodes(request: Request, jobs: JobTable, singly: bool, operands: list[str], one_line: bool) -> None:
+    """Show the nodes that are named, or all of them as the partition that is named."""
+    cluster = jobs.cluster()
+    nodes = {node.name: node for node in list_nodes(jobs, cluster)}
+    if singly:
+        names = expand(operands[0]) if operands else list(nodes)
+        if unknown := [name for name in names if name not in nodes]:
+            raise SlurmError(f"Node {unknown[0]} not found")
+        shown = [NodeFields([nodes[name]], PARTITION, cluster) for name in names]
+    else:
+        shown = [NodeFields(list(nodes.values()), operands[0] if operands else PARTITION, cluster)]
+    layout = _lay_out(_NODE_RECORD if singly else _PARTITION_RECORD, one_line)
+    request.print(*(layout.format(nodes=fields) for fields in shown))
 
 
 def _show_jobs(request: Request, services: Services, arguments: list[str], one_line: bool) -> None:
@@ -154,8 +215,8 @@ def _show_jobs(request: Request, services: Services, arguments: list[str], one_l
     if not rows:
         request.print("No jobs in the system")
         return
-    layout = _JOB_RECORD.replace("\n", " ") if one_line else _JOB_RECORD.replace("\n", "\n   ") + "\n"
-    request.print(*(layout.format(job=JobFields(jobs, row)) for row in split_hetjobs(rows)))
+    layout = _lay_out(_JOB_RECORD, one_line)
+    request.print(*(layout.format(job=JobFields(jobs, row, request.time_format)) for row in split_hetjobs(rows)))
 
 
 # scontrol update
@@ -169,6 +230,8 @@ async def _update(request: Request, services: Services, arguments: list[str]) ->
     deadline = _read_time(changes, "deadline", now)
     if labels := {name: changes[name] for name in ("name", "comment") if name in changes}:
         _relabel(services.jobs, spans, labels)
+    if "time" in changes:
+        await _set_time_limit(services, spans, changes["time"])
     if not changes.has_any("dependency", "begin", "deadline"):
         return
     for span in spans:
@@ -177,6 +240,23 @@ async def _update(request: Request, services: Services, arguments: list[str]) ->
             submission = services.jobs.submission_of(span[0])
             clauses = read_dependency(changes, services.jobs, submission.indices_in(span) if submission else ())
         await services.root.update([span], WhenUpdate(clauses, begin, deadline))
+
+
+async def _set_time_limit(services: Services, spans: list[Span], text: str) -> None:
+    try:
+        seconds = values.parse_time_limit(text) or None
+    except ValueError as error:
+        raise SlurmError(f'Invalid TimeLimit value "{text}": {error}') from None
+    asked = False
+    # A job that a node has in its queue must first come back from there, and may start meanwhile.
+    while rows := [row for row in services.jobs.rows(spans) if row.template.timeout != seconds]:
+        if any(row.state == "RUNNING" for row in rows):
+            raise SlurmError("covey does not support updating the TimeLimit of a job that has started")
+        if not asked:
+            await services.root.set_time_limit(spans_of(rows), seconds)
+        await asyncio.sleep(0.01 if asked else 0)
+        asked = True
+        services.jobs.refresh()
 
 
 def _read_update(services: Services, arguments: list[str]) -> tuple[list[str], Options]:
@@ -191,7 +271,7 @@ def _read_update(services: Services, arguments: list[str]) -> tuple[list[str], O
         if equals and key.lower() in ("job", "jobid"):
             job_specs.append(value)
         elif not equals or not full_key:
-            supported = "Dependency, StartTime, Deadline, Comment and JobName"
+            supported = "Dependency, StartTime, Deadline, TimeLimit, Comment and JobName"
             raise SlurmError(f"covey does not support updating {key}; it updates {supported}")
         elif full_key in _UPDATE_KEYS:
             changes.put(_UPDATE_KEYS[full_key], value)

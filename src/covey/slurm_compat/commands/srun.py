@@ -20,7 +20,7 @@ from covey.slurm_compat.parsing.export import exported_environment
 from covey.slurm_compat.parsing.grammar import Options, from_command_line, option_variables
 from covey.slurm_compat.parsing.hetjobs import propagate_options
 from covey.slurm_compat.parsing.options import SRUN
-from covey.slurm_compat.request import Request, encode_env
+from covey.slurm_compat.request import Request, decode_env, encode_env
 from covey.slurm_compat.request_allocation import relinquish_allocation, request_allocation
 from covey.slurm_compat.services import Services
 from covey.slurm_compat.shim.messages import StepdSettings, StepLaunch
@@ -42,7 +42,9 @@ _VARIABLES = {
     ),
     **option_variables("SRUN_", "cpus-per-task", EXPORT_ENV="export"),
 }
-_JOB_SIZE_VARIABLES = option_variables("SLURM_", "ntasks ntasks-per-node gpus-per-task", JOB_NUM_NODES="nodes")
+_JOB_SIZE_VARIABLES = option_variables(
+    "SLURM_", "ntasks ntasks-per-node ntasks-per-gpu gpus-per-task", JOB_NUM_NODES="nodes"
+)
 _MAX_MULTI_PROG_BYTES = 1 << 20
 
 
@@ -165,6 +167,7 @@ def _step_components(
             options = _default_size(request, allocation, job_component, given, caller)
             options.overlay(given)
             resources = ResourceRequest(options)
+            resources.derive_for_step()
             warnings = [*resources.drop_nodes_without_tasks(), *resources.drop_conflicting_tasks_per_node()]
             if "quiet" not in options and caller is not _Caller.ALLOCATOR:
                 for warning in warnings:
@@ -198,15 +201,20 @@ def _default_size(
         defaults = SRUN.read_variables(request.env, _JOB_SIZE_VARIABLES)
     else:
         defaults = _size_of_component(allocation, job_component)
+        if caller is _Caller.INSIDE and "ntasks" not in defaults:  # It then has that of the first component.
+            defaults.overlay(SRUN.read_variables(request.env, option_variables("SLURM_", "ntasks")))
     if caller is _Caller.OUTSIDE:  # Such a step inherits at most the number of nodes.
         defaults.pop("ntasks", None)
-        defaults.pop("ntasks-per-node", None)
+        for name in ("ntasks-per-node", "ntasks-per-gpu", "gpus-per-task"):
+            defaults.pop(name, None)
         if "ntasks" in given:
             defaults.pop("nodes", None)
     if caller is not _Caller.ALLOCATOR and given.has_any("nodelist", "exclude", "relative"):
         defaults.pop("nodes", None)
     if given.has_any("gres", "gpus", "gpus-per-node"):
         defaults.pop("gpus-per-task", None)
+    if given.has_any("gres", "gpus", "gpus-per-node", "gpus-per-task"):
+        defaults.pop("ntasks-per-gpu", None)
     return defaults
 
 
@@ -217,7 +225,7 @@ def _size_of_component(allocation: JobAllocation, job_component: int) -> Options
         "nodes": len(allocation.nodes[job_component]),
         "ntasks-per-node": component.tasks_per_node,
     }
-    options = Options()
+    options = SRUN.read_variables(decode_env(dict(component.variables)), _JOB_SIZE_VARIABLES)
     for name, size in sizes.items():
         if size:
             options.put(name, str(size), origin="the job")
@@ -251,6 +259,7 @@ def _plan(request: Request, options: Options, env: dict[str, str], tasks: list[S
         terminal=terminal,
         label_width=len(str(len(tasks) - 1)) if "label" in options else 0,
         line_buffered=may_mix_lines and not options.has_any("unbuffered", "pty"),
+        waits_for_children="wait-for-children" in options,
         own_process_group=not terminal,
     )
     return StepPlan(

@@ -76,8 +76,8 @@ def _is_for_mpi(variable: str) -> bool:
 async def _follow_tasks(request: Request, step: Step, tasks: dict[int, StepTask]) -> None:
     while True:
         match await request.receive():
-            case ("ended", rank, returncode):
-                step.on_task_ended(request, tasks[rank], returncode)
+            case ("ended", rank, returncode, cpu_seconds, peak_memory):
+                step.on_task_ended(request, tasks[rank], returncode, cpu_seconds, peak_memory)
             case ("more", number):
                 step.on_input_wanted(request, number)
             case ("done",):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import starmap
+from types import SimpleNamespace
 
 from covey.core.dependency_evaluator import Met
 from covey.executors.command.slurm_script import JobNode, file_name, name_fields
@@ -12,8 +13,8 @@ from covey.model.task_spec import GPU, Condition
 from covey.sites.spec_parsing.host_lists import compress
 from covey.slurm_compat.jobs.rows import JobRow
 from covey.slurm_compat.jobs.table import JobTable
-from covey.slurm_compat.jobs.user import user_name
-from covey.slurm_compat.parsing.values import show_duration, show_megabytes, show_timestamp
+from covey.slurm_compat.jobs.user import group_name, user_name
+from covey.slurm_compat.parsing.values import show_cpu_time, show_duration, show_megabytes, show_timestamp
 
 STATE_CODES = {
     "CANCELLED": "CA",
@@ -48,17 +49,17 @@ class JobFields:
     Most are worked out only when they are asked for, since a listing may have very many rows.
     """
 
-    # These two fill the columns for which covey has no value.
-    null = _NULL
-    blank = ""
+    step_tasks: int | str = ""  # sacct counts tasks only for a step.
 
-    def __init__(self, jobs: JobTable, row: JobRow) -> None:
+    def __init__(self, jobs: JobTable, row: JobRow, time_format: str = "") -> None:
+        self._time_format = time_format
         self._jobs = jobs
         self._job = row.submission.job
         self._component = self._job.parts[row.component]
         self._variables = dict(self._component.variables)
         self.row = row
         self.id = row.id
+        self.raw_id: int | str = row.id
         self.array_id = row.submission.first
         self.state = row.state
         self.state_code = STATE_CODES[row.state]
@@ -69,6 +70,7 @@ class JobFields:
         self.nice = -int(row.template.priority)
         self.user = user_name()
         self.uid = os.getuid()
+        self.gid = os.getgid()
 
     # Which job it is.
 
@@ -115,6 +117,34 @@ class JobFields:
         return ""
 
     @property
+    def hetjob_id(self) -> int | str:
+        return self.id if len(self._job.parts) > 1 else "N/A"
+
+    @property
+    def hetjob_offset(self) -> int | str:
+        return self.row.component if len(self._job.parts) > 1 else "N/A"
+
+    @property
+    def group(self) -> str:
+        return group_name()
+
+    @property
+    def submit_host(self) -> str:
+        return os.fsdecode(dict(self._job.variables).get(b"SLURM_SUBMIT_HOST", b""))
+
+    @property
+    def submit_line(self) -> str:
+        return os.fsdecode(self._job.submit_line)
+
+    @property
+    def given(self) -> SimpleNamespace:
+        """The options that only listings repeat."""
+        given = {name.decode(): os.fsdecode(value) for name, value in self._job.options}
+        lists = {"nodelist": "", "exclude": ""}
+        others = dict.fromkeys(("constraint", "reservation", "wckey", "licenses"), _NULL)
+        return SimpleNamespace(**(lists | others | given), oversubscribe="NO" if "exclusive" in given else "OK")
+
+    @property
     def name(self) -> str:
         submitted = os.fsdecode(self._variables.get(b"SLURM_JOB_NAME", self._job.name))
         return self._jobs.labels_of(self.id).get("name", submitted)
@@ -146,6 +176,10 @@ class JobFields:
     def priority(self) -> int:
         """A number that falls with the id, as it does under Slurm's first-in, first-out order. A held job has 0."""
         return 0 if self.row.when.held else max(1, _TOP_PRIORITY - self.id - self.nice)
+
+    @property
+    def relative_priority(self) -> str:
+        return f"{self.priority / (1 << 32):.14f}"
 
     # What it has, or has asked for.
 
@@ -189,16 +223,78 @@ class JobFields:
         return show_megabytes(int(self._variables.get(b"SLURM_MEM_PER_CPU", self._component.memory)))
 
     @property
-    def gres(self) -> str:
-        """The GPUs that it needs on its first node."""
+    def tasks_per_node(self) -> int:
+        return self._component.tasks_per_node
+
+    @property
+    def _gpus_on_nodes(self) -> list[int]:
+        """The GPUs that it has or needs on each node."""
         needs = self.row.template.needs
         if self._component.shares:
-            gpus = self._component.shares[0].gpus
-        elif needs.parts:
-            gpus = needs.parts[0].gpus // GPU
-        else:
-            gpus = needs.gpus // GPU
-        return f"gres:gpu:{gpus}" if gpus else "N/A"
+            return [share.gpus for share in self._component.shares]
+        return [part.gpus // GPU for part in needs.parts] or [needs.gpus // GPU] * (needs.ranks or needs.nodes or 1)
+
+    @property
+    def gres(self) -> str:
+        """The GPUs that it needs on its first node."""
+        return f"gres:gpu:{gpus}" if (gpus := self._gpus_on_nodes[0]) else "N/A"
+
+    @property
+    def gres_per_job(self) -> str:
+        return self._gres_in(b"SLURM_GPUS")
+
+    @property
+    def gres_per_task(self) -> str:
+        return self._gres_in(b"SLURM_GPUS_PER_TASK")
+
+    @property
+    def cpus_per_gres(self) -> str:
+        return self._gres_in(b"SLURM_CPUS_PER_GPU")
+
+    @property
+    def memory_per_gres(self) -> str:
+        return self._gres_in(b"SLURM_MEM_PER_GPU")
+
+    def _gres_in(self, variable: bytes) -> str:
+        return f"gres:gpu:{self._variable(variable)}" if variable in self._variables else "N/A"
+
+    @property
+    def _resources(self) -> list[str]:
+        memory = self._component.memory * self.node_count
+        amounts = {"cpu": self.cpus, "mem": memory and show_megabytes(memory), "node": self.node_count}
+        amounts |= {"billing": self.cpus, "gres/gpu": sum(self._gpus_on_nodes)}
+        return [f"{name}={amount}" for name, amount in amounts.items() if amount]
+
+    @property
+    def tres(self) -> str:
+        """All that it has or needs, in squeue's order. The next two are in sacct's."""
+        return ",".join(self._resources)
+
+    @property
+    def requested_tres(self) -> str:
+        return ",".join(sorted(self._resources))
+
+    @property
+    def allocated_tres(self) -> str:
+        return self.requested_tres if self.row.start else ""
+
+    # What it has used.
+
+    @property
+    def core_seconds(self) -> int:
+        return self.cpus * self.elapsed_seconds
+
+    @property
+    def core_time(self) -> str:
+        return show_duration(self.core_seconds, padded=True)
+
+    @property
+    def cpu_time(self) -> str:
+        return show_cpu_time(self.row.cpu_seconds or 0)
+
+    @property
+    def peak_memory(self) -> str:
+        return f"{self.row.peak_memory >> 10}K" if self.row.peak_memory else ""
 
     # What it waits for, and how it has ended.
 
@@ -257,41 +353,65 @@ class JobFields:
         return show_duration(limit, padded=True) if limit else "UNLIMITED"
 
     @property
+    def time_limit_minutes(self) -> int | str:
+        return int(self.row.template.timeout // 60) if self.row.template.timeout else "UNLIMITED"
+
+    @property
+    def pending_seconds(self) -> int:
+        eligible = max(self._jobs.submit_time(self.id), self.row.when.begin)
+        return max(0, int((self.row.start or self.row.end or self._jobs.now) - eligible))
+
+    @property
+    def pending_time(self) -> str:
+        return show_duration(self.pending_seconds, padded=True)
+
+    @property
+    def pending_core_seconds(self) -> int:
+        return self.cpus * self.pending_seconds
+
+    @property
+    def pending_core_time(self) -> str:
+        return show_duration(self.pending_core_seconds, padded=True)
+
+    @property
     def time_left(self) -> str:
         limit = self.row.template.timeout
         return show_duration(limit - self.elapsed_seconds) if limit else "UNLIMITED"
 
     @property
     def submit_time(self) -> str:
-        return show_timestamp(self._jobs.submit_time(self.id), "N/A")
+        return self._show_time(self._jobs.submit_time(self.id), "N/A")
 
     @property
     def eligible_time(self) -> str:
-        return show_timestamp(self.row.when.begin, self.submit_time)
+        return self._show_time(self.row.when.begin, self.submit_time)
 
     @property
     def deadline(self) -> str:
-        return show_timestamp(self.row.when.deadline, "N/A")
+        return self._show_time(self.row.when.deadline, "N/A")
 
     @property
     def start_time(self) -> str:
-        return show_timestamp(self._expected_start, "N/A")
+        return self._show_time(self._expected_start, "N/A")
 
     @property
     def start_time_or_unknown(self) -> str:
-        return show_timestamp(self._expected_start, "Unknown")
+        return self._show_time(self._expected_start, "Unknown")
 
     @property
     def end_time(self) -> str:
-        return show_timestamp(self._expected_end, "N/A")
+        return self._show_time(self._expected_end, "N/A")
 
     @property
     def end_time_or_unknown(self) -> str:
-        return show_timestamp(self._expected_end, "Unknown")
+        return self._show_time(self._expected_end, "Unknown")
 
     @property
     def actual_end_time(self) -> str:
-        return show_timestamp(self.row.end, "Unknown")
+        return self._show_time(self.row.end, "Unknown")
+
+    def _show_time(self, timestamp: float | None, if_unknown: str) -> str:
+        return show_timestamp(timestamp, self._time_format) if timestamp else if_unknown
 
     @property
     def _expected_start(self) -> float:

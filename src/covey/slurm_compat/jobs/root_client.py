@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from covey.client.connection import Connection
 from covey.model import client_messages as messages
 from covey.model.id_ranges import merge_spans
@@ -55,6 +57,15 @@ class RootClient:
         """Change what these pending jobs wait for."""
         await self._ask(messages.Update(next(self._serials), spans, change))
 
+    async def set_time_limit(self, spans: list[Span], seconds: int | None) -> None:
+        """Change the time limit of these pending jobs."""
+        tasks = []
+        for block, submission in (each for span in spans for each in self._jobs.blocks(span)):
+            template = replace(block.template, timeout=seconds)
+            changed = replace(block, template=template, args=None), replace(submission, template=template, args=None)
+            tasks.append(messages.Resubmitted(*changed, is_changed=True, has_ended=False, has_run=False))
+        await self._ask(messages.Rerun(next(self._serials), tasks, []))
+
     async def wait(self, spans: list[Span]) -> None:
         """Wait until these jobs have ended, and the job table shows that.
 
@@ -83,7 +94,7 @@ class RootClient:
         """Let other jobs use the cores of these, which go on running."""
         self._connection.send(ReleaseCores(_spans_of(job_ids)))
 
-    async def _ask(self, request: messages.Update | messages.Wait) -> None:
+    async def _ask(self, request: messages.Update | messages.Rerun | messages.Wait) -> None:
         answer = self._unanswered[request.serial] = asyncio.Future[messages.Reply]()
         self._connection.send(request)
         await answer

@@ -17,7 +17,6 @@ class JobSubmission:
     def __init__(self, block: Block, work: SlurmScript) -> None:
         self._work = work
         self.job = work.slurm_job
-        self.time_limit = block.template.timeout
         self.first = block.first
         self.end = block.end
         self.indices = self._read_indices(block)  # of the array's elements, in the order of their ids
@@ -73,6 +72,8 @@ class JobRow(NamedTuple):
     end: float | None = None
     status: ExitStatus = ExitStatus()
     attempt: int = 1
+    cpu_seconds: float | None = None  # This and the next are known once it has ended.
+    peak_memory: int | None = None
     component: int = 0  # of a hetjob, whose components are listed one by one
     is_single_element: bool = False  # It is one pending element, as `squeue --array` lists them.
 

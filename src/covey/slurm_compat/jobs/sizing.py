@@ -16,7 +16,7 @@ from covey.model.gangs import count_slots, why_unfit
 from covey.model.nodes import BOUNDLESS, Capacity
 from covey.model.slurm_job import JobPart, MemberShare
 from covey.model.task_spec import GPU, Needs
-from covey.slurm_compat.cluster import Cluster
+from covey.slurm_compat.cluster import PARTITION, Cluster
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.resource_request import ResourceRequest, divide_up
 from covey.slurm_compat.jobs.user import user_name
@@ -61,10 +61,7 @@ class JobSize(NamedTuple):
 def size_job(components: Sequence[Options], cluster: Cluster) -> tuple[JobSize, list[str]]:
     """Return the job's size, and the warnings that Slurm would print. Raise SlurmError if it can never fit."""
     requests = [ResourceRequest(options) for options in components]
-    warnings = []
-    for request in requests:
-        request.count_required_nodes()
-        warnings += request.drop_nodes_without_tasks()
+    warnings = [warning for request in requests for warning in request.derive_for_job()]
     allowed_nodes = _allowed_nodes(requests, cluster)
 
     too_large = []
@@ -134,7 +131,7 @@ def _size_hetjob(requests: list[ResourceRequest], node: Capacity, node_count: in
         shares: list[MemberShare] = []
         for needs in node_needs:
             if _is_exclusive(request) and node.cores < BOUNDLESS.cores:
-                needs = replace(needs, cores=max(needs.cores, node.cores))
+                needs = replace(needs, cores=max(needs.cores, node.cores), gpus=max(needs.gpus, node.gpus * GPU))
             taken = {share.member for share in shares}
             member = _add_to_gang(members, needs, node_count, taken)
             shares.append(MemberShare(member, needs.cores, needs.gpus // GPU))
@@ -195,7 +192,11 @@ def _tasks_on_each_node(request: ResourceRequest, node: Capacity) -> list[int]:
         if tasks > node_count * per_node:
             cause = f"{tasks} tasks do not fit on {node_count} nodes with {per_node} each"
             raise request.options.error("ntasks-per-node", f"{_NOT_AVAILABLE}: {cause}")
-        return [per_node] * node_count
+        return [min(per_node, request.tasks or per_node)] * node_count
+    if request.tasks_per_gpu:
+        counts = [gpus * request.tasks_per_gpu for gpus in request.gpus_on_nodes([0] * node_count)]
+        if sum(counts) == tasks:
+            return counts
 
     if node.cores == BOUNDLESS.cores or tasks > node_count * max_per_node or "spread-job" in request.options:
         max_per_node = divide_up(tasks, node_count)
@@ -213,6 +214,8 @@ def _max_tasks_per_node(request: ResourceRequest, node: Capacity) -> int:
     one_task = _needs_on_node(request, tasks=1, gpus=request.gpus_per_task)
     memory = one_task.memory if request.memory_per_cpu else 0
     fitting = max(1, node.slots(replace(one_task, cores=request.cpus_per_task or 1, memory=memory)))
+    if request.tasks_per_gpu:
+        fitting = min(fitting, request.tasks_per_gpu * (node.gpus or 1))
     return max(fitting, request.tasks) if "overcommit" in request.options else fitting
 
 
@@ -234,7 +237,7 @@ def _describe_component(request: ResourceRequest, node_needs: list[Needs]) -> Jo
     for name, variable in _MEMORY_VARIABLES.items():
         if name in options:
             variables[variable] = str(values.parse_megabytes(options[name]))
-    variables["SLURM_JOB_PARTITION"] = options.get("partition", "covey").partition(",")[0]
+    variables["SLURM_JOB_PARTITION"] = options.get("partition", PARTITION).partition(",")[0]
     if "overcommit" in options:
         variables["SLURM_OVERCOMMIT"] = "1"
     return JobPart(
@@ -244,6 +247,8 @@ def _describe_component(request: ResourceRequest, node_needs: list[Needs]) -> Jo
         memory=node_needs[0].memory // _MEGABYTE,
         nodes=len(node_needs),
         variables=tuple((name.encode(), os.fsencode(value)) for name, value in variables.items()),
+        step_gpus=tuple(needs.gpus // GPU for needs in node_needs) if _is_exclusive(request) else (),
+        has_derived_tasks=request.has_derived_tasks,
     )
 
 

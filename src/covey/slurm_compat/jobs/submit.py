@@ -14,8 +14,6 @@ from covey.model.errors import InputError
 from covey.model.running_slurm_job import JOB_VARIABLE
 from covey.model.slurm_job import JobArray, SlurmJob, Variables
 from covey.model.task_spec import Context, Needs, SlurmScript, Submission, Template, When
-from covey.report.timeline import Timeline
-from covey.slurm_compat.cluster import describe_cluster
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.front_end import FrontEnd
 from covey.slurm_compat.install import ShimFolder
@@ -31,6 +29,7 @@ from covey.slurm_compat.server_journal import JobNoted
 from covey.store.run_directory import RunConfig
 
 _DEFAULT_NICE = 100  # what `--nice` means without a value
+_LISTED_OPTIONS = ("constraint", "reservation", "wckey", "licenses", "nodelist", "exclude", "exclusive")
 
 
 class JobSubmitter:
@@ -39,14 +38,12 @@ class JobSubmitter:
     def __init__(
         self,
         config: RunConfig,
-        timeline: Timeline,
         folder: ShimFolder,
         front_end: FrontEnd,
         jobs: JobTable,
         root: RootClient,
     ) -> None:
         self._config = config
-        self._timeline = timeline
         self._folder = folder
         self._front_end = front_end
         self._jobs = jobs
@@ -69,7 +66,7 @@ class JobSubmitter:
             if job_id := self._jobs.submitted_by(request.id):
                 return job_id
         options = components[0]
-        cluster = describe_cluster(self._timeline, self._config.pilots)
+        cluster = self._jobs.cluster()
         size, warnings = size_job(components, cluster)
         indices, array = _read_array(options, is_hetjob=len(components) > 1)
         needs = replace(size.needs, resources=self._counted_resources(options, array))
@@ -85,6 +82,8 @@ class JobSubmitter:
             warning=_warning_signal(options, for_batch_shell=False),
             comment=os.fsencode(options.get("comment", "")),
             call=request.id,
+            submit_line=os.fsencode(" ".join([request.command, *request.argv])),
+            options=tuple((name.encode(), os.fsencode(options[name])) for name in _LISTED_OPTIONS if name in options),
         )
         template = _template(options, job, argv, context, needs, when)
 

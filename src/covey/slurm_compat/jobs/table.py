@@ -5,7 +5,7 @@ which job has submitted which. Those are in the server's own journal.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from signal import SIGTERM
 
@@ -14,10 +14,11 @@ from covey.executors.command.slurm_script import JobNode, job_nodes
 from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import Began
-from covey.model.nodes import ROOT
+from covey.model.nodes import ROOT, Node
 from covey.model.running_slurm_job import RunningJob
-from covey.model.task_spec import Condition, Failure, GangMember, SlurmScript, Span, Template, When
+from covey.model.task_spec import Block, Condition, Failure, GangMember, SlurmScript, Span, Submission, Template, When
 from covey.report.timeline import Timeline
+from covey.slurm_compat.cluster import Cluster, describe_cluster
 from covey.slurm_compat.errors import SlurmError
 from covey.slurm_compat.jobs.pending_reasons import pending_reasons
 from covey.slurm_compat.jobs.rows import ExitStatus, JobRow, JobSubmission, final_state
@@ -35,7 +36,8 @@ _REASON_BY_STATE = {
 class JobTable:
     """Answers the commands' questions about jobs. The run's other tasks, if it has any, are never listed."""
 
-    def __init__(self, timeline: Timeline, journal: ServerJournal) -> None:
+    def __init__(self, timeline: Timeline, pilot_specs: Sequence[str], journal: ServerJournal) -> None:
+        self._pilot_specs = pilot_specs
         self._journal = journal
         self._timeline = timeline
         self._state = timeline.replayed
@@ -104,6 +106,12 @@ class JobTable:
     @property
     def knows_nodes(self) -> bool:
         return bool(self._timeline.nodes)
+
+    def cluster(self) -> Cluster:
+        return describe_cluster(self._timeline, self._pilot_specs)
+
+    def node(self, name: str) -> Node:
+        return self._timeline.nodes[name]
 
     @property
     def root_host(self) -> str:
@@ -226,6 +234,10 @@ class JobTable:
         """Return those of these jobs that are pending or running."""
         return [unended for span in spans for unended in self._state.tasks.unended(*span)]
 
+    def blocks(self, span: Span) -> Iterator[tuple[Block, Submission]]:
+        """Yield the tasks of these jobs, as they are now."""
+        return self._state.blocks(*span)
+
     def failures(self, span: Span) -> Iterator[Failure]:
         """Yield the failure of each of these jobs that has ended with one."""
         return (record.failure for _, _, record in self._state.ended.get(*span) if record.failure)
@@ -302,4 +314,6 @@ class JobTable:
             end=task.end,
             status=status,
             attempt=task.attempts or 1,
+            cpu_seconds=task.cpu,
+            peak_memory=task.memory,
         )

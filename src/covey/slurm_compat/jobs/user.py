@@ -1,5 +1,6 @@
-"""The name of the user, who owns every job of the run."""
+"""The names of the user and of the group that own every job of the run."""
 
+import grp
 import os
 import pwd
 from functools import cache
@@ -12,3 +13,12 @@ def user_name() -> str:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         return str(os.getuid())
+
+
+@cache
+def group_name() -> str:
+    """Return the same for the user's group."""
+    try:
+        return grp.getgrgid(os.getgid()).gr_name
+    except KeyError:
+        return str(os.getgid())

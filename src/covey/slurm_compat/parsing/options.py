@@ -39,7 +39,7 @@ _REFUSED = """
 # An option that Slurm 22.05 lacks must not make an abbreviation ambiguous that Slurm accepts.
 _NEVER_ABBREVIATED = {
     *(item.rstrip("=?") for item in _NOT_IN_22_05.split()),
-    *("image", "uenv", "container-image", "container-mounts"),
+    *("image", "uenv", "container-image", "container-mounts", "wait-for-children"),
 }
 
 _BAD_USAGE = 255
@@ -87,27 +87,31 @@ _CHECKS = {
 }
 
 
-def _job_grammar(honoured: str, noted: str, refused: str = "") -> Grammar:
-    """Return a grammar with these options, and those that all three commands have."""
+def _job_grammar(honoured: str, noted: str, refused: str = "", later: str = "") -> Grammar:
+    """Return a grammar with these options, and those that all three commands have.
+
+    The `later` ones have no effect, and this command has them only in later releases of Slurm.
+    """
     return Grammar(
         f"{_SIZE} {_JOB} {honoured} h,help",
-        f"{_NOTED} {noted}",
+        f"{_NOTED} {noted} {later}",
         f"{_REFUSED} {refused}",
         usage_status=_BAD_USAGE,
         checks=_CHECKS,
-        never_abbreviated=_NEVER_ABBREVIATED,
+        never_abbreviated={*_NEVER_ABBREVIATED, *later.replace("?", "").split()},
     )
 
 
 SBATCH = _job_grammar(
     honoured=f"{_STREAMS} a,array= wrap= W,wait parsable test-only ignore-pbs kill-on-invalid-dep= export-file=",
     noted="requeue no-requeue batch=",
+    later="resv-ports?",
 )
-SALLOC = _job_grammar(honoured="no-shell I,immediate?", noted="bell no-bell K,kill-command?")
+SALLOC = _job_grammar(honoured="no-shell I,immediate?", noted="bell no-bell K,kill-command?", later="resv-ports?")
 SRUN = _job_grammar(
     honoured=f"""
         {_STREAMS} jobid= pack-group,het-group= exact overlap? whole mpi= l,label u,unbuffered multi-prog
-        K,kill-on-bad-exit? r,relative= I,immediate? E,preserve-env pty W,wait=
+        K,kill-on-bad-exit? r,relative= I,immediate? E,preserve-env pty W,wait= wait-for-children
     """,
     noted="""
         cpu_bind,cpu-bind= accel-bind= X,disable-status quit-on-interrupt slurmd-debug= T,threads= msg-timeout=

@@ -16,6 +16,7 @@ _TIMESTAMP = re.compile(
     rf"(?:(?P<clock>\d\d?:\d\d(?::\d\d)?) *(?P<am_pm>[ap]m)?|(?P<named_hour>{'|'.join(_NAMED_HOURS)}))?"
 )
 _TIMESTAMP_EXAMPLES = "now+90, now+2hours, 16:00, noon, tomorrow or 2030-01-20T12:34:00"
+_NEAR_DAY_FORMATS = {-1: "Ystday %H:%M", 0: "%H:%M:%S", 1: "Tomorr %H:%M"}
 _DEFAULT_WARNING_SECONDS = 60
 
 
@@ -172,8 +173,22 @@ def show_duration(seconds: float, padded: bool = False) -> str:
     return f"{minute}:{second:02}"
 
 
-def show_timestamp(timestamp: float | None, if_unknown: str) -> str:
-    return datetime.fromtimestamp(timestamp).isoformat(timespec="seconds") if timestamp else if_unknown
+def show_timestamp(timestamp: float, time_format: str) -> str:
+    """Return a date in a format of `SLURM_TIME_FORMAT`: "standard", "relative", or one for strftime."""
+    date = datetime.fromtimestamp(timestamp)
+    if time_format == "relative":
+        days = (date.date() - datetime.now().date()).days
+        far_format = "%-d %b %Y" if abs(days) > 365 else "%-d %b %H:%M"
+        time_format = _NEAR_DAY_FORMATS.get(days, "%a %H:%M" if 1 < days < 7 else far_format)
+    return date.strftime(time_format) if "%" in time_format else date.isoformat(timespec="seconds")
+
+
+def show_cpu_time(seconds: float) -> str:
+    """Return a CPU time as sacct prints it, which is with milliseconds if it is under an hour."""
+    if not 0 < seconds < _HOUR:
+        return show_duration(seconds, padded=True)
+    minutes, milliseconds = divmod(int(1000 * seconds), 1000 * _MINUTE)
+    return f"{minutes:02}:{milliseconds / 1000:06.3f}"
 
 
 def show_megabytes(megabytes: int) -> str:

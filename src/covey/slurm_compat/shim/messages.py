@@ -17,7 +17,7 @@ request.py lists. Later messages begin with their kind:
 
     stepd gets                         stepd sends
     input NUMBER DATA                  more NUMBER, when its tasks can take that chunk of the input
-    signal NUMBER                      ended RANK RETURNCODE
+    signal NUMBER                      ended RANK RETURNCODE CPU_SECONDS PEAK_MEMORY
                                        done, when all its tasks have ended
 
 When the connection breaks, the shim waits for a new server and repeats its request. That server runs the command from
@@ -25,7 +25,7 @@ its start, and finds in server_journal.py what has been decided. The shim prints
 or `hold`, it tells the new server again what has ended.
 
 When a run is resumed, a job may load the shim of release 0.1.0 just before the server writes it anew. Its request has
-only six fields, and the server answers with a `call` of restart.py, which that shim obeys through stored.py.
+only six fields, and the server answers with a `call` of become.py, which that shim obeys through stored.py.
 """
 
 from typing import TypedDict
@@ -54,6 +54,7 @@ class StepdSettings(TypedDict):
     terminal: bool  # The task inherits the stepd's streams.
     label_width: int  # of the rank that goes before each line of output; 0 for no label
     line_buffered: bool
+    waits_for_children: bool  # The stepd lasts until all the tasks' descendants have ended.
     own_process_group: bool  # The tasks share a new process group.
 
 

@@ -70,6 +70,7 @@ class _Stepd:
         self._channel = channel
         self._settings = settings
         self._ranks: dict[int, int] = {}  # of the running tasks, by pid
+        self._has_children = False
         self._process_group = 0  # of the tasks, once the first has started, if they have their own
         self._outputs: dict[int, _TaskOutput] = {}  # by the pipe that is read
         self._unread_input: dict[int, bytearray] = {}  # by the pipe that is written
@@ -99,7 +100,7 @@ class _Stepd:
             fds = self._open_streams(task)
         except OSError as error:
             _complain(b"cannot open", os.fsencode(error.filename or ""), error)
-            self._channel.send("ended", task["rank"], 1, lasting=True)
+            self._channel.send("ended", task["rank"], 1, 0, 0, lasting=True)
             return
         # A signal that is meant for the task must not reach the handlers that it inherits from this process.
         signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT_SIGNALS)
@@ -110,6 +111,7 @@ class _Stepd:
         if self._settings["own_process_group"]:
             self._add_to_process_group(pid)
         self._ranks[pid] = task["rank"]
+        self._has_children = True
         for fd in set(fds) - {_STDIN, _STDOUT, _STDERR}:
             os.close(fd)
 
@@ -175,7 +177,7 @@ class _Stepd:
 
     def serve(self) -> None:
         """Pass on input, output and signals until every task has ended."""
-        while self._ranks:
+        while self._ranks or (self._has_children and self._settings["waits_for_children"]):
             self._request_input()
             for fd, _ in self._poll.poll():
                 if fd in self._outputs:
@@ -246,19 +248,24 @@ class _Stepd:
             os.close(fd)
 
     def _reap(self) -> None:
-        while self._ranks:
-            pid, wait_status = os.waitpid(-1, os.WNOHANG)
+        while self._has_children:
+            try:
+                pid, wait_status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                self._has_children = False
+                return
             if not pid:
                 return
             if wait_status:  # What a failed task has printed last must come before srun's message on the failure.
                 for fd in list(self._outputs):
                     self._pass_output(fd)
             if pid in self._ranks:
-                self._channel.send("ended", self._ranks.pop(pid), os.waitstatus_to_exitcode(wait_status), lasting=True)
+                outcome = os.waitstatus_to_exitcode(wait_status), usage.ru_utime + usage.ru_stime, usage.ru_maxrss << 10
+                self._channel.send("ended", self._ranks.pop(pid), *outcome, lasting=True)
 
     def _signal_tasks(self, number: int) -> None:
         """Send a signal to every task and all its descendants. SIGKILL also goes to orphans in the process group."""
-        targets = _with_descendants(list(self._ranks))
+        targets = _with_descendants([os.getpid()])[1:]
         if self._process_group and number == signal.SIGKILL:
             targets.append(-self._process_group)
         for target in targets:
@@ -310,6 +317,10 @@ def main(channel: ServerChannel, settings: "StepdSettings", tasks: "list[TaskLau
     inherited = _inherited_descriptors()
     os.umask(settings["umask"])
     os.chdir(settings["cwd"])
+    if settings["waits_for_children"]:
+        from covey.system.processes import adopt_orphans
+
+        adopt_orphans()
     stepd = _Stepd(channel, settings)
     try:
         for task in tasks:

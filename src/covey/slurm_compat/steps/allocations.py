@@ -83,7 +83,8 @@ class Allocations:
         real_allocation = caller.allocation if caller else self._own_real_allocation
         allocation = JobAllocation(job_id, attempt, submission.job, nodes, real_allocation, self._journal)
         self._by_job[job_id] = allocation
-        self._schedule_warning_signal(allocation, submission.time_limit)
+        [(block, _)] = self._jobs.blocks((job_id, job_id + 1))
+        self._schedule_warning_signal(allocation, block.template.timeout)
         status = 0 if self._jobs.is_released(job_id) else self._journal.status_of(submission.job.call)
         if status is not None:  # An earlier server has died before the holder has heard of that.
             allocation.close(status)

@@ -9,6 +9,7 @@ import asyncio
 import os
 import time
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from covey.executors.command.slurm_script import JobNode
@@ -137,7 +138,7 @@ class JobAllocation:
 
     def end_step(self, step: Step, status: int) -> None:
         """Note that a step's srun is to exit with this status, or has gone."""
-        self._journal.write(CallEnded(step.call, status))
+        self._journal.write(CallEnded(step.call, status, time.time()))
         step.on_srun_gone()
         self.free_if_over(step)
 
@@ -168,7 +169,7 @@ class JobAllocation:
 
     def _all_resources(self) -> list[list[FreeResources]]:
         return [
-            [FreeResources(node, component.memory) for node in nodes]
+            [FreeResources(node, component.memory, gpus or 0) for node, gpus in zip_longest(nodes, component.step_gpus)]
             for component, nodes in zip(self.job.parts, self.nodes, strict=True)
         ]
 

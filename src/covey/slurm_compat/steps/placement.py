@@ -18,11 +18,12 @@ _BAD_GRES = "Invalid generic resource (gres) specification"
 class FreeResources:
     """What a job has on one node and no step holds. Cores and GPUs are numbered from 0 among the job's."""
 
-    def __init__(self, node: JobNode, memory: int) -> None:
+    def __init__(self, node: JobNode, memory: int, step_gpus: int) -> None:
         """`memory` is the job's on this node, in megabytes. A job that has asked for none has no limit."""
         self.node = node
         self.cores = list(range(node.member.cores))
         self.gpus = list(range(len(node.member.gpus)))
+        self.step_gpus = step_gpus or len(self.gpus)  # A step that names no number takes so many.
         self.memory = memory or _UNLIMITED_MEMORY
 
     def take(self, share: "StepShare") -> None:
@@ -113,7 +114,7 @@ def _slots(request: ResourceRequest, free: FreeResources) -> int:
     cpus_per_task = request.cpus_per_task or 1
     if not _is_exact(request) and len(free.cores) < member.cores:
         return 0
-    if _takes_all_gpus(request) and len(free.gpus) < len(member.gpus):
+    if _takes_all_gpus(request) and len(free.gpus) < free.step_gpus:
         return 0
     if len(free.gpus) < request.gpus_per_node or (request.gpus and not free.gpus):
         return 0
@@ -166,7 +167,7 @@ def _what_is_lacking(request: ResourceRequest, tasks: int, nodes: Sequence[FreeR
 
 def _gpus_on_nodes(request: ResourceRequest, chosen: list[FreeResources], tasks_on_nodes: list[int]) -> list[int]:
     if _takes_all_gpus(request):
-        return [len(free.gpus) for free in chosen]
+        return [free.step_gpus for free in chosen]
     return request.gpus_on_nodes(tasks_on_nodes)
 
 

@@ -190,11 +190,13 @@ class Step:
         self._wanted_chunks[stepd] = number
         self._request_input()
 
-    def on_task_ended(self, stepd: Request, task: StepTask, returncode: int) -> None:
+    def on_task_ended(
+        self, stepd: Request, task: StepTask, returncode: int, cpu_seconds: float, peak_memory: int
+    ) -> None:
         if task.rank in self._statuses:  # An earlier server has heard of it.
             return
         status = self._statuses[task.rank] = shell_status(returncode)
-        self._journal.write(TaskEnded(self.call, stepd.id, task.rank, status))
+        self._journal.write(TaskEnded(self.call, stepd.id, task.rank, status, cpu_seconds, peak_memory))
         if returncode:
             how = f"Exited with exit code {returncode}" if returncode > 0 else signal.strsignal(-returncode)
             self.srun.report(f"error: {task.node.name}: task {task.rank}: {how}")

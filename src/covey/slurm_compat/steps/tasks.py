@@ -111,6 +111,8 @@ def _tasks_on_node(
     for local_id, rank in enumerate(ranks):
         cores = _part_for_task(share.cores, resources.cpus_per_task, local_id)
         gpus = _part_for_task(share.gpus, resources.gpus_per_task, local_id)
+        if resources.tasks_per_gpu and share.gpus:
+            gpus = [share.gpus[local_id // resources.tasks_per_gpu % len(share.gpus)]]
         cpus = tuple(member.cpus[core] for core in cores) if is_pinned else member.cpus
         env = node_env | decode_env(gpu_mask(hardware, tuple(gpus)))
         env |= {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(local_id)}
