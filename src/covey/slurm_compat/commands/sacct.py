@@ -141,9 +141,9 @@ def _is_parsable(options: Options) -> bool:
 def _header(columns: list[_Column], options: Options) -> list[list[str]]:
     if "noheader" in options:
         return []
-    headings = [column.heading for column in columns]
     if _is_parsable(options):
-        return [headings]
+        return [[column.heading for column in columns]]
+    headings = [column.heading[: abs(column.width) or None] for column in columns]
     return [headings, ["-" * abs(column.width) for column in columns]]
 
 
