@@ -113,7 +113,8 @@ def test_a_dax_runs_with_optional_files_a_checkpoint_and_a_file_that_is_changed_
     </adag>"""
     write("in/log", "first\n")
     covey("run", write("flow.dax", dax), "--input-dir=in")
-    assert lines("output/log") == ["first", "more"] and lines("in/log") == ["first"] and files_in("output") == ["log"]
+    assert lines("output/log") == ["first", "more"] and lines("in/log") == ["first"]
+    assert files_in("output") == ["log", "state"]
     assert reasons("flow.dax", "--input-dir=in") == {}
 
 
@@ -150,7 +151,7 @@ def test_a_sub_workflow_is_planned_when_it_is_ready_and_again_on_retry():
 def test_a_retry_that_succeeds_makes_the_run_succeed_and_catalogs_are_inherited():
     write("inner.yml", json.dumps({"pegasus": "5.0", "jobs": [job("i", "", "c")]}))
     pegasus([sub("s", "inner.yml", "", "c", profiles={"dagman": {"retry": 1}})])
-    write("bin/join", JOIN.replace("name=$1", "mkdir tried && exit 1; RAN=/dev/null name=$1"), 0o755)
+    write("bin/join", JOIN.replace("name=$1", "mkdir ../tried && exit 1; RAN=/dev/null name=$1"), 0o755)
     covey("run", "flow.yml", "--dir=run")
     assert lines("output/c") == ["i"] and "failed" in [row["state"] for row in tasks_of("run")]
 

@@ -47,7 +47,7 @@ def test_properties_name_catalogs_and_give_the_weakest_profiles():
     template = plan.bindings[0].templates["local"]
     assert (template.retries, template.needs.cores, template.needs.gpus) == (2, 2, 1000)
     assert plan.bindings[0].profiles_at("local")["env.Mixed"] == "a b"
-    assert plan.notes[0].endswith("ignored: the catalog rc.txt, which is not YAML")
+    assert not plan.notes
 
 
 def sites(selector):

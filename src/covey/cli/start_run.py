@@ -15,7 +15,7 @@ from covey.model.errors import RunError
 from covey.model.task_spec import Span
 from covey.model.units import show_duration
 from covey.report.run_status import show_counts
-from covey.store.driver_script import read_script
+from covey.store.driver_script import PLANS_FOLDER, read_script
 from covey.store.run_directory import RunDir
 
 _PROBE_BYTES = 1 << 16
@@ -121,7 +121,8 @@ def report_end(run: RunDir, closed: Closed | None, start: float, spans: Sequence
     """Print how the run has ended, and return the exit status. `closed` is None if the user interrupted it."""
     warn_of_hidden_failures(run, spans)
     counts = run.latest_counts()
-    if closed and not spans and counts and counts.state == "done" and (counts.done or counts.reused):
+    went_well = counts and counts.state == "done" and not os.path.exists(run / PLANS_FOLDER)
+    if closed and not spans and counts and went_well and (counts.done or counts.reused):
         # All went well, so the journals need not be read.
         print_message(f"{show_counts(counts)} in {show_duration(monotonic() - start)}")
         return 0

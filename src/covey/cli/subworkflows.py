@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 from contextlib import closing
-from itertools import pairwise
 
 from msgspec.structs import replace
 
+from covey.cli.pegasus.planner_arguments import apply_planner_arguments, parse_planner_arguments
 from covey.cli.root_requests import ask, next_serial
 from covey.cli.terminal import EXIT_FAILED, EXIT_INTERRUPTED, print_message
 from covey.cli.workflow_planning import prepare_submissions
@@ -21,7 +21,6 @@ from covey.files.errors import StagingError
 from covey.files.staging import remove
 from covey.files.workdir import WorkDir
 from covey.formats.detect_format import read_file
-from covey.formats.pegasus_catalog_files import named_catalogs, read_catalogs
 from covey.formats.pegasus_catalogs import Catalogs, ReplicaEntry
 from covey.model import limits
 from covey.model.client_messages import Accepted, Answer, DefineContext, Submit, Wait
@@ -107,12 +106,12 @@ def _plan_and_submit(
 
 
 def _make_plan(config: SubworkflowConfig, outer_folder: str, planner_argv: list[str]) -> Plan:
-    """Read and plan the inner workflow. Of the arguments for `pegasus-plan`, only catalogs and `--force` are heeded."""
+    """Read and plan the inner workflow, with the arguments that its job has for `pegasus-plan`."""
     task, options = config.task, config.choices
     workflow = read_file(config.original or os.path.join(outer_folder, task.program), options.base, whole=True)
     if isinstance(workflow, list) or not workflow.logical:
         raise InputError(f"{task.program}:1: a sub-workflow must be in one of Pegasus's formats, or in WfFormat")
-    catalogs = _catalogs_named_by(planner_argv, outer_folder)
+    catalogs = apply_planner_arguments(parse_planner_arguments(planner_argv), options, outer_folder)
     catalogs.add(options.catalogs)
     workflow.catalogs.add(catalogs)
     options.catalogs = Catalogs()  # The workflow has them now.
@@ -123,18 +122,7 @@ def _make_plan(config: SubworkflowConfig, outer_folder: str, planner_argv: list[
             if config.private:  # Other nodes do not see this folder.
                 locations.append(ReplicaEntry("local", f"sftp://{os.uname().nodename}{path}"))
             workflow.catalogs.replicas[name] = locations
-    if "--force" in planner_argv or "-f" in planner_argv:
-        options.force = True
     return make_plan(workflow, options)
-
-
-def _catalogs_named_by(planner_argv: list[str], outer_folder: str) -> Catalogs:
-    """Read the catalogs that `-D` properties and the properties file of `--conf` name."""
-    value_after = dict(pairwise(planner_argv))
-    properties_file = value_after.get("--conf", "pegasus.properties")
-    properties = "\n".join(argument.removeprefix("-D") for argument in planner_argv if argument.startswith("-D"))
-    named = named_catalogs(properties, os.path.join(outer_folder, ""))
-    return read_catalogs(list(named.values()), [outer_folder], properties_file)
 
 
 def _deliver_outputs(plan: Plan, identities: CatalogKeys, outer_folder: str) -> None:

@@ -67,6 +67,11 @@ def filesystem(url: str, env: Environment, safe: bool = False) -> tuple[Any, str
         return connect(rest, safe)
     if scheme in ("http", "https"):
         return fsspec.filesystem("http", skip_instance_cache=safe, **_http_options(safe)), url
+    if scheme in ("s3", "s3s"):
+        from covey.files import pegasus_s3
+
+        if match := pegasus_s3.PEGASUS_URL.fullmatch(url):
+            return pegasus_s3.connect(match, safe)
     system, path = fsspec.core.url_to_fs(url, skip_instance_cache=safe)
     return system, path
 

@@ -65,6 +65,8 @@ class Workflow:
     catalogs: Catalogs = field(default_factory=Catalogs)
     profiles: Profiles = field(default_factory=dict)
     sizes: dict[str, float] = field(default_factory=dict)  # The recorded sizes of files, in bytes.
+    unregistered: set[str] = field(default_factory=set)  # The outputs that are not for the user's replica catalog.
+    isolates_jobs: bool = False  # Unless a profile says otherwise, each job has a folder of its own.
     text: str = ""  # A JSON file's text, in which `where` searches for a task.
 
     def where(self, task: WorkflowTask) -> str:

@@ -3,53 +3,99 @@
 import os
 import re
 
-from covey.formats.pegasus_catalogs import Catalogs, profile_key, resolve_location
+from covey.formats.pegasus_catalogs import Catalogs, ReplicaEntry, profile_key, resolve_location
 from covey.formats.text_input import read_text
 from covey.model import limits
+from covey.model.errors import InputError
 
-_DEFAULT_FILES = {"replica": "replicas.yml", "transformation": "transformations.yml", "site": "sites.yml"}
-_PROPERTY_LINE = r"(?m)^[ \t]*{}[ \t]*[=: ][ \t]*(\S.*)"  # A pattern for the key goes between the braces.
-_CATALOG_PROPERTY = re.compile(_PROPERTY_LINE.format(r"pegasus\.catalog\.(\w+)\.file"))
-_PROFILE_PROPERTY = re.compile(
-    _PROPERTY_LINE.format(r"((?:env\.|dagman\.|condor\.|globus\.|pegasus\.(?=cores|gpus|memory|clusters))[\w.]+)")
+_DEFAULT_FILES = {
+    "replica": ("replicas.yml", "rc.txt"),
+    "transformation": ("transformations.yml", "tc.txt"),
+    "site": ("sites.yml",),
+}
+_YAML_ENDINGS = (".yml", ".yaml", ".json")
+_PROPERTY = re.compile(r"(?m)^[ \t]*([^\s=:#!][^\s=:]*)[ \t]*[=: \t][ \t]*(\S.*)")
+_PROFILE = re.compile(
+    r"(env|dagman|condor|globus)\.|pegasus\.(cores|gpus|memory|clusters|clusterer\.preference|data\.configuration"
+    r"|exitcode\.\w+msg|checkpoint\.time|maxwalltime)"
 )
+_SITE_PROFILE = re.compile(r"pegasus\.catalog\.site\.sites\.(.+?)\.profiles\.(\w+)\.(.+)")
+_FIRST_LINE = re.compile(r"(?m)^[ \t]*([^\s#].*)")
+_REPLICAS = "pegasus.catalog.replica"
 
 
 def read_catalog_file(path: str) -> Catalogs:
-    """Return the catalogs in one YAML or JSON file."""
+    """Return the catalogs in one file, whose format is told by its name or else by its first line."""
+    from covey.formats.pegasus_text_catalogs import parse_replicas, parse_transformations
     from covey.formats.pegasus_yaml import read_catalog
     from covey.formats.yaml_fast import load_json, load_yaml
 
     text = read_text(path, limits.FILE_BYTES)
-    document = load_json(text, path) if path.endswith(".json") else load_yaml(text, path)
+    first_line = match[1] if (match := _FIRST_LINE.search(text)) else ""
+    if first_line.startswith("<"):
+        return Catalogs(ignored={f"the catalog {os.path.basename(path)}, which is XML": None})
+    if path.endswith(".json"):
+        document = load_json(text, path)
+    elif path.endswith(_YAML_ENDINGS) or re.match(r"""---|\{|["']?[\w-]+["']?:(\s|$)""", first_line):
+        document = load_yaml(text, path)
+    elif re.match(r"(tr|cont)\s+\S+\s*(\{|$)", first_line):
+        document = parse_transformations(text, path)
+    else:
+        document = parse_replicas(text, path)
     return read_catalog(document, path)
 
 
-def named_catalogs(properties: str, file: str) -> dict[str, str]:
-    """Return the path of each kind of catalog that the text of a properties file names. Paths start from `file`."""
-    named = _CATALOG_PROPERTY.findall(properties)
-    return {kind: resolve_location(path, file) for kind, path in named if kind in _DEFAULT_FILES}
-
-
-def read_catalogs(paths: list[str], folders: list[str], properties: str = "pegasus.properties") -> Catalogs:
+def read_catalogs(
+    paths: list[str], folders: list[str], conf: str = "pegasus.properties", overrides: dict[str, str] | None = None
+) -> Catalogs:
     """Return the catalogs at these paths, merged with those that Pegasus would use if called in one of the folders.
 
     Of each kind of catalog, the first folder that has one counts. What comes earlier outranks what comes later.
+    `conf` names the file of properties, and the `overrides` outrank those.
     """
     catalogs = Catalogs()
     found: dict[str, str] = {}
-    for folder in folders:
-        file = os.path.join(folder, properties)
+    for folder in dict.fromkeys(map(os.path.abspath, folders)):
+        file = os.path.join(folder, conf)
         text = read_text(file, limits.YAML_BYTES) if os.path.isfile(file) else ""
-        profiles = {profile_key(*key.split(".", 1)): value.strip() for key, value in _PROFILE_PROPERTY.findall(text)}
-        catalogs.profiles = profiles | catalogs.profiles
-        named = named_catalogs(text, file)
-        for kind, default in _DEFAULT_FILES.items():
-            path = named.get(kind) or os.path.join(folder, default)
-            if not path.endswith((".yml", ".yaml", ".json")):
-                catalogs.ignored[f"the catalog {os.path.basename(path)}, which is not YAML"] = None
-            elif os.path.isfile(path):
-                found.setdefault(kind, path)
+        properties = {key: value.strip() for key, value in _PROPERTY.findall(text)} | (overrides or {})
+        base = os.path.join(folder, "")
+        catalogs.add(_stated_in(properties, base))
+        for kind, defaults in _DEFAULT_FILES.items():
+            named = properties.get(f"pegasus.catalog.{kind}.file")
+            for name in [named] if named else defaults:
+                if os.path.isfile(path := resolve_location(name, base)):
+                    found.setdefault(kind, path)
+    merged = Catalogs()
     for path in dict.fromkeys([*paths, *found.values()]):
-        catalogs.add(read_catalog_file(path))
+        merged.add(read_catalog_file(path))
+    merged.add(catalogs)
+    return merged
+
+
+def _stated_in(properties: dict[str, str], base: str) -> Catalogs:
+    """Return what properties say by themselves. Relative paths start from the folder `base`."""
+    catalogs = Catalogs()
+    for key, value in properties.items():
+        if match := _SITE_PROFILE.fullmatch(key):
+            catalogs.site_profiles += ((match[1], profile_key(match[2], match[3]), value),)
+        elif _PROFILE.match(key):
+            catalogs.profiles[profile_key(*key.split(".", 1))] = value
+    kind = properties.get(_REPLICAS, "YAML")
+    if kind.lower() == "directory":
+        folder = resolve_location(properties.get(f"{_REPLICAS}.directory", "."), base)
+        catalogs.patterns.append((re.compile(".*"), [ReplicaEntry("local", f"{folder}/[0]")]))
+    elif kind.lower() not in ("yaml", "file", "simplefile", "regex"):
+        catalogs.ignored[f"the replica catalog of kind {kind}"] = None
+
+    kind = properties.get(f"{_REPLICAS}.output", "")
+    file = properties.get(f"{_REPLICAS}.output.file")
+    if (kind or file) and properties.get("pegasus.register", "").lower() != "false":
+        if kind.lower() not in ("", "yaml", "file", "simplefile", "regex"):
+            catalogs.ignored[f"the output replica catalog of kind {kind}"] = None
+        elif not file:
+            raise InputError(f"{_REPLICAS}.output is set; name the catalog in {_REPLICAS}.output.file")
+        else:
+            is_text = kind.lower() != "yaml" if kind else not file.endswith(_YAML_ENDINGS)
+            catalogs.registry = resolve_location(file, base), is_text
     return catalogs

@@ -119,6 +119,8 @@ class Catalogs:
     sites: dict[str, SiteEntry] = field(default_factory=dict)
     profiles: Profiles = field(default_factory=dict)  # Those of the properties file.
     ignored: dict[str, None] = field(default_factory=dict)  # An ordered set of what has no meaning here.
+    site_profiles: tuple[tuple[str, str, str], ...] = ()  # Each is a site, a key and a value from the properties file.
+    registry: tuple[str, bool] | None = None  # The replica catalog for outputs, and whether it is text or else YAML.
 
     def add(self, lesser: "Catalogs") -> None:
         """Merge other catalogs into these. Where both speak of the same thing, these count."""
@@ -134,12 +136,17 @@ class Catalogs:
         self.sites = lesser.sites | self.sites
         self.profiles = lesser.profiles | self.profiles
         self.ignored |= lesser.ignored
+        self.site_profiles = lesser.site_profiles + self.site_profiles
+        self.registry = self.registry or lesser.registry
 
-    def replicas_of(self, name: str, by_pattern: bool = True) -> list[ReplicaEntry]:
+    def profiles_of_site(self, site: str) -> Profiles:
+        """Return a site's profiles. Those in the properties file outrank those in the site catalog."""
+        overrides = {key: value for name, key, value in self.site_profiles if name == site}
+        return self.sites.get(site, SiteEntry()).profiles | overrides
+
+    def replicas_of(self, name: str) -> list[ReplicaEntry]:
         """Return the replica catalog's entries for a file, followed by those of the patterns that match its name."""
         entries = self.replicas.get(name, [])
-        if not by_pattern:
-            return entries
         for pattern, pattern_entries in self.patterns:
             if match := pattern.fullmatch(name):
                 entries = entries + [_with_groups(entry, match) for entry in pattern_entries]

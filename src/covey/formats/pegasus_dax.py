@@ -202,6 +202,8 @@ class _DaxReader:
             self._fail(f'link="{link}" is none of input, output, inout, checkpoint and none')
         staged_out = get("transfer") not in _FALSE and get("dontTransfer") not in _TRUE
         add_use(self._task, name, link, staged_out, get("optional") in _TRUE)
+        if link != "input" and (get("register") in _FALSE or get("dontRegister") in _TRUE):
+            self._workflow.unregistered.add(name)
         if "size" in attributes:
             self._workflow.sizes[name] = parse_amount(attributes["size"]) or 0
 

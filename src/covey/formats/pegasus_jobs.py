@@ -17,7 +17,7 @@ def add_use(task: WorkflowTask, name: str, link: str, staged_out: bool, optional
         task.inputs.append(name)
     if link in ("output", "inout", "checkpoint"):
         task.outputs.append(name)
-        if not staged_out or link == "checkpoint":
+        if not staged_out:
             task.temporary.add(name)
     if link == "checkpoint":
         task.checkpoints += (name,)

@@ -63,6 +63,7 @@ class _PegasusReader:
         if not version.startswith("5"):
             self._fail(top, f"this is version {version} of Pegasus's format, and covey reads version 5")
         workflow = Workflow(self._file, self._text(top, "name", ""), logical=True, catalogs=self.catalogs, text=text)
+        workflow.isolates_jobs = True
         workflow.profiles = self._profiles(top)
         for key in _INLINE_CATALOG_KEYS:
             self.add_catalogs(self._mapping(top, key))
@@ -122,6 +123,8 @@ class _PegasusReader:
             if link not in LINKS:
                 self._fail(use, f'the type "{link}" is none of input, output, inout, checkpoint and none')
             add_use(task, name, link, staged_out, optional)
+            if link != "input" and "registerReplica" in use and not self._flag(use, "registerReplica"):
+                workflow.unregistered.add(name)
             if "size" in use or "metadata" in use:
                 size = use.get("size") or self._mapping(use, "metadata").get("size")
                 workflow.sizes[name] = parse_amount(size) or 0

@@ -6,6 +6,9 @@ A file's name is relative to the folder of the site where the task runs.
 
 from covey.model.base_struct import Data
 
+SEEDS = b".seeds/"
+"""An input whose name is this and then a checkpoint's is what that checkpoint holds at first."""
+
 
 class SiteStorage(Data):
     """Where a site keeps a workflow's files."""
@@ -42,6 +45,9 @@ class Program(Data):
     env: tuple[tuple[bytes, bytes | None], ...] = ()
     cwd: bytes | None = None
     installed: tuple[str, str] | None = None  # Its site and path in the transformation catalog.
+    isolated: bool = False  # It starts in a folder that has only its own files.
+    failure_message: bytes = b""  # It has failed if it prints this.
+    success_message: bytes = b""  # It has failed unless it prints this.
 
 
 class RunProgram(Data, tag="run"):
@@ -100,4 +106,12 @@ class RemoveFile(Data, tag="remove"):
     file: InputFile
 
 
-FileOp = RunProgram | Placeholder | StageIn | FetchInput | StageOut | RemoveFile
+class Register(Data, tag="register"):
+    """Enter delivered outputs in a replica catalog of the user's."""
+
+    catalog: bytes
+    is_text: bool  # Otherwise it is YAML.
+    replicas: list[tuple[InputFile, str, str]]  # Each file has its URL and its site.
+
+
+FileOp = RunProgram | Placeholder | StageIn | FetchInput | StageOut | RemoveFile | Register

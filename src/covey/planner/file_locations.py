@@ -11,7 +11,7 @@ from covey.files.workdir import delivery_key, sources_of
 from covey.formats.pegasus_catalogs import ReplicaEntry
 from covey.planner.catalog_keys import CatalogKeys
 from covey.planner.plan_and_options import Plan
-from covey.planner.site_storage import output_dir
+from covey.planner.site_storage import output_dirs
 
 
 class FileLocations:
@@ -24,17 +24,17 @@ class FileLocations:
         self._remote_sites = {site.name for site in plan.options.sites if site.remote}
         workflow_folder = os.path.abspath(os.path.dirname(plan.workflow.file))
         self._input_folders = list(dict.fromkeys([*plan.options.input_dirs, workflow_folder, plan.home]))
-        self._output_dir = output_dir(plan)
+        self._output_dirs = output_dirs(plan)
         self._sources: dict[str, list[ReplicaEntry]] = {}
         self._digests: dict[str, str | None] = {}
 
-    def listed(self, name: str, by_pattern: bool = True) -> list[ReplicaEntry]:
+    def listed(self, name: str) -> list[ReplicaEntry]:
         """Return a file's entries in the replica catalog that may exist, the best first.
 
         Paths on this machine come first, then paths at the run's remote sites, and then URLs.
         """
         here, remote, urls = [], [], []
-        for entry in self._plan.workflow.catalogs.replicas_of(name, by_pattern):
+        for entry in self._plan.workflow.catalogs.replicas_of(name):
             if os.path.exists(entry.location):
                 here.append(entry)
             elif is_url(entry.location):
@@ -91,14 +91,18 @@ class FileLocations:
             return None
         return staged.sha256
 
-    def target(self, name: str) -> str:
-        """Return the path or URL to which an output is to be delivered."""
-        folder = self._output_dir
-        return join(folder, os.fsencode(name)) if is_url(folder) else os.path.join(folder, name)
+    def targets(self, name: str) -> dict[str, str]:
+        """Return the paths or URLs to which an output is to be delivered, by site."""
+        return {
+            site: join(folder, os.fsencode(name)) if is_url(folder) else os.path.join(folder, name)
+            for site, folder in self._output_dirs.items()
+        }
 
     def is_delivered(self, name: str, sha256: str | None) -> bool:
-        """Return whether an output's target has this content already."""
-        target = self.target(name)
+        """Return whether an output's targets have this content already."""
+        return all(self._has_content(target, name, sha256) for target in self.targets(name).values())
+
+    def _has_content(self, target: str, name: str, sha256: str | None) -> bool:
         if is_url(target):
             return self._is_at_url(name, sha256 or "", only_url=target)
         return sha256 is not None and self._catalog.digest(os.fsencode(target)) == sha256

@@ -27,7 +27,7 @@ def decide_what_runs(plan: Plan, keys: CatalogKeys, locations: FileLocations) ->
         return
     plan.reasons = ["it has not run before"] * task_count
     passes = _ReusePasses(plan, keys, locations)
-    if not plan.workflow.catalogs.replicas.keys().isdisjoint(plan.graph.producers):
+    if plan.workflow.catalogs.patterns or not plan.workflow.catalogs.replicas.keys().isdisjoint(plan.graph.producers):
         passes.drop_supplied()
     if plan.catalog.exists:
         passes.find_changed()
@@ -51,9 +51,10 @@ class _ReusePasses:
         for position in reversed(graph.order):
             task = self._tasks[position]
             children = graph.children[position]
-            listed = {name for name in task.outputs if name not in task.inputs and self._is_listed(position, name)}
+            outputs = [name for name in task.outputs if name not in task.checkpoints]
+            listed = {name for name in outputs if name not in task.inputs and self._is_listed(position, name)}
             makes_nothing_needed = all(
-                name in listed or (name in task.temporary and name not in needed_files) for name in task.outputs
+                name in listed or (name in task.temporary and name not in needed_files) for name in outputs
             )
             serves_only_dropped = children and plan.supplied.issuperset(children)
             if makes_nothing_needed and (listed or serves_only_dropped):
@@ -69,12 +70,12 @@ class _ReusePasses:
 
         A file that covey made and delivered goes by its record, even if the user has listed it since.
         """
-        entries = self._locations.listed(name, by_pattern=False)
+        entries = self._locations.listed(name)
         if not entries:
             return False
         record = self._plan.catalog.get(self._keys.key(position))
         made = record.outputs.get(os.fsencode(name)) if record else None
-        if not made or entries[0].location != self._locations.target(name):
+        if not made or entries[0].location not in self._locations.targets(name).values():
             return True
         return not self._locations.still_exists(name, made)
 

@@ -1,5 +1,6 @@
 """The translation of Pegasus's profiles into covey's task options."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 
@@ -19,6 +20,14 @@ def _minutes(text: str) -> float:
     return 60 * parse_number(text)
 
 
+def _data_configuration(text: str) -> str:
+    if text.lower() not in ("sharedfs", "nonsharedfs", "condorio"):
+        raise InputError("unknown data configuration")
+    return text.lower()
+
+
+_CHECKPOINT_SECONDS = 5.0  # Without `maxwalltime`, Pegasus gives a job so long to write its checkpoint.
+
 # The profiles that set a task option, each with that option and the conversion of its value.
 # If one layer has two keys for the same option, the one that comes later here counts.
 _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
@@ -28,7 +37,6 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "condor.request_cpus": ("cores", str),
     "pegasus.gpus": ("gpus", str),
     "condor.request_gpus": ("gpus", str),
-    "pegasus.pmc_request_memory": ("memory", _megabytes),
     "globus.maxmemory": ("memory", _megabytes),
     "pegasus.memory": ("memory", _megabytes),
     "condor.request_memory": ("memory", _megabytes),
@@ -47,6 +55,13 @@ _FOR_PLANNING: dict[str, Callable[[str], object]] = {
     "pegasus.clusters.size": lambda text: parse_count(text, 1),
     "pegasus.clusters.num": lambda text: parse_count(text, 1),
     "pegasus.clusters.maxruntime": parse_duration,
+    "pegasus.clusterer.preference": str.lower,
+    "pegasus.data.configuration": _data_configuration,
+    "pegasus.exitcode.failuremsg": str,
+    "pegasus.exitcode.successmsg": str,
+    "pegasus.checkpoint.time": lambda text: parse_duration(_minutes(text)),
+    "pegasus.nodes": lambda text: parse_count(text, 1),
+    "pegasus.ppn": lambda text: parse_count(text, 1),
     "globus.jobtype": str,
     "selector.execution.site": str,
     "selector.pfn": str,
@@ -91,7 +106,14 @@ def apply_profiles(
                     ignored[f"the profile {key}"] = None
             except InputError:
                 ignored[f'the profile {key} = "{text[:60]}"'] = None
+    layout = [key for key in ("pegasus.nodes", "pegasus.ppn") if key in kept]
     if kept.get("globus.jobtype") == "mpi":  # What was counted as cores is then the number of ranks.
-        template = with_option(template, "ranks", template.needs.cores)
-        template = with_option(template, "cores", None)
+        ranks = template.needs.cores if template.needs.cores > 1 else math.prod(int(kept[key]) for key in layout)
+        template = with_option(with_option(template, "ranks", ranks), "cores", None)
+    else:
+        ignored |= dict.fromkeys(f"the profile {key}" for key in layout)
+    if checkpoint_time := float(kept.get("pegasus.checkpoint.time", 0)):
+        # Pegasus sends SIGTERM then, and SIGKILL when half of the remaining time has passed.
+        lead = max(0, (template.timeout or 0) - checkpoint_time) / 2 or _CHECKPOINT_SECONDS
+        template = with_option(with_option(template, "timeout", checkpoint_time + lead), "signal", f"TERM@{lead:f}")
     return template, kept

@@ -18,7 +18,7 @@ from covey.model.task_spec import Template
 from covey.planner.graph import Graph
 from covey.stored import stored_name
 
-DataTaskKind = Literal["stage-in", "transfer", "stage-out", "clean-up"]
+DataTaskKind = Literal["stage-in", "transfer", "stage-out", "register", "clean-up"]
 
 
 @stored_name
@@ -49,6 +49,8 @@ class PlannerOptions:
     catalogs: Catalogs = field(default_factory=Catalogs)
     input_dirs: list[str] = field(default_factory=list)
     output_dir: str = ""
+    execution_sites: tuple[str, ...] = ()  # The run's other sites take the catalogs' entries for these.
+    output_sites: tuple[str, ...] = ()
 
     # Only a sub-workflow has these.
     space: str = ""  # It replaces the workflow's name in `Plan.namespace`.

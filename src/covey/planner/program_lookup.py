@@ -3,15 +3,17 @@
 They come from the transformation and site catalogs. Tasks that are alike share one `Binding`.
 """
 
+import os
+
 from covey.formats.abstract_workflow import WorkflowTask
 from covey.formats.pegasus_catalogs import (
     Installation,
     Profiles,
     ReplicaEntry,
-    SiteEntry,
     Transformation,
     split_program,
 )
+from covey.model.file_ops import SEEDS
 from covey.model.task_spec import Template
 from covey.planner.graph import Graph
 from covey.planner.pegasus_profiles import apply_profiles
@@ -73,14 +75,19 @@ def _bind_program(plan: Plan, task: WorkflowTask, task_profiles: Profiles) -> Bi
     catalogs, sites = plan.workflow.catalogs, plan.options.sites
     found = catalogs.transformation(task.program) if task.kind == "program" else None
     name, transformation = found or ("", Transformation())
+    wanted = plan.options.execution_sites
     binding = Binding({})
     files = dict.fromkeys(transformation.files)
-    for site, (listed_site, installation) in _installations(transformation, sites).items():
+    for site, (listed_site, installation) in _installations(transformation, sites, wanted).items():
+        catalog_site = site if not wanted or site in wanted else listed_site if listed_site in wanted else wanted[0]
+        # A program that was meant for another site still expects that site's kind of folder.
+        meant_for = catalogs.profiles_of_site(listed_site)
         layers = (
             catalogs.profiles,
             plan.workflow.profiles,
             task_profiles,
-            catalogs.sites.get(site, SiteEntry()).profiles,
+            {key: meant_for[key] for key in ("pegasus.data.configuration",) if key in meant_for},
+            catalogs.profiles_of_site(catalog_site),
             transformation.profiles,
             installation.profiles,
         )
@@ -114,11 +121,15 @@ def _keep_requested_site(plan: Plan, binding: Binding) -> None:
         plan.workflow.catalogs.ignored[f'the execution site "{requested}"'] = None
 
 
-def _installations(transformation: Transformation, sites: list[Site]) -> dict[str, tuple[str, Installation]]:
+def _installations(
+    transformation: Transformation, sites: list[Site], wanted: tuple[str, ...]
+) -> dict[str, tuple[str, Installation]]:
     """Return, for each site that can run a transformation, the catalog's entry to use and the site it is listed under.
 
     A program that can be staged serves every site. So does any entry of a catalog that knows none of the run's
     sites: it was written for others, and is worth a try.
+
+    If some sites are `wanted`, all others stand in for those.
     """
     entries = transformation.sites
     fallback_site = ""
@@ -129,7 +140,10 @@ def _installations(transformation: Transformation, sites: list[Site]) -> dict[st
     serves_all = not fallback.installed or all(site.name not in entries for site in sites)
     found = {}
     for site in sites:
-        if site.name in entries:
+        stands_for = [] if site.name in wanted else [name for name in wanted if name in entries]
+        if stands_for:
+            found[site.name] = stands_for[0], entries[stands_for[0]]
+        elif site.name in entries:
             found[site.name] = site.name, entries[site.name]
         elif serves_all:
             found[site.name] = fallback_site, fallback
@@ -169,16 +183,28 @@ def _required_files(plan: Plan, programs: list[str], seen: set[str]) -> dict[str
     return files
 
 
+def _list_seeds(plan: Plan, task: WorkflowTask) -> list[str]:
+    """Make optional inputs of what the replica catalog has under the names of a task's checkpoints, and return them."""
+    catalogs = plan.workflow.catalogs
+    seeds = []
+    for name in task.checkpoints:
+        if entries := catalogs.replicas_of(name):
+            seeds.append(os.fsdecode(SEEDS) + name)
+            catalogs.replicas[seeds[-1]] = entries
+    task.optional += tuple(seeds)
+    return seeds
+
+
 def _add_unlisted_files(plan: Plan) -> bool:
     """Add the files that tasks use without listing them, and return whether there were any."""
     written = set(plan.graph.producers)
     added = False
     for task, binding in zip(plan.workflow.tasks, plan.bindings, strict=True):
-        if not (binding.files or task.kind == "workflow" or any(task.streams)):
+        if not (binding.files or task.kind == "workflow" or any(task.streams) or task.checkpoints):
             continue
         stdin, stdout, stderr = task.streams
         workflow_file = task.program if task.kind == "workflow" else None
-        for name in (*binding.files, stdin, workflow_file):
+        for name in (*binding.files, *_list_seeds(plan, task), stdin, workflow_file):
             if name and name not in task.inputs:
                 task.inputs.append(name)
                 added = True

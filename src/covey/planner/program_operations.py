@@ -71,7 +71,7 @@ class ProgramOperations:
             sites = plan.possible_sites(position)
             programs = {site: self._catalog_program(position, site, argv_in_command) for site in sites}
         stdin, stdout, stderr = (os.fsencode(name) if name else None for name in task.streams)
-        signal = (task.template or plan.options.base).signal
+        signal = plan.bindings[position].template_at().signal
         # A step that is warned of its timeout goes on from whatever it has written.
         checkpoints = task.outputs if signal and task.template else task.checkpoints
         return RunProgram(
@@ -131,7 +131,17 @@ class ProgramOperations:
             if key.startswith("env.")
         ]
         argv = None if argv_in_command else self.argv(position, site)
-        return Program(argv, tuple(env), installed=binding.installed.get(site))
+        profiles = binding.profiles[site]
+        default = "condorio" if self._plan.workflow.isolates_jobs else "sharedfs"
+        is_shared = profiles.get("pegasus.data.configuration", default) == "sharedfs"
+        return Program(
+            argv,
+            tuple(env),
+            installed=binding.installed.get(site),
+            isolated=not is_shared and self._tasks[position].kind != "workflow",
+            failure_message=os.fsencode(profiles.get("pegasus.exitcode.failuremsg", "")),
+            success_message=os.fsencode(profiles.get("pegasus.exitcode.successmsg", "")),
+        )
 
 
 def _flat_name(name: str) -> bytes:

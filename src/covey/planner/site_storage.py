@@ -6,6 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from covey.formats.pegasus_catalogs import SiteEntry, expand_variables
+from covey.model.errors import InputError
 from covey.model.file_ops import SiteStorage
 from covey.model.nodes import BOUNDLESS
 from covey.planner.plan_and_options import Plan, Site
@@ -63,7 +64,13 @@ def assign_storage(plan: Plan) -> None:
         plan.storage[site.name] = SiteStorage(site.name, os.fsencode(folder), url, private)
 
 
-def output_dir(plan: Plan) -> str:
-    """Return the folder or URL to which a workflow's outputs are delivered."""
-    stated = plan.options.output_dir or plan.workflow.catalogs.sites.get("local", SiteEntry()).storage
-    return stated or os.path.join(plan.home, "output")
+def output_dirs(plan: Plan) -> dict[str, str]:
+    """Return the folders or URLs to which a workflow's outputs are delivered, by site."""
+    sites = plan.options.output_sites or ("local",)
+    found = {site: plan.workflow.catalogs.sites.get(site, SiteEntry()).storage for site in sites}
+    if plan.options.output_dir:
+        found["local" if "local" in sites else sites[0]] = plan.options.output_dir
+    for site, folder in found.items():
+        if not folder and site != "local":
+            raise InputError(f'the output site "{site}" has no storage directory; give it one in the site catalog')
+    return {site: folder or os.path.join(plan.home, "output") for site, folder in found.items()}

@@ -8,7 +8,10 @@ A number here is that of a task of the run: a cluster, or after the last cluster
 
 import os
 
-from covey.model.file_ops import FetchInput, FileOp, InputFile, RemoveFile, StageIn, StageOut
+from covey.files.transfers import is_url
+from covey.formats.pegasus_catalog_files import read_catalog_file
+from covey.formats.pegasus_catalogs import ReplicaEntry
+from covey.model.file_ops import FetchInput, FileOp, InputFile, Register, RemoveFile, StageIn, StageOut
 from covey.planner.catalog_keys import CatalogKeys
 from covey.planner.file_locations import FileLocations
 from covey.planner.plan_and_options import DataTask, DataTaskKind, Plan
@@ -47,6 +50,7 @@ def add_data_tasks(plan: Plan, keys: CatalogKeys, locations: FileLocations) -> N
             staging.bring_inputs(cluster)
         for cluster in range(len(plan.clusters)):
             staging.deliver_outputs(cluster)
+        staging.register_outputs()
     staging.clean_up()
 
 
@@ -147,7 +151,9 @@ class _Staging:
         if not names:
             return
         file_ops: list[FileOp] = [
-            StageOut(self._origin(name), os.fsencode(self._locations.target(name))) for name in names
+            StageOut(self._origin(name), os.fsencode(target))
+            for name in names
+            for target in self._locations.targets(name).values()
         ]
         number = self._add("stage-out", names, plan.sites[first], file_ops, list(after))
         for name in names:
@@ -160,6 +166,7 @@ class _Staging:
         if plan.runs[position]:
             return names
         if position in plan.supplied:
+            names = [name for name in names if name not in task.checkpoints]
             return [name for name in names if not locations.is_delivered(name, locations.digest(name))]
         undelivered = []
         for name in names:
@@ -167,6 +174,27 @@ class _Staging:
             if made and not locations.is_delivered(name, made.sha256):
                 undelivered.append(name)
         return undelivered
+
+    def register_outputs(self) -> None:
+        """Add a data task that enters the outputs in the user's catalog for them, once all have been delivered."""
+        plan = self._plan
+        if not plan.workflow.catalogs.registry:
+            return
+        path, is_text = plan.workflow.catalogs.registry
+        listed = read_catalog_file(path).replicas if os.path.exists(path) else {}
+        replicas = []
+        for name, position in plan.graph.producers.items():
+            task = self._tasks[position]
+            if name in task.temporary or name in task.checkpoints or name in plan.workflow.unregistered:
+                continue
+            for site, target in self._locations.targets(name).items():
+                if ReplicaEntry(site, target) not in listed.get(name, ()):
+                    replicas.append((self._origin(name), target if is_url(target) else f"file://{target}", site))
+        if replicas:
+            first = len(plan.clusters)
+            after = [number for number, each in enumerate(plan.data_tasks, first) if each.kind == "stage-out"]
+            names = list(dict.fromkeys(os.fsdecode(file.name) for file, _, _ in replicas))
+            self._add("register", names, "", [Register(os.fsencode(path), is_text, replicas)], after)
 
     def clean_up(self) -> None:
         """Have each file removed after its last use: by its last user if it has only one, or else by a data task."""

@@ -9,7 +9,7 @@ from covey.formats.abstract_workflow import WorkflowTask
 from covey.planner.catalog_keys import CatalogKeys
 from covey.planner.file_locations import FileLocations
 from covey.planner.plan_and_options import Plan, PlannerOptions
-from covey.planner.site_storage import output_dir
+from covey.planner.site_storage import output_dirs
 from covey.stored import stored_name
 
 
@@ -29,12 +29,17 @@ def store_subworkflow_configs(plan: Plan) -> None:
     keys = CatalogKeys(plan)
     locations = FileLocations(plan, keys)
     folders = [*plan.options.input_dirs, os.path.abspath(os.path.dirname(plan.workflow.file))]
-    shared = replace(plan.options, catalogs=plan.workflow.catalogs, input_dirs=folders, output_dir=output_dir(plan))
+    shared = replace(plan.options, catalogs=plan.workflow.catalogs, input_dirs=folders)
+    if not shared.output_sites:  # Its own site catalog must not move its outputs.
+        shared.output_dir = output_dirs(plan)["local"]
     private = any(storage.private for storage in plan.storage.values())
     for position, task in enumerate(plan.workflow.tasks):
         if task.kind != "workflow" or not plan.runs[position]:
             continue
         options = replace(shared, space=f"{plan.namespace}/{task.id}", kept=frozenset(task.outputs))
+        if any(plan.workflow.tasks[parent].kind == "workflow" for parent in task.parents):
+            # It may read what those have delivered, without naming it.
+            options.input_dirs = [*folders, *output_dirs(plan).values()]
         sources = [] if task.program in plan.graph.producers else locations.sources(task.program)
         original = sources[0].location if sources and os.path.exists(sources[0].location) else ""
         config = SubworkflowConfig(options, task, original, private)

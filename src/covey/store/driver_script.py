@@ -14,6 +14,9 @@ VARIABLE = "COVEY_DRIVER"
 STREAM_FILES = {1: "driver/stdout", 2: "driver/stderr"}
 """What all starts of the script have printed, by stream."""
 
+PLANS_FOLDER = "driver/plans"
+"""This exists once the script has planned a Pegasus workflow. See generated_plans.py."""
+
 _SCRIPT_FILE = "driver/script.json"
 _STATUS_FILE = "driver/status.json"
 

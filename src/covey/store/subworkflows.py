@@ -7,6 +7,7 @@ file whose name is `OWNER-FIRST-END`.
 import os
 
 from covey.model.task_spec import Span
+from covey.store.generated_plans import generated_plans
 from covey.store.run_directory import RunDir
 
 _FOLDER = "subworkflows"
@@ -32,8 +33,8 @@ def plans(run: RunDir) -> dict[int, list[Span]]:
 
 
 def superseded(run: RunDir) -> list[Span]:
-    """Return the tasks that no longer count, because their sub-workflow or one above it has been planned again."""
-    spans: list[Span] = []
+    """Return the tasks that no longer count, because their workflow or one above it has been planned again."""
+    spans = [span for plan in generated_plans(run).values() for span in plan.spans[:-1]]
     for owner, own_plans in plans(run).items():  # An owner has a lower id than the tasks that it plans.
         if any(first <= owner < end for first, end in spans):
             spans += own_plans

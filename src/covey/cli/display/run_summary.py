@@ -6,7 +6,7 @@ from covey.cli.open_journals import open_journals
 from covey.cli.root_requests import has_live_root
 from covey.cli.terminal import EXIT_FAILED, EXIT_REFUSED, print_message, show_path
 from covey.core.replay import ReplayedState
-from covey.model.display_text import clipped, last_lines, show_count
+from covey.model.display_text import clipped, last_lines, printable, show_count
 from covey.model.id_ranges import RangeMap
 from covey.model.journal_records import RunCounts, state_of
 from covey.model.task_ids import existing
@@ -14,6 +14,7 @@ from covey.model.task_spec import SlurmScript, Span
 from covey.report.failure_groups import FailureGroup, group_failures
 from covey.report.run_status import show_counts
 from covey.store.driver_script import read_script
+from covey.store.generated_plans import generated_plans
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader
 from covey.store.subworkflows import superseded
@@ -32,16 +33,24 @@ def print_summary(run: RunDir, spans: list[Span], stop_reason: str) -> int:
         return EXIT_REFUSED
     spans = existing(spans, replayed.next_id) if spans else _tasks_that_count(run, replayed.next_id)
     groups = group_failures(replayed, spans)
-    counts, halted = _count_outcomes(replayed, spans)
+    counts, halted = count_outcomes(replayed, spans)
 
-    _print_failures(reader, groups, dir_flag)
+    print_failures(reader, groups, dir_flag)
     print_message(show_counts(counts))
     if has_script:
         from covey.cli.scripts import print_script_end
 
         if stop_reason:
             print_message(f"The run has stopped: {stop_reason}.")
-        return 0 if print_script_end(run, dir_flag, stopped=bool(counts.waiting)) else EXIT_FAILED
+        if not print_script_end(run, dir_flag, stopped=bool(counts.waiting)):
+            return EXIT_FAILED
+        # A Pegasus generator is told of no failure, so its workflows decide the status.
+        plans = generated_plans(run).values()
+        if refused := [plan.name for plan in plans if plan.was_refused]:
+            print_message(f"The workflow {printable(refused[0])} could not be planned.")
+            return EXIT_FAILED
+        if not plans:
+            return 0
     if halted:
         print_message("The limit on failures was reached, so no more tasks were started.")
     if counts.waiting:
@@ -62,7 +71,7 @@ def _tasks_that_count(run: RunDir, next_id: int) -> list[Span]:
     return replaced.gaps(1, next_id)
 
 
-def _count_outcomes(replayed: ReplayedState, spans: list[Span]) -> tuple[RunCounts, bool]:
+def count_outcomes(replayed: ReplayedState, spans: list[Span]) -> tuple[RunCounts, bool]:
     """Count these tasks, all unended ones as waiting. Also return whether the limit on failures halted any."""
     ended_in: Counter[str] = Counter()
     halted = False
@@ -78,7 +87,7 @@ def _count_outcomes(replayed: ReplayedState, spans: list[Span]) -> tuple[RunCoun
     return counts, halted
 
 
-def _print_failures(reader: RunReader, groups: list[FailureGroup], dir_flag: str) -> None:
+def print_failures(reader: RunReader, groups: list[FailureGroup], dir_flag: str) -> None:
     for group in groups[:_MOST_GROUPS]:
         lines = [f"{show_count(group.count)} failed ({group.cause}): {group.ids}"]
         for id, failure in group.examples:

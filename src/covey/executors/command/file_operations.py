@@ -7,9 +7,20 @@ from msgspec.structs import replace
 from covey.executors.command.with_files import Execute, run_placeholder, run_program
 from covey.executors.environment import Env
 from covey.files.errors import StagingError, quoted
+from covey.files.registration import register
 from covey.files.staging import remove, restage_changed, stage_in, stage_out
 from covey.files.workdir import WorkDir
-from covey.model.file_ops import FetchInput, FileContext, FileOp, Placeholder, RemoveFile, RunProgram, StageIn, StageOut
+from covey.model.file_ops import (
+    FetchInput,
+    FileContext,
+    FileOp,
+    Placeholder,
+    Register,
+    RemoveFile,
+    RunProgram,
+    StageIn,
+    StageOut,
+)
 from covey.model.task_spec import Failure
 
 _LONGEST_LABEL = 200
@@ -68,6 +79,8 @@ def _attempt(op: FileOp, workdir: WorkDir, argv: list[bytes], env: Env, execute:
                 stage_out(op, workdir)
             case RemoveFile():
                 remove(op.file, workdir)
+            case Register():
+                register(op, workdir)
     except StagingError as error:
         return error.failure
     except OSError as error:

@@ -8,7 +8,7 @@ import select
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from covey.executors.command.starter import start_failure
 from covey.executors.environment import Env, overlay
 from covey.files.errors import LONGEST_DETAIL, StagingError, quoted
+from covey.files.job_folders import in_own_folder, recover_checkpoints, seed_checkpoints
 from covey.files.locks import running_alone
 from covey.files.outputs import OutputTracker
 from covey.files.workdir import WorkDir, wait_for_file
@@ -54,17 +55,24 @@ def _run_unless_done(op: RunProgram, workdir: WorkDir, argv: list[bytes], env: E
         _print(_STDOUT, stdout)
         _print(_STDERR, stderr)
         return
+    program = program_at(workdir.site, op)
+    if program.isolated:
+        recover_checkpoints(op, workdir)
     with tracker.writing():
-        printed = execute(*program_spec(op, workdir, argv, env), op, workdir)
-        tracker.finish(printed, _program_at(workdir.site, op).installed)
+        seed_checkpoints(op, workdir)
+        with in_own_folder(op, workdir) if program.isolated else nullcontext():
+            printed = execute(*program_spec(op, workdir, argv, env), op, workdir)
+            if workdir.was_warned and op.warning == signal.SIGTERM and workdir.context.scratch:
+                raise StagingError("exit", "was stopped at its checkpoint time")
+        tracker.finish(printed, program.installed)
 
 
 def program_spec(
     op: RunProgram, workdir: WorkDir, argv: list[bytes], env: Env
 ) -> tuple[list[bytes], Env, bytes | None]:
     """Return the argv, the environment and the directory of the operation's program, given those of its task."""
-    program = _program_at(workdir.site, op)
-    cwd = workdir.storage.folder if workdir.context.scratch else program.cwd
+    program = program_at(workdir.site, op)
+    cwd = workdir.folder if workdir.context.scratch else program.cwd
     env = env.copy()
     if cwd:
         env[b"PWD"] = cwd
@@ -72,7 +80,7 @@ def program_spec(
     return program.argv or argv, env, cwd
 
 
-def _program_at(site: str, op: RunProgram) -> Program:
+def program_at(site: str, op: RunProgram) -> Program:
     """Return the program for this site, or else the one for any site, or else the first."""
     return op.programs.get(site) or op.programs.get("") or next(iter(op.programs.values()))
 
@@ -104,6 +112,8 @@ def _end_group(child: "_Child", grace: float) -> None:
 
 
 def _run_child(child: "_Child", wrappers: "list[Wrapper]", spec: LaunchSpec, op: RunProgram, workdir: WorkDir) -> bytes:
+    program = program_at(workdir.site, op)
+    unseen = {message for message in (program.failure_message, program.success_message) if message}
     pipes: dict[int, int] = {}  # The stream that each read end carries.
     with ExitStack() as until_exit:
         with ExitStack() as until_start:
@@ -116,14 +126,18 @@ def _run_child(child: "_Child", wrappers: "list[Wrapper]", spec: LaunchSpec, op:
                 return write_end
 
             stdin, stdout, stderr = open_streams(op, workdir, until_start)
-            if op.cached:
+            if op.cached or unseen:
                 stdout = stdout or new_pipe(_STDOUT)
                 stderr = stderr or new_pipe(_STDERR)
             child.start(spec.replace(streams=(stdin, stdout, stderr)), wrappers)
-        printed = _copy_output(child, pipes)
+        printed = _copy_output(child, pipes, unseen, keep_all=op.cached)
         status = child.wait()
     if status:
         raise StagingError("exit" if status > 0 else "crash", describe_exit(status), status)
+    if program.failure_message and program.failure_message not in unseen:
+        raise StagingError("exit", f"printed its failure message, {quoted(program.failure_message)}", 0)
+    if program.success_message in unseen:
+        raise StagingError("exit", f"did not print its success message, {quoted(program.success_message)}", 0)
     return msgspec.msgpack.encode([printed[_STDOUT], printed[_STDERR]]) if op.cached else b""
 
 
@@ -183,10 +197,11 @@ class _Child:
                 send_signal(self._pid, self._warning)
 
 
-def _copy_output(child: _Child, pipes: dict[int, int]) -> dict[int, bytearray]:
-    """Pass on what comes through the pipes until the program has exited, and return all of it, by stream.
+def _copy_output(child: _Child, pipes: dict[int, int], unseen: set[bytes], keep_all: bool) -> dict[int, bytearray]:
+    """Pass on what comes through the pipes until the program has exited, and return it by stream.
 
-    It does not wait for the pipes to close, since what the program leaves in the background may keep them open.
+    Messages are taken out of `unseen` as they appear. It does not wait for the pipes to close, since what the program
+    leaves in the background may keep them open.
     """
     printed = {_STDOUT: bytearray(), _STDERR: bytearray()}
     open_pipes = list(pipes)
@@ -196,7 +211,11 @@ def _copy_output(child: _Child, pipes: dict[int, int]) -> dict[int, bytearray]:
         readable, _, _ = select.select(open_pipes, [], [], 0 if has_exited else _EXIT_POLL)
         for fd in readable:
             if data := os.read(fd, READ_ALL):
-                printed[pipes[fd]] += data
+                text = printed[pipes[fd]]
+                text += data
+                unseen -= {message for message in unseen if message in text}
+                if not keep_all:  # A message may begin here, and end in the next piece.
+                    del text[: -max(map(len, unseen), default=1)]
                 _print(pipes[fd], data)
             else:
                 open_pipes.remove(fd)

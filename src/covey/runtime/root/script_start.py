@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 
 from covey.store.driver_script import VARIABLE
 from covey.system.processes import die_with_parent
@@ -16,4 +17,8 @@ def main() -> None:
         os.chdir(cwd)
     except OSError as error:
         sys.exit(f"covey: cannot enter {cwd}, where the script is to run: {error.strerror}")
+    if find_spec("Pegasus"):
+        from covey.runtime.root.pegasus_stand_ins import install
+
+        os.environ["PATH"] = f"{install(run)}:{os.environ.get('PATH', os.defpath)}"
     os.execve(argv[0], argv, {**os.environ, "PWD": cwd, VARIABLE: f"{os.getpid()}:{run}"})

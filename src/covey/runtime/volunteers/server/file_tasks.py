@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from covey.core.events import BatchProgressed, StartBatch
 from covey.executors.command.file_operations import perform
+from covey.executors.command.with_files import program_at
 from covey.executors.environment import Env, overlay
 from covey.files.errors import StagingError, quoted
 from covey.files.locks import running_alone
@@ -157,6 +158,9 @@ class RemoteFileTask:
 
         Only the variables that the operation itself has set are sent, and none of the submitter's.
         """
+        program = program_at(workdir.site, file_op)
+        if program.failure_message or program.success_message:
+            raise StagingError("unfit", "a volunteer's output is not searched for a failure or success message")
         template = self._block.template
         before = self._task_environment()
         added = tuple((name, value) for name, value in env.items() if value != before.get(name))
