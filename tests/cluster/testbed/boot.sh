@@ -46,6 +46,8 @@ start_daemons() {
         mariadb-install-db "${database[@]}"
         mariadbd "${database[@]}" --skip-networking &
         retry mariadb-admin --no-defaults status
+        # If slurmdbd has to make this itself, all its queries fail with Debian 13's client library.
+        mariadb-admin --no-defaults create slurm_acct_db
         slurmdbd
         retry sacctmgr list cluster
         slurmctld

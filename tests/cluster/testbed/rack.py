@@ -64,7 +64,8 @@ class Host:
 
     def _hear(self, word):
         if self._process.stdout.readline().strip() != word:
-            self.power_off()
+            self.state = "off"  # Its cable has gone with it.
+            self._process.communicate()
             raise Refused(f"{self.name} did not boot; see {os.getcwd()}/log/{self.name}-boot.log")
 
     def plug(self, connected):
