@@ -33,6 +33,9 @@ def coverage_of(
     else:
         counts["tasks"] = len(scenario.checker.ended)
         counts["attempts"] = len(scenario.checker.attempts)
+        counts["results in bulk"] = len(scenario.checker.told_in_bulk)
+        counts["with successes held at the root"] = 1 if scenario.checker.most_held else 0
+        counts["waits timed"] = scenario.delay_checker.checked_waits
         counts["attempts of gangs"] = scenario.gang_checker.gangs_started
         counts["with policies"] = 1 if tree.has_policies else 0
     return counts

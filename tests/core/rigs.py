@@ -1,10 +1,12 @@
 """One machine at a time, with the test playing all of its neighbours. Each call is one turn, and checks it."""
 
+import pickle
 from collections import Counter
 
 from msgspec.structs import replace
 
 from covey.core import events as e
+from covey.core.bulk_reports import ReportBuffer
 from covey.core.launcher.machine import Launcher
 from covey.core.manager.machine import Manager
 from covey.core.policy.runner import PolicyRunner
@@ -34,6 +36,18 @@ def tasks(count=1, needs=None, after=(), inputs=(), **fields):
 
 def failed(id, node, cause="exit", epoch=0, streak=1):
     return m.Failed(id, id + 1, epoch, Failure(cause, node=node), streak)
+
+
+def in_bulk(done=(), started=(), results=False):
+    """The report on these ids, which lie in one page. With `results`, each task has returned its id."""
+    buffer = ReportBuffer()
+    of = block(1, collect=results)
+    for id in started:
+        buffer.add_started(of, id, id + 1)
+    for id in done:
+        buffer.add_done(of, id, id + 1, [pickle.dumps(id)] if results else None)
+    [report] = buffer.take()
+    return report
 
 
 def spans(blocks):

@@ -4,7 +4,7 @@ from heapq import heappop, heappush
 from random import Random
 
 import pytest
-from core.rigs import LauncherRig, block, spans
+from core.rigs import LauncherRig, block, in_bulk, spans
 
 from covey.core import events as e
 from covey.model import tree_messages as m
@@ -46,7 +46,7 @@ def test_progress_that_nobody_waits_for_is_merged_and_leaves_on_a_timer():
     rig.assign(block(1, 100))
     assert [rig.ran(id).up for id in (1, 2, 3)] == [[], [], []]
     rig.now = rig.machine.alarm
-    assert rig.turn().up == [m.Done(1, 4, 0)]
+    assert rig.turn().up == [in_bulk([1, 2, 3])]
 
 
 def test_a_slow_task_delays_neither_the_results_before_it_nor_the_tasks_after_it():
@@ -83,7 +83,8 @@ def test_a_killed_tasks_core_is_reused_only_once_it_has_gone():
     rig = LauncherRig(1)
     rig.assign(block(1, 2))
     rig.turn_out_slow(1)
-    assert rig.parent(m.Cancel([(1, 2)], "kill")).actions == [e.KillTask(1)]
+    turn = rig.parent(m.Cancel([(1, 2)], "kill"))
+    assert (turn.of(e.KillTask), turn.started) == ([e.KillTask(1)], [])
     turn = rig.ran(1, failure=KILLED)
     assert turn.up[-1] == m.Failed(1, 2, 0, Failure("cancelled", stderr=b"last words", node="n1"))
     assert turn.started == [(2, 3)]

@@ -1,6 +1,6 @@
 """A manager between a parent and its launchers."""
 
-from core.rigs import CONTEXT, ManagerRig, block, failed, spans
+from core.rigs import CONTEXT, ManagerRig, block, failed, in_bulk, spans
 
 from covey.core import events as e
 from covey.model import tree_messages as m
@@ -28,7 +28,7 @@ def test_results_and_failures_go_up_at_once_and_mere_progress_merged():
     rig.parent(m.Assign(block(1, 100)))
     assert rig.child("n1", m.Done(1, 2, 0)).up == []
     assert rig.child("n2", m.Done(2, 3, 0)).up == []
-    assert rig.child("n1", failed(3, "n1")).up == [m.Done(1, 3, 0), failed(3, "n1")]
+    assert rig.child("n1", failed(3, "n1")).up == [in_bulk([1, 2]), failed(3, "n1")]
     assert rig.child("n2", m.Done(4, 5, 0, [b"x"])).up == [m.Done(4, 5, 0, [b"x"])]
 
 

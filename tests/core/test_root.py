@@ -104,16 +104,16 @@ def test_3000_tasks_that_each_wait_for_3000_others_stay_small(blocks):
     assert sum(each.count for each in rig.child("n1", m.Done(1500, 1501, 0)).blocks["n1"]) == 3000
 
 
-def test_an_array_of_100_million_costs_the_root_a_few_messages_for_each_child():
+def test_an_array_of_100_million_costs_the_root_a_few_dozen_messages_for_each_child():
     rig = RootRig(*[4] * 16, depth=2)
 
     def run():
         assigned = rig.submit(tasks(10**8)).assigned
-        assert [len(parts) for parts in assigned.values()] == [2] * 4
+        assert [len(parts) for parts in assigned.values()] == [33] * 4
         rig.turn(*(rig.from_child(name, *(m.Done(*span, 0) for span in parts)) for name, parts in assigned.items()))
 
-    assert peak_bytes(run) < 50_000
-    assert len(rig.journal) == 10
+    assert peak_bytes(run) < 200_000
+    assert len(rig.journal) == 2 + 33 * 4
     assert rig.client(r.Close(True)).of(e.WriteStatus)[0].counts == RunCounts("done", done=10**8)
 
 

@@ -12,7 +12,9 @@ from covey.core.launcher.machine import Launcher
 from covey.core.manager.dispatcher import Dispatcher
 from covey.core.manager.distributor import Distributor
 from covey.core.manager.placement_table import PlacementTable
+from covey.core.parent_link import ParentLink
 from covey.core.replay import ReplayedState
+from covey.core.root.awaited_tasks import AwaitedTasks
 from covey.core.root.feasibility import Feasibility
 from covey.core.root.lifecycle import Lifecycle
 from covey.core.root.named_resources import NamedResources
@@ -28,7 +30,7 @@ def hear_replaced_incarnations(patch):
 
     def receive(self, packet, now):
         if packet.incarnation < self._oldest_allowed:
-            return [message for message in packet.messages if isinstance(message, m.Done | m.Failed)]
+            return [message for message in packet.messages if isinstance(message, m.Done | m.BulkReport | m.Failed)]
         return fenced_receive(self, packet, now)
 
     def settle(self, child, first, end, epoch):
@@ -45,7 +47,7 @@ def hand_out_again_in_the_same_epoch(patch):
         self._tasks.move(block.first, block.end, PENDING)
         return block
 
-    patch(Lifecycle, "_requeue", requeue)
+    patch(Lifecycle, "requeue", requeue)
 
 
 def keep_what_is_returned(patch):
@@ -129,6 +131,31 @@ def give_up_too_soon(patch):
     patch(Feasibility, "is_stranded", lambda self, needs: True)
 
 
+def forget_held_successes(patch):
+    def release_all_of(self, child):
+        for first, end, placement in self.placed_with(child):
+            self._count(placement, sum(high - low for low, high in self.held.take_done(first, end)))
+
+    patch(PlacementTable, "release_all_of", release_all_of)
+
+
+def read_no_journal_in_an_audit(patch):
+    patch(SimulatedTree, "read_attempts", lambda *_: [])
+
+
+def tell_no_node_of_waiters(patch):
+    patch(AwaitedTasks, "mark", lambda self, block: [block])
+
+
+def hold_reports_for_long(patch):
+    def note_progress(self, awaited, value_bytes):
+        self._usual_delay = self.hurried_delay = 10.0
+        original(self, awaited, value_bytes)
+
+    original = ParentLink._note_progress
+    patch(ParentLink, "_note_progress", note_progress)
+
+
 @pytest.mark.parametrize(
     ("break_core", "complaint"),
     [
@@ -144,6 +171,10 @@ def give_up_too_soon(patch):
         (give_up_too_soon, "failed as lost"),
         (replay_without_epochs, "journals give other"),
         (replay_failures_as_cancellations, "task table has other states"),
+        (forget_held_successes, "told twice|a client has its result"),
+        (read_no_journal_in_an_audit, "had succeeded, and was handed out again"),
+        (tell_no_node_of_waiters, "were waited for"),
+        (hold_reports_for_long, "counts lag"),
     ],
 )
 def test_a_broken_core_is_caught(monkeypatch, break_core, complaint):

@@ -34,7 +34,7 @@ def test_every_check_passes_under_faults(first):
         injected += scenario.faults.injected
         depths.add(scenario.tree.config.depth)
         causes.update(record.failure and record.failure.cause for record in scenario.checker.ended.values())
-    assert len(injected) == 13, "a kind of fault was never injected"
+    assert len(injected) == 14, "a kind of fault was never injected"
     assert depths == {0, 1, 2, 3}
     assert causes >= {None, "exit", "memory", "dependency", "unfit", "cancelled", "halted"}
 

@@ -55,7 +55,7 @@ class OptionsExecutor(Executor):
         self._files: FileOptions | None = None
         self._parent = parent  # This keeps the Ensemble alive, since one that nobody refers to is shut down.
         self._base: Template | None = None
-        self._templates: dict[int, Template] = {}  # Those made from `_base`, by the identity of their work.
+        self._templates: dict[int, Template] = {}  # Those made from `_base`, by their work's id, negated for a map.
 
     def options(self, **options: Any) -> "OptionsExecutor":
         """Return an executor whose tasks have these options too. None restores a default; `env` and `after` add up."""
@@ -98,14 +98,15 @@ class OptionsExecutor(Executor):
                 raise InputError(f"expected futures of this run, got {future!r}")
         return tuple(futures)
 
-    def _template(self, base: Template, work: Work) -> Template:
+    def _template(self, base: Template, work: Work, bulk: bool = False) -> Template:
         """Return the template for some work. It is the same object for the same two, so that tasks form one block."""
         if base is not self._base or len(self._templates) > _REMEMBERED_TEMPLATES:
             self._base = base
             self._templates = {}
-        template = self._templates.get(id(work))
+        key = -id(work) if bulk else id(work)
+        template = self._templates.get(key)
         if template is None:
-            template = self._templates[id(work)] = _combine(base, self._options, work)
+            template = self._templates[key] = replace(_combine(base, self._options, work), bulk=bulk)
         return template
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> TaskFuture[T]:
@@ -212,7 +213,8 @@ class OptionsExecutor(Executor):
         if self._files:
             futures = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
             return self._files.map(futures, deadline, buffersize)
-        template = self._template(self._submitter.base_template(), self._submitter.work_for(fn))
+        bulk = buffersize is None  # With a buffer, each result lets another task be submitted, and so is urgent.
+        template = self._template(self._submitter.base_template(), self._submitter.work_for(fn), bulk)
         if iterables and all(_is_overlong_range(each, buffersize) for each in iterables):
             raise InputError(f"this range has too many tasks; the limit is {limits.ARRAY_TASKS:,}")
         results = MapResults(self._submitter.session)

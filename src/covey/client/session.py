@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any
 
 from covey.client.connection import Connection
+from covey.client.early_results import EarlyResults
 from covey.client.futures import FutureSubmission, TaskFuture
 from covey.client.large_results import LargeResults
 from covey.client.outcomes import RootCauses, failed_outcome, load_outcomes
@@ -88,6 +89,7 @@ class Session:
         # The results and shared values that the program has.
         self.large_results = LargeResults(self.loader, self._remake, self._send_due_if_safe)
         self.unread = UnreadResults()
+        self._early = EarlyResults(self._unended, self.unread)
         self.has_unkept_results = False  # It has submitted tasks with `keep=False`.
         self._released_keys: deque[bytes] = deque()
         self._waiting_threads = 0
@@ -435,6 +437,9 @@ class Session:
                 self._note_read(reply)
             elif type(reply) is messages.Accepted:
                 self._on_accepted(reply.first, reply.existing)
+            elif type(reply) is messages.BulkResults:
+                self._early.add(reply)
+                self._note_read(reply)
             elif type(reply) is messages.Running:
                 self._on_running(reply.first, reply.end)
             elif type(reply) is messages.Failures:
@@ -455,12 +460,15 @@ class Session:
                 self._on_closed(reply)
             elif isinstance(reply, messages.Answer | messages.Refused):
                 self._answers[reply.serial] = reply
+            if self._early.values:
+                for results in self._early.take_due():
+                    self._on_results(results)
         with self.lock:
             self._send_due()
             if self._waiting_threads:
                 self._changed.notify_all()
 
-    def _note_read(self, reply: messages.Results | Printed) -> None:
+    def _note_read(self, reply: messages.Results | messages.BulkResults | Printed) -> None:
         with self.lock:
             self._unacknowledged_replies += 1
             self._unacknowledged_bytes += messages.backlog_bytes_of(reply)
@@ -535,6 +543,8 @@ class Session:
                 self._backlog_bytes -= submission.weight * (high - low)
                 if type(submission) is FutureSubmission:
                     self._unended_futures -= high - low
+                elif self._early.values:
+                    self._early.note_change(submission)
                 if submission.shared_keys:
                     submission.unended -= high - low
                     if not submission.unended:
@@ -553,6 +563,8 @@ class Session:
         message = f"the run in {self.run.path} has ended"
         if reply.reason:
             message += f": {reply.reason}"
+        for results in self._early.take_all():
+            self._on_results(results)
         with self.lock:
             self._refusal = self._refusal or (lambda: RunError(message))
             self._seal()

@@ -34,6 +34,7 @@ from covey.model.volunteer_nodes import VOLUNTEER
 Futures = Sequence[TaskFuture[Any]]
 
 _EXISTING = Template(collect=True)
+_EXISTING_ITEMS = Template(collect=True, bulk=True)
 
 
 class Submitter:
@@ -249,7 +250,7 @@ class Submitter:
     def extend_map_by_existing(self, results: MapResults, first: int, count: int) -> None:
         """Make tasks that exist the next ones of a map."""
         with self.session.lock:
-            submission = MapSubmission(results, _EXISTING)
+            submission = MapSubmission(results, _EXISTING_ITEMS)
             submission.existing = first
             submission.count = count
             self.session.add(submission)

@@ -2,19 +2,27 @@
 
 - Packets are numbered within a session. Any gap, seen at either end, leads to a new session.
 - A session opens with the parent's audit. Until then nothing is reported, since the audit finds it all again.
-- What somebody waits for leaves in the same turn. Mere progress is merged into ranges, and leaves on a timer.
+- What somebody waits for leaves in the same turn. Mere progress is merged into bulk reports, which leave
+  on a timer. They leave sooner when the parent could give more work, or when they complete what is awaited together.
 """
 
 import math
+from collections.abc import Callable
 
+from covey.core.bulk_reports import ReportBuffer, ReportPart
 from covey.core.events import Action, Exit, FindParent, SendUp
-from covey.model.id_ranges import merge_spans
 from covey.model.journal_records import TreeConfig
-from covey.model.task_spec import Span
+from covey.model.task_spec import Block, Span
 from covey.model.tree_messages import Audit, Dismiss, Done, Down, Hello, Packet, PrefetchTarget, Reset, Started, Up
+from covey.model.value_refs import are_pickles
 
 QUIET_BEATS = 3
 """How many heartbeats a peer may miss before it counts as quiet."""
+
+_MOST_HELD_RESULTS = 64  # More consecutive results than this, or longer ones, are worth a message of their own.
+_MOST_HELD_RESULT_BYTES = 4096
+_MOST_BUFFERED_BYTES = 4 << 20
+_PATIENCE = 0.1  # A child that has asked for work in vain for some time waits this share of it before it asks again.
 
 
 def discount_pause(last_heard: float, last_check: float, now: float, beat: float) -> float:
@@ -34,8 +42,9 @@ class ParentLink:
         self._name = name
         self._incarnation = incarnation
         self._config = config
-        self._hurried_delay = min(0.002 * launchers, 0.25)
-        self._usual_delay = min(max(0.1, 0.01 * launchers), 1.0)
+        self.hurried_delay = min(0.002 * launchers, 0.25)
+        self._usual_delay = min(0.5 + 0.005 * launchers, 1.0) if launchers > 1 else 0.25 if config.depth else 0.1
+        self._short_of_work_since = math.inf
         self._session = 0
         self._last_heard = now
         self._last_check = now
@@ -50,9 +59,10 @@ class ParentLink:
         self._received = 0
         self._reported_target = 0
         self._messages: list[Down | Up] = [Hello()]
-        self._started: dict[int, list[Span]] = {}  # by epoch, as is the next
-        self._done: dict[int, list[Span]] = {}
+        self._progress = ReportBuffer()
         self._progress_due = math.inf
+        self._buffered_bytes = 0
+        self.awaited: set[Span] = set()  # Tasks of these spans have ended in this turn.
 
     @property
     def alarm(self) -> float:
@@ -82,18 +92,63 @@ class ParentLink:
         if self.is_attached:
             self._messages.append(message)
 
-    def note(self, kind: type[Started | Done], first: int, end: int, epoch: int) -> None:
-        """Report progress that nobody is waiting for."""
-        if self.is_attached:
-            progress = self._done if kind is Done else self._started
-            progress.setdefault(epoch, []).append((first, end))
-            self._progress_due = min(self._progress_due, self._last_flush + self._usual_delay)
+    def report_started(self, block: Block, first: int, end: int) -> None:
+        if block.is_urgent:
+            self.send(Started(first, end, block.epoch))
+        elif self.is_attached:
+            self._progress.add_started(block, first, end)
+            self._note_progress(None, 0)
 
-    def hurry(self, at_once: bool) -> None:
-        """Send the progress noted so far sooner, since the parent could act on it."""
-        if self._done or self._started:
-            delay = 0 if at_once else self._hurried_delay
+    def report_done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
+        template = block.template
+        # A manager that is recovering may not know the template yet, so the values have a say too.
+        if block.is_urgent or ((template.collect or values) and not (template.bulk and self._may_hold(values))):
+            self.send(Done(first, end, block.epoch, values))
+        elif self.is_attached:
+            self._progress.add_done(block, first, end, values)
+            self._note_progress(block.awaited, sum(map(len, values)) if values else 0)
+
+    def report_part(self, block: Block, part: ReportPart) -> None:
+        """Pass on what a child has reported in bulk."""
+        if self.is_attached:
+            self._progress.add_part(block, part)
+            self._note_progress(block.awaited if part.done else None, len(part.values))
+
+    def _may_hold(self, values: list[bytes] | None) -> bool:
+        """Tell whether these results may go in bulk. The root has to look into those that are no pickles."""
+        if not self._config.depth or not values or len(values) > _MOST_HELD_RESULTS:
+            return False
+        return are_pickles(values) and sum(map(len, values)) <= _MOST_HELD_RESULT_BYTES
+
+    def _note_progress(self, awaited: Span | None, value_bytes: int) -> None:
+        if awaited:
+            self.awaited.add(awaited)
+        self._buffered_bytes += value_bytes
+        if self._buffered_bytes > _MOST_BUFFERED_BYTES:
+            self._progress_due = -math.inf
+        elif self._progress_due == math.inf:
+            self._progress_due = self._last_flush + self._usual_delay
+
+    def hurry(self) -> None:
+        """Send the progress noted so far at the end of this turn."""
+        if self._progress_due < math.inf:
+            self._progress_due = -math.inf
+
+    def hurry_if_awaited(self, has_tasks_in: Callable[[int, int], object]) -> None:
+        """Hurry if the last of some tasks that are awaited together has ended in this turn."""
+        if not all(has_tasks_in(first, end) for first, end in self.awaited):
+            self.hurry()
+        self.awaited.clear()
+
+    def ask_for_work(self, now: float) -> None:
+        """Send the progress soon, since the parent may answer it with tasks. In a run's tail it has none to give."""
+        if self._progress_due < math.inf:
+            self._short_of_work_since = min(self._short_of_work_since, now)
+            delay = max(self.hurried_delay, _PATIENCE * (now - self._short_of_work_since))
             self._progress_due = min(self._progress_due, self._last_flush + delay)
+
+    def note_work_given(self) -> None:
+        self._short_of_work_since = math.inf
 
     def flush(self, now: float, prefetch_target: int, actions: list[Action]) -> bool:
         """Add to `actions` a packet with all that is due, and tell whether there was any."""
@@ -102,9 +157,10 @@ class ParentLink:
         if not self._messages and now < self._progress_due:
             return False
         messages = self._messages
-        if self._started or self._done:
+        if self._progress_due < math.inf:
             # Progress goes first, so that an answer finds the parent's table up to date.
-            messages = self._take_progress() + messages
+            messages = [*self._progress.take(), *messages]
+            self._buffered_bytes = 0
         target_has_moved = abs(prefetch_target - self._reported_target) > self._reported_target // 4
         if self.is_attached and target_has_moved:
             messages.append(PrefetchTarget(prefetch_target))
@@ -115,16 +171,6 @@ class ParentLink:
         self._sent += 1
         actions.append(SendUp(Packet(self._name, self._incarnation, self._session, self._sent, messages)))
         return True
-
-    def _take_progress(self) -> list[Down | Up]:
-        messages: list[Down | Up] = []
-        for epoch, spans in self._started.items():
-            messages += [Started(first, end, epoch) for first, end in merge_spans(spans)]
-        for epoch, spans in self._done.items():
-            messages += [Done(first, end, epoch) for first, end in merge_spans(spans)]
-        self._started = {}
-        self._done = {}
-        return messages
 
     def _check_parent(self, now: float, actions: list[Action]) -> None:
         config = self._config

@@ -15,7 +15,7 @@ from typing import Final, Literal
 from msgspec.structs import replace
 
 from covey.model.id_ranges import RangeMap
-from covey.model.task_spec import Block, Needs, Replication
+from covey.model.task_spec import Block, Needs, Replication, Span, narrow_awaited
 
 DEPTH = 64
 """How many shapes are looked at in one pass. A manager looks at more if some are pinned to a node."""
@@ -194,6 +194,11 @@ class TaskQueue:
             self._replace_entry(entry, [(entry.block, *span, entry.rank) for span in remainders if span[0] < span[1]])
             removed.append(entry.block.part(low, high))
         return removed
+
+    def await_tasks(self, first: int, end: int, together: Span) -> None:
+        """Mark those of these tasks that wait here as awaited."""
+        for block in self.remove(first, end):
+            self.push(replace(block, awaited=narrow_awaited(block.awaited, together)))
 
     def _replace_entry(self, entry: QueueEntry, parts: list[tuple[Block, int, int, float]]) -> None:
         """Empty an entry, and push in its place some of its tasks: each a block, first id, end and rank."""

@@ -105,7 +105,7 @@ class Drop(Message):
 
 
 class Seen(Message):
-    """Says that the client has taken in this many more Results and Printed messages, so the root may forget them."""
+    """Says that the client has taken in this many more messages with results or output, so the root may forget them."""
 
     count: int
 
@@ -212,6 +212,14 @@ class Results(Message):
     values: list[bytes] | None  # With None, the results are only in the journal.
 
 
+class BulkResults(Message):
+    """Says that some items of a `map` have succeeded. Its fields are as in `BulkReport`."""
+
+    first: int
+    done: bytes
+    values: bytes
+
+
 class Failures(Message):
     """Says that these tasks have failed or been cancelled, all for one reason."""
 
@@ -245,15 +253,17 @@ class Closed(Message):
 
 _AboutTasks = DefineContext | Submit | Cancel | ReleaseCores | Signal | Watch | Wait | Update | Rerun | Drop | Seen
 _OfDrivers = BecomeDriver | Claim | DropUnclaimed
-_OnTasks = Running | Results | Failures | EndedBefore | Printed | Progressed
+_OnTasks = Running | Results | BulkResults | Failures | EndedBefore | Printed | Progressed
 _AboutValues = ShareValue | Release | Remake | HoldBack
 Request = _AboutTasks | _AboutValues | _OfDrivers | Locate | Close | AddPilot | CancelPilots | ReloadTickets
 Reply = Accepted | Refused | Answer | _OnTasks | Listings | Notice | LastCall | Closed
 
 
-def backlog_bytes_of(reply: Results | Printed) -> int:
+def backlog_bytes_of(reply: Results | BulkResults | Printed) -> int:
     """Return about how many bytes the root spends on a reply until the client has seen it."""
     if isinstance(reply, Printed):
         return _REPLY_OVERHEAD_BYTES + len(reply.data)
+    if isinstance(reply, BulkResults):
+        return _REPLY_OVERHEAD_BYTES + len(reply.values)
     values = reply.values or ()
     return _REPLY_OVERHEAD_BYTES + total_length(values) + _VALUE_OVERHEAD_BYTES * len(values)

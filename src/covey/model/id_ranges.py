@@ -111,6 +111,22 @@ class RangeMap(Generic[V]):
                 return value
         return None
 
+    def span_at(self, id: int) -> tuple[int, int, V] | None:
+        """Return the whole span that has this id, or None if it is absent."""
+        number, at = self._seek(id)
+        page = self._pages[number]
+        return page[at] if page and page[at][0] <= id < page[at][1] else None
+
+    def first_between(self, first: int, end: int) -> Span | None:
+        """Return the ids of the first span that `get` would return, without looking at the others."""
+        number, at = self._seek(first)
+        for page in self._pages[number : number + 2]:
+            for low, high, _ in page[at : at + 2]:
+                if high > first:
+                    return (max(low, first), min(high, end)) if low < end else None
+            at = 0
+        return None
+
     def take(self, first: int, end: int) -> list[tuple[int, int, V]]:
         """Remove the spans that lie between two ids, and return them cut to fit."""
         if not self.size:

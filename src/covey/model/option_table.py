@@ -394,6 +394,7 @@ NOT_OPTIONS: dict[Part, tuple[str, ...]] = {
         "work",
         "context",
         "collect",
+        "bulk",
         "level",
         "halts_on_failure",
         "forecast",

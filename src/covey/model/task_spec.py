@@ -24,6 +24,9 @@ COPIES = 1 << 62
 Span = tuple[int, int]
 """Task ids from the first number up to, and without, the second."""
 
+EACH: Span = (0, 0)
+"""As a block's `awaited`, this says that each of its tasks is waited for by itself."""
+
 Pattern = tuple[bytes | int, ...]
 """Text that differs from task to task: literal pieces, mixed with positions in a task's list of params."""
 
@@ -253,6 +256,12 @@ class Template(Data):
     keep: bool = True  # Option.
     shell: str = ""  # Option. It and `strict` have had their effect once the command has its argv.
     strict: bool = False  # Option.
+    bulk: bool = False  # With `collect`: they are items of a `map`, whose results may come a little late, in batches.
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether something is sure to wait for each task's start or end: a future, a named resource or the root."""
+        return (self.collect and not self.bulk) or bool(self.needs.resources or self.needs.role or self.replication)
 
     @property
     def expected(self) -> float | None:
@@ -315,11 +324,18 @@ class Block(Data):
     inputs: list[bytes] | None = None  # The results of the tasks that these take as arguments.
     gang: GangPlacement | None = None  # Only a block with one task has this.
     held_inputs: tuple[tuple[int, str, int], ...] = ()  # For each input that a node has: its task, that node, its size.
+    # Something waits for all tasks of this span together, so a node reports at once when it has none of them left.
+    awaited: Span | None = None
 
     @property
     def end(self) -> int:
         """The id that follows the last task's."""
         return self.first + self.count
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether the start and the end of each of its tasks are to be reported at once."""
+        return self.template.is_urgent or self.awaited == EACH or self.gang is not None
 
     def part(self, first: int, end: int) -> "Block":
         """Return the tasks from `first` up to `end`, which must lie within this block."""
@@ -343,7 +359,14 @@ class Block(Data):
             self.inputs,
             None,
             self.held_inputs,
+            self.awaited,
         )
+
+
+def narrow_awaited(earlier: Span | None, span: Span) -> Span:
+    """Return the `awaited` of tasks that have a further wait. It must lie within the span of each of their waits."""
+    first, end = (max(earlier[0], span[0]), min(earlier[1], span[1])) if earlier else span
+    return (first, end) if end - first > 1 else EACH
 
 
 class Submission(Data):

@@ -112,6 +112,14 @@ class ReleaseCores(Message):
     spans: list[Span]
 
 
+class Await(Message):
+    """Tells that something has begun to wait for tasks that have been handed down. See `Block.awaited`."""
+
+    first: int
+    end: int
+    together: Span
+
+
 class Signal(Message):
     """Signals those of these commands that have been reported as started. It is not sent again if it is lost."""
 
@@ -242,6 +250,16 @@ class Done(Message):
     values: list[bytes] | None = None
 
 
+class BulkReport(Message):
+    """Tells of the starts and successes in one page of ids that were not urgent. See model/id_masks.py."""
+
+    first: int  # the id of each mask's lowest bit
+    epoch: int
+    started: bytes
+    done: bytes
+    values: bytes = b""  # the results of all that are done, if they have any
+
+
 class Failed(Message):
     """Tells that attempts have failed, or with the cause "cancelled" that the child has dropped these tasks."""
 
@@ -321,6 +339,7 @@ Down = (
     | GangRequests
     | Cancel
     | ReleaseCores
+    | Await
     | Signal
     | FailureHandled
     | Quarantine
@@ -338,7 +357,9 @@ Down = (
 News = NodesChanged | ValuesKept | DurationStats | Printed | DataspaceRequest | Noted | Locate | Aborted
 """What a dispatcher passes on from below, apart from the outcomes of tasks."""
 
-Up = Hello | AuditReply | GangGrants | NodeLoads | Started | Done | Failed | Returned | PrefetchTarget | News
+_OfTasks = Started | Done | BulkReport | Failed | Returned
+
+Up = Hello | AuditReply | GangGrants | NodeLoads | PrefetchTarget | _OfTasks | News
 
 
 class Packet(Data):

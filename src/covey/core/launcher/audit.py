@@ -53,7 +53,7 @@ class AuditResponder:
             blocks += [part for part, requests in slot.split_by_requests(slot.blocks) if "disown" not in requests]
             if slot.phase != "batch":
                 started = slot.blocks[0]
-                self._parent.note(m.Started, started.first, started.end, started.epoch)
+                self._parent.report_started(started, started.first, started.end)
         self._parent.send(
             m.AuditReply(
                 self.number,

@@ -97,6 +97,7 @@ class Launcher:
             m.GangRequests: self._on_gang_requests,
             m.Cancel: self._on_cancel,
             m.ReleaseCores: lambda message, _: self._slots.ask(message.spans, "release_cores"),
+            m.Await: self._on_await,
             m.Signal: lambda message, _: self._slots.signal(message),
             m.FailureHandled: lambda message, _: self._reporter.note_handled(message.id),
             m.Quarantine: self._on_quarantine,
@@ -161,6 +162,7 @@ class Launcher:
         if message.context:
             self._slots.add_context(message.context)
         block = message.block
+        self._parent.note_work_given()
         if self._node.ends and not self._starter.give_back_too_long([block], now):
             return
         if block.gang is None:
@@ -184,6 +186,12 @@ class Launcher:
         for first, end in message.spans:
             self._give_back_queued(first, end)
         self._slots.ask(message.spans, message.mode)
+        self._parent.hurry()  # Some may have ended already.
+
+    def _on_await(self, message: m.Await, now: float) -> None:
+        self._queue.await_tasks(message.first, message.end, message.together)
+        self._slots.await_tasks(message)
+        self._parent.hurry()
 
     def _on_quarantine(self, message: m.Quarantine, now: float) -> None:
         self._node = replace(self._node, state="sick")
@@ -235,8 +243,12 @@ class Launcher:
             self._gangs.note_queued_processes(bool(self._starter.queued_processes()))
         if self._gangs.has_news:
             self._parent.send(self._gangs.take_news())
-        if self._allocator.free_cores or len(self._queue) <= self._low_water_mark:
-            self._parent.hurry(at_once=not self._slots.by_number)
+        if self._parent.awaited:
+            self._parent.hurry_if_awaited(self._slots.has_tasks_in)
+        if not self._slots.by_number:
+            self._parent.hurry()
+        elif self._allocator.free_cores or len(self._queue) <= self._low_water_mark:
+            self._parent.ask_for_work(now)
         if self._parent.flush(now, self._batcher.prefetch_target, self._actions):
             self._low_water_mark = len(self._queue) // 2
 

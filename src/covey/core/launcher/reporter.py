@@ -1,7 +1,7 @@
 """This module journals what happens to the attempts on one node, and reports it to the launcher's parent.
 
 - An outcome is written to the journal before it is reported: the parent's packet leaves only when the turn ends.
-- An outcome that a client waits for is sent in the same turn. Others are merged, and sent later.
+- A failure is sent in the same turn. parent_link.py decides which starts and successes are, and which wait.
 - After the failure of a task that may halt its siblings, no task starts until the root has dealt with that.
 """
 
@@ -69,10 +69,7 @@ class Reporter:
         """Journal and report a task that has turned out slow."""
         members = block.gang.members if block.gang else ()
         self._actions.append(Write(Began(block.first, block.epoch, block.attempt, start, members)))
-        if block.template.collect:
-            self._parent.send(m.Started(block.first, block.end, block.epoch))
-        else:
-            self._parent.note(m.Started, block.first, block.end, block.epoch)
+        self._parent.report_started(block, block.first, block.end)
 
     def ended(self, slot: Slot, event: BatchProgressed) -> list[Block]:
         """Journal and report the tasks of a slot that have ended, and return its others."""
@@ -114,11 +111,9 @@ class Reporter:
             values = event.values and event.values[low:high]
             if values and self.dataspace and is_copy_of_group(block):
                 values = [self.dataspace.finish_copy(block.first, values[0])]
-            self._parent.send(m.Done(block.first, end, block.epoch, values))
             if values and not are_pickles(values):
                 self._keep(values)
-        else:
-            self._parent.note(m.Done, block.first, end, block.epoch)
+        self._parent.report_done(block, block.first, end, values)
         record = _record_of(block, event, low, high, values, None)
         self._actions.append(Write(record))
         if self._policies:

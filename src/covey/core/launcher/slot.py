@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from covey.core.events import ResourceLease
-from covey.model.task_spec import Block, Failure
+from covey.model.task_spec import EACH, Block, Failure, Span, narrow_awaited
 
 Phase = Literal["batch", "starting", "running"]
 
@@ -73,6 +73,14 @@ class Slot:
         if head.count > 1:
             others.insert(0, head.part(head.first + 1, head.end))
         return others
+
+    def await_tasks(self, first: int, end: int, together: Span) -> None:
+        """Mark those of its blocks that have any of these tasks. The executor has the blocks too, so none is cut."""
+        for position, block in enumerate(self.blocks):
+            if first < block.end and block.first < end:
+                is_whole = first <= block.first and block.end <= end
+                marked = replace(block, awaited=narrow_awaited(block.awaited, together) if is_whole else EACH)
+                self.blocks = [*self.blocks[:position], marked, *self.blocks[position + 1 :]]
 
     # Its phases.
 

@@ -123,7 +123,7 @@ class SlotTable:
             else:
                 self._queue.push(block)
         if slot.phase != "batch":
-            self._parent.hurry(at_once=True)  # An idle node may want them.
+            self._parent.hurry()  # An idle node may want them.
 
     # From the parent.
 
@@ -143,6 +143,14 @@ class SlotTable:
             slot.ask(first, end, request)
         if slot.phase != "batch":
             self._apply_requests(slot)
+
+    def await_tasks(self, message: m.Await) -> None:
+        for slot in self.by_number.values():
+            slot.await_tasks(message.first, message.end, message.together)
+
+    def has_tasks_in(self, first: int, end: int) -> bool:
+        """Tell whether any slot is at one of these tasks."""
+        return any(first <= slot.blocks[0].first < end for slot in self.by_number.values())
 
     def signal(self, message: m.Signal) -> None:
         """Signal those of the named commands that have been reported as started."""

@@ -14,7 +14,7 @@ from covey.core.children.record import ChildRecord
 from covey.core.manager.gang_scheduler import GangScheduler
 from covey.core.manager.placement_table import CANCELLED, PlacedSpan, Placement, PlacementTable
 from covey.model.task_spec import Block, Template
-from covey.model.tree_messages import Audit, AuditReply, Claim, ReleaseCores
+from covey.model.tree_messages import Audit, AuditReply, Await, Claim, ReleaseCores
 
 _UNKNOWN = Template()  # This stands for the template of a claimed task, until a child has told it.
 
@@ -38,6 +38,7 @@ class Auditor:
 
     def audit(self, child: ChildRecord, paused: bool) -> None:
         self._last_number += 1
+        self._table.release_all_of(child)
         claims = [
             (first, end, placement.block.epoch)
             for first, end, placement in self._table.entries
@@ -71,6 +72,8 @@ class Auditor:
         confirmed = []
         for first, end, old in self._table.settle(child, listed.first, listed.end, listed.epoch):
             block = listed if old.block.template is _UNKNOWN else old.block
+            if block.awaited and block.awaited != listed.awaited:  # An Await may have been lost with the last session.
+                child.link.send(Await(first, end, block.awaited))
             confirmed.append((first, end, Placement(child, block, old.cancellation, old.cores_released, is_gang)))
         return confirmed
 

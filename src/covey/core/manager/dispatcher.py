@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from covey.core.bulk_reports import split_report
 from covey.core.children.link import refusal
 from covey.core.children.record import ChildRecord
 from covey.core.events import Action, SendDown, SpawnChild
@@ -24,7 +25,7 @@ from covey.core.manager.gang_scheduler import GangScheduler
 from covey.core.manager.health import HealthMonitor
 from covey.core.manager.load_reports import LoadReports
 from covey.core.manager.locality import InputLocality
-from covey.core.manager.placement_table import CANCELLED, OutcomeListener, PlacementTable
+from covey.core.manager.placement_table import CANCELLED, BulkListener, PlacementTable
 from covey.core.task_queue import TaskQueue
 from covey.model import tree_messages as m
 from covey.model.journal_records import TreeConfig
@@ -46,7 +47,7 @@ class Dispatcher:
         self,
         spec: TreeSpec,
         config: TreeConfig,
-        listener: OutcomeListener,
+        listener: BulkListener,
         report: Callable[[m.News], None],
         now: float,
         policies: "PolicyRunner | None" = None,
@@ -80,6 +81,7 @@ class Dispatcher:
             m.AuditReply: self._on_audit_reply,
             m.Started: self._on_started,
             m.Done: self._on_done,
+            m.BulkReport: self._on_bulk_report,
             m.Failed: self._on_failed,
             m.Returned: self._on_returned,
             m.NodesChanged: self._on_nodes_changed,
@@ -248,6 +250,16 @@ class Dispatcher:
                 values = values[first - message.first : end - message.first]
             self._table.listener.done(placement.block, first, end, values)
 
+    def _on_bulk_report(self, child: ChildRecord, report: m.BulkReport) -> None:
+        if report.done:
+            child.note_success()
+        child.allow_take_back()
+        may_hold = child.pending_audit is None and not (self._router and self._router.hears_of_ends)
+        for part, placement in split_report(report, self._table.entries):
+            if not (may_hold and self._table.hold(child, part, placement)):
+                for message in part.as_messages():
+                    self._handlers[type(message)](child, message)
+
     def _on_failed(self, child: ChildRecord, message: m.Failed) -> None:
         child.allow_take_back()
         settled = self._table.settle(child, message.first, message.end, message.epoch)
@@ -269,7 +281,7 @@ class Dispatcher:
                     self._table.listener.failed(block, first, end, CANCELLED, placement.cancellation, 0)
                 else:
                     self._locality.note_returned(child, block)
-                    self._requeue(block.part(first, end))
+                    self._requeue(replace(block.part(first, end), awaited=placement.block.awaited))
 
     def _on_nodes_changed(self, child: ChildRecord, message: m.NodesChanged) -> None:
         child.update_nodes(message.nodes)
@@ -339,6 +351,17 @@ class ManagerDispatcher(Dispatcher):
     def has_waiting_tasks(self) -> bool:
         return len(self._queue) > 0
 
+    @property
+    def reports_loads(self) -> bool:
+        return self._load_reports.are_on
+
+    def has_placed_any_of(self, first: int, end: int) -> bool:
+        return self._table.entries.first_between(first, end) is not None
+
+    def await_tasks(self, message: m.Await) -> None:
+        self._queue.await_tasks(message.first, message.end, message.together)
+        self._table.await_tasks(message)
+
     def prefetch_target(self) -> int:
         """Return how many tasks the children would like, beyond those that fill their cores twice."""
         return sum([child.load.prefetch_target for child in self._children.values()])
@@ -386,7 +409,7 @@ class ManagerDispatcher(Dispatcher):
         self._load_reports.switch(on)
 
     def next_load_report(self) -> m.NodeLoads | None:
-        return self._load_reports.next_report() if self._load_reports.are_on else None
+        return self._load_reports.next_report()
 
 
 def _make_router(policies: "PolicyRunner | None", children: dict[str, ChildRecord]) -> "Router | None":

@@ -1,13 +1,15 @@
 """This module holds the machine of a manager below the root: a dispatcher whose tasks come from a parent.
 
 - It stores nothing. Each audit from above makes it forget all tasks, and learn from its children which they have.
-- It passes outcomes up as they come, merged into ranges where nobody waits for a value.
+- It passes urgent outcomes up as they come, and merges the others from all its children into bulk reports.
 - It answers a take-back from its own queue, or else with what its children return.
 """
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from covey.core.bulk_reports import ReportPart
 from covey.core.events import (
     Action,
     ChildExited,
@@ -51,6 +53,8 @@ class Manager:
         self._unanswered_take_back: m.TakeBack | None = None
         self._reported_grants: list[m.GangGrant] = []
         self._changed_nodes: dict[str, Node] = {}
+        self._next_load_report = now
+        self._load_alarm = math.inf
         self._actions: list[Action] = []
         self._handlers: dict[type, Callable[[Any, float], None]] = {
             TurnEnded: self._on_turn_ended,
@@ -63,7 +67,8 @@ class Manager:
             m.Assign: self._on_assign,
             m.TakeBack: self._on_take_back,
             m.GangRequests: lambda message, _: dispatcher.inherit_gang_requests(message.requests),
-            m.Cancel: lambda message, _: dispatcher.cancel(message.spans, message.cancellation),
+            m.Cancel: self._on_cancel,
+            m.Await: self._on_await,
             m.ReleaseCores: lambda message, _: dispatcher.release_cores(message.spans),
             m.Signal: lambda message, _: dispatcher.signal(message),
             m.FailureHandled: lambda message, _: dispatcher.send_toward(message),
@@ -80,7 +85,7 @@ class Manager:
 
     @property
     def alarm(self) -> float:
-        return min(self._parent.alarm, self._dispatcher.alarm)
+        return min(self._parent.alarm, self._dispatcher.alarm, self._load_alarm)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         self._handlers[type(event)](event, now)
@@ -106,6 +111,15 @@ class Manager:
         if message.context:
             self._dispatcher.add_context(message.context)
         self._dispatcher.enqueue(message.block)
+        self._parent.note_work_given()
+
+    def _on_cancel(self, message: m.Cancel, now: float) -> None:
+        self._dispatcher.cancel(message.spans, message.cancellation)
+        self._parent.hurry()  # Some may have ended already.
+
+    def _on_await(self, message: m.Await, now: float) -> None:
+        self._dispatcher.await_tasks(message)
+        self._parent.hurry()
 
     def _on_take_back(self, message: m.TakeBack, now: float) -> None:
         self._unanswered_take_back = message
@@ -118,16 +132,17 @@ class Manager:
     # From the dispatcher.
 
     def started(self, block: Block, first: int, end: int) -> None:
-        if block.template.collect:
-            self._parent.send(m.Started(first, end, block.epoch))
-        else:
-            self._parent.note(m.Started, first, end, block.epoch)
+        self._parent.report_started(block, first, end)
 
     def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
-        if values is None:
-            self._parent.note(m.Done, first, end, block.epoch)
-        else:
-            self._parent.send(m.Done(first, end, block.epoch, values))
+        self._parent.report_done(block, first, end, values)
+
+    def take_in_bulk(self, block: Block, part: ReportPart) -> bool:
+        self._parent.report_part(block, part)
+        return True
+
+    def released(self, block: Block, first: int, end: int, is_done: bool) -> None:
+        """Do nothing, since the parent's link has had this news already."""
 
     def failed(
         self, block: Block, first: int, end: int, failure: Failure, cancellation: m.Cancellation | None, streak: int
@@ -155,13 +170,28 @@ class Manager:
         if self._unanswered_take_back:
             self._answer_take_back(self._unanswered_take_back)
         dispatcher.flush(self._actions)
-        if load_report := dispatcher.next_load_report():
-            self._parent.send(load_report)
+        self._report_loads(now)
+        if self._parent.awaited:
+            self._parent.hurry_if_awaited(dispatcher.has_placed_any_of)
         if not dispatcher.has_waiting_tasks:
-            self._parent.hurry(at_once=not dispatcher.has_placed_tasks)
+            if dispatcher.has_placed_tasks:
+                self._parent.ask_for_work(now)
+            else:
+                self._parent.hurry()
         # What its children prefetch, it must have twice: once with them, and once here to replace that.
         prefetch_target = 2 * dispatcher.prefetch_target() if self._pulls else 0
         self._parent.flush(now, prefetch_target, self._actions)
+
+    def _report_loads(self, now: float) -> None:
+        """Report the nodes' loads if the root wants them, but no sooner after the last report than it asks for work."""
+        self._load_alarm = math.inf
+        if not self._dispatcher.reports_loads:
+            self._next_load_report = now
+        elif now < self._next_load_report:
+            self._load_alarm = self._next_load_report
+        elif report := self._dispatcher.next_load_report():
+            self._parent.send(report)
+            self._next_load_report = now + self._parent.hurried_delay
 
     def _answer_audit(self) -> None:
         if reply := self._dispatcher.finish_recovery(self._audit_number, self._node):

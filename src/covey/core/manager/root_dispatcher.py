@@ -7,7 +7,7 @@ out the copies.
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from covey.core.children.record import ChildRecord, ChildState
 from covey.core.events import Action, SendDown
 from covey.core.manager.dispatcher import Dispatcher
+from covey.core.manager.held_reports import HeldReports
 from covey.core.manager.placement_table import CANCELLED
 from covey.core.task_queue import CopyShape
 from covey.model import tree_messages as m
@@ -77,6 +78,24 @@ class RootDispatcher(Dispatcher):
         self._table.redirect(self._copies)
         self._distributor.serve_copies_with(self._copies)
         return self._copies
+
+    # Tasks that are reported in bulk.
+
+    @property
+    def held_reports(self) -> HeldReports:
+        return self._table.held
+
+    def release_held(self, spans: list[Span]) -> None:
+        """Bring the task table up to date with what has been reported of these tasks."""
+        for span in spans:
+            self._table.release(*span)
+
+    def mark_blocks_with(self, mark: Callable[[Block], list[Block]]) -> None:
+        self._table.mark_blocks_with(mark)
+
+    def await_tasks(self, message: m.Await) -> None:
+        """Have those of these tasks that are handed down reported in time. The others are marked as they leave."""
+        self._table.await_tasks(message)
 
     # Children that come and go.
 

@@ -12,6 +12,9 @@ from covey.model.task_spec import Needs
 Delivery = Literal["push", "prefetch", "idle_only"]
 """How many tasks a child may get: its whole share at once; a few more than it can start; or only what it can start."""
 
+_MOST_STRIPES = 32
+_LEAST_STRIPE = 1024  # in tasks
+
 
 def share_out(
     needs: Needs, count: int, priority: float, children: list[ChildRecord], delivery: Delivery
@@ -27,10 +30,17 @@ def share_out(
         return shares
     if delivery == "push":
         to_wait = apportion(left, [child.subtree.slots(needs) or 1 for child in children], capped=False)
-    else:
-        rooms = [prefetch_room(child, needs, priority, given) for child, given in zip(children, to_start, strict=True)]
-        to_wait = apportion(left, rooms, capped=True)
+        return shares + _in_stripes(list(zip(children, to_wait, strict=True)))
+    rooms = [prefetch_room(child, needs, priority, given) for child, given in zip(children, to_start, strict=True)]
+    to_wait = apportion(left, rooms, capped=True)
     return shares + [(child, share) for child, share in zip(children, to_wait, strict=True) if share]
+
+
+def _in_stripes(shares: list[tuple[ChildRecord, int]]) -> list[tuple[ChildRecord, int]]:
+    """Deal large shares in several rounds, so that tasks start in about the order of their ids, whoever gets them."""
+    rounds = max(1, min(_MOST_STRIPES, max(share for _, share in shares) // _LEAST_STRIPE))
+    stripes = [(child, (share + number) // rounds) for number in range(rounds) for child, share in shares]
+    return [(child, count) for child, count in stripes if count]
 
 
 def prefetch_room(child: ChildRecord, needs: Needs, priority: float, given: int = 0) -> int:

@@ -160,10 +160,14 @@ class Router:
         shares = self._policies.ask("routing", self._route, block, now)
         return shares[0][0] if shares else None
 
+    @property
+    def hears_of_ends(self) -> bool:
+        return type(self._routing).ended is not Routing.ended
+
     def ended(self, child: ChildRecord, block: Block, succeeded: bool) -> None:
         """Tell the policy that tasks have left a child, if it wants to know."""
         account = self._accounts.get(child)
-        if account and type(self._routing).ended is not Routing.ended:
+        if account and self.hears_of_ends:
             self._policies.ask("routing", self._routing.ended, views.Task(block), account.view, succeeded)
 
     def _waits_for_nodes(self, now: float) -> bool:

@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from covey.core.bulk_reports import ReportPart
 from covey.core.manager.root_dispatcher import RootDispatcher
+from covey.core.root.clients import Clients
 from covey.core.root.feasibility import Feasibility
 from covey.core.root.lifecycle import Lifecycle
 from covey.core.root.lost_values import LostValues
@@ -31,7 +33,7 @@ class AttemptOutcomes:
         retries: Retries,
         lost: LostValues,
         write: Callable[[Record], None],
-        notify: Callable[[str], None],
+        clients: Clients,
         clock: Callable[[], float],
     ) -> None:
         self._clock = clock
@@ -42,7 +44,7 @@ class AttemptOutcomes:
         self._retries = retries
         self._lost = lost
         self._write = write
-        self._notify = notify
+        self._clients = clients
 
     def started(self, block: Block, first: int, end: int) -> None:
         self._lifecycle.start(first, end)
@@ -53,6 +55,20 @@ class AttemptOutcomes:
         for node in self._retries.after_success(first, end):
             self._dispatcher.send_toward(Quarantine(node))
         self._lifecycle.end(block, first, end, None, values)
+
+    def take_in_bulk(self, block: Block, part: ReportPart) -> bool:
+        """Send any results on. The launchers' journals vouch for these successes until they are released."""
+        if self._tasks.count(RUNNING) and self._tasks.in_state(part.first, part.end, RUNNING):
+            return False  # Held tasks must be READY, or they would be counted twice.
+        return not part.values or self._clients.send_in_bulk(part)
+
+    def released(self, block: Block, first: int, end: int, is_done: bool) -> None:
+        if not is_done:
+            self.started(block, first, end)
+            return
+        if block.template.collect:  # Their results have been sent.
+            self._clients.forget_collectors(first, end)
+        self.done(block, first, end, None)
 
     def failed(
         self, block: Block, first: int, end: int, failure: Failure, cancellation: Cancellation | None, streak: int
@@ -96,7 +112,7 @@ class AttemptOutcomes:
             return
         role = block.template.needs.role
         if role and self._lifecycle.long_lived.restarts_after_crash(block.first, failure, self._clock()):
-            self._notify(f"{role} {block.first} has failed ({failure.cause}: {failure.detail}), and starts again")
+            self.notify(f"{role} {block.first} has failed ({failure.cause}: {failure.detail}), and starts again")
             self._lifecycle.retry(block, ran=True)
             return
         needs = None
@@ -131,7 +147,7 @@ class AttemptOutcomes:
         self._write(record)
 
     def notify(self, text: str) -> None:
-        self._notify(text)
+        self._clients.notify(text)
 
     def may_get_nodes(self, needs: Needs) -> bool:
         return self._feasibility.may_get_nodes(needs)

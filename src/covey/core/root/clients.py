@@ -3,10 +3,13 @@
 from bisect import bisect_right
 from collections import deque
 
+from covey.core.bulk_reports import ReportPart
 from covey.core.events import Action, SendReplies
+from covey.core.root.awaited_tasks import AwaitedTasks
 from covey.core.task_table import DONE, ENDED, RUNNING, TaskTable
 from covey.model import client_messages as r
 from covey.model import limits
+from covey.model.id_masks import pack_mask
 from covey.model.id_ranges import RangeMultiMap, merge_spans
 from covey.model.task_notes import Listing
 from covey.model.task_spec import Failure
@@ -27,7 +30,7 @@ class Client:
         self.holds_back = False  # Its program has too many results that it has not read.
         self.shared_keys: set[bytes] = set()
         self._outbox: list[r.Reply] = []
-        self._unseen: deque[tuple[r.Results | Printed, int]] = deque()
+        self._unseen: deque[tuple[r.Results | r.BulkResults | Printed, int]] = deque()
         self._submitted = 0
         self._numbers: list[int] = []  # From each of these of the client's own numbers on,
         self._shifts: list[int] = []  # the run's ids are higher by this much.
@@ -64,7 +67,7 @@ class Client:
     def send(self, reply: r.Reply) -> None:
         self._outbox.append(reply)
 
-    def send_bulk(self, reply: r.Results | Printed) -> None:
+    def send_counted(self, reply: r.Results | r.BulkResults | Printed) -> None:
         """Send a reply that counts toward the backlog until the client says that it has seen it."""
         size = r.backlog_bytes_of(reply)
         self._outbox.append(reply)
@@ -104,8 +107,9 @@ class _OpenWait:
 class Clients:
     """All connected clients, by the number that the runtime has given each. It tells them of their tasks."""
 
-    def __init__(self, tasks: TaskTable) -> None:
+    def __init__(self, tasks: TaskTable, awaited: AwaitedTasks) -> None:
         self._tasks = tasks
+        self._awaited = awaited
         self._connected: dict[int, Client] = {}
         self._collectors: RangeMultiMap[int] = RangeMultiMap()  # These clients are sent the tasks' outcomes.
         self._waits: RangeMultiMap[_OpenWait] = RangeMultiMap()
@@ -118,6 +122,9 @@ class Clients:
 
     def remove(self, number: int) -> None:
         self._connected.pop(number, None)
+
+    def answer(self, number: int, serial: int, refusal: str | None = None) -> None:
+        self.get_or_add(number).send(r.Refused(refusal, serial) if refusal else r.Answer(serial))
 
     def any_is_behind(self) -> bool:
         """Return whether a client has so many unread results that no more tasks should start."""
@@ -136,9 +143,10 @@ class Clients:
         """Return the connected clients that are to be sent a task's outcome."""
         return {number for _, _, number in self._collectors.get(id, id + 1) if number in self._connected}
 
-    def rejoin(self, first: int, end: int, number: int) -> None:
+    def rejoin(self, first: int, end: int, number: int, is_map: bool) -> None:
         """Tell a client of tasks that it has not submitted itself, as far as they have come and from now on."""
         client = self._connected[number]
+        self._awaited.add(first, end, each=not is_map)
         for low, high, state in self._tasks.states(first, end):
             if state in ENDED:
                 client.send(r.EndedBefore(low, high))
@@ -157,6 +165,7 @@ class Clients:
         client.send(r.Answer(request.serial, ended=ended))
         if not ended:
             self.collect(id, id + 1, number)
+            self._awaited.add(id, id + 1)
         if self._tasks.state(id) is RUNNING:
             client.send(r.Running(id, id + 1))
 
@@ -171,13 +180,14 @@ class Clients:
             self._connected[number].send(r.Refused(f"there is no task {unknown}", request.serial))
             return
         for span in spans:
+            self._awaited.add(*span)
             if self._tasks.first_unsuccessful(*span) is not None:
                 wait.all_succeeded = False
             for first, end in self._tasks.unended(*span):
                 self._waits.add(first, end, wait)
                 wait.unended += end - first
         if not wait.unended:
-            self._answer(wait)
+            self._answer_wait(wait)
 
     # What they are told.
 
@@ -191,7 +201,7 @@ class Clients:
         for _, _, number in self._collectors.get(message.id, message.id + 1):
             client = self._connected.get(number)
             if client and client.backlog_bytes < limits.BACKLOG_BYTES // 2:
-                client.send_bulk(message)
+                client.send_counted(message)
 
     def on_progress(self, id: int, value: bytes) -> None:
         for _, _, number in self._collectors.get(id, id + 1):
@@ -209,6 +219,20 @@ class Clients:
         client.follows_listings = True
         client.send(Listings(present))
 
+    def send_in_bulk(self, part: ReportPart) -> bool:
+        """Pass on results as they have come, or return False if some client waits for only some of those tasks."""
+        collectors = self._collectors.get(part.first, part.end)
+        if any(high - low < part.end - part.first for low, high, _ in collectors):
+            return False
+        reply = r.BulkResults(part.first, pack_mask(part.done >> (part.first - part.page)), part.values)
+        for _, _, number in collectors:
+            if client := self._connected.get(number):
+                client.send_counted(reply)
+        return True
+
+    def forget_collectors(self, first: int, end: int) -> None:
+        self._collectors.take(first, end)
+
     def on_ended(self, first: int, end: int, failure: Failure | None, values: list[bytes] | None) -> None:
         for low, high, number in self._collectors.take(first, end):
             client = self._connected.get(number)
@@ -217,15 +241,15 @@ class Clients:
             if failure:
                 client.send(r.Failures(low, high, failure))
             elif values and high - low < len(values):
-                client.send_bulk(r.Results(low, high, values[low - first : high - first]))
+                client.send_counted(r.Results(low, high, values[low - first : high - first]))
             else:
-                client.send_bulk(r.Results(low, high, values))
+                client.send_counted(r.Results(low, high, values))
         for low, high, wait in self._waits.take(first, end):
             wait.unended -= high - low
             if failure:
                 wait.all_succeeded = False
             if not wait.unended:
-                self._answer(wait)
+                self._answer_wait(wait)
 
     @property
     def any_waits_for_all(self) -> bool:
@@ -237,9 +261,9 @@ class Clients:
         while self._waits_for_all and tasks.unended_count == long_lived:
             wait = self._waits_for_all.pop()
             wait.all_succeeded = tasks.count(DONE) + long_lived == tasks.next_id - 1
-            self._answer(wait)
+            self._answer_wait(wait)
 
-    def _answer(self, wait: _OpenWait) -> None:
+    def _answer_wait(self, wait: _OpenWait) -> None:
         if client := self._connected.get(wait.client):
             client.send(r.Answer(wait.serial, wait.all_succeeded))
 

@@ -41,6 +41,10 @@ class DriverClaims:
         self._connected.discard(client)
         self._replaced.discard(client)
 
+    @property
+    def has_unclaimed(self) -> bool:
+        return bool(self._unclaimed)
+
     def is_replaced(self, client: int) -> bool:
         return client in self._replaced
 

@@ -1,8 +1,8 @@
 """Moves the root's tasks through the states of the task table, from their submission to their end.
 
-- Only this module changes the live task table. Each waiting state has one part that holds its tasks: the dependency
-  graph (BLOCKED), the start conditions (DEFERRED), the named resources (THROTTLED) and the scheduler (READY, RUNNING).
-  A task passes through them in that order, and skips those that do not concern it.
+- Once resumption.py has set it up, only this module changes the live task table. Each waiting state has one part that
+  holds its tasks: the dependency graph (BLOCKED), the start conditions (DEFERRED), the named resources (THROTTLED) and
+  the scheduler (READY, RUNNING). A task passes through them in that order, and skips those that do not concern it.
 - Every task ends exactly once, in `end`. The record of that is written before anybody is told.
 - Only the root hands a task out again, always in a new epoch, which is written first. Each incarnation of the root has
   epochs of its own, so a record that a power cut has lost cannot lead to one epoch being used twice.
@@ -18,8 +18,8 @@ from msgspec.structs import replace
 
 from covey.core.dependency_evaluator import required_spans
 from covey.core.dependency_graph import DependencyGraph
-from covey.core.replay import ReplayedState
 from covey.core.root import condition_updates as updates
+from covey.core.root.awaited_tasks import AwaitedTasks
 from covey.core.root.clients import Clients
 from covey.core.root.deadlines import MISSED_DEADLINE, Deadlines
 from covey.core.root.dormant_tasks import DormantTasks
@@ -66,6 +66,7 @@ class Lifecycle:
         self,
         tasks: TaskTable,
         graph: DependencyGraph,
+        awaited: AwaitedTasks,
         resources: NamedResources,
         scheduler: Scheduler,
         feasibility: Feasibility,
@@ -77,13 +78,14 @@ class Lifecycle:
     ) -> None:
         self._tasks = tasks
         self._graph = graph
+        self._awaited = awaited
         self.long_lived = LongLivedTasks(tasks, graph.on_served)
-        self._conditions = StartConditions(tasks, write)
+        self.conditions = StartConditions(tasks, awaited, write)
         self._resources = resources
         self._scheduler = scheduler
         self._deadlines = Deadlines(tasks)
         self._recalls = Recalls()
-        self._dormant = DormantTasks()
+        self.dormant = DormantTasks()
         # Until a task has had a start condition, a deadline, a limit or a recall, the parts for those are not asked.
         self._has_special_tasks = False
         self._failure_limits = FailureLimits()
@@ -97,16 +99,16 @@ class Lifecycle:
 
     @property
     def alarm(self) -> float:
-        return min(self._conditions.alarm, self._deadlines.alarm) if self._has_special_tasks else math.inf
+        return min(self.conditions.alarm, self._deadlines.alarm) if self._has_special_tasks else math.inf
 
     def check(self) -> None:
         """Assert that each part holds exactly the tasks that the table says it does."""
         tasks = self._tasks
-        assert tasks.count(PENDING) == len(self._recalls) + self._set_aside.size + len(self._dormant), (
+        assert tasks.count(PENDING) == len(self._recalls) + self._set_aside.size + len(self.dormant), (
             "a pending task has been forgotten"
         )
         assert tasks.count(BLOCKED) == len(self._graph), "the dependency graph has other tasks than it should"
-        assert tasks.count(DEFERRED) == len(self._conditions), "the start conditions have other tasks than they should"
+        assert tasks.count(DEFERRED) == len(self.conditions), "the start conditions have other tasks than they should"
         assert tasks.count(THROTTLED) == len(self._resources), "the named resources have other tasks than they should"
         queued, handed_out = self._scheduler.queued_spans(), self._scheduler.handed_out_spans()
         scheduled = tasks.in_state(*_EVERY_TASK, READY) + tasks.in_state(*_EVERY_TASK, RUNNING)
@@ -128,18 +130,25 @@ class Lifecycle:
         first = self._tasks.next_id
         self._commit(Submitted(first, self._first_epoch, submissions, max_failures))
         if max_failures:
-            self._has_special_tasks = True
-            self._failure_limits.add((first, self._tasks.next_id), max_failures)
+            self.limit_failures((first, self._tasks.next_id), max_failures)
         for each in submissions:
-            self._admit(Block(each.template, first, each.count, each.args, each.index, self._first_epoch), each)
+            if not each.template.is_urgent:
+                self._awaited.expect_waits()
+                if each.template.bulk:
+                    self._awaited.add(first, first + each.count)
+            self.admit(Block(each.template, first, each.count, each.args, each.index, self._first_epoch), each)
             first += each.count
 
-    def _admit(self, block: Block, submission: Submission) -> None:
+    def limit_failures(self, span: Span, failures_left: int) -> None:
+        self._has_special_tasks = True
+        self._failure_limits.add(span, failures_left)
+
+    def admit(self, block: Block, submission: Submission) -> None:
         """Take PENDING tasks as far as they can go now."""
-        if free := self._end_or_hold_back(block, submission):
+        if free := self.end_or_hold_back(block, submission):
             self._acquire_resources(free)
 
-    def _end_or_hold_back(self, block: Block, submission: Submission) -> Block | None:
+    def end_or_hold_back(self, block: Block, submission: Submission) -> Block | None:
         """End PENDING tasks that need not or cannot run, and hold back those that must wait. Return any others."""
         template = block.template
         if template.reused:
@@ -157,7 +166,7 @@ class Lifecycle:
             self.fail(block, Failure("unfit", reason))
             return None
         if template.name:
-            self._conditions.note_name(template.name, block.first, block.end)
+            self.conditions.note_name(template.name, block.first, block.end)
         if template.when and template.when.deadline:
             self._has_special_tasks = True
             self._deadlines.add(block, template.when)
@@ -165,6 +174,7 @@ class Lifecycle:
             unblocked = self._graph.add(block, submission)
             if unblocked is None:
                 self._tasks.move(block.first, block.end, BLOCKED)
+                self._awaited.add_dependencies(submission)
                 return None
             block = unblocked
         if template.when:
@@ -182,7 +192,7 @@ class Lifecycle:
     def _defer(self, block: Block) -> None:
         self._has_special_tasks = True
         self._tasks.move(block.first, block.end, DEFERRED)
-        self._conditions.add(block)
+        self.conditions.add(block)
 
     def _acquire_resources(self, block: Block) -> None:
         """Pass tasks to the scheduler, by way of the queue for named resources if they need any."""
@@ -196,7 +206,7 @@ class Lifecycle:
         self._tasks.move(block.first, block.first + block.count, READY)
         self._scheduler.enqueue(block)
 
-    def _requeue(self, block: Block, ran: bool, needs: Needs | None = None) -> Block:
+    def requeue(self, block: Block, ran: bool, needs: Needs | None = None) -> Block:
         """Make tasks PENDING in a new epoch. If they `ran`, their next attempt has the next number."""
         template = replace(block.template, needs=needs) if needs else block.template
         epoch = max(block.epoch + 1, self._first_epoch)
@@ -210,7 +220,7 @@ class Lifecycle:
     def revive(self, spans: list[Span]) -> None:
         """Start again those actors and services among these tasks that ended under an earlier root."""
         for block, submission in self.long_lived.take_revivable(spans):
-            self._admit(self._requeue(block, ran=True), submission)
+            self.admit(self.requeue(block, ran=True), submission)
 
     # The end of a turn.
 
@@ -218,7 +228,7 @@ class Lifecycle:
         """Return whether `advance` could move a task that is not THROTTLED."""
         if self._graph.has_decided or len(self._recalls):
             return True
-        return self._conditions.has_work(now) or self._deadlines.alarm <= now
+        return self.conditions.has_work(now) or self._deadlines.alarm <= now
 
     def advance(self, now: float) -> None:
         """Move on the waiting tasks that this turn's events, or the time, have decided."""
@@ -242,7 +252,7 @@ class Lifecycle:
     def _readmit_changed_tasks(self) -> None:
         if self._tasks.count(PENDING):
             for block, submission in self._recalls.remove(*_EVERY_TASK):
-                self._admit(self._requeue(block, ran=False), submission)
+                self.admit(self.requeue(block, ran=False), submission)
 
     def _unblock_tasks(self) -> None:
         for block, failure in self._graph.take_decided():
@@ -254,11 +264,11 @@ class Lifecycle:
                 self._acquire_resources(block)
 
     def _release_deferred_tasks(self, now: float) -> None:
-        for block, failure, needs_new_epoch in self._conditions.take_decided(now):
+        for block, failure, needs_new_epoch in self.conditions.take_decided(now):
             if failure:
                 self.fail(block, failure)
             elif needs_new_epoch:
-                self._acquire_resources(self._requeue(block, ran=False))
+                self._acquire_resources(self.requeue(block, ran=False))
             else:
                 self._acquire_resources(block)
 
@@ -270,9 +280,9 @@ class Lifecycle:
         tasks = self._tasks
         serving = self.long_lived.count_scheduled(only_if_served=True) if self.long_lived.live else 0
         waiting = tasks.count(BLOCKED) + tasks.count(DEFERRED)
-        if waiting + serving < self.active_count or self._conditions.may_start_unaided():
+        if waiting + serving < self.active_count or self.conditions.may_start_unaided():
             return
-        stuck = self._conditions.remove(*_EVERY_TASK) + [block for block, _ in self._graph.remove(*_EVERY_TASK)]
+        stuck = self.conditions.remove(*_EVERY_TASK) + [block for block, _ in self._graph.remove(*_EVERY_TASK)]
         for block in sorted(stuck, key=lambda block: block.first):
             self.fail(block, never_starts(block.template))
 
@@ -280,7 +290,7 @@ class Lifecycle:
 
     def start(self, first: int, end: int) -> None:
         self._tasks.move(first, end, RUNNING)
-        self._conditions.on_started(first, end)
+        self.conditions.on_started(first, end)
         self._clients.on_started(first, end)
 
     def release_resources(self, needs: Needs, count: int) -> None:
@@ -291,6 +301,8 @@ class Lifecycle:
         """Accept the outcome of some tasks of a block, and tell all that wait for them."""
         self._commit(Ended(first, end, block.epoch, failure))
         self._retries.forget(first, end)
+        if self._awaited.spans.size:
+            self._awaited.forget(first, end)
         if block.template.needs.role:
             self.long_lived.on_ended(first, end, failure)
         if self._has_special_tasks:
@@ -300,7 +312,7 @@ class Lifecycle:
         being_kept = self._held.on_ended(block, first, end, values)
         self._graph.on_ended(first, end, failure, values)
         if self._has_special_tasks:
-            self._conditions.on_ended(first, end, failure is None)
+            self.conditions.on_ended(first, end, failure is None)
         if not being_kept:
             self._clients.on_ended(first, end, failure, values)
             return
@@ -324,21 +336,18 @@ class Lifecycle:
         if self._failure_limits.is_reached(block.first):
             self.on_recalled(block, WITHDRAWAL)
         else:
-            self._acquire_resources(self._requeue(block, ran, needs))
+            self._acquire_resources(self.requeue(block, ran, needs))
 
     # Making lost results again; see lost_values.py.
 
     def set_aside(self, block: Block) -> None:
         """Make one task PENDING, which has missed an input or has succeeded, and hold it until `take_set_aside`."""
         ran = self._tasks.state(block.first) is DONE
-        self._set_aside.put(block.first, block.end, self._requeue(block, ran))
+        self._set_aside.put(block.first, block.end, self.requeue(block, ran))
 
     def take_set_aside(self, id: int) -> Block | None:
-        """Return a task that was set aside, unless it has been recalled since. The caller must readmit or fail it."""
+        """Return a task that was set aside, unless it has been recalled since. The caller must admit or fail it."""
         return next((block for _, _, block in self._set_aside.take(id, id + 1)), None)
-
-    def readmit(self, block: Block, submission: Submission) -> None:
-        self._admit(block, submission)
 
     # Cancelling and changing tasks.
 
@@ -381,11 +390,11 @@ class Lifecycle:
                     if each.is_changed:
                         self._write_options(first, end, template)
                     self._failure_limits.forget(first, end)
-                    to_admit.append((self._requeue(block.part(first, end), each.has_run), submission))
+                    to_admit.append((self.requeue(block.part(first, end), each.has_run), submission))
         for span in take_up:
-            to_admit += self._dormant.remove(*span)
+            to_admit += self.dormant.remove(*span)
         for block, submission in to_admit:  # Only now is none of those that they wait for still marked as failed.
-            self._admit(block, submission)
+            self.admit(block, submission)
 
     def _write_options(self, first: int, end: int, template: Template) -> None:
         self._write(OptionsChanged(first, end, replace(template, work=Command())))
@@ -406,11 +415,11 @@ class Lifecycle:
     def awaited_by(self, first: int, end: int) -> list[Span]:
         """Return all tasks that these are waiting for."""
         awaited: list[Span] = []
-        blocks = self._conditions.find(first, end)
+        blocks = self.conditions.find(first, end)
         for block, submission in (
             *self._graph.find(first, end),
             *self._recalls.find(first, end),
-            *self._dormant.find(first, end),
+            *self.dormant.find(first, end),
         ):
             awaited += required_spans(submission)
             blocks.append(block)
@@ -423,8 +432,8 @@ class Lifecycle:
         """Take tasks back from whichever part holds them. Those that the scheduler has may come back later."""
         self._has_special_tasks = True
         for span in spans:
-            with_dependencies = self._recalls.remove(*span) + self._graph.remove(*span) + self._dormant.remove(*span)
-            others = self._conditions.remove(*span) + self._resources.remove(*span)
+            with_dependencies = self._recalls.remove(*span) + self._graph.remove(*span) + self.dormant.remove(*span)
+            others = self.conditions.remove(*span) + self._resources.remove(*span)
             others += [block for _, _, block in self._set_aside.take(*span)]
             for block, submission in with_dependencies:
                 self.on_recalled(block, cancellation, submission)
@@ -456,94 +465,20 @@ class Lifecycle:
             return _CANCELLED
         return _HALTED if cancellation.resumable or self._failure_limits.is_reached(id) else _CANCELLED
 
-    # Resuming.
+    # Tasks that a resumed run has left dormant.
 
     @property
     def active_count(self) -> int:
         """The number of tasks that have not ended, and are not dormant."""
-        return self._tasks.unended_count - len(self._dormant)
+        return self._tasks.unended_count - len(self.dormant)
 
     def dormant_spans(self) -> list[Span]:
-        return self._dormant.spans()
+        return self.dormant.spans()
 
     def wake(self, first: int, end: int) -> None:
         """Admit those of these tasks that are dormant."""
-        for block, submission in self._dormant.remove(first, end):
-            self._admit(block, submission)
-
-    def resume(
-        self,
-        replayed: ReplayedState,
-        retry_failed: bool,
-        now: float,
-        awaits_driver: bool = False,
-        sets_aside: bool = False,
-    ) -> None:
-        """Go on with a run whose task table is the replayed one.
-
-        A task that the last root may have handed out keeps its epoch, since it may still be running somewhere.
-        With `awaits_driver`, none is, and the tasks whose results a program was to collect are left dormant.
-        With `sets_aside`, all tasks are.
-        """
-        for record in replayed.adopted:
-            self._write(record)
-        to_run = replayed.spans_to_run(retry_failed)
-        for span in to_run:
-            self._tasks.move(*span, PENDING)
-        for ended in [done for span in replayed.long_lived for done in self._tasks.in_state(*span, DONE)]:
-            for block, submission in replayed.blocks(*ended):
-                self.long_lived.keep_for_revival(block, submission)
-        for span, max_failures in replayed.failure_limits:
-            if self._tasks.unended(*span):
-                self._has_special_tasks = True
-                self._failure_limits.add(span, max_failures - _size(self._tasks.in_state(*span, FAILED)))
-
-        handed_out = []
-        for span in to_run:
-            for block, submission in replayed.blocks(*span):
-                template = block.template
-                is_drivers = awaits_driver and template.collect and not template.replication
-                if (sets_aside or is_drivers) and not template.needs.role:
-                    self._leave_dormant(block, submission, replayed)
-                else:
-                    handed_out += self._readmit_on_resume(block, submission, replayed)
-        for first, end, _ in replayed.running:
-            handed_out += self._conditions.remove(first, end)
-        self._restore(handed_out, replayed)
-        startable = self._conditions.take_startable(now)  # Some may have waited only for the start of those above.
-        self._restore(startable, replayed)
-        self._scheduler.recover(handed_out + startable, replayed.replicated_tasks)
-
-    def _leave_dormant(self, block: Block, submission: Submission, replayed: ReplayedState) -> None:
-        spans = [(first, end, True) for first, end, _ in replayed.running.get(block.first, block.end)]
-        for span in replayed.running.gaps(block.first, block.end):
-            spans += [(first, end, False) for first, end in replayed.ended.gaps(*span)]
-            spans += [(first, end, True) for first, end, _ in replayed.ended.get(*span)]
-        for first, end, ran in spans:
-            self._dormant.add(self._requeue(block.part(first, end), ran), submission)
-
-    def _readmit_on_resume(self, block: Block, submission: Submission, replayed: ReplayedState) -> list[Block]:
-        """Admit a block of a resumed run, and return those parts of it that the last root may have handed out."""
-        for first, end, outcome in replayed.ended.get(block.first, block.end):
-            ran = outcome.failure is None or bool(outcome.failure.node)
-            self._admit(self._requeue(block.part(first, end), ran), submission)
-        handed_out = []
-        for span in replayed.ended.gaps(block.first, block.end):
-            part = block.part(*span)
-            if any(self._tasks.unended(*required) for required in required_spans(submission)):
-                # It may have been started on a result that a power cut has taken, so that attempt must not count.
-                self._admit(self._requeue(part, ran=False), submission)
-            elif free := self._end_or_hold_back(part, submission):
-                handed_out.append(free)
-        return handed_out
-
-    def _restore(self, blocks: list[Block], replayed: ReplayedState) -> None:
-        """Give tasks that may have been handed out the state and the resources that they had then."""
-        for block in blocks:
-            self._tasks.move(block.first, block.end, READY)
-            self._resources.acquire(block.template.needs, block.count)
-            for first, end, _ in replayed.running.get(block.first, block.end):
-                self.start(first, end)
+        for block, submission in self.dormant.remove(first, end):
+            self.admit(block, submission)
 
 
 def _size(spans: list[Span]) -> int:

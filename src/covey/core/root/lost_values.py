@@ -103,7 +103,7 @@ class LostValues:
         for maker in (*missed, *filter(self._is_known_to_be_gone, makers)):
             self._remake(maker)
         inputs = tuple((maker.block.first, self._present_value(maker)) for maker in makers)
-        self._lifecycle.readmit(block, replace(submission, inputs=inputs))
+        self._lifecycle.admit(block, replace(submission, inputs=inputs))
 
     def _is_lost_too_often(self, id: int, maker: int) -> bool:
         if len(self._losses) > _REMEMBERED_LOSSES:

@@ -12,15 +12,14 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-from msgspec.structs import replace
-
 from covey.core import events as e
+from covey.core.bulk_reports import ReportPart
 from covey.core.dependency_graph import DependencyGraph
 from covey.core.manager.root_dispatcher import RootDispatcher
 from covey.core.replay import ReplayedState
 from covey.core.replication.node_scores import NodeScores
-from covey.core.root import submissions
 from covey.core.root.attempt_outcomes import AttemptOutcomes
+from covey.core.root.awaited_tasks import AwaitedTasks
 from covey.core.root.clients import Clients
 from covey.core.root.driver_claims import DriverClaims
 from covey.core.root.feasibility import Feasibility
@@ -30,16 +29,18 @@ from covey.core.root.lost_values import LostValues
 from covey.core.root.named_resources import NamedResources
 from covey.core.root.node_table import NodeTable
 from covey.core.root.pilots import PilotManager
+from covey.core.root.resumption import Resumption
 from covey.core.root.retries import Retries
 from covey.core.root.scheduler import Scheduler
+from covey.core.root.status_publisher import StatusPublisher
 from covey.core.root.stranded_tasks import StrandedTaskDetector
 from covey.core.root.task_keys import TaskKeys
 from covey.core.root.task_notes import TaskNotes
+from covey.core.root.task_requests import TaskRequests
 from covey.core.task_queue import TaskQueue
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
-from covey.model.id_ranges import merge_spans
-from covey.model.journal_records import ContextDefined, Record, RunCounts, RunState, TreeConfig
+from covey.model.journal_records import ContextDefined, Record, RunState, TreeConfig
 from covey.model.nodes import Node
 from covey.model.task_spec import Block, Failure
 
@@ -75,10 +76,7 @@ class Root:
         self._is_over = False
         self._abort_reason = ""
         self._next_wanted_review = now
-        self._published_counts: RunCounts | None = None
-        self._published_nodes = -1  # This and the next two are versions.
-        self._published_pilots = 0
-        self._settled_pilots = 0
+        self._settled_pilots = 0  # This is a version.
 
         self._assemble(node, config, replayed, policies)
         self._event_handlers: dict[type, Callable[[Any, float], object]] = {
@@ -99,21 +97,21 @@ class Root:
             e.Interrupted: lambda event, _: self._close(event.reason),
         }
         self._request_handlers: dict[type, Callable[[Any, int], None]] = {
-            r.Submit: self._on_submit,
+            r.Submit: self._requests.on_submit,
             r.Seen: lambda request, client: self._clients.get_or_add(client).on_seen(request.count),
             r.DefineContext: self._on_define_context,
             m.Cancel: lambda request, _: self._lifecycle.cancel(request.spans, request.cancellation),
             m.ReleaseCores: lambda request, _: self._scheduler.release_cores(request.spans),
             m.Signal: lambda request, _: self._dispatcher.signal(request),
-            r.Watch: self._on_watch,
-            m.Locate: self._on_locate,
+            r.Watch: self._requests.on_watch,
+            m.Locate: self._requests.on_locate,
             r.BecomeDriver: self._claims.on_become_driver,
             r.Claim: self._claims.on_claim,
-            r.DropUnclaimed: self._claims.on_drop,
+            r.DropUnclaimed: self._requests.on_drop_unclaimed,
             r.Wait: self._clients.on_wait,
-            r.Update: self._on_update,
-            r.Rerun: self._on_rerun,
-            r.Drop: self._on_drop,
+            r.Update: self._requests.on_update,
+            r.Rerun: self._requests.on_rerun,
+            r.Drop: self._requests.on_drop,
             r.ShareValue: lambda request, client: self._clients.get_or_add(client).shared_keys.add(request.key),
             r.Release: self._on_release,
             r.Remake: self._lost.on_remake,
@@ -133,7 +131,7 @@ class Root:
             self._keys.note(submission.template, first)
             if submission.calls:
                 self._claims.note_calls(first, end)
-        self._lifecycle.resume(replayed, config.retry_failed, now, config.awaits_driver, config.sets_tasks_aside)
+        self._resumption.resume(replayed, config.retry_failed, now, config.awaits_driver, config.sets_tasks_aside)
         self._claims.mark_all_unclaimed()
         for id, value in replayed.not_kept.items():
             self._held.await_copy(id, value)
@@ -143,8 +141,10 @@ class Root:
     ) -> None:
         """Create the root's parts. Each is given the earlier ones that it asks or instructs."""
         tasks = self._tasks = replayed.tasks
-        clients = self._clients = Clients(tasks)
+        awaited = self._awaited = AwaitedTasks(tasks, is_needed=tasks.next_id > 1)
+        clients = self._clients = Clients(tasks, awaited)
         dispatcher = self._dispatcher = RootDispatcher(config.tree, config, self, self._on_news, self._now, policies)
+        dispatcher.mark_blocks_with(awaited.mark)
         scheduler = self._scheduler = Scheduler(dispatcher, self._new_coordinator)
 
         nodes = self._nodes = NodeTable([node, *dispatcher.nodes()])
@@ -162,7 +162,17 @@ class Root:
         retries = self._retries = Retries(nodes)
         held = self._held = HeldValues(clients, graph, nodes, dispatcher.send_toward, self._actions)
         self._lifecycle = Lifecycle(
-            tasks, graph, resources, scheduler, feasibility, retries, clients, held, self._write, self._incarnation
+            tasks,
+            graph,
+            awaited,
+            resources,
+            scheduler,
+            feasibility,
+            retries,
+            clients,
+            held,
+            self._write,
+            self._incarnation,
         )
         self._lost = LostValues(tasks, self._lifecycle, held, clients, self._actions)
         self._outcomes = AttemptOutcomes(
@@ -173,13 +183,27 @@ class Root:
             retries,
             self._lost,
             self._write,
-            clients.notify,
+            clients,
             lambda: self._now,
         )
         self._long_lived = self._lifecycle.long_lived
         self._notes = TaskNotes(tasks, self._long_lived, dispatcher, nodes, pilots, clients)
         self._claims = DriverClaims(tasks, self._lifecycle, clients)
         self._keys = TaskKeys()
+        self._requests = TaskRequests(
+            tasks,
+            self._lifecycle,
+            dispatcher,
+            clients,
+            self._claims,
+            held,
+            self._notes,
+            self._keys,
+            lambda: self._now,
+            lambda: self._date,
+        )
+        self._resumption = Resumption(tasks, self._lifecycle, resources, scheduler, self._write)
+        self._status = StatusPublisher(tasks, dispatcher.held_reports, nodes, pilots)
 
     def _new_coordinator(self) -> "ReplicaCoordinator":
         from covey.core.replication.coordinator import ReplicaCoordinator
@@ -220,6 +244,12 @@ class Root:
         for request in event.requests:
             if not self._is_over and not self._claims.is_replaced(event.client):
                 self._request_handlers[type(request)](request, event.client)
+        if self._awaited.news:
+            self._pass_on_waits()
+
+    def _pass_on_waits(self) -> None:
+        while self._awaited.news:
+            self._dispatcher.await_tasks(self._awaited.news.pop())
 
     def _on_client_left(self, event: e.ClientLeft, now: float) -> None:
         self._on_release(r.Release([], list(self._clients.get_or_add(event.client).shared_keys)), event.client)
@@ -227,84 +257,10 @@ class Root:
         self._clients.remove(event.client)
         self._claims.on_client_left(event.client)
 
-    def _answer(self, client: int, serial: int, refusal: str | None = None) -> None:
-        self._clients.get_or_add(client).send(r.Refused(refusal, serial) if refusal else r.Answer(serial))
-
     def _on_define_context(self, request: r.DefineContext, client: int) -> None:
         if not self._dispatcher.has_context(request.context.key):
             self._dispatcher.add_context(request.context)
             self._write(ContextDefined(request.context))
-
-    def _on_submit(self, request: r.Submit, number: int) -> None:
-        client = self._clients.get_or_add(number)
-        if reason := submissions.why_invalid(request, self._tasks):
-            client.send(r.Refused(reason))
-            return
-        first = self._tasks.next_id
-        existing = self._keys.existing_tasks(request, first, self._claims.first_unread_id(number))
-        client.send(r.Accepted(first, existing or None))
-        if existing:
-            request = self._rejoin(request, existing, number)
-        count = 0
-        for submission in request.submissions:
-            count += submission.count
-        if not count:
-            return
-        if not existing:
-            client.note_submitted(first, count)
-        if request.submissions[0].template.collect:
-            self._clients.collect(first, first + count, number)
-        if request.submissions[0].calls or request.submissions[-1].calls:
-            self._claims.note_calls(first, first + count)
-        self._lifecycle.submit(
-            submissions.resolve(request, client, self._tasks, self._held, self._long_lived.listings, self._date),
-            request.max_failures,
-        )
-
-    def _on_watch(self, request: r.Watch, client: int) -> None:
-        self._clients.on_watch(request, client)
-        self._claims.claim([(request.id, request.id + 1)])
-        if progress := self._notes.progress.get(request.id):
-            self._clients.on_progress(request.id, progress.value)
-
-    def _on_locate(self, request: m.Locate, client: int | None = None) -> None:
-        """Note that a caller needs these actors or services. A task's node has their listings already."""
-        spans = [(id, id + 1) for id in request.ids if id < self._tasks.next_id]
-        self._claims.claim(spans)
-        self._lifecycle.revive(spans)
-        self._long_lived.on_asked_for(request.ids, self._now)
-        if client is not None:
-            listings = self._long_lived.listings
-            self._clients.follow_listings(client, [listings[id] for id in request.ids if id in listings])
-
-    def _rejoin(self, request: r.Submit, existing: dict[int, int], number: int) -> r.Submit:
-        """Number a request's tasks for its client, give it those that exist, and return a request for the others."""
-        client = self._clients.get_or_add(number)
-        next_id = self._tasks.next_id
-        new = []
-        for position, submission in enumerate(request.submissions):
-            first = existing.get(position, next_id)
-            client.note_submitted(first, submission.count)
-            if position not in existing:
-                new.append(submission)
-                next_id += submission.count
-            elif first < self._tasks.next_id:
-                if submission.template.collect:
-                    self._clients.rejoin(first, first + submission.count, number)
-                self._claims.claim([(first, first + submission.count)])
-        return replace(request, submissions=new)
-
-    def _on_update(self, request: r.Update, client: int) -> None:
-        refusal = self._lifecycle.update(merge_spans(request.spans), request.change, self._date)
-        self._answer(client, request.serial, refusal)
-
-    def _on_rerun(self, request: r.Rerun, client: int) -> None:
-        self._lifecycle.rerun(request.tasks, request.take_up, self._date)
-        self._answer(client, request.serial)
-
-    def _on_drop(self, request: r.Drop, client: int) -> None:
-        self._lifecycle.drop_failed(request.claims)
-        self._answer(client, request.serial)
 
     def _on_release(self, request: r.Release, client: int) -> None:
         self._held.release(request.ids, client)
@@ -333,14 +289,14 @@ class Root:
 
     def _on_add_pilot(self, request: r.AddPilot, client: int) -> None:
         self._pilots.add(request.template)
-        self._answer(client, request.serial)
+        self._clients.answer(client, request.serial)
 
     def _on_cancel_pilots(self, request: r.CancelPilots, client: int) -> None:
-        self._answer(client, request.serial, self._pilots.cancel(request.names))
+        self._clients.answer(client, request.serial, self._pilots.cancel(request.names))
 
     def _on_reload_tickets(self, request: r.ReloadTickets, client: int) -> None:
         self._actions.append(e.ReadTickets())
-        self._answer(client, request.serial)
+        self._clients.answer(client, request.serial)
 
     def _on_tickets_changed(self, any_valid: bool) -> None:
         self._feasibility.set_open(any_valid)
@@ -360,6 +316,12 @@ class Root:
     def done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
         self._outcomes.done(block, first, end, values)
 
+    def take_in_bulk(self, block: Block, part: ReportPart) -> bool:
+        return self._outcomes.take_in_bulk(block, part)
+
+    def released(self, block: Block, first: int, end: int, is_done: bool) -> None:
+        self._outcomes.released(block, first, end, is_done)
+
     def failed(
         self, block: Block, first: int, end: int, failure: Failure, cancellation: m.Cancellation | None, streak: int
     ) -> None:
@@ -378,7 +340,7 @@ class Root:
                 if id := self._scheduler.task_behind(message.id):
                     self._notes.on_note(id, message.note, self._now)
             case m.Locate():
-                self._on_locate(message)
+                self._requests.on_locate(message)
             case m.ValuesKept():
                 self._held.on_extents_kept(message.names)
             case m.Aborted():  # The rest of its packet may hold outcomes, so the run stops when the turn ends.
@@ -432,6 +394,8 @@ class Root:
         while True:
             self._lifecycle.advance(now - self._clock_lag)
             version = self._tasks.version
+            if self._awaited.news:
+                self._pass_on_waits()
             if self._feasibility.nodes_may_differ:
                 self._outcomes.fail_unfit()
                 self._fail_stranded()
@@ -489,19 +453,8 @@ class Root:
 
     def _flush(self, state: RunState) -> None:
         self._dispatcher.flush(self._actions)
-        self._publish_status(state)
+        self._status.publish(state, self._actions)
         self._clients.flush(self._actions)
-
-    def _publish_status(self, state: RunState) -> None:
-        """Have the files that `covey status` reads written, as far as they have changed."""
-        counts = self._tasks.run_counts(state, with_running=state == "running")
-        nodes = self._nodes.all() if self._nodes.version != self._published_nodes else None
-        pilots = self._pilots.records() if self._pilots.version != self._published_pilots else None
-        if counts != self._published_counts or nodes is not None or pilots is not None:
-            self._actions.append(e.WriteStatus(counts, nodes, pilots))
-            self._published_counts = counts
-            self._published_nodes = self._nodes.version
-            self._published_pilots = self._pilots.version
 
     def _close(self, reason: str) -> None:
         self._is_over = True

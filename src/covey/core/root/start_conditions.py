@@ -16,6 +16,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from covey.core.dependency_evaluator import ConditionProgress, NameIndex, StartCheck, Verdict, paired_spans
+from covey.core.root.awaited_tasks import AwaitedTasks
 from covey.core.task_table import TaskTable
 from covey.model.id_ranges import RangeMap, RangeMultiMap
 from covey.model.journal_records import Updated
@@ -63,8 +64,9 @@ class _Countdown:
 class StartConditions:
     """Holds blocks back until their start conditions are met, or can no longer be."""
 
-    def __init__(self, tasks: TaskTable, write: Callable[[Updated], None]) -> None:
+    def __init__(self, tasks: TaskTable, awaited: AwaitedTasks, write: Callable[[Updated], None]) -> None:
         self._tasks = tasks
+        self._awaited = awaited
         self._write = write
         self._names = NameIndex(tasks)
         self._deferred: RangeMap[_DeferredTasks] = RangeMap()
@@ -135,6 +137,7 @@ class StartConditions:
         countdown = _Countdown(deferred, progress, sum(end - first for first, end in unstarted))
         for first, end in unstarted:
             self._countdowns.add(first, end, countdown)
+            self._awaited.add(first, end, each=True)
         if not unstarted:
             self._finished_countdowns.append(countdown)
 
@@ -153,7 +156,7 @@ class StartConditions:
             def on_ended(first: int, end: int, succeeded: bool, shift: int = shift) -> None:
                 self._to_judge[deferred, first - shift, end - shift] = None
 
-            self._watch(low + shift, high + shift, on_ended)
+            self._watch(low + shift, high + shift, on_ended, each=True)
 
     def _watch_namesake(self, deferred: _DeferredTasks, id: int) -> None:
         """Judge a singleton again when the nearest earlier task of its name ends. So in a chain, each watches one."""
@@ -164,7 +167,8 @@ class StartConditions:
             deferred.watched_namesakes.add(namesake)
             self._watch(namesake, namesake + 1, lambda *_: self._judge_again(deferred))
 
-    def _watch(self, first: int, end: int, watcher: _EndWatcher) -> None:
+    def _watch(self, first: int, end: int, watcher: _EndWatcher, each: bool = False) -> None:
+        self._awaited.add(first, end, each)
         for span in self._tasks.unended(first, end):
             self._end_watchers.add(*span, watcher)
 

@@ -22,9 +22,13 @@ _TRIGGER_MESSAGES = (
     m.Cancel,
     m.Started,
     m.Done,
+    m.BulkReport,
+    m.Await,
     m.Failed,
 )
 """Recovery is hardest from a fault that comes while one of these messages is on a link."""
+
+_BRIEF_FAULTS = {"crash", "crash mid turn", "kill manager", "kill root", "interrupt", "reconnect"}
 
 _SLOW_LATENCY = 15.0  # A slowed node's packets take up to this many seconds.
 _RECONNECT_SECONDS = 0.2
@@ -48,7 +52,7 @@ class FaultInjector:
         self._tree = tree
         self._log = log
         self._on_power_cut = on_power_cut
-        self._latency = rng.choice([0.0002, 0.0002, 0.01, 0.2])
+        self.latency = rng.choice([0.0002, 0.0002, 0.01, 0.2])  # No packet takes longer, until there is a fault.
         self._loss_rate = 0.0
         self._unreachable_until: dict[tuple[str, str], float] = {}  # The key is the sender and the receiver.
         self._slow_until: dict[str, float] = {}  # The key is the sender.
@@ -63,6 +67,8 @@ class FaultInjector:
             faults += [self._crash, self._lose_host, self._crash_loop, self._kill_root, self._lose_packets]
             faults += [self._partition, self._partition, self._delay_packets, self._reconnect, self._pause]
         faults.append(self._pause)
+        if self._tree.config.depth and self._rng.random() < 0.15:  # These must never make a success run again.
+            return [self._kill_manager]
         if self._rng.random() < 0.5:  # A few kinds, often, reach states that a mix of all seldom does.
             return self._rng.sample(faults, 2)
         return faults
@@ -77,8 +83,14 @@ class FaultInjector:
         if self._loss_rate and self._rng.random() < self._loss_rate:
             return None
         is_slow = self._slow_until.get(sender.name, 0.0) > now
-        latency = _SLOW_LATENCY if is_slow else self._latency
+        latency = _SLOW_LATENCY if is_slow else self.latency
         return self._rng.random() * latency
+
+    @property
+    def has_spared_launchers(self) -> bool:
+        """Whether nothing has happened but that managers or the root have died, or links have broken for a moment."""
+        launchers = (process for process in self._tree.processes() if self._tree.specs[process.name].hardware)
+        return self.injected.keys() <= _BRIEF_FAULTS and all(process.alive for process in launchers)
 
     # When faults come.
 
@@ -108,7 +120,7 @@ class FaultInjector:
             if any(isinstance(message, kind) for message in packet.messages):
                 self._triggers.remove(kind)
                 receiver = sender.parent if packet.node == sender.name else self._tree.newest(packet.node)
-                delay = self._rng.choice([0.0, 2 * self._latency * self._rng.random()])
+                delay = self._rng.choice([0.0, 2 * self.latency * self._rng.random()])
                 self._tree.clock.after(delay, self.inject, self._rng.choice([sender, receiver]))
                 return
 
@@ -135,6 +147,11 @@ class FaultInjector:
 
     def _kill_root(self, victim: SimulatedProcess) -> None:
         self._tree.kill(self._tree.root)
+
+    def _kill_manager(self, victim: SimulatedProcess) -> None:
+        """Kill the victim, or its parent if it is a launcher. That may be the root."""
+        is_launcher = self._tree.specs[victim.name].hardware
+        self._tree.kill(self._tree.newest(self._tree.parents[victim.name]) if is_launcher else victim)
 
     def _interrupt(self, victim: SimulatedProcess) -> None:
         victim.post(Interrupted("interrupted"))

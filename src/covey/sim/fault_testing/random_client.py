@@ -7,6 +7,7 @@ from covey.core.events import ClientLeft, ClientSent, SendReplies
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.model.commands import pack_params
+from covey.model.id_masks import ids_in, unpack_mask
 from covey.model.task_spec import Context, Span, Submission
 from covey.sim.fault_testing.random_tasks import Dependency, RandomTasks, TaskArray
 from covey.sim.fault_testing.simulated_tree import SimulatedTree
@@ -159,7 +160,7 @@ class RandomClient:
             return
         for reply in replies:
             self._on_reply(reply)
-        to_acknowledge = [reply for reply in replies if isinstance(reply, r.Results | m.Printed)]
+        to_acknowledge = [reply for reply in replies if isinstance(reply, r.Results | r.BulkResults | m.Printed)]
         if to_acknowledge:
             self.send(r.Seen(len(to_acknowledge)))
 
@@ -172,6 +173,8 @@ class RandomClient:
                 self._on_accepted(reply)
             case r.Results() | r.Failures():
                 self._on_outcomes(reply)
+            case r.BulkResults():
+                self._note_told(set(ids_in(reply.first, unpack_mask(reply.done))))
             case r.Answer():
                 self._on_answer(reply)
             case r.Closed() if not reply.reason:
@@ -187,10 +190,12 @@ class RandomClient:
             if array.first >= reply.first and array.template.collect:
                 self._owed_outcomes.update(array.ids)
 
-    def _on_outcomes(self, reply: r.Results | r.Failures) -> None:
-        ids = set(range(reply.first, reply.end))
-        assert ids <= self._owed_outcomes, f"a client was told twice, or unasked: {reply}"
+    def _note_told(self, ids: set[int]) -> None:
+        assert ids <= self._owed_outcomes, f"a client was told twice, or unasked, of tasks {sorted(ids)}"
         self._owed_outcomes -= ids
+
+    def _on_outcomes(self, reply: r.Results | r.Failures) -> None:
+        self._note_told(set(range(reply.first, reply.end)))
         self._checker.check_outcomes_told(reply)
         if isinstance(reply, r.Results) and reply.values:
             self._results.update(enumerate(reply.values, reply.first))

@@ -72,8 +72,11 @@ class TaskArray(Struct, eq=False):
 
 
 def expected_result(id: int, epoch: int) -> bytes:
-    """Return the result of a successful attempt. It names the task and the epoch, so a stale one shows."""
-    return b"%d@%d" % (id, epoch)
+    """Return the result of a successful attempt. It names the task and the epoch, so a stale one shows.
+
+    It begins as a pickle does, since only those travel in bulk.
+    """
+    return b"\x80%d@%d" % (id, epoch)
 
 
 class RandomTasks:
@@ -90,6 +93,7 @@ class RandomTasks:
         self._extra_gang_rate = rng.choice([0.0, 0.0, 0.6])
         self._defect_rate = rng.choice([0.0, 0.15, 0.5])
         self._max_failures_rate = rng.choice([0.0, 0.2, 0.8])
+        self._bag_rate = rng.choice([0.0, 0.0, 0.7])  # A bag keeps all nodes busy, so that its reports are held back.
 
     def repair(self) -> None:
         """Let tasks succeed from now on, as a user does who mends them and the faulty node before resuming the run."""
@@ -109,6 +113,9 @@ class RandomTasks:
         defect = rng.choice(_DEFECTS) if rng.random() < self._defect_rate else None
         seconds = rng.choice(_SECONDS)
         count = self._draw_count(seconds, defect)
+        needs = self._draw_needs(defect)
+        if not defect and rng.random() < self._bag_rate:
+            seconds, count, needs = rng.choice([0.1, 0.3, 1.0]), rng.choice([12, 30]), Needs()
         timeout = stall = None
         if defect == "hangs" or rng.random() < 0.1:
             if count % 2:
@@ -121,7 +128,7 @@ class RandomTasks:
         template = Template(
             work,
             context,
-            self._draw_needs(defect),
+            needs,
             collect,
             priority=rng.choice([0, 0, 0, 1, -1]),
             retries=rng.choice([1, 3] if self.faulty_node else [0, 0, 1, 3]),
@@ -130,6 +137,7 @@ class RandomTasks:
             estimate=rng.choice([None, seconds]),
             name=f"j{len(self.arrays)}",
             tags=(rng.choice("ab"),),
+            bulk=collect and rng.random() < 0.5,
             executor="thread" if defect == "crashes_shared_worker" else "process",
         )
         array = self.arrays[template.name] = TaskArray(template, count, seconds, defect)
@@ -139,7 +147,7 @@ class RandomTasks:
         """Return the size of an array. Only those of quick, sound tasks are large, so that the run stays short."""
         if seconds <= 0.1 and not defect:
             return self._rng.choice([1, 3, 12, 40])
-        count = self._rng.choice([1, 1, 2, 5, 12])
+        count = self._rng.choice([1, 1, 2, 5, 12, 20])
         return min(count, 2) if seconds > 10 else count
 
     def _draw_needs(self, defect: Defect | None) -> Needs:

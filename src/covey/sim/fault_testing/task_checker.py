@@ -2,6 +2,8 @@
 
 - A task starts at most once in each epoch, with its own parameters, and after the tasks that it depends on.
 - It ends exactly once, in its newest epoch, and with an outcome that something which happened justifies.
+- A result that a client has got in bulk is the one that is accepted, although the root journals that later.
+- A success is never repeated because a manager or the root has died.
 - No more of a named resource is in use than there is.
 - Clients are told the outcomes that the root has recorded, and replaying the journals gives those outcomes too.
 
@@ -10,6 +12,7 @@ so that one mistake cannot be made in both.
 """
 
 from collections import Counter
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct
@@ -19,6 +22,7 @@ from covey.core.task_table import TaskTable
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
 from covey.model.commands import params_of
+from covey.model.id_masks import decode_values, ids_in, unpack_mask
 from covey.model.journal_records import Ended, Finished, Record, Requeued, RunCounts, Submitted, state_of
 from covey.model.nodes import LOSSES, ROOT, Node
 from covey.model.task_spec import Block, Needs, Span
@@ -48,8 +52,9 @@ class _StartedAttempt(Struct):
 class TaskChecker:
     """Watches every turn, every start of a task and every reply to a client. A failed check raises AssertionError."""
 
-    def __init__(self, tree: SimulatedTree, tasks: RandomTasks) -> None:
+    def __init__(self, tree: SimulatedTree, tasks: RandomTasks, has_spared_launchers: Callable[[], bool]) -> None:
         self._tree = tree
+        self._has_spared_launchers = has_spared_launchers
         self._tasks = tasks
         self.counts = RunCounts()  # The root last published these.
 
@@ -59,6 +64,10 @@ class TaskChecker:
         self._epochs: dict[int, int] = {}
         self._ended_by: dict[int, SimulatedProcess] = {}  # The value is an incarnation of the root.
         self._results_ever_accepted: set[bytes] = set()
+
+        # These follow what the root does with reports that it holds.
+        self.told_in_bulk: dict[int, int] = {}  # By id, the epoch of the result.
+        self.most_held = 0  # The most successes that it has counted and not yet journalled.
 
         # These follow what the root publishes of its nodes.
         self._outages: list[frozenset[str]] = [frozenset()]  # The launchers that were out of service, time after time.
@@ -113,6 +122,10 @@ class TaskChecker:
                 self._leases.on_batch_started(process, action)
             case e.KillTask():
                 self._killed.add((process, action.slot))
+            case e.SendReplies():
+                for reply in action.replies:
+                    if isinstance(reply, r.BulkResults):
+                        self._check_bulk_results(reply)
             case e.WriteStatus():
                 self.counts = action.counts
                 self._check_counts()
@@ -136,9 +149,21 @@ class TaskChecker:
     def _check_counts(self) -> None:
         counts = self.counts
         ended = Counter(state_of(record.failure) for record in self.ended.values())
-        assert (counts.done, counts.failed, counts.cancelled) == (ended["done"], ended["failed"], ended["cancelled"])
+        assert (counts.failed, counts.cancelled) == (ended["failed"], ended["cancelled"])
+        held = counts.done - ended["done"]
+        if held:
+            unaccepted = [id for id in self._epochs if id not in self.ended and self._has_proof_of_success(id)]
+            assert 0 < held <= len(unaccepted), "the root counts successes that there have not been"
+            self.most_held = max(self.most_held, held)
         assert counts.waiting >= 0
-        assert counts.waiting + counts.running == len(self._arrays) - len(self.ended)
+        assert counts.waiting + counts.running + held == len(self._arrays) - len(self.ended)
+
+    def _check_bulk_results(self, reply: r.BulkResults) -> None:
+        for id, value in zip(ids_in(reply.first, unpack_mask(reply.done)), decode_values(reply.values), strict=True):
+            assert self._arrays[id].template.bulk, f"task {id} is no item of a map"
+            assert self._has_proof_of_success(id), f"no journal has the result of task {id} that a client is told"
+            assert value == expected_result(id, self._epochs[id]), f"task {id} has a wrong result"
+            self.told_in_bulk[id] = self._epochs[id]
 
     # The start of a task.
 
@@ -166,7 +191,7 @@ class TaskChecker:
             assert self._is_journalled(needed, self.ended[needed].epoch), f"task {id} cannot read its input"
         else:
             assert value in self._results_ever_accepted, f"task {id} got a wrong input"
-            assert value.startswith(b"%d@" % needed), f"task {id} got a wrong input"
+            assert value.startswith(b"\x80%d@" % needed), f"task {id} got a wrong input"
 
     def _check_named_resources(self) -> None:
         """Check the amounts in use. An attempt that the root has given up for lost cannot be counted, there or here."""
@@ -188,10 +213,15 @@ class TaskChecker:
             for id in range(record.first, record.end):
                 assert id not in self.ended, f"task {id} ended twice"
                 assert record.epoch == self._epochs[id], f"task {id} ended in a stale epoch"
+                if id in self.told_in_bulk:
+                    assert not record.failure, f"task {id} has failed, and a client has its result"
                 assert self._is_justified(id, record), f"nothing justifies {record} for task {id}"
         elif isinstance(record, Requeued):
             for id in range(record.first, record.end):
                 assert record.epoch > self._epochs[id], f"task {id} was handed out again in an old epoch"
+                assert id not in self.told_in_bulk, f"task {id} was handed out again, and a client has its result"
+                if self._has_proof_of_success(id):
+                    assert not self._has_spared_launchers(), f"task {id} had succeeded, and was handed out again"
                 if id in self.ended:
                     assert self._may_run_again(id, root), f"task {id} had ended, and was handed out again"
 
@@ -278,12 +308,20 @@ class TaskChecker:
     def _has_succeeded(self, id: int) -> bool:
         return id in self.ended and self.ended[id].failure is None
 
+    def _has_proof_of_success(self, id: int) -> bool:
+        """Return whether a launcher has journalled that this task has succeeded in its present epoch."""
+        record = self._record_of(id, self._epochs[id]) if (id, self._epochs[id]) in self.attempts else None
+        return record is not None and not record.failure
+
     def _is_journalled(self, id: int, epoch: int) -> bool:
         """Return whether the launcher that ran this attempt has its outcome in its journal."""
+        return self._record_of(id, epoch) is not None
+
+    def _record_of(self, id: int, epoch: int) -> Finished | None:
         for record in reversed(self.attempts[id, epoch].launcher.journal):
             if isinstance(record, Finished) and record.epoch == epoch and record.first <= id < record.end:
-                return True
-        return False
+                return record
+        return None
 
     # What clients ask, and are told.
 
@@ -326,6 +364,10 @@ class TaskChecker:
         for root in self._tree.incarnations[ROOT]:
             for record in root.journal:
                 self._apply_record(record, root)
+        told = self.told_in_bulk.items()
+        self.told_in_bulk = {
+            id: epoch for id, epoch in told if self._epochs.get(id) == epoch and self._has_proof_of_success(id)
+        }
 
     def check_replay(self) -> None:
         """Check that the journals give the live state, and beyond it only successes that the root has yet to hear."""

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from random import Random
+from unittest.mock import patch
 
 from covey.core import events as e
+from covey.core.manager import held_reports
 from covey.model import client_messages as r
+from covey.model import id_masks
 from covey.model.task_spec import Block
 from covey.sim.clock import Clock
+from covey.sim.fault_testing.delay_checker import DelayChecker
 from covey.sim.fault_testing.fake_executor import AttemptPlan
 from covey.sim.fault_testing.fault_injector import FaultInjector, draw_fault_count
 from covey.sim.fault_testing.gang_checker import GangChecker
@@ -34,10 +38,12 @@ class TaskScenario:
         routings, orders = draw_policies(rng)
         self.tree = SimulatedTree(self._clock, config, self, self, routings, orders)
         self.tasks = RandomTasks(rng, config)
-        self.checker = TaskChecker(self.tree, self.tasks)
+        self.checker = TaskChecker(self.tree, self.tasks, lambda: self.faults.has_spared_launchers)
         self.gang_checker = GangChecker(self.checker.released)
-        self.faults = FaultInjector(rng, self.tree, self._log, self.checker.on_power_cut)
+        self.faults: FaultInjector = FaultInjector(rng, self.tree, self._log, self.checker.on_power_cut)
         self._max_wake_seconds = rng.choice([0.0, 0.0005, 0.02])
+        self.delay_checker = DelayChecker((2 * config.depth + 3) * (self.faults.latency + self._max_wake_seconds))
+        self._page_ids = rng.choice([8, 32, id_masks.PAGE_IDS])  # With small pages, few tasks reach across several.
         self._repairs_failures = rng.random() < 0.4
         self._clients: list[RandomClient | None] = [None] * rng.randint(1, 3)
         self._root_asked_to_close: SimulatedProcess | None = None
@@ -70,6 +76,13 @@ class TaskScenario:
 
     def run(self) -> None:
         """Run to the end. A failed check raises AssertionError, and whatever the core raises is let through."""
+        with (
+            patch.object(id_masks, "PAGE_IDS", self._page_ids),
+            patch.object(held_reports, "LONG_SPAN", self._page_ids // 4),
+        ):
+            self._run()
+
+    def _run(self) -> None:
         tree = self.tree
         clock = self._clock
         self._log(repr(tree.config))
@@ -161,6 +174,8 @@ class TaskScenario:
             self._log_turn(process, events, actions)
         self.checker.on_turn(process, events, actions)
         self.gang_checker.on_turn(process, events, actions, after_fault=bool(self.faults.injected))
+        if not self.faults.injected and self.tree.root.incarnation == 1:
+            self.delay_checker.on_turn(process, events, actions)
         for action in actions:
             if isinstance(action, e.SendUp | e.SendDown):
                 self.faults.on_packet_sent(process, action.packet)

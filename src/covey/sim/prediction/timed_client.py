@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from covey.core import events as e
 from covey.model import client_messages as r
 from covey.model.errors import InputError
+from covey.model.id_masks import unpack_mask
 from covey.model.task_spec import Context, Submission
 from covey.sim.prediction.timed_process import Platform
 
@@ -41,6 +42,9 @@ class TimedClient:
             if isinstance(reply, r.Results):
                 messages += 1
                 results += reply.end - reply.first
+            elif isinstance(reply, r.BulkResults):
+                messages += 1
+                results += unpack_mask(reply.done).bit_count()
         if messages:
             seconds = messages * self._costs.client_reply + results * self._costs.client_result
             self._request(self._spend(time, seconds), r.Seen(messages))

@@ -19,7 +19,7 @@ Form = Literal["array", "table", "map", "distinct"]
 """How like tasks are submitted: commands as an array, a table or one by one, or functions in one `map`."""
 
 _SLEEP = Template(Command(((b"sleep",),)))
-_MAPPED = Template(Function(b"", "sleep"), collect=True)
+_MAPPED = Template(Function(b"", "sleep"), collect=True, bulk=True)
 
 
 class Workload(Struct, frozen=True):
