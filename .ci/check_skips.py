@@ -1,10 +1,12 @@
-"""Fail if these JUnit reports show a skipped MPI, LAMMPS or cluster test. CI has all three, so a skip hides a fault."""
+"""Fail if these JUnit reports show a skipped test of MPI, LAMMPS, the cluster or software. CI has what those need."""
 
 import re
 import sys
 from xml.etree import ElementTree
 
-REQUIRED = re.compile(r"(?<![a-z])(mpi|openmpi|lammps|lmp|cluster(?![a-z])|slurm)", re.IGNORECASE)
+REQUIRED = re.compile(
+    r"(?<![a-z])(mpi|openmpi|lammps|lmp|cluster(?![a-z])|slurm|software|conda|apptainer)", re.IGNORECASE
+)
 
 skips = [
     f"{case.get('classname')}.{case.get('name')}: {skip.text or skip.get('message')}"

@@ -87,6 +87,7 @@ _NAMES: dict[str, tuple[str, str]] = {
     "Command": ("model.task_spec", ""),
     "command_from_old_pickle": ("store.format_1", "model.tasks:Command"),
     "Needs": ("model.task_spec", "model.tasks"),
+    "Software": ("model.task_spec", ""),
     "When": ("model.task_spec", "model.tasks"),
     "Condition": ("model.task_spec", "model.tasks"),
     "Replication": ("model.task_spec", "model.tasks:Copies"),

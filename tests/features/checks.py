@@ -10,6 +10,8 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
+import software
+
 from covey.model.value_refs import extent_of
 from features import probe
 from features.ways import CORES, GIGABYTES, GPUS
@@ -169,6 +171,37 @@ def env_sets_and_unsets_variables(trial):
 def cwd_is_where_it_starts(trial):
     reports = trial.submit(cwd=trial.folder).succeeds()
     assert {report["cwd"] for report in reports} == {str(trial.folder.resolve())}
+
+
+@check("setup")
+def setup_leaves_its_variables(trial):
+    assert {report["env"]["COLOUR"] for report in trial.submit(setup="export COLOUR=red").succeeds()} == {"red"}
+    assert "no such module" in str(trial.submit(setup="echo no such module; false").error())
+
+
+def _assert_runs_in(trial, variable, option):
+    prefix = str(software.environment_with_mpi())
+    for report in trial.submit(**{option: prefix}).succeeds():
+        assert report["env"][variable] == prefix and report["env"]["PATH"].startswith(f"{prefix}/bin:")
+        assert trial.kind == "command" or report["prefix"] == prefix
+
+
+@check("python")
+def python_is_its_interpreter(trial):
+    _assert_runs_in(trial, "VIRTUAL_ENV", "python")
+
+
+@check("conda")
+def conda_is_activated(trial):
+    software.require("micromamba")
+    _assert_runs_in(trial, "CONDA_PREFIX", "conda")
+
+
+@check("container")
+def container_is_where_it_runs(trial):
+    task = trial.task(mpi=trial.way.ranks > 1).submit(container=software.sandbox(), setup=software.apptainer_setup())
+    for report in task.succeeds():
+        assert report["env"]["PLACE"] == "image" and report.get("world_size", 1) == trial.way.ranks
 
 
 @check("executor")

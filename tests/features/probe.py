@@ -66,6 +66,7 @@ def _report(folder, reads, mpi):
         "on_thread": threading.current_thread() is not threading.main_thread(),
         "env": dict(os.environ),
         "cwd": os.getcwd(),
+        "prefix": sys.prefix,
     }
     if reads:
         with open(reads) as file:

@@ -34,6 +34,7 @@ REFUSED = {
     ("volunteer", "mpi"): "ranks",
     ("volunteer", "nodes"): "nodes",
     ("volunteer", "keep"): "keep",
+    **{("volunteer", option): option for option in ("python", "conda", "container")},
     ("replicated", "executor", "function"): "thread",
     ("replicated", "nodes"): "nodes",
     ("replicated", "keep"): "keep",

@@ -9,6 +9,7 @@ from covey.model.option_parsers import to_bytes
 from covey.model.option_table import NOT_OPTIONS
 from covey.model.options import (
     OPTIONS,
+    SOFTWARE_OPTIONS,
     batch_key,
     can_be_clustered,
     describe_needs,
@@ -20,7 +21,7 @@ from covey.model.options import (
     with_option,
     worker_key,
 )
-from covey.model.task_spec import Command, Function, Needs, Replication, Template, When
+from covey.model.task_spec import Command, Function, Needs, Replication, Software, Template, When
 
 GOOD = {
     "site": ("big", "big"),
@@ -42,6 +43,10 @@ GOOD = {
     "tags": ("gpu", ("gpu",)),
     "env": ({"A": 1, "B": None}, ((b"A", b"1"), (b"B", None))),
     "cwd": (Path("a b"), b"a b"),
+    "setup": (["module load a", "umask 7"], b"module load a\numask 7"),
+    "python": (Path("venv"), b"venv"),
+    "conda": ("env.yml", b"env.yml"),
+    "container": ("a.sif", b"a.sif"),
     "executor": ("thread", "thread"),
     "shell": ("bash -l", "bash -l"),
     "strict": ("yes", True),
@@ -60,10 +65,8 @@ GOOD = {
 def test_each_option_is_parsed_journalled_and_restored_by_none(key):
     value, parsed = GOOD[key]
     template = with_option(Template(), key, value)
-    assert (
-        getattr(template if hasattr(template, key) else template.when or template.replication or template.needs, key)
-        == parsed
-    )
+    part = template.when or template.replication or template.needs.software or template.needs
+    assert getattr(template if hasattr(template, key) else part, key) == parsed
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(template), type=Template) == template
     assert with_option(template, key, None) == Template()
 
@@ -115,11 +118,12 @@ def template_with(work=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("part", "struct"), [("", Template), ("needs", Needs), ("when", When), ("replication", Replication)]
+    ("part", "struct"),
+    [("", Template), ("needs", Needs), ("software", Software), ("when", When), ("replication", Replication)],
 )
 def test_every_field_is_an_option_or_declared_not_to_be(part, struct):
     options = [name for name, option in OPTIONS.items() if option.part == part]
-    parts = [] if part else [name for name in NOT_OPTIONS if name]
+    parts = [] if part else [name for name in NOT_OPTIONS if name not in ("", "software")]
     assert sorted([*options, *NOT_OPTIONS[part], *parts]) == sorted(struct.__struct_fields__)
 
 
@@ -137,8 +141,10 @@ def test_an_untrusted_host_gets_none_of_the_submitters_own_variables():
 @pytest.mark.parametrize("name", OPTIONS)
 def test_only_some_options_split_batches_and_workers(name):
     plain, changed = template_with(), template_with(**{name: GOOD[name][0]})
-    assert (batch_key(plain) != batch_key(changed)) == (name in ("env", "cwd", "executor", "ranks", "mpi"))
-    assert (worker_key(plain) != worker_key(changed)) == (name in ("executor", "ranks", "mpi"))
+    assert (batch_key(plain) != batch_key(changed)) == (
+        name in ("env", "cwd", "executor", "ranks", "mpi", *SOFTWARE_OPTIONS)
+    )
+    assert (worker_key(plain) != worker_key(changed)) == (name in ("executor", "ranks", "mpi", *SOFTWARE_OPTIONS))
 
 
 @pytest.mark.parametrize("name", ["cwd", "env", "ranks", "cores", "timeout"])
@@ -157,7 +163,17 @@ def test_a_cluster_needs_the_most_of_its_members_and_takes_their_time_together()
 
 def test_the_options_that_keep_a_task_out_of_clusters():
     apart = {name for name in OPTIONS if not can_be_clustered(template_with(**{name: GOOD[name][0]}))}
-    assert apart == {"ranks", "nodes", "signal", "replicas", "quorum", "spares", "threshold", "size", "key"}
+    assert apart - SOFTWARE_OPTIONS == {
+        "ranks",
+        "nodes",
+        "signal",
+        "replicas",
+        "quorum",
+        "spares",
+        "threshold",
+        "size",
+        "key",
+    }
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,11 @@ def test_the_working_directorys_sites_hide_the_users_whose_files_lie_beside_them
     assert (str(Pilot("gpu")), str(Pilot("lab"))) == ("pbs:site=gpu", 'ssh:hosts="a,b",site=lab')
 
 
+def test_a_site_may_give_its_nodes_another_name_than_its_own():
+    Path("covey.toml").write_text('[sites.laptop]\nkind = "local"\nsite = "home"\n')
+    assert read_spec("laptop").site == "home"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -15,7 +15,7 @@ from covey.model.errors import InputError
 from covey.model.file_ops import RunProgram
 from covey.model.nodes import Capacity, Hardware
 from covey.model.task_ids import existing
-from covey.model.task_spec import Block, Command, CommandWithFiles, Context, Function
+from covey.model.task_spec import Command, CommandWithFiles, Context, Function
 from covey.report.timeline import Timeline
 from covey.sites.job_environment import is_of_job, task_changes
 from covey.store.run_directory import RunDir
@@ -48,13 +48,16 @@ class RecordedTask:
         hardware = Hardware(Capacity(len(self._own_lease().cores), site=self.template.needs.site))
         return NodeEnvironment(os.fsencode(self.run.path), "", os.uname().nodename, hardware, None, (*changes.items(),))
 
-    def starter(self, node: NodeEnvironment, lease: ResourceLease | None, instead: list[bytes]) -> CommandStarter:
+    def order(self, lease: ResourceLease | None = None) -> StartBatch:
+        return StartBatch(0, [self.block], lease or self._own_lease(), self.context)
+
+    def starter(self, node: NodeEnvironment, order: StartBatch, instead: list[bytes]) -> CommandStarter:
         """Return a starter for the task, on no particular CPUs. A function's starts the argv `instead`."""
-        block: Block = self.block
+        [block] = order.blocks
         if isinstance(self.template.work, Function):
-            template = replace(self.template, work=Command())
+            template = replace(block.template, work=Command())
             block = replace(block, template=template, args=[pack_params(instead)], index=None)
-        order = StartBatch(0, [block], lease or self._own_lease(), self.context)
+            order = replace(order, blocks=[block])
         unpinned = replace(node, hardware=replace(node.hardware, cpus=()))
         batch = BatchContext(order, unpinned, (None, None, None))
         del batch.env[b"COVEY_SPAWNER"]

@@ -18,9 +18,9 @@ from covey.model import limits
 from covey.model.commands import pack_params
 from covey.model.errors import InputError, unknown
 from covey.model.option_parsers import to_bytes
-from covey.model.options import OPTIONS, check_options, with_option
+from covey.model.options import OPTIONS, SOFTWARE_OPTIONS, check_options, with_option
 from covey.model.start_conditions import with_after, with_change
-from covey.model.task_spec import Command, Template, WhenUpdate, Work
+from covey.model.task_spec import Command, Function, Template, WhenUpdate, Work
 from covey.model.units import show_size
 
 if TYPE_CHECKING:
@@ -68,6 +68,10 @@ class OptionsExecutor(Executor):
                 executor._set_option(name, value)
             except InputError as error:
                 raise InputError(f"{name}: {error}") from None
+        if not SOFTWARE_OPTIONS.isdisjoint(options):
+            from covey.files.software_identity import identify_software
+
+            executor._options = identify_software(executor._options)
         return executor
 
     def _set_option(self, name: str, value: object) -> None:
@@ -295,7 +299,11 @@ def _combine(base: Template, options: Template, work: Work) -> Template:
     cwd = options.cwd or base.cwd
     if base.cwd and options.cwd:
         cwd = os.path.join(base.cwd, options.cwd)
-    template = replace(options, work=work, context=base.context, collect=True, level=base.level, env=env, cwd=cwd)
+    software = options.needs.software or base.needs.software  # A task's own tasks inherit its software.
+    needs = replace(options.needs, software=software, is_function=isinstance(work, Function))
+    template = replace(
+        options, work=work, context=base.context, needs=needs, collect=True, level=base.level, env=env, cwd=cwd
+    )
     if base.env:
         template = replace(template, ambient=tuple(dict(base.env).keys() - dict(options.env).keys()))
     check_options(template)

@@ -18,6 +18,7 @@ from covey.data.own_modules import loaded_modules
 from covey.executors.function.library_settings import read_library_settings
 from covey.executors.function.log_forwarding import describe_handler
 from covey.model.program import LoggerSettings, PythonProgram, ScriptFacts, Settings, WarningFilter
+from covey.system.processes import own_umask
 
 _FLAG_LETTERS = {"optimize": "O", "dont_write_bytecode": "B", "no_user_site": "s", "bytes_warning": "b"}
 
@@ -36,7 +37,8 @@ def describe_program(options: WorkerOptions, shrink: Callable[[bytes], bytes]) -
     argv = tuple(os.fsencode(str(word)) for word in sys.argv)
     uses = {name: _modules_used_by(module) for name, module in own_modules.items()}
     preloadable = tuple(libraries) if options.preloads else ()
-    return PythonProgram(settings, options.max_tasks, argv, _umask(), preloadable, uses, _script(shrink), own_tracker())
+    umask = own_umask()
+    return PythonProgram(settings, options.max_tasks, argv, umask, preloadable, uses, _script(shrink), own_tracker())
 
 
 def _script(shrink: Callable[[bytes], bytes]) -> ScriptFacts:
@@ -101,13 +103,6 @@ def _loggers(libraries: dict[str, ModuleType]) -> Iterator[LoggerSettings]:
         if handlers or logger.level or logger.disabled or not logger.propagate or not name:
             is_of_library = name.partition(".")[0] in libraries
             yield LoggerSettings(name, logger.level, bool(logger.propagate), logger.disabled, handlers, is_of_library)
-
-
-def _umask() -> int:
-    """Return the umask. `os.umask` could tell it only by changing it, under the feet of other threads."""
-    with open("/proc/self/status", "rb") as file:
-        _, _, rest = file.read().partition(b"\nUmask:")
-    return int(rest.split(None, 1)[0], 8)
 
 
 def _modules_used_by(module: ModuleType) -> tuple[str, ...]:

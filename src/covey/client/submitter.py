@@ -85,8 +85,14 @@ class Submitter:
         self.session.send(ReleaseCores([(id, id + 1)]))
         if task:  # In the parent's own context, its tasks share its warm workers.
             parent = template_of(task)
+            needs = Needs(software=parent.needs.software)
             base = Template(
-                context=parent.context, collect=True, level=parent.level + 1, env=parent.env, cwd=parent.cwd
+                context=parent.context,
+                needs=needs,
+                collect=True,
+                level=parent.level + 1,
+                env=parent.env,
+                cwd=parent.cwd,
             )
             self._environment = EnvironmentTracker(base, ())
 

@@ -19,7 +19,7 @@ from covey.model.journal_records import Finished, PilotStateChanged, Record, Run
 from covey.model.nodes import Node
 from covey.model.pilots import BatchJobStatus
 from covey.model.task_notes import Listing, LiveNotes, Note
-from covey.model.task_spec import Block, Context, Failure, Submission
+from covey.model.task_spec import Block, Context, Failure, Software, Submission
 from covey.model.tree_messages import Claim, Packet
 from covey.model.value_refs import Extent
 
@@ -97,6 +97,13 @@ class BatchProgressed(Event):
     then: Literal["running", "starting", "over"]
     usage: list[Usage | None] | None = None
     running: tuple[int, int, int] | None = None  # from a spawner: the id, epoch and pid of the task that runs on
+
+
+class SoftwareChanged(Event):
+    """The executor has begun or ceased to prepare some software. Meanwhile, its tasks should stay in the queue."""
+
+    software: Software
+    is_being_prepared: bool
 
 
 class OutputWritten(Event):
@@ -292,6 +299,20 @@ class ResourceLease(Data):
     memory: int
 
 
+class PreparedSoftware(Data):
+    """What a node has made of a task's `Software`: all that its processes must be started with."""
+
+    changes: tuple[tuple[bytes, bytes | None], ...] = ()  # These go over the submitter's variables, and None unsets.
+    limits: tuple[tuple[int, int, int], ...] = ()  # Each has a resource's number, its soft limit and its hard one.
+    umask: int | None = None
+    runtime: tuple[bytes, ...] = ()  # If there is a container, this is `apptainer exec` with its options.
+    image: bytes = b""
+    mounts: tuple[bytes, ...] = ()  # The container has these paths of the host.
+    own_variables: tuple[bytes, ...] = ()  # The task sets these itself, so they outrank the image's.
+    python: bytes = b""  # Functions run in this interpreter, if not in the node's own.
+    lent_packages: bytes = b""  # That interpreter finds covey in this folder, and what it lacks of covey's libraries.
+
+
 class StartBatch(Action):
     """Run these tasks one after the other. Stop at the first failure, and early if one is slow."""
 
@@ -299,6 +320,7 @@ class StartBatch(Action):
     blocks: list[Block]
     lease: ResourceLease
     context: Context
+    software: PreparedSoftware | None = None  # The node's executor fills this in.
 
 
 class KillTask(Action):

@@ -17,6 +17,27 @@ def is_own_path(path: str | bytes) -> bool:
     return not text.startswith(_STANDARD_LIBRARY) and not any(folder in text for folder in _INSTALL_FOLDERS)
 
 
+def is_library_folder(path: bytes) -> bool:
+    """Return whether an entry of any Python's module path has its standard library or its installed packages."""
+    text = os.fsdecode(path).rstrip("/")
+    above, name = os.path.split(text)
+    is_standard = name.startswith("python3") and os.path.basename(above) in ("lib", "lib64")
+    return is_standard or any(folder in text + "/" for folder in _INSTALL_FOLDERS)
+
+
+def take_module_path(submitters: tuple[bytes, ...], has_own_packages: bool) -> None:
+    """Put a submitter's module path before this process's own.
+
+    A process that `has_own_packages` takes only the user's folders. Those that came after the submitter's libraries,
+    as editable installs do, come after its own.
+    """
+    before, after = list(submitters), []
+    if has_own_packages:
+        end = next((position for position, path in enumerate(before) if is_library_folder(path)), len(before))
+        before, after = before[:end], [path for path in before[end:] if not is_library_folder(path)]
+    sys.path[:] = dict.fromkeys([*map(os.fsdecode, before), *sys.path, *map(os.fsdecode, after)])
+
+
 def loaded_modules() -> tuple[dict[str, ModuleType], dict[str, ModuleType]]:
     """Return the libraries that this process has loaded from files, and the user's own modules, each by name.
 

@@ -12,7 +12,7 @@ from covey.model.task_spec import GangMember
 from covey.model.value_refs import StoreSpec
 
 if TYPE_CHECKING:  # Workers load this module, and need nothing of the core.
-    from covey.core.events import ResourceLease, StartBatch
+    from covey.core.events import PreparedSoftware, ResourceLease, StartBatch
 
 Env = dict[bytes, bytes]
 
@@ -42,6 +42,13 @@ class NodeEnvironment(Data, tag=True):
     changes: EnvChanges = ()  # These are made to every submitter's environment.
     shared: bool = True  # This is false if the host cannot see the run directory, and `dir` is a scratch folder.
     store: StoreSpec | None = None  # A volunteer has none.
+    allocation_found: float = 0  # This is the same on all nodes of one allocation, and tells it from any other.
+    umask: int | None = None  # It has one only if its pilot's set-up lines have changed the root's.
+
+    @property
+    def has_own_python(self) -> bool:
+        """Whether its interpreter was chosen for it, so that its workers must not get the submitter's packages."""
+        return bool(self.allocation and self.allocation.python)
 
     def allocation_of(self, order: "StartBatch") -> Allocation | None:
         """Return the allocation, with all its hosts if the batch's task spans several."""
@@ -69,6 +76,8 @@ def task_environment(order: "StartBatch", node: NodeEnvironment) -> Env:
     block = order.blocks[0]
     gang = block.gang
     env = overlay(order.context.env.copy(), node.changes)
+    if order.software:
+        overlay(env, order.software.changes)
     env[b"COVEY_DIR"] = node.dir
     if gang:
         env[b"COVEY_HOSTS"] = ",".join(member.host for member in gang.members).encode()
@@ -87,6 +96,11 @@ def task_environment(order: "StartBatch", node: NodeEnvironment) -> Env:
     env[b"OMP_NUM_THREADS"] = b"%d" % max(1, len(order.lease.cores) // (ranks_here or 1))
     env |= gpu_mask(node.hardware, order.lease.gpus)
     return env
+
+
+def other_python(software: "PreparedSoftware | None") -> tuple[bytes, bytes] | None:
+    """Return the argument of `python_command` that makes a worker run in this software's interpreter."""
+    return (software.python, software.lent_packages) if software and software.python else None
 
 
 def overlay(env: _AnyEnv, changes: Iterable[tuple[bytes, bytes | None]]) -> _AnyEnv:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
+from covey.core.events import PreparedSoftware
 from covey.model.base_struct import Data
 from covey.model.pilots import Allocation
 from covey.model.task_spec import Command, GangMember, Template
@@ -23,19 +24,28 @@ class GangPlan(Data):
     members: tuple[GangMember, ...]
     allocation: Allocation | None  # None if all the ranks are on this host.
     own_variables: tuple[bytes, ...]  # The task sets these itself, which outranks what its ranks would be given.
+    software: PreparedSoftware | None = None
 
 
 class GangWrapper:
     """Tells a supervisor where the ranks run. A function's worker is its own supervisor, and a command gets one."""
 
-    def __init__(self, template: Template, gang: Sequence[GangMember], allocation: Allocation | None) -> None:
+    def __init__(
+        self,
+        template: Template,
+        gang: Sequence[GangMember],
+        allocation: Allocation | None,
+        software: PreparedSoftware | None = None,
+    ) -> None:
         hosts = {member.host for member in gang}
         if allocation and len(hosts) > 1:
             own = tuple(host for host in allocation.hosts if host.name in hosts)
             allocation = replace(allocation, hosts=own, all_hosts="")
         else:
             allocation = None
-        self._plan = GangPlan(tuple(gang), allocation, tuple(name for name, _ in template.env))
+        self._plan = GangPlan(
+            tuple(gang), allocation, tuple(name for name, _ in template.env), software and replace(software, changes=())
+        )
         self._is_command = isinstance(template.work, Command)
 
     def __call__(self, spec: LaunchSpec) -> LaunchSpec:
@@ -45,6 +55,7 @@ class GangWrapper:
         spec = spec.replace(env=spec.env | {PLAN_VARIABLE.encode(): os.fsencode(plan)})
         if not self._is_command:
             return spec
-        find_program(spec)  # If it is missing, this says so as for any other command.
+        if not (self._plan.software and self._plan.software.runtime):
+            find_program(spec)  # If it is missing, this says so as for any other command.
         supervisor = python_command("covey.executors.gang.supervisor")
         return spec.replace(argv=[*map(os.fsencode, supervisor), *spec.argv])

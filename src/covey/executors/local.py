@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from covey.executors.dataspace_server import DataspaceServer
     from covey.executors.function.pool import FunctionExecutor
     from covey.executors.listing_server import ListingServer
+    from covey.executors.software.gate import SoftwareGate
 
 
 class LocalExecutor:
@@ -28,7 +29,11 @@ class LocalExecutor:
     Each part is imported and made on first use, which shortens the start of a run that needs only one of them.
     """
 
-    def __init__(self, loop: Loop, run: RunDir, node: NodeEnvironment, post: Callable[[Event], None]) -> None:
+    def __init__(
+        self, loop: Loop, run: RunDir, node: NodeEnvironment, post: Callable[[Event], None], has_queue: bool = False
+    ) -> None:
+        """With `has_queue`, the launcher hears `SoftwareChanged`, and tasks wait for their software in its queue."""
+        self._has_queue = has_queue
         self._loop = loop
         self._run = run
         self._node = node
@@ -44,6 +49,13 @@ class LocalExecutor:
             from covey.sites.shipping.paths import shipped_context
 
             order = replace(order, context=shipped_context(order.context))
+        if template.needs.software:
+            self._software.start(order)
+        else:
+            self._start_now(order)
+
+    def _start_now(self, order: StartBatch) -> None:
+        template = order.blocks[0].template
         if template.copy_of:
             order = self._dataspace.introduce(order, self._node.hardware.capacity.cores)
         if isinstance(template.work, Function):
@@ -52,6 +64,8 @@ class LocalExecutor:
             self._commands.start(order)
 
     def kill(self, order: KillTask) -> None:
+        if "_software" in vars(self):
+            self._software.kill(order)
         for executor in self._in_use:
             executor.kill(order)
 
@@ -90,6 +104,12 @@ class LocalExecutor:
         executor = CommandExecutor(self._loop, self._node, self._post)
         self._in_use.append(executor)
         return executor
+
+    @cached_property
+    def _software(self) -> "SoftwareGate":
+        from covey.executors.software.gate import SoftwareGate
+
+        return SoftwareGate(self._loop, self._node, self._post, self._start_now, self._has_queue)
 
     @cached_property
     def _dataspace(self) -> "DataspaceServer":

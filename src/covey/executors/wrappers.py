@@ -26,16 +26,23 @@ def wrappers_for(template: Template, order: StartBatch, node: NodeEnvironment) -
         from covey.sites.shipping.paths import with_shipped_program
 
         wrappers.append(with_shipped_program)
+    is_command = isinstance(template.work, Command)
     if starts_ranks(template) and template.mpi == "none":
         from covey.executors.gang_wrapper import GangWrapper
 
-        wrappers.append(GangWrapper(template, node.gang_of(order), node.allocation_of(order)))
+        wrappers.append(GangWrapper(template, node.gang_of(order), node.allocation_of(order), order.software))
     elif starts_ranks(template):
         from covey.executors.mpi.launch import MpiWrapper
 
         # A function's workers may be given other cores for their next task, so they pin themselves.
-        pin = isinstance(template.work, Command)
-        wrappers.append(MpiWrapper(template, node.gang_of(order), node.allocation_of(order), pin))
+        wrappers.append(
+            MpiWrapper(template, node.gang_of(order), node.allocation_of(order), is_command, (), order.software)
+        )
+    elif order.software:  # The wrappers for ranks apply this one to each rank.
+        from covey.executors.software.wrapper import SoftwareWrapper
+
+        if (wrapper := SoftwareWrapper(order.software, is_command)).is_needed:
+            wrappers.append(wrapper)
     return wrappers
 
 

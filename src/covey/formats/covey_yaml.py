@@ -14,7 +14,7 @@ from covey.formats.text_input import display_name, located
 from covey.formats.yaml_located import Node, compose
 from covey.model import limits
 from covey.model.errors import InputError, unknown
-from covey.model.options import OPTIONS, check_options, with_option
+from covey.model.options import OPTIONS, SOFTWARE_OPTIONS, check_options, with_option
 from covey.model.start_conditions import has_kind, with_after
 from covey.model.task_spec import Pattern, Submission, Template
 
@@ -118,6 +118,10 @@ def _with_options(template: Template, keys: dict[str, Node], placeholders: Place
             value = _read_option(key, node, placeholders)
             with located(f"{node.where}: {key}"):
                 template = with_option(template, key, value)
+    if keys.keys() & SOFTWARE_OPTIONS:
+        from covey.files.software_identity import identify_software
+
+        template = identify_software(template)
     return template
 
 
@@ -140,6 +144,8 @@ def _read_option(key: str, node: Node, placeholders: Placeholders) -> object:
             return {name.encode(): None if entry.null else text_of(entry, name).encode() for name, entry in entries}
         case "path":
             return text_of(node, key).encode()
+        case "lines":
+            return [item.text("a line").encode() for item in node.items()]
         case "amounts":
             entries = node.mapping(f'"{key}"', "licence: 1").items()
             return {name: text_of(entry, name) for name, entry in entries}

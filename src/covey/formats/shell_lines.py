@@ -47,6 +47,10 @@ class ShellChoice:
             for name in variables
             if name.startswith(_FUNCTION_PREFIX)
         }
+        if options.needs.software:
+            self._functions.update(
+                b" ".join(re.findall(rb"export +-f +([\w ]+)", options.needs.software.setup)).split()
+            )
         self._words = _WORDS | self._functions
         self._need_a_shell = _SHELL_BUILTINS | _BASH_ONLY_WORDS | self._functions
         self._has_users_functions = bool(self._functions - _SITE_FUNCTIONS)

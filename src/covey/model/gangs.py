@@ -63,7 +63,9 @@ def count_slots(needs: Needs, capacities: NodeCounts) -> int:
 
 
 def _one_rank(needs: Needs) -> Needs:
-    return Needs(needs.cores, needs.gpus, needs.memory, site=needs.site, gpu_types=needs.gpu_types)
+    return Needs(
+        needs.cores, needs.gpus, needs.memory, site=needs.site, gpu_types=needs.gpu_types, is_function=needs.is_function
+    )
 
 
 def _rank_slots(capacity: Capacity, needs: Needs) -> int:
@@ -145,6 +147,14 @@ def why_unfit(needs: Needs, groups: Sequence[NodeCounts]) -> str:
     if needs.parts:
         count = len(_members_of_parts(needs))
         return f"needs {count} nodes for its parts, and no allocation has so many that are large enough"
+    if needs.is_function:
+        groups = [{each: count for each, count in group.items() if each.runs_functions} for group in groups]
+        if not any(groups):
+            return "is a function, and the nodes have another version of Python; name yours with the pilot's `python`"
+    if needs.software and needs.software.has_own_python:
+        groups = [{each: count for each, count in group.items() if each.runs_mpi} for group in groups]
+        if not any(groups):
+            return "needs python, conda or container, which volunteers do not offer"
     if needs.ranks:
         groups = [{each: count for each, count in group.items() if each.runs_mpi} for group in groups]
         if not any(groups):

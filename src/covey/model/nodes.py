@@ -59,12 +59,13 @@ class Capacity(Data, cache_hash=True):
     memory: int = 0
     domains: tuple[int, ...] = ()  # how many of the cores, taken in order, lie in each NUMA domain
     site: str = ""
-    runs_mpi: bool = True  # whether it can start tasks that have ranks, and run or call actors and services
+    runs_mpi: bool = True  # whether it can start ranks, run or call actors and services, and see the user's software
     # Where some of the cores are further threads: how many physical cores each domain has. A domain's cores are
     # numbered thread by thread, so with 8 physical cores, its cores 0 and 8 are threads of the same one.
     physical_cores: tuple[int, ...] = ()
     gpu_domains: tuple[int | None, ...] = ()  # the domain nearest to each GPU, if any is known
     gpu_types: tuple[str, ...] = ()  # the batch system's name for each GPU's type, if it has any
+    runs_functions: bool = True  # whether it has the root's version of Python
 
     @property
     def amounts(self) -> Amounts:
@@ -88,6 +89,10 @@ class Capacity(Data, cache_hash=True):
         if needs.site not in ("", self.site) or needs.nodes > 1:
             return 0
         if not self.runs_mpi and (needs.ranks or needs.role or needs.is_caller):
+            return 0
+        if needs.is_function and not self.runs_functions:
+            return 0
+        if not self.runs_mpi and needs.software and needs.software.has_own_python:
             return 0
         count = self.cores // needs.cores
         if needs.gpus:

@@ -40,6 +40,18 @@ def parse_text(value: object) -> str:
     return value.encode(errors="replace").decode()
 
 
+def parse_lines(value: object) -> bytes:
+    """Return shell text, which may be given as a list of lines."""
+    lines = value if isinstance(value, list | tuple) else [value]
+    return to_bytes(b"\n".join(map(parse_name_or_path, lines)).strip())
+
+
+def parse_name_or_path(value: object) -> bytes:
+    if not isinstance(value, str | bytes) and not hasattr(value, "__fspath__"):
+        raise InputError(f"expected text or a path, got {value!r}")
+    return to_bytes(value)
+
+
 def parse_key(value: object) -> str:
     """Return a task's key. It is kept exactly, since two keys that became one would share a task."""
     if not isinstance(value, str) or not value or parse_text(value) != value:

@@ -6,14 +6,14 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from covey.model.task_spec import Command, Function, Needs, Replication, Template, When
+from covey.model.task_spec import Command, Function, Needs, Replication, Software, Template, When
 from covey.model.volunteer_nodes import VOLUNTEER
 
-Form = Literal["switch", "integer", "number", "text", "path", "list", "amounts", "variables"]
+Form = Literal["switch", "integer", "number", "text", "path", "list", "lines", "amounts", "variables"]
 """How a value is written as a flag, in YAML and in JSON. Amounts and variables are names with values."""
 
-Part = Literal["", "needs", "when", "replication"]
-"""The field of a Template within which an option is kept. With "", it is a field of the Template itself."""
+Part = Literal["", "needs", "software", "when", "replication"]
+"""The field of a Template, or of its needs, that keeps an option. With "", it is a field of the Template itself."""
 
 Way = Literal[
     "functions",
@@ -39,7 +39,13 @@ IS_IN_WAY: dict[Way, Callable[[Template], object]] = {
 }
 
 _BLANK = Template()
-_BLANK_PARTS: dict[Part, Any] = {"": _BLANK, "needs": Needs(), "when": When(), "replication": Replication()}
+_BLANK_PARTS: dict[Part, Any] = {
+    "": _BLANK,
+    "needs": Needs(),
+    "software": Software(),
+    "when": When(),
+    "replication": Replication(),
+}
 
 Merge = Callable[[list[Any], Any], Any]
 """Returns a cluster's value of an option, from the values of its members and the value on the command line."""
@@ -77,7 +83,7 @@ class Option(Struct, frozen=True, kw_only=True):
 
     def value_in(self, template: Template) -> Any:
         """Return this option's value in a template."""
-        holder = getattr(template, self.part) if self.part else template
+        holder = getattr(self._owner_in(template), self.part) if self.part else template
         return self.default if holder is None else getattr(holder, self.name)
 
     def is_set_in(self, template: Template) -> bool:
@@ -89,10 +95,15 @@ class Option(Struct, frozen=True, kw_only=True):
         if not self.part:
             return replace(template, **{self.name: value})
         blank = _BLANK_PARTS[self.part]
-        holder = replace(getattr(template, self.part) or blank, **{self.name: value})
+        holder = replace(getattr(self._owner_in(template), self.part) or blank, **{self.name: value})
         if holder == blank:
-            holder = getattr(_BLANK, self.part)  # This is None for the parts that most tasks lack.
+            holder = getattr(self._owner_in(_BLANK), self.part)  # This is None for the parts that most tasks lack.
+        if self.part == "software":
+            return replace(template, needs=replace(template.needs, software=holder))
         return replace(template, **{self.part: holder})
+
+    def _owner_in(self, template: Template) -> Template | Needs:
+        return template.needs if self.part == "software" else template
 
 
 # How the values of a cluster's members merge. The members run one after the other, as one task.

@@ -25,6 +25,10 @@ def _show_resources(resources: tuple[tuple[str, int], ...]) -> str:
     return ", ".join(f"{name}={amount}" for name, amount in resources if not name.startswith("%"))
 
 
+def _show_bytes(value: bytes) -> str:
+    return value.decode(errors="replace").replace("\n", "; ")
+
+
 _parse_positive = partial(parse_count, least=1)
 _show_number = "{:g}".format
 _NOT_FOR_THREADS: dict[Way, str] = {"threads": 'each copy of a task is a process, so it cannot have executor="thread"'}
@@ -279,6 +283,67 @@ _ROWS = [
         merge=row.first,
     ),
     Option(
+        name="setup",
+        part="software",
+        parse=parsers.parse_lines,
+        form="lines",
+        metavar="LINE",
+        help="run once on each node, such as 'module load gcc'; repeats",
+        manual="Lines for bash that each node runs once, such as `module load gcc`. The task gets the variables, "
+        "limits and umask that they leave.",
+        show=_show_bytes,
+        merge=None,
+        splits="workers",
+        hashed=True,
+        runs_code=True,
+    ),
+    Option(
+        name="python",
+        part="software",
+        parse=parsers.parse_name_or_path,
+        form="path",
+        metavar="PATH",
+        help="another interpreter or virtual environment",
+        manual="Another interpreter or virtual environment, with its own packages. Functions run in it, and commands "
+        "find it first on their PATH.",
+        show=_show_bytes,
+        refused_for={"volunteers": "volunteers lack your software, so a task for their site cannot have python"},
+        merge=None,
+        splits="workers",
+        hashed=True,
+        runs_code=True,
+    ),
+    Option(
+        name="conda",
+        part="software",
+        parse=parsers.parse_name_or_path,
+        form="path",
+        metavar="ENV",
+        help="a conda environment: its name, prefix or file",
+        manual="A conda environment: its name, its prefix, or an environment file, which is built once.",
+        show=_show_bytes,
+        refused_for={"volunteers": "volunteers lack your software, so a task for their site cannot have conda"},
+        merge=None,
+        splits="workers",
+        hashed=True,
+        runs_code=True,
+    ),
+    Option(
+        name="container",
+        part="software",
+        parse=parsers.parse_name_or_path,
+        form="path",
+        metavar="IMAGE",
+        help="an Apptainer image: a file or a URL",
+        manual="An image for Apptainer or Singularity: a file, or a URL, which is pulled once.",
+        show=_show_bytes,
+        refused_for={"volunteers": "volunteers lack your software, so a task for their site cannot have container"},
+        merge=None,
+        splits="workers",
+        hashed=True,
+        runs_code=True,
+    ),
+    Option(
         name="executor",
         parse=parsers.parse_executor,
         form="text",
@@ -403,7 +468,20 @@ NOT_OPTIONS: dict[Part, tuple[str, ...]] = {
         "plain",
         "ambient",
     ),
-    "needs": ("avoid", "spread", "seconds", "parts", "only", "waits_for_peers", "role", "is_caller"),
+    "needs": (
+        "avoid",
+        "spread",
+        "seconds",
+        "parts",
+        "only",
+        "waits_for_peers",
+        "role",
+        "is_caller",
+        "gpu_types",
+        "software",
+        "is_function",
+    ),
+    "software": ("folder", "digest"),
     "when": ("clauses", "held", "wait_if_unsatisfiable"),
     "replication": (),
 }

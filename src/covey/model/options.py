@@ -17,7 +17,10 @@ from covey.model.errors import InputError
 from covey.model.option_row import Option, Way
 from covey.model.option_table import COPY_IS_ON_ONE_NODE
 from covey.model.option_table import OPTIONS as OPTIONS
-from covey.model.task_spec import Needs, Replication, Template
+from covey.model.task_spec import Needs, Replication, Software, Template
+
+SOFTWARE_OPTIONS = frozenset(name for name, option in OPTIONS.items() if option.part == "software")
+"""After setting any of these, a submitter must call `identify_software`."""
 
 
 def with_option(template: Template, name: str, value: object) -> Template:
@@ -54,6 +57,9 @@ def why_refused(template: Template) -> str | None:
         return reason
     if template.needs.role and (reason := _why_not_long_lived(template)):
         return reason
+    software = template.needs.software
+    if software and software.conda and (software.python or software.container):
+        return "conda brings its own programs and Python, so it cannot go with python or container"
     for way, refusals in _REFUSALS.items():
         if row.IS_IN_WAY[way](template):
             for option, message in refusals:
@@ -100,8 +106,9 @@ def _getter(*splits: str) -> Callable[[Template], object]:
     for option in OPTIONS.values():
         if option.splits in splits:
             # A part that may be None is compared whole.
-            paths.append(f"needs.{option.name}" if option.part == "needs" else option.part or option.name)
-    return attrgetter("context", *paths)
+            within_needs = {"needs": f"needs.{option.name}", "software": "needs.software"}
+            paths.append(within_needs.get(option.part) or option.part or option.name)
+    return attrgetter("context", *dict.fromkeys(paths))
 
 
 _batch_options = _getter("batches", "workers")
@@ -127,11 +134,14 @@ def digest_extras(template: Template) -> list[tuple[str, object]]:
     `cwd`, `env` and `ranks` have had places of their own in each digest since the first release. Any other hashed
     option follows by name, and only if it is set, so that the digests in old catalogs stay valid.
     """
-    return [
+    extras: list[tuple[str, object]] = [
         (option.name, option.value_in(template))
         for option in OPTIONS.values()
         if option.hashed and option.name not in _HASHED_BY_POSITION and option.is_set_in(template)
     ]
+    if template.needs.software:
+        extras.append(("software", template.needs.software.digest))
+    return extras
 
 
 # The planner's clusters.
@@ -171,12 +181,16 @@ _PRIVATE = [option for option in OPTIONS.values() if option.private]
 
 def describe_needs(needs: Needs) -> str:
     """Return the resources that a task asks for in the words of the options, as in `ranks=4, cores=2`."""
-    template = Template(needs=needs)
+    template = Template(needs=replace(needs, software=None))
     described = dict(_described(template))
     if not needs.nodes:
         described.setdefault("cores", f"cores={needs.cores}")
     widest_first = [described.pop(name, "") for name in ("nodes", "ranks", "cores")]
     return ", ".join(filter(None, [*widest_first, *described.values()]))
+
+
+def describe_software(software: Software) -> str:
+    return ", ".join(describe_other_options(Template(needs=Needs(software=software))))
 
 
 def describe_other_options(template: Template) -> list[str]:

@@ -51,6 +51,23 @@ Cause = Literal[
 
 
 @stored_name
+class Software(Data, cache_hash=True):
+    """The software environment that a task runs in. Each node prepares it once; see executors/software."""
+
+    setup: bytes = b""  # Option.
+    python: bytes = b""  # Option.
+    conda: bytes = b""  # Option.
+    container: bytes = b""  # Option.
+    folder: bytes = b""  # Where the user gave those three. Relative paths in them start there.
+    digest: str = ""  # Of the files and packages that they named then; see files/software_identity.py.
+
+    @property
+    def has_own_python(self) -> bool:
+        """Whether it brings the interpreter for functions."""
+        return bool(self.python or self.conda or self.container)
+
+
+@stored_name
 class Needs(Data, cache_hash=True):
     """The resources that a task asks for. Cores, GPUs and memory are for each rank.
 
@@ -73,6 +90,8 @@ class Needs(Data, cache_hash=True):
     role: Literal["", "actor", "service"] = ""  # With a role, it keeps all of this until it is told to end.
     is_caller: bool = False  # It was given an actor or a service, which a volunteer could not reach.
     gpu_types: tuple[str, ...] = ()  # Its GPUs must be of these types, as a batch system names them.
+    software: Software | None = None  # It is part of the shape, so that other tasks can pass while it is prepared.
+    is_function: bool = False  # Pickled code runs only on the version of Python that made it.
 
 
 # The kinds of work. A worker process runs every Function, and a spawner every Command, subclasses included.

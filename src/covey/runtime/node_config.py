@@ -42,6 +42,10 @@ class NodeConfig(Data):
     scratch: str = ""  # the local folder that such a host uses in place of `dir`
     relay: str = ""  # with `via`, where a login node relays the links to the root; `dir` is then a folder of its own
     variables: tuple[tuple[str, str], ...] = ()  # which a pilot's keys set on all its hosts
+    root_python: str = ""  # its version
+    root_umask: int | None = None
+    limits: tuple[tuple[int, int, int], ...] = ()  # those of the allocation's first process, for its other hosts
+    umask: int | None = None  # likewise
 
     @property
     def plan(self) -> TreeSpec:
@@ -82,17 +86,30 @@ class NodeConfig(Data):
         return path
 
 
+def with_own_limits(config: NodeConfig) -> NodeConfig:
+    """Add what this process would pass on to its children, since few batch systems pass it on to other hosts.
+
+    SSH hosts are left alone: each has its own, and runs the pilot's set-up lines itself.
+    """
+    if not config.allocation or config.allocation.system == "ssh":
+        return replace(config, limits=(), umask=None)
+    from covey.sites.allocations import own_host
+    from covey.system.limits import own_limits
+
+    limits = own_limits() if own_host(config.allocation, os.environ) else ()  # Those of a login node would not do.
+    return replace(config, limits=limits, umask=processes.own_umask())
+
+
 def remote_command(program: str, *args: str) -> list[str]:
     """Return the argv that runs one of covey's programs on another host, whose Python may be another.
 
-    The wrong version of Python is refused before anything is imported. The program gets the number of this covey's
-    protocol as its first argument, for `check_protocol`.
+    A Python that is too old for covey is refused before anything is imported. The program gets the number of this
+    covey's protocol as its first argument, for `check_protocol`.
     """
-    version = processes.PYTHON
     preamble = (
-        "import os, sys; v = '%d.%d' % sys.version_info[:2]; "
-        f"v == '{version}' or sys.exit('covey: the run has Python {version}, and %s on %s is Python %s' "
-        "% (sys.executable, os.uname()[1], v)); sys.path[:] = filter(None, sys.path); "
+        "import os, sys; v = sys.version_info[:2]; "
+        f"v >= (3, 11) or sys.exit('covey: the run has Python {processes.PYTHON}, and %s on %s is Python %d.%d' "
+        "% ((sys.executable, os.uname()[1]) + v)); sys.path[:] = filter(None, sys.path); "
     )
     *_, code = processes.python_command(program)
     return [sys.executable, "-u", "-c", preamble + code, str(PROTOCOL), *args]

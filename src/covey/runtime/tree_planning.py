@@ -14,13 +14,13 @@ from covey.model.pilots import Allocation, PilotTemplate
 from covey.model.units import parse_duration
 from covey.model.volunteer_nodes import ANY_VOLUNTEER
 from covey.runtime.child_processes import live_local_nodes
-from covey.runtime.node_config import NodeConfig
+from covey.runtime.node_config import NodeConfig, with_own_limits
 from covey.sites.allocations import find_allocation
 from covey.sites.launcher_plans import plan_allocation, plan_launchers
 from covey.sites.pilot_spec import pilot_template_of
 from covey.store.driver_script import read_script
 from covey.store.run_directory import RunConfig, RunDir
-from covey.system.processes import Identity
+from covey.system.processes import PYTHON, Identity, own_umask
 
 
 def plan_subtree(launchers: list[TreeSpec], depth: int, routing: PolicySpec | None, name: str) -> TreeSpec:
@@ -68,7 +68,7 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
         # Nodes on other hosts cannot see the root die, and nobody will come back for them.
         tree = replace(tree, grace=2 * tree.lost_after)
     tree = replace(tree, grace=_read_duration("COVEY_GRACE", tree.grace))
-    return NodeConfig(
+    config = NodeConfig(
         run.path,
         parent="",
         tree=tree,
@@ -78,7 +78,10 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
         site=site,
         root_env=dict(os.environb) if allocation else None,
         allocation_found=time(),
+        root_python=PYTHON,
+        root_umask=own_umask(),
     )
+    return with_own_limits(config)
 
 
 def _script_state(run: RunDir, flags: Collection[str]) -> Literal["", "running", "stopped"]:

@@ -108,11 +108,18 @@ def wrap(spec: LaunchSpec, wrappers: "Iterable[Wrapper]", cache: LaunchCache) ->
     return spec
 
 
-def python_command(program: str, *flags: str, uses_msgspec: bool = True, uses_logging: bool = True) -> list[str]:
+def python_command(
+    program: str,
+    *flags: str,
+    uses_msgspec: bool = True,
+    uses_logging: bool = True,
+    other_python: tuple[bytes, bytes] | None = None,
+) -> list[str]:
     """Return the argv that runs one of covey's functions, given as `module:function`, or as `module` for its `main`.
 
     No file in the working directory can shadow an import. A command line that is stored must name `covey.stored`.
     Without `uses_logging`, the process does not load Python's `logging` until something needs it.
+    `other_python` is an interpreter to use in place of this one, with the folder in which it is to find covey.
     """
     module, _, function = program.partition(":")
     folder_with_covey = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -123,8 +130,11 @@ def python_command(program: str, *flags: str, uses_msgspec: bool = True, uses_lo
         imports = f"import covey.system.quick_msgspec; {imports}"
     # Imports make no garbage, and looking for it takes a tenth of their time.
     loading = f"gc.disable(); {imports}; gc.freeze(); gc.enable()"
-    code = f"import gc, sys; sys.path.append({folder_with_covey!r}); {loading}; main()"
-    return [sys.executable, "-P", *flags, "-c", code]
+    python, finding = sys.executable, f"sys.path.append({folder_with_covey!r})"
+    if other_python:
+        python, folder_with_covey = map(os.fsdecode, other_python)
+        finding = f"sys.path.insert(0, {folder_with_covey!r})"
+    return [python, "-P", *flags, "-c", f"import gc, sys; {finding}; {loading}; main()"]
 
 
 def spawn(

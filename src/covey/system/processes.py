@@ -144,6 +144,12 @@ def first_environment() -> dict[bytes, bytes]:
     return {name: value for name, _, value in entries if name}
 
 
+def own_umask() -> int:
+    """Return the umask. `os.umask` could tell it only by changing it, under the feet of other threads."""
+    _, _, rest = _read_proc("self/status").partition(b"\nUmask:")
+    return int(rest.split(None, 1)[0], 8)
+
+
 def die_with_parent() -> None:
     """Have this process killed when its parent ends, even once it has become another program."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -49,9 +49,14 @@ def memory_folder() -> str:
     return disk_folder().removesuffix("-disk")
 
 
+def pipe_folder() -> str:
+    """Return the path of this process's folder for named pipes."""
+    return f"{memory_folder()}-pipes"
+
+
 def remove_folders() -> None:
     """Remove this launcher's folders, if they have been made."""
-    for folder in (memory_folder(), disk_folder()):
+    for folder in (memory_folder(), disk_folder(), pipe_folder()):
         if os.path.exists(folder):
             _remove(folder)
 

@@ -20,12 +20,16 @@ _PACKAGES = [
     *("openmpi-bin", "libpmix-dev", "lammps"),
     *("openssh-client", "openssh-server", "iproute2"),
     *("gcc", "libc6-dev", "libfuse3-dev"),  # for nfs_client.c
-    *("redis-server", "strace"),
+    *("redis-server", "strace", "environment-modules"),
 ]
+_APPTAINER = "/opt/covey-apptainer"  # Debian has none. tests/software.py looks for it here.
 
 
 def install():
     _install_packages(_PACKAGES)
+    if not os.path.exists(f"{_APPTAINER}/bin/apptainer") and shutil.which("micromamba"):
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        subprocess.run(["micromamba", "create", "-qy", "--prefix", _APPTAINER, *channel, "apptainer"], check=True)
 
 
 def _install_packages(packages):

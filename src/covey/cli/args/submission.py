@@ -15,7 +15,7 @@ from covey.formats.text_input import located
 from covey.model.client_messages import DefineContext, Submit
 from covey.model.errors import InputError
 from covey.model.option_row import Form
-from covey.model.options import OPTIONS, check_options, with_option
+from covey.model.options import OPTIONS, SOFTWARE_OPTIONS, check_options, with_option
 from covey.model.task_spec import Span, Submission, Template
 from covey.model.units import parse_count
 from covey.store.run_directory import RunConfig
@@ -24,6 +24,7 @@ from covey.store.run_directory import RunConfig
 _REPEATED: dict[Form, Callable[[list[str]], object]] = {
     "amounts": lambda values: parse_pairs(split_commas(values)),
     "list": split_commas,
+    "lines": list,
     "variables": parse_pairs,
 }
 
@@ -118,6 +119,10 @@ def read_options(args: Namespace, template: Template) -> Template:
                 value = join(value)
             template = with_option(template, name, value)
     check_options(template)
+    if any(getattr(args, name) is not None for name in SOFTWARE_OPTIONS):
+        from covey.files.software_identity import identify_software
+
+        template = identify_software(template)
     return template
 
 

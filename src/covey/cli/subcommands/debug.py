@@ -20,8 +20,9 @@ from covey.cli.recorded_task import RecordedTask
 from covey.cli.terminal import EXIT_FAILED, EXIT_INTERRUPTED, STDERR, print_message
 from covey.executors.command.starter import CommandStarter, start_failure
 from covey.executors.command.with_files import open_streams
-from covey.executors.environment import NodeEnvironment
+from covey.executors.environment import NodeEnvironment, other_python
 from covey.executors.mpi.rank_failures import FAILURE_TIMEOUT, FirstFailure
+from covey.executors.software.steps import prepare_now
 from covey.files.errors import StagingError, quoted
 from covey.model.display_text import clipped
 from covey.model.errors import InputError
@@ -51,8 +52,11 @@ def perform(args: Namespace) -> int:
         raise InputError(f"task {id} {reason}")
     node = _node_around(task)
     flags = task.context.program.settings.flags if task.context.program else ()
-    debugger = [*python_command("covey.executors.function.debugger", "-u", *flags), task.run.path, str(id)]
-    starter = task.starter(node, None, list(map(os.fsencode, debugger)))
+    order = prepare_now(task.order(), node) if task.template.needs.software else task.order()
+    python = other_python(order.software)
+    debugger = python_command("covey.executors.function.debugger", "-u", *flags, other_python=python)
+    debugger += [task.run.path, str(id), "own-packages" if python else ""]
+    starter = task.starter(node, order, list(map(os.fsencode, debugger)))
     print_message(f"Running task {id} ({clipped(task.row.name, 100)}) on {os.uname().nodename}.")
     try:
         status = _run_programs(task, starter, node.hardware.capacity.site)

@@ -106,9 +106,11 @@ def _for_task(task: RecordedTask, argv: list[bytes]) -> tuple[NodeEnvironment, T
         reason = f"The node of task {row.id} has gone, or is a volunteer" if row.node else f"Task {row.id} has no node"
         print_message(f"{reason}, so this shell is on {node.host}.")
     lease = _lease_of(task) if launcher and row.state == "running" and node.hardware.vendor else None
-    spec = task.starter(node, lease, [b""]).spec(0)
+    order = task.order(lease)
+    spec = task.starter(node, order, [b""]).spec(0)
     spec = next((program for _, _, program in task.programs(spec, node.hardware.capacity.site)), spec)
-    return node, TerminalRequest(argv, spec.env, spec.cwd, has_own_gpus=lease is not None)
+    software_of = (order, node) if task.template.needs.software else None
+    return node, TerminalRequest(argv, spec.env, spec.cwd, lease is not None, software_of)
 
 
 def _lease_of(task: RecordedTask) -> ResourceLease | None:

@@ -121,7 +121,10 @@ class CallDigests:
             options["env"] = env
         if template.cwd:
             options["cwd"] = os.path.relpath(os.path.join(self._home, template.cwd), self._home)
-        return {f"the option {name}": xxh3_128_digest(_encode(value)) for name, value in options.items()}
+        parts = {f"the option {name}": xxh3_128_digest(_encode(value)) for name, value in options.items()}
+        if template.needs.software:
+            parts["its software"] = xxh3_128_digest(template.needs.software.digest.encode())
+        return parts
 
     def arguments(self, kind: Kind, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bytes:
         """Return the digest of a call's arguments."""

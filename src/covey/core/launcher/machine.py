@@ -82,6 +82,7 @@ class Launcher:
             e.OutputWritten: self._on_output_written,
             e.UsageSampled: self._slots.sampled,
             e.TaskNoted: self._on_task_noted,
+            e.SoftwareChanged: lambda event, _: self._starter.note_software(event),
             e.CallerWaited: lambda event, _: self._parent.send(m.Locate(event.ids)),
             e.DataspaceCalled: self._on_dataspace_called,
             e.AttemptsRead: self._on_attempts_read,

@@ -9,12 +9,13 @@
 - A task that cannot fit beside the node's actors and services holds up no other.
 - An actor or a service that lacks only cores takes those of running tasks after a moment, since they may be waiting
   for it. They go on, and share those cores with it until they end.
+- A task whose software is being prepared holds up no other.
 - A task that would not end before the allocation does is given back.
 """
 
 import math
 
-from covey.core.events import ResourceLease
+from covey.core.events import ResourceLease, SoftwareChanged
 from covey.core.launcher.allocator import NodeAllocator
 from covey.core.launcher.backfill import BackfillReservation
 from covey.core.launcher.batching import Batcher
@@ -22,7 +23,7 @@ from covey.core.launcher.gang_reservations import GangReservations
 from covey.core.launcher.reporter import Reporter
 from covey.core.launcher.slot_table import SlotTable
 from covey.core.task_queue import TaskQueue
-from covey.model.task_spec import Block, Needs
+from covey.model.task_spec import Block, Needs, Software
 
 _LONG_LIVED_WAIT_SECONDS = 2.0  # In this time its manager can take it back for a node that has room.
 
@@ -49,6 +50,13 @@ class TaskStarter:
         self._backfills = backfills
         self._has_time_limit = slots.limits.allocation_ends < math.inf
         self._long_lived_since: dict[Needs, float] = {}  # when each such shape last came to the queue
+        self._being_prepared: set[Software] = set()
+
+    def note_software(self, event: SoftwareChanged) -> None:
+        if event.is_being_prepared:
+            self._being_prepared.add(event.software)
+        else:
+            self._being_prepared.discard(event.software)
 
     def note_long_lived(self, needs: Needs, now: float) -> None:
         self._long_lived_since[needs] = now
@@ -60,8 +68,11 @@ class TaskStarter:
         if self._gangs.requests:
             blocked = self._gangs.grant_in_order(lambda process: self._try_to_start(process, now))
             if blocked:
-                self._backfill(blocked, queue.shapes(), now)
+                self._backfill(blocked, self._ready_shapes(), now)
                 return
+        if self._being_prepared:
+            self._start_without(self._ready_shapes(), now)
+            return
         while allocator.free_cores and len(queue):
             needs = queue.front()
             lease = allocator.allocate(needs)
@@ -84,12 +95,17 @@ class TaskStarter:
                 self._reporter.give_back(block)
         return in_time
 
+    def _ready_shapes(self) -> list[Needs]:
+        return [needs for needs in self._queue.shapes() if needs.software not in self._being_prepared]
+
     def _make_room_for_long_lived(self, now: float) -> None:
         """Start those that have waited long enough, if they are starting again or no other task was here first."""
         queue, allocator = self._queue, self._allocator
         for needs, since in list(self._long_lived_since.items()):
             if not queue.count(needs):
                 del self._long_lived_since[needs]
+                continue
+            if needs.software in self._being_prepared:
                 continue
             head = queue.head(needs)
             is_due = now >= since + _LONG_LIVED_WAIT_SECONDS and (head.epoch > 0 or queue.front() == needs)

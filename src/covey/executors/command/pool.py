@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable
+from functools import partial
 from time import time
 
 import msgspec
@@ -42,11 +43,14 @@ class CommandExecutor:
         self._post = post
         self._wanted_spawners = min(_USUAL_SPAWNERS, len(os.sched_getaffinity(0)))
         self._spawners: list[_SpawnerHandle] = []
+        self._alike: dict[object, list[_SpawnerHandle]] = {}  # By the limits and umask that they have taken on.
         argv = [os.fsencode(word) for word in processes.python_command("covey.executors.command.spawner")]
         self._parent = WarmParent(loop, LaunchSpec(argv, dict(os.environb)), [], keeps_stderr=True)
 
     def start(self, order: StartBatch) -> None:
-        self._choose_spawner(order.lease.cores[0]).start(order)
+        software = order.software
+        kind = (software.limits, software.umask) if software else ((), None)
+        self._choose_spawner(self._alike.setdefault(kind, []), order.lease.cores[0]).start(order)
 
     def kill(self, order: KillTask) -> None:
         self._forward(order)
@@ -63,14 +67,19 @@ class CommandExecutor:
         self._parent.close()
         return []
 
-    def _choose_spawner(self, core: int) -> "_SpawnerHandle":
+    def _choose_spawner(self, alike: "list[_SpawnerHandle]", core: int) -> "_SpawnerHandle":
         """Return the least busy spawner, or a new one. Among equals, one that is on this core need not move."""
-        best = min(self._spawners, key=lambda spawner: (len(spawner.slots), spawner.core != core), default=None)
-        most_slots = 1 if len(self._spawners) < self._wanted_spawners else _SLOTS_PER_SPAWNER
+        best = min(alike, key=lambda spawner: (len(spawner.slots), spawner.core != core), default=None)
+        most_slots = 1 if len(alike) < self._wanted_spawners else _SLOTS_PER_SPAWNER
         if best is None or len(best.slots) >= most_slots:
-            best = _SpawnerHandle(self._loop, self._parent, self._node, self._post, on_exit=self._spawners.remove)
+            best = _SpawnerHandle(self._loop, self._parent, self._node, self._post, partial(self._forget, alike))
             self._spawners.append(best)
+            alike.append(best)
         return best
+
+    def _forget(self, alike: "list[_SpawnerHandle]", spawner: "_SpawnerHandle") -> None:
+        self._spawners.remove(spawner)
+        alike.remove(spawner)
 
     def _forward(self, order: KillTask | SendSignal) -> None:
         for spawner in self._spawners:

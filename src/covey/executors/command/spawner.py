@@ -61,6 +61,10 @@ class Spawner:
     def _on_order(self, data: bytes) -> None:
         match order := _decode_order(data):
             case StartBatch():
+                if order.software:  # All the batches of one spawner have the same limits.
+                    from covey.executors.software.wrapper import adopt_limits
+
+                    adopt_limits(order.software)
                 self._batches[order.slot] = _Batch(self, order)
                 self._batches[order.slot].start_next()
             case NodeEnvironment():

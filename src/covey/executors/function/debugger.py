@@ -32,7 +32,9 @@ class _ForegroundRunner:
 
     shares_files = True
 
-    def __init__(self, run: RunDir, block: Block, submission: Submission, context: Context) -> None:
+    def __init__(
+        self, run: RunDir, block: Block, submission: Submission, context: Context, has_own_packages: bool
+    ) -> None:
         self._run = run
         self._block = block
         self._inputs = [value or result_of(id) for id, value in submission.inputs]
@@ -44,7 +46,8 @@ class _ForegroundRunner:
             self._comm = MPI.COMM_WORLD
         set_process_runner(self)
         cwd = os.getcwdb()
-        self._worker = Worker(Init(run.path, "", context.cwd, context.path, context.initializer, True, context.program))
+        init = Init(run.path, "", context.cwd, context.path, context.initializer, True, context.program)
+        self._worker = Worker(replace(init, has_own_packages=has_own_packages))
         if block.template.cwd:
             os.chdir(cwd)
 
@@ -91,13 +94,13 @@ def _printing_logs(context: Context) -> Context:
 
 
 def main() -> None:
-    run, id = RunDir(sys.argv[1]), int(sys.argv[2])
+    run, id, has_own_packages = RunDir(sys.argv[1]), int(sys.argv[2]), bool(sys.argv[3])
     del sys.argv[1:]
     state = RunReader(run, only=[THE_RUN, (id, id + 1)], proving=False).state
     [(block, submission)] = state.blocks(id, id + 1)
     context = next(context for context in state.contexts if context.key == block.template.context)
     try:
-        result = _ForegroundRunner(run, block, submission, _printing_logs(context)).call()
+        result = _ForegroundRunner(run, block, submission, _printing_logs(context), has_own_packages).call()
     except (InputLost, ValueLost) as error:
         sys.exit(f"covey: an argument of task {id} cannot be loaded: {error}")
     except BaseException as error:

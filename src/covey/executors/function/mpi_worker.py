@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from covey.executors.environment import share_of
 from covey.executors.function.batch_runner import BatchRunner
-from covey.executors.function.protocol import FINISHED, RESULTS_START, Batch, Ready, Stopped, Stuck, open_shared_memory
+from covey.executors.function.protocol import BUFFER_BYTES, FINISHED, RESULTS_START, Batch, Ready, Stopped, Stuck
 from covey.executors.function.task_state import open_streams
 from covey.executors.function.worker import Worker
 from covey.executors.mpi.output_relay import MARK
@@ -25,6 +25,7 @@ from covey.model.journal_records import Usage
 from covey.model.task_spec import Block, Failure, Function
 from covey.model.value_refs import GatheredValues, pack_value
 from covey.system.channel import encode, receive_blocking, send_blocking
+from covey.system.scratch import open_unnamed_file
 from covey.system.usage import WORTH_METERING
 
 _FAILURE_TIMEOUT = 1.0  # Seconds for which a rank that has failed waits for the others to finish.
@@ -75,7 +76,7 @@ class _RankRunner(BatchRunner):
         self._control_lock = threading.Lock()
         self._control_lock.acquire()
         if self._is_remote:
-            files = [os.devnull, os.devnull, f"/proc/self/fd/{open_shared_memory()}"]
+            files = [os.devnull, os.devnull, f"/proc/self/fd/{open_unnamed_file(BUFFER_BYTES)}"]
             self._relayed_streams = os.dup(1), os.dup(2)  # A task may redirect the originals.
         else:
             # The MPI launcher would forward output late, after the result.

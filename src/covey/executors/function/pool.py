@@ -17,6 +17,7 @@ from covey.executors.environment import (
     NodeEnvironment,
     cpus_of,
     is_read_at_start,
+    other_python,
     overlay,
     task_environment,
 )
@@ -50,6 +51,7 @@ class _WorkerKey(NamedTuple):
     cwd: bytes | None  # Only threads need a worker for each, since they cannot have directories of their own.
     memory_class: int  # What a larger task has left in memory would count against a smaller one.
     gang: tuple[GangMember, ...]
+    mounts: tuple[bytes, ...]  # Those of its container.
 
     @classmethod
     def of(cls, order: StartBatch) -> "_WorkerKey":
@@ -63,7 +65,8 @@ class _WorkerKey(NamedTuple):
         memory_class = template.needs.memory.bit_length()
         gang = block.gang.members if block.gang else ()
         lease = order.lease
-        return cls(kind, worker_key(template), len(lease.cores), lease.gpus, env, cwd, memory_class, gang)
+        mounts = order.software.mounts if order.software else ()
+        return cls(kind, worker_key(template), len(lease.cores), lease.gpus, env, cwd, memory_class, gang, mounts)
 
 
 class FunctionExecutor:
@@ -163,10 +166,13 @@ class FunctionExecutor:
         """Start a worker, and return its first channel."""
         self._end_surplus_workers()
         template = order.blocks[0].template
-        worker = WorkerHandle(self._loop, self._run, self._post, self._on_change)
+        in_container = bool(order.software and order.software.runtime)
+        worker = WorkerHandle(self._loop, self._run, self._post, self._on_change, in_container)
         channel = worker.add_channel(key)
         context = order.context
         program = context.program
+        if program and (umask := self._umask_for(order)) is not None:
+            program = replace(program, umask=umask)
         if program and program.max_tasks:
             worker.tasks_left = program.max_tasks
         arguments = [key.kind, *channel.files]
@@ -187,10 +193,16 @@ class FunctionExecutor:
         node = self._node
         number = self._started[context.key]
         store = node.store if len(key.gang) <= 1 or not template.needs.ranks else None
-        channel.send(
-            Init(self._run.path, node.node, cwd, context.path, context.initializer, node.shared, program, number, store)
-        )
+        init = Init(self._run.path, node.node, cwd, context.path, context.initializer, node.shared, program, number)
+        channel.send(replace(init, store=store, has_own_packages=self._has_own_packages(order)))
         return channel
+
+    def _umask_for(self, order: StartBatch) -> int | None:
+        """Return the umask that the task's `setup` or else the pilot's has set, which outranks the program's."""
+        return order.software.umask if order.software and order.software.umask is not None else self._node.umask
+
+    def _has_own_packages(self, order: StartBatch) -> bool:
+        return self._node.has_own_python or other_python(order.software) is not None
 
     def _parent_for(self, order: StartBatch, key: _WorkerKey, env: Env) -> WarmParent:
         """Return the warm parent for a worker. Programs share one if its libraries cannot tell them apart."""
@@ -199,7 +211,7 @@ class FunctionExecutor:
         spec = _spec_for(order, ["parent"], env | {b"COVEY_WORKER": _PARENT_TOKEN})
         program = context.program and (context.program.argv, bool(context.program.libraries))
         surroundings = tuple(spec.argv), frozenset(env.items()), template.env, context.cwd, context.path, program
-        parent_key = surroundings, worker_key(replace(template, context="")), key.memory_class
+        parent_key = surroundings, worker_key(replace(template, context="")), key.memory_class, key.mounts
         parent = self._parents.pop(parent_key, None)
         parent = parent or WarmParent(self._loop, spec, wrappers_for(template, order, self._node))
         for old_key in list(self._parents)[: -_KEPT_PARENTS - len(self._node.hardware.gpus)]:
@@ -220,7 +232,8 @@ class FunctionExecutor:
         values = [work.code, *(block.args or ())[:1], *(block.inputs or ())[:1], *filter(None, [context.initializer])]
         cpus = cpus_of(self._node.hardware, order.lease)
         path = (*work.path, *context.path)
-        return Preload(context.program, values, self._run.path, context.cwd, path, template.env, cpus, avoided=[])
+        own_packages = self._has_own_packages(order)
+        return Preload(context.program, values, self._run.path, context.cwd, path, template.env, cpus, [], own_packages)
 
     def _end_surplus_workers(self) -> None:
         """Keep no more idle workers than would fill the node twice. The longest idle go first."""
@@ -262,8 +275,10 @@ def _spec_for(order: StartBatch, arguments: list[str], env: Env) -> LaunchSpec:
     """Return the spec of an interpreter that has the program's flags, and that calls main.py with these arguments."""
     program = order.context.program
     flags = program.settings.flags if program else ()
-    module = "covey.executors.gang.function_worker" if arguments[0] == "gang" else "covey.executors.function.main"
-    argv = [*python_command(module, "-u", *flags, uses_logging=False), *arguments]
+    module, python = "covey.executors.function.main", other_python(order.software)
+    if arguments[0] == "gang":  # This only starts the ranks.
+        module, python = "covey.executors.gang.function_worker", None
+    argv = [*python_command(module, "-u", *flags, uses_logging=False, other_python=python), *arguments]
     return LaunchSpec([os.fsencode(word) for word in argv], env)
 
 

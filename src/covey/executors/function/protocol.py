@@ -8,7 +8,7 @@ the interpreter, the launcher can collect the results before it and take back th
 - The launcher also sets HALT before it reads output, and the worker stops after a task that has left some unread.
   So all output belongs to task CURRENT.
 
-The worker opens the pipes and the buffer through /proc, which works from behind an MPI launcher too.
+The worker opens the pipes and the buffer by their paths, which works from behind an MPI launcher too.
 """
 
 import mmap
@@ -26,7 +26,6 @@ from covey.model.program import PythonProgram
 from covey.model.task_notes import Note
 from covey.model.task_spec import Block, Failure
 from covey.model.value_refs import StoreSpec
-from covey.system.scratch import open_unnamed_file
 
 BATCH_TIMEOUT = 0.05
 """Seconds after which a batch is cut back to its running task."""
@@ -50,12 +49,7 @@ _TIMES_START = 64
 _OFFSETS_START = _TIMES_START + _NUMBER_BYTES * (limits.BATCH_TASKS + 1)
 RESULTS_START = _OFFSETS_START + _NUMBER_BYTES * (limits.BATCH_TASKS + 1)
 RESULTS_LIMIT = RESULTS_START + (512 << 10)  # A batch stops once its results have passed this offset.
-_BUFFER_BYTES = RESULTS_LIMIT + limits.INLINE_BYTES
-
-
-def open_shared_memory() -> int:
-    """Return the descriptor of a new file for a result buffer. Its room is taken now, so no write to it can fail."""
-    return open_unnamed_file(_BUFFER_BYTES)
+BUFFER_BYTES = RESULTS_LIMIT + limits.INLINE_BYTES
 
 
 class ResultBuffer:
@@ -66,7 +60,7 @@ class ResultBuffer:
     """
 
     def __init__(self, fd: int) -> None:
-        self.memory = mmap.mmap(fd, _BUFFER_BYTES)
+        self.memory = mmap.mmap(fd, BUFFER_BYTES)
         view = memoryview(self.memory)
         self.control = view[:_TIMES_START].cast("q")
         self.times: Any = view[_TIMES_START:_OFFSETS_START].cast("d")
@@ -118,6 +112,7 @@ class Init(WorkerMessage):
     program: PythonProgram | None = None
     number: int = 1  # It counts the program's workers on this node.
     store: StoreSpec | None = None  # The ranks of a task that spans nodes have none.
+    has_own_packages: bool = False  # Its Python is not the submitter's, so it takes only the user's folders of `path`.
 
 
 class Batch(WorkerMessage):
@@ -186,6 +181,7 @@ class Preload(Data):
     env: tuple[tuple[bytes, bytes | None], ...]  # The task's own.
     cpus: tuple[int, ...]
     avoided: list[str]  # The libraries to leave out.
+    has_own_packages: bool = False  # As in `Init`.
 
 
 class Fork(WorkerMessage):

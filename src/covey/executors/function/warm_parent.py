@@ -9,6 +9,7 @@ import warnings
 from contextlib import suppress
 from typing import NoReturn
 
+from covey.data.own_modules import take_module_path
 from covey.executors.environment import overlay
 from covey.executors.function.forking import fork_orphan, orders_on, reopen, take_channel
 from covey.executors.function.own_code_cache import OwnCodeCache
@@ -27,13 +28,18 @@ _SEARCHED_BYTES = 1 << 18  # Only so much of the start of a large pickle is sear
 def serve_forks() -> list[str]:
     """Fork a worker for each order. This returns only in such a worker, with the arguments of `main` for it."""
     channel = take_channel()
+    workers_alive = os.pipe() if "SINGULARITY_CONTAINER" in os.environ else None  # Apptainer sets this too.
     preloader = Preloader()
     own_code = OwnCodeCache()
     for order in orders_on(channel):
         own_code.forget_if_older_than(order.time)
         with warnings.catch_warnings(action="ignore"):  # The program has shown those of the imports already.
-            if order.preload:
-                _preload(preloader, own_code, order.preload, channel)
+            try:
+                if order.preload:
+                    _preload(preloader, own_code, order.preload)
+            except Unforkable as error:
+                send_blocking(channel, ForkRefused(*error.args))
+                _exit(workers_alive, tidily=False)
             is_worker = fork_orphan(channel)
         if is_worker:
             reopen(1, order.stdout, os.O_WRONLY)
@@ -43,16 +49,21 @@ def serve_forks() -> list[str]:
             preloader.after_fork()
             own_code.install()
             return order.arguments
-    _exit(preloader)
+    _exit(workers_alive, tidily=preloader.has_imported)
 
 
-def _exit(preloader: Preloader) -> NoReturn:
-    if preloader.has_imported:
+def _exit(workers_alive: tuple[int, int] | None, tidily: bool) -> NoReturn:
+    """Exit, but in a container only once all the workers have, since its image is unmounted then."""
+    if workers_alive:
+        read_end, write_end = workers_alive
+        os.close(write_end)
+        os.read(read_end, 1)
+    if tidily:
         sys.exit()  # Libraries may have temporary files to remove.
     os._exit(0)
 
 
-def _preload(preloader: Preloader, own_code: OwnCodeCache, order: Preload, channel: int) -> None:
+def _preload(preloader: Preloader, own_code: OwnCodeCache, order: Preload) -> None:
     """Import the libraries that a task names, and read its other modules, in the surroundings that the task has."""
     run = RunDir(order.dir)
     pickles = [data for value in order.values for data in _pickles_in(run, value)]
@@ -66,7 +77,7 @@ def _preload(preloader: Preloader, own_code: OwnCodeCache, order: Preload, chann
         os.chdir(order.cwd)
     except OSError:  # The worker will report that.
         return
-    sys.path[:] = dict.fromkeys([*map(os.fsdecode, order.path), *sys.path])
+    take_module_path(order.path, order.has_own_packages)
     own_code.read(own_modules)
     if not needs_imports:
         return
@@ -75,11 +86,7 @@ def _preload(preloader: Preloader, own_code: OwnCodeCache, order: Preload, chann
     cpus_before = os.sched_getaffinity(0)
     overlay(os.environb, order.env)
     os.sched_setaffinity(0, order.cpus or cpus_before)  # Libraries count the CPUs as they load.
-    try:
-        preloader.load(libraries)
-    except Unforkable as error:
-        send_blocking(channel, ForkRefused(*error.args))
-        os._exit(0)
+    preloader.load(libraries)
     os.sched_setaffinity(0, cpus_before)
     overlay(os.environb, env_before)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from covey.data.definitions.script import Script
 from covey.data.loader import Loader
+from covey.data.own_modules import take_module_path
 from covey.data.pickle_parts import PickleParts
 from covey.data.value_files import InputLost, Unstorable, ValueLost
 from covey.executors.environment import overlay
@@ -50,7 +51,7 @@ class Worker:
         self._world = make_world(init.program.script if init.program else None, self.loader.load, has_threads)
         self._setup_error: BaseException | None = None
         self._cpus: tuple[int, ...] = ()
-        sys.path[:] = dict.fromkeys([*map(os.fsdecode, init.path), *sys.path])
+        take_module_path(init.path, init.has_own_packages)
         try:
             os.chdir(init.cwd)
             if init.program:
@@ -79,7 +80,10 @@ class Worker:
     def _load_function(self, code: bytes, path: tuple[bytes, ...]) -> tuple[Callable[..., Any], Script]:
         if self._setup_error:
             raise RunError(f"the worker's initializer failed: {self._setup_error!r}") from self._setup_error
-        sys.path[:0] = [folder for folder in map(os.fsdecode, path) if folder not in sys.path]
+        if path:
+            take_module_path(
+                tuple(each for each in path if os.fsdecode(each) not in sys.path), self.init.has_own_packages
+            )
         with without_warnings_as_errors():
             function, script = self._world.load_function(lambda: self.load(code))
         return visible_to_script(function), script

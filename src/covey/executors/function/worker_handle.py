@@ -23,6 +23,7 @@ from covey.data.value_files import read_stored
 from covey.executors.function.log_lines import RecordSplitter
 from covey.executors.function.protocol import (
     BATCH_TIMEOUT,
+    BUFFER_BYTES,
     CPU_BEFORE,
     CURRENT,
     FINISHED,
@@ -40,7 +41,6 @@ from covey.executors.function.protocol import (
     Stuck,
     ThreadOutput,
     WorkerMessage,
-    open_shared_memory,
     task_at,
 )
 from covey.executors.interface import RunningTask
@@ -53,6 +53,7 @@ from covey.system import processes
 from covey.system.channel import READ_ALL, READ_SOME, Channel, read_available
 from covey.system.launch_spec import LaunchSpec, spawn
 from covey.system.loop import Loop, Timer
+from covey.system.shared_descriptors import SharedDescriptors
 
 if TYPE_CHECKING:
     from covey.executors.function.warm_parent_handle import WarmParent
@@ -62,11 +63,6 @@ _STDOUT, _STDERR = 1, 2
 _RETIREMENT_TIMEOUT = 30.0  # Seconds that a worker which has run all its tasks has to exit by itself.
 _HALT_DELAY = 0.001  # Seconds between setting HALT and reading FINISHED.
 _decode_report = msgspec.msgpack.Decoder(Ready | NoteSent | ThreadOutput | Stuck | Stopped).decode
-
-
-def _path_of(fd: int) -> str:
-    """Return the path by which another process on this host can open one of this process's descriptors."""
-    return f"/proc/{os.getpid()}/fd/{fd}"
 
 
 def _first_tasks(blocks: list[Block], count: int) -> list[Block]:
@@ -86,8 +82,14 @@ class WorkerHandle:
     """
 
     def __init__(
-        self, loop: Loop, run: RunDir, post: Callable[[Event], None], on_change: Callable[["WorkerChannel"], None]
+        self,
+        loop: Loop,
+        run: RunDir,
+        post: Callable[[Event], None],
+        on_change: Callable[["WorkerChannel"], None],
+        in_container: bool,
     ) -> None:
+        self.shared = SharedDescriptors(names=in_container)
         self.loop = loop
         self.run = run
         self.post = post
@@ -104,7 +106,7 @@ class WorkerHandle:
         self._write_ends: dict[int, int] = {}
         self._unread_output = select.poll()
         for stream in (_STDOUT, _STDERR):
-            self._read_ends[stream], self._write_ends[stream] = os.pipe()
+            self._read_ends[stream], self._write_ends[stream] = self.shared.pipe()
             os.set_blocking(self._read_ends[stream], False)
             self._unread_output.register(self._read_ends[stream], select.POLLIN)
             loop.on_readable(self._read_ends[stream], partial(self._on_output, stream))
@@ -112,7 +114,7 @@ class WorkerHandle:
     @property
     def output_files(self) -> list[str]:
         """The paths of its standard output and error, for ranks, which do not inherit them."""
-        return [_path_of(fd) for fd in self._write_ends.values()]
+        return [self.shared.path_of(fd) for fd in self._write_ends.values()]
 
     @property
     def is_busy(self) -> bool:
@@ -190,6 +192,7 @@ class WorkerHandle:
         """Release its descriptors and shared memory."""
         for channel in self._channels:
             channel.release()
+        self.shared.remove_names()
         for stream, read_end in self._read_ends.items():
             self.loop.forget(read_end)
             os.close(read_end)
@@ -252,11 +255,11 @@ class WorkerChannel:
     def __init__(self, worker: WorkerHandle, key: object) -> None:
         self.worker = worker
         self.key = key
-        its_orders, orders = os.pipe()
-        reports, its_reports = os.pipe()
-        shared_memory = open_shared_memory()
+        its_orders, orders = worker.shared.pipe()
+        reports, its_reports = worker.shared.pipe()
+        shared_memory = worker.shared.memory(BUFFER_BYTES)
         self._its_descriptors = [its_orders, its_reports, shared_memory]
-        self.files = [_path_of(fd) for fd in self._its_descriptors]
+        self.files = [worker.shared.path_of(fd) for fd in self._its_descriptors]
         self._buffer = ResultBuffer(shared_memory)
         self._messages = Channel(worker.loop, reports, orders, self._on_report, lambda: None)
         self._held: list[WorkerMessage] = []  # A process whose pid is not known must start no task.

@@ -8,15 +8,17 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from covey.executors.environment import ALL_MASKS, Env, gpu_mask, share_of
-from covey.executors.function.protocol import PROGRESS, SAMPLE_INTERVAL, ResultBuffer, Stopped, open_shared_memory
+from covey.executors.environment import ALL_MASKS, Env, gpu_mask, other_python, share_of
+from covey.executors.function.protocol import BUFFER_BYTES, PROGRESS, SAMPLE_INTERVAL, ResultBuffer, Stopped
 from covey.executors.gang.protocol import RankEnded, RankMessage, RankOutput, RankProgressed, Report, StartRanks
+from covey.executors.software.wrapper import SoftwareWrapper
 from covey.model.nodes import Capacity, Hardware
 from covey.model.task_spec import GangMember
 from covey.system import processes
 from covey.system.channel import READ_ALL, READ_SOME, Channel, read_available
 from covey.system.launch_spec import LaunchSpec, spawn
 from covey.system.loop import Loop
+from covey.system.shared_descriptors import SharedDescriptors
 
 _STDOUT, _STDERR = 1, 2
 _CANNOT_RUN = 127
@@ -87,17 +89,20 @@ class _Rank:
 
     def start(self, order: StartRanks, member: GangMember, env: Env, cpus: tuple[int, ...]) -> None:
         argv = order.argv
+        software = order.plan.software
+        wrappers = [SoftwareWrapper(software, is_command=not order.batch)] if software else []
         if order.init and order.batch:
-            self._worker = _WorkerLink(self._loop, self._report, self._on_stopped)
+            self._worker = _WorkerLink(self._loop, self._report, self._on_stopped, bool(software and software.runtime))
             self._worker.channel.send(replace(order.init, node=member.node))
             self._worker.channel.send(replace(order.batch, cpus=cpus))
             flags = order.init.program.settings.flags if order.init.program else ()
-            command = processes.python_command("covey.executors.function.main", "-u", *flags)
+            python = other_python(software)
+            command = processes.python_command("covey.executors.function.main", "-u", *flags, other_python=python)
             argv = [os.fsencode(word) for word in (*command, "process", *self._worker.files)]
         with open(os.devnull) as devnull:
             streams = devnull.fileno(), self._write_ends[_STDOUT], self._write_ends[_STDERR]
             try:
-                self.pid = spawn(LaunchSpec(argv, env, order.cwd, cpus, streams), own_group=False)
+                self.pid = spawn(LaunchSpec(argv, env, order.cwd, cpus, streams), wrappers, own_group=False)
             except OSError as error:
                 problem = f"covey: {member.host}: {os.fsdecode(error.filename or '')}: {error.strerror}\n"
                 self._report(RankOutput(self._number, _STDERR, os.fsencode(problem)))
@@ -147,15 +152,18 @@ class _Rank:
 class _WorkerLink:
     """Stands in for the launcher toward a worker that runs one rank. See function/protocol.py."""
 
-    def __init__(self, loop: Loop, report: Callable[[Report], None], on_stopped: Callable[[Stopped], None]) -> None:
+    def __init__(
+        self, loop: Loop, report: Callable[[Report], None], on_stopped: Callable[[Stopped], None], in_container: bool
+    ) -> None:
         self._loop = loop
         self._report = report
         self._on_stopped = on_stopped
-        its_orders, orders = os.pipe()
-        reports, its_reports = os.pipe()
-        shared_memory = open_shared_memory()
+        self._shared = SharedDescriptors(names=in_container)
+        its_orders, orders = self._shared.pipe()
+        reports, its_reports = self._shared.pipe()
+        shared_memory = self._shared.memory(BUFFER_BYTES)
         self._its_descriptors = its_orders, its_reports, shared_memory
-        self.files = [f"/proc/{os.getpid()}/fd/{fd}" for fd in self._its_descriptors]
+        self.files = [self._shared.path_of(fd) for fd in self._its_descriptors]
         self.buffer = ResultBuffer(shared_memory)
         self.buffer.clear()
         self.channel = Channel(loop, reports, orders, self._on_message, lambda: None)
@@ -166,6 +174,7 @@ class _WorkerLink:
         self._timer.cancel()
         self.channel.close()
         self.buffer.close()
+        self._shared.remove_names()
         for fd in self._its_descriptors:
             os.close(fd)
 

@@ -21,11 +21,17 @@ _MOST_PROGRAMS = 256
 
 _PROBE_TIMEOUT = 30
 _SEARCH_VARIABLES = (b"PATH", b"LD_LIBRARY_PATH", b"PYTHONPATH", b"MPI4PY_LIBMPI", b"MPI4PY_MPIABI", b"SLURM_CONF")
+_CONTAINER_VARIABLES = (b"APPTAINER", b"SINGULARITY")
 _LIST_MPI4PY_LIBRARIES = """\
 import mpi4py
 mpi4py.rc.initialize = False
 from mpi4py import MPI
 print(open("/proc/self/maps").read())"""
+_LIST_IN_CONTAINER = """\
+command -v mpiexec && command -v taskset && echo has mpiexec
+for word; do
+    path=$(command -v -- "$word") && case ${path##*/} in python | python[0-9]*) "$path" -c "$0";; *) ldd "$path";; esac
+done"""
 _LIBMPI = r"(/\S*)/(libmpi(?:ch|_cray|_gnu|_intel|_nvidia|_amd|_aocc)?(?:_\d+)?)\.so\.(\d\d)"
 _MPICH_ABI = "12"  # MPICH and all its derivatives share this number.
 _VERSION_PATTERNS: dict[Family, str] = {"Open MPI": "Open ?(MPI|RTE)", "Intel MPI": r"Intel\(R\) MPI", "MPICH": "HYDRA"}
@@ -54,7 +60,8 @@ class Search(NamedTuple):
 
     @classmethod
     def of(cls, env: Mapping[bytes, bytes]) -> "Search":
-        return cls(tuple((name.decode(), os.fsdecode(env[name])) for name in _SEARCH_VARIABLES if name in env))
+        names = [name for name in env if name in _SEARCH_VARIABLES or name.startswith(_CONTAINER_VARIABLES)]
+        return cls(tuple((os.fsdecode(name), os.fsdecode(env[name])) for name in sorted(names)))
 
     @property
     def path(self) -> str:
@@ -92,12 +99,31 @@ def library_of(argv: Sequence[str], search: Search) -> Library:
     return Library()
 
 
-def _programs_mentioned(argv: Sequence[str], search: Search) -> list[str]:
-    """Return the paths of the programs that a command names, or that a script which it names does."""
+def library_in_container(argv: Sequence[str], enter: tuple[str, ...], search: Search) -> tuple[Library, bool]:
+    """Return what `library_of` would in the container that `enter` leads into, and whether that can start ranks."""
+    library, has_mpiexec = _ask_container(enter, search, argv[0])
+    if library.family:
+        return library._replace(is_certain=True), has_mpiexec
+    words = sorted(dict.fromkeys(_words_mentioned(argv, search)), key=_is_python)[:_MOST_PROGRAMS]
+    return _ask_container(enter, search, *words)
+
+
+@lru_cache(256)
+def _ask_container(enter: tuple[str, ...], search: Search, *words: str) -> tuple[Library, bool]:
+    listing = search.output_of(*enter, "/bin/sh", "-c", _LIST_IN_CONTAINER, _LIST_MPI4PY_LIBRARIES, *words)
+    return _library_in(listing)._replace(bin_folder=""), "has mpiexec" in listing
+
+
+def _words_mentioned(argv: Sequence[str], search: Search) -> list[str]:
     words = _words_in(" ".join(argument[:_MOST_BYTES] for argument in argv[:_MOST_WORDS]))
     for word in words[:_MOST_WORDS]:
         words += _words_in(_script_text(_program_path(word, search) or word))
-    distinct = list(dict.fromkeys(words))[:_MOST_PROGRAMS]
+    return words
+
+
+def _programs_mentioned(argv: Sequence[str], search: Search) -> list[str]:
+    """Return the paths of the programs that a command names, or that a script which it names does."""
+    distinct = list(dict.fromkeys(_words_mentioned(argv, search)))[:_MOST_PROGRAMS]
     paths = [_program_path(word, search) for word in distinct]
     return [path for path in paths if path]
 

@@ -10,12 +10,14 @@ import shutil
 from collections.abc import Sequence
 from functools import partial
 
+from covey.core.events import PreparedSoftware
 from covey.executors.mpi.detect import (
     Library,
     Mpiexec,
     Search,
     are_compatible,
     find_mpiexec,
+    library_in_container,
     library_of,
     mpiexec_at,
     remembered_output,
@@ -23,6 +25,8 @@ from covey.executors.mpi.detect import (
 from covey.executors.mpi.diagnose import FAIL_UNLESS_SERVED, WAY_OUT
 from covey.executors.mpi.mpiexec import launcher_for
 from covey.executors.mpi.rank_script import rank_script
+from covey.executors.software import containers
+from covey.executors.software.wrapper import SoftwareWrapper
 from covey.model.errors import InputError
 from covey.model.pilots import Allocation, Host
 from covey.model.task_spec import Command, Function, GangMember, Template
@@ -31,6 +35,15 @@ from covey.sites.batch_support.mpi_support import LONGEST_ARGUMENT, MpiLauncher,
 from covey.sites.pilot_spec import LOCAL, parse_mpi
 from covey.system.launch_spec import LaunchSpec, find_program
 from covey.system.processes import python_command
+
+# Ranks in containers of their own cannot reach into each other's memory or descriptors, nor see Slurm's spool folder.
+_BETWEEN_CONTAINERS = {
+    b"MPIR_CVAR_CH4_CMA_ENABLE": b"0",
+    b"OMPI_MCA_btl_vader_single_copy_mechanism": b"none",
+    b"OMPI_MCA_smsc": b"^cma",
+    b"UCX_POSIX_USE_PROC_LINK": b"n",
+    b"PMIX_MCA_gds": b"hash",
+}
 
 
 class MpiWrapper:
@@ -48,12 +61,14 @@ class MpiWrapper:
         allocation: Allocation | None,
         pin: bool,
         program: Sequence[bytes] = (),
+        software: PreparedSoftware | None = None,
     ) -> None:
         self._template = template
         self._gang = [member for member in gang if member.ranks]
         self._hosts = list(dict.fromkeys(member.host for member in self._gang))
         self._allocation = allocation
         self._program = program
+        self._software = software or PreparedSoftware()
         self._has_remote_ranks = len(self._hosts) > 1 or not _is_this_host(self._hosts[0], allocation)
         # The ranks of a function are workers, which outlive the task. See function/mpi_worker.py.
         are_workers = isinstance(template.work, Function)
@@ -62,13 +77,32 @@ class MpiWrapper:
         self._pin = pin or self._needs_leader  # Such workers stay on their cores, so they are pinned once.
 
     def __call__(self, spec: LaunchSpec) -> LaunchSpec:
-        find_program(spec)  # If it is missing, this says so more plainly than each rank's shell would.
+        search = Search.of(spec.env)
+        program = [os.fsdecode(word) for word in self._program or spec.argv]
+        is_command = isinstance(self._template.work, Command)
+        in_software = SoftwareWrapper(self._software, is_command, is_rank=True)
+        if not self._software.runtime:
+            find_program(spec)  # If it is missing, this says so more plainly than each rank's shell would.
+            return self._with_launcher(in_software(spec), library_of(program, search), search)
+        enter = tuple(map(os.fsdecode, containers.enter(self._software)))
+        library, has_mpiexec = library_in_container(program, enter, search)
+        is_chosen = self._template.mpi or spec.env.keys() & {b"COVEY_MPI", b"COVEY_MPIEXEC"}
+        if has_mpiexec and library.family and not self._has_remote_ranks and not is_chosen:
+            return in_software(self._with_launcher(spec, library, search, Mpiexec("mpiexec", library.family)))
+        spec = spec.replace(env=_BETWEEN_CONTAINERS | spec.env)
+        return self._with_launcher(in_software(spec), library, search)
+
+    def _with_launcher(
+        self, spec: LaunchSpec, library: Library, search: Search, of_container: Mpiexec | None = None
+    ) -> LaunchSpec:
+        """Return the spec that starts this one as each rank. On one host, all can share a container and its mpiexec."""
         env = {os.fsdecode(name): os.fsdecode(value) for name, value in spec.env.items()}
         if not all(member.cpus for member in self._gang):
             env.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
-        search = Search.of(spec.env)
-        library = _library(self._program or spec.argv, env, search)
-        launcher = self._choose_launcher(library, env, search)
+        # Intel MPI is linked to no PMI library. It loads the one that this variable names, as it starts.
+        if library.family == "Intel MPI" and "libpmix" in env.get("I_MPI_PMI_LIBRARY", ""):
+            library = library._replace(links_pmix=True)
+        launcher = self._choose_launcher(library, env, search, of_container)
         if objection := launcher.objection():
             raise OSError(errno.EINVAL, f"{objection}; {WAY_OUT}", launcher.name)
 
@@ -80,18 +114,21 @@ class MpiWrapper:
         argv, env = launcher.command(ranks, self._rank_argv(spec, gang, launcher, library, env))
         if self._needs_relay:
             argv = [*python_command("covey.executors.mpi.output_relay", uses_msgspec=False), *argv]
+            env |= {"COVEY_RELAY": "by name"} if self._software.runtime else {}
         return spec.replace(
             argv=[os.fsencode(word) for word in argv],
             env={os.fsencode(name): os.fsencode(value) for name, value in env.items()},
         )
 
-    def _choose_launcher(self, library: Library, env: dict[str, str], search: Search) -> MpiLauncher:
+    def _choose_launcher(
+        self, library: Library, env: dict[str, str], search: Search, of_container: Mpiexec | None
+    ) -> MpiLauncher:
         """Return the batch system's own MPI launcher if the batch system prefers it, and otherwise an mpiexec."""
         allocation = self._allocation
         if not allocation and self._has_remote_ranks:
             allocation = allocation_around_task(env)
         wanted, plugin = _wanted_launcher(self._template.mpi, env, allocation)
-        named = _named_mpiexec(env, search)
+        named = of_container or _named_mpiexec(env, search)
         mpiexec = named or find_mpiexec(library, search)
         is_compatible = mpiexec is not None and are_compatible(library.family, mpiexec.family)
         user_knows_better = named is not None and not library.is_certain
@@ -140,14 +177,6 @@ def _is_this_host(host: str, allocation: Allocation | None) -> bool:
         return True
     of_that_host_alone = Allocation(allocation.system if allocation else "", (Host(host),))
     return bool(own_host(of_that_host_alone, os.environ))
-
-
-def _library(argv: Sequence[bytes], env: dict[str, str], search: Search) -> Library:
-    library = library_of([os.fsdecode(word) for word in argv], search)
-    # Intel MPI is linked to no PMI library. It loads the one that this variable names, as it starts.
-    if library.family == "Intel MPI" and "libpmix" in env.get("I_MPI_PMI_LIBRARY", ""):
-        return library._replace(links_pmix=True)
-    return library
 
 
 def _wanted_launcher(option: str, env: dict[str, str], allocation: Allocation | None) -> tuple[str, str]:

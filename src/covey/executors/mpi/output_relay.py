@@ -13,6 +13,7 @@ import threading
 from typing import BinaryIO
 
 from covey.system.launch_spec import LaunchSpec, spawn
+from covey.system.shared_descriptors import SharedDescriptors
 
 MARK = b"\x1e\x02cvy\x03\n"
 """Ends a task's output on one stream of one rank. It ends a line too, since srun holds an unfinished one back."""
@@ -56,10 +57,11 @@ def _watch_exit(pid: int) -> int:
 
 
 def main() -> None:
-    receipts_out, receipts_in = os.pipe()
+    shared = SharedDescriptors(names="COVEY_RELAY" in os.environ)  # launch.py sets it if the ranks are in containers.
+    receipts_out, receipts_in = shared.pipe()
     stdout, stderr = _Stream(sys.stdout.buffer), _Stream(sys.stderr.buffer)
     argv = [os.fsencode(word) for word in sys.argv[1:]]
-    env = {**os.environb, b"COVEY_RELAY": b"/proc/%d/fd/%d" % (os.getpid(), receipts_out)}
+    env = {**os.environb, b"COVEY_RELAY": os.fsencode(shared.path_of(receipts_out))}
     pid = spawn(LaunchSpec(argv, env, streams=(None, stdout.write_end, stderr.write_end)), own_group=False)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The MPI launcher gets one too, and may print as it ends.
     exited = _watch_exit(pid)
@@ -71,6 +73,7 @@ def main() -> None:
             if stream.read_end in readable:
                 marks = stream.forward()
                 os.write(receipts_in, bytes(marks))
+    shared.remove_names()
     _, status = os.waitpid(pid, 0)
     code = os.waitstatus_to_exitcode(status)
     sys.exit(code if code >= 0 else 128 - code)  # As a shell does, give 128 plus the number of a signal.

@@ -63,7 +63,7 @@ class LocalLauncher:
         self._keeper: StoreKeeper | None = None
         environment = replace(environment, store=self._store)
         post = self._post_from_allocation if config.allocation else hosted.post
-        executor = LocalExecutor(loop, run, environment, post)
+        executor = LocalExecutor(loop, run, environment, post, has_queue=True)
         self._runtime = LauncherRuntime(
             loop,
             run,
@@ -163,7 +163,10 @@ def _find_environment(run: RunDir, config: NodeConfig) -> NodeEnvironment:
     host = next((host for host in allocation.hosts if host.name == plan.host), None)
     hardware = find_hardware(host, config.site, allocation) if host else plan.hardware
     changes = task_changes(dict(os.environb), config.root_env or {})
-    return replace(environment, hardware=hardware, changes=changes, shared=not config.scratch)
+    if processes.own_umask() != config.root_umask:
+        environment = replace(environment, umask=processes.own_umask())
+    environment = replace(environment, shared=not config.scratch, allocation_found=config.allocation_found)
+    return replace(environment, hardware=hardware, changes=changes)
 
 
 def _plan_store(node: NodeEnvironment, address: str) -> StoreSpec:
@@ -176,7 +179,7 @@ def _plan_store(node: NodeEnvironment, address: str) -> StoreSpec:
 
 def _describe_node(config: NodeConfig, environment: NodeEnvironment) -> Node:
     """Return what the launcher tells the root of itself."""
-    capacity = environment.hardware.capacity
+    capacity = replace(environment.hardware.capacity, runs_functions=config.root_python in ("", processes.PYTHON))
     node = Node(config.name, "launcher", environment.host, os.getpid(), config.parent, "up", capacity)
     if not config.allocation:
         return node

@@ -6,12 +6,15 @@ from typing import NoReturn
 
 import msgspec
 
-from covey.executors.environment import ALL_MASKS, overlay
+from covey.core.events import StartBatch
+from covey.executors.environment import ALL_MASKS, NodeEnvironment, overlay
+from covey.executors.software.steps import prepare_now
+from covey.executors.software.wrapper import SoftwareWrapper
 from covey.model.base_struct import Data
-from covey.model.errors import InputError
+from covey.model.errors import InputError, RunError
 from covey.runtime.node_config import check_protocol
 from covey.store.run_directory import RunDir
-from covey.system.launch_spec import LaunchSpec, become
+from covey.system.launch_spec import LaunchCache, LaunchSpec, become, wrap
 
 _OF_TERMINAL = (b"TERM", b"COLORTERM", b"LINES", b"COLUMNS", b"DISPLAY", b"SSH_TTY", b"SSH_AUTH_SOCK", b"TMUX")
 _ROOT_TIMEOUT = 30.0
@@ -24,6 +27,7 @@ class TerminalRequest(Data):
     env: dict[bytes, bytes]
     cwd: bytes
     has_own_gpus: bool  # `env` names those of a running task. Otherwise it gets all that the job has on the node.
+    software_of: tuple[StartBatch, NodeEnvironment] | None = None  # It starts in the software of this task.
 
 
 def enter(request: TerminalRequest, run_path: bytes) -> NoReturn:
@@ -39,9 +43,18 @@ def enter(request: TerminalRequest, run_path: bytes) -> NoReturn:
     env[b"PWD"] = cwd
     argv = request.argv or [os.environb.get(b"SHELL") or b"/bin/sh"]
     try:
-        become(LaunchSpec(argv, env, cwd))
+        spec = LaunchSpec(argv, env, cwd)
+        become(_in_software(spec, request, *request.software_of) if request.software_of else spec)
     except OSError as error:
         raise InputError(f"cannot run {os.fsdecode(argv[0])} on {os.uname().nodename}: {error.strerror}") from None
+
+
+def _in_software(spec: LaunchSpec, request: TerminalRequest, order: StartBatch, node: NodeEnvironment) -> LaunchSpec:
+    order = prepare_now(order, node)
+    assert order.software
+    env = overlay(overlay(spec.env.copy(), order.software.changes), order.blocks[0].template.env)
+    argv = [b"/bin/sh"] if order.software.runtime and not request.argv else spec.argv  # The image may lack the user's.
+    return wrap(spec.replace(argv=argv, env=env), [SoftwareWrapper(order.software, is_command=True)], LaunchCache())
 
 
 def main() -> None:
@@ -54,5 +67,5 @@ def main() -> None:
         run = RemoteRun(path, _ROOT_TIMEOUT)
     try:
         enter(msgspec.msgpack.decode(run.read(name, 0, int(size)), type=TerminalRequest), os.fsencode(path))
-    except InputError as error:
+    except (InputError, RunError) as error:
         sys.exit(f"covey: {error}")

@@ -28,6 +28,7 @@ from covey.sites import batch_jobs
 from covey.sites.allocations import lingering_job
 from covey.store.run_directory import HEARTBEAT_SECONDS, RunDir
 from covey.system import log, processes
+from covey.system.limits import approach_limits
 from covey.system.loop import Loop
 from covey.system.processes import Identity
 
@@ -168,6 +169,9 @@ def main() -> None:
         sys.exit(f"covey: {os.uname().nodename} is none of the allocation's hosts")
     config = arrive(nodes[0])
     assert config.allocation
+    approach_limits(config.limits)
+    if config.umask is not None:
+        os.umask(config.umask)
     agent = HostAgent(Loop())
     run = config.open_run()
     for node in nodes:

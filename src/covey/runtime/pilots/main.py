@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import default_depth
 from covey.runtime.child_processes import start_whole_tree
-from covey.runtime.node_config import STDIN, NodeConfig, read_config
+from covey.runtime.node_config import STDIN, NodeConfig, read_config, with_own_limits
 from covey.runtime.pilots.host_agent import HostAgent, arrive
 from covey.runtime.tree_planning import plan_subtree
 from covey.sites.allocations import find_allocation
@@ -61,7 +61,7 @@ def main() -> None:
     config = read_config(protocol, source)
     log.begin(f"agent@{os.uname().nodename}")
     try:
-        config = _plan_pilot(config)
+        config = with_own_limits(_plan_pilot(config))
     except (InputError, RunError) as error:
         log.error(str(error))
         sys.exit(1)

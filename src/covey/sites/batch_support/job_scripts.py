@@ -7,6 +7,13 @@ from shlex import join, quote
 
 from covey.model.pilots import Options
 from covey.sites.variable_names import LOGIN_PATH, PILOT_ENDS
+from covey.system.processes import own_umask
+
+DEFINE_MODULE = (
+    'type module >/dev/null 2>&1 || module() { unset -f module; local file; for file in "${MODULESHOME-}/init/bash" '
+    '/etc/profile.d/*{modules,lmod}.sh; do if [ -r "$file" ]; then . "$file"; break; fi; done; module "$@"; }'
+)
+"""This line for bash makes `module` work in a shell that has not inherited it, from Environment Modules or Lmod."""
 
 
 def job_script(options: Options, argv: Sequence[str], log: str, login: bool) -> str:
@@ -20,11 +27,13 @@ def script_lines(options: Options, argv: Sequence[str], login: bool) -> list[str
 
     `login` tells that a login shell has made the environment anew, so that it is not simply the submitter's.
     """
-    lines = []
+    lines = [f"umask {own_umask():03o}"]  # PBS, for one, has its own.
     if login or "via" in options:
         lines.append(f'export {LOGIN_PATH}="$PATH"')
     if "walltime" in options:
         lines.append(f"export {PILOT_ENDS}=$(($(date +%s) + {math.ceil(options['walltime'])}))")
+    if options.get("setup"):
+        lines.append(DEFINE_MODULE)
     lines += map(_checked_setup_line, options.get("setup", ()))
     python = options.get("python") or argv[0]
     return [*lines, f"exec {_quote_path(python)} {join(argv[1:])}"]

@@ -37,7 +37,7 @@ def find_site(name: str, kinds: Sequence[str], keys_of: Callable[[str], Keys]) -
     except InputError as error:
         raise site.error_at("kind", error) from None
 
-    given = site.values | {"site": name}
+    given = {"site": name} | site.values
     del given["kind"]
     if isinstance(given.get("hostfile"), str):
         given["hostfile"] = os.path.join(os.path.dirname(site.path), os.path.expanduser(given["hostfile"]))
