@@ -60,3 +60,24 @@ def test_a_pegasus_workflow_runs_across_two_sites_and_is_replanned_onto_one(clus
     assert Path("output/counts").read_text().split() == ["2", "apple", "1", "fig", "1", "pear"]
     left = [cluster.on(node, "find", scratch, "-type", "f").split() for node in ("n1", "n2", "n3")]
     assert left == [[], [], [f"{scratch}/far"]]
+
+
+def test_runs_on_two_hosts_do_not_write_one_output_at_once(cluster):
+    line = "hostname >> out; touch started; until ls > /dev/null && test -e go; do sleep 0.05; done; hostname >> out"
+    write("flow.yaml", f"tasks:\n a: {{run: '{line}', outputs: out}}")
+
+    def run_on(node):
+        return subprocess.Popen([*COVEY, "run", "flow.yaml", f"--dir={node}", f"--pilot=ssh:hosts={node}:1"])
+
+    with run_on("n1") as first:
+        cluster.until(Path("started").exists)
+        with run_on("n2") as second:
+            try:
+                cluster.until(lambda: b"waiting for another task" in _logs_of("n2"))
+            finally:
+                write("go", "")
+    assert first.returncode == second.returncode == 0 and lines("out") == ["n2", "n2"]
+
+
+def _logs_of(folder):
+    return subprocess.run([*COVEY, "logs", f"--dir={folder}"], capture_output=True).stderr

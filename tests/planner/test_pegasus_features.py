@@ -38,7 +38,7 @@ def test_what_a_job_does_to_its_inputs_reaches_nobody_and_a_failed_job_keeps_its
     covey("run", pegasus(jobs), "-j1", status=1)
     assert lines("in") == lines("output/y") == ["data"]
     (kept,) = Path(".covey/scratch").glob("*/x")
-    assert "-job-" in kept.parent.name and lines(kept) == ["half"]
+    assert "-job-" in kept.parent.name and lines(kept) == ["half"] and os.listdir(kept.parent) == ["x"]
 
 
 def test_a_checkpoint_begins_as_the_replica_catalog_has_it_and_is_carried_on_and_delivered():

@@ -27,7 +27,8 @@ def recover_checkpoints(op: RunProgram, workdir: WorkDir) -> None:
 def in_own_folder(op: RunProgram, workdir: WorkDir) -> Iterator[None]:
     """Move the `workdir` to a new folder with copies of the job's inputs, and afterwards take its outputs from there.
 
-    Links would let a job change what others read. If it fails, its folder stays until its next attempt.
+    Links would let a job change what others read. If it fails by itself, what it has written stays in that folder
+    until its next attempt.
     """
     shared, own = workdir.storage.folder, _folder_of(op, workdir)
     delete(own)
@@ -44,8 +45,13 @@ def in_own_folder(op: RunProgram, workdir: WorkDir) -> Iterator[None]:
         for name in op.outputs:
             if name not in op.optional and workdir.wait_for(name, hashed=False) is None:
                 raise StagingError("output", f"did not write {quoted(name)}", 0)
-    except BaseException:
+    except BaseException as error:
         _move(op.checkpoints, own, shared)
+        if isinstance(error, StagingError):
+            for file in op.inputs:
+                delete(os.path.join(own, file.name))
+        else:
+            shutil.rmtree(own, ignore_errors=True)
         raise
     finally:
         workdir.folder = shared

@@ -23,7 +23,7 @@ from covey.executors.environment import NodeEnvironment
 from covey.executors.function.protocol import Fork
 from covey.executors.function.warm_parent_handle import WarmParent
 from covey.executors.interface import RunningTask
-from covey.model.task_spec import Failure
+from covey.model.task_spec import CommandWithFiles, Failure
 from covey.system import processes
 from covey.system.channel import Channel
 from covey.system.launch_spec import LaunchSpec
@@ -50,7 +50,7 @@ class CommandExecutor:
     def start(self, order: StartBatch) -> None:
         software = order.software
         kind = (software.limits, software.umask) if software else ((), None)
-        self._choose_spawner(self._alike.setdefault(kind, []), order.lease.cores[0]).start(order)
+        self._choose_spawner(self._alike.setdefault(kind, []), order).start(order)
 
     def kill(self, order: KillTask) -> None:
         self._forward(order)
@@ -67,12 +67,16 @@ class CommandExecutor:
         self._parent.close()
         return []
 
-    def _choose_spawner(self, alike: "list[_SpawnerHandle]", core: int) -> "_SpawnerHandle":
+    def _choose_spawner(self, alike: "list[_SpawnerHandle]", order: StartBatch) -> "_SpawnerHandle":
         """Return the least busy spawner, or a new one. Among equals, one that is on this core need not move."""
+        core = order.lease.cores[0]
         best = min(alike, key=lambda spawner: (len(spawner.slots), spawner.core != core), default=None)
         most_slots = 1 if len(alike) < self._wanted_spawners else _SLOTS_PER_SPAWNER
         if best is None or len(best.slots) >= most_slots:
-            best = _SpawnerHandle(self._loop, self._parent, self._node, self._post, partial(self._forget, alike))
+            has_files = isinstance(order.blocks[0].template.work, CommandWithFiles)
+            modules = ["covey.executors.command.staging_process"] if has_files else []
+            on_exit = partial(self._forget, alike)
+            best = _SpawnerHandle(self._loop, self._parent, modules, self._node, self._post, on_exit)
             self._spawners.append(best)
             alike.append(best)
         return best
@@ -88,12 +92,13 @@ class CommandExecutor:
 
 
 class _SpawnerHandle:
-    """Has one spawner forked, and passes on what it reports."""
+    """Has one spawner forked, and passes on what it reports. Its parent loads the `modules` first, once for all."""
 
     def __init__(
         self,
         loop: Loop,
         parent: WarmParent,
+        modules: list[str],
         node: NodeEnvironment,
         post: Callable[[Event], None],
         on_exit: Callable[["_SpawnerHandle"], None],
@@ -108,7 +113,7 @@ class _SpawnerHandle:
         reports, its_stdout = os.pipe()
         self._its_ends = its_stdin, its_stdout
         stdin_path, stdout_path = (f"/proc/{os.getpid()}/fd/{fd}" for fd in self._its_ends)
-        parent.fork(Fork([stdin_path], stdout_path), self._on_forked)
+        parent.fork(Fork([stdin_path, *modules], stdout_path), self._on_forked)
         self.channel = Channel(loop, reports, orders, self._on_report, lambda: None)
         self.channel.send(node)
 

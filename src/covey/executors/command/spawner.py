@@ -304,6 +304,8 @@ def _serve_forks() -> None:
             reopen(_REPORTS, order.stdout, os.O_WRONLY)
         except OSError:  # The launcher has gone.
             break
+        for module in order.arguments[1:]:
+            __import__(module)
         if fork_orphan(channel):
             return
         reopen(_ORDERS, os.devnull, os.O_RDONLY)
