@@ -43,7 +43,7 @@ class Files(paramiko.SFTPServerInterface):
     open = served(open_file)
     stat = lstat = served(lambda path: paramiko.SFTPAttributes.from_stat(os.stat(path)))
     mkdir = served(lambda path, _: os.mkdir(path))
-    posix_rename, remove = served(os.rename), served(os.remove)
+    posix_rename, remove, rmdir = served(os.rename), served(os.remove), served(os.rmdir)
 
 
 class Session(socketserver.BaseRequestHandler):

@@ -8,8 +8,8 @@ from typing import Any
 PEGASUS_URL = re.compile(r"(s3s?)://([^/:@]+)@([^/@]+)/(.*)", re.DOTALL)
 
 
-def connect(url: re.Match[str], safe: bool) -> tuple[Any, str]:
-    """Return the fsspec file system and the path for a URL that has matched. Unless `safe`, connections are reused."""
+def connect(url: re.Match[str]) -> tuple[Any, str]:
+    """Return the fsspec file system and the path for a URL that has matched."""
     import fsspec
 
     scheme, user, site, path = url.groups()
@@ -29,4 +29,4 @@ def connect(url: re.Match[str], safe: bool) -> tuple[Any, str]:
     options = {"endpoint_url": endpoint, "key": key, "secret": secret}
     if region := settings[site].get("region"):
         options["client_kwargs"] = {"region_name": region}  # type: ignore[assignment]
-    return fsspec.filesystem("s3", skip_instance_cache=safe, **options), path
+    return fsspec.filesystem("s3", **options), path

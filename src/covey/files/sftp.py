@@ -9,6 +9,7 @@ import paramiko
 from fsspec.implementations.sftp import SFTPFileSystem
 
 _CONNECT_TIMEOUT = 20
+_SILENCE_TIMEOUT = 300  # A server that hangs keeps its connection alive.
 _SSH_OPTIONS = ("BatchMode=yes", f"ConnectTimeout={_CONNECT_TIMEOUT}", "ServerAliveInterval=20")
 _SAFE_SSH_OPTIONS = ("ControlPath=none", "Compression=no")
 
@@ -17,7 +18,7 @@ def connect(address: str, safe: bool) -> tuple[Any, str]:
     """Return the file system and the path for `address`, which is what follows `://` in a URL."""
     authority, _, path = address.partition("/")
     parts = urlsplit(f"//{authority}")
-    options: dict[str, Any] = {"username": parts.username and unquote(parts.username), "skip_instance_cache": safe}
+    options: dict[str, Any] = {"username": parts.username and unquote(parts.username)}
     if parts.password:
         system = _WithPassword(parts.hostname, port=parts.port or 22, password=unquote(parts.password), **options)
     else:
@@ -34,6 +35,7 @@ class _WithPassword(SFTPFileSystem):  # type: ignore[misc]
         self.client.load_system_host_keys()
         self.client.connect(self.host, timeout=_CONNECT_TIMEOUT, **self.ssh_kwargs)
         self.ftp = self.client.open_sftp()
+        self.ftp.get_channel().settimeout(_SILENCE_TIMEOUT)
 
 
 class _OverSsh(SFTPFileSystem):  # type: ignore[misc]
@@ -45,6 +47,7 @@ class _OverSsh(SFTPFileSystem):  # type: ignore[misc]
             fd = theirs.fileno()
             self._ssh = subprocess.Popen(self._ssh_argv(), stdin=fd, stdout=fd, stderr=subprocess.PIPE)
         channel: Any = _SocketAsChannel(fileno=ours.detach())
+        channel.settimeout(_SILENCE_TIMEOUT)
         try:
             self.ftp = paramiko.SFTPClient(channel)
         except (paramiko.SSHException, OSError):

@@ -117,7 +117,7 @@ def _remove_remote(url: str, workdir: WorkDir) -> None:
         return
     try:
         system, path = filesystem(url, workdir.env)
-        system.rm(path)
+        system.rm_file(path)
     except (ConnectionError, TimeoutError):
         workdir.catalog.put(silent_host_key, CatalogRecord())
     except Exception:  # Each protocol has errors of its own.

@@ -4,9 +4,11 @@ A URL is opened here only if covey has used it before.
 """
 
 import os
+from contextlib import suppress
 
 from covey.files.catalog import FileLocation
-from covey.files.transfers import is_url, join, version_of
+from covey.files.errors import StagingError
+from covey.files.transfers import UNVERSIONED, digest_of, is_url, join, version_of
 from covey.files.workdir import delivery_key, sources_of
 from covey.formats.pegasus_catalogs import ReplicaEntry
 from covey.planner.catalog_keys import CatalogKeys
@@ -87,9 +89,11 @@ class FileLocations:
         staged = record.outputs.get(os.fsencode(name))
         if not staged or staged.sources[:1] != (os.fsencode(source),):
             return None
-        if is_url(source) and version_of(source, os.environb) not in ("", record.version):
-            return None
-        return staged.sha256
+        version = version_of(source, os.environb) if is_url(source) else ""
+        if version.endswith(UNVERSIONED):  # Only its content can tell.
+            with suppress(StagingError):
+                return digest_of(source, self._catalog, os.environb)
+        return staged.sha256 if version in ("", record.version) else None
 
     def targets(self, name: str) -> dict[str, str]:
         """Return the paths or URLs to which an output is to be delivered, by site."""
