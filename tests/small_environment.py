@@ -23,6 +23,8 @@ def make_environment(folder, *packages):
             if name != "__pycache__" and not link.exists():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(os.path.normpath(package.locate_file(name)))
+    (library / "covey-0.dist-info").mkdir()
+    (library / "covey-0.dist-info/METADATA").write_text(distribution("covey").read_text("METADATA"))
     (library / "_covey.pth").write_text(f"{Path(covey.__file__).parents[1]}\n")
 
     project = folder / "project"
@@ -32,6 +34,10 @@ def make_environment(folder, *packages):
     (project / "results").mkdir()
     (project / "results/large.dat").write_text("not code")
     (library / "_lab.pth").write_text(f"{project}\n")
+    (folder / "apart").mkdir()  # This one is installed as setuptools does it, with an import hook.
+    (folder / "apart/hooked.py").write_text("")
+    (library / "__editable__.hooked.pth").write_text("import __editable___hooked_finder\n")
+    (library / "__editable___hooked_finder.py").write_text(f"MAPPING = {{'hooked': '{folder}/apart/hooked'}}\n")
     tool = prefix / "bin/lab-tool"
     tool.write_text(f"#!{prefix}/bin/python\nimport lab, sys\nprint(sys.prefix, lab.__file__)\n")
     tool.chmod(0o755)

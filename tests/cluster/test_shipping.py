@@ -98,7 +98,7 @@ def test_tasks_on_slurm_nodes_touch_the_shared_environment_only_without_ship(clu
                 assert all(each["state"] != "failed" for each in ens.pilots()), ens.pilots()
                 time.sleep(0.05)
             for node in launchers():
-                trace = f"strace -fy -e %file,%desc -o {{os.getcwd()}}/{{node.host}}.trace -p {{node.pid}}"
+                trace = f"strace -fy -e %file,%desc -o {home}/{{node.host}}.trace -p {{node.pid}}"
                 tracer = subprocess.Popen(["ssh", node.host, trace], stderr=subprocess.PIPE)
                 assert b"attached" in tracer.stderr.readline()
             results = [*ens.options(ranks=2, mpi="none").submit(work).result(), ens.submit(work).result()]
@@ -113,7 +113,7 @@ def test_tasks_on_slurm_nodes_touch_the_shared_environment_only_without_ship(clu
     assert len(ports) >= 5 and all(50000 <= int(port) <= 50019 for port in ports)
 
     cluster.until(lambda: not cluster.jobs())
-    calls = [line for host in ("n2", "n3") for line in Path(f"{host}.trace").read_text().splitlines()]
+    calls = [line for host in ("n2", "n3") for line in (home / f"{host}.trace").read_text().splitlines()]
     shared = [
         home,
         sys.prefix,
@@ -152,11 +152,18 @@ def test_the_demo_runs_from_a_laptop_that_has_only_ssh_to_the_head_node(on_lapto
     assert {"world sizes: 2", "hosts: n1 n2", "they agree"} <= set(said)
 
 
+def test_the_doctor_tries_all_three_keys(on_laptop):
+    said = on_laptop("-m", "covey", "doctor", "--pilot", _VIA)
+    assert re.search(rf"ok +ship +the nodes run from {_COPIES}/", said)
+    assert re.search(r"ok +ports +n1 reaches port 510[01]\d of n2", said)
+    assert re.search(r"ok +via +this host, through head, reaches port 510[01]\d of n2", said)
+
+
 def test_a_laptop_reaches_actors_and_values_and_outlives_a_broken_connection(on_laptop):
     said = on_laptop(
         "-c",
         f"""if True:
-        import covey, numpy, os, signal, subprocess, time
+        import covey, numpy, os, signal, subprocess, sys, time
 
         class Host:
             def name(self):
@@ -173,6 +180,7 @@ def test_a_laptop_reaches_actors_and_values_and_outlives_a_broken_connection(on_
             print(ens.options(keep=False).submit(numpy.ones, 1 << 20).result().sum())
             print(ens.actor(Host).name().result() in ("n1", "n2"))
             print({{row.split()[3].split(":")[0] for row in subprocess.getoutput("ss -Hltn").splitlines()}})
+            print(subprocess.getoutput(sys.executable + " -m covey shell --dir run n2 -- uname -n"))
 
             waiting = ens.submit(wait, {os.getcwd() + "/gate"!r})
             while not os.path.exists({os.getcwd() + "/gate.started"!r}):
@@ -183,4 +191,4 @@ def test_a_laptop_reaches_actors_and_values_and_outlives_a_broken_connection(on_
             print(waiting.result(), len(ens.pilots()))
         """,
     )
-    assert said.splitlines() == ["1048576.0", "1048576.0", "True", "{'127.0.0.1'}", "once 1"]
+    assert said.splitlines() == ["1048576.0", "1048576.0", "True", "{'127.0.0.1'}", "n2", "once 1"]

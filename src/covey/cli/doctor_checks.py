@@ -7,9 +7,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import zmq
+
 from covey.client.ensemble import Ensemble
 from covey.client.executor import OptionsExecutor
 from covey.executors.mpi.diagnose import WAY_OUT
+from covey.executors.task_context import current
 from covey.model.nodes import Node
 from covey.model.task_spec import Needs, Template
 from covey.model.units import show_duration, show_size
@@ -20,6 +23,7 @@ from covey.store.nfs import is_nfs_like
 from covey.store.run_directory import RunDir
 from covey.system import log
 from covey.system.file_systems import kind_of_file_system
+from covey.system.network import bind, choose_address, curve_socket
 from covey.system.processes import wait_until
 
 T = TypeVar("T")
@@ -44,12 +48,18 @@ _START_PROBLEMS = (
     _StartProblem(
         ("cannot reach",),
         "addresses",
-        "set COVEY_ADDRESS to an address of this host that the nodes can reach, or use `covey run --batch`",
+        "give `ports` that a firewall admits, set COVEY_ADDRESS to an address of this host that the nodes can reach, "
+        "or use `covey run --batch`",
+    ),
+    _StartProblem(("no port from",), "ports", "give a wider range in `ports`"),
+    _StartProblem(("forwarding failed",), "via", "ask the site to allow SSH's port forwarding on that login node"),
+    _StartProblem(
+        ("was packed for", "needs glibc"), "ship", "pack an environment that suits the nodes, or use `python`"
     ),
     _StartProblem(
         ("the run has Python", "speaks protocol", "No module named", "exit code 127"),
         "versions",
-        "install this Python and covey on the nodes, and name them with the pilot's `python` or `setup`",
+        "give ship=true, or install this Python and covey there and name them with the pilot's `python` or `setup`",
     ),
     _StartProblem(
         ("cannot read", "cannot see", ": cd: "),
@@ -57,6 +67,7 @@ _START_PROBLEMS = (
         "work in a directory that the nodes share, or name one with --dir",
     ),
     _StartProblem(("set-up line failed",), "start", "mend that line of the pilot's `setup`"),
+    _StartProblem(("the connection to the login node",), "via", "make `ssh HOST true` work without a prompt"),
     _StartProblem(("ssh: ",), "start", "make `ssh HOST true` work without a prompt"),
 )
 
@@ -93,6 +104,7 @@ class Doctor:
             return
         checks = {
             "directory": self._check_hosts,
+            "ports": self._check_links,
             "steps": self._check_steps,
             "MPI": self._check_mpi,
             "NFS": self._check_nfs,
@@ -178,6 +190,12 @@ class Doctor:
         earliest = asked_at - _MOST_CLOCK_SKEW
         latest = time.time() + _MOST_CLOCK_SKEW
         yield _check_versions({host: facts.version for host, facts in facts_of_host.items()})
+        if copies := {facts.copy for facts in facts_of_host.values() if facts.copy}:
+            if shared := [host for host, facts in facts_of_host.items() if facts.copy_is_shared]:
+                advice = "set COVEY_SHIP_DIR to a folder on each node's own disk, in the pilot's `setup`"
+                yield CheckResult("note", "ship", f"the copy on {compress(shared)} may not be on a local disk", advice)
+            else:
+                yield CheckResult("ok", "ship", f"the nodes run from {', '.join(sorted(copies))}")
         if unshared := [host for host, facts in facts_of_host.items() if not (facts.sees_run and facts.sees_folder)]:
             advice = "functions, your modules and output travel anyway; declare files as `inputs` and `outputs`"
             yield CheckResult("note", "directory", f"not shared with {compress(unshared)}", advice)
@@ -186,6 +204,33 @@ class Doctor:
         if skewed := [host for host, facts in facts_of_host.items() if not earliest < facts.time < latest]:
             text = f"the clock of {compress(skewed)} differs from this host's"
             yield CheckResult("FAIL", "clocks", text, "have them synchronised: walltimes and reports rely on it")
+
+    def _check_links(self) -> Iterator[CheckResult]:
+        """Have a node listen as it would for values and actors, and see that another node and this host get through."""
+        first, last = self._nodes[0], self._nodes[-1]
+        if first.host == last.host == os.uname().nodename:
+            return
+        listener: Any = self._executor_on(last).submit(_listen)
+        try:
+            wait_until(lambda: listener.progress or listener.done(), _CHECK_TIMEOUT)
+            addresses = listener.progress or self._result_of(listener)
+            direct, _, via = addresses.partition(",via=")
+            place = f"port {direct.rpartition(':')[2]} of {last.host}"
+            advice = "give the pilot `ports` that the firewall admits; values and calls of actors go between hosts"
+            if first is not last:
+                if self._result_of(self._executor_on(first).submit(choose_address, addresses, False)):
+                    yield CheckResult("ok", "ports", f"{first.host} reaches {place}")
+                else:
+                    yield CheckResult("FAIL", "ports", f"{first.host} cannot reach {place}", advice)
+            subject, here = ("via", f"this host, through {via},") if via else ("ports", "this host")
+            if choose_address(addresses, near=False):
+                yield CheckResult("ok", subject, f"{here} reaches {place}")
+            else:
+                yield CheckResult(
+                    "note", subject, f"{here} cannot reach {place}, as a program with actors must", advice
+                )
+        finally:
+            self._ensemble.cancel(listener)
 
     def _check_steps(self) -> Iterator[CheckResult]:
         problem = self._result_of(self._executor_on(self._nodes[0]).submit(doctor_probes.try_steps))
@@ -285,6 +330,15 @@ class Doctor:
             else:
                 advice = "check that the job was granted its GPUs, and that no set-up line changes the mask"
                 yield CheckResult("FAIL", "GPUs", f"{text}, and its driver shows {devices} devices", advice)
+
+
+def _listen() -> None:
+    """Run as a task: open a port that admits nobody, publish its addresses, and wait to be cancelled."""
+    listener = curve_socket(zmq.Context.instance(), zmq.ROUTER, os.urandom(32))
+    task = current()
+    assert task
+    task.progress(bind(listener, public=True))
+    time.sleep(3 * _CHECK_TIMEOUT)
 
 
 def _check_versions(version_of_host: dict[str, str]) -> CheckResult:

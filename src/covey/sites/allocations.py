@@ -70,6 +70,8 @@ def _with_settings(allocation: Allocation, env: Mapping[str, str], options: Opti
         facts = (*facts, ("mpi", options["mpi"]))
     ends = min(end_times, default=None)
     python = sys.executable if options.get("ship") else options.get("python", "")
+    if "via" in options:  # The user's machine has another home.
+        python = os.path.expanduser(python)
     return replace(allocation, ends=ends, reserve=reserve, python=python, facts=facts)
 
 

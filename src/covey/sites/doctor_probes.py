@@ -13,6 +13,8 @@ from covey.sites.allocations import allocation_around_task, launch
 from covey.sites.hardware.cpus import numa_nodes
 from covey.sites.hardware.gpus import find_gpus
 from covey.store.run_directory import RunDir
+from covey.system.file_systems import is_on_local_disk
+from covey.system.processes import SHIPPED_TO
 
 PROBE_FILES = ("usage/doctor-old", "usage/doctor-new")
 """The files in the run directory with which the doctor tries NFS."""
@@ -27,6 +29,8 @@ class NodeView(NamedTuple):
     sees_run: bool
     sees_folder: bool
     time: float
+    copy: str  # The folder of the shipped environment from which it runs, if any.
+    copy_is_shared: bool
 
 
 class _GpuDriver(NamedTuple):
@@ -45,7 +49,9 @@ _GPU_DRIVERS = (
 
 def view_from_node(run: str, folder: str) -> NodeView:
     """Return this node's view, given the paths of the run directory and of the driver's working directory."""
-    return NodeView(version_here(), os.path.exists(f"{run}/run.json"), os.path.isdir(folder), time.time())
+    sees_run = os.path.exists(f"{run}/run.json")
+    is_shared = bool(SHIPPED_TO) and not is_on_local_disk(SHIPPED_TO)
+    return NodeView(version_here(), sees_run, os.path.isdir(folder), time.time(), SHIPPED_TO, is_shared)
 
 
 def sizes_of_probes(path: str) -> tuple[int, int] | None:

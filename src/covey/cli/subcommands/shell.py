@@ -123,6 +123,7 @@ def _lease_of(task: RecordedTask) -> ResourceLease | None:
 def _enter_on_other_host(run: RunDir, node: NodeEnvironment, request: TerminalRequest) -> int:
     """Have the batch system or SSH start the request. It goes in a file, since others can read a command line."""
     from covey.sites.allocations import terminal
+    from covey.sites.batch_support.ssh_launch import on_login_node
 
     name = f"usage/terminal-{os.urandom(8).hex()}"
     data = msgspec.msgpack.encode(request)
@@ -130,6 +131,8 @@ def _enter_on_other_host(run: RunDir, node: NodeEnvironment, request: TerminalRe
     argv = remote_command("covey.runtime.node.terminal", os.fsdecode(node.dir), name, str(len(data)))
     has_terminal = os.isatty(STDIN) and os.isatty(STDOUT)
     launch = terminal(node.allocation or Allocation("ssh", ()), node.host, argv, has_terminal)
+    if via := dict(node.changes).get(b"COVEY_VIA"):
+        launch = on_login_node(os.fsdecode(via), launch, has_terminal)
     env = {os.fsencode(name): os.fsencode(value) for name, value in launch.env.items()}
     try:
         pid = spawn(LaunchSpec(list(map(os.fsencode, launch.argv)), env), own_group=False)

@@ -15,6 +15,7 @@ from covey.model.errors import InputError, RunError
 from covey.runtime.node_config import check_protocol
 from covey.store.run_directory import RunDir
 from covey.system.launch_spec import LaunchCache, LaunchSpec, become, wrap
+from covey.system.processes import SHIPPED_TO
 
 _OF_TERMINAL = (b"TERM", b"COLORTERM", b"LINES", b"COLUMNS", b"DISPLAY", b"SSH_TTY", b"SSH_AUTH_SOCK", b"TMUX")
 _ROOT_TIMEOUT = 30.0
@@ -34,6 +35,10 @@ def enter(request: TerminalRequest, run_path: bytes) -> NoReturn:
     """Replace this process with the program. Raise InputError if that cannot be started."""
     inherited = _OF_TERMINAL if request.has_own_gpus else (*_OF_TERMINAL, *ALL_MASKS)
     env = overlay(request.env.copy(), [(name, os.environb.get(name)) for name in inherited])
+    if SHIPPED_TO:
+        from covey.sites.shipping.paths import shipped_variables
+
+        env = shipped_variables(env)
     cwd = request.cwd
     if not os.path.isdir(cwd):
         scratch = os.path.join(run_path, b"work")  # Tasks start here on a host that lacks the submitter's directory.

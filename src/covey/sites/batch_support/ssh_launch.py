@@ -46,6 +46,13 @@ def terminal_over_ssh(allocation: Allocation, host: str, argv: Sequence[str], in
     return Launch(ssh_command(_options_of(allocation), host, argv, interactive), dict(os.environ))
 
 
+def on_login_node(via: str, launch: Launch, interactive: bool) -> Launch:
+    """Return a command that runs another on a login node, with the variables that it adds to this process's."""
+    added = [f"{name}={value}" for name, value in launch.env.items() if os.environ.get(name) != value]
+    shell = shlex.join(["exec", "bash", "-lc", shlex.join(["exec", "env", *added, *launch.argv])])
+    return Launch(["ssh", "-t" if interactive else "-T", *SSH_OPTIONS, "--", via, shell], dict(os.environ))
+
+
 def _options_of(allocation: Allocation) -> Options:
     options: Options = {key: value.split("\n") for key, value in allocation.facts if key in _KEPT_KEYS}
     return options | {"python": allocation.python}

@@ -49,4 +49,4 @@ def _module_folder(folder: bytes) -> bytes:
 
 def with_shipped_program(spec: LaunchSpec) -> LaunchSpec:
     """Wrap a command that names one of the environment's programs by its path, as `sys.executable` does."""
-    return spec.replace(argv=[_in_copy(spec.argv[0]), *spec.argv[1:]])
+    return spec.replace(argv=[*map(_in_copy, spec.argv[:1]), *spec.argv[1:]])
