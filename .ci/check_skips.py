@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 REQUIRED = re.compile(
     r"(?<![a-z])(mpi|openmpi|lammps|lmp|cluster(?![a-z])|slurm|software|conda|apptainer|seaweedfs)", re.IGNORECASE
 )
+OPTIONAL = re.compile(r"set COVEY_TEST_(PBS|FLUX) to")  # Debian packages neither.
 
 skips = [
     f"{case.get('classname')}.{case.get('name')}: {skip.text or skip.get('message')}"
@@ -14,5 +15,5 @@ skips = [
     for case in ElementTree.parse(report).iter("testcase")
     for skip in case.iter("skipped")
 ]
-if forbidden := [skip for skip in skips if REQUIRED.search(skip)]:
+if forbidden := [skip for skip in skips if REQUIRED.search(skip) and not OPTIONAL.search(skip)]:
     sys.exit("\n".join(["These tests may not be skipped in CI:", *forbidden]))

@@ -26,23 +26,29 @@ def start(host, env, words, **streams):
 def qsub():
     for flag in "NrjoSWl":
         parser.add_argument(f"-{flag}", action="append")
-    parser.add_argument("-V", action="store_true", required=True)
     asked = dict(item.split("=", 1) for item in parser.parse_args().l)
     count, *chunk = asked["select"].split(":")
     hosts = [f"n{number + 1}" for number in range(int(count))]
-    (home / "nodes").write_text("".join(f"{host}\n" for host in hosts))
+    (home / "nodes").write_text("".join(f"{host}\n" * int(chunk[0].removeprefix("mpiprocs=")) for host in hosts))
     (home / "script").write_text(f"echo $$ > {home}/pid\n{sys.stdin.read()}")
     fields = {"job_state": "R", "stime": time.ctime(), "exec_host": "+".join(f"{host}/0" for host in hosts)}
     fields["exec_vnode"] = "+".join(f"({host}:{':'.join(chunk[1:])})" for host in hosts)
     fields |= {f"Resource_List.{name}": value for name, value in asked.items()}
     (home / "record").write_text(f"Job Id: {ID}\n" + "".join(f"    {k} = {v}\n" for k, v in fields.items()))
-    env = {**os.environ, "PBS_JOBID": ID, "PBS_NODEFILE": home / "nodes", "PBS_O_WORKDIR": os.getcwd()}
-    start(hosts[0], env, ["bash", f"{home}/script"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    env = {"PBS_JOBID": ID, "PBS_NODEFILE": home / "nodes", "PBS_O_WORKDIR": os.getcwd()}
+    start(
+        hosts[0],
+        env,
+        ["/bin/sh", "-c", f"/bin/bash {home}/script; : >{home}/ended"],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
     print(ID)
 
 
 def qstat():
-    print((home / "record").read_text())
+    record = (home / "record").read_text()
+    print(record.replace("= R\n", "= F\n") if "ended" in os.listdir(home) else record)
 
 
 def qdel():

@@ -234,3 +234,39 @@ def test_a_closing_run_fails_what_its_first_pilot_shows_to_be_unfit():
     rig.start("p1")
     told = rig.wait(1).told
     assert told[0].failure.cause == "unfit" and told[-1] == r.Closed("")
+
+
+def put_off(*names):
+    return [e.PilotSubmitted(name, "", "cannot connect to server", is_put_off=True) for name in names]
+
+
+def test_a_batch_system_that_is_down_is_offered_one_job_at_a_time_for_as_long_as_it_takes():
+    rig = Fleet(CPU)
+    assert len(submitted(rig.submit(tasks(12)))) == 3
+    rig.turn(*put_off("p1", "p2", "p3"))
+    times = []
+    while rig.now < 600:
+        if orders := rig.wait(1).of(e.SubmitPilot):
+            assert [(order.pilot.name, order.again) for order in orders] == [("p1", True)]
+            times.append(rig.now)
+            rig.turn(*put_off("p1"))
+    pauses = [later - earlier for earlier, later in pairwise(times)]
+    assert pauses == sorted(pauses) and pauses[0] < 5 and 59 < pauses[-1] < 62
+    assert submitted(rig.wait(62)) == [("p1", "cpu")]
+    for accepted, following in (("p1", "p2"), ("p2", "p3")):
+        assert submitted(rig.queue(accepted)) + submitted(rig.wait(1)) == [(following, "cpu")]
+    assert rig.start("p1").assigned
+
+
+def test_a_job_that_can_never_run_is_cancelled_and_only_a_pilot_that_can_hear_is_left_to_stop():
+    rig = Fleet(CPU)
+    rig.submit(tasks(8))
+    rig.queue("p1", "p2")
+    turn = rig.turn(e.PilotsPolled({"p1": BatchJobStatus("queued", "Can Never Run", can_never_run=True)}))
+    assert [(order.pilot.job, order.is_stopping) for order in turn.of(e.CancelPilot)] == [("job-p1", False)]
+    assert (
+        e.Write(PilotStateChanged("p1", CPU.spec, "cpu", "failed", "job-p1", "its job can never run: Can Never Run"))
+        in turn.actions
+    )
+    rig.start("p2")
+    assert [order.is_stopping for order in rig.turn(e.Interrupted("stop")).of(e.CancelPilot)] == [True]

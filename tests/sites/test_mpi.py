@@ -20,6 +20,7 @@ def launch(program):
     def build(library, system, ranks, **variables):
         program("ldd", f"\tlibmpi.so => {library} (0x1)\n")
         program("srun", "MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix\n\tcray_shasta\n")
+        program("scontrol", "TaskPlugin              = task/affinity,task/cgroup\n")
         program("solver")
         gang = [GangMember(h, h, n, 3 * n, (), tuple("0123"[:n]), "nvidia") for h, n in zip("ab", ranks, strict=True)]
         allocation = Allocation(system, (Host("a"), Host("b")), facts=(("job", "7"),))
@@ -45,6 +46,7 @@ def test_pals_is_given_hosts_and_each_rank_finds_its_own_share(program, launch):
 def test_crays_mpi_under_slurm_takes_the_sites_own_plug_in(launch, library):
     options, launcher, _ = launch(library, "slurm", (2, 2))
     assert launcher == "srun" and "--ntasks-per-node=2" in options and not any("--mpi" in word for word in options)
+    assert "--cpu-bind=none" in options
 
 
 def test_intel_mpi_goes_through_srun_only_if_it_has_slurms_pmi_library(program, launch):

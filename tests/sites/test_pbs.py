@@ -56,7 +56,7 @@ def test_every_key_reaches_qsub(program):
     assert batch_jobs.submit(spec, "name", ["true"], "log", after="11.server") == "12.server"
     assert {
         ("-N", "name"),
-        ("-l", "select=2:mpiprocs=1:ncpus=8:ngpus=4:mem=1024mb:system=x"),
+        ("-l", "select=2:mpiprocs=8:ncpus=8:ngpus=4:mem=1024mb:system=x"),
         ("-l", "place=scatter"),
         ("-l", "walltime=25:00:00"),
         ("-l", "fs=home:work"),
@@ -78,7 +78,7 @@ def test_states_and_exit_statuses_are_read_and_an_unknown_job_is_no_success(prog
     program("qstat", out, "qstat: Unknown Job Id 7.server\n", 153)
     assert list(batch_jobs.poll({f"{id}.server": "pbs" for id in range(1, 8)}).values()) == [
         BatchJobStatus("queued", "Not Running: Insufficient ncpus"),
-        BatchJobStatus("running"),
+        BatchJobStatus("running", is_ending=True),
         *(BatchJobStatus("ended", "", code) for code in (0, 7, -15, None)),
         BatchJobStatus("ended", "PBS no longer knows it"),
     ]

@@ -65,7 +65,7 @@ def test_any_value_survives_the_text_form(value):
         ("slurm:min=3,max=2", "min=3 is above max=2"),
         ("slurm:cores=2,reserve=2", "leaves none of its 2 cores"),
         ("slurm:job=7,nodes=2", "nodes cannot be asked of job 7"),
-        ("slurm:mpi=aprun", 'expected "mpiexec", "srun"'),
+        ("slurm:mpi=aprun", 'expected "mpiexec", "flux", "srun"'),
         ("ssh", "name its hosts"),
         ("ssh:hosts=-v", "expected a host"),
         ("ssh:hosts=n[1-999999999]", "more than the limit"),

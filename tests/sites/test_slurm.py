@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from support import covey, is_alive, run_script, status_of, wait_for
 
-from covey.model.errors import InputError, RunError
+from covey.model.errors import InputError
 from covey.model.pilots import BatchJobStatus, Host
 from covey.sites import batch_jobs
-from covey.sites.allocations import find_allocation, launch
+from covey.sites.allocations import find_allocation, launch, launch_ranks
+from covey.sites.batch_support.client_programs import Unavailable
 from covey.sites.job_environment import task_changes
 
 GIB = 1 << 30
@@ -90,7 +91,14 @@ def test_every_key_reaches_sbatch_as_one_word_and_the_script_keeps_text_as_text(
     words = ["sh", "-c", 'echo "$A $0"', "$(touch x)'\n#SBATCH -N9"]
     assert batch_jobs.submit(spec, "name", words, "a %j.log") == "41;east"
     assert {
-        *("--nodes=2", "--cpus-per-task=8", "--gres=gpu:1,nvme:1", "--mem=1536M", "--partition=p", "--account=a $(b)"),
+        *(
+            "--nodes=2",
+            "--ntasks-per-node=8",
+            "--gres=gpu:1,nvme:1",
+            "--mem=1536M",
+            "--partition=p",
+            "--account=a $(b)",
+        ),
         *("--qos=q", "--constraint=x|y", "--begin=now+1hour", "--deadline=16:00", "--dependency=afterok:3", "--time=2"),
         "--comment=c d",
     } <= set(sbatch.words)
@@ -120,11 +128,81 @@ def test_a_submission_with_no_answer_is_looked_for_and_a_refusal_is_not(program)
     program("squeue", "40|CANCELLED|0|None|\n41|PENDING|0|Priority|\n")
     assert batch_jobs.submit("slurm", "name", ["true"], "log") == "41"
     program("squeue")
-    with pytest.raises(RunError, match="Socket timed out"):
+    with pytest.raises(Unavailable, match="Socket timed out"):
         batch_jobs.submit("slurm", "name", ["true"], "log")
     program("sbatch", err="sbatch: error: QOSMaxSubmitJobPerUserLimit", status=1)
-    with pytest.raises(InputError, match="QOSMaxSubmitJobPerUserLimit"):
+    with pytest.raises(Unavailable, match="QOSMaxSubmitJobPerUserLimit"):
         batch_jobs.submit("slurm", "name", ["true"], "log")
+    program("sbatch", err="sbatch: error: QOSMaxWallDurationPerJobLimit", status=1)
+    with pytest.raises(InputError, match="QOSMaxWallDurationPerJobLimit"):
+        batch_jobs.submit("slurm", "name", ["true"], "log")
+
+
+@pytest.mark.parametrize(
+    ("spec", "asks"),
+    [("slurm", True), ("slurm:cores=2", False), ("slurm:memory=1G", False), ("slurm:extra=--mem-per-gpu=9G", False)],
+)
+def test_whole_nodes_are_asked_for_with_all_their_memory(program, spec, asks):
+    sbatch = program("sbatch", "41\n")
+    batch_jobs.submit(spec, "name", ["true"], "log")
+    assert ("--mem=0" in sbatch.words) == asks
+
+
+def test_a_site_that_refuses_all_memory_is_asked_again_without(program):
+    program("sbatch")
+    Path("bin/sbatch").write_text('#!/bin/sh\ncase "$*" in *--mem=0*) echo no >&2; exit 1;; esac; echo 41')
+    assert batch_jobs.submit("slurm", "name", ["true"], "log") == "41"
+
+
+def test_the_users_defaults_spare_coveys_own_steps_and_still_reach_tasks(program, monkeypatch):
+    spoilers = ("SLURM_DEBUG", "SRUN_OUTPUT", "SLURM_CONSTRAINT", "SLURM_TIMELIMIT", "SLURM_SIGNAL", "SLURM_HINT")
+    choices = ("SLURM_MPI_TYPE", "SLURM_CPU_FREQ_REQ", "SLURM_MEM_BIND", "SLURM_STEPMGR", "SLURM_TMPDIR")
+    for name in (*spoilers, *choices):
+        monkeypatch.setenv(name, "mine")
+    program("scontrol", JOB)
+    [(_, env)] = launch(find_allocation({**os.environ, "SLURM_JOB_ID": "70"}), ["g1"], ["agent"])
+    assert [name for name in (*spoilers, *choices) if name in env] == list(choices)
+    env |= {"SLURM_MPI_TYPE": "none", "SLURM_NETWORK": "no_vni"}  # srun sets these.
+    launcher = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+    task = {**os.environb, **dict(task_changes(launcher, dict(os.environb)))}
+    assert {task[name.encode()] for name in (*spoilers, *choices)} == {b"mine"} and task[b"SLURM_NETWORK"] is None
+
+
+def test_the_users_defaults_make_no_array_of_a_pilot_and_hide_no_job(program, monkeypatch):
+    for name, value in (("SBATCH_ARRAY_INX", "1-9"), ("SBATCH_WAIT", "1"), ("SBATCH_CLUSTERS", "east")):
+        monkeypatch.setenv(name, value)
+    sbatch = program("sbatch", "41;east\n")
+    batch_jobs.submit("slurm", "name", ["true"], "log")
+    assert [name for name in sbatch.env if name.startswith("SBATCH_")] == ["SBATCH_CLUSTERS"]
+    program("squeue", "41|PENDING|0|None|\n")
+    assert batch_jobs.find("slurm", "name") == "41;east"
+
+
+def test_the_launchers_leave_slingshot_and_the_reserved_ports_to_the_tasks(program):
+    program("scontrol", JOB)
+    allocation = find_allocation({**os.environ, "SLURM_JOB_ID": "70"})
+    assert "--network=no_vni" not in launch(allocation, ["g1"], ["agent"])[0].argv
+    program("scontrol", "SwitchType              = switch/hpe_slingshot\n")
+    sparing = {"--network=no_vni", "--resv-ports=0"}
+    assert sparing <= set(launch(allocation, ["g1"], ["agent"])[0].argv)
+    assert sparing.isdisjoint(launch_ranks(allocation, ["g1"], ["agent"])[0].argv)
+
+
+def test_of_the_tasks_of_a_step_only_an_interactive_shell_may_use_the_job(program):
+    program("scontrol", JOB)
+    step = {**os.environ, "SLURM_JOB_ID": "70", "SLURM_STEP_NUM_TASKS": "64", "SLURM_PROCID": "0"}
+    assert find_allocation(step) is None
+    assert find_allocation(step | {"SLURM_PTY_PORT": "4000"})
+    assert find_allocation(step | {"SLURM_PTY_PORT": "4000", "SLURM_PROCID": "1"}) is None
+
+
+def test_a_federations_revoked_copy_is_passed_over_and_a_hopeless_job_is_known(program):
+    reasons = ["QOSMaxWallDurationPerJobLimit", "PartitionTimeLimit", "QOSMaxJobsPerUserLimit", "PartitionNodeLimit"]
+    rows = "".join(f"{id}|PENDING|0|{reason}|\n{id}|REVOKED|0|None|\n" for id, reason in enumerate(reasons))
+    program("squeue", rows)
+    found = batch_jobs.poll(dict.fromkeys("0123", "slurm")).values()
+    assert [job.can_never_run for job in found] == [True, True, False, False]
+    assert {job.state for job in found} == {"queued"}
 
 
 def test_one_query_covers_all_jobs_and_only_a_completed_one_is_a_success(program, monkeypatch):

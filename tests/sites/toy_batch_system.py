@@ -24,7 +24,7 @@ class Toy(BatchSystem):
     def submit(self, job):
         argv = ["toysub", job.name, job.options.get("queue", "normal"), str(job.options.get("nodes", 1))]
         script = job_script(job.options, job.argv, job.log, login=False)
-        return submit_script(argv, outside_job(os.environ), script, unreachable="server is down")
+        return submit_script(argv, outside_job(os.environ), script, unavailable="server is down")
 
     def status(self, ids):
         running = self._running_jobs().values()

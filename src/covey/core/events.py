@@ -73,6 +73,12 @@ class Interrupted(Event):
     reason: str
 
 
+class Warned(Event):
+    """The root's process has found something at its start that the run's owner should read."""
+
+    text: str
+
+
 class ScriptEnded(Event):
     """The script that drives the run has succeeded, or has failed and is not started again."""
 
@@ -412,6 +418,7 @@ class CancelPilot(Action):
     """Cancel a pilot's job."""
 
     pilot: PilotStateChanged
+    is_stopping: bool = False  # It has been told to stop, so its job should soon end by itself.
 
 
 class PollPilots(Action):

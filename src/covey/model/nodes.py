@@ -66,6 +66,7 @@ class Capacity(Data, cache_hash=True):
     gpu_domains: tuple[int | None, ...] = ()  # the domain nearest to each GPU, if any is known
     gpu_types: tuple[str, ...] = ()  # the batch system's name for each GPU's type, if it has any
     runs_functions: bool = True  # whether it has the root's version of Python
+    gangs: int = 0  # how many gangs may have a member here at once; 0 stands for any number
 
     @property
     def amounts(self) -> Amounts:

@@ -42,6 +42,8 @@ class BatchJobStatus(Data):
     state: Literal["queued", "running", "ended"]
     detail: str = ""  # This says why it waits or how it ended, in the batch system's words.
     returncode: int | None = None
+    can_never_run: bool = False  # It is queued, and will stay so unless somebody changes it or the cluster.
+    is_ending: bool = False  # Its script has exited, and the batch system is clearing up after it.
 
 
 class Host(Data):

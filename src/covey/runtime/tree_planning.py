@@ -40,7 +40,7 @@ def plan_run(run: RunDir, attached_root: Identity | None, flags: Collection[str]
     is_parked = "parked" in flags
     if is_parked and "set-aside" in flags:  # This root is only to journal a change.
         pilots = ()
-    allocation = None if is_parked else find_allocation(os.environ, asked.batch)
+    allocation = None if is_parked else find_allocation(os.environ, asked.batch, run.path)
     site = _site_of(chain, allocation)
     launchers = [] if is_parked else _plan_own_launchers(asked, allocation, site)
     depth = _choose_depth(run, asked.depth, launchers, is_attached=bool(attached_root), has_pilots=bool(pilots))

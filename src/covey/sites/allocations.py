@@ -22,20 +22,34 @@ from covey.sites.variable_names import PILOT_ENDS
 
 if TYPE_CHECKING:
     from covey.sites.batch_support.mpi_support import MpiSupport
+    from covey.sites.batch_support.protocol import BatchSystem
     from covey.sites.batch_support.ssh_launch import Launch
 
+_OTHER_SYSTEMS = {
+    "LSB_JOBID": "LSF",
+    "COBALT_JOBID": "Cobalt",
+    "OAR_JOB_ID": "OAR",
+    "LOADL_STEP_ID": "LoadLeveler",
+    "PJM_JOBID": "Fujitsu TCS",
+    "_CONDOR_NPROCS": "HTCondor parallel",
+    "PBS_JOBID": "PBS",  # Only the job's first host has the node file.
+}
 
-def find_allocation(env: Mapping[str, str], spec: str | None = None) -> Allocation | None:
-    """Return the allocation that a process with this environment may use. In a pilot's job, `spec` is the pilot's."""
+
+def find_allocation(env: Mapping[str, str], spec: str | None = None, folder: str = "") -> Allocation | None:
+    """Return the allocation that a process with this environment may use. In a pilot's job, `spec` is the pilot's.
+
+    `folder` is the run directory, in which a batch system may keep the files that it needs to reach the hosts.
+    """
     if not spec:
         allocation = _allocation_around(env)
-        return _with_settings(allocation, env, {}) if allocation else None
+        return _with_settings(allocation, env, {}, folder) if allocation else None
     pilot = read_spec(spec)
     id_variable = pilot.system.job_id_variable
     if id_variable and not env.get(id_variable):
         return None
     allocation = pilot.system.read_allocation(env, pilot.options)
-    return _with_settings(allocation, env, pilot.options) if allocation else None
+    return _with_settings(allocation, env, pilot.options, folder) if allocation else None
 
 
 def _allocation_around(env: Mapping[str, str]) -> Allocation | None:
@@ -43,7 +57,7 @@ def _allocation_around(env: Mapping[str, str]) -> Allocation | None:
     if "COVEY_NODE" in env or "COVEY_WORKER" in env:  # A task of another run has only its own share.
         return None
     systems = systems_in(env)
-    if any(system.has_only_a_share(env) for system in systems):
+    if any(system.has_only_a_share(env) for system in _up_to_innermost(systems, env)):
         return None
     if hostfile := env.get("COVEY_HOSTFILE"):
         from covey.sites.batch_support.ssh_launch import allocation_over_ssh
@@ -51,12 +65,33 @@ def _allocation_around(env: Mapping[str, str]) -> Allocation | None:
 
         return allocation_over_ssh(read_hostfile(hostfile), {})
     for system in systems:
-        if env.get(system.job_id_variable):
-            return system.read_allocation(env, {})
+        if system.has_only_a_share(env):
+            break
+        if env.get(system.job_id_variable) and (allocation := system.read_allocation(env, {})):
+            return allocation
     return None
 
 
-def _with_settings(allocation: Allocation, env: Mapping[str, str], options: Options) -> Allocation:
+def _up_to_innermost(systems: "list[BatchSystem]", env: Mapping[str, str]) -> "list[BatchSystem]":
+    """Leave out the systems whose jobs lie around another's, as a Slurm step lies around the Flux that it started."""
+    in_job = [position for position, system in enumerate(systems) if env.get(system.job_id_variable)]
+    return systems[: in_job[0] + 1] if in_job else systems
+
+
+def warning_about(allocation: Allocation | None, env: Mapping[str, str]) -> str:
+    """Say why a run in this allocation, or in none, may use much less than its user has been given."""
+    if "COVEY_NODE" in env or "COVEY_WORKER" in env:
+        return ""
+    if allocation:
+        return system_of(allocation.system).warning_about(allocation)
+    for variable, name in _OTHER_SYSTEMS.items():
+        if env.get(variable):
+            way_out = "to use the others by SSH, set COVEY_HOSTFILE to a file that lists them"
+            return f"covey cannot read the nodes of this {name} job, and uses only this one; {way_out}"
+    return ""
+
+
+def _with_settings(allocation: Allocation, env: Mapping[str, str], options: Options, folder: str) -> Allocation:
     """Add what the pilot's options and covey's variables say, which is the same under every batch system."""
     end_times = [allocation.ends] if allocation.ends else []
     if "walltime" in options and PILOT_ENDS in env:
@@ -66,6 +101,8 @@ def _with_settings(allocation: Allocation, env: Mapping[str, str], options: Opti
     except InputError as error:
         raise InputError(f"COVEY_RESERVE: {error}") from None
     facts = allocation.facts
+    if "folder" in dict(facts) and os.path.isdir(folder):
+        facts = tuple((dict(facts) | {"folder": folder}).items())
     if "mpi" in options:
         facts = (*facts, ("mpi", options["mpi"]))
     ends = min(end_times, default=None)
@@ -121,6 +158,13 @@ def launch(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) ->
     return system_of(allocation.system).launch(with_all_hosts(allocation), hosts, argv)
 
 
+def launch_ranks(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) -> "list[Launch]":
+    """Return such commands for the ranks of a task. Their input stays open, and their output comes as it is written."""
+    if not hosts:
+        return []
+    return system_of(allocation.system).launch_ranks(with_all_hosts(allocation), hosts, argv)
+
+
 def terminal(allocation: Allocation, host: str, argv: Sequence[str], interactive: bool) -> "Launch":
     """Return the command with which the user, who is outside the job, starts `argv` on one of its hosts."""
     return system_of(allocation.system).terminal(allocation, host, argv, interactive)
@@ -141,6 +185,16 @@ def variables_for_hosts(allocation: Allocation, hosts: Sequence[str], env: Mappi
     text_env = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
     found = system_of(allocation.system or LOCAL).variables_for_hosts(allocation, list(dict.fromkeys(hosts)), text_env)
     return {os.fsencode(name): os.fsencode(value) for name, value in found.items()}
+
+
+def gangs_per_node(allocation: Allocation, cores: int, env: Mapping[str, str]) -> int:
+    """Return how many tasks that span nodes may be on this one at once, or 0 if there is no limit."""
+    try:
+        return parse_count(env["COVEY_MPI_STEPS"], 0, limits.CORES)
+    except KeyError:
+        return system_of(allocation.system).gangs_per_node(allocation, cores)
+    except InputError as error:
+        raise InputError(f"COVEY_MPI_STEPS: {error}") from None
 
 
 def lingering_job(allocation: Allocation) -> str | None:

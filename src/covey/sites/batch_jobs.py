@@ -1,20 +1,23 @@
 """Submits, follows and cancels a run's jobs, whatever their batch system. Each job comes with its pilot's spec as text.
 
-A refusal is an InputError. A RunError means that the batch system did not answer.
+A refusal is an InputError. A RunError means that the batch system did not answer, and `Unavailable` that it may later.
 """
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from covey.model.errors import RunError
 from covey.model.pilots import BatchJobStatus
+from covey.sites.batch_support.client_programs import Unavailable
 from covey.sites.batch_support.discovery import system_of
 from covey.sites.batch_support.protocol import BatchSystem, JobRequest
 from covey.sites.pilot_spec import LOCAL, check_can_submit, read_spec
 from covey.store.run_directory import RunDir
 from covey.system.log import for_users
 
+_FIRST_PAUSE = 0.2
 _QUOTED_LINES = 8
 _QUOTED_BYTES = 2000
 
@@ -29,7 +32,7 @@ def passes_stdin(spec: str) -> bool:
     return read_spec(spec).system.passes_stdin
 
 
-def submit(spec: str, name: str, argv: Sequence[str], log: str, stdin: bytes = b"", after: str | None = None) -> str:
+def submit(spec: str, name: str, argv: Sequence[str], log: str, after: str | None = None, stdin: bytes = b"") -> str:
     """Submit a job that runs the set-up lines and then `argv` on its first host, and return its id.
 
     It does not start until the job `after` has ended.
@@ -45,9 +48,22 @@ def submit(spec: str, name: str, argv: Sequence[str], log: str, stdin: bytes = b
     try:
         return pilot.system.submit(JobRequest(pilot.options, name, argv, os.path.abspath(log), after, stdin, package))
     except RunError:  # With no answer, it may have gone through all the same.
-        if job := find(spec, name):
-            return job
+        with suppress(RunError):
+            if job := find(spec, name):
+                return job
         raise
+
+
+def find_before_retry(spec: str, name: str) -> str | None:
+    """Return the id of a job that an earlier try has submitted unawares. Raise `Unavailable` if nobody can tell.
+
+    A job that has already ended would be missed here. It does no harm to ask for that one again.
+    """
+    check_can_submit(spec)
+    try:
+        return find(spec, name)
+    except RunError as error:
+        raise Unavailable(str(error)) from None
 
 
 def find(spec: str, name: str) -> str | None:
@@ -58,6 +74,20 @@ def find(spec: str, name: str) -> str | None:
 def cancel(spec: str, job: str) -> None:
     """End a job. One that has ended already is no error."""
     _tracker(spec).cancel(job)
+
+
+def await_end(spec: str, job: str, timeout: float) -> bool:
+    """Wait for a job to end by itself, and tell whether it has. The batch system is asked less and less often."""
+    deadline = time.monotonic() + timeout
+    pause = _FIRST_PAUSE
+    while status := poll({job: spec}).get(job):
+        if status.state == "ended" or status.is_ending:
+            return True
+        if time.monotonic() + pause > deadline:
+            break
+        time.sleep(pause)
+        pause *= 1.5
+    return False
 
 
 def poll(specs: Mapping[str, str]) -> dict[str, BatchJobStatus]:

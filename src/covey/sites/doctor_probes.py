@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from covey.model.nodes import MASKS
-from covey.sites.allocations import allocation_around_task, launch
+from covey.sites.allocations import allocation_around_task, launch_ranks
 from covey.sites.hardware.cpus import numa_nodes
 from covey.sites.hardware.gpus import find_gpus
 from covey.store.run_directory import RunDir
@@ -77,7 +77,7 @@ def try_steps() -> str | None:
     allocation = allocation_around_task(os.environ)
     if not allocation:
         return None
-    [(argv, env)] = launch(allocation, [allocation.hosts[0].name], ["sh", "-c", "echo; cat"])
+    [(argv, env)] = launch_ranks(allocation, [allocation.hosts[0].name], ["sh", "-c", "echo; cat"])
     with ExitStack() as running:  # A step ends when its input is closed, at the end of this block.
         for number in (1, 2):
             step = subprocess.Popen(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from covey.model.errors import InputError
 from covey.model.pilots import Options, PilotTemplate
-from covey.sites.batch_support.discovery import all_kinds, built_in_kinds, built_in_systems, system_of
+from covey.sites.batch_support.discovery import all_kinds, built_in_kinds, built_in_systems, system_for_pilots
 from covey.sites.spec_parsing.keys import (
     SITE_KEYS,
     Keys,
@@ -42,7 +42,7 @@ class PilotSpec(NamedTuple):
 
     @property
     def system(self) -> "BatchSystem":
-        return system_of(self.kind)
+        return system_for_pilots(self.kind)
 
     @property
     def is_queued(self) -> bool:
@@ -96,7 +96,7 @@ def _spec_named(name: str) -> PilotSpec:
         kind, options = find_site(name, all_kinds(), _keys_of)
         return PilotSpec(kind, options)
     try:
-        system_of(name)  # A plug-in may fail to load.
+        system_for_pilots(name)  # A plug-in may fail to load.
     except InputError as error:
         raise InputError(f"pilot {name}: {error}") from None
     return PilotSpec(name, {})
@@ -116,7 +116,7 @@ def _with_values(named: PilotSpec, name: str, given: Mapping[str, object]) -> Pi
 
 @cache
 def _keys_of(kind: str) -> Keys:
-    keys = system_of(kind).keys | SITE_KEYS
+    keys = system_for_pilots(kind).keys | SITE_KEYS
     if kind != LOCAL:
         keys |= job_keys(partial(parse_mpi, kind=kind))
     return keys
@@ -125,7 +125,7 @@ def _keys_of(kind: str) -> Keys:
 def parse_mpi(value: object, kind: str = LOCAL) -> str:
     """Check a choice of MPI launcher. It is "mpiexec", or that of a built-in batch system or of this kind."""
     choices = {"mpiexec": '"mpiexec"'}
-    for system in [*built_in_systems(), system_of(kind)]:
+    for system in [*built_in_systems(), system_for_pilots(kind)]:
         choices |= system.mpi_launchers
     return matching("|".join(choices), ", ".join(choices.values()))(value)
 

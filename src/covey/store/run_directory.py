@@ -361,6 +361,11 @@ class RunDir:
         """Whether a batch job is to take the run up, if none has it now. See client/job_chain.py."""
         return self.has("batch") and not self.has("batch/over") and not self.original()
 
+    @property
+    def is_stalled(self) -> bool:
+        """Whether the last job of its chain could not queue the next."""
+        return self.has("batch/stalled")
+
     # What the root publishes. The journals hold the same facts, and these files only spare reading them.
 
     def publish(

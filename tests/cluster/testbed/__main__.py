@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
 
 from rack import ADDRESSES, HERE, NODES, ORDER_BYTES, SOCKET
@@ -21,8 +21,10 @@ _PACKAGES = [
     *("openssh-client", "openssh-server", "iproute2"),
     *("gcc", "libc6-dev", "libfuse3-dev"),  # for nfs_client.c
     *("redis-server", "strace", "environment-modules"),
+    *("libdb5.3", "libjemalloc2", "libtirpc3"),  # for Grid Engine
 ]
 _APPTAINER = "/opt/covey-apptainer"  # Debian has none. tests/software.py looks for it here.
+_GRID_ENGINE = Path("/var/cache/covey-testbed/gridengine")
 
 
 def install():
@@ -30,6 +32,24 @@ def install():
     if not os.path.exists(f"{_APPTAINER}/bin/apptainer") and shutil.which("micromamba"):
         channel = ["--override-channels", "--channel", "conda-forge"]
         subprocess.run(["micromamba", "create", "-qy", "--prefix", _APPTAINER, *channel, "apptainer"], check=True)
+    if not _GRID_ENGINE.exists():
+        _unpack_grid_engine()
+    with suppress(FileExistsError):  # Its programs look for their libraries there.
+        os.symlink(_GRID_ENGINE / "usr/lib/gridengine", "/usr/lib/gridengine")
+
+
+def _unpack_grid_engine():
+    """Installed, its packages would bring a mail server, start daemons, and put a qsub on everybody's PATH."""
+    _GRID_ENGINE.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=_GRID_ENGINE.parent) as folder:
+        packages = [f"gridengine-{part}" for part in ("common", "client", "exec", "master")]
+        subprocess.run(
+            ["apt-get", "-qq", "-o", "APT::Sandbox::User=root", "download", *packages], cwd=folder, check=True
+        )
+        for package in Path(folder).glob("*.deb"):
+            subprocess.run(["dpkg", "--extract", package, f"{folder}/files"], check=True)
+        with suppress(OSError):  # Another test bed may have been quicker.
+            os.rename(f"{folder}/files", _GRID_ENGINE)
 
 
 def _install_packages(packages):

@@ -39,7 +39,7 @@ def perform(args: Namespace) -> int:
             warn_of_hidden_failures(run, spans)
             return 0
         stop_reason = reply.reason if isinstance(reply, Closed) else ""
-        if isinstance(reply, Answer) or not run.is_chained:
+        if isinstance(reply, Answer) or not (run.is_chained or run.is_stalled):
             break
     from covey.cli.display.run_summary import print_summary
 
@@ -53,10 +53,11 @@ def perform(args: Namespace) -> int:
 
 def _connect_to_next_root(run: RunDir) -> Connection | None:
     """Connect to the root, after waiting for its batch job if it is to have one. Return None if the run is over."""
-    if run.is_chained:
-        from covey.client.job_chain import JobChain
+    if not run.config().batch:
+        return connect_if_live(run)
+    from covey.client.job_chain import JobChain
 
-        JobChain(run).await_root()
+    JobChain(run).await_root()
     return connect_if_live(run)
 
 

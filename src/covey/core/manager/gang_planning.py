@@ -5,6 +5,7 @@ before it starts any more of those.
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Literal
 
@@ -63,7 +64,7 @@ class GangPlanner:
         self,
         owner: str,
         nodes: list[Node],
-        requests: Iterable[GangRequest],
+        requests: Collection[GangRequest],
         owned: Collection[Gang],
         backfill: bool,
         held: _Reserved,
@@ -77,6 +78,7 @@ class GangPlanner:
         self._owned = owned
         self._backfill = backfill
         self._reserved = self._with(held, requests, 1)
+        self._gangs_on = Counter(request.node for request in requests)
 
     def take_next(self, queue: TaskQueue, shapes: set[Needs], now: float) -> Gang | None:
         """Remove from the queue the next gang of these shapes that may have its nodes now."""
@@ -89,6 +91,7 @@ class GangPlanner:
                 block = queue.pop(needs, 1)
                 gang = Gang(block, requests_for(block, ranks, self._owner), now, "reserving")
                 self._reserved = self._with(self._reserved, gang.requests, 1)
+                self._gangs_on.update(ranks.keys())
                 return gang
             if blocked is None:
                 if not self._backfill:
@@ -146,6 +149,8 @@ class GangPlanner:
         if not cores:
             return capacity
         if needs.nodes and not needs.spread:  # It needs whole nodes.
+            return None
+        if needs.ranks and 0 < capacity.gangs <= self._gangs_on[name]:
             return None
         return replace(
             capacity,

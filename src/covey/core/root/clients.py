@@ -111,6 +111,7 @@ class Clients:
         self._tasks = tasks
         self._awaited = awaited
         self._connected: dict[int, Client] = {}
+        self._greeting = ""
         self._collectors: RangeMultiMap[int] = RangeMultiMap()  # These clients are sent the tasks' outcomes.
         self._waits: RangeMultiMap[_OpenWait] = RangeMultiMap()
         self._waits_for_all: list[_OpenWait] = []
@@ -118,6 +119,8 @@ class Clients:
     def get_or_add(self, number: int) -> Client:
         if number not in self._connected:
             self._connected[number] = Client()
+            if self._greeting:
+                self.greet(self._greeting)
         return self._connected[number]
 
     def remove(self, number: int) -> None:
@@ -271,6 +274,11 @@ class Clients:
         """Send every client something that its user should read."""
         for client in self._connected.values():
             client.send(r.Notice(text))
+
+    def greet(self, text: str) -> None:
+        """Send a notice, or keep it for the first client if none has come yet."""
+        self._greeting = "" if self._connected else text
+        self.notify(text)
 
     def on_closed(self, reason: str) -> None:
         for client in self._connected.values():

@@ -90,6 +90,7 @@ class Root:
             e.TicketsChanged: lambda event, _: self._on_tickets_changed(event.any_valid),
             e.NodeJoined: lambda event, now: self._dispatcher.add_child(event.node.name, now, event.node.capacity),
             e.NodeLeft: lambda event, _: self._dispatcher.remove_child(event.name),
+            e.Warned: lambda event, _: self._clients.greet(event.text),
             e.ScriptEnded: self._on_script_ended,
             e.ClockJumped: self._on_clock_jumped,
             e.KeptChecked: lambda event, _: self._lost.on_kept_checked(event),

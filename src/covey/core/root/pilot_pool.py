@@ -14,6 +14,7 @@ from covey.model.task_spec import Needs
 _GUESSED_SLOTS = 32  # A node of unknown size is taken to run this many tasks at once.
 _UNKNOWN_NODE_COUNT = 1 << 14
 _LONGEST_BACKOFF = 300.0
+_LONGEST_WAIT_FOR_BATCH_SYSTEM = 60.0
 
 
 class PilotPool:
@@ -35,6 +36,7 @@ class PilotPool:
         self.is_measured = False
         self.failures_in_a_row = 0
         self.retry_at = -math.inf
+        self.wait_for_batch_system = 0.0  # These seconds lie between the tries, while it takes no job.
         self.last_wanted = -math.inf  # At this time, there was work for all of its pilots that were queued.
         self.why_exhausted = ""  # Once this is set, it gives no more pilots.
 
@@ -74,6 +76,15 @@ class PilotPool:
         """Count a pilot that has failed, and put off the next one for longer each time."""
         self.retry_at = now + min(3.0 ** min(self.failures_in_a_row, 6), _LONGEST_BACKOFF)
         self.failures_in_a_row += 1
+
+    def note_put_off(self, now: float) -> None:
+        """Wait for longer each time that the batch system has been found down or at a limit."""
+        if now >= self.retry_at:  # Pilots that were submitted together count once.
+            self.wait_for_batch_system = min(max(1.0, 2 * self.wait_for_batch_system), _LONGEST_WAIT_FOR_BATCH_SYSTEM)
+            self.retry_at = now + self.wait_for_batch_system
+
+    def note_accepted(self) -> None:
+        self.wait_for_batch_system = 0.0
 
     def exhaust(self, reason: str) -> None:
         self.why_exhausted = reason

@@ -5,6 +5,8 @@
 - Each pool answers the work that nothing running can start. So several may queue for the same work, and those that
   are no longer wanted are withdrawn.
 - Only the batch system's word, or silence, ends a pilot. A query that fails changes nothing.
+- A batch system that is down or at a limit is waited for, and offered one job at a time.
+- A job that can never run is cancelled, and its pilot fails.
 - A pool is given up if a few pilots in a row fail to start, or come up unable to run what they were asked for.
 """
 
@@ -38,7 +40,7 @@ _REVIEW_INTERVAL = 0.25
 class _Phase(Enum):
     """How far a pilot that has not ended has come."""
 
-    REQUESTED = auto()  # Its job is being submitted, or is queued.
+    REQUESTED = auto()  # Its job is being submitted, has been put off, or is queued.
     CONNECTED = auto()  # Its manager has reached the root, but none of its launchers has been seen up.
     UP = auto()
 
@@ -51,6 +53,7 @@ class _Pilot:
         self.name = record.name
         self.phase = _Phase.REQUESTED
         self.last_busy = math.inf  # At this time it came up, or last had tasks.
+        self.is_put_off = False  # Its job is to be submitted again.
         self.is_proven = False  # It has come up able to do what it was asked for.
 
 
@@ -166,13 +169,25 @@ class PilotManager:
         pilot = self._live.get(event.name)
         if pilot is None:
             return
+        if event.is_put_off:
+            self._put_off(pilot, event.refusal, now)
+            return
         if not event.job:
             self._fail(pilot, event.refusal, now)
             return
+        self._pools[pilot.record.spec].note_accepted()
         # A quick job may connect before the command that submitted it has returned.
         state: PilotState = "queued" if pilot.phase is _Phase.REQUESTED else "running"
-        self._journal(pilot, replace(pilot.record, job=event.job, state=state))
+        self._journal(pilot, replace(pilot.record, job=event.job, state=state, detail=""))
         self._poll_soon(now)
+
+    def _put_off(self, pilot: _Pilot, reason: str, now: float) -> None:
+        pool = self._pools[pilot.record.spec]
+        if all(other.record.detail != reason for other in self._pilots_of(pool)):
+            self._notify(f"pilot {pilot.name} ({pilot.record.site}) waits until it can be submitted: {reason}")
+        pool.note_put_off(now)
+        pilot.is_put_off = True
+        self._publish(pilot, replace(pilot.record, detail=reason))
 
     def on_polled(self, event: PilotsPolled, now: float) -> None:
         for name, job in event.jobs.items():
@@ -180,7 +195,10 @@ class PilotManager:
                 self._on_job_status(pilot, job, now)
 
     def _on_job_status(self, pilot: _Pilot, job: BatchJobStatus, now: float) -> None:
-        if job.state != "ended":
+        if job.can_never_run:
+            self._actions.append(CancelPilot(pilot.record))
+            self._fail(pilot, f"its job can never run: {job.detail}", now)
+        elif job.state != "ended":
             if pilot.record.state == "queued" and job.detail != pilot.record.detail:
                 self._publish(pilot, replace(pilot.record, detail=job.detail))
         elif pilot.phase is _Phase.UP or (pilot.phase is _Phase.CONNECTED and not job.returncode):
@@ -219,9 +237,10 @@ class PilotManager:
         before = pilot.record
         self._journal(pilot, replace(before, state=state, detail=detail))
         del self._live[pilot.name]
+        can_hear = pilot.phase is not _Phase.REQUESTED and self._dispatcher.child_status(pilot.name).state == "up"
         self._dispatcher.remove_child(pilot.name)
         if cancel_job:
-            self._actions.append(CancelPilot(before))
+            self._actions.append(CancelPilot(before, is_stopping=can_hear))
         pool = self._pools.get(before.spec)
         if pool and pool.template.once and state == "ended":
             pool.exhaust(f"pilot {pilot.name} has ended")
@@ -339,9 +358,15 @@ class PilotManager:
         elif len(pilots) > template.min and not template.once:
             self._end_one_unneeded(pool, idle, coming, now)
 
-        if now >= pool.retry_at:
+        if now < pool.retry_at:
+            return
+        unsubmitted = [pilot for pilot in self._pilots_of(pool) if not pilot.record.job]
+        if not any(pilot.record.detail for pilot in unsubmitted):
             missing = min(template.max - len(pilots), max(shortfall, template.min - len(pilots)))
             self._submit_more(pool, missing, now)
+        elif all(pilot.is_put_off for pilot in unsubmitted):  # Otherwise the answer to a try is still to come.
+            unsubmitted[0].is_put_off = False
+            self._actions.append(SubmitPilot(unsubmitted[0].record, again=True))
 
     def _is_coming(self, pilot: _Pilot) -> bool:
         """Return whether a pilot has launchers that are still to come up."""

@@ -103,10 +103,11 @@ class Supervisor:
         allocation = order.plan.allocation
         if not allocation:
             return
-        from covey.sites.allocations import launch
+        from covey.sites.allocations import launch_ranks
 
         _, *other_hosts = dict.fromkeys(member.host for member in order.plan.members)
-        for argv, env in launch(allocation, other_hosts, processes.python_command("covey.executors.gang.agent")):
+        agent = processes.python_command("covey.executors.gang.agent")
+        for argv, env in launch_ranks(allocation, other_hosts, agent):
             its_stdin, orders = os.pipe()
             reports, its_stdout = os.pipe()
             spec = LaunchSpec(

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from covey.sites.batch_support.mpi_support import Family, is_pals
+from covey.sites.batch_support.mpi_support import PALS_VERSION, Family, is_pals
 
 # A command may be huge, so the search for the programs that it mentions is bounded.
 _MOST_BYTES = 8192  # of one argument or script
@@ -34,7 +34,12 @@ for word; do
 done"""
 _LIBMPI = r"(/\S*)/(libmpi(?:ch|_cray|_gnu|_intel|_nvidia|_amd|_aocc)?(?:_\d+)?)\.so\.(\d\d)"
 _MPICH_ABI = "12"  # MPICH and all its derivatives share this number.
-_VERSION_PATTERNS: dict[Family, str] = {"Open MPI": "Open ?(MPI|RTE)", "Intel MPI": r"Intel\(R\) MPI", "MPICH": "HYDRA"}
+_VERSION_PATTERNS: dict[Family, str] = {
+    "Open MPI": "Open ?(MPI|RTE)",
+    "Intel MPI": r"Intel\(R\) MPI",
+    "MPICH": "HYDRA",
+    "Cray MPICH": PALS_VERSION,
+}
 
 
 class Library(NamedTuple):
@@ -51,6 +56,7 @@ class Mpiexec(NamedTuple):
 
     path: str
     family: Family
+    is_of_pbs: bool = False  # PBS installs a script of this name, which hands over to the next one on the PATH.
 
 
 class Search(NamedTuple):
@@ -198,7 +204,7 @@ def mpiexec_at(path: str, search: Search) -> Mpiexec:
     for family, pattern in _VERSION_PATTERNS.items():
         if re.search(pattern, version):
             return Mpiexec(path, family)
-    return Mpiexec(path, "")
+    return Mpiexec(path, "", is_of_pbs="pbs_version" in version)
 
 
 @lru_cache(256)
@@ -210,7 +216,7 @@ def find_mpiexec(library: Library, search: Search) -> Mpiexec | None:
         for name in ("mpiexec", "mpiexec.openmpi", "mpiexec.mpich"):
             if path := shutil.which(name, path=folder):
                 mpiexec = mpiexec_at(path, search)
-                if are_compatible(library.family, mpiexec.family):
+                if are_compatible(library.family, mpiexec.family) and not mpiexec.is_of_pbs:
                     return mpiexec
                 first = first or mpiexec
     return first

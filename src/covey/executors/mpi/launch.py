@@ -6,6 +6,7 @@ mpiexec.py), and has that start a shell script as each rank (rank_script.py).
 
 import errno
 import os
+import shlex
 import shutil
 from collections.abc import Sequence
 from functools import partial
@@ -22,7 +23,7 @@ from covey.executors.mpi.detect import (
     mpiexec_at,
     remembered_output,
 )
-from covey.executors.mpi.diagnose import FAIL_UNLESS_SERVED, WAY_OUT
+from covey.executors.mpi.diagnose import FAIL_UNLESS_SERVED, WAY_OUT, guard_of_world
 from covey.executors.mpi.mpiexec import launcher_for
 from covey.executors.mpi.rank_script import rank_script
 from covey.executors.software import containers
@@ -143,6 +144,7 @@ class MpiWrapper:
             mpiexec_is_named=named is not None,
             mpiexec_fits=is_compatible or user_knows_better,
             probe=partial(remembered_output, search),
+            options=_user_options(env),
         )
         support = mpi_support(allocation)
         if own := support.own_launcher(request):
@@ -156,7 +158,8 @@ class MpiWrapper:
     ) -> list[str]:
         """Return what the MPI launcher is to start as each rank. `gang` is in the order of the ranks."""
         exports = launcher.hidden_variables()
-        if launcher.serves and not library.is_certain and sum(member.ranks for member in gang) > 1:
+        has_peers = sum(member.ranks for member in gang) > 1
+        if has_peers and launcher.serves in FAIL_UNLESS_SERVED and not library.is_certain:
             exports |= FAIL_UNLESS_SERVED[launcher.serves]
         if self._needs_leader:
             before_leader = gang[: gang.index(self._gang[0])]
@@ -167,6 +170,8 @@ class MpiWrapper:
         argv = [os.fsdecode(word) for word in spec.argv]
         marks_failure = isinstance(self._template.work, Command) and self._template.needs.ranks > 1
         script = rank_script(argv, gang, launcher.rank_expression, exports, own_variables, self._pin, marks_failure)
+        if has_peers and not launcher.serves:
+            script = f"{guard_of_world(library.links_pmix)}; {script}"
         if len(script) < LONGEST_ARGUMENT:
             return ["/bin/sh", "-c", script]
         return ["/bin/sh", spill([script], env)]
@@ -191,6 +196,13 @@ def _wanted_launcher(option: str, env: dict[str, str], allocation: Allocation | 
     except InputError as error:
         raise OSError(errno.EINVAL, f"{'mpi' if option else 'COVEY_MPI'}: {error}", "mpiexec") from None
     return name, plugin
+
+
+def _user_options(env: dict[str, str]) -> list[str]:
+    try:
+        return shlex.split(env.get("COVEY_MPI_OPTIONS", ""))
+    except ValueError as error:
+        raise OSError(errno.EINVAL, f"COVEY_MPI_OPTIONS: {str(error).lower()}", "mpiexec") from None
 
 
 def _named_mpiexec(env: dict[str, str], search: Search) -> Mpiexec | None:

@@ -3,7 +3,6 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from typing import Literal
 
 from covey.executors.mpi.detect import Mpiexec
 from covey.sites.batch_support.mpi_support import (
@@ -13,6 +12,7 @@ from covey.sites.batch_support.mpi_support import (
     MpiLauncher,
     MpiRequest,
     MpiSupport,
+    Serves,
     host_of_each_rank,
     spill,
 )
@@ -33,7 +33,7 @@ class _AnyMpiexec(ABC):
     """What all kinds have in common. `late_variables` are those that are set only as the mpiexec starts."""
 
     rank_expression = "${PMI_RANK:-${PMIX_RANK:-${OMPI_COMM_WORLD_RANK:-$PALS_RANKID}}}"
-    serves: Literal["", "Open MPI", "MPICH"] = ""
+    serves: Serves = ""
     _defaults: dict[str, str]
 
     def __init__(self, found: Mpiexec, request: MpiRequest, support: MpiSupport, late_variables: list[str]) -> None:
@@ -67,7 +67,7 @@ class _AnyMpiexec(ABC):
         return [*self._opening(ranks), *self._host_options(ranks, env), *argv], env
 
     def _opening(self, ranks: dict[str, int]) -> list[str]:
-        return [self.name, "-n", str(sum(ranks.values()))]
+        return [self.name, *self._request.options, "-n", str(sum(ranks.values()))]
 
     def _with_remote_start(self, ranks: dict[str, int], env: dict[str, str]) -> dict[str, str]:
         """Add the variables that tell any kind of mpiexec how to start its daemons on other hosts."""
@@ -76,7 +76,7 @@ class _AnyMpiexec(ABC):
             return env
         method_in_prte = "ssh" if start.method == "rsh" else start.method
         names = [*HYDRA_OPTIONS, f"OMPI_MCA_plm_{start.method}_args", f"PRTE_MCA_plm_{method_in_prte}_args"]
-        return start.env | dict.fromkeys(names, start.options)
+        return start.env | dict.fromkeys(names if start.options else (), start.options)
 
     @abstractmethod
     def _host_options(self, ranks: dict[str, int], env: dict[str, str]) -> list[str]:
@@ -107,7 +107,7 @@ class OpenMpi(_AnyMpiexec):
 class Hydra(_AnyMpiexec):
     """MPICH's mpiexec."""
 
-    serves: Literal["", "Open MPI", "MPICH"] = "MPICH"
+    serves: Serves = "MPICH"
     _defaults = _HYDRA_DEFAULTS
 
     def _host_options(self, ranks: dict[str, int], env: dict[str, str]) -> list[str]:

@@ -19,7 +19,7 @@ from covey.runtime.launcher_runtime import LauncherRuntime
 from covey.runtime.machine_driver import HostedMachine
 from covey.runtime.node_config import NodeConfig
 from covey.store.run_directory import RunDir
-from covey.system import processes, scratch
+from covey.system import log, processes, scratch
 from covey.system.loop import Loop
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 """The return codes of a program that SIGTERM has ended, and of a shell that ran such a program."""
 
+_CROWDED_DELAY = 5.0
 _SIGNAL_LAG = 1.0
 """The seconds by which this process may get a batch system's SIGTERM later than its tasks do."""
 
@@ -132,7 +133,7 @@ class LocalLauncher:
         if not isinstance(event, BatchProgressed) or not event.failure:
             self._hosted.post(event)
             return
-        from covey.executors.mpi.diagnose import explain_failure, is_step_limit
+        from covey.executors.mpi.diagnose import explain_failure, is_crowded, is_step_limit
 
         failure = event.failure
         if explanation := explain_failure(failure.stderr):
@@ -141,6 +142,10 @@ class LocalLauncher:
         if is_step_limit(failure.stderr):
             self._hosted.post(StepLimitReached())
             self._hosted.post(replace(event, failure=replace(failure, cause="lost")))
+        elif is_crowded(failure.stderr):
+            log.warning(f"an MPI task waits, and is tried again: {explanation}")
+            lost = replace(event, failure=replace(failure, cause="lost"))
+            self._loop.later(_CROWDED_DELAY, lambda: self._hosted.post(lost))
         elif failure.returncode in _TERMINATED:
             # If the batch system has signalled the whole job, the launcher ends before it can blame the task.
             self._loop.later(_SIGNAL_LAG, lambda: self._hosted.post(explained))
@@ -183,10 +188,12 @@ def _describe_node(config: NodeConfig, environment: NodeEnvironment) -> Node:
     node = Node(config.name, "launcher", environment.host, os.getpid(), config.parent, "up", capacity)
     if not config.allocation:
         return node
+    from covey.sites.allocations import gangs_per_node
     from covey.system.speed import measure_speed
 
     ends = config.allocation.ends
     if ends:
         walltime = max(0.0, ends - config.allocation_found)
         ends -= margin(walltime)
-    return replace(node, ends=ends, speed=measure_speed())
+    capacity = replace(capacity, gangs=gangs_per_node(config.allocation, capacity.cores, os.environ))
+    return replace(node, capacity=capacity, ends=ends, speed=measure_speed())

@@ -26,7 +26,7 @@ _HANG_UP_DELAY = 1.0
 def _plan_pilot(config: NodeConfig) -> NodeConfig:
     """Return the configuration of the pilot's manager, with a launcher below it for each host of the allocation."""
     spec = read_spec(config.pilot_spec)
-    allocation = find_allocation(os.environ, config.pilot_spec)
+    allocation = find_allocation(os.environ, config.pilot_spec, config.dir)
     if allocation:
         launchers = plan_allocation(allocation, spec.site)
     elif spec.kind == "local":

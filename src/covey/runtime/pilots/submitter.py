@@ -6,6 +6,7 @@ root dies. If the run was attached, it then cancels every pilot.
 
 import os
 from collections.abc import Callable
+from time import monotonic
 
 import msgspec
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from covey.model.journal_records import PilotStateChanged
 from covey.model.nodes import TreeSpec
 from covey.runtime.node_config import STDIN, NodeConfig, remote_command
 from covey.sites import batch_jobs
+from covey.sites.batch_support.client_programs import Unavailable
 from covey.store.run_directory import RunDir
 from covey.system import log, processes
 from covey.system.channel import Channel, frame
@@ -32,6 +34,7 @@ PilotOrder = SubmitPilot | CancelPilot | PollPilots
 
 _decode_answer = msgspec.msgpack.Decoder(PilotSubmitted | PilotsPolled).decode
 _RESTART_DELAY = 1.0
+_STOP_TIMEOUT = 10.0
 _LAST_ORDERS_TIMEOUT = 60.0
 _EXIT_TIMEOUT = 120.0
 
@@ -108,6 +111,8 @@ class Submitter:
         self._config = config
         self._run = RunDir(config.dir)
         self._live: dict[str, PilotStateChanged] = {}  # by name
+        self._sources: dict[str, str] = {}  # where each pilot reads its configuration, however often it is submitted
+        self._impatient_until = 0.0
 
     def perform(self, order: PilotOrder | Configure) -> PilotSubmitted | PilotsPolled | None:
         """Carry out an order, and return the answer to it, if it has one."""
@@ -117,9 +122,10 @@ class Submitter:
             case PollPilots():
                 return self._poll(order.pilots)
             case CancelPilot():
-                self._cancel(order.pilot)
+                self._cancel(order.pilot, order.is_stopping)
             case Configure():
                 self._config = order.config
+                self._sources.clear()
         return None
 
     def cancel_all(self) -> None:
@@ -130,21 +136,27 @@ class Submitter:
         """Submit a pilot's job. With `again`, first look whether an earlier try has got that far."""
         job_name = batch_jobs.job_name(self._run, pilot.name)
         config = replace(self._config.for_child(TreeSpec(pilot.name)), pilot_spec=pilot.spec)
-        source = STDIN if batch_jobs.passes_stdin(pilot.spec) else config.save()
+        if pilot.name not in self._sources:
+            self._sources[pilot.name] = STDIN if batch_jobs.passes_stdin(pilot.spec) else config.save()
+        source = self._sources[pilot.name]
         os.makedirs(self._run / "pilots", exist_ok=True)
         try:
-            # A job that has already ended would be missed here. It does no harm to ask for that one again.
-            job = batch_jobs.find(pilot.spec, job_name) if again else None
+            job = batch_jobs.find_before_retry(pilot.spec, job_name) if again else None
             if not job:
                 argv = remote_command("covey.stored:run_pilot", source)
-                job = batch_jobs.submit(pilot.spec, job_name, argv, self._log_path(pilot), frame(config))
+                job = batch_jobs.submit(pilot.spec, job_name, argv, self._log_path(pilot), stdin=frame(config))
         except (InputError, RunError) as error:
-            return PilotSubmitted(pilot.name, "", str(error))
+            return PilotSubmitted(pilot.name, "", str(error), is_put_off=isinstance(error, Unavailable))
         self._live[pilot.name] = replace(pilot, job=job)
         return PilotSubmitted(pilot.name, job)
 
-    def _cancel(self, pilot: PilotStateChanged) -> None:
+    def _cancel(self, pilot: PilotStateChanged, is_stopping: bool = False) -> None:
+        """Cancel a pilot's job. One that is stopping may first end by itself, so that it counts as a success."""
         pilot = self._live.pop(pilot.name, pilot)  # The root may not have learned its job yet.
+        if is_stopping and pilot.job and monotonic() > self._impatient_until:
+            if batch_jobs.await_end(pilot.spec, pilot.job, _STOP_TIMEOUT):
+                return
+            self._impatient_until = monotonic() + _STOP_TIMEOUT  # Those that stopped with it have had their time.
         try:
             job = pilot.job or batch_jobs.find(pilot.spec, batch_jobs.job_name(self._run, pilot.name))
             if job:

@@ -32,6 +32,7 @@ from covey.runtime.root.event_log import EventLog
 from covey.runtime.root.file_tunnel_server import FileTunnelServer
 from covey.runtime.root.status_writer import StatusWriter
 from covey.runtime.tree_planning import plan_run
+from covey.sites.allocations import warning_about
 from covey.sites.pilot_spec import given_keys
 from covey.store.driver_script import read_script
 from covey.store.run_directory import NodeRecord, RunDir, derive_secret
@@ -95,6 +96,7 @@ class _RootProcess:
         if config.tree.has_tickets:
             self._read_tickets()
         self._serve_owner(owner_pid)
+        self._warn_of_unused_nodes()
         if config.tree.script == "running":
             self._start_script(is_watched=bool(owner_pid) and not config.tree.chain)
 
@@ -218,6 +220,13 @@ class _RootProcess:
         os.dup2(os.open(os.devnull, os.O_RDONLY), _OWNER_FD)
         if owner_pid:  # The owner's socket stays open in any process that it has forked, so its pid is watched too.
             process_setup.end_with(self._loop, processes.identify(owner_pid), self._root.post, _OWNER_GONE)
+
+    def _warn_of_unused_nodes(self) -> None:
+        if warning := warning_about(self._config.allocation, os.environ):
+            asked = self._run.config()
+            if not (asked.max_workers or asked.pilots or asked.batch):
+                log.warning(warning)
+                self._root.post(events.Warned(warning))
 
     def _start_script(self, is_watched: bool) -> None:
         from covey.runtime.root.script_runner import ScriptRunner

@@ -19,6 +19,10 @@ ALLOCATION_TIMEOUT = 30.0
 """Seconds to wait for the description of a job from inside it, where its variables can serve instead."""
 
 
+class Unavailable(RunError):
+    """The batch system is down, or at a limit. The same request may succeed later."""
+
+
 def run_client(
     argv: Sequence[str], env: Mapping[str, str], stdin: str = "", timeout: float = _ANSWER_TIMEOUT
 ) -> "CompletedProcess[str]":
@@ -33,7 +37,7 @@ def run_client(
     except OSError as error:
         raise RunError(f"cannot run {argv[0]}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise RunError(f"{argv[0]} did not answer within {timeout:g} s") from None
+        raise Unavailable(f"{argv[0]} did not answer within {timeout:g} s") from None
 
 
 def failure_message(done: "CompletedProcess[str]") -> str:
@@ -50,17 +54,17 @@ def output_of(argv: Sequence[str], env: Mapping[str, str]) -> str:
     return done.stdout
 
 
-def submit_script(argv: Sequence[str], env: Mapping[str, str], script: str, unreachable: str) -> str:
+def submit_script(argv: Sequence[str], env: Mapping[str, str], script: str, unavailable: str) -> str:
     """Give a script to a program such as qsub on its input, and return the last line that it prints.
 
-    A failure is a refusal, unless its message matches the pattern `unreachable`.
+    A failure is a refusal, unless its message matches `unavailable`, the pattern for being down or at a limit.
     """
     done = run_client(argv, env, script)
     printed = done.stdout.strip()
     if printed and not done.returncode:
         return printed.splitlines()[-1]
-    if re.search(unreachable, done.stderr):
-        raise RunError(failure_message(done))
+    if re.search(unavailable, done.stderr):
+        raise Unavailable(failure_message(done))
     raise InputError(failure_message(done))
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from covey.sites.batch_support.protocol import BatchSystem
 
 _FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "batch_systems")
+_FIRST_KINDS = ("local", "pbs", "slurm", "ssh")  # No plug-in could ever take these names.
 
 
 @cache
@@ -33,11 +34,18 @@ def all_kinds() -> tuple[str, ...]:
 
 @cache
 def system_of(kind: str) -> "BatchSystem":
-    """Return the batch system of this kind. A plug-in cannot replace one that is built in."""
+    """Return the batch system of this kind. One that is built in comes before a plug-in."""
     if kind not in built_in_kinds():
         return _load_plugin(kind)
     system: BatchSystem = import_module(f"covey.sites.batch_systems.{kind}").SYSTEM(kind)
     return system
+
+
+def system_for_pilots(kind: str) -> "BatchSystem":
+    """Return the system that submits pilots of this kind. A plug-in keeps a name that covey has built in since."""
+    if kind in _FIRST_KINDS or kind not in _entry_points():
+        return system_of(kind)
+    return _load_plugin(kind)
 
 
 def built_in_systems() -> "list[BatchSystem]":
@@ -78,6 +86,7 @@ def _entry_points() -> "dict[str, EntryPoint]":
     return {point.name: point for point in entry_points(group="covey.sites")}
 
 
+@cache
 def _load_plugin(kind: str) -> "BatchSystem":
     """Load a plug-in, which is either written as a built-in system is, or has the functions that the manual lists."""
     from covey.sites.batch_support.plugin_adapter import PluginAdapter

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from shlex import join, quote
 
 from covey.model.pilots import Options
@@ -15,10 +16,19 @@ DEFINE_MODULE = (
 )
 """This line for bash makes `module` work in a shell that has not inherited it, from Environment Modules or Lmod."""
 
+# Bash keeps these for itself, or they describe a host.
+_NOT_CARRIED = r"BASH\w*|SHELLOPTS|E?UID|PPID|_|(OLD)?PWD|SHLVL|HOST(NAME)?|TMP(DIR)?|ENVIRONMENT|\w+_VISIBLE_DEVICES"
 
-def job_script(options: Options, argv: Sequence[str], log: str, login: bool) -> str:
-    """Return a whole bash script, which appends its output to `log` and works in the present directory."""
+
+def job_script(options: Options, argv: Sequence[str], log: str, login: bool, env: Mapping[str, str] = {}) -> str:
+    """Return a whole bash script, which appends its output to `log` and works in the present directory.
+
+    It first sets the variables in `env`, for a batch system that cannot be trusted to carry them.
+    """
     opening = ["#!/bin/bash", f"exec >>{quote(log)} 2>&1", f"cd {quote(os.getcwd())} || exit"]
+    for name, value in env.items():
+        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and not re.fullmatch(_NOT_CARRIED, name):
+            opening.append(f"export {name}={quote(value)}")
     return "\n".join([*opening, *script_lines(options, argv, login), ""])
 
 

@@ -15,11 +15,17 @@ from covey.store.atomic_write import write_atomically
 Family = Literal["", "Open MPI", "MPICH", "Intel MPI", "Cray MPICH"]
 """A kind of MPI library, with the mpiexec that belongs to it. It is empty if it is not known."""
 
+Serves = Literal["", "Open MPI", "MPICH", "either"]
+"""One of the two kinds of library, or either if the user has vouched for it. It is empty if that is not known."""
+
 LONGEST_ARGUMENT = 32 << 10
 """Bytes in one argument. Linux takes 128 KiB, and MPI launchers pass all their arguments on as one."""
 
 HYDRA_OPTIONS = ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS")
 """The variables from which Hydra takes options for its srun or ssh."""
+
+PALS_VERSION = r"(?m)^mpiexec version \d"
+"""A pattern for what Cray's mpiexec prints as its version."""
 
 
 class MpiRequest(NamedTuple):
@@ -35,6 +41,7 @@ class MpiRequest(NamedTuple):
     mpiexec_is_named: bool  # by the user, in COVEY_MPIEXEC
     mpiexec_fits: bool  # an mpiexec was found, and would start the program as one world
     probe: Callable[..., str]  # runs an argv as the task would, and returns what it printed, which is remembered
+    options: list[str]  # the user's, for whichever MPI launcher is chosen
 
 
 class MpiLauncher(Protocol):
@@ -49,8 +56,8 @@ class MpiLauncher(Protocol):
         """A shell expression that gives a rank its number."""
 
     @property
-    def serves(self) -> Literal["", "Open MPI", "MPICH"]:
-        """Which of the two kinds of library alone gets one world from it. It is empty if that is not known."""
+    def serves(self) -> Serves:
+        """Which kind of library gets one world from it."""
 
     def objection(self) -> str:
         """Say why the program would not get one world from it, or return nothing if it would."""
@@ -99,16 +106,17 @@ class MpiSupport:
         return RemoteStart("rsh", self._ssh_options, env) if self._ssh_options else None
 
 
-def spill(lines: list[str], env: dict[str, str]) -> str:
+def spill(lines: list[str], env: dict[str, str], name: str = "") -> str:
     """Write what does not fit in an argument to a file in the run directory, and return its path.
 
-    Launches that are alike share one file.
+    Launches that are alike share one file. If its `name` matters, it gets a folder of its own.
     """
     data = os.fsencode("\n".join([*lines, ""]))
-    folder = os.path.abspath(os.path.join(env.get("COVEY_DIR", ".covey"), "ranks"))
-    path = os.path.join(folder, sha256(data).hexdigest()[:24])
+    path = os.path.abspath(os.path.join(env.get("COVEY_DIR", ".covey"), "ranks", sha256(data).hexdigest()[:24]))
+    if name:
+        path = f"{path}.d/{name}"
     if not os.path.exists(path):
-        os.makedirs(folder, exist_ok=True)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
         write_atomically(path, data)
     return path
 

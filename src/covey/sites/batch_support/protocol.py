@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from covey.sites.batch_support.mpi_support import MpiSupport
     from covey.sites.batch_support.ssh_launch import Launch
 
+_SLINGSHOT_APPLICATIONS = 3  # So many may use a node's Slingshot at once, by NERSC's account.
+
 
 class JobRequest(NamedTuple):
     """A job that is to run the pilot's set-up lines and then `argv`, on its first host."""
@@ -41,7 +43,8 @@ class BatchSystem(ABC):
     A subclass must have `submit`, `status`, `cancel`, `find` and `read_allocation`. All else has a default, which
     suits a batch system whose hosts are reached by SSH. An instance keeps no state, since each process makes its own.
 
-    A method raises InputError if the batch system has refused, and RunError if it has not answered.
+    A method raises InputError if the batch system has refused, and RunError if it has not answered. `submit` raises
+    `Unavailable` if the batch system is down or at a limit, and is then tried again.
 
     To keep start-up short, covey looks for a job around itself only with those systems after whose kind some variable
     is named, as PBS_JOBID is after `pbs`.
@@ -127,6 +130,14 @@ class BatchSystem(ABC):
         """Return the allocation in which covey has started the task that has this environment, if it can be known."""
         return None
 
+    def warning_about(self, allocation: Allocation) -> str:
+        """Say why this allocation may be much less than its user meant to ask for."""
+        return ""
+
+    def gangs_per_node(self, allocation: Allocation, cores: int) -> int:
+        """Return how many tasks that span nodes may be on this host at once, or 0 if there is no limit."""
+        return _SLINGSHOT_APPLICATIONS if os.path.exists("/dev/cxi0") else 0
+
     def lingering_job(self, allocation: Allocation) -> str | None:
         """Return the allocation's job id if the job would go on after its first host has failed."""
         return None
@@ -146,6 +157,10 @@ class BatchSystem(ABC):
         from covey.sites.batch_support.ssh_launch import launch_over_ssh
 
         return launch_over_ssh(allocation, hosts, argv, self.own_host(allocation, os.environ))
+
+    def launch_ranks(self, allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) -> "list[Launch]":
+        """Return such commands for a task's ranks. Their input and output flow throughout, and they get the fabric."""
+        return self.launch(allocation, hosts, argv)
 
     def terminal(self, allocation: Allocation, host: str, argv: Sequence[str], interactive: bool) -> "Launch":
         """Return the command that starts `argv` on a host from outside the job, with a terminal if `interactive`."""
@@ -173,8 +188,8 @@ class BatchSystem(ABC):
     mpiexec_variables: tuple[str, ...] = ()
     """The full names of those that make an mpiexec start its processes through this system, even on its own host."""
 
-    def task_variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Return what to set for each task of a launcher that has this environment. It may be in no such job."""
+    def task_variables(self, env: Mapping[str, str]) -> Mapping[str, str | None]:
+        """Return what to set or unset for each task of a launcher with this environment. It may be in no such job."""
         return {}
 
     def variables_for_hosts(self, allocation: Allocation, hosts: list[str], env: Mapping[str, str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from itertools import pairwise
 
 from covey.model.errors import RunError
 from covey.model.pilots import Allocation, BatchJobStatus, Host, Options
@@ -22,20 +22,31 @@ from covey.sites.batch_support.client_programs import (
     submit_script,
 )
 from covey.sites.batch_support.job_scripts import job_script
+from covey.sites.batch_support.mpi_support import (
+    PALS_VERSION,
+    MpiSupport,
+    RemoteStart,
+    host_of_each_rank,
+    is_pals,
+    spill,
+)
 from covey.sites.batch_support.protocol import BatchSystem, JobRequest, NodeGroup
 from covey.sites.batch_support.ssh_launch import Launch
 from covey.sites.job_environment import outside_job
 from covey.sites.spec_parsing.host_lists import read_hostfile, read_small_file
-from covey.sites.spec_parsing.keys import SIZE_KEYS, parse_extra, text_keys
-
-if TYPE_CHECKING:
-    from covey.sites.batch_support.mpi_support import MpiSupport
+from covey.sites.spec_parsing.keys import SIZE_KEYS, matching, parse_extra, text_keys
 
 _Record = Mapping[str, str]  # one job's attributes, as `qstat -f` prints them
 
 _NO_SUCH_JOB = r"Unknown Job Id|Job has finished"
+# A limit "on resource" is not among these, since the job may exceed it by itself.
+_UNAVAILABLE = (
+    r"cannot connect to server|End of File|Queue is not enabled|Maximum number of jobs|would exceed (?!.*on resource)"
+)
+_NEVER_RUNS = r"Can Never Run|too many failed attempts to run"
 _RUNNING_STATES = ("R", "E", "S", "U", "B")
 _ENDED_STATES = ("F", "X")
+_MANY_CPUS = 8
 _SIGNAL_BASE = 256  # An exit status above this is the number of a signal, plus this.
 _MULTIPLIERS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
@@ -59,7 +70,12 @@ class Pbs(BatchSystem):
     and `positions`, the number of each host's first line in that.
     """
 
-    keys = SIZE_KEYS | text_keys("queue", "account", "select", "dependency") | {"extra": parse_extra}
+    keys = (
+        SIZE_KEYS
+        | text_keys("queue", "account", "select", "dependency")
+        | {"tolerate_node_failures": matching("all|job_start|none", '"all", "job_start" or "none"')}
+        | {"extra": parse_extra}
+    )
     job_id_variable = "PBS_JOBID"
     fans_out = False
     job_variables = ("PBS_(JOB|NODE|O_|ARRAY|QUEUE|ENVIRONMENT|TASKNUM|MOMPORT|VNODENUM)", "NCPUS$")
@@ -77,8 +93,9 @@ class Pbs(BatchSystem):
 
     def submit(self, job: JobRequest) -> str:
         options = job.options
-        command = ["qsub", "-N", job.name, "-V", "-r", "n", "-j", "oe", "-o", os.devnull, "-S", "/bin/bash"]
-        command += ["-W", "tolerate_node_failures=all", "-l", f"select={_select(options)}"]
+        command = ["qsub", "-N", job.name, "-r", "n", "-j", "oe", "-o", os.devnull, "-S", "/bin/bash"]
+        command += ["-W", f"tolerate_node_failures={options.get('tolerate_node_failures', 'all')}"]
+        command += ["-l", f"select={_select(options)}"]
         command += ["-l", "place=scatter" if "cores" in options else "place=scatter:exclhost"]
         if "walltime" in options:
             command += ["-l", f"walltime={_show_walltime(options['walltime'])}"]
@@ -90,8 +107,8 @@ class Pbs(BatchSystem):
         if dependency:
             command += ["-W", f"depend={dependency}"]
         command += extra_arguments(options)
-        script = job_script(options, job.argv, job.log, login=True)
-        return submit_script(command, outside_job(os.environ), script, unreachable="cannot connect to server")
+        env = outside_job(os.environ)  # With -V, a large one can abort the job's start, and all users could read it.
+        return submit_script(command, env, job_script(options, job.argv, job.log, login=True, env=env), _UNAVAILABLE)
 
     def status(self, ids: Sequence[str]) -> dict[str, BatchJobStatus]:
         done = run_client(["qstat", "-x", "-f", *ids], os.environ)
@@ -121,10 +138,9 @@ class Pbs(BatchSystem):
         return ids[0] if ids else None
 
     def variables_for_hosts(self, allocation: Allocation, hosts: list[str], env: Mapping[str, str]) -> dict[str, str]:
-        from covey.sites.batch_support.mpi_support import spill
-
         cores_on = {host.name: host.cores or 1 for host in allocation.hosts}
-        return {"PBS_NODEFILE": spill([host for host in hosts for _ in range(cores_on[host])], dict(env))}
+        lines = host_of_each_rank({host: cores_on[host] for host in hosts})
+        return {"PBS_NODEFILE": spill(lines, dict(env), name=dict(allocation.facts)["job"])}
 
     def read_allocation(self, env: Mapping[str, str], options: Options) -> Allocation | None:
         id = env["PBS_JOBID"]
@@ -135,30 +151,36 @@ class Pbs(BatchSystem):
         with suppress(RunError):  # Some sites give compute nodes no way to the server.
             done = run_client(["qstat", "-f", id], env, timeout=ALLOCATION_TIMEOUT)
             record = _parse_records(done.stdout).get(_job_number(id), {})
-        hosts = _with_grants(read_hostfile(node_file), record)
+        listed = read_hostfile(node_file)
+        hosts = _with_grants(listed, record, _exclusive_hosts(listed, record, env))
         lines = read_small_file(node_file).split()
         first_line: dict[str, int] = {}
         for number, name in enumerate(lines):
             first_line.setdefault(name, number)
         facts = {
             "job": id,
-            "folder": env.get("PBS_O_WORKDIR") or os.getcwd(),
+            "folder": env.get("PBS_O_WORKDIR") or os.getcwd(),  # A run gives its own directory instead.
             "lines": str(len(lines)),
             "positions": ",".join(str(first_line.get(host.name, 0)) for host in hosts),
         }
         return Allocation(self.kind, tuple(hosts), _end_time(record), facts=tuple(facts.items()))
 
+    def warning_about(self, allocation: Allocation) -> str:
+        usable = len(os.sched_getaffinity(0))
+        if usable < _MANY_CPUS or any(host.cores != 1 for host in allocation.hosts):
+            return ""
+        way_out = "ask for more with ncpus, or for whole nodes with -l place=scatter:exclhost"
+        return f"PBS has granted this job one core on each node, and this node has {usable} CPUs; {way_out}"
+
     def launch(self, allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) -> list[Launch]:
-        from shutil import which
-
-        from covey.sites.batch_support.mpi_support import is_pals
-
         facts = dict(allocation.facts)
         folder = os.path.join(facts["folder"], f".covey-{os.urandom(6).hex()}")
         on_each_host = shlex.join(["/bin/sh", "-c", _ON_EACH_HOST, folder, os.getcwd(), *argv])
-        mpiexec = which("mpiexec")
-        if mpiexec and is_pals(mpiexec):
+        if mpiexec := _find_pals():
             flags = f'-n {len(hosts)} --ppn 1 --hostfile "$0/hosts" --cpu-bind none --no-transfer --no-abort-on-failure'
+            help = run_client([mpiexec, "--help"], os.environ)
+            if "--no-vni" in help.stdout + help.stderr:  # Launchers use only TCP, and Slingshot has few networks.
+                flags += " --no-vni"
             line = f'printf "%s\\n" "$@" >"$0/hosts"; {shlex.quote(mpiexec)} {flags} {on_each_host} &'
             arguments = list(hosts)
         elif len(hosts) == int(facts["lines"]):  # Without -n, pbsdsh starts a process for each line of the node file.
@@ -171,18 +193,60 @@ class Pbs(BatchSystem):
             arguments = [position_of[host] for host in hosts]
         return [Launch(["/bin/sh", "-c", _ON_THIS_HOST.format(launch=line), folder, *arguments], dict(os.environ))]
 
-    def mpi_support(self, allocation: Allocation) -> "MpiSupport":
-        from covey.sites.batch_support.mpi_support import MpiSupport
+    def launch_ranks(self, allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) -> list[Launch]:
+        """Return a command for each host, since PALS gives its input to one process alone, and pbsdsh to none."""
+        mpiexec = _find_pals()
+        if not mpiexec:
+            return super().launch(allocation, hosts, argv)
+        flags = ["-n", "1", "--cpu-bind", "none", "--no-transfer", "--hosts"]
+        return [Launch([mpiexec, *flags, host, *argv], dict(os.environ)) for host in hosts]
 
-        return MpiSupport(allocation, mpiexec_reads_job=True)
+    def mpi_support(self, allocation: Allocation) -> MpiSupport:
+        return _PbsMpiSupport(allocation)
 
 
 SYSTEM = Pbs
 
 
+class _PbsMpiSupport(MpiSupport):
+    """An mpiexec reaches other hosts by itself, and gets a node file that has a slot for each rank."""
+
+    def __init__(self, allocation: Allocation) -> None:
+        super().__init__(allocation, mpiexec_reads_job=True)
+        self._allocation = allocation
+
+    def remote_start(self, ranks: dict[str, int], env: dict[str, str]) -> RemoteStart:
+        """Add lines to the job's node file, which only its first host has.
+
+        An Open MPI that was built for PBS knows a host by the number of its first line, so those must stay. Up to
+        version 4, it opens the file that is named after the job, in the folder of PBS_NODEFILE.
+        """
+        facts = dict(self._allocation.facts)
+        starts = [*map(int, facts["positions"].split(",")), int(facts["lines"])]
+        lines = []
+        for host, (start, end) in zip(self._allocation.hosts, pairwise(starts), strict=True):
+            lines += [host.name] * (end - start)
+        lines += host_of_each_rank(Counter(ranks) - Counter(lines))
+        return RemoteStart("rsh", "", env | {"PBS_NODEFILE": spill(lines, env, name=facts["job"])})
+
+
+def _find_pals() -> str | None:
+    """Return the path of Cray's mpiexec, or of the user's script around it, if that is what starts MPI programs."""
+    from shutil import which
+
+    on_path = which("mpiexec")
+    if on_path and is_pals(on_path):
+        return on_path
+    named = which(os.environ.get("COVEY_MPIEXEC", ""))
+    with suppress(RunError):
+        if named and re.search(PALS_VERSION, output_of([named, "--version"], os.environ)):
+            return named
+    return None
+
+
 def _select(options: Options) -> str:
     """Return the value of `-l select`, which asks for one chunk for each node."""
-    parts = [str(options.get("nodes", 1)), "mpiprocs=1"]
+    parts = [str(options.get("nodes", 1)), f"mpiprocs={options.get('cores', 1)}"]
     if "cores" in options:
         parts.append(f"ncpus={options['cores']}")
     if "gpus" in options:
@@ -219,9 +283,9 @@ def _status_of(record: _Record) -> BatchJobStatus:
     state = record.get("job_state", "Q")
     comment = record.get("comment", "")
     if state in _RUNNING_STATES:
-        return BatchJobStatus("running")
+        return BatchJobStatus("running", is_ending=state == "E")
     if state not in _ENDED_STATES:
-        return BatchJobStatus("queued", comment)
+        return BatchJobStatus("queued", comment, can_never_run=bool(re.search(_NEVER_RUNS, comment)))
     status = int(record.get("Exit_status", -1))
     if status < 0:  # This is PBS's own reason for ending the job, and no exit code.
         return BatchJobStatus("ended", comment)
@@ -230,15 +294,29 @@ def _status_of(record: _Record) -> BatchJobStatus:
     return BatchJobStatus("ended", comment, status)
 
 
-def _with_grants(hosts: list[Host], record: _Record) -> list[Host]:
+def _exclusive_hosts(hosts: list[Host], record: _Record, env: Mapping[str, str]) -> set[str]:
+    """Return the short names of the hosts that the job has to itself, by its own request or by the site's rule."""
+    names = [host.name.partition(".")[0] for host in hosts]
+    place = record.get("Resource_List.place", "")
+    if "excl" in place:
+        return set(names)
+    described = ""
+    with suppress(RunError):
+        described = run_client(["pbsnodes", *names], env, timeout=ALLOCATION_TIMEOUT).stdout if record else ""
+    rule = "force_excl" if "shared" in place else "(?:force|default)_excl"
+    return set(re.findall(rf"(?m)^([^\s.]+).*\n(?: .*\n)*? +sharing = {rule}", described))
+
+
+def _with_grants(hosts: list[Host], record: _Record, exclusive: set[str]) -> list[Host]:
     """Return the node file's hosts with the cores, GPUs and memory that the server says the job has on each."""
-    if "excl" in record.get("Resource_List.place", ""):
-        return [Host(host.name) for host in hosts]
     grants = _grants(record)
     sized = []
     for host in hosts:
-        grant = grants.get(host.name.partition(".")[0])
-        if grant is None:
+        short_name = host.name.partition(".")[0]
+        grant = grants.get(short_name)
+        if short_name in exclusive:
+            sized.append(Host(host.name))
+        elif grant is None:
             sized.append(host)
         else:
             sized.append(Host(host.name, grant["ncpus"] or None, grant["ngpus"] or None, grant["mem"] or None))

@@ -14,7 +14,7 @@ from covey.sites.batch_support.job_scripts import script_lines
 from covey.sites.batch_support.protocol import JobRequest
 from covey.sites.batch_systems.slurm.allocation import field, read_allocation
 from covey.sites.batch_systems.slurm.jobs import ENDED, NO_SUCH_JOB, status
-from covey.sites.batch_systems.slurm.steps import launch
+from covey.sites.batch_systems.slurm.steps import launch, options_without_fabric
 from covey.sites.job_environment import outside_job
 from covey.system.processes import python_command
 
@@ -52,5 +52,5 @@ def main() -> None:
     allocation = read_allocation(id, os.environ)
     if not allocation:
         raise SystemExit(f"covey: job {id} is not running")
-    [srun] = launch(allocation, [allocation.hosts[0].name], argv)
+    [srun] = launch(allocation, [allocation.hosts[0].name], argv, options_without_fabric())
     os.execvpe(srun.argv[0], srun.argv, srun.env)

@@ -7,8 +7,9 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
-from covey.model.errors import RunError
+from covey.model.errors import InputError, RunError
 from covey.model.pilots import BatchJobStatus, Options
 from covey.sites.batch_support.client_programs import (
     extra_arguments,
@@ -27,22 +28,43 @@ NO_SUCH_JOB = "Invalid job id"
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "BOOT_FAIL", "DEADLINE", "OUT_OF_ME")
 
-_UNREACHABLE = "Socket timed out|Unable to contact slurm controller"
+_UNAVAILABLE = (
+    "Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted|in standby mode"
+    r"|temporarily unavailable|partition not available \(inactive|MaxSubmitJob|GrpSubmitJob"
+)
+# Not among these reasons is PartitionNodeLimit, which Slurm also gives while nodes are down.
+_NEVER_RUNS = (
+    r"PartitionTimeLimit|PartitionConfig|BadConstraints|DependencyNeverSatisfied|MaxMemPerLimit"
+    r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
+)
+_NAMES_MEMORY = r"(?:^| )--mem(?:-per-[cg]pu)?[= ]"  # among the options of sbatch
+_SPOILERS = ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_ERROR")  # These defaults suit the user's own jobs only.
 _MEBIBYTE = 1 << 20
 
 
 def submit(job: JobRequest) -> str:
+    """Submit a job. Whole nodes are asked for with all their memory, unless the site refuses that."""
+    env = {name: value for name, value in outside_job(os.environ).items() if name not in _SPOILERS}
+    script = job_script(job.options, job.argv, job.log, login=False)
+    plain = _sbatch(job, all_memory=False)
+    preferred = _sbatch(job, all_memory=not any(name.startswith("SBATCH_MEM_PER_") for name in env))
+    if preferred != plain:
+        with suppress(InputError):
+            return submit_script(preferred, env, script, _UNAVAILABLE)
+    return submit_script(plain, env, script, _UNAVAILABLE)
+
+
+def _sbatch(job: JobRequest, all_memory: bool) -> list[str]:
     options = job.options
     # Slurm reads % as a pattern, and drops backslashes. The script opens the log itself; this is for Slurm's messages.
     output = os.devnull if "\\" in job.log else job.log.replace("%", "%%")
     shared = _options_of_every_component(job)
     command = ["sbatch", "--parsable", "--export=ALL", f"--output={output}", "--open-mode=append"]
-    command += [*shared, *_resource_options(options)]
+    command += [*shared, *_resource_options(options, all_memory)]
     inherited = {"partition": options["partition"]} if "partition" in options else {}
     for component in options.get("component", ()):
-        command += [":", *shared, *_resource_options(inherited | component)]
-    script = job_script(options, job.argv, job.log, login=False)
-    return submit_script(command, outside_job(os.environ), script, _UNREACHABLE)
+        command += [":", *shared, *_resource_options(inherited | component, all_memory)]
+    return command
 
 
 def _options_of_every_component(job: JobRequest) -> list[str]:
@@ -60,10 +82,10 @@ def _options_of_every_component(job: JobRequest) -> list[str]:
     return flags
 
 
-def _resource_options(component: Options) -> list[str]:
+def _resource_options(component: Options, all_memory: bool) -> list[str]:
     flags = [f"--nodes={component.get('nodes', 1)}"]
-    if "cores" in component:
-        flags += ["--ntasks-per-node=1", f"--cpus-per-task={component['cores']}"]
+    if "cores" in component:  # Under stepmgr, a job's ports for MPI are counted by its tasks.
+        flags += [f"--ntasks-per-node={component['cores']}", "--cpus-per-task=1"]
     else:
         flags.append("--exclusive")
     flags += [f"--{key}={component[key]}" for key in ("partition", "constraint") if key in component]
@@ -76,6 +98,8 @@ def _resource_options(component: Options) -> list[str]:
         flags.append(f"--gres={','.join(gres)}")
     if "memory" in component:
         flags.append(f"--mem={math.ceil(component['memory'] / _MEBIBYTE)}M")
+    elif all_memory and "cores" not in component and not re.search(_NAMES_MEMORY, " ".join(component.get("extra", ()))):
+        flags.append("--mem=0")
     return flags + extra_arguments(component)
 
 
@@ -92,10 +116,10 @@ def status(ids: Sequence[str]) -> dict[str, BatchJobStatus]:
 
 
 def find(options: Options, name: str) -> str | None:
-    """Return the live job of that name, or its first component. It is looked for on the clusters that `extra` names."""
+    """Return the live job of that name, or its first component. It is looked for on the clusters that sbatch uses."""
     named = re.search(r"(?:^| )(?:-M ?|--clusters?[= ])(\S+)", " ".join(options.get("extra", ())))
-    clusters = named[1].split(",") if named else [""]
-    for cluster in clusters:
+    clusters = named[1] if named else os.environ.get("SBATCH_CLUSTERS", "")
+    for cluster in clusters.split(","):
         jobs = _list_jobs(cluster, [f"--user={os.getuid()}", f"--name={name}"])
         live = [id for id, job in jobs.items() if job.state != "ended"]
         if live:
@@ -110,21 +134,24 @@ def cancel(id: str) -> None:
 
 def _list_jobs(cluster: str, selection: Sequence[str]) -> dict[str, BatchJobStatus]:
     command = ["squeue", "--noheader", "--all", "--states=all", "--Format=JobID:|,State:|,exit_code:|,Reason:|"]
-    done = run_client([*command, *selection, *_cluster_option(cluster)], _without_user_defaults())
+    where = _cluster_option(cluster) or ["--federation"]
+    done = run_client([*command, *selection, *where], _without_user_defaults())
     if done.returncode and NO_SUCH_JOB not in done.stderr:
         raise RunError(failure_message(done))
     jobs = {}
     for number, state, exit_status, reason in re.findall(r"(?m)^(\d+)\|(\w+)\|([\d:]*)\|(.*)\|$", done.stdout):
         id = f"{number};{cluster}" if cluster else number
-        jobs[id] = _status_of(state, exit_status, reason)
+        if state != "REVOKED":  # That is a copy of a job which another cluster of the federation has started.
+            jobs[id] = _status_of(state, exit_status, reason)
     return jobs
 
 
 def _status_of(state: str, exit_status: str, reason: str) -> BatchJobStatus:
     if state.startswith(_WAITING):
-        return BatchJobStatus("queued", "" if reason == "None" else reason)
+        can_never_run = bool(re.fullmatch(_NEVER_RUNS, reason))
+        return BatchJobStatus("queued", "" if reason == "None" else reason, can_never_run=can_never_run)
     if not state.startswith(ENDED):
-        return BatchJobStatus("running", "" if state == "RUNNING" else state)
+        return BatchJobStatus("running", "" if state == "RUNNING" else state, is_ending=state == "COMPLETING")
     code = _exit_code(exit_status)
     if state == "COMPLETED" or (state == "FAILED" and code):
         return BatchJobStatus("ended", state, code)

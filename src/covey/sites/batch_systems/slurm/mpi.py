@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import shutil
-from typing import Literal
 
 from covey.model.pilots import Allocation
 from covey.sites.batch_support.mpi_support import (
@@ -13,6 +12,7 @@ from covey.sites.batch_support.mpi_support import (
     MpiRequest,
     MpiSupport,
     RemoteStart,
+    Serves,
     host_of_each_rank,
     spill,
 )
@@ -88,13 +88,13 @@ class Srun:
         return self._plugin in request.probe("srun", "--mpi=list").split()
 
     @property
-    def serves(self) -> Literal["", "Open MPI", "MPICH"]:
+    def serves(self) -> Serves:
         if self._plugin.startswith("pmix") and not self._request.links_pmix:
             return "Open MPI"
         # With pmi2 by request, the program may be one of an older Open MPI that was built for it.
         is_requested = "COVEY_MPI" in self._request.env or "mpi" in dict(self._allocation.facts)
-        if self._plugin == "pmi2" and not is_requested:
-            return "MPICH"
+        if self._plugin == "pmi2":
+            return "either" if is_requested else "MPICH"
         return ""
 
     def objection(self) -> str:
@@ -120,13 +120,16 @@ class Srun:
         srun = shutil.which("srun", path=env.get("PATH", os.defpath)) or shutil.which("srun")
         if not srun:
             raise FileNotFoundError(errno.ENOENT, "not found on the PATH", "srun")
+        # Where Slurm cannot bind, the option would only make it complain.
+        can_bind = re.search(r"TaskPlugin +=.*(affinity|cgroup)", self._request.probe("scontrol", "show", "config"))
+        no_binding = ["--cpu-bind=none"] if can_bind else []
         command: list[str] = []
         for component, hosts in by_component(self._allocation, list(ranks)).items():
             command.append(":" if command else srun)
             command += step_options(self._allocation, component, hosts)
             if self._plugin:
                 command.append(f"--mpi={self._plugin}")
-            command += ["--kill-on-bad-exit=1", "--input=none"]
+            command += [*no_binding, "--kill-on-bad-exit=1", "--input=none", *self._request.options]
             command += self._placement({host: ranks[host] for host in hosts})
             command += argv
         return command, step_environment(self._allocation, env)

@@ -1,18 +1,39 @@
 """Builds the srun commands that start processes on the hosts of a Slurm job, beside any other step."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+from covey.model.errors import RunError
 from covey.model.pilots import Allocation
+from covey.sites.batch_support.client_programs import output_of
 from covey.sites.batch_support.ssh_launch import Launch
 from covey.sites.batch_systems.slurm.allocation import JobFacts
-from covey.sites.batch_systems.slurm.variables import JOB_NODES, show_job_nodes
+from covey.sites.batch_systems.slurm.variables import (
+    JOB_NODES,
+    NOT_FOR_OWN_STEPS,
+    SET_ASIDE,
+    defaults_of_user,
+    show_job_nodes,
+)
 from covey.sites.job_environment import is_of_job
 from covey.sites.spec_parsing.host_lists import compress, expand
 
 
-def launch(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) -> list[Launch]:
-    """Return the sruns that start `argv` once on each of these hosts.
+def options_without_fabric() -> list[str]:
+    """Return the options for a step that uses only TCP, and so leaves MPI its ports and Slingshot's few networks."""
+    options = ["--resv-ports=0"]
+    with suppress(RunError):
+        if "switch/hpe_slingshot" in output_of(["scontrol", "show", "config"], os.environ):
+            options.append("--network=no_vni")
+    return options
+
+
+def launch(
+    allocation: Allocation, hosts: Sequence[str], argv: Sequence[str], extra: Sequence[str] = ()
+) -> list[Launch]:
+    """Return the sruns that start `argv` once on each of these hosts, with these `extra` options.
 
     There is one for each component at least, since a step across components gives its input to the first alone.
     """
@@ -20,11 +41,12 @@ def launch(allocation: Allocation, hosts: Sequence[str], argv: Sequence[str]) ->
     # Under OOMKillStep, one task that runs out of memory would end every launcher. Older versions lack the option.
     env["SLURM_OOM_KILL_STEP"] = "0"
     env[JOB_NODES] = show_job_nodes(allocation)
+    env |= {SET_ASIDE + name: value for name, value in defaults_of_user(os.environ).items()}
     launches = []
     for component, component_hosts in by_component(allocation, hosts).items():
         for alike in _by_gpus(allocation, component_hosts):
             options = [*step_options(allocation, component, alike), "--cpu-bind=none", "--mpi=none", "--input=all"]
-            options += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+            options += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0", *extra]
             options += [f"--nodes={len(alike)}", f"--ntasks={len(alike)}", f"--nodelist={compress(alike)}"]
             launches.append(Launch(["srun", *options, *argv], env))
     return launches
@@ -85,7 +107,9 @@ def step_options(allocation: Allocation, component: int, hosts: Sequence[str]) -
 def step_environment(allocation: Allocation, env: Mapping[str, str]) -> dict[str, str]:
     """Return the environment for an srun, which would otherwise take options from the job or step that calls it."""
     job = JobFacts.of(allocation)
-    kept = {name: value for name, value in env.items() if not is_of_job(name) or name.startswith("SLURM_ARRAY_")}
+    unwanted = {name for name in env if is_of_job(name) or re.match(NOT_FOR_OWN_STEPS, name)}
+    unwanted -= {name for name in env if name.startswith(("SLURM_ARRAY_", "SLURM_STEPMGR"))}
+    kept = {name: value for name, value in env.items() if name not in unwanted}
     kept["SLURM_JOB_ID"] = job.id
     if job.components:
         kept["SLURM_HET_SIZE"] = str(len(job.components))

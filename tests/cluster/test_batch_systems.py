@@ -1,0 +1,202 @@
+"""Real Grid Engine, OpenPBS and Flux on the test bed's hosts. The last two run only where they are installed."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import covey, status_of, tasks_of, write_script
+
+from covey import Ensemble
+
+from .conftest import Cluster
+
+HOSTS = ("head", "n1", "n2", "n3", "n4")
+TESTBED = Path(__file__).with_name("testbed")
+IN_WORLD = "from mpi4py import MPI; print(*MPI.COMM_WORLD.gather(MPI.Get_processor_name()) or (), end='')"
+
+
+class GridEngine:
+    kind = "sge"
+    script = "grid_engine.sh"
+    prefix = "/run/sge"
+    env = {"SGE_ROOT": prefix, "SGE_CELL": "default", "SGE_QMASTER_PORT": "6444", "SGE_EXECD_PORT": "6445"}  # noqa: RUF012
+    bin = "bin/lx-amd64"
+    pair = "sge:pe=pair,nodes=2,cores=2"
+    too_large = "sge:pe=pair,nodes=9,cores=2"
+    is_ready = "test $(qselect -qs u | wc -l) = 0"
+    submit = "qsub -cwd -V -o job.out -j y -S /bin/bash -pe pair 6 -l h_rt=300"
+    list_jobs = "qstat | awk 'NR > 2 {print $1}'"
+    cancel = "qdel"
+    limit = "qconf -sconf | sed 's/^max_u_jobs.*/max_u_jobs {}/' >/run/sge/global; qconf -Mconf /run/sge/global"
+    stop_server = "qconf -km; while pgrep -x sge_qmaster; do sleep 0.1; done"
+
+
+class OpenPbs:
+    kind = "pbs"
+    script = "openpbs.sh"
+    prefix = os.environ.get("COVEY_TEST_PBS")
+    env = {"PBS_CONF_FILE": "/run/pbs/pbs.conf"}  # noqa: RUF012
+    bin = "bin"
+    pair = "pbs:nodes=2,cores=2"
+    too_large = "pbs:nodes=9,cores=2"
+    is_ready = "test $(pbsnodes -a | grep -c 'state = free') = 4"
+    submit = "qsub -V -o job.out -j oe -l select=3:ncpus=2 -l place=scatter -l walltime=5:00"
+    list_jobs = "qselect"
+    cancel = "qdel"
+    limit = "qmgr -c 'unset server max_queued'; test {0} = 0 || qmgr -c 'set server max_queued=[u:PBS_GENERIC={0}]'"
+    stop_server = "qterm -t quick; while pgrep pbs_server; do sleep 0.1; done"
+
+
+class Flux:
+    kind = "flux"
+    script = "flux.sh"
+    prefix = os.environ.get("COVEY_TEST_FLUX")
+    env = {"FLUX_URI": "local:///run/flux/local-0"}  # noqa: RUF012
+    bin = "bin"
+    pair = "flux:nodes=2,cores=2"
+    too_large = "flux:nodes=9,cores=2"
+    is_ready = "test $(flux resource list -s free -no {nnodes}) = 4"
+    submit = "flux batch --output=job.out -N3 -t5m"
+    list_jobs = "flux jobs -no {id.dec}"
+    cancel = "flux cancel"
+    limit = "if test {} = 0; then flux queue enable; else flux queue disable -m full; fi"
+    stop_server = None
+
+
+def sh(line):
+    return Cluster().run("bash", "-c", line)
+
+
+def start_servers(system, hosts):
+    """A daemon would keep its starter's streams, and its variables would make it count as the test's process."""
+    line = f"bash {TESTBED / system.script} {system.prefix} &>>/run/testbed/log/$HOSTNAME-{system.kind}-start.log"
+    for host in hosts:
+        Cluster().on(host, "env", "-i", "PATH=/usr/sbin:/usr/bin", "bash", "-c", line)
+
+
+@pytest.fixture(scope="module", params=[GridEngine, OpenPbs, Flux], ids=lambda system: system.kind)
+def servers(request):
+    """Start the system's daemons, unless they run. They are idle afterwards, and end with the test bed."""
+    system = request.param
+    if not system.prefix:
+        pytest.skip(f"set COVEY_TEST_{system.kind.upper()} to the prefix of an installation")
+    if socket.gethostname() == "head" and "COVEY_TESTBED" in os.environ:
+        start_servers(system, [host for host in HOSTS if system.kind not in Cluster().on(host, "ls", "/run").split()])
+    return system
+
+
+@pytest.fixture
+def system(servers, cluster, monkeypatch):
+    for name, value in servers.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PATH", f"{servers.prefix}/{servers.bin}", prepend=":")  # PBS's own mpiexec then comes first.
+    cluster.until(lambda: subprocess.run(["bash", "-c", servers.is_ready], capture_output=True).returncode == 0)
+    yield servers
+    if jobs := sh(servers.list_jobs).split():
+        subprocess.run([*servers.cancel.split(), *jobs])
+
+
+def await_nothing_left(cluster, system, *files):
+    cluster.until(lambda: not sh(system.list_jobs))
+    cluster.await_nothing_left()
+    assert sorted(os.listdir()) == sorted(files)
+
+
+def pilots_of(run):
+    return [json.loads(line) for line in covey("pilot", "list", f"--dir={run}", "--json").stdout.splitlines()]
+
+
+def test_a_pilot_runs_every_kind_of_rank_across_nodes_and_ends_by_itself(cluster, system, monkeypatch):
+    monkeypatch.setenv("AWKWARD", awkward := "a,b 'c'\n#$ -l none\n#PBS -l none")
+    with Ensemble(dir="run", pilots=[f"{system.pair},walltime=5m,setup=export LOADED=yes"]) as ens:
+        world = ens.options(ranks=3).command(["python", "-c", IN_WORLD]).result().stdout.split()
+        assert len(world) == 3 and len(set(world)) == 2
+        lammps = ens.options(ranks=4).command(["lmp", "-in", "/dev/null", "-log", "none"])
+        assert lammps.result().stdout.count("LAMMPS (") == 1  # Each world of its own would print that.
+        seen = ens.options(ranks=4, mpi="none").submit(lambda: (os.environ["LOADED"], os.environ["AWKWARD"]))
+        assert seen.result() == [("yes", awkward)] * 4
+        hosts = ens.options(ranks=4).submit(socket.gethostname).result()
+        assert hosts[0] == hosts[1] != hosts[2] == hosts[3]
+        assert "needs 0:10:00" in str(ens.options(estimate="10m").submit(int).exception())
+    await_nothing_left(cluster, system, "run")
+    [pilot] = pilots_of("run")
+    if system is OpenPbs:
+        assert "Exit_status = 0" in sh(f"qstat -x -f {pilot['job']}")
+    elif system is Flux:
+        assert sh(f"flux jobs -no {{result}} {pilot['job']}") == "COMPLETED\n"
+
+
+def test_a_run_inside_a_job_has_its_nodes_and_its_time(cluster, system):
+    source = """
+        import json, socket, covey
+        with covey.Ensemble(dir="run") as ens:
+            too_long = str(ens.options(estimate="6m").submit(int).exception())
+            too_wide = str(ens.options(cores=3).submit(int).exception())
+            print(json.dumps([too_long + too_wide, ens.options(ranks=6).submit(socket.gethostname).result()]))
+    """
+    write_script(source)
+    profile = f"PATH=$PATH:{system.prefix}/bin" if system is OpenPbs else ""  # As PBS's file in /etc/profile.d does.
+    Path("job.sh").write_text(
+        f"#!/bin/bash\n{profile}\ncd {os.getcwd()}; {sys.executable} script.py >new; mv new result\n"
+    )
+    sh(f"{system.submit} job.sh")
+    cluster.until(lambda: not sh(system.list_jobs) and os.path.exists("result"))
+    assert Path("result").read_text(), Path("job.out").read_text()
+    refusals, hosts = json.loads(Path("result").read_text())
+    assert "needs 0:06:00" in refusals and "no node has more than 2" in refusals
+    assert len(hosts) == 6 and len(set(hosts)) == 3
+    await_nothing_left(cluster, system, "run", "job.sh", "job.out", "script.py", "result")
+
+
+def test_a_chain_outlasts_its_walltime_though_its_nodes_may_not_submit(cluster, system, request):
+    """OpenPBS refuses them by default. Flux has no such rule."""
+    if system is GridEngine:
+        sh("qconf -ds n1,n2,n3,n4")
+        request.addfinalizer(lambda: sh("qconf -as n1,n2,n3,n4"))
+    task = "mkdir started && sleep 600; true"
+    covey("run", "--dir=run", f"--batch={system.kind}:cores=1,walltime=20s", "--shell", task)
+    covey("wait", "--dir=run")
+    assert [(task["state"], task["attempts"]) for task in tasks_of("run")] == [("done", 2)]
+    assert not [log for log in Path("run/batch").glob("*.log") if "could not be queued" in log.read_text()]
+    await_nothing_left(cluster, system, "run", "started")
+
+
+def test_a_job_that_is_cancelled_is_replaced_and_a_stopped_run_leaves_none(cluster, system):
+    covey("run", "--dir=run", "--detach", f"--pilot={system.pair}", "--cores=2", "--array=1-2", "--", "sleep", "600")
+    cluster.until(lambda: status_of("run")["tasks"]["running"] == 2)
+    sh(f"{system.cancel} {pilots_of('run')[0]['job']}")
+    cluster.until(lambda: [pilot["state"] for pilot in pilots_of("run")] == ["ended", "running"])
+    covey("stop", "--dir=run")
+    assert status_of("run")["tasks"]["failed"] == 0
+    await_nothing_left(cluster, system, "run")
+
+
+def test_a_server_that_is_down_or_at_a_limit_is_waited_for(cluster, system, request):
+    def waits_with(words):
+        return any(pilot["state"] == "submitting" and words in pilot["detail"] for pilot in ens.pilots())
+
+    with Ensemble(1, dir="run") as ens:
+        request.addfinalizer(lambda: sh(system.limit.format(0)))
+        sh(system.limit.format(1))
+        if system.stop_server:
+            sh(system.stop_server)
+        ens.add_pilot(f"{system.kind}:cores=1,min=2,site=far")
+        hostname = ens.options(site="far").submit(socket.gethostname)
+        if system.stop_server:
+            cluster.until(lambda: waits_with("onnect"))
+            start_servers(system, ["head"])
+        cluster.until(lambda: waits_with({"sge": "allowed", "pbs": "per-user limit", "flux": "disabled"}[system.kind]))
+        sh(system.limit.format(0))
+        assert hostname.result() in cluster.nodes
+        assert len(ens.pilots()) == 2
+    await_nothing_left(cluster, system, "run")
+
+
+def test_a_job_that_can_never_run_is_not_waited_for(cluster, system):
+    said = covey("run", "--dir=run", "--pilot", system.too_large, "--", "true", status=1).stderr
+    assert {"sge": "no suitable queues", "pbs": "Can Never Run", "flux": "unsatisfiable"}[system.kind] in said
+    await_nothing_left(cluster, system, "run")
