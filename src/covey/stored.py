@@ -25,6 +25,7 @@ _NAMES: dict[str, tuple[str, str]] = {
     "run_host_agent": ("runtime.pilots.host_agent:main", "runtime.agent:main"),
     "run_chained_job": ("client.job_chain:main", "client.chain:main"),
     "run_subworkflow": ("cli.subworkflows:main", "cli.subworkflows:main"),
+    "plan_next_stage": ("cli.later_stages:main", ""),
     # A Slurm shim of release 0.1.0 imports this name when the server sends it the message `call`.
     "call_slurm_shim_module": ("slurm_compat.shim.client:call_module", "slurm.call:main"),
     # What a pickled call is made of.

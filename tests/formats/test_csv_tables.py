@@ -88,3 +88,29 @@ def test_limits(read, monkeypatch, limit, message):
         read.line("p {a}", table="a\n1\n2\n3\n")
     with pytest.raises(InputError, match=message):
         read.file("a\nb\nc\n")
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("s1,clay\n#s2,sand\n", 't.csv:3: this row starts with "#"'),
+        ("string,categorical\ns1,clay\n", "t.csv:2: this row holds the types"),
+        ("---,:---:\ns1,clay\n", "t.csv:2: this row only underlines"),
+    ],
+)
+def test_a_row_that_is_no_task_is_refused(read, rows, cause):
+    with pytest.raises(InputError, match=cause):
+        read.line(["echo", "{id}"], table=f"id,soil\n{rows}")
+
+
+@pytest.mark.parametrize(
+    ("rows", "ids"),
+    [
+        ("#q2:types,categorical\ns1,clay\n", ["s1"]),
+        ("#f00,red\n#0f0,green\n", ["#f00", "#0f0"]),
+        ('"#1",clay\ns2,sand\n', ["#1", "s2"]),
+        ("int,float\nfloat,double\n", ["int", "float"]),
+    ],
+)
+def test_a_row_that_only_looks_like_a_comment_or_types_is_a_task(read, rows, ids):
+    assert read.words(read.line(["echo", "{id}"], table=f"id,soil\n{rows}")) == [["echo", id] for id in ids]

@@ -25,7 +25,7 @@ def read_script_arguments(args: Namespace) -> Script:
     path, *others = args.files
     if others:
         raise InputError(f"put the arguments of {path} after --, as in: covey run {path} -- {others[0]}")
-    names = [name for name in (*OPTIONS, "array", "table", "each", "max_failures") if name != "retries"]
+    names = [name for name in (*OPTIONS, "array", "table", "each", "max_failures", "set", "touch") if name != "retries"]
     given = [f"--{name.replace('_', '-')}" for name in names if getattr(args, name, None) not in (None, False)]
     if flag := next(iter(given), None) or first_planning_flag(args):
         raise InputError(f"{flag} is for tasks, and {path} is the run's driver; give its tasks options in the script")

@@ -20,13 +20,21 @@ from covey.store.run_directory import RunDir
 
 _PROBE_BYTES = 1 << 16
 
+GoOn = Callable[[Connection], None]
+"""Sends further requests, once the first have been answered."""
+
 
 def start_run(
-    run: RunDir, *requests: Request, detach: bool, flags: Sequence[str] = (), spans: Sequence[Span] = ()
+    run: RunDir,
+    *requests: Request,
+    detach: bool,
+    flags: Sequence[str] = (),
+    spans: Sequence[Span] = (),
+    go_on: GoOn = lambda connection: None,
 ) -> int:
     """Start the root, send it the requests, and return the subcommand's exit status.
 
-    Exactly one of the requests must have a reply. Unless the run is detached, they must also close it.
+    Exactly one of the requests must have a reply. Unless the run is detached, they or `go_on` must also close it.
     `flags` are those of `Connection.start`. With `spans`, the summary and the status are of those tasks alone.
     """
     run.refuse_if_copy_of_live_run()
@@ -35,8 +43,8 @@ def start_run(
         if run.config().batch:
             return _queue_as_batch_job(run, requests, flags)
         if detach:
-            return _start_detached(run, requests, flags)
-        return _run_in_foreground(run, requests, flags, spans)
+            return _start_detached(run, requests, flags, go_on)
+        return _run_in_foreground(run, requests, flags, spans, go_on)
     except RunError:
         if is_new and not has_live_root(run) and _had_no_room(run):
             run.empty()  # The same command then works, once the user has made room.
@@ -57,9 +65,10 @@ def _had_no_room(run: RunDir) -> bool:
     return False
 
 
-def _start_detached(run: RunDir, requests: tuple[Request, ...], flags: Sequence[str]) -> int:
+def _start_detached(run: RunDir, requests: tuple[Request, ...], flags: Sequence[str], go_on: GoOn) -> int:
     with closing(Connection.start(run, *flags, attached=False)) as connection:
         ask(connection, *requests)
+        go_on(connection)
     print_results([run.path])
     return 0
 
@@ -85,7 +94,9 @@ def _queue_as_batch_job(run: RunDir, requests: tuple[Request, ...], flags: Seque
     return print_summary(run, spans=[], stop_reason="")
 
 
-def _run_in_foreground(run: RunDir, requests: tuple[Request, ...], flags: Sequence[str], spans: Sequence[Span]) -> int:
+def _run_in_foreground(
+    run: RunDir, requests: tuple[Request, ...], flags: Sequence[str], spans: Sequence[Span], go_on: GoOn
+) -> int:
     """Stay with the run until it ends. However this process ends, the run ends with it."""
     start = monotonic()
     closed = None
@@ -93,6 +104,7 @@ def _run_in_foreground(run: RunDir, requests: tuple[Request, ...], flags: Sequen
     with closing(Connection.start(run, *flags, attached=True)) as connection, suppress(KeyboardInterrupt):
         ask(connection, *requests)
         print_message(f"Running in {show_path(run.path)}; `covey logs` prints the tasks' output.")
+        go_on(connection)
         closed = await_reply(connection, script_output) if script_output else wait_for_end(connection)
     assert closed is None or isinstance(closed, Closed)
     if script_output:

@@ -166,6 +166,8 @@ def _why_fixed(name: str, old: Template, new: Template) -> str | None:
     if isinstance(work, Command):
         new_variables = {variable for variable, _ in set(new.env) - set(old.env)}
         varies = {"cwd": work.cwd, "name": work.label, "env": new_variables & dict(work.exports).keys()}
+        if name == "cores" and "cores" in work.param_names:
+            return "its command has been told of its cores"
         if varies.get(name):
             return "its command gives it a value of its own"
     return None

@@ -7,20 +7,22 @@ from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from covey.cli.args.planner import read_settings
 from covey.cli.parsing import split_commas
 from covey.cli.terminal import print_message
+from covey.files.catalog import CatalogRecord
 from covey.formats.abstract_workflow import Workflow
 from covey.formats.pegasus_catalog_files import read_catalogs
 from covey.formats.pegasus_catalogs import resolve_location
-from covey.formats.text_input import located
-from covey.model.display_text import printable
+from covey.formats.text_input import encoded, located
+from covey.model.display_text import printable, show_count
 from covey.model.errors import InputError
 from covey.model.task_spec import Submission, Template
-from covey.model.units import parse_number
+from covey.model.units import parse_count, parse_number
 from covey.planner.clustering import parse_clustering
-from covey.planner.make_plan import make_plan
-from covey.planner.plan_and_options import Plan, PlannerOptions, Site
+from covey.planner.plan_and_options import Plan, PlannerOptions, Selection, Site
 from covey.planner.site_storage import sites_of
+from covey.planner.stages import plan_stage, planning_task
 from covey.store.run_directory import RunConfig
 
 if TYPE_CHECKING:
@@ -68,17 +70,46 @@ def prepare_submissions(plan: Plan) -> list[Submission]:
         print_message(f"covey: {printable(note)}")
     if not plan.is_replay:
         plan.catalog.create()
+        for key, files in plan.workflow.listings.items():
+            plan.catalog.put(key, CatalogRecord(inputs=dict.fromkeys(map(encoded, files), "")))
         if any(task.kind == "workflow" for task in plan.workflow.tasks):
             from covey.planner.subworkflows import store_subworkflow_configs
 
             store_subworkflow_configs(plan)
-    return submissions_of(plan)
+    return submissions_of(plan) + ([planning_task(plan)] if plan.has_later_stage else [])
 
 
-def plan_to_run(workflow: Workflow, args: Namespace, base: Template, config: RunConfig) -> list[Submission]:
+def read_selection(args: Namespace, targets: list[str], is_awaited: bool = False) -> Selection:
+    max_failures = parse_count(getattr(args, "max_failures", None) or 0)
+    return Selection(tuple(targets), tuple(args.rerun or ()), max_failures, is_awaited)
+
+
+def plan_to_run(
+    workflow: Workflow, args: Namespace, base: Template, config: RunConfig, is_new_run: bool
+) -> list[Submission]:
     gc.freeze()  # A large workflow is millions of objects, none of them garbage.
     options = read_planner_options(workflow, args, base, sites_of(config))
-    return prepare_submissions(make_plan(workflow, options))
+    return prepare_submissions(plan_stage(workflow, options, read_selection(args, args.files[1:], not is_new_run)))
+
+
+def touch_outputs(args: Namespace, base: Template, config: RunConfig) -> int:
+    """Carry out `covey run --touch`, and return its exit status."""
+    from covey.formats.detect_format import read_file
+    from covey.planner.touching import touch
+
+    if not args.files or args.trailing or args.force or args.rerun or args.replay is not None:
+        raise InputError("--touch takes a workflow's file and targets, and cannot go with --force, --rerun or --replay")
+    workflow = read_file(args.files[0], base, whole=True, settings=read_settings(args))
+    assert not isinstance(workflow, list)
+    if not workflow.show_command:
+        raise InputError(f"--touch is for a workflow in covey's YAML, and {workflow.file} is none")
+    options = read_planner_options(workflow, args, base, sites_of(config))
+    count, missing = touch(plan_stage(workflow, options, read_selection(args, args.files[1:]), looks_now=True))
+    print_message(f"Nothing was run; {show_count(count)} that had changed will count as up to date.")
+    if missing:
+        others = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
+        print_message(f"Tasks whose outputs do not exist still have to run: {printable(missing[0])}{others}")
+    return 0
 
 
 def plan_to_simulate(
@@ -89,7 +120,7 @@ def plan_to_simulate(
         if task.runtime is None:
             task.runtime = default_runtime
     options = read_planner_options(workflow, args, Template(), _simulated_sites(cluster))
-    return prepare_submissions(make_plan(workflow, replace(options, replay=1.0, simulated=True)))
+    return prepare_submissions(plan_stage(workflow, replace(options, replay=1.0, simulated=True), Selection()))
 
 
 def _simulated_sites(cluster: "Cluster") -> list[Site]:

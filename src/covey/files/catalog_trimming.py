@@ -41,6 +41,12 @@ def stale_records(catalog: Catalog, cutoff: float) -> dict[bytes, int]:
     return stale
 
 
+def made_by_covey(catalog: Catalog, names: set[str]) -> set[str]:
+    """Return those of these files that some task of a workflow has had as an output. This reads the whole catalog."""
+    made = {os.fsdecode(name) for _, _, record in _records(catalog) if record.plan for name in record.outputs}
+    return names & made
+
+
 def _is_of_task_or_digest(record: CatalogRecord) -> bool:
     """Return whether this is the record of a finished task, or the digest of a large file."""
     return bool(record.command and (record.plan or record.result or record.outputs or record.version))

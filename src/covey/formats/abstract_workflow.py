@@ -2,8 +2,9 @@
 
 import json
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -52,6 +53,31 @@ class WorkflowTask(Struct, gc=False):
     requires: tuple[str, ...] = ()  # The other transformations that it calls.
 
 
+class OpenGlob(NamedTuple):
+    """A step whose `glob` waits for tasks that write files without naming them."""
+
+    step: str
+    writers: list[int]  # The positions of those tasks.
+    remembered: Callable[[str], list[str] | None]  # Gives the files that it once found in this version of their work.
+
+
+class UnreadSteps(Protocol):
+    """The steps of a workflow whose tasks are not known yet, because of an `OpenGlob`."""
+
+    source: tuple[str, str, dict[str, list[str]]]  # The file's text, its path, and what `--set` gave.
+
+    @property
+    def names(self) -> list[str]: ...
+
+    def open_globs(self) -> list[OpenGlob]: ...
+
+    def may_write(self, name: str) -> bool:
+        """Return whether one of them may have this file as an output, or a file in it, or a folder that holds it."""
+
+    def with_globs(self, versions: dict[str, str]) -> "Workflow":
+        """Return the workflow after these steps have looked for their files, given their writers' version."""
+
+
 @dataclass
 class Workflow:
     """A workflow as its file gives it, in any format."""
@@ -68,6 +94,13 @@ class Workflow:
     unregistered: set[str] = field(default_factory=set)  # The outputs that are not for the user's replica catalog.
     isolates_jobs: bool = False  # Unless a profile says otherwise, each job has a folder of its own.
     text: str = ""  # A JSON file's text, in which `where` searches for a task.
+
+    # Only covey's own YAML has these.
+    urls: dict[str, str] = field(default_factory=dict)  # By the name of the local copy.
+    show_command: dict[str, Callable[[list[bytes]], str]] = field(default_factory=dict)  # By step, given the params.
+    listings: dict[str, list[str]] = field(default_factory=dict)  # What each glob has found, by its catalog key.
+    notes: list[str] = field(default_factory=list)
+    unread: UnreadSteps | None = None
 
     def where(self, task: WorkflowTask) -> str:
         """Return the `file:line` at which a task is defined."""

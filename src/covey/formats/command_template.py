@@ -1,5 +1,6 @@
 """The conversion of a command with placeholders into the template that its tasks share."""
 
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -19,6 +20,9 @@ from covey.model.task_spec import Command, Pattern, Template
 if TYPE_CHECKING:
     from covey.formats.shell_value_rules import Rule
 
+_BYTES_PER_WORD = 9  # A program is given a pointer to each, and a NUL after it.
+_CLOSED_QUOTES = r"""(?s)(?:[^'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*+"""
+
 
 def check_command(command: str | list[str]) -> None:
     """Refuse a shell line or an argv that is empty, or that no program could be given."""
@@ -33,21 +37,28 @@ class CommandTemplate:
     """A shell line or an argv, together with those options of `base` that may hold placeholders too.
 
     `line` is the command as it was written. `name` is the option of that name if it holds a placeholder, or else empty.
+    A placeholder whose column is in `list_columns` stands for any number of words, and `lists` has its position. A
+    task's param there is the number of those words, which follow its other params; see `add_members`.
     """
 
-    def __init__(self, command: str | list[str], base: Template, placeholders: Placeholders) -> None:
+    def __init__(
+        self, command: str | list[str], base: Template, placeholders: Placeholders, list_columns: Sequence[int] = ()
+    ) -> None:
         check_command(command)
         self._placeholders = placeholders
         self._rules: dict[int, Rule] = {}  # By position, for the params that a shell evaluates.
         self._exports: dict[bytes, Pattern] = {}
         self._shells = ShellChoice(base)
+        self._list_columns = list_columns
+        self._spliced: dict[int, int] = {}  # The position of the list whose words replace each argument, by its index.
+        self._with_members: dict[object, Template] = {}
         if isinstance(command, str):
             self.line = placeholders.split(command.strip())
             argv = self._argv_of_shell_line(placeholders.split(command))
         else:
             argv = [placeholders.split(argument) for argument in command]
             self.line = _join_as_line(argv)
-            argv = self._rewrite_scripts([*map(_as_parts, self._shells.before_program(encoded(command[0]))), *argv])
+            argv = self._as_words([*map(_as_parts, self._shells.before_program(encoded(command[0]))), *argv])
         self._argv = tuple(map(pattern_of, argv))
         self._base = base
         self._cwd: Pattern = ()
@@ -67,13 +78,59 @@ class CommandTemplate:
         work = Command(self._argv, exports, pattern_of(label), cwd=self._cwd, param_names=names)
         return replace(self._base, work=work)
 
+    @property
+    def lists(self) -> list[int]:
+        return [position for position, column in enumerate(self._placeholders.used) if column in self._list_columns]
+
+    def add_members(self, template: Template, params: list[bytes], members: dict[int, list[bytes]]) -> Template:
+        """Add the words of each list to a task's params, and return the template for tasks with so many."""
+        for position in self.lists:
+            params[position] = b"%d" % len(members[position])
+            params += members[position]
+        key = id(template), *(params[position] for position in self.lists)
+        if key not in self._with_members:
+            spans = self._spans_of_members(params)
+            argv: list[Pattern] = []
+            for index, pattern in enumerate(self._argv):
+                argv += [(each,) for each in spans[self._spliced[index]]] if index in self._spliced else [pattern]
+            self._with_members[key] = replace(template, work=replace(template.work, argv=tuple(argv)))
+        return self._with_members[key]
+
+    def _spans_of_members(self, params: Sequence[bytes]) -> dict[int, range]:
+        """Return the positions of each list's words among a task's params."""
+        spans = {}
+        first = len(self._placeholders.used)
+        for position in self.lists if self._list_columns else ():
+            spans[position] = range(first, first + int(params[position]))
+            first = spans[position].stop
+        return spans
+
+    def show(self, params: list[bytes]) -> str:
+        """Return the command of the task with these params, as a user would type it."""
+        spans = self._spans_of_members(params)
+        text = ""
+        for part in self.line:
+            if isinstance(part, str):
+                text += part
+                continue
+            values = [params[each].decode(errors="replace") for each in spans.get(part, [part])]
+            is_in_quotes = not re.fullmatch(_CLOSED_QUOTES, text)
+            text += " ".join(values) if is_in_quotes else shlex.join(values)
+        return text
+
     def why_refused(self, params: Sequence[bytes]) -> str | None:
         """Return why the command cannot take these params, or None if it can."""
         for position, rule in self._rules.items():
-            if not rule.allowed.fullmatch(params[position]):
-                value = params[position].decode(errors="replace")[:40]
-                return f'{{{self._placeholders.name_at(position)}}} is "{value}", and {rule.reason}'
-        if sum(map(len, params)) <= self._safe_length:
+            for value in (params[each] for each in self._spans_of_members(params).get(position, [position])):
+                if not rule.allowed.fullmatch(value):
+                    shown = value.decode(errors="replace")[:40]
+                    return f'{{{self._placeholders.name_at(position)}}} is "{shown}", and {rule.reason}'
+        length = sum(map(len, params))
+        if self._spliced and length + _BYTES_PER_WORD * len(params) > os.sysconf("SC_ARG_MAX"):
+            return (
+                f"{len(params):,} words are more than a program can be given; gather in two steps, the first with `by`"
+            )
+        if length <= self._safe_length:
             return None
         if any(len(fill(pattern, list(params))) > limits.ARGUMENT_BYTES for pattern in self._patterns):
             return f"an argument would be longer than {limits.ARGUMENT_BYTES:,} bytes; pass that value in a file"
@@ -86,13 +143,34 @@ class CommandTemplate:
             return list(map(_as_parts, self._shells.argv(line)))
         argv = _split_at_blanks(self.line)
         # As the program, a param could name one of the shell's own commands.
-        if not has_placeholder(argv[0]) and self._shells.split(encoded(_sample(self.line))):
-            return self._rewrite_scripts(argv)
-        shell = self._shells.shell_for(encoded(_sample(parts)))
+        is_plain = not has_placeholder(argv[0]) and self._shells.split(encoded(_sample(self.line)))
+        if is_plain and not self._list_inside_word(argv):
+            return self._as_words(argv)
+        shell = self._shells.shell_for(encoded(_sample(parts)), needs_arrays=bool(self.lists))
         argv = self._rewrite_scripts([*map(_as_parts, shell), ["-c"], parts], is_line=True)
         if has_placeholder(argv[-1]):
             raise InputError(f'placeholders need a shell like sh, bash or zsh, and "{shell[0].decode()}" is none')
+        if self.lists:  # The script gets the length and the words of each as its arguments.
+            argv.append(_as_parts(shell[0]))
+            for position in self.lists:
+                argv += [[position], [position]]
+                self._spliced[len(argv) - 1] = position
         return argv
+
+    def _as_words(self, argv: list[Parts]) -> list[Parts]:
+        """Return the argv of a command that has no shell line of its own."""
+        argv = self._rewrite_scripts(argv)
+        if name := self._list_inside_word(argv):
+            raise InputError(f"{{{name}}} stands for several words, so it cannot be a part of one; give it its own")
+        self._spliced = {
+            index: position for position in self.lists for index, word in enumerate(argv) if word == [position]
+        }
+        return argv
+
+    def _list_inside_word(self, argv: list[Parts]) -> str | None:
+        """Return the name of a list that is only a part of an argument, if there is one."""
+        found = (position for position in self.lists for word in argv if position in word and len(word) > 1)
+        return next(map(self._placeholders.name_at, found), None)
 
     def _rewrite_scripts(self, argv: list[Parts], is_line: bool = False) -> list[Parts]:
         """Return the argv with no param inside an argument that a shell will take as its script."""
@@ -100,7 +178,8 @@ class CommandTemplate:
             return argv
         from covey.formats.shell_rewriting import rewrite_scripts
 
-        argv, self._exports, self._rules = rewrite_scripts(argv, is_line)
+        lists = {position: self._placeholders.name_at(position) for position in self.lists}
+        argv, self._exports, self._rules = rewrite_scripts(argv, is_line, lists)
         return argv
 
     def _take_varying_options(self) -> None:

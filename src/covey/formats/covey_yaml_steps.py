@@ -1,123 +1,225 @@
 """The steps of covey's YAML, and the two things that they become: submissions, or an abstract workflow."""
 
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
-from typing import TYPE_CHECKING
+from functools import cached_property
+from itertools import groupby
+from typing import TYPE_CHECKING, NamedTuple
 
-from covey.formats.submission_building import relative_after, split_into_submissions
+from covey.formats.submission_building import relative_after, relative_id, split_into_submissions
+from covey.formats.text_input import encoded, located
+from covey.formats.yaml_located import Node
 from covey.model.commands import fill, pack_params
-from covey.model.errors import InputError
+from covey.model.errors import InputError, unknown
+from covey.model.start_conditions import has_kind, with_after
 from covey.model.task_spec import Command, Pattern, Submission, Template
 
 if TYPE_CHECKING:
     from covey.formats.abstract_workflow import Workflow, WorkflowTask
 
+_URL = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://")
+
+
+class StepFiles:
+    """The files of a step's tasks. A file's name is its path in normal form, or for a URL that of its local copy.
+
+    The first `lasting` outputs are kept, and the others are temporary.
+    """
+
+    def __init__(
+        self, inputs: list[Pattern], outputs: list[Pattern], lasting: int, cwd: bytes | None, cwd_of_task: Pattern
+    ) -> None:
+        self.inputs = inputs
+        self.outputs = outputs
+        self.lasting = lasting
+        self.urls: dict[str, str] = {}  # By name, for the files that have been named so far.
+        self._here = os.path.join(os.getcwdb(), b"")
+        self._folder = os.path.join(self._here, cwd or b"")
+        self._folder_of_task = cwd_of_task
+
+    def names(self, patterns: list[Pattern], params: list[bytes]) -> list[str]:
+        """Return the names of a task's files. Those below the current directory are relative to it."""
+        folder = self._folder_for(params)
+        return [self._name(fill(pattern, params), folder) for pattern in patterns]
+
+    def as_words(self, patterns: list[Pattern], params: list[bytes]) -> list[bytes]:
+        """Return a task's files as its command is to get them, which is as they were written unless they are URLs."""
+        words = []
+        for path in (fill(pattern, params) for pattern in patterns):
+            words += self.words_for([self._name(path, b"")], params) if _URL.match(path) else [_no_option(path)]
+        return words
+
+    def words_for(self, names: list[str], params: list[bytes]) -> list[bytes]:
+        """Return the paths by which a task's command finds the files of these names."""
+        folder = os.path.join(os.path.normpath(self._folder_for(params)), b"")
+        return [_no_option(os.path.join(self._here, encoded(name)).removeprefix(folder)) for name in names]
+
+    def _folder_for(self, params: list[bytes]) -> bytes:
+        return os.path.join(self._folder, fill(self._folder_of_task, params)) if self._folder_of_task else self._folder
+
+    def _name(self, path: bytes, folder: bytes) -> str:
+        if b"://" in path and _URL.match(path):
+            url = path.decode(errors="surrogateescape")
+            self.urls[local_copy_of(url)] = url
+            return local_copy_of(url)
+        return os.path.normpath(os.path.join(folder, path)).removeprefix(self._here).decode(errors="surrogateescape")
+
+
+def local_copy_of(url: str) -> str:
+    """Return the path of a URL's copy. Files of one remote folder lie side by side, as an index and its data must."""
+    from covey.files.catalog import key_of
+
+    address, _, query = url.partition("?")
+    folder, _, name = address.rstrip("/").rpartition("/")
+    return f".covey/urls/{key_of(encoded(folder), encoded(query))[:12]}/{name if name.strip('.') else 'index'}"
+
+
+def _no_option(path: bytes) -> bytes:
+    return b"./" + path if path.startswith(b"-") else path
+
 
 @dataclass
 class Step:
-    """One entry under `tasks`, whose tasks share a template. Tasks are numbered from 0 through all the steps."""
+    """One entry under `tasks`. Its lists have an item for each of its tasks."""
 
     name: str
     file: str
     line: int
-    template: Template
-    first: int  # The number of its first task.
-    rows: list[list[bytes]]  # The params of each task.
-    inputs: list[Pattern]
-    outputs: list[Pattern]
-    temporary: list[Pattern]
-    label: Pattern  # What its tasks are clustered or placed by.
-    cache: bool | None
-    after: list[str] = field(default_factory=list)  # The steps that must succeed first.
-    conditional_on: list[str] = field(default_factory=list)  # The steps that it depends on by one of Slurm's kinds.
+    rows: list[list[bytes]]  # The params.
+    templates: list[Template]  # Tasks with equal options share one.
+    files: StepFiles
+    show_command: Callable[[list[bytes]], str]
+    found: list[list[str]] = field(default_factory=list)  # The inputs from `glob` or `gather`, if it has either.
+    values: dict[str, list[bytes]] = field(default_factory=dict)  # By name, for those that other steps gather it by.
+    label: Pattern = ()  # What its tasks are clustered or placed by.
+    cache: bool | None = None
 
-    @property
-    def end(self) -> int:
-        """The number after that of its last task."""
-        return self.first + len(self.rows)
+    @cached_property
+    def outputs(self) -> list[list[str]]:
+        return [self.files.names(self.files.outputs, params) for params in self.rows]
 
     @property
     def needs_planning(self) -> bool:
-        return bool(self.inputs or self.outputs or self.temporary or self.cache)
+        return bool(self.files.inputs or self.files.outputs or self.found or self.cache)
 
 
-def refuse_cycles(steps: dict[str, Step]) -> None:
-    """Raise an error if steps wait for each other in a circle. It starts with the step that is first in the file."""
-    try:
-        TopologicalSorter({name: step.after + step.conditional_on for name, step in steps.items()}).prepare()
-    except CycleError as error:
-        cycle = error.args[1]  # It has parents first, and the same step at both ends.
-        path = list(reversed(cycle[1:]))
-        step = min((steps[name] for name in path), key=lambda step: step.first)
-        start = path.index(step.name)
-        names = " -> ".join(path[start:] + path[: start + 1])
-        raise InputError(
-            f'{step.file}:{step.line}: a cycle, in which each waits for the next: {names}; remove an entry of "after"'
-        ) from None
+class After(NamedTuple):
+    """What a step's `after` says."""
+
+    steps: list[str]  # Those that must succeed first.
+    conditions: list[Node]  # Its dependencies in Slurm's syntax.
+    conditional_on: list[str]  # The steps that those name.
 
 
-def submissions_of_steps(steps: dict[str, Step]) -> list[Submission]:
-    """Return the submissions for steps that need no planning."""
-    submissions = []
-    for step in steps.values():
-        after = relative_after((steps[name].first, steps[name].end) for name in step.after)
-        submissions += split_into_submissions(step.template, list(map(pack_params, step.rows)), after)
-    return submissions
+def read_after(node: Node | None, names: list[str]) -> After:
+    """Read the entries of an `after`, each of which is one of these steps or a dependency in Slurm's syntax."""
+    after = After([], [], [])
+
+    def note_step(name: str) -> tuple[int, int]:
+        if name not in names:
+            raise InputError(unknown("step", name, names))
+        after.conditional_on.append(name)
+        return relative_id(0), 1
+
+    for item in node.items() if node else ():
+        text = item.text("a step's name")
+        if text in names:
+            after.steps.append(text)
+        elif has_kind(text):
+            with located(item.where):
+                with_after(Template(), text, note_step)
+            after.conditions.append(item)
+        else:
+            raise item.error(unknown("step", text, names))
+    return after
 
 
-def workflow_of_steps(steps: dict[str, Step], file: str) -> "Workflow":
-    """Return the steps as a workflow, in which a barrier stands for each step that others wait for."""
-    from covey.formats.abstract_workflow import Workflow
+class NumberedSteps:
+    """Steps whose tasks are numbered from 0, in the order of the file."""
 
-    workflow = Workflow(file, os.path.basename(file), logical=False)
-    task_count = sum(len(step.rows) for step in steps.values())
-    barriers: dict[tuple[str, bool], int] = {}
+    def __init__(self, steps: list[Step], afters: dict[str, After]) -> None:
+        self._steps = steps
+        self._afters = afters
+        self.numbers: dict[str, range] = {}
+        first = 0
+        for step in steps:
+            self.numbers[step.name] = range(first, first + len(step.rows))
+            first += len(step.rows)
+        self._task_count = first
 
-    def barrier_for(name: str, conditional: bool) -> int:
-        if (name, conditional) not in barriers:
-            node = task_count + len(barriers)
-            barriers[name, conditional] = node
-            workflow.barriers.append(range(steps[name].first, steps[name].end))
-            if conditional:
-                workflow.conditional.add(node)
-        return barriers[name, conditional]
+    def submissions(self) -> list[Submission]:
+        """Return the submissions for steps that need no planning."""
+        submissions = []
+        for step in self._steps:
+            parents = [self.numbers[name] for name in self._afters[step.name].steps]
+            after = relative_after((numbers.start, numbers.stop) for numbers in parents)
+            for _, group in groupby(zip(self._templates(step), step.rows, strict=True), key=lambda task: id(task[0])):
+                tasks = list(group)
+                submissions += split_into_submissions(tasks[0][0], [pack_params(row) for _, row in tasks], after)
+        return submissions
 
-    for step in steps.values():
-        parents = [barrier_for(name, conditional=False) for name in dict.fromkeys(step.after)]
-        parents += [barrier_for(name, conditional=True) for name in dict.fromkeys(step.conditional_on)]
-        workflow.tasks += _tasks_of_step(step, parents)
-    return workflow
+    def workflow(self, file: str) -> "Workflow":
+        """Return the steps as a workflow, in which a barrier stands for each step that others wait for."""
+        from covey.formats.abstract_workflow import Workflow
+
+        workflow = Workflow(file, os.path.basename(file), logical=False)
+        barriers: dict[tuple[str, bool], int] = {}
+
+        def barrier_for(name: str, conditional: bool) -> int:
+            if (name, conditional) not in barriers:
+                node = self._task_count + len(barriers)
+                barriers[name, conditional] = node
+                workflow.barriers.append(self.numbers[name])
+                if conditional:
+                    workflow.conditional.add(node)
+            return barriers[name, conditional]
+
+        for step in self._steps:
+            after = self._afters[step.name]
+            parents = [barrier_for(name, conditional=False) for name in dict.fromkeys(after.steps)]
+            parents += [barrier_for(name, conditional=True) for name in dict.fromkeys(after.conditional_on)]
+            workflow.tasks += _tasks_of_step(step, self._templates(step), parents)
+            workflow.urls |= step.files.urls
+            workflow.show_command[step.name] = step.show_command
+        return workflow
+
+    def _templates(self, step: Step) -> list[Template]:
+        """Return the template of each of a step's tasks, with the step's dependencies of Slurm's kinds."""
+        conditions = self._afters[step.name].conditions
+        if not conditions:
+            return step.templates
+
+        def ids_of(name: str) -> tuple[int, int] | None:
+            numbers = self.numbers[name]
+            return (relative_id(numbers.start), len(numbers)) if numbers else None
+
+        changed = {id(template): template for template in step.templates}
+        for item in conditions:
+            text = item.text("a dependency")
+            if len(changed) > 1 and "aftercorr" in text:
+                raise item.error("aftercorr needs tasks that all have the same options; use files to pair them")
+            changed = {key: with_after(template, text, ids_of) for key, template in changed.items()}
+        return [changed[id(template)] for template in step.templates]
 
 
-def _tasks_of_step(step: Step, parents: list[int]) -> "list[WorkflowTask]":
+def _tasks_of_step(step: Step, templates: list[Template], parents: list[int]) -> "list[WorkflowTask]":
     from covey.formats.abstract_workflow import WorkflowTask
 
-    template = step.template
-    command = template.work
-    assert isinstance(command, Command)
-    here = os.path.join(os.getcwdb(), b"")
-    step_folder = os.path.join(here, template.cwd or b"")
-
-    def paths(patterns: list[Pattern], folder: bytes, params: list[bytes]) -> list[str]:
-        """Return a task's paths in normal form. Those below the current directory are relative to it."""
-        absolute = [os.path.normpath(os.path.join(folder, fill(pattern, params))) for pattern in patterns]
-        return [path.removeprefix(here).decode(errors="surrogateescape") for path in absolute]
-
+    files = step.files
     tasks = []
-    for params in step.rows:
-        folder = os.path.join(step_folder, fill(command.cwd, params)) if command.cwd else step_folder
-        label = fill(command.label, params).decode(errors="replace")
-        inputs = paths(step.inputs, folder, params)
-        outputs = paths(step.outputs, folder, params)
+    for index, (params, template, outputs) in enumerate(zip(step.rows, templates, step.outputs, strict=True)):
+        assert isinstance(template.work, Command)
+        label = fill(template.work.label, params).decode(errors="replace")
+        inputs = files.names(files.inputs, params)
+        if step.found:
+            inputs = list(dict.fromkeys(step.found[index] + inputs))
         task = WorkflowTask(label, label, step.name, step.line, inputs, outputs, parents, template.estimate)
         task.template = template
         task.values = params
         task.cache = step.cache
-        if step.temporary:
-            temporary = paths(step.temporary, folder, params)
-            task.temporary.update(temporary)
-            task.outputs += temporary
+        task.temporary.update(outputs[files.lasting :])
         if step.label:
             task.profiles = {"pegasus.label": fill(step.label, params).decode(errors="replace")}
         tasks.append(task)

@@ -1,24 +1,33 @@
-"""The keys `sweep`, `zip` and `table` of a step in covey's YAML, which give each of its tasks its params."""
+"""The keys of a step in covey's YAML that give each of its tasks its params, such as `sweep` and `table`."""
 
 import math
 import os
 import re
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
-from covey.formats.command_template import CommandTemplate
 from covey.formats.csv_tables import Table
+from covey.formats.placeholders import fold
 from covey.formats.slurm_array_syntax import parse_range
 from covey.formats.submission_building import too_many_tasks
-from covey.formats.text_input import located
+from covey.formats.text_input import encoded, located
 from covey.formats.yaml_located import Node
 from covey.model import limits
-from covey.model.errors import InputError
+from covey.model.errors import InputError, unknown
 
-SWEEP_KEYS = ("sweep", "zip", "table")
+SWEEP_KEYS = ("sweep", "zip", "table", "glob", "gather")
 _RANGE_LIKE = re.compile(r"-?[0-9.]+(?:\s*(?:-|\.\.|:)\s*-?[0-9.]+)+")
 
 _Row = tuple[bytes, ...]
+
+
+class FoundRows(NamedTuple):
+    """What a `glob` or a `gather` has found: rows of values for some names, and the input files of each row."""
+
+    names: list[str]
+    rows: list[_Row]
+    files: list[list[str]]
 
 
 @dataclass
@@ -33,6 +42,8 @@ class _Axis:
         """Return the values in these columns, row by row."""
         if self.table:
             return [tuple(cells) for _, cells in self.table.rows(columns)]
+        if not columns:  # Only constants may go unused.
+            return [()]
         return list(zip(*(self.columns[column] for column in columns), strict=True))
 
 
@@ -42,12 +53,15 @@ class Sweep:
     A column is an index in `names`, which lists the names of all the axes in order.
     """
 
-    def __init__(self, step: dict[str, Node], folder: str, wanted: set[str]) -> None:
-        """`wanted` holds the folded names that the command mentions, by which a table's header is found."""
+    def __init__(self, step: dict[str, Node], folder: str, wanted: set[str], found: FoundRows | None) -> None:
+        """`wanted` holds the folded names that the step mentions, by which a table's header is found."""
         self._axes: list[_Axis] = []
         self.names: list[str] = []
         self.listed_columns: list[int] = []  # The columns that come from no table.
         self.origin = ""  # The words with which a message says where the names come from.
+        self.found_column: list[int] = []  # If there are found rows, this column has their numbers.
+        self._found = found
+        self._counts: list[int] = []  # The rows of each axis, once they are known.
         for key, node in step.items():
             if key == "table":
                 self._read_table(node, folder, wanted)
@@ -55,9 +69,28 @@ class Sweep:
                 self._read_sweep(node)
             elif key == "zip":
                 self._read_zip(node)
+            elif key in ("glob", "gather") and found:
+                self._add_found(node, found)
 
-    def rows(self, used: list[int], command: CommandTemplate, run: Node, most_tasks: int) -> list[list[bytes]]:
-        """Return each task's params, which are its values in the `used` columns. Errors name the line of `run`."""
+    def add_constants(self, values: dict[str, str]) -> None:
+        """Add names that have the same value in every row."""
+        self.names += values
+        self._axes.append(_Axis(list(values), [[encoded(value)] for value in values.values()]))
+
+    def column_of(self, name: str, asker: Node) -> int:
+        """Return the column of a name by which another step gathers this one."""
+        columns = [column for column, each in enumerate(self.names) if each and fold(each) == fold(name)]
+        if not columns:
+            raise asker.error(f"the step that is gathered has an {unknown('name', name, filter(None, self.names))}")
+        return next((column for column in columns if self.names[column] == name), columns[0])
+
+    def found_files(self, number: bytes) -> list[str]:
+        """Return the input files of the row that has this value in the `found_column`."""
+        assert self._found
+        return self._found.files[int(number)]
+
+    def rows(self, used: list[int], run: Node, most_tasks: int) -> list[list[bytes]]:
+        """Return each task's values in the `used` columns. Errors name the line of `run`."""
         rows_by_axis: list[list[_Row]] = []
         flat_columns: list[int] = []  # The used columns, in the order of the axes.
         first = 0
@@ -66,24 +99,26 @@ class Sweep:
             rows_by_axis.append(axis.rows([column - first for column in columns]))
             flat_columns += columns
             first += len(axis.names)
-        if math.prod(map(len, rows_by_axis)) > most_tasks:
+        self._counts = list(map(len, rows_by_axis))
+        if math.prod(self._counts) > most_tasks:
             raise too_many_tasks(run.where)
         indices = [flat_columns.index(column) for column in used]
-        rows: list[list[bytes]] = []
-        for combination in product(*rows_by_axis):
-            flat = sum(combination, ())
-            params = [flat[index] for index in indices]
-            if refusal := command.why_refused(params):
-                raise run.error(self._table_row_prefix(rows_by_axis, combination) + refusal)
-            rows.append(params)
-        return rows
+        flat_rows = (sum(combination, ()) for combination in product(*rows_by_axis))
+        return [[flat[index] for index in indices] for flat in flat_rows]
 
-    def _table_row_prefix(self, rows_by_axis: list[list[_Row]], combination: tuple[_Row, ...]) -> str:
-        """Return the start of a message that names the table's line in a combination, or "" if there is no table."""
-        for axis, rows, row in zip(self._axes, rows_by_axis, combination, strict=True):
+    def describe_row(self, index: int, form: str) -> str:
+        """Return the `form` with the table's file and line for one of the `rows`, or "" if there is no table."""
+        for number, axis in enumerate(self._axes):
             if axis.table:
-                return f"with {axis.table.name}:{axis.table.line_of_row(rows.index(row))}, "
+                row = index // math.prod(self._counts[number + 1 :]) % self._counts[number]
+                return form.format(f"{axis.table.name}:{axis.table.line_of_row(row)}")
         return ""
+
+    def _add_found(self, node: Node, found: FoundRows) -> None:
+        columns = [[row[column] for row in found.rows] for column in range(len(found.names))]
+        numbers = [b"%d" % number for number in range(len(found.rows))]
+        self._add(node, _Axis([*found.names, ""], [*columns, numbers]))
+        self.found_column = [self.listed_columns.pop()]
 
     def _read_table(self, node: Node, folder: str, wanted: set[str]) -> None:
         path = os.path.join(folder, node.text('"table"'))
@@ -140,7 +175,7 @@ def _read_values(name: str, node: Node) -> list[bytes]:
         return _read_range(node.value, node)
     if not node.items():
         raise node.error(f'"{name}" has no values; give a list such as [1, 2], or a range such as 1-50')
-    return [item.text(f'each value of "{name}"').encode() for item in node.items()]
+    return [encoded(item.text(f'each value of "{name}"')) for item in node.items()]
 
 
 def _read_range(text: str, node: Node) -> list[bytes]:

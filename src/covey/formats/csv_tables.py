@@ -18,6 +18,12 @@ _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _DECLARED = re.compile(r'\s*"?sep=([^\w"\n])"?[,;\t ]*(?=\n)', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+(?:e[-+]?\d+)?", re.IGNORECASE)
 _UNIT = re.compile(r"|-|\[.+\]|\(.+\)")
+_TYPE = re.compile(
+    r"[<(\[]?(?:bool(?:ean)?|categorical|character|chr|date(?:time)?|dbl|double|factor|fct|float(?:32|64)?|int(?:32|64)?"
+    r"|integer|lgl|logical|number|numeric|object|q2:types|str|string|text)[>)\]]?",
+    re.IGNORECASE,
+)
+_RULE = re.compile(r"|:?-{3,}:?|={3,}")  # As under the header of a table in Markdown.
 _TOTALS = ("total", "totals", "grand total", "sum")
 _SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 1 << 20
@@ -33,6 +39,8 @@ class Table:
         """`wanted` holds the folded names that the command asks for. They tell the header from a title."""
         self.name = display_name(path)
         text = read_text(path, limits.FILE_BYTES)
+        if "#q2:" in text:  # These rows hold QIIME 2's notes on the columns.
+            text = re.sub(r"(?m)^#q2:.*", "", text)
         declared = _DECLARED.match(text)
         if declared:
             text = _blanked(text, declared.end())
@@ -50,6 +58,7 @@ class Table:
         _, header = next(records)
         width = len(self.columns)
         self._refuse_units()
+        self._refuse_comments()
         count = 0
         for count, (line, cells) in enumerate(records, 1):
             if len(cells) != width and (len(cells) < width or any(cells[width:])):
@@ -70,14 +79,32 @@ class Table:
         return line
 
     def _refuse_units(self) -> None:
-        """Refuse a first row such as `[s], (m)` that stands above numbers."""
+        """Refuse a first row that describes the columns: `[s], (m)` above numbers, `string, int`, or dashes."""
         rows = list(islice(self._records(), 1, 3))
-        if len(rows) < 2 or len(self.columns) < 2:
+        if len(rows) < 2:
             return
         (line, first), (_, second) = rows
         pairs = zip(first, second, strict=False)
-        if all(map(_UNIT.fullmatch, first)) and any(unit and _NUMBER.fullmatch(cell) for unit, cell in pairs):
-            raise InputError(f"{self.name}:{line}: this row holds units, and is no task; remove it")
+        has_units = all(map(_UNIT.fullmatch, first)) and any(unit and _NUMBER.fullmatch(cell) for unit, cell in pairs)
+        has_types = all(map(_TYPE.fullmatch, filter(None, first))) and not any(map(_TYPE.fullmatch, second))
+        if len(self.columns) > 1 and (has_units or (has_types and _width(first) > 1)):
+            what = "units" if has_units else "the types of the columns"
+            raise InputError(f"{self.name}:{line}: this row holds {what}, and is no task; remove it")
+        if all(map(_RULE.fullmatch, first)):
+            raise InputError(f"{self.name}:{line}: this row only underlines the header, and is no task; remove it")
+
+    def _refuse_comments(self) -> None:
+        """Refuse a row that starts with `#`, which may be a comment or a value, unless all do, as colours would."""
+        if "\n#" not in self._text:
+            return
+        lines = self._text.split("\n")
+        rows = [line for line, _ in islice(self._records(), 1, None)]
+        marked = [line for line in rows if lines[line - 1].startswith("#")]
+        if marked and (len(marked) < len(rows) or any(re.match(r"#\s", lines[line - 1]) for line in marked)):
+            raise InputError(
+                f'{self.name}:{marked[0]}: this row starts with "#"; remove it if it is a comment, '
+                "or put double quotes around its first cell if it is a task"
+            )
 
     def _holds_totals(self, last: list[str]) -> bool:
         """Return whether the last row is called a total, and has in some column the sum of the rows above it."""

@@ -22,28 +22,44 @@ _INTERPRETERS = {".py": "python", ".r": "Rscript", ".jl": "julia", ".pl": "perl"
 _PEGASUS_KEY = r"""(?m)^(?:\{.*?)?["']?(?:pegasus|jobDependencies)["']?[ \t]*:"""
 
 
-def read_file(path: str, base: Template, whole: bool = False) -> "list[Submission] | Workflow":
+def read_file(
+    path: str, base: Template, whole: bool = False, begun: bytes = b"", settings: dict[str, list[str]] | None = None
+) -> "list[Submission] | Workflow":
     """Return a file's submissions if it needs no planning, and otherwise its workflow. `whole` always gives that.
 
     Readers are imported only when needed, so that a plain list of commands starts quickly.
     """
     name = display_name(path)
     suffix = os.path.splitext(path)[1].lower()
-    text = read_text(path, limits.FILE_BYTES)
+    text = read_text(path, limits.FILE_BYTES, begun)
     preamble = _BLANKS_AND_COMMENTS.match(text)
     start = preamble.end() if preamble else 0
     _refuse_table_or_program(name, suffix, line_at(text, start))
+    found = _read_other_format(text, path, start, suffix, base, whole)
+    if found is None:
+        check_size(name, len(text.encode()), limits.YAML_BYTES)
+        from covey.formats.covey_yaml import read_covey_yaml
+
+        return read_covey_yaml(text, path, base, whole, settings or {})
+    if settings:
+        raise InputError(f"--set is for the params of a workflow in covey's YAML, and {name} is none; leave it out")
+    return found
+
+
+def _read_other_format(
+    text: str, path: str, start: int, suffix: str, base: Template, whole: bool
+) -> "list[Submission] | Workflow | None":
+    """Return what `read_file` does for a file whose content begins at `start`, or None if it is in covey's YAML."""
+    name = display_name(path)
     named_yaml = suffix in (".yaml", ".yml")
     if _XML.match(text, start):
         from covey.formats.pegasus_dax import read_dax
 
         return read_dax(text, name)
     if _JSON.match(text, start):
-        return _read_json(text, name, named_yaml) or _read_covey_yaml(text, path, base, whole)
+        return _read_json(text, name, named_yaml)
     if named_yaml or _YAML.match(text, start):
-        if re.search(_PEGASUS_KEY, text):
-            return _read_pegasus_yaml(text, name)
-        return _read_covey_yaml(text, path, base, whole)
+        return _read_pegasus_yaml(text, name) if re.search(_PEGASUS_KEY, text) else None
     if suffix in (".json", ".xml", ".dax") or text.startswith("```", start):  # Its lines are not for a shell.
         raise InputError(f"{name}:{line_at(text, start)}: no workflow starts like this; remove what is before it")
     submissions = read_commands(text, name, base)
@@ -52,6 +68,14 @@ def read_file(path: str, base: Template, whole: bool = False) -> "list[Submissio
     from covey.formats.abstract_workflow import workflow_of_commands
 
     return workflow_of_commands(name, submissions)
+
+
+def may_be_workflow(beginning: str) -> bool:
+    """Return whether a file that begins with these whole lines is a workflow, or may yet turn out to be one."""
+    preamble = _BLANKS_AND_COMMENTS.match(beginning)
+    start = preamble.end() if preamble else 0
+    is_undecided = beginning[start:].strip() in ("", "{", "[")
+    return is_undecided or any(pattern.match(beginning, start) for pattern in (_XML, _JSON, _YAML))
 
 
 def _refuse_table_or_program(name: str, suffix: str, first_line: int) -> None:
@@ -68,13 +92,6 @@ def _read_pegasus_yaml(text: str, name: str) -> "Workflow":
     from covey.formats.yaml_fast import load_yaml
 
     return read_pegasus(load_yaml(text, name), name)
-
-
-def _read_covey_yaml(text: str, path: str, base: Template, whole: bool) -> "list[Submission] | Workflow":
-    check_size(display_name(path), len(text.encode()), limits.YAML_BYTES)
-    from covey.formats.covey_yaml import read_covey_yaml
-
-    return read_covey_yaml(text, path, base, whole)
 
 
 def _read_json(text: str, name: str, named_yaml: bool) -> "Workflow | None":

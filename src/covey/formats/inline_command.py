@@ -7,7 +7,7 @@ from covey.formats.placeholders import Placeholders, mentioned_names
 from covey.formats.shell_lines import ShellChoice
 from covey.formats.slurm_array_syntax import parse_array
 from covey.formats.submission_building import split_into_submissions
-from covey.formats.text_input import encoded, located
+from covey.formats.text_input import encoded, located, warn
 from covey.model.commands import pack_params
 from covey.model.errors import InputError
 from covey.model.task_spec import Command, Submission, Template
@@ -60,6 +60,10 @@ def _over_table(command: str | list[str], base: Template, path: str) -> list[Sub
     placeholders = Placeholders(table.columns, " in the header")
     with located(f"{table.name}:{table.line}"):
         command_template = CommandTemplate(command, base, placeholders)
+    if not placeholders.used:
+        header = ", ".join(table.columns)
+        advice = "if that line is a task too, use --each in place of --table"
+        warn(f"{table.name}:{table.line}", f'the command uses no column of the header "{header[:60]}"; {advice}')
     args = []
     for line, params in table.rows(placeholders.used):
         if refusal := command_template.why_refused(params):

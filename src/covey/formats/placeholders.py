@@ -11,7 +11,7 @@ from covey.model.task_spec import Pattern
 Parts = list[str | int]
 """Pieces of text, none of them empty, mixed with the positions of the params that go between them."""
 
-_BRACES = re.compile(r"\{\{(?P<escaped>[^{}\n]+)\}\}|(?<!\$)\{(?P<name>[^{}\n]+)\}")
+_BRACES = re.compile(r"\{\{(?P<escaped>[^{}\n]*)\}\}|(?<!\$)\{(?P<name>[^{}\n]*)\}")
 _FORMATTED = re.compile(r"(.+):(?:0[0-9]+|[0-9]*(?:\.[0-9]+)?[dfeg])")  # As in Python's `{seed:03}`.
 _CLOSE_PHRASE = 0.8  # This is the similarity from which a phrase counts as a misspelt name.
 
@@ -20,9 +20,10 @@ class Placeholders:
     """The names that a command may use. A name gets its position among a task's params when it is first used.
 
     A column is an index in `names`. `origin` has the words with which a message says where the names come from.
+    `unnamed` is the column for which `{}` stands.
     """
 
-    def __init__(self, names: Sequence[str], origin: str = "") -> None:
+    def __init__(self, names: Sequence[str], origin: str = "", unnamed: int | None = None) -> None:
         self.names = names
         self.used: list[int] = []  # The column of each param.
         self._origin = origin
@@ -30,6 +31,8 @@ class Placeholders:
         for column, name in enumerate(names):
             if name:
                 self._columns.setdefault(fold(name), []).append(column)
+        if unnamed is not None:
+            self._columns[""] = [unnamed]
 
     def use(self, column: int) -> int:
         """Make a column one of the params, unless it is already, and return its position."""
@@ -47,11 +50,12 @@ class Placeholders:
         literal = ""
         consumed = 0
         for match in _BRACES.finditer(text):
-            if not self._is_meant_as_name(match["escaped"] or match["name"]):
+            is_escaped = match["escaped"] is not None
+            if not self._is_meant_as_name(match["escaped"] if is_escaped else match["name"]):
                 continue
             literal += text[consumed : match.start()]
             consumed = match.end()
-            if match["escaped"]:
+            if is_escaped:
                 literal += "{" + match["escaped"] + "}"
             else:
                 parts += [literal, self.use(self._column_of(match["name"]))]
@@ -62,8 +66,10 @@ class Placeholders:
     def _is_meant_as_name(self, text: str) -> bool:
         """Return whether braces around this text are meant for covey, be the name right or wrong."""
         folded = fold(text)
-        if folded in self._columns:
+        if folded in self._columns and (folded or not text):
             return True
+        if not folded:
+            return False
         if ".." not in text and re.sub(r"(?<=.)[-.]", "_", text).isidentifier():  # `{a..z}` is the shell's.
             return True
         formatted = _FORMATTED.fullmatch(folded)
@@ -73,7 +79,7 @@ class Placeholders:
 
     def _is_misspelt_phrase(self, folded: str) -> bool:
         """Tell a slip such as `{sampel name}` or `{sample no}` from `{print NR}`, which belongs to awk."""
-        phrases = [name for name in self._columns if not name.isidentifier()]
+        phrases = [name for name in self._columns if re.search(r"\w", name) and not name.isidentifier()]
         if not phrases and " " not in folded:
             return False
         shares_a_word = any(set(phrase.split()) & set(folded.split()) for phrase in phrases)

@@ -8,6 +8,7 @@ import os
 import re
 
 from covey.model.commands import BASH, SHELL
+from covey.model.errors import InputError
 from covey.model.task_spec import Template
 
 _SIMPLE_LINE = re.compile(rb"[ \t]*[\w./+-]+(?:[ \t]+[\w./+,:@%=-]+)*[ \t]*")
@@ -67,9 +68,13 @@ class ShellChoice:
         words = line.split()
         return None if words[0] in self._need_a_shell else words
 
-    def shell_for(self, line: bytes) -> list[bytes]:
+    def shell_for(self, line: bytes, needs_arrays: bool = False) -> list[bytes]:
         """Return the shell that is to run a line, with its options."""
-        return self._chosen or [BASH if self._needs_bash(line) else SHELL]
+        if needs_arrays and self._is_named and os.path.basename(self._chosen[0]) in (b"sh", b"ash", b"dash"):
+            raise InputError(
+                "a placeholder for several words needs a shell that has arrays, such as bash; change `shell`"
+            )
+        return self._chosen or [BASH if needs_arrays or self._needs_bash(line) else SHELL]
 
     def argv_of_words(self, words: list[bytes]) -> list[bytes]:
         """Return the argv that runs a program, or an exported function, with its arguments."""
@@ -84,17 +89,17 @@ class ShellChoice:
         return [] if which(program) else [BASH, b"-c", b'"$@"', BASH]
 
     def _needs_bash(self, line: bytes) -> bool:
-        words = line.translate(_BLANKS_FOR_SEPARATORS).split()
-        if not self._has_users_functions and self._words.isdisjoint(words) and not re.search(_SIGNS, line):
-            return False
         shape = line if self._has_users_functions else line.translate(_ZEROS_FOR_DIGITS)
         if shape not in self._is_for_bash:
             if len(self._is_for_bash) == _MOST_REMEMBERED:
                 self._is_for_bash.clear()
-            self._is_for_bash[shape] = self._scan(line, words)
+            self._is_for_bash[shape] = self._examine(line)
         return self._is_for_bash[shape]
 
-    def _scan(self, line: bytes, words: list[bytes]) -> bool:
+    def _examine(self, line: bytes) -> bool:
+        words = line.translate(_BLANKS_FOR_SEPARATORS).split()
+        if not self._has_users_functions and self._words.isdisjoint(words) and not re.search(_SIGNS, line):
+            return False
         from covey.formats.bash_syntax import commands_of, is_for_bash
 
         findings = commands_of(line.decode(errors="replace"))

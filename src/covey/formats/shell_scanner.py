@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from covey.formats.shell_commands import FIRST_MARK, MARK, SimpleCommand, Word, awaits_script
+from covey.formats.shell_commands import FIRST_MARK, MARK, SimpleCommand, Word, awaits_script, params_in
 from covey.formats.shell_value_rules import ValueRules
 from covey.model import limits
 from covey.model.errors import InputError
@@ -200,6 +200,7 @@ class Scanner:
             return
         for index, word in enumerate(command.words):
             if not word.meaning.startswith(("-", "+")) and awaits_script(command.words[:index]):
+                self.values.in_inner_shell |= params_in(word.meaning)
                 self.rewrite_as_script([word], Findings(self.values))
 
     def end_list(self, state: _CommandList) -> str:

@@ -47,6 +47,7 @@ class ValueRules:
     """Collects where the params of a script go, and then gives the rule for each."""
 
     def __init__(self) -> None:
+        self.in_inner_shell: set[int] = set()  # The params in the script of a shell that this one starts.
         self._numbers: set[int] = set()
         self._sources: defaultdict[str, list[str]] = defaultdict(list)  # By variable, or by the program that gets them.
         self._functions: list[str] = []

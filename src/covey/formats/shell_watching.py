@@ -27,7 +27,7 @@ _PRELUDE = (
 )
 _FORGET_LAST_ATTEMPT = f"[ ! -e {_NOTE} ] || command -p rm {_NOTE}; "
 _HANDLES_STATUS_ITSELF = re.compile(r"\$\{?(?:\?|_\b|PIPESTATUS)|\bERR\b|\bset -\w*x|xtrace")
-_UNWATCHED = re.compile(r"\(\(|[:\[]|break|continue|echo|exit|false|for|read|return|select|set|test|true")
+_UNWATCHED = re.compile(r"\(\(|[:\[]|break|continue|echo|exit|false|for|read|return|select|set|shift|test|true")
 _ANSWERS_WITH_1 = re.compile(r"cmp|diff|expr|let|[efpz]?grep|rg|which")  # That status is no failure.
 _PIPES = ("|", "|&")
 _OPENING = frozenset(("{", "if", "while", "until"))
@@ -39,15 +39,15 @@ def watched(argv: list[bytes], in_cluster: bool = False) -> list[bytes]:
 
     The members of a cluster share one note, so none of them removes it.
     """
-    if len(argv) != 3 or argv[0] not in (SHELL, BASH, b"sh", b"bash") or argv[1] != b"-c":
+    if len(argv) < 3 or argv[0] not in (SHELL, BASH, b"sh", b"bash") or argv[1] != b"-c":
         return argv
-    return [argv[0], argv[1], _watched_script(argv[2], _PRELUDE if in_cluster else _PRELUDE + _FORGET_LAST_ATTEMPT)]
+    return [*argv[:2], _watched_script(argv[2], _PRELUDE if in_cluster else _PRELUDE + _FORGET_LAST_ATTEMPT), *argv[3:]]
 
 
 def watched_patterns(argv: tuple[Pattern, ...]) -> tuple[Pattern, ...]:
     """Return the same for a template's argv. The script of a shell line never holds a param."""
-    words = [pattern[0] for pattern in argv if len(pattern) == 1 and isinstance(pattern[0], bytes)]
-    return tuple((word,) for word in watched(words)) if len(words) == len(argv) else argv
+    words = [pattern[0] for pattern in argv[:3] if len(pattern) == 1 and isinstance(pattern[0], bytes)]
+    return (*((word,) for word in watched(words)), *argv[3:]) if len(words) == 3 else argv
 
 
 @lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from covey.model.display_text import printable
 from covey.model.errors import InputError
 from covey.model.units import show_size
 
@@ -24,12 +25,12 @@ def located(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
 
 
-def read_text(path: str, limit: int) -> str:
-    """Return the text of a file of at most `limit` bytes, or of standard input for "-". Lines end in line feeds."""
+def read_bytes(path: str, limit: int, begun: bytes = b"") -> bytes:
+    """Return a file of at most `limit` bytes, or standard input for "-", of which `begun` has been read already."""
     name = display_name(path)
     try:
         if path == "-":
-            data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
+            data = begun + (sys.stdin.buffer.read(limit + 1) if sys.stdin else b"")
         else:
             with open(path, "rb") as file:
                 data = file.read(limit + 1)
@@ -37,16 +38,31 @@ def read_text(path: str, limit: int) -> str:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{name}: cannot be read ({cause}); check the path") from None
     check_size(name, len(data), limit)
+    return data
+
+
+def read_text(path: str, limit: int, begun: bytes = b"") -> str:
+    """Return what `read_bytes` does, as text."""
+    return decoded(read_bytes(path, limit, begun), display_name(path))
+
+
+def decoded(data: bytes, name: str, first_line: int = 1) -> str:
+    """Return the text of a file, or of its lines from `first_line` on. Lines end in line feeds."""
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + first_line
         raise InputError(f"{name}:{line}: {_NOT_TEXT}") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
-        line = line_at(text, text.index("\0"))
+        line = line_at(text, text.index("\0")) + first_line - 1
         raise InputError(f"{name}:{line}: {_NOT_TEXT}")
     return text
+
+
+def warn(where: str, message: str) -> None:
+    """Tell the user of input that is accepted, and may not do what was meant."""
+    print(f"covey: warning: {where}: {printable(message)}", file=sys.stderr)
 
 
 def check_size(name: str, size: int, limit: int) -> None:

@@ -9,6 +9,9 @@ LISTED_TASKS = 2_000_000
 FILE_BYTES = 256 << 20
 """The largest list of commands or table."""
 
+STEP_BYTES = 1 << 30
+"""The most text in the values, names and paths of one step's tasks."""
+
 YAML_BYTES = 32 << 20
 """The largest YAML file."""
 

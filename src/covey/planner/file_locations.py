@@ -47,6 +47,8 @@ class FileLocations:
 
     def sources(self, name: str) -> list[ReplicaEntry]:
         """Return the locations of an input that no task is to make, the best first."""
+        if url := self._plan.workflow.urls.get(name):
+            return [ReplicaEntry("local", url)]
         if name not in self._sources:
             self._sources[name] = self.listed(name) or self._search_folders(name)
         return self._sources[name]
@@ -97,6 +99,8 @@ class FileLocations:
 
     def targets(self, name: str) -> dict[str, str]:
         """Return the paths or URLs to which an output is to be delivered, by site."""
+        if url := self._plan.workflow.urls.get(name):
+            return {"local": url}
         return {
             site: join(folder, os.fsencode(name)) if is_url(folder) else os.path.join(folder, name)
             for site, folder in self._output_dirs.items()

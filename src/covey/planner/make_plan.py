@@ -12,15 +12,16 @@ from covey.planner.clustering import cluster_tasks
 from covey.planner.file_locations import FileLocations
 from covey.planner.graph import Graph
 from covey.planner.output_reuse import decide_what_runs
-from covey.planner.plan_and_options import Plan, PlannerOptions
+from covey.planner.plan_and_options import Plan, PlannerOptions, Selection
 from covey.planner.preflight_checks import check_locale, find_faults
 from covey.planner.program_lookup import bind_programs
 from covey.planner.site_selection import select_sites
 from covey.planner.site_storage import assign_storage
 from covey.planner.staging import add_data_tasks
+from covey.planner.task_selection import select_tasks
 
 
-def make_plan(workflow: Workflow, options: PlannerOptions) -> Plan:
+def make_plan(workflow: Workflow, options: PlannerOptions, selection: Selection | None = None) -> Plan:
     """Return the plan for a workflow, without running or moving anything.
 
     Whatever would keep the plan from running is listed in its `faults`.
@@ -28,11 +29,15 @@ def make_plan(workflow: Workflow, options: PlannerOptions) -> Plan:
     check_locale(workflow)
     graph = Graph(workflow)
     workflow.catalogs.add(options.catalogs)
-    plan = Plan(workflow, options, graph, graph.figures(), time.time_ns(), os.getcwd())
+    plan = Plan(workflow, options, graph, graph.figures(), time.time_ns(), os.getcwd(), list(workflow.notes))
+    if selection:
+        plan.selection = selection
+        plan.time = selection.time or plan.time
     assign_storage(plan)
     bind_programs(plan)
     keys = CatalogKeys(plan)
     locations = FileLocations(plan, keys)
+    select_tasks(plan, keys)
     decide_what_runs(plan, keys, locations)
     select_sites(plan)
     cluster_tasks(plan)

@@ -19,7 +19,7 @@ from covey.planner.plan_and_options import Plan
 def decide_what_runs(plan: Plan, keys: CatalogKeys, locations: FileLocations) -> None:
     """Fill in whether each task runs, and the reason that `covey plan` gives for it."""
     task_count = plan.graph.size
-    plan.runs = [True] * task_count
+    plan.runs = [not plan.is_settled(position) for position in range(task_count)]
     plan.changed_in = [plan.time] * len(plan.graph.parents)
     if plan.is_replay or plan.options.force:
         reason = "it is replayed" if plan.is_replay else "it is forced"
@@ -86,6 +86,10 @@ class _ReusePasses:
         for node in graph.order:
             if node >= graph.size:
                 changed_in[node] = max(map(changed_in.__getitem__, graph.parents[node]), default=0)
+            elif node in plan.left_out:
+                continue
+            elif node in plan.forced:
+                plan.reasons[node] = "it is to be run again"
             elif plan.is_replicated(node):
                 plan.reasons[node] = "it has copies"
             elif node not in plan.supplied:
@@ -148,6 +152,8 @@ class _ReusePasses:
                 if digest is None and not self._locations.sources(name):
                     if name in task.optional and not recorded.get(name):
                         continue
+                    if name in recorded and task.template:  # It has been archived, which matters only if the task runs.
+                        continue
                     return f"its input {name} is missing"
                 if digest != recorded.get(name):
                     return f"its input {name} {'has changed' if name in recorded else 'is new'}"
@@ -191,7 +197,7 @@ class _ReusePasses:
                 if node in awaited:
                     awaited.update(graph.parents[node])
                 continue
-            if record := plan.records.get(node):
+            if (record := plan.records.get(node)) and not plan.is_settled(node):
                 reason = self._why_needed(node, record, needed_files, node in awaited)
                 plan.runs[node] = reason is not None
                 if reason is None:
@@ -207,7 +213,7 @@ class _ReusePasses:
     def _why_needed(self, position: int, record: CatalogRecord, needed_files: set[str], awaited: bool) -> str | None:
         task = self._tasks[position]
         if not self._is_cached(position):
-            is_last = not self._graph.children[position]
+            is_last = position in self._plan.goals or not self._graph.children[position]
             return "it declares no outputs" if awaited or is_last else None
         wanted = needed_files & task.temporary
         if self._plan.workflow.logical:

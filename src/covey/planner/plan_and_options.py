@@ -57,6 +57,25 @@ class PlannerOptions:
     kept: frozenset[str] = frozenset()  # The outputs that its parent will fetch.
 
 
+class SubmittedTask(Struct, frozen=True, array_like=True):
+    """A task that an earlier stage of a plan has submitted."""
+
+    id: int
+    was_to_run: bool
+    may_be_running: bool
+
+
+class Selection(Struct, frozen=True):
+    """Which of a workflow's tasks are wanted. Catalogs hold it between the stages of a plan: keep its fields' names."""
+
+    targets: tuple[str, ...] = ()
+    rerun: tuple[str, ...] = ()
+    max_failures: int = 0
+    is_awaited: bool = False  # Someone may wait for the first stage's ids, so each planning task waits for its stage.
+    time: int = 0  # That of the first stage.
+    submitted: dict[str, SubmittedTask] = {}  # By catalog key.
+
+
 @dataclass
 class Binding:
     """How tasks of one kind run. Each dictionary is keyed by the sites at which they can, in the run's order."""
@@ -106,6 +125,15 @@ class Plan:
     faults: list[str] = field(default_factory=list)  # The reasons why it cannot be run.
     storage: dict[str, SiteStorage] = field(default_factory=dict)  # By site. A workflow over paths has only "".
 
+    selection: Selection = field(default_factory=Selection)
+
+    # `select_tasks` fills these in.
+    left_out: set[int] = field(default_factory=set)  # The nodes of the graph that are no part of this plan.
+    goals: set[int] = field(default_factory=set)  # The targets, and the tasks that a later stage waits for.
+    forced: set[int] = field(default_factory=set)
+    earlier: dict[int, SubmittedTask] = field(default_factory=dict)
+    has_later_stage: bool = False
+
     # `bind_programs` fills these in.
     bindings: list[Binding] = field(default_factory=list)
     executables: set[str] = field(default_factory=set)  # The logical names of the programs that are staged.
@@ -150,6 +178,14 @@ class Plan:
         """What the file operations of this plan have in common."""
         latest = key_of("latest", self.namespace) if self.options.space else ""
         return FileContext(self.catalog.folder, self.time, tuple(self.storage.values()), self.workflow.logical, latest)
+
+    def is_settled(self, position: int) -> bool:
+        """Return whether a task needs no decision, since it is left out or an earlier stage has run it."""
+        return position in self.left_out or (position in self.earlier and self.earlier[position].was_to_run)
+
+    def submits(self, position: int) -> bool:
+        """Return whether a task is among this plan's submissions, be it to run or to be reused."""
+        return self.runs[position] or not (position in self.left_out or position in self.earlier)
 
     def runtime(self, position: int, site: str = "") -> float | None:
         """Return a task's recorded runtime. One in the transformation catalog is for its site, and comes first."""

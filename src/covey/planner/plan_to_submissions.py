@@ -6,13 +6,15 @@ from typing import NamedTuple
 from msgspec.structs import astuple, replace
 
 from covey.formats.shell_watching import watched_patterns
-from covey.formats.submission_building import MOST_TASKS_PER_SUBMISSION, After, relative_after, relative_id
+from covey.formats.submission_building import MOST_TASKS_PER_SUBMISSION, After
 from covey.model.commands import pack_params, pack_params_and_file_ops
+from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
 from covey.model.options import merge_for_cluster
 from covey.model.task_spec import Command, CommandWithFiles, Condition, Needs, Span, Submission, Template, When
 from covey.planner.plan_and_options import Plan
 from covey.planner.program_operations import ProgramOperations
+from covey.planner.task_numbers import TaskNumbers
 
 # Most tasks of a plan have one param, which is their name. This pattern gives it, as their argv and as their label.
 _NAME = (0,)
@@ -48,6 +50,7 @@ class _SubmissionBuilder:
         self._plan = plan
         self._tasks = plan.workflow.tasks
         self._operations = ProgramOperations(plan)
+        self._numbers = TaskNumbers(plan)
         self._name_with_files = CommandWithFiles((_NAME,), label=_NAME, file_context=plan.file_context)
         self._barrier_spans: dict[int, list[Span]] = {}
         self._last_dependencies: object = None  # What `_last_after` was computed from.
@@ -56,7 +59,8 @@ class _SubmissionBuilder:
 
     def build(self) -> list[Submission]:
         for cluster, members in enumerate(self._plan.clusters):
-            self._add_cluster(cluster, members)
+            if self._plan.submits(members[0]):
+                self._add_cluster(cluster, members)
         self._add_data_tasks()
         return [Submission(template, len(args), args, after=after) for template, after, args in self._drafts]
 
@@ -73,7 +77,7 @@ class _SubmissionBuilder:
         shared = Template(self._name_with_files, base.context, level=base.level, retries=base.retries, env=base.env)
         for task in self._plan.data_tasks:
             template = replace(shared, needs=Needs(site=task.site), name=task.kind)
-            after = relative_after((number, number + 1) for number in task.after)
+            after = self._numbers.after((number, number + 1) for number in task.after)
             self._add(template, after, pack_params_and_file_ops([os.fsencode(task.label)], task.file_ops))
 
     def _add_cluster(self, cluster: int, members: list[int]) -> None:
@@ -109,7 +113,9 @@ class _SubmissionBuilder:
         work = task.template.work if task.template else None
         if isinstance(work, Command) and work.argv:
             command = CommandWithFiles(*astuple(work), file_context=file_context)
-            return replace(command, argv=watched_patterns(work.argv)) if task.outputs else command, task.values or []
+            if task.outputs:
+                command = replace(command, argv=watched_patterns(work.argv))
+            return command, task.values or []
         site = next(iter(self._plan.possible_sites(position)))
         patterns = tuple((argument,) for argument in self._operations.argv(position, site))
         return CommandWithFiles(patterns, label=_NAME, file_context=file_context), name_params
@@ -142,8 +148,13 @@ class _SubmissionBuilder:
         def renumber(condition: Condition) -> Condition:
             if condition.first >= 0:  # It names a task outside the workflow.
                 return condition
-            position = -1 - condition.first
-            return replace(condition, first=relative_id(self._plan.cluster_of[position]))
+            cluster = self._plan.cluster_of[-1 - condition.first]
+            pieces = self._numbers.after([(cluster, cluster + condition.count)])
+            if len(pieces) > 1:
+                raise InputError(
+                    "a dependency of Slurm's kinds names a step that is planned in parts, because of a glob"
+                )
+            return replace(condition, first=pieces[0][0])
 
         return replace(when, clauses=tuple(tuple(map(renumber, clause)) for clause in when.clauses))
 
@@ -158,7 +169,7 @@ class _SubmissionBuilder:
             if itself is not None:
                 spans = _without(spans, itself)
             self._last_dependencies = dependencies
-            self._last_after = relative_after(spans)
+            self._last_after = self._numbers.after(spans)
         return self._last_after
 
     def _spans_of(self, nodes: list[int]) -> list[Span]:

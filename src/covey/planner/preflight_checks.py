@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 
+from covey.files.catalog_trimming import made_by_covey
+from covey.files.transfers import without_passwords
 from covey.formats.abstract_workflow import Workflow, split_arguments
 from covey.model.errors import InputError
 from covey.planner.file_locations import FileLocations
@@ -48,6 +50,8 @@ def find_faults(plan: Plan, locations: FileLocations) -> None:
         way_out = "list them in the replica catalog, or name their folder with --input-dir"
     else:
         way_out = 'create them, or list them under some step\'s "outputs"'
+        _report(plan, _unusable_urls(plan), "covey cannot reach these URLs; install what they need, or use others")
+        _note_leftovers(plan, running)
     missing = _missing_inputs(plan, locations, running)
     _report(plan, missing, f"these inputs do not exist and no other task makes them; {way_out}")
     if logical and not any(site.remote for site in plan.options.sites):
@@ -83,6 +87,38 @@ def _report(plan: Plan, findings: _Findings, message: str) -> None:
         where = workflow.where(workflow.tasks[position]) if with_lines else workflow.file
         lines.append(f"  {where}: {name}")
     plan.faults.append("\n".join(lines))
+
+
+def _unusable_urls(plan: Plan) -> _Findings:
+    """Return, with the cause, a URL of each scheme for which no library is installed."""
+    found: _Findings = {}
+    for scheme, name in {url.partition(":")[0]: name for name, url in plan.workflow.urls.items()}.items():
+        from fsspec import get_filesystem_class
+
+        try:
+            get_filesystem_class("sftp" if scheme == "scp" else scheme)
+        except (ImportError, ValueError) as error:
+            position = plan.graph.producers[name] if name in plan.graph.producers else plan.graph.external[name][0]
+            found[f"{without_passwords(plan.workflow.urls[name])} ({error})"] = position
+    return found
+
+
+def _note_leftovers(plan: Plan, running: list[int]) -> None:
+    """Note a folder that a task will read, if it still holds an output of a task that the workflow no longer has."""
+    graph = plan.graph
+    read = {name: position for position in running for name in graph.implied.intersection(graph.tasks[position].inputs)}
+    folders = {f"{folder}/{name}": folder for folder in filter(os.path.isdir, read) for name in os.listdir(folder)}
+    others = {path for path in folders if path not in graph.producers and not os.path.isdir(path)}
+    if plan.workflow.unread or not others:
+        return
+    for folder, path in {
+        folders[path]: path for path in sorted(made_by_covey(plan.catalog, others), reverse=True)
+    }.items():
+        task = graph.tasks[read[folder]]
+        plan.notes.append(
+            f'{plan.workflow.where(task)}: "{task.name}" reads the folder {folder}, which still has {path} from a task '
+            'that is gone; delete that file, or use "gather", which takes only the outputs of present tasks'
+        )
 
 
 def _replicated_writers(plan: Plan) -> _Findings:

@@ -35,23 +35,26 @@ def is_external(plan: Plan, name: str, reader: int) -> bool:
 
 
 def add_data_tasks(plan: Plan, keys: CatalogKeys, locations: FileLocations) -> None:
-    """Fill in the plan's data tasks. A workflow over paths needs them only to remove its temporary files."""
+    """Fill in the plan's data tasks. A workflow over paths needs them only for URLs and temporary files."""
     logical = plan.workflow.logical
     if plan.is_replay:
         return
-    if not logical and not any(task.temporary for task in plan.workflow.tasks):
+    if not logical and not plan.workflow.urls and not any(task.temporary for task in plan.workflow.tasks):
         return
     staging = _Staging(plan, keys, locations)
     running = [cluster for cluster, members in enumerate(plan.clusters) if plan.runs[members[0]]]
-    for cluster in running:
+    begun = {plan.cluster_of[position] for position, task in plan.earlier.items() if task.was_to_run}
+    for cluster in (*running, *begun):
         staging.note_files_used(cluster)
-    if logical:
+    if logical or plan.workflow.urls:
         for cluster in running:
             staging.bring_inputs(cluster)
-        for cluster in range(len(plan.clusters)):
-            staging.deliver_outputs(cluster)
+        for cluster, members in enumerate(plan.clusters):
+            if plan.submits(members[0]):
+                staging.deliver_outputs(cluster)
         staging.register_outputs()
-    staging.clean_up()
+    if not plan.has_later_stage:
+        staging.clean_up()
 
 
 class _Staging:
@@ -75,6 +78,10 @@ class _Staging:
     def _origin(self, name: str, reader: int | None = None) -> InputFile:
         return origin_of(self._plan, self._keys, name, reader)
 
+    def _is_moved(self, name: str) -> bool:
+        """Return whether covey copies this file in or out. In a workflow over paths, that holds only for URLs."""
+        return self._plan.workflow.logical or name in self._plan.workflow.urls
+
     def note_files_used(self, cluster: int) -> None:
         """Keep the files of a cluster from being removed before it has run."""
         for position in self._plan.clusters[cluster]:
@@ -88,7 +95,9 @@ class _Staging:
         members = plan.clusters[cluster]
         site = plan.sites[members[0]]
         readers = {name: position for position in members for name in self._tasks[position].inputs}
-        external = [name for name, reader in readers.items() if is_external(plan, name, reader)]
+        external = [
+            name for name, reader in readers.items() if is_external(plan, name, reader) and self._is_moved(name)
+        ]
         data_tasks = [*self._stage_in(external, site), *self._transfer(readers, site)]
         if data_tasks:
             plan.data_tasks_before[cluster] = data_tasks
@@ -162,7 +171,7 @@ class _Staging:
     def _undelivered(self, position: int) -> list[str]:
         plan, locations = self._plan, self._locations
         task = self._tasks[position]
-        names = [name for name in dict.fromkeys(task.outputs) if name not in task.temporary]
+        names = [name for name in dict.fromkeys(task.outputs) if name not in task.temporary and self._is_moved(name)]
         if plan.runs[position]:
             return names
         if position in plan.supplied:
@@ -187,6 +196,8 @@ class _Staging:
             task = self._tasks[position]
             if name in task.temporary or name in task.checkpoints or name in plan.workflow.unregistered:
                 continue
+            if position in plan.left_out:
+                continue
             for site, target in self._locations.targets(name).items():
                 if ReplicaEntry(site, target) not in listed.get(name, ()):
                     replicas.append((self._origin(name), target if is_url(target) else f"file://{target}", site))
@@ -205,7 +216,8 @@ class _Staging:
             user = users[0]
             is_cluster = user < cluster_count
             # Each copy of a replicated task would remove the files while the others still read them.
-            if len(users) > 1 or (is_cluster and plan.is_replicated(plan.clusters[user][0])):
+            first = plan.clusters[user][0] if is_cluster else 0
+            if len(users) > 1 or (is_cluster and (plan.is_replicated(first) or not plan.runs[first])):
                 self._add("clean-up", names, "", file_ops, list(users))
             elif is_cluster:
                 plan.final_file_ops[user] = file_ops

@@ -165,7 +165,7 @@ def _command_params(work: Command, block: Block, offset: int) -> Cells:
         return {"i": int(params[0])}
     texts = tuple(param.decode(errors="replace") for param in params)
     if work.param_names:
-        return _by_name(work.param_names, texts)
+        return _by_name(work.param_names, texts[: len(work.param_names)])  # The words of lists follow those.
     # Otherwise the params are its argv or its name, unless it is from a release that stored no names.
     has_placeholders = work.label not in ((), (0,))
     return _by_name((), texts) if has_placeholders else {}

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from covey.cli.args.planner import add_planning_flags, first_planning_flag
+from covey.cli.args.planner import add_planning_flags, first_planning_flag, read_settings
 from covey.cli.args.run_config import read_total_resources
 from covey.cli.parsing import Parser, parse_pairs, split_commas
 from covey.formats.text_input import located
@@ -154,7 +154,9 @@ def _load_of_file(args: Namespace, cluster: Cluster, duration: float) -> loads.W
 
     if os.path.isdir(args.file):
         raise InputError(f"{args.file} is a directory; name a run with --dir {args.file}")
-    submissions_or_workflow = read_file(args.file, Template(), whole=first_planning_flag(args) is not None)
+    submissions_or_workflow = read_file(
+        args.file, Template(), first_planning_flag(args) is not None, settings=read_settings(args)
+    )
     if isinstance(submissions_or_workflow, list):
         submissions = submissions_or_workflow
     else:

@@ -6,33 +6,57 @@ examples:
   covey run commands.txt
   covey run campaign.py --batch slurm:nodes=4,walltime=12h -- --rounds 50
   covey run sweep.yaml --pilot local:nodes=4,cores=2
+  covey run flow.yaml calls.vcf --set ref=hg38.fa
+  ls *.fq | covey run --each - --shell 'gzip < {} > {/.}.gz'
   covey run --array 1-1000 --retries 2 -- ./sim --seed {i}
   covey run --table params.csv --shell './sim {temp} > {name}.out'
 """
 
 from argparse import Namespace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from covey.cli.args.run_config import add_run_flags, read_run_config
-from covey.cli.args.submission import add_task_flags, read_submission
+from covey.cli.args.submission import add_task_flags, read_submission, read_template
 from covey.cli.parsing import Parser
 from covey.cli.root_requests import PING
 from covey.cli.start_run import start_run
+from covey.cli.terminal import EXIT_REFUSED
+from covey.client.connection import Connection
 from covey.model.client_messages import Close
 from covey.store.run_directory import RunConfig, RunDir
+
+if TYPE_CHECKING:
+    from covey.cli.task_feed import TaskFeed
 
 
 def configure(parser: Parser) -> None:
     add_task_flags(parser)
     add_run_flags(parser)
+    parser.add_argument("--touch", action="store_true", help="run nothing; take a workflow's outputs as up to date")
 
 
 def perform(args: Namespace) -> int:
     config = read_run_config(args, RunConfig())
     if args.files and args.files[0].endswith(".py"):
         return _run_script(args, config)
-    define_context, submit = read_submission(args, config)
+    if args.touch:
+        from covey.cli.workflow_planning import touch_outputs
+
+        return touch_outputs(args, read_template(args, ""), config)
+    define_context, submit, feed = read_submission(args, config)
     run = RunDir.create(args.dir, config)
-    return start_run(run, define_context, submit, Close(when_done=True), detach=args.detach)
+    if not feed:
+        return start_run(run, define_context, submit, Close(when_done=True), detach=args.detach)
+    status = start_run(run, define_context, submit, detach=args.detach, go_on=partial(_submit_rest, feed, args.detach))
+    return EXIT_REFUSED if feed.has_failed else status
+
+
+def _submit_rest(feed: "TaskFeed", is_detached: bool, connection: Connection) -> None:
+    try:
+        feed.submit_rest(connection, shows_progress=not is_detached)
+    finally:
+        connection.send(Close(when_done=True))
 
 
 def _run_script(args: Namespace, config: RunConfig) -> int:

@@ -1,0 +1,69 @@
+"""The key `params` of covey's YAML, which names values for all steps, and the flag `--set`, which changes them."""
+
+import re
+from dataclasses import replace
+
+from covey.formats.placeholders import fold
+from covey.formats.text_input import encoded
+from covey.formats.yaml_located import Node
+from covey.model.errors import InputError, unknown
+
+Settings = dict[str, list[str]]
+"""The values that `--set` gives to each name."""
+
+_PLACEHOLDER = re.compile(r"(?<![${])\{([^{}\n]+)\}")
+
+
+class Params:
+    """A file's params. Each is one value, or a list of them."""
+
+    def __init__(self, node: Node | None, settings: Settings) -> None:
+        entries = {} if node is None or node.null else node.mapping('"params"', "ref: genome.fa")
+        for name in settings:
+            if name not in entries:
+                raise InputError(f"--set: {unknown('param', name, entries)}")
+        self.values: dict[str, str | list[str]] = {}
+        for name, entry in entries.items():
+            given = settings.get(name)
+            if isinstance(entry.value, list):
+                items = given or [item.text(f'each value of "{name}"') for item in entry.value]
+                self.values[name] = [] if given == [""] else items
+            elif entry.null and not given:
+                raise entry.error(
+                    f'"{name}" has no value; give one with --set {name}=VALUE, or write "" for an empty one'
+                )
+            else:
+                self.values[name] = given[-1] if given else entry.text(f'"{name}"')
+        self._by_folded_name = {fold(name): value for name, value in self.values.items()}
+
+    def members(self, name: str) -> list[bytes] | None:
+        """Return the members of the param of this name, or None if that is no list."""
+        value = self.values.get(name)
+        return list(map(encoded, value)) if isinstance(value, list) else None
+
+    def spread(self, node: Node) -> Node:
+        """Return the node with the members of a list in place of each item that is only that list's placeholder."""
+        items = []
+        for item in node.items():
+            whole = _PLACEHOLDER.fullmatch(item.value) if isinstance(item.value, str) else None
+            value = self._by_folded_name.get(fold(whole[1])) if whole else None
+            items += (
+                [replace(item, value=member, plain=False) for member in value] if isinstance(value, list) else [item]
+            )
+        return node if items == node.items() else replace(node, value=items)
+
+    def fill(self, node: Node) -> Node:
+        """Return the node with the params filled in, for the keys that are read before a step has its own names."""
+        if not self.values:
+            return node
+        if isinstance(node.value, dict):
+            return replace(node, value={key: self.fill(entry) for key, entry in node.value.items()})
+        node = self.spread(node)
+        if isinstance(node.value, list):
+            return replace(node, value=list(map(self.fill, node.value)))
+        assert isinstance(node.value, str)
+        return replace(node, value=_PLACEHOLDER.sub(self._value_for, node.value))
+
+    def _value_for(self, placeholder: re.Match[str]) -> str:
+        value = self._by_folded_name.get(fold(placeholder[1]))
+        return value if isinstance(value, str) else placeholder[0]
