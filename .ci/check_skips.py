@@ -5,7 +5,7 @@ import sys
 from xml.etree import ElementTree
 
 REQUIRED = re.compile(
-    r"(?<![a-z])(mpi|openmpi|lammps|lmp|cluster(?![a-z])|slurm|software|conda|apptainer|seaweedfs)", re.IGNORECASE
+    r"(?<![a-z])(mpi|openmpi|lammps|lmp|bwa|cluster(?![a-z])|slurm|software|conda|apptainer|seaweedfs)", re.IGNORECASE
 )
 OPTIONAL = re.compile(r"set COVEY_TEST_(PBS|FLUX) to")  # Debian packages neither.
 

@@ -105,6 +105,17 @@ def parse_pairs(items: list[str]) -> dict[str, str]:
     return pairs
 
 
+def read_settings(args: argparse.Namespace) -> dict[str, list[str]]:
+    """Return the values that `--set` gives to each name."""
+    settings: dict[str, list[str]] = {}
+    for item in args.set or ():
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise InputError(f'--set: expected NAME=VALUE, got "{item}"')
+        settings.setdefault(name, []).append(value)
+    return settings
+
+
 def split_commas(values: list[str]) -> list[str]:
     """Return all the items of a flag that may be repeated, and may list several items each time."""
     return [item.strip() for value in values for item in value.split(",")]

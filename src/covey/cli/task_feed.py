@@ -1,9 +1,7 @@
 """Submits tasks from standard input while it is still open."""
 
 from collections.abc import Callable
-from contextlib import closing
 
-from covey.cli.display.progress import Progress
 from covey.cli.piped_input import OpenInput, ReadLines
 from covey.cli.root_requests import ask
 from covey.cli.terminal import print_message
@@ -32,20 +30,22 @@ class TaskFeed:
             self._source.wait(None)
         return submissions
 
-    def submit_rest(self, connection: Connection, shows_progress: bool) -> None:
-        """Submit tasks until the input ends. After a mistake in it, no more is read, and the earlier tasks go on."""
-        with closing(Progress(connection.run)) as progress:
-            try:
-                while self._source.is_open:
-                    self._source.wait(progress.tick() if shows_progress else 1)
-                    _check_root(connection)
-                    if submissions := self._source.take(self._read, self._is_complete):
-                        accepted = ask(connection, Submit(self.amend(submissions)))
-                        assert isinstance(accepted, Accepted)
-                        self.spans.append((accepted.first, accepted.first + sum(each.count for each in submissions)))
-            except InputError as error:
-                self.has_failed = True
-                print_message(f"covey: {error}\nThe rest of the input is not read. Tasks that were submitted go on.")
+    def submit_rest(self, connection: Connection, tick: Callable[[], float] = lambda: 1) -> None:
+        """Submit tasks until the input ends. After a mistake in it, no more is read, and the earlier tasks go on.
+
+        `tick` is called meanwhile, and returns the seconds after which to call it again.
+        """
+        try:
+            while self._source.is_open:
+                self._source.wait(tick())
+                _check_root(connection)
+                if submissions := self._source.take(self._read, self._is_complete):
+                    accepted = ask(connection, Submit(self.amend(submissions)))
+                    assert isinstance(accepted, Accepted)
+                    self.spans.append((accepted.first, accepted.first + sum(each.count for each in submissions)))
+        except InputError as error:
+            self.has_failed = True
+            print_message(f"covey: {error}\nThe rest of the input is not read. Tasks that were submitted go on.")
 
 
 def _check_root(connection: Connection) -> None:

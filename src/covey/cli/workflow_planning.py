@@ -7,8 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from covey.cli.args.planner import read_settings
-from covey.cli.parsing import split_commas
+from covey.cli.parsing import read_settings, split_commas
 from covey.cli.terminal import print_message
 from covey.files.catalog import CatalogRecord
 from covey.formats.abstract_workflow import Workflow

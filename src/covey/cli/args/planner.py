@@ -2,8 +2,7 @@
 
 from argparse import Namespace
 
-from covey.cli.parsing import Parser, parse_pairs
-from covey.formats.text_input import located
+from covey.cli.parsing import Parser
 
 _FLAGS = ("cluster", "select", "catalog", "force", "rerun", "replay", "input_dir", "output_dir")
 
@@ -23,16 +22,6 @@ def add_planning_flags(parser: Parser, *, simulated: bool = False) -> None:
     add("--replay", metavar="SCALE", help="run no program: sleep its recorded runtime times SCALE")
     add("--input-dir", action="append", metavar="DIR", help="holds logical files that no catalog lists; repeats")
     add("--output-dir", metavar="DIR", help="or URL, to deliver logical files to (default: output)")
-
-
-def read_settings(args: Namespace) -> dict[str, list[str]]:
-    """Return the values that `--set` gives to each name."""
-    settings: dict[str, list[str]] = {}
-    for item in args.set or ():
-        with located("--set"):
-            [(name, value)] = parse_pairs([item]).items()
-        settings.setdefault(name, []).append(value)
-    return settings
 
 
 def first_planning_flag(args: Namespace) -> str | None:

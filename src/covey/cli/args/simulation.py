@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from covey.cli.args.planner import add_planning_flags, first_planning_flag, read_settings
+from covey.cli.args.planner import add_planning_flags, first_planning_flag
 from covey.cli.args.run_config import read_total_resources
-from covey.cli.parsing import Parser, parse_pairs, split_commas
+from covey.cli.parsing import Parser, parse_pairs, read_settings, split_commas
 from covey.formats.text_input import located
 from covey.model import limits
 from covey.model.commands import name_of

@@ -6,8 +6,8 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from covey.cli.args.planner import add_planning_flags, first_planning_flag, read_settings
-from covey.cli.parsing import Parser, parse_pairs, split_commas
+from covey.cli.args.planner import add_planning_flags, first_planning_flag
+from covey.cli.parsing import Parser, parse_pairs, read_settings, split_commas
 from covey.cli.piped_input import OpenInput, check_unread_input, is_pipe
 from covey.cli.terminal import STDIN, print_message
 from covey.client.environment import nesting_level, take_context

@@ -15,8 +15,8 @@ from operator import itemgetter
 
 import msgspec
 
-from covey.cli.args.planner import add_planning_flags, read_settings
-from covey.cli.parsing import Parser
+from covey.cli.args.planner import add_planning_flags
+from covey.cli.parsing import Parser, read_settings
 from covey.cli.terminal import print_message, print_results
 from covey.cli.workflow_planning import read_planner_options, read_selection
 from covey.formats.detect_format import read_file

@@ -13,11 +13,13 @@ examples:
 """
 
 from argparse import Namespace
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
 from covey.cli.args.run_config import add_run_flags, read_run_config
 from covey.cli.args.submission import add_task_flags, read_submission, read_template
+from covey.cli.display.progress import Progress
 from covey.cli.parsing import Parser
 from covey.cli.root_requests import PING
 from covey.cli.start_run import start_run
@@ -54,7 +56,8 @@ def perform(args: Namespace) -> int:
 
 def _submit_rest(feed: "TaskFeed", is_detached: bool, connection: Connection) -> None:
     try:
-        feed.submit_rest(connection, shows_progress=not is_detached)
+        with closing(Progress(connection.run)) as progress:
+            feed.submit_rest(connection, (lambda: 1) if is_detached else progress.tick)
     finally:
         connection.send(Close(when_done=True))
 

@@ -43,7 +43,7 @@ def perform(args: Namespace) -> int:
     with closing(connect_to_change(run)) as connection:
         accepted = ask(connection, define_context, submit)
         if feed:
-            feed.submit_rest(connection, shows_progress=False)
+            feed.submit_rest(connection)
     assert isinstance(accepted, Accepted)
     existing = accepted.existing or {}
     count = sum(submission.count for submission in submit.submissions) - len(existing)
