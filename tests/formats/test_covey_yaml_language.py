@@ -87,6 +87,14 @@ def test_options_come_from_cells(read):
         read.yaml(steps)
 
 
+def test_a_cell_is_never_run_as_code_in_setup(read):
+    steps = "tasks:\n  a: {sweep: {m: [%s]}, run: x, setup: ['module load {m}', \"awk '{print}'\"]}"
+    [task] = read.yaml(steps % "gcc/12")
+    assert task.template.needs.software.setup == b"module load gcc/12\nawk '{print}'"
+    with pytest.raises(InputError, match="would be run as code"):
+        read.yaml(steps % "a;b")
+
+
 def test_a_glob_matches_as_a_shell_does(read):
     for name in "b.fq", "a 1.fq", ".hidden.fq", "a.fq.gz", "a 1.trimmed.fq":
         read.write(f"r[1]/{name}", "")

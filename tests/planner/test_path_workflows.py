@@ -39,7 +39,9 @@ def test_a_changed_input_reruns_its_task_and_only_what_depends_on_it(finished):
     assert run("run", "flow.yaml", "--dir", "again") == []
     assert status_of("again")["tasks"]["reused"] == 6 and tasks_of("again")[1]["name"] == "make[i=1]"
     write("in2", "3")
-    assert [" ".join(line.split()) for line in covey("plan", "flow.yaml").stdout.splitlines()] == [
+    lines = [" ".join(line.split()) for line in covey("plan", "flow.yaml").stdout.splitlines()]
+    assert lines[5] == "$ echo make2 >> ran; cat in2 > out/2"
+    assert [line for line in lines if not line.startswith("$")] == [
         "flow.yaml: 6 tasks, 6 edges, 4 levels, 2 inputs",
         "run 1 prepare it declares no outputs",
         "run 1 make its input in2 has changed",
