@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from flows import job, pegasus, plan_of, reasons, replica, run, write
+from software import apptainer_setup, sandbox
 from support import covey, lines, tasks_of
 
 from covey.formats.pegasus_catalog_files import read_catalog_file
@@ -86,6 +87,23 @@ def test_profiles_for_mpi_and_for_pegasus_mpi_cluster():
     assert needs(pegasus={"nodes": 2, "ppn": 3}, globus={"jobtype": "mpi"}).ranks == 6
     assert needs(pegasus={"nodes": 2, "ppn": 3, "cores": 4}, globus={"jobtype": "mpi"}).ranks == 4
     assert needs(pegasus={"pmc_request_memory": 1}).memory == 0
+
+
+def test_a_transformation_runs_in_its_container_with_its_mounts_and_variables():
+    def contained(**container):
+        site = {"name": "local", "type": "installed", "pfn": "/bin/sh", "container": "c"}
+        catalog = {"transformations": [{"name": "sh", "sites": [site]}], "containers": [{"name": "c", **container}]}
+        jobs = [shell("a", "echo $PLACE $OWN | cat - in /mnt/f > out", "in", "out")]
+        return pegasus(jobs, transformationCatalog=catalog)
+
+    for image, pulled in ("docker:///a/b", b"docker://a/b"), ("file:///t", b"docker-archive:/t"):
+        (binding,) = plan_of(contained(type="docker", image=image)).bindings
+        assert binding.template_at().needs.software.container == pulled
+    write("in", "in\n"), write("data/f", "mounted\n")
+    mounts = [f"{os.getcwd()}/data:/mnt:ro"]
+    contained(type="singularity", image=f"file://{sandbox()}", mounts=mounts, profiles={"env": {"OWN": "own"}})
+    covey("run", "flow.yml", "--setup", "; ".join(apptainer_setup()))
+    assert lines("output/out") == ["image own", "in", "mounted"]
 
 
 def test_a_pattern_in_the_replica_catalog_supplies_an_output():

@@ -14,6 +14,9 @@ from covey.stored import stored_name
 Profiles = dict[str, str]
 """The values of profiles by `namespace.key`, which is in lower case but for the names of variables."""
 
+CONTAINER_PROFILE = "container.image"
+"""Under this key, an installation's profiles have the image in which its program runs."""
+
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _PROGRAM = re.compile(r"(?:(.*?)::)?(.*?)(?::([^:]*))?", re.DOTALL)
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from covey.formats.abstract_workflow import TaskKind, Workflow, WorkflowTask, parse_amount
 from covey.formats.pegasus_catalogs import (
+    CONTAINER_PROFILE,
     Catalogs,
     Installation,
     Profiles,
@@ -134,8 +135,9 @@ class _PegasusReader:
             self.catalogs.ignored["a catalog that is given by $ref"] = None
         for entry in self._entries(top, "replicas"):
             self._add_replica(entry)
+        containers = {self._text(entry, "name"): entry for entry in self._entries(top, "containers")}
         for entry in self._entries(top, "transformations"):
-            self._add_transformation(entry)
+            self._add_transformation(entry, containers)
         for entry in self._entries(top, "sites"):
             self._add_site(entry)
 
@@ -153,7 +155,7 @@ class _PegasusReader:
         if checksum := self._checksum(entry):
             self.catalogs.checksums[name] = checksum
 
-    def _add_transformation(self, entry: _Entry) -> None:
+    def _add_transformation(self, entry: _Entry, containers: dict[str, _Entry]) -> None:
         text = self._text
         name = program_name(text(entry, "namespace", ""), text(entry, "name"), text(entry, "version", ""))
         transformation = self.catalogs.transformations.setdefault(name, Transformation())
@@ -168,7 +170,19 @@ class _PegasusReader:
             installation = Installation(pfn, installed, self._profiles(site), self._checksum(entry))
             transformation.sites[text(site, "name")] = installation
             if container := text(site, "container", ""):
-                self.catalogs.ignored[f'the container "{container}"'] = None
+                if container not in containers:
+                    self._fail(site, f'this catalog has no container "{container}"; add it under "containers"')
+                installation.profiles = self._container_profiles(containers[container]) | installation.profiles
+
+    def _container_profiles(self, container: _Entry) -> Profiles:
+        """Return a container as profiles: its own, its image as Apptainer names it, and its mounts as variables."""
+        image = re.sub(r"^(?:docker|shifter):/{2,}", "docker://", self._location(container, "image"))
+        if image.startswith("/") and self._text(container, "type", "").lower() == "docker":
+            image = f"docker-archive:{image}"
+        profiles = self._profiles(container) | {CONTAINER_PROFILE: image}
+        if mounts := ",".join(self._texts(container, "mounts")):
+            profiles |= {"env.APPTAINER_BIND": mounts, "env.SINGULARITY_BIND": mounts}
+        return profiles
 
     def _add_site(self, entry: _Entry) -> None:
         site = self.catalogs.sites[self._text(entry, "name")] = SiteEntry(profiles=self._profiles(entry))

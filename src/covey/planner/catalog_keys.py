@@ -11,7 +11,7 @@ from covey.formats.abstract_workflow import WorkflowTask
 from covey.formats.pegasus_catalogs import expand_variables
 from covey.model.commands import argv_of, fill
 from covey.model.options import digest_extras
-from covey.model.task_spec import Command
+from covey.model.task_spec import Command, Template
 from covey.planner.plan_and_options import Plan
 
 
@@ -48,7 +48,7 @@ class CatalogKeys:
         task = self._plan.workflow.tasks[position]
         template = task.template
         if not template:
-            return self._program_digest(task)
+            return self._program_digest(task, self._plan.bindings[position].template_at())
         command = template.work
         assert isinstance(command, Command)
         params = task.values or []
@@ -60,12 +60,12 @@ class CatalogKeys:
         barriers = sorted(self._barrier_digest(node) for node in graph.parents[position] if node >= graph.size)
         return " ".join([digest, *barriers])
 
-    def _program_digest(self, task: WorkflowTask) -> str:
+    def _program_digest(self, task: WorkflowTask, template: Template) -> str:
         # The variables that catalogs set are left out. They differ from site to site, and a move changes nothing.
         profiles = self._plan.workflow.profiles | (task.profiles or {})
         env = sorted(item for item in profiles.items() if item[0].startswith("env."))
         arguments = os.fsencode(expand_variables(task.arguments))
-        return key_of(task.program, arguments, task.streams, env, *digest_extras(self._plan.options.base))
+        return key_of(task.program, arguments, task.streams, env, *digest_extras(template))
 
     def _barrier_digest(self, node: int) -> str:
         if node not in self._barrier_digests:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from covey.formats.abstract_workflow import parse_amount
-from covey.formats.pegasus_catalogs import Profiles, expand_variables
+from covey.formats.pegasus_catalogs import CONTAINER_PROFILE, Profiles, expand_variables
 from covey.model.errors import InputError
 from covey.model.options import with_option
 from covey.model.task_spec import Template
@@ -42,6 +42,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], object]]] = {
     "condor.request_memory": ("memory", _megabytes),
     "pegasus.maxwalltime": ("timeout", _minutes),
     "globus.maxwalltime": ("timeout", _minutes),
+    CONTAINER_PROFILE: ("container", str),
     "dagman.retry": ("retries", str),
     "pegasus.pmc_priority": ("priority", str),
     "dagman.priority": ("priority", str),
@@ -116,4 +117,8 @@ def apply_profiles(
         # Pegasus sends SIGTERM then, and SIGKILL when half of the remaining time has passed.
         lead = max(0, (template.timeout or 0) - checkpoint_time) / 2 or _CHECKPOINT_SECONDS
         template = with_option(with_option(template, "timeout", checkpoint_time + lead), "signal", f"TERM@{lead:f}")
+    if template.needs.software:
+        from covey.files.software_identity import identify_software
+
+        template = identify_software(template)
     return template, kept

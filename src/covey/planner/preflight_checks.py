@@ -170,7 +170,7 @@ def _missing_inputs(plan: Plan, locations: FileLocations, running: list[int]) ->
 
 
 def _missing_programs(plan: Plan, running: list[int]) -> _Findings:
-    """Return the programs that this machine lacks, apart from those that are staged or have a PATH of their own."""
+    """Return the programs that this machine lacks, apart from those that are staged or have their own software."""
     programs: _Findings = {}
     for position in running:
         task = plan.workflow.tasks[position]
@@ -180,6 +180,7 @@ def _missing_programs(plan: Plan, running: list[int]) -> _Findings:
         for site in plan.possible_sites(position):
             program = binding.programs[site]
             has_own_path = "/" not in program and "env.PATH" in binding.profiles[site]
-            if not has_own_path and os.path.normpath(program) not in task.inputs:
+            is_on_host = not has_own_path and not binding.templates[site].needs.software
+            if is_on_host and os.path.normpath(program) not in task.inputs:
                 programs.setdefault(program, position)
     return {program: position for program, position in programs.items() if not shutil.which(program)}

@@ -77,6 +77,8 @@ def fit_container(prepared: PreparedSoftware, order: StartBatch, node: NodeEnvir
             folders = [os.path.join(cwd, storage.folder) for storage in files.storages]
             outputs = map(os.path.dirname, op.outputs)
             names = [*outputs, *(file.name for file in op.inputs)]
+            if files.scratch:  # A job's own folder lies beside the workflow's.
+                folders = list(map(os.path.dirname, folders))
             paths += [*folders, *(os.path.join(folder, name) for folder in folders for name in names)]
             paths += [files.catalog] if isinstance(work, FunctionWithFiles) else []
     return replace(
