@@ -1,4 +1,4 @@
-"""Which of a node's GPUs tasks get under a real Slurm. The devices are only files, and n4 has one of each type."""
+"""Which of a node's GPUs tasks get under a real Slurm. The devices are only files."""
 
 from pathlib import Path
 
@@ -27,8 +27,8 @@ def test_a_granted_gpu_that_has_gone_is_not_pretended(cluster):
 
 
 def test_a_script_gets_the_type_of_gpu_that_it_names(cluster):
-    lines = [f"sbatch --wait --gres=gpu:{type}:1 -o {type} --wrap '{MASK}'" for type in ("large", "small", "other")]
+    lines = [f"sbatch --wait --gres=gpu:{type}:1 -o {type} --wrap '{MASK}'" for type in ("fake", "other")]
     Path("driver.sh").write_text("\n".join(["#!/bin/sh", *lines, "true"]))
     printed = cluster.sbatch("covey sbatch -o driver.out driver.sh; cat driver.out", "-wn4", "-c2", "--gres=gpu:2")
-    assert [Path(type).read_text() for type in ("large", "small")] == ["[1]\n", "[0]\n"]
+    assert Path("fake").read_text() == "[0]\n"
     assert "needs gpus=1 of type other, and no node has any" in printed

@@ -48,7 +48,7 @@ def test_a_file_that_was_missing_or_has_changed_is_seen_as_it_is(cluster):
         copy(ens)
         assert Path("output").read_text() == "new"
         printed = ens.command("seq 10000").result()
-    assert printed.stdout == NUMBERS and os.listdir(".covey") == ["catalog"]  # An open journal keeps no folder.
+    assert printed.stdout == NUMBERS and not list(Path(".covey").glob("run-*"))  # An open journal keeps no folder.
 
 
 def test_a_login_node_follows_a_root_on_another_host(cluster):

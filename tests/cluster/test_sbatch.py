@@ -15,12 +15,27 @@ from covey.store.run_directory import RunDir
 # Jobs on several nodes append to one file in the scenarios, which loses lines on NFS under any scheduler.
 IN_A_PLAIN_FOLDER = pytest.mark.parametrize("shared_folder", [""], ids=["plain"])
 
+# The files are of Slurm 22.05. Slurm 24.11 itself differs from them in these scenarios.
+CHANGED_SINCE_22_05 = {
+    "after-all-or-any",  # It refuses a dependency on an unknown job.
+    "nodes-derived-tasks",  # It refuses a request that the older one adjusts.
+    "nodes-gpus",  # It leaves SLURM_GPUS_PER_TASK unset.
+    "nodes-shapes",  # It grants no CPU beyond the number of tasks.
+    "nodes-steps",  # Its warnings differ, and it starts a step that the older one refuses.
+    "queue-fields",  # It writes gres/gpu, and lacks a field.
+    "reservation",  # salloc says that the nodes are ready.
+    "reservation-deadline",  # It refuses a deadline that cannot be met.
+    "submit-exit-codes",  # It makes the folder of an output file.
+}
+
 
 @IN_A_PLAIN_FOLDER
 @pytest.mark.timeout(400)
 def test_the_scenarios_under_slurm(cluster):
-    cluster.run(*scenarios.command("played"))
-    assert scenarios.differences("played") == ""
+    is_recorded = " 22.05." in cluster.run("sinfo", "--version")
+    names = [name for name in scenarios.NAMES if is_recorded or name not in CHANGED_SINCE_22_05]
+    cluster.run(*scenarios.command("played", names))
+    assert scenarios.differences("played", names) == ""
 
 
 @IN_A_PLAIN_FOLDER
@@ -28,7 +43,7 @@ def test_the_scenarios_under_slurm(cluster):
 def test_the_scenarios_under_covey_in_one_allocation(cluster):
     run = tempfile.mkdtemp(dir="/run/nfs-brief")
     line = shlex.join(["covey", "sbatch", "--dir", run, "--shell", shlex.join(scenarios.command("played"))])
-    cluster.run("sbatch", "-N4", "--exclusive", "--mem=0", "--gres=gpu:2", "--output=log", "--wrap", line)
+    cluster.run("sbatch", "-N4", "--exclusive", "--mem=4G", "--gres=gpu:2", "--output=log", "--wrap", line)
     cluster.until(lambda: not cluster.jobs(), 380)
     assert scenarios.differences("played") == "", Path("log").read_text()
     cluster.await_nothing_left()

@@ -31,9 +31,9 @@ def test_joblib_spans_a_pilot_that_was_still_queued_and_the_views_say_why(cluste
 
 
 def test_a_run_that_waits_for_a_pilot_gives_the_batch_systems_reason(cluster):
-    words = [*COVEY, "run", "--pilot", "slurm:nodes=9,walltime=10m", "--", "true"]
+    words = [*COVEY, "run", "--pilot", "slurm:begin=now+1hour,walltime=10m", "--", "true"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as owner:
-        assert any("is queued: PartitionNodeLimit" in line for line in owner.stderr)
+        assert any("is queued: BeginTime" in line for line in owner.stderr)
         owner.send_signal(signal.SIGINT)
         assert "covey resume" in owner.stderr.read()
 

@@ -47,7 +47,7 @@ def test_uneven_nodes_and_components_are_read_from_slurms_account(program):
     )
     plain, gpu = (set(words) for words, _ in launch(allocation, ["c08", "c09", "c10", "g1"], ["agent"]))
     assert {"--het-group=0", "--nodelist=c[08-10]", "--ntasks=3", "--gres=none"} <= plain
-    assert {"--het-group=1", "--nodelist=g1", "--gres=gpu:3"} <= gpu
+    assert {"--het-group=1", "--nodelist=g1", "--gpus=3"} <= gpu
     assert launch(allocation, ["g1"], ["agent"])[0][1]["SLURM_OOM_KILL_STEP"] == "0"
 
 

@@ -114,6 +114,10 @@ class CommandValue(Data):
     digest: bytes = b""  # For a copy, the SHA-256 of its stdout, which a quorum compares.
     size: int = 0  # Where the streams are left out, their bytes together, if those have been counted.
 
+    def __reduce__(self) -> tuple[type["CommandValue"], tuple[object, ...]]:
+        """Leave out the size. Only a value with its streams is pickled, and catalogs hold digests of such pickles."""
+        return CommandValue, (self.id, self.epoch, self.node, self.streams, self.digest)
+
 
 class ResultOf(Data):
     """The result that the journals hold for a task."""

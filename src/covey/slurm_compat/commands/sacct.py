@@ -75,7 +75,7 @@ _COLUMN_ITEMS = """
     ReqCPUFreq=10=Unknown ReqCPUFreqGov=13=Unknown ReqCPUFreqMax=13=Unknown ReqCPUFreqMin=13=Unknown AssocID=7=0
     Suspended=10=00:00:00 WCKeyID=10=0 AdminComment=15= AveCPU=10= AveCPUFreq=10= AveDiskRead=14= AveDiskWrite=14=
     AvePages=10= AveRSS=10= AveVMSize=10= BlockID=16= ConsumedEnergy=14= ConsumedEnergyRaw=17= Container=19=
-    Exclusive=9= Extra=14= FailedNode=10= Flags=19= Layout=9= MaxDiskRead=12= MaxDiskReadNode=15= MaxDiskReadTask=15=
+    Exclusive=9= Extra=14= FailedNode=8= Flags=19= Layout=9= MaxDiskRead=12= MaxDiskReadNode=15= MaxDiskReadTask=15=
     MaxDiskWrite=12= MaxDiskWriteNode=16= MaxDiskWriteTask=16= MaxPages=8= MaxPagesNode=12= MaxPagesTask=14=
     MaxRSSNode=10= MaxRSSTask=10= MaxVMSize=10= MaxVMSizeNode=14= MaxVMSizeTask=14= McsLabel=12= MinCPU=10=
     MinCPUNode=10= MinCPUTask=10= OriginalSLUID=14= OverSubscribe=13= ReservationId=8= SegmentSize=11= SLUID=14=

@@ -24,7 +24,7 @@ class JobFacts(NamedTuple):
 
     id: str
     components: list[str]  # the host list of each, if the job is heterogeneous, and otherwise empty
-    gpus_in_total: bool  # The job has asked with --gpus, and so Slurm refuses a step that asks by the node.
+    gpus_in_total: bool  # Slurm would refuse a step that asks for its GPUs by the node.
 
     @classmethod
     def of(cls, allocation: Allocation) -> "JobFacts":
@@ -77,8 +77,20 @@ def _from_scontrol(id: str, text: str, env: Mapping[str, str]) -> Allocation | N
         if end.isdecimal() and field(record, "TimeLimit") != "UNLIMITED":
             end_times.append(float(end))
     components = [_fit_to_nodes(_hosts_in(record), record, env) for record in records]
-    gpus_in_total = any("gpu" in field(record, "TresPerJob") for record in records)
+    gpus_in_total = any(map(_refuses_gpus_by_node, records, components))
     return _allocation(id, components, min(end_times, default=None), gpus_in_total)
+
+
+def _refuses_gpus_by_node(record: str, hosts: list[Host]) -> bool:
+    """Tell whether the job has asked with --gpus, or has several types of GPU that Slurm 22.05 counts apart.
+
+    It counts them together only for a job that has named no type, and has not asked for whole nodes.
+    """
+    if "gpu" in field(record, "TresPerJob"):
+        return True
+    names_no_type = re.search(r"gpu(:\d+)?(,|$)", field(record, "TresPerNode"))
+    counts_together = names_no_type and field(record, "OverSubscribe") != "NO"
+    return len({type for host in hosts for type in host.gpu_types}) > 1 and not counts_together
 
 
 def _records_of(id: str, text: str) -> list[str]:
