@@ -12,7 +12,7 @@ from support import covey, lines, status_of
 
 from covey.store.run_directory import RunDir
 
-# Jobs on several nodes append to one file in the scenarios, which loses lines on NFS under any scheduler.
+# The scenarios tell the order of jobs by files, and so must see each other's at once. covey's run is still on NFS.
 IN_A_PLAIN_FOLDER = pytest.mark.parametrize("shared_folder", [""], ids=["plain"])
 
 # The files are of Slurm 22.05. Slurm 24.11 itself differs from them in these scenarios.

@@ -54,6 +54,13 @@ def test_a_killed_node_boots_afresh(cluster):
     assert cluster.run("srun", "-wn3", "ls", "/run/scratch") == ""
 
 
+def test_the_folder_of_the_tests_keeps_appends_from_two_hosts(cluster):
+    cluster.run(
+        "srun", "-N2", "sh", "-c", "for n in $(seq 100); do echo $n $(hostname) >> /run/nfs-brief/appended; done"
+    )
+    assert len(set(Path("/run/nfs-brief/appended").read_text().splitlines())) == 200
+
+
 def test_the_shared_folder_behaves_as_nfs_does(cluster):
     with tempfile.TemporaryDirectory(dir="/run/nfs") as folder:
         path = Path(folder, "file")

@@ -15,7 +15,7 @@ for entry in etc/*; do mount --bind "$entry" "/$entry"; done
 # The first has the cache times of a default NFS mount, and the second those of one with actimeo=1.
 mkdir /run/{nfs,nfs-brief}
 ./nfs_client exports/nfs /run/nfs 3 30 3<&- 4>&-
-./nfs_client exports/nfs-brief /run/nfs-brief 1 1 3<&- 4>&-
+./nfs_client exports/nfs-brief /run/nfs-brief 1 1 --atomic-appends 3<&- 4>&-
 # A node's GPUs are only device files, by which Slurm and covey both count them. Behind them are /dev/zero and /dev/full.
 mkdir /run/dev
 mount -t tmpfs -o mode=0755 none /run/dev

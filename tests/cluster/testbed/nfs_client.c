@@ -1,6 +1,6 @@
 /* Shows a folder as Linux's NFS client shows a server's. Each host runs its own, on the same folder.
  *
- *     nfs_client SERVER_FOLDER MOUNT_POINT FILE_SECONDS FOLDER_SECONDS
+ *     nfs_client SERVER_FOLDER MOUNT_POINT FILE_SECONDS FOLDER_SECONDS [--atomic-appends]
  *
  * It follows "Data and metadata coherence" in nfs(5):
  * - Writes stay on this host until the file is closed or synced, or for 30 s. They are lost if the host dies. The
@@ -9,7 +9,8 @@
  * - That a name is missing is believed for FOLDER_SECONDS, or until its folder is opened again.
  * - A file that another host has deleted or replaced gives ESTALE. One that is deleted here while it is open here
  *   lives on as .nfsXXXX.
- * - The client chooses where an append goes, so appends from two hosts can overwrite each other.
+ * - The client chooses where an append goes, so appends from two hosts can overwrite each other. The option
+ *   spares tests that, which would otherwise lose a line of their own logs now and then.
  * - flock and fcntl locks work between hosts. Each question to the server takes 0.2 ms.
  *
  * The kernel's own caches hold attributes, pages and the names that exist, which keeps this cheap.
@@ -47,6 +48,7 @@ struct node {
     char *dirty; /* the one range of bytes that the server does not have yet */
     off_t dirty_start, dirty_end;
     double dirty_until;
+    bool is_atomic_append;
     struct node *next_dirty;
     int write_error; /* for the next close or sync */
 
@@ -69,6 +71,7 @@ struct lock_request {
 static struct fuse_session *session;
 static int server;
 static double file_seconds, folder_seconds;
+static bool has_atomic_appends;
 static void *nodes;
 static struct node *root, *first_dirty;
 
@@ -121,11 +124,11 @@ static int reach(struct node *node, int flags) {
 static void write_back(struct node *node) {
     if (!node->dirty) return;
     off_t start = node->dirty_start, end = node->dirty_end, last_page = (end - 1) / PAGE * PAGE;
-    off_t split = last_page > start ? last_page : start;
+    off_t split = last_page > start && !node->is_atomic_append ? last_page : start;
     off_t parts[2][2] = {{split, end}, {start, split}};
     for (int n = 0; n < 2 && parts[n][0] < parts[n][1]; n++) {
         off_t offset = parts[n][0], length = parts[n][1] - offset;
-        int fd = reach(node, O_WRONLY);
+        int fd = reach(node, O_WRONLY | (node->is_atomic_append ? O_APPEND : 0));
         ssize_t written = fd < 0 ? -1 : pwrite(fd, node->dirty + (offset - start), length, offset);
         if (written < length) node->write_error = written < 0 ? errno : ENOSPC;
         close_fd(&fd);
@@ -147,8 +150,12 @@ static void write_back_old(void) {
 static void on_write(fuse_req_t req, fuse_ino_t ino, const char *data, size_t size, off_t offset,
                      struct fuse_file_info *info) {
     struct node *node = node_of(ino);
-    if (offset < node->dirty_start || offset > node->dirty_end) write_back(node);
+    bool appends = has_atomic_appends && info->flags & O_APPEND;
+    if (offset < (appends ? node->dirty_end : node->dirty_start) || offset > node->dirty_end ||
+        appends != node->is_atomic_append)
+        write_back(node);
     if (!node->dirty) {
+        node->is_atomic_append = appends;
         node->dirty_start = node->dirty_end = offset;
         node->dirty_until = now() + WRITE_BACK_SECONDS;
         node->next_dirty = first_dirty;
@@ -478,7 +485,8 @@ static const struct fuse_lowlevel_ops operations = {
 };
 
 int main(int count, char **words) {
-    if (count != 5) return fputs("usage: nfs_client SERVER_FOLDER MOUNT_POINT FILE_SECONDS FOLDER_SECONDS\n", stderr), 2;
+    if (count < 5) return fputs("usage: see the head of nfs_client.c\n", stderr), 2;
+    has_atomic_appends = count > 5;
     server = open(words[1], O_RDONLY | O_DIRECTORY);
     if (server < 0 || !(root = find(server, "."))) return perror(words[1]), 1;
     file_seconds = atof(words[3]);
