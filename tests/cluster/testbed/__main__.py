@@ -53,8 +53,10 @@ def _unpack_grid_engine():
 
 
 def _install_packages(packages):
-    query = ["dpkg-query", "--show", "--showformat=${db:Status-Status}\n", *packages]
-    if subprocess.run(query, capture_output=True, text=True).stdout.split() != ["installed"] * len(packages):
+    # Debian 13 has renamed some libraries, and provides their old names.
+    query = ["dpkg-query", "--show", "--showformat=${db:Status-Status} ${Package} ${Provides}\n"]
+    rows = (line.replace(",", " ").split() for line in subprocess.check_output(query, text=True).splitlines())
+    if not {name for status, *names in rows if status == "installed" for name in names}.issuperset(packages):
         apt = ["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
         subprocess.run([*apt, "update"], check=True)
         subprocess.run([*apt, "install", "--no-install-recommends", *packages], check=True)
