@@ -59,6 +59,7 @@ def test_a_late_mistake_names_its_line_and_spares_the_earlier_tasks(covey):
         (["--", "echo", "{}", ":::", "a"], "", 2, "covey has no `:::`"),
         (["--each", "-", "--", "echo", "{1}"], "a\n", 2, "--each has no {1}"),
         (["--each", "-", "--", "echo"], "a\0b\0", 2, "<stdin>:1: this line holds a NUL"),
+        (["--each", "-", "--", "echo"], "a\nb \n", 0, "<stdin>:2: this line ends in a blank"),
         (["--each", "-", "--", "echo"], "\n", 2, "nothing to run"),
         (["-"], "true\n#DISBATCH BARRIER\ntrue\n", 2, "<stdin>:2: covey does not follow #DISBATCH"),
         (["-"], "#!/bin/bash\n#SBATCH -N 2\ntrue\n", 0, "<stdin>:2: #SBATCH lines are ignored"),

@@ -54,6 +54,13 @@ tasks:
     assert read.names(tasks)[2:4] == ["b[Kind=x,site=q]", "a[id=1]"]
 
 
+@pytest.mark.parametrize("values", ["ash, Ash", "ash, ash.", "1, 01.0", "\u00e9, e\u0301", "a, ''"])
+def test_groups_that_may_be_a_slip_get_a_warning(read, capsys, values):
+    steps = "tasks:\n  a: {run: x, sweep: {s: [%s]}, outputs: ['o{s}']}\n  b: {run: x, gather: {from: a, by: s}}"
+    assert len(read.names(read.yaml(steps % values))) == 4
+    assert "flow.yaml:3: of the values of s, " in capsys.readouterr().err
+
+
 def test_params_reach_every_key_and_can_be_set(read):
     read.write("big.csv", "n\n1\n")
     steps = """

@@ -5,6 +5,8 @@ that it does not name, the step stays unread until the planner knows that they a
 """
 
 import os
+import re
+from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING
 
@@ -13,7 +15,8 @@ from covey.formats.covey_yaml_params import Params, Settings
 from covey.formats.covey_yaml_step_reader import StepContext, StepReader, step_keys
 from covey.formats.covey_yaml_steps import NumberedSteps, Step, read_after
 from covey.formats.covey_yaml_sweeps import FoundRows
-from covey.formats.text_input import display_name
+from covey.formats.placeholders import fold
+from covey.formats.text_input import display_name, warn
 from covey.formats.yaml_located import Node, compose
 from covey.model import limits
 from covey.model.errors import unknown
@@ -63,7 +66,19 @@ class _Gather:
                 raise self.node.error(f'step "{source.name}" has no outputs to gather; list them, or use "after"')
             for index, outputs in enumerate(source.outputs):
                 groups.setdefault(tuple(source.values[name][index] for name in self.names), []).extend(outputs)
+        for column, name in enumerate(self.names):
+            self._warn_of_likeness(name, dict.fromkeys(group[column].decode(errors="replace") for group in groups))
         return FoundRows(self.names, list(groups), list(groups.values()))
+
+    def _warn_of_likeness(self, name: str, values: Iterable[str]) -> None:
+        """Warn of a value that is empty, or that may be another one spelt differently, as `Ash` or `01.0` may."""
+        seen: dict[str, str] = {}
+        for value in values:
+            other = seen.setdefault(re.sub(r"^0+(?=[0-9])|\.0*$", "", fold(value)), value)
+            if other != value or not value:
+                cause = f'"{other}" and "{value}" look alike, and are gathered apart' if value else "one is empty"
+                warn(self.node.where, f"of the values of {name}, {cause}")
+                return
 
 
 class _StepFile:

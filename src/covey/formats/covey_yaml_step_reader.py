@@ -1,6 +1,7 @@
 """The reading of one step of covey's YAML, which gives each of its tasks its params, options and files."""
 
 import re
+from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -169,7 +170,7 @@ class StepReader:
         """Refuse tasks whose names and paths would not fit in memory. So far they share the text of their params."""
         parts = [part for pattern in patterns for part in pattern]
         positions = [*range(len(self._placeholders.used)), *(part for part in parts if isinstance(part, int))]
-        totals = {position: sum(len(row[position]) for row in rows) for position in set(positions)}
+        totals = {position: sum(map(len, map(itemgetter(position), rows))) for position in set(positions)}
         size = sum(map(totals.__getitem__, positions))
         size += len(rows) * sum(len(part) for part in parts if isinstance(part, bytes))
         if size > limits.STEP_BYTES:

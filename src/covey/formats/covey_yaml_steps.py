@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from covey.formats.submission_building import relative_after, relative_id, split_into_submissions
@@ -41,6 +41,8 @@ class StepFiles:
 
     def names(self, patterns: list[Pattern], params: list[bytes]) -> list[str]:
         """Return the names of a task's files. Those below the current directory are relative to it."""
+        if not patterns:
+            return []
         folder = self._folder_for(params)
         return [self._name(fill(pattern, params), folder) for pattern in patterns]
 
@@ -155,9 +157,10 @@ class NumberedSteps:
         for step in self._steps:
             parents = [self.numbers[name] for name in self._afters[step.name].steps]
             after = relative_after((numbers.start, numbers.stop) for numbers in parents)
-            for _, group in groupby(zip(self._templates(step), step.rows, strict=True), key=lambda task: id(task[0])):
-                tasks = list(group)
-                submissions += split_into_submissions(tasks[0][0], [pack_params(row) for _, row in tasks], after)
+            args = map(pack_params, step.rows)
+            for _, group in groupby(self._templates(step), key=id):
+                templates = list(group)
+                submissions += split_into_submissions(templates[0], list(islice(args, len(templates))), after)
         return submissions
 
     def workflow(self, file: str) -> "Workflow":
@@ -219,7 +222,8 @@ def _tasks_of_step(step: Step, templates: list[Template], parents: list[int]) ->
         task.template = template
         task.values = params
         task.cache = step.cache
-        task.temporary.update(outputs[files.lasting :])
+        if files.lasting < len(outputs):
+            task.temporary.update(outputs[files.lasting :])
         if step.label:
             task.profiles = {"pegasus.label": fill(step.label, params).decode(errors="replace")}
         tasks.append(task)

@@ -103,7 +103,9 @@ class Sweep:
         if math.prod(self._counts) > most_tasks:
             raise too_many_tasks(run.where)
         indices = [flat_columns.index(column) for column in used]
-        flat_rows = (sum(combination, ()) for combination in product(*rows_by_axis))
+        flat_rows = (sum(combination, ()) for combination in product(*(rows for rows in rows_by_axis if rows != [()])))
+        if indices == list(range(len(indices))):
+            return list(map(list, flat_rows))
         return [[flat[index] for index in indices] for flat in flat_rows]
 
     def describe_row(self, index: int, form: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from covey.formats.command_template import CommandTemplate, check_command
 from covey.formats.placeholders import Placeholders
 from covey.formats.submission_building import split_into_submissions, too_many_tasks
+from covey.formats.text_input import warn
 from covey.model import limits
 from covey.model.commands import pack_params
 from covey.model.errors import InputError
@@ -49,6 +50,7 @@ class EachLine:
         self._parts = [_PARTS_OF_LINE.get(_NAMES[column]) for column in placeholders.used]
         self._name = name
         self._count = 0
+        self._has_warned = False
 
     def read(self, data: bytes, first_line: int = 1) -> list[Submission]:
         """Return the submissions for whole lines. They are bytes, since the names of files need not be UTF-8."""
@@ -62,6 +64,9 @@ class EachLine:
             line = line.removeprefix(codecs.BOM_UTF8)
             if not line.strip():
                 continue
+            if line[-1] in b" \t" and not self._has_warned:
+                self._has_warned = True
+                warn(f"{self._name}:{number}", "this line ends in a blank, which its task gets too")
             self._count += 1
             params = [part(line) if part else b"%d" % self._count for part in self._parts]
             if refusal := self._command.why_refused(params):
