@@ -42,6 +42,16 @@ def test_what_a_job_does_to_its_inputs_reaches_nobody_and_a_failed_job_keeps_its
     assert "-job-" in kept.parent.name and lines(kept) == ["half"] and os.listdir(kept.parent) == ["x"]
 
 
+def test_the_jobs_of_a_cluster_by_label_share_a_folder():
+    label = {"pegasus": {"label": "x"}}
+    write("a.fq", "a\n"), write("b.fq", "b\n"), write("c.fq", "c\n")
+    jobs = [shell("0", "true", "c.fq"), shell("1", "cat *.fq > one; echo unlisted > f", "a.fq", "one", label)]
+    jobs += [shell("2", "cat one f > two", "b.fq", "two", label), shell("3", "true", "c.fq two")]
+    edges = [{"id": "0", "children": ["1"]}, {"id": "1", "children": ["2"]}]
+    covey("run", pegasus(jobs, jobDependencies=edges), "--cluster=label")
+    assert lines("output/two") == ["a", "b", "unlisted"] and len(os.listdir(".covey/scratch")) == 1
+
+
 def test_a_checkpoint_begins_as_the_replica_catalog_has_it_and_is_carried_on_and_delivered():
     counter = shell("a", "echo step >> state; test $(wc -l < state) = 3", checkpoint="state")
     pegasus([counter], [replica("state", write("seed", "seed\n"))])

@@ -1,4 +1,7 @@
-"""Gives a Pegasus job a folder that has only its own files, and a checkpoint to begin with."""
+"""Gives a Pegasus job a folder that has only its own files, and a checkpoint to begin with.
+
+The members of a cluster by label have one such folder, as in Pegasus. Each finds the others' files there as links.
+"""
 
 import os
 import shutil
@@ -31,13 +34,20 @@ def in_own_folder(op: RunProgram, workdir: WorkDir) -> Iterator[None]:
     until its next attempt.
     """
     shared, own = workdir.storage.folder, _folder_of(op, workdir)
-    delete(own)
-    os.mkdir(own)
-    for file in op.inputs:
-        if not file.name.startswith(SEEDS) and os.path.exists(workdir.path(file.name)):
-            _copy(workdir.path(file.name), os.path.join(own, file.name))
-    for name in op.outputs:
+    if own != workdir.cluster_folder:
+        delete(own)
+        os.mkdir(own)
+        if workdir.cluster:
+            workdir.cluster_folder = own
+            _link({file.name for member in workdir.cluster for file in member.inputs}, shared, own)
+    inputs = [file.name for file in op.inputs if not file.name.startswith(SEEDS)]
+    for name in (*inputs, *op.outputs):
         os.makedirs(os.path.dirname(os.path.join(own, name)), exist_ok=True)
+        if workdir.cluster:
+            delete(os.path.join(own, name))
+    for name in inputs:
+        if os.path.exists(workdir.path(name)):
+            _copy(workdir.path(name), os.path.join(own, name))
     _move(op.checkpoints, shared, own)
     workdir.folder = own
     try:
@@ -48,20 +58,24 @@ def in_own_folder(op: RunProgram, workdir: WorkDir) -> Iterator[None]:
     except BaseException as error:
         _move(op.checkpoints, own, shared)
         if isinstance(error, StagingError):
-            for file in op.inputs:
-                delete(os.path.join(own, file.name))
+            for name in inputs:
+                delete(os.path.join(own, name))
         else:
             shutil.rmtree(own, ignore_errors=True)
         raise
     finally:
         workdir.folder = shared
     _move(op.outputs, own, shared)
-    shutil.rmtree(own, ignore_errors=True)
+    if workdir.cluster:
+        _link(op.outputs, shared, own)
+    else:
+        shutil.rmtree(own, ignore_errors=True)
 
 
 def _folder_of(op: RunProgram, workdir: WorkDir) -> bytes:
     """Return the job's folder, which lies beside the workflow's. Copies of a job have no key, and a folder each."""
-    return b"%s-job-%s" % (workdir.storage.folder, (op.key[:16] or os.urandom(8).hex()).encode())
+    first = workdir.cluster[0] if workdir.cluster else op
+    return b"%s-job-%s" % (workdir.storage.folder, (first.key[:16] or os.urandom(8).hex()).encode())
 
 
 def _copy(source: bytes, target: bytes) -> None:
@@ -72,11 +86,21 @@ def _copy(source: bytes, target: bytes) -> None:
         shutil.copy(source, target)
 
 
+def _link(names: Iterable[bytes], from_folder: bytes, to_folder: bytes) -> None:
+    """Make links to those of these files that exist."""
+    for name in names:
+        source, target = os.path.join(from_folder, name), os.path.join(to_folder, name)
+        if os.path.exists(source) and not os.path.lexists(target) and not name.startswith(SEEDS):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.symlink(source, target)
+
+
 def _move(names: Iterable[bytes], from_folder: bytes, to_folder: bytes) -> None:
     """Move those of these files that exist."""
     for name in names:
         source, target = os.path.join(from_folder, name), os.path.join(to_folder, name)
-        if os.path.lexists(source):
+        is_link_back = os.path.islink(source) and os.readlink(source) == target
+        if os.path.lexists(source) and not is_link_back:
             if os.path.isdir(target):
                 delete(target)
             os.replace(source, target)

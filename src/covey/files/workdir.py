@@ -8,7 +8,7 @@ from typing import TypeVar
 from covey.files.catalog import Catalog, CatalogRecord, FileLocation, key_of
 from covey.files.errors import StagingError, quoted
 from covey.files.transfers import join, transfer
-from covey.model.file_ops import FileContext, InputFile
+from covey.model.file_ops import FileContext, InputFile, RunProgram
 from covey.store.nfs import forget_misses
 
 _Found = TypeVar("_Found")
@@ -71,6 +71,8 @@ class WorkDir:
         self.site = env.get(b"COVEY_SITE", b"").decode(errors="replace")
         self.storage = next((each for each in context.storages if each.site == self.site), context.storages[0])
         self.folder = self.storage.folder
+        self.cluster: list[RunProgram] = []  # These jobs share one folder of their own.
+        self.cluster_folder = b""  # This is set once that has been made.
         self._was_warned = False
         self._finished_records: dict[str, CatalogRecord] = {}
 

@@ -66,6 +66,7 @@ class RunProgram(Data, tag="run"):
     after: tuple[int, ...] = ()  # The positions of earlier operations in its list that must have succeeded.
     cached: bool = False  # An earlier record will do, and holds what the program printed.
     warning: int = 0  # The signal that tells the program that its time is nearly up.
+    shares_folder: bool = False  # If its program is isolated, that is together with the others of its cluster.
 
 
 class Placeholder(Data, tag="stand-in"):

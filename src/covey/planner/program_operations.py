@@ -87,6 +87,7 @@ class ProgramOperations:
             checkpoints=tuple(map(os.fsencode, checkpoints)),
             after=self._parents_in_cluster(position, indices) if len(indices) > 1 else (),
             warning=signal[0] if signal else 0,
+            shares_folder=len(indices) > 1 and "label" in plan.options.clustering and bool(plan.tag(position, "label")),
         )
 
     def _inputs(self, position: int) -> list[InputFile]:

@@ -1,6 +1,7 @@
 """Performs a command's file operations in order: in a staging process, or for a volunteer's task in the root."""
 
 import os
+import shutil
 
 from msgspec.structs import replace
 
@@ -39,6 +40,7 @@ def perform(context: FileContext, ops: list[FileOp], argv: list[bytes], env: Env
         os.write(2, b"covey: nothing to do, since its sub-workflow has been planned again\n")
         return None
     is_cluster = sum(1 for op in ops if isinstance(op, RunProgram)) > 1
+    workdir.cluster = [op for op in ops if isinstance(op, RunProgram) and op.shares_folder]
     first_failure = None
     failed: set[int] = set()  # The positions of the operations that have failed, or that were skipped for that.
     for position, op in enumerate(ops):
@@ -53,6 +55,8 @@ def perform(context: FileContext, ops: list[FileOp], argv: list[bytes], env: Env
             if is_cluster and isinstance(op, RunProgram):
                 failure = replace(failure, detail=f"{op.label[:_LONGEST_LABEL]} {failure.detail}")
             first_failure = first_failure or failure
+    if workdir.cluster_folder and not failed:
+        shutil.rmtree(workdir.cluster_folder, ignore_errors=True)
     return first_failure
 
 
