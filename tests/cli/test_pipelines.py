@@ -168,6 +168,12 @@ def test_a_glob_waits_for_the_step_that_writes_its_folder(covey, kind):
     assert Path("copy").read_text() == ""
 
 
+def test_a_folder_that_covey_cannot_empty_gets_a_warning(covey):
+    write("w.yaml", SPLIT % "outputs")
+    write("chunks/old", "")
+    assert 'the glob of "upper" may find old ones' in covey("plan", "w.yaml").stderr
+
+
 def test_a_later_stage_waits_for_running_tasks_and_can_be_resumed(covey):
     slow = """
   slow: {run: "until test -e up/aa; do sleep 0.05; done; echo slow > slow", outputs: [slow]}

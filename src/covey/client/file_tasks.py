@@ -124,7 +124,7 @@ class FileOptions(msgspec.Struct, frozen=True):
 
 
 def _warn_of_hidden_failure(run: RunDir, name: str, future: Any) -> None:
-    if os.path.exists(run / f"{HIDDEN_FAILURES}/{future.id}") and _is_known(future):
+    if run.has(f"{HIDDEN_FAILURES}/{future.id}") and _is_known(future):
         print(warning_about(run, {future.id: name}), file=sys.stderr)
 
 

@@ -12,7 +12,7 @@ from covey.formats.covey_yaml_params import Params
 from covey.formats.covey_yaml_steps import Step, StepFiles
 from covey.formats.covey_yaml_sweeps import SWEEP_KEYS, FoundRows, Sweep
 from covey.formats.placeholders import Parts, Placeholders, fold, mentioned_names, pattern_of
-from covey.formats.text_input import located
+from covey.formats.text_input import located, warn
 from covey.formats.yaml_located import Node
 from covey.model import limits
 from covey.model.errors import InputError, unknown
@@ -244,7 +244,10 @@ def _all_text(nodes: list[Node]) -> list[str]:
 def _read_command(run: Node) -> str | list[str]:
     if isinstance(run.value, list):
         return [argument.text("a word") for argument in run.value]
-    return run.text('"run"')
+    line = run.text('"run"')
+    if "\xa0" in line:
+        warn(run.where, "the command has a no-break space, which separates no words; replace it if it is to do that")
+    return line
 
 
 def _read_cache(node: Node | None) -> bool | None:

@@ -64,7 +64,7 @@ def _join(plan: Plan, heads: list[int]) -> None:
     levels = _cluster_levels(plan, heads)  # This also refuses labels that make a cycle.
     if kinds.keys() - {"label"}:
         _join_by_level(plan, candidates, levels, heads)
-    if len(set(heads)) == len(heads) and any(plan.runs):
+    if len(set(heads)) == len(heads) and any(plan.runs) and not plan.has_later_stage:
         plan.notes.append("--cluster joins no tasks; it needs labels, profiles, or a value such as size=20")
 
 

@@ -44,6 +44,7 @@ def plan_stage(workflow: Workflow, options: PlannerOptions, selection: Selection
         keys = CatalogKeys(plan)
         ready = [glob for glob in workflow.unread.open_globs() if looks_now or _is_written(plan, keys, glob)]
         if not ready:
+            _note_stale_files(plan, keys)
             return plan
         versions = {glob.step: _version(plan, keys, glob) for glob in ready}
         needed = {name for glob in ready if glob.remembered(versions[glob.step]) is None for name in _gone(plan, glob)}
@@ -56,6 +57,23 @@ def plan_stage(workflow: Workflow, options: PlannerOptions, selection: Selection
 def _is_written(plan: Plan, keys: CatalogKeys, glob: OpenGlob) -> bool:
     is_under_way = (position in plan.earlier and plan.earlier[position].may_be_running for position in glob.writers)
     return not any(plan.runs[position] for position in glob.writers) and not any(is_under_way)
+
+
+def _note_stale_files(plan: Plan, keys: CatalogKeys) -> None:
+    """Note each folder that a glob waits for, and that covey may not empty before its writer runs again."""
+    assert plan.workflow.unread
+    for glob in plan.workflow.unread.open_globs():
+        for position in filter(plan.runs.__getitem__, glob.writers):
+            task = plan.workflow.tasks[position]
+            record = plan.catalog.get(keys.key(position)) or CatalogRecord()
+            for name in filter(os.path.isdir, task.outputs):
+                made = record.outputs.get(os.fsencode(name))
+                is_coveys = made and not made.foreign and made.sha256 == plan.catalog.digest(os.fsencode(name))
+                if os.listdir(name) and not is_coveys:
+                    plan.notes.append(
+                        f'{plan.workflow.where(task)}: {name} has files that "{task.name}" has not made, so covey will '
+                        f'not empty it, and the glob of "{glob.step}" may find old ones; give that step a new folder'
+                    )
 
 
 def _version(plan: Plan, keys: CatalogKeys, glob: OpenGlob) -> str:
