@@ -13,7 +13,7 @@ from covey.core.events import SpawnChild, Write
 from covey.model.journal_records import Output, TreeConfig
 from covey.model.nodes import Capacity, Hardware, TreeSpec, plan_tree
 from covey.model.pilots import Allocation, Host
-from covey.runtime import child_processes
+from covey.runtime import child_processes, tree_start
 from covey.runtime.grouped_journal import GroupedJournal
 from covey.runtime.host_plans import read_own_nodes, save_host_plans
 from covey.runtime.node_config import NodeConfig
@@ -97,7 +97,7 @@ def test_an_agent_reads_only_its_own_part_of_a_large_plan(run, monkeypatch, host
 
 def test_a_node_that_is_slow_to_start_costs_no_further_job_step(run, loop, monkeypatch):
     steps = []
-    monkeypatch.setattr(child_processes, "_start_host_agents", lambda config, hosts, fresh: steps.append(hosts) or [1])
+    monkeypatch.setattr(child_processes, "start_host_agents", lambda config, hosts, fresh: steps.append(hosts) or [1])
     config = config_of(run, 2, 1)
     run.claim("n1", 1, record(config.allocation_found - 100))  # That was in an earlier job.
     run.claim("n2", 1, record(time.time()))
@@ -115,6 +115,21 @@ def test_a_manager_is_replaced_only_if_its_launchers_are_ahead_of_it(run, loop, 
     for name in "m1", "m2":
         supervisor.restart(SpawnChild(name, is_overdue=True))
     assert started == ["m2"]
+
+
+@pytest.mark.parametrize(("up", "tries"), [([], [2, 2, 2]), (["n1"], [2, 1, 1]), (["n1", "n2"], [2])])
+def test_a_refused_start_is_tried_again_for_the_hosts_that_are_missing(run, loop, monkeypatch, up, tries):
+    steps = []
+    failures = []
+    monkeypatch.setattr(tree_start, "_RETRY_DELAYS", (0, 0))
+    monkeypatch.setattr(tree_start, "start_host_agents", lambda top, hosts, fresh: steps.append(len(hosts)) or [1])
+    tree_start.start_whole_tree(loop, config_of(run, 2, 1), failures.append)
+    for name in up:
+        run.claim(name, 1, record(time.time()))
+    while loop.children:
+        loop.children.pop(1)(1)
+        loop.turn(0)
+    assert (steps, len(failures)) == (tries, 0 if up else 1)
 
 
 def test_a_stalled_file_system_holds_up_reports_but_not_the_launcher(run, loop, monkeypatch):

@@ -31,20 +31,6 @@ def start_node(config: NodeConfig) -> int:
     return _spawn_with_input(argv, os.environb, encode(config))
 
 
-def start_whole_tree(top: NodeConfig) -> None:
-    """Start the agents of all hosts in a subtree, if its batch system does that with one command.
-
-    Otherwise each manager starts those of its own children, in `ChildSupervisor`.
-    """
-    hosts = dict.fromkeys(plan.host for plan in top.plan.walk() if plan.host)
-    if top.allocation and hosts and not starts_hosts_one_by_one(top):
-        if processes.SHIPPED_TO:
-            from covey.sites.shipping.delivery import spread
-
-            spread(top.allocation)
-        _start_host_agents(top, list(hosts), fresh=False)
-
-
 def starts_hosts_one_by_one(config: NodeConfig) -> bool:
     """Return whether each host of the node's allocation takes a command of its own, as it does with SSH."""
     if not config.allocation:
@@ -54,7 +40,7 @@ def starts_hosts_one_by_one(config: NodeConfig) -> bool:
     return fans_out(config.allocation)
 
 
-def _start_host_agents(config: NodeConfig, hosts: Sequence[str], fresh: bool) -> list[int]:
+def start_host_agents(config: NodeConfig, hosts: Sequence[str], fresh: bool) -> list[int]:
     """Start an agent on each host, for the nodes that the plan puts there, and return the pids of the commands.
 
     Unless it is `fresh`, an agent adopts those of its nodes that are alive.
@@ -160,7 +146,7 @@ class ChildSupervisor:
         # A manager that is started anew runs here, since its own host may have gone.
         is_remote = bool(plan.host) and (config.is_launcher or not fresh)
         try:
-            pid = _start_host_agents(config, [plan.host], fresh)[0] if is_remote else start_node(config)
+            pid = start_host_agents(config, [plan.host], fresh)[0] if is_remote else start_node(config)
         except OSError as error:
             log.error(f"cannot start {name}: {error}")
             self._loop.later(_FAILED_START_DELAY, lambda: self._post(ChildExited(name)))

@@ -80,6 +80,11 @@ class HostAgent:
     def stop(self) -> None:
         self._is_stopping = True
 
+    def fail(self, reason: str) -> None:
+        log.error(reason)
+        self._last_status = _UNKNOWN_FAILURE
+        self.stop()
+
     def end_if_rootless(self, run: RunDir, system: str, job: str) -> None:
         """Wait until this host's nodes have ended, and then cancel a chain's job if its root has died.
 

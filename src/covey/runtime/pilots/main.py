@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from covey.model.errors import InputError, RunError
 from covey.model.nodes import default_depth
-from covey.runtime.child_processes import start_whole_tree
 from covey.runtime.node_config import STDIN, NodeConfig, read_config, with_own_limits
 from covey.runtime.pilots.host_agent import HostAgent, arrive
 from covey.runtime.tree_planning import plan_subtree
+from covey.runtime.tree_start import start_whole_tree
 from covey.sites.allocations import find_allocation
 from covey.sites.launcher_plans import plan_allocation, plan_launchers
 from covey.sites.pilot_spec import read_spec
@@ -69,6 +69,6 @@ def main() -> None:
     agent = HostAgent(loop)
     if source == STDIN:
         _stop_on_hang_up(loop, agent)
-    start_whole_tree(config)
+    start_whole_tree(loop, config, agent.fail)
     agent.supervise(config)
     agent.serve(config.scratch)

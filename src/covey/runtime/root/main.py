@@ -23,7 +23,7 @@ from covey.model.journal_records import PilotStateChanged
 from covey.model.nodes import ROOT, Node
 from covey.model.tree_messages import Packet
 from covey.runtime import process_setup
-from covey.runtime.child_processes import ChildSupervisor, end_children, end_local_nodes, start_whole_tree
+from covey.runtime.child_processes import ChildSupervisor, end_children, end_local_nodes
 from covey.runtime.journal_writer import NodeJournal
 from covey.runtime.machine_driver import HostedMachine, drive, now
 from covey.runtime.node_config import NodeConfig
@@ -170,7 +170,10 @@ class _RootProcess:
             return lambda _: None
         live_pilots = [pilot for pilot in history.pilots.values() if pilot.state not in ("ended", "failed")]
         self._listen(live_pilots)
-        start_whole_tree(self._config)
+        if self._config.allocation:
+            from covey.runtime.tree_start import start_whole_tree
+
+            start_whole_tree(self._loop, self._config, self._interrupt)
         return ChildSupervisor(self._loop, self._config, self._root.post).restart
 
     def _host_launcher(self) -> None:
