@@ -15,10 +15,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: .venv/has-demo
 	$(BIN)/python examples/demo/helium.py --workers 2 $(ARGS)
 
-test: .venv/has-test
+test: .venv/has-test .venv/has-tools
 	$(BIN)/python -m pytest --ignore tests/cluster -n $(JOBS) --dist worksteal $(ARGS)
 
-test-cluster: .venv/has-cluster
+test-cluster: .venv/has-cluster .venv/has-tools
 	$(BIN)/python tests/cluster/testbed install
 	$(BIN)/python -m pytest tests/cluster --dist worksteal \
 		--tx '$(BEDS)*popen//python=$(BIN)/python tests/cluster/testbed once $(BIN)/python' $(ARGS)
@@ -37,6 +37,11 @@ clean:
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+.venv/has-tools: tests/tools/requirements.txt | $(BIN)/pip
+	$(BIN)/python -m venv --without-pip .venv/tools
+	$(BIN)/python -m pip --python .venv/tools/bin/python install --quiet --disable-pip-version-check --no-compile -r $<
 	@touch $@
 
 # A failed attempt may have left a Python of the wrong kind at the front of PATH.

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import scenarios
-from support import covey, lines, status_of
+import workflow_tools
+from support import covey, lines, status_of, tasks_of
 
 from covey.store.run_directory import RunDir
 
@@ -86,3 +87,25 @@ def test_every_field_of_slurms_sacct_and_squeue_is_taken(cluster):
     ours = covey("sbatch", "-j1", "--shell", line).stdout.splitlines()
     assert ours[0].split() == cluster.run("sacct", "-j1", "-o", columns).split("\n")[0].split()
     assert set(ours[3].split("|")) >= set(cluster.run("squeue", "-o", "%all").split("\n")[0].split("|"))
+
+
+@pytest.mark.timeout(400)
+def test_other_tools_fill_one_allocation(cluster, workdir):
+    folders = {tool: workdir / f"tool{number}" for number, tool in enumerate(workflow_tools.RESULTS)}
+    for tool, folder in folders.items():
+        workflow_tools.save_example(tool, folder)
+        for file in folder.iterdir():  # The workers are on other hosts than their scheduler.
+            file.write_text(file.read_text().replace('"localhost"', '__import__("socket").gethostname()'))
+        # Each example's own `covey sbatch` is left out, so that all four share one run.
+        script = folder / "example.sh"
+        script.write_text(script.read_text().replace("covey sbatch --driver-status --shell", "sh -c"))
+    line = "for folder in tool?; do (cd $folder; sh -e example.sh >out 2>err) & done; wait"
+    job = shlex.join(["covey", "sbatch", "--dir", "run", "--driver-status", "--shell", line])
+    env = workflow_tools.environment(workdir, os.environ["PATH"])
+    cluster.run("sbatch", "-N2", "--exclusive", "--mem=0", "--output=log", "--wrap", job, env=env)
+    cluster.until(lambda: not cluster.jobs(), 380)
+    for tool, folder in folders.items():
+        assert (folder / "out").read_text().rstrip().endswith(workflow_tools.RESULTS[tool]), (
+            folder / "err"
+        ).read_text()
+    assert len({task["node"] for task in tasks_of("run")}) == 2

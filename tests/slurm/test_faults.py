@@ -105,3 +105,11 @@ def test_a_job_of_an_attached_run_does_not_end_as_a_success_when_the_root_dies_u
     Path("go").touch()
     covey("resume", "--dir", "run")
     assert lines("log") == ["in", "in", "finished"]
+
+
+def test_a_driver_that_polls_for_ever_ends_with_its_run():
+    line = "sbatch --hold --wrap true; touch began; while :; do squeue; sleep 0.1; done"
+    with subprocess.Popen([*COVEY, "sbatch", "--dir", "run", "-j1", "--driver-status", "--shell", line]) as front_end:
+        wait_for(Path("began").exists)
+        covey("stop", "--dir", "run")
+    assert front_end.returncode == 128 + signal.SIGTERM

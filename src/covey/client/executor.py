@@ -276,6 +276,12 @@ class OptionsExecutor(Executor):
 
         return Backend(self, self._submitter.session, self._options)
 
+    def parsl(self, label: str = "covey") -> Any:
+        """Return an executor for Parsl's `Config`, whose apps run as tasks with these options."""
+        from covey.client.parsl_executor import Executor
+
+        return Executor(self, label)
+
     def __call__(self, graph: Any, keys: Any, **settings: Any) -> Any:
         """Compute these keys of a Dask graph. Dask calls this when the executor is given as its `scheduler`."""
         from covey.client.dask_scheduler import compute

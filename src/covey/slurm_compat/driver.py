@@ -4,6 +4,7 @@ This code runs in the process of `covey sbatch`. The server's end of the convers
 """
 
 import os
+import signal
 import subprocess
 import threading
 from contextlib import suppress
@@ -15,11 +16,11 @@ from covey.sites.job_environment import is_of_job
 from covey.sites.variable_names import without_shims
 from covey.slurm_compat.install import ShimFolder
 from covey.slurm_compat.shim.client import ServerChannel, obey_server, shell_status
-from covey.system.processes import identify
+from covey.system.processes import identify, send_signal, with_descendants
 
 
 def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thread]:
-    """Run a command with the shims on its PATH, and wait for it.
+    """Run a command with the shims on its PATH, and wait for it. If the run stops first, it gets SIGTERM.
 
     Return its exit status, and a thread that goes on printing the server's notices until the server ends.
     """
@@ -30,15 +31,23 @@ def run_driver(folder: ShimFolder, argv: list[str]) -> tuple[int, threading.Thre
     while channel.receive()[0] != "ready":
         pass
 
+    process = subprocess.Popen(argv, env=env, close_fds=False)
+
     def print_notices() -> None:
         with suppress(OSError):
-            obey_server(channel)
+            try:
+                obey_server(channel)
+            except ConnectionRefusedError:  # The run has stopped, and a tool might poll for its jobs for ever.
+                if process.poll() is None:
+                    for pid in with_descendants([process.pid]):
+                        send_signal(pid, signal.SIGTERM)
 
     printer = threading.Thread(target=print_notices, daemon=True)
     printer.start()
     try:
-        returncode = subprocess.call(argv, env=env, close_fds=False)
+        returncode = process.wait()
     finally:
+        process.kill()
         with suppress(FileNotFoundError):
             os.unlink(folder / "driver")
     return shell_status(returncode), printer
