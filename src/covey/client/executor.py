@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from msgspec.structs import replace
 
 from covey.client.futures import TaskFuture
-from covey.client.map_results import MapResults
+from covey.client.map_results import ItemGatherer, MapResults
 from covey.client.submissions import Label, label_at
 from covey.data.loader import CommandResult
 from covey.model import limits
@@ -25,7 +25,7 @@ from covey.model.units import show_size
 
 if TYPE_CHECKING:
     from covey.client.file_tasks import FileOptions
-    from covey.client.submitter import Submitter
+    from covey.client.submitter import Futures, Submitter
 
 T = TypeVar("T")
 
@@ -252,13 +252,22 @@ class OptionsExecutor(Executor):
         # A generator may take its time over the next item, so each of its items is submitted as it comes.
         at_once = _ITEMS_AT_ONCE if all(isinstance(each, list | tuple | range) for each in iterables) else 1
 
+        gatherer = ItemGatherer(lambda args: submitter.extend_map(results, template, args, shared, after))
+
+        def submit_args(args: list[bytes], inputs: "Futures", label: Label | None) -> None:
+            if at_once > 1 and not campaign and len(inputs) == len(shared):
+                gatherer.add(args)
+            else:
+                gatherer.flush()
+                submitter.extend_map(results, template, args, inputs, after, label)
+
         def submit_part(part: list[tuple[Any, ...]], label: Label | None) -> None:
             if _NUMBERS.issuperset(map(type, chain.from_iterable(part))):  # These are pickled with no Python loop.
-                submitter.extend_map(results, template, list(map(pickle.dumps, part, repeat(5))), shared, after, label)
+                submit_args(list(map(pickle.dumps, part, repeat(5))), shared, label)
                 return
             for position, args in enumerate(part):
                 argument, inputs = submitter.pack_call(args, {}, shared)
-                submitter.extend_map(results, template, [argument], inputs, after, label and label_at(label, position))
+                submit_args([argument], inputs, label and label_at(label, position))
 
         def submit_items(count: int | None) -> None:
             wanted = islice(calls, count)
@@ -267,6 +276,7 @@ class OptionsExecutor(Executor):
                     campaign.split_items(results, template, after, fn, part) if campaign else [(part, None)]
                 ):
                     submit_part(new, label)
+            gatherer.flush()
 
         return submit_items
 

@@ -16,6 +16,8 @@ from covey.model.value_refs import bytes_behind, total_length
 if TYPE_CHECKING:
     from covey.client.session import Session
 
+_MOST_GATHERING_SECONDS = 0.02
+
 
 class _WithStandIns(list[Any]):
     """A list of outcomes of which some are not the results themselves."""
@@ -118,6 +120,27 @@ class MapResults:
         timeout = None if deadline is None else deadline - monotonic()
         if not self.session.wait(lambda: position in self._arrived, timeout):
             raise TimeoutError
+
+
+class ItemGatherer:
+    """Gathers the pickled items of a long `map` for a moment, since the tree pays for each block that they come in."""
+
+    def __init__(self, submit: Callable[[list[bytes]], None]) -> None:
+        self._submit = submit
+        self._args: list[bytes] = []
+        self._began = self._due = monotonic()
+
+    def add(self, args: list[bytes]) -> None:
+        self._args += args
+        now = monotonic()
+        if now >= self._due:
+            self.flush()
+            self._due = now + min((now - self._began) / 4, _MOST_GATHERING_SECONDS)
+
+    def flush(self) -> None:
+        if args := self._args:
+            self._args = []
+            self._submit(args)
 
 
 class MapSubmission(PendingSubmission):

@@ -81,17 +81,22 @@ class ReportBuffer:
         self._pages: dict[tuple[int, int, bool], _Page] = {}
 
     def add_started(self, block: Block, first: int, end: int) -> None:
-        for page, mask in self._masks_of(block, first, end):
-            page.started |= mask
+        while first < end:
+            low = first % masks.PAGE_IDS
+            count = min(end - first, masks.PAGE_IDS - low)
+            self._page(block, first - low).started |= ((1 << count) - 1) << low
+            first += count
 
     def add_done(self, block: Block, first: int, end: int, values: list[bytes] | None) -> None:
-        used = 0
-        for page, mask in self._masks_of(block, first, end):
-            page.done |= mask
+        while first < end:
+            low = first % masks.PAGE_IDS
+            count = min(end - first, masks.PAGE_IDS - low)
+            page = self._page(block, first - low)
+            page.done |= ((1 << count) - 1) << low
             if values:
-                count = mask.bit_count()
-                page.values.update(enumerate(values[used : used + count], first + used))
-                used += count
+                page.values.update(enumerate(values[:count], first))
+                values = values[count:]
+            first += count
 
     def add_part(self, block: Block, part: ReportPart) -> None:
         page = self._page(block, part.page)
@@ -110,10 +115,6 @@ class ReportBuffer:
             reports.append(BulkReport(first + skipped, epoch, started, masks.pack_mask(page.done >> skipped), values))
         self._pages = {}
         return reports
-
-    def _masks_of(self, block: Block, first: int, end: int) -> Iterator[tuple[_Page, int]]:
-        for page in range(first - first % masks.PAGE_IDS, end, masks.PAGE_IDS):
-            yield self._page(block, page), masks.mask_between(max(first - page, 0), min(end - page, masks.PAGE_IDS))
 
     def _page(self, block: Block, first: int) -> _Page:
         key = first, block.epoch, block.template.collect

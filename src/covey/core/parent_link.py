@@ -22,7 +22,6 @@ QUIET_BEATS = 3
 _MOST_HELD_RESULTS = 64  # More consecutive results than this, or longer ones, are worth a message of their own.
 _MOST_HELD_RESULT_BYTES = 4096
 _MOST_BUFFERED_BYTES = 4 << 20
-_PATIENCE = 0.1  # A child that has asked for work in vain for some time waits this share of it before it asks again.
 
 
 def discount_pause(last_heard: float, last_check: float, now: float, beat: float) -> float:
@@ -34,6 +33,15 @@ def discount_pause(last_heard: float, last_check: float, now: float, beat: float
     return min(now, last_heard + paused_for)
 
 
+def _usual_delay(depth: int, launchers: int) -> float:
+    """Return how long a link holds mere progress. All the links from a launcher to the root add up to under 2 s."""
+    if not depth:
+        return 0.1
+    if launchers == 1:  # Each packet from a launcher also costs a write to the shared file system.
+        return 1 / 3
+    return min(0.5 + 0.005 * launchers, 1.0, 1.5 / max(1, depth - 1))
+
+
 class ParentLink:
     """Collects a child's messages into numbered packets, checks its parent's, and notices when those stop."""
 
@@ -43,7 +51,7 @@ class ParentLink:
         self._incarnation = incarnation
         self._config = config
         self.hurried_delay = min(0.002 * launchers, 0.25)
-        self._usual_delay = min(0.5 + 0.005 * launchers, 1.0) if launchers > 1 else 0.25 if config.depth else 0.1
+        self._usual_delay = _usual_delay(config.depth, launchers)
         self._short_of_work_since = math.inf
         self._session = 0
         self._last_heard = now
@@ -141,10 +149,13 @@ class ParentLink:
         self.awaited.clear()
 
     def ask_for_work(self, now: float) -> None:
-        """Send the progress soon, since the parent may answer it with tasks. In a run's tail it has none to give."""
+        """Send the progress soon, since the parent may answer it with tasks.
+
+        In a run's tail it has none to give. So a child that has asked in vain for some time waits as long again.
+        """
         if self._progress_due < math.inf:
             self._short_of_work_since = min(self._short_of_work_since, now)
-            delay = max(self.hurried_delay, _PATIENCE * (now - self._short_of_work_since))
+            delay = max(self.hurried_delay, now - self._short_of_work_since)
             self._progress_due = min(self._progress_due, self._last_flush + delay)
 
     def note_work_given(self) -> None:

@@ -3,7 +3,7 @@
 ARRAY_TASKS = 10**10
 """The most tasks in one array, which costs the same whatever its size."""
 
-LISTED_TASKS = 2_000_000
+LISTED_TASKS = 2_500_000
 """The most tasks in one file, table or sweep, each of which is spelled out."""
 
 FILE_BYTES = 256 << 20

@@ -352,6 +352,10 @@ class ManagerDispatcher(Dispatcher):
         return len(self._queue) > 0
 
     @property
+    def has_idle_cores(self) -> bool:
+        return any(child.load.core_share < 1 for child in self._children.values())
+
+    @property
     def reports_loads(self) -> bool:
         return self._load_reports.are_on
 

@@ -174,10 +174,10 @@ class Manager:
         if self._parent.awaited:
             self._parent.hurry_if_awaited(dispatcher.has_placed_any_of)
         if not dispatcher.has_waiting_tasks:
-            if dispatcher.has_placed_tasks:
-                self._parent.ask_for_work(now)
-            else:
+            if not dispatcher.has_placed_tasks:
                 self._parent.hurry()
+            elif self._pulls or dispatcher.has_idle_cores:  # A parent that pushes moves tasks only to idle cores.
+                self._parent.ask_for_work(now)
         # What its children prefetch, it must have twice: once with them, and once here to replace that.
         prefetch_target = 2 * dispatcher.prefetch_target() if self._pulls else 0
         self._parent.flush(now, prefetch_target, self._actions)

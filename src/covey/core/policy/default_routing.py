@@ -3,6 +3,7 @@
 It does for whole shapes what policies.Adaptive does for one block at a time, and is faster.
 """
 
+import math
 from typing import Literal
 
 from covey.core.children.record import ChildRecord
@@ -12,7 +13,7 @@ from covey.model.task_spec import Needs
 Delivery = Literal["push", "prefetch", "idle_only"]
 """How many tasks a child may get: its whole share at once; a few more than it can start; or only what it can start."""
 
-_MOST_STRIPES = 32
+_MOST_ROUNDS = 32
 _LEAST_STRIPE = 1024  # in tasks
 
 
@@ -29,18 +30,28 @@ def share_out(
     if not left or delivery == "idle_only":
         return shares
     if delivery == "push":
-        to_wait = apportion(left, [child.subtree.slots(needs) or 1 for child in children], capped=False)
-        return shares + _in_stripes(list(zip(children, to_wait, strict=True)))
+        return shares + _deal_in_stripes(needs, left, children)
     rooms = [prefetch_room(child, needs, priority, given) for child, given in zip(children, to_start, strict=True)]
     to_wait = apportion(left, rooms, capped=True)
     return shares + [(child, share) for child, share in zip(children, to_wait, strict=True) if share]
 
 
-def _in_stripes(shares: list[tuple[ChildRecord, int]]) -> list[tuple[ChildRecord, int]]:
-    """Deal large shares in several rounds, so that tasks start in about the order of their ids, whoever gets them."""
-    rounds = max(1, min(_MOST_STRIPES, max(share for _, share in shares) // _LEAST_STRIPE))
-    stripes = [(child, (share + number) // rounds) for number in range(rounds) for child, share in shares]
-    return [(child, count) for child, count in stripes if count]
+def _deal_in_stripes(needs: Needs, count: int, children: list[ChildRecord]) -> list[tuple[ChildRecord, int]]:
+    """Divide tasks that must wait among children, of which the least loaded comes first.
+
+    Large shares are dealt in several rounds, so that tasks start in about the order of their ids, whoever gets them.
+    A few tasks go to only some children if all have much to do, so that a stream of submissions is not cut into crumbs.
+    """
+    least = min(_LEAST_STRIPE, children[0].load.waiting(needs) // 8) or 1
+    children = children[: math.ceil(count / least)]
+    shares = apportion(count, [child.subtree.slots(needs) or 1 for child in children], capped=False)
+    rounds = min(_MOST_ROUNDS, max(shares) // _LEAST_STRIPE) or 1
+    return [
+        (child, stripe)
+        for number in range(rounds)
+        for child, share in zip(children, shares, strict=True)
+        if (stripe := (share + number) // rounds)
+    ]
 
 
 def prefetch_room(child: ChildRecord, needs: Needs, priority: float, given: int = 0) -> int:
