@@ -21,11 +21,13 @@ def test_a_pilot_starts_its_tree_and_runs_mpi_across_hosts(cluster, monkeypatch,
         (home / name).write_text(f'#!/bin/sh\nPBS_HOME={home} exec {sys.executable} {MOCK_PBS} {name} "$@"\n')
         (home / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(home), prepend=":")
+    setup = "export LOADED=yes; ulimit -s 5000; umask 27"
     env = {"COVEY_MPIEXEC": "mpiexec", "HYDRA_RMK": "user", "HYDRA_LAUNCHER": "ssh"}
-    with Ensemble(dir="run", pilots=["pbs:nodes=2,cores=2,walltime=5m,setup=export LOADED=yes"]) as ens:
+    with Ensemble(dir="run", pilots=[f"pbs:nodes=2,cores=2,walltime=5m,setup={setup}"]) as ens:
         view = ens.options(ranks=4, env=env)
         assert view.submit(socket.gethostname).result() == ["n1", "n1", "n2", "n2"]
         assert view.submit(os.getenv, "LOADED").result() == ["yes"] * 4
+        assert ens.options(nodes=1).command("echo $(ulimit -s) $(umask)").result().stdout == "5000 0027\n"
         assert "needs 0:10:00" in str(ens.options(estimate="10m").submit(int).exception())
         assert {node["host"] for node in status_of("run")["nodes"]} == {"head", "n1", "n2"}
     cluster.await_nothing_left()

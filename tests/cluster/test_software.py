@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from software import SITE_PACKAGES, apptainer_setup, image, make_module, make_venv, require
-from support import lines
 
 import covey
 
@@ -21,6 +20,23 @@ seen = MPI.COMM_WORLD.gather(own)
 if seen:
     print(*sorted(" ".join(each[:3]) for each in seen), sep=",")
 """
+
+OPEN_MPI_WORLD = """
+extern char ompi_mpi_comm_world;
+int MPI_Init(void *, void *), MPI_Comm_size(void *, int *), MPI_Finalize(void), printf(const char *, ...);
+int size;
+int main(void) { MPI_Init(0, 0); MPI_Comm_size(&ompi_mpi_comm_world, &size); printf("%d\\n", size); MPI_Finalize(); }
+"""
+
+
+def _image_for_open_mpi():
+    """Compile `world`, and return an empty image in which that runs once the host's /usr and /etc are mounted."""
+    subprocess.run(["gcc", "-xc", "-", "-oworld", "-l:libmpi.so.40"], input=OPEN_MPI_WORLD, text=True, check=True)
+    for name in ("usr", "etc"):
+        Path("empty", name).mkdir(parents=True)
+    for name in ("bin", "lib", "lib64"):
+        Path("empty", name).symlink_to(f"usr/{name}")
+    return "empty"
 
 
 def test_one_run_mixes_virtual_environments_a_module_conda_and_a_container(cluster, monkeypatch):
@@ -45,16 +61,21 @@ def test_one_run_mixes_virtual_environments_a_module_conda_and_a_container(clust
         flavours.append(in_image.submit(flavour))
         module = ens.options(setup=[use, "module load solver"]).command("printenv SOLVER")
         conda = ens.options(conda="env.yml", inputs=["world.py"], outputs=["w.zst"])
+        on_both_nodes = [ens.options(conda="env.yml", nodes=1).command("printenv CONDA_PREFIX") for _ in range(2)]
         step = conda.command("command -v zstd; zstd -q world.py -o w.zst")
         assert [each.result() for each in flavours] == [("1", False), ("2", False), ("3", False)]
         assert module.result().stdout == "loaded\n"
-        assert step.result().stdout.startswith(f"{os.getcwd()}/.covey/software/conda-")
+        [prefix] = {each.result().stdout.strip() for each in on_both_nodes}
+        assert step.result().stdout == f"{prefix}/bin/zstd\n" and prefix.startswith(f"{os.getcwd()}/.covey/software/")
 
         printed = in_image.options(ranks=4, gpus=1).command("python3 world.py").result().stdout
         first, second = sorted({each.split()[0] for each in printed.split(",")})
         assert printed.strip().split(",") == [f"{host} image {gpu}" for host in (first, second) for gpu in "01"]
         for hosts, place in in_image.options(ranks=2, nodes=2).submit(hosts_of_world).result():
             assert (sorted(hosts), place) == ([first, second], "image")
+        with_system = [*apptainer_setup(), "export APPTAINER_BIND=/usr,/etc"]
+        open_mpi = ens.options(container=_image_for_open_mpi(), setup=with_system, ranks=2, nodes=2)
+        assert open_mpi.command("./world").result().stdout == "2\n2\n"
     cluster.await_nothing_left()
 
 
@@ -66,16 +87,16 @@ def test_every_node_has_the_pilots_limits_and_runs_a_tasks_setup_once(cluster, p
         return socket.gethostname(), resource.getrlimit(resource.RLIMIT_STACK)[0] >> 10, umask
 
     with covey.Ensemble(pilots=[f"{pilot},setup=ulimit -s 5000,setup=umask 27"]) as ens:
-        own = ens.options(setup="hostname >> ran; ulimit -s 4000; umask 77")
+        # A second run of these lines on a host would fail.
+        own = ens.options(setup="mkdir ran-$(hostname); ulimit -s 4000; umask 77")
         printed = own.options(ranks=2).command("echo $(ulimit -s) $(umask)").result().stdout
         assert printed == "4000 0077\n" * 2
-        hosts = sorted(lines("ran"))
+        assert len(list(Path().glob("ran-*"))) == 2
         meet = "touch at-$COVEY_NODE-{0}; until [ $(ls at-*-{0} | wc -l) = 2 ]; do sleep 0.1; done; "
         for view, expected in (ens, "5000 0027\n"), (own, "4000 0077\n"):
-            pair = [view.command(meet.format(expected[0]) + "echo $(ulimit -s) $(umask)") for _ in hosts]
+            pair = [view.command(meet.format(expected[0]) + "echo $(ulimit -s) $(umask)") for _ in range(2)]
             assert [each.result().stdout for each in pair] == [expected] * 2
         assert ens.submit(limits).result()[1:] == (5000, 0o27)
-    assert sorted(lines("ran")) == hosts and len(set(hosts)) == 2
 
 
 def _python_with_covey(name, version):

@@ -18,7 +18,12 @@ from support import covey as cli
 from support import lines, run_script, tasks_of, wait_for, write_script
 
 import covey
+from covey.core.events import PreparedSoftware
+from covey.executors.software import containers
 from covey.executors.software.interpreters import LIBRARIES
+from covey.files.software_identity import identify_software
+from covey.model.options import digest_extras, with_option
+from covey.model.task_spec import Template
 
 
 @pytest.fixture
@@ -125,6 +130,7 @@ def test_functions_get_their_own_packages_and_the_users_modules_but_not_the_driv
     with covey.Ensemble(2) as ens:
         one, two = ens.options(python="one"), ens.options(python="two/bin/python")
         assert [view.submit(flavour).result() for view in (one, two)] == [("1", []), ("2", [])]
+        assert two.options(ranks=2, mpi="none").submit(flavour).result() == [("2", [])] * 2
         assert two.submit(own_module.version).result() == "2"
         assert two.submit(from_child).result() == ("2", [])
         assert one.command(["python", "-c", "import flavour; print(flavour.VERSION)"]).result().stdout == "1\n"
@@ -231,6 +237,12 @@ def test_a_step_in_a_container_has_its_files_placeholders_variables_and_gpus(wor
     assert not list(workdir.rglob("ran"))
 
 
+def test_a_mount_that_the_host_lacks_is_left_out():
+    prepared = PreparedSoftware(runtime=(b"echo",), image=b"image", mounts=(b"/absent", b"/usr/bin"))
+    printed = subprocess.check_output([*containers.enter(prepared), "program"], text=True)
+    assert printed == '--mount=type=bind,"src=/usr/bin","dst=/usr/bin" image program\n'
+
+
 def test_an_image_is_pulled_once_and_its_workers_outlive_their_warm_parent(workdir, flavour, monkeypatch):
     asked = []
 
@@ -281,26 +293,34 @@ def test_software_and_what_is_installed_in_it_count_for_reuse_and_for_a_resumed_
         def note(word):
             with open("log", "a") as log:
                 print(word, file=log)
-        options = dict(python="env", setup=open("setup.sh").read())
+        options = dict(python="env")
         with covey.Ensemble(1, dir="campaign", resume=True) as ens:
             ens.options(**options).submit(note, "resumed").result()
         with covey.Ensemble(1) as ens:
             ens.options(**options, cache=True).submit(note, "cached").result()
     """
 
-    def ran(setup):
+    def ran():
         Path("log").write_text("")
-        Path("setup.sh").write_text(setup)
         run_script(script)
-        cli("run", "flow.yaml", "--setup", setup)
+        cli("run", "flow.yaml")
         return lines("log")
 
     everything = ["resumed", "cached", "step"]
-    assert ran("true") == everything
-    assert ran("true") == []
+    assert ran() == everything
+    assert ran() == []
     install("env", "2")
-    assert ran("true") == everything
-    assert ran("export A=1") == everything
+    assert ran() == everything
+
+
+@pytest.mark.parametrize("option", ["setup", "python", "conda", "container"])
+def test_the_text_of_each_option_and_the_content_of_its_file_are_part_of_a_digest(workdir, option):
+    def extras(value, content):
+        Path("a.yml").write_text(content)
+        return digest_extras(identify_software(with_option(Template(), option, value)))
+
+    assert extras("a.yml", "1") == extras("a.yml", "1") != extras("b.yml", "1")
+    assert (extras("a.yml", "1") != extras("a.yml", "22")) == (option in ("conda", "container"))
 
 
 def test_debug_and_shell_enter_a_tasks_software(workdir, flavour):

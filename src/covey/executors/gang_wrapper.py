@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from covey.core.events import PreparedSoftware
+from covey.executors.environment import overlay
 from covey.model.base_struct import Data
 from covey.model.pilots import Allocation
 from covey.model.task_spec import Command, GangMember, Template
@@ -16,6 +17,8 @@ from covey.system.processes import python_command
 
 PLAN_VARIABLE = "COVEY_GANG"
 """This holds the supervisor's `GangPlan` as JSON, or the path of a file that does."""
+
+_PYTHON_PATHS = (b"PYTHONPATH", b"PYTHONHOME")
 
 
 class GangPlan(Data):
@@ -43,19 +46,21 @@ class GangWrapper:
             allocation = replace(allocation, hosts=own, all_hosts="")
         else:
             allocation = None
-        self._plan = GangPlan(
-            tuple(gang), allocation, tuple(name for name, _ in template.env), software and replace(software, changes=())
-        )
+        self._plan = GangPlan(tuple(gang), allocation, tuple(name for name, _ in template.env), software)
         self._is_command = isinstance(template.work, Command)
 
     def __call__(self, spec: LaunchSpec) -> LaunchSpec:
-        plan = msgspec.json.encode(self._plan).decode()
+        software = self._plan.software
+        if software:  # The supervisor runs in this node's Python, so only the ranks get the task's settings for Python.
+            software = replace(software, changes=tuple((name, spec.env.get(name)) for name in _PYTHON_PATHS))
+            spec = spec.replace(env=overlay(spec.env.copy(), [(name, os.environb.get(name)) for name in _PYTHON_PATHS]))
+        plan = msgspec.json.encode(replace(self._plan, software=software)).decode()
         if len(plan) > LONGEST_ARGUMENT:
             plan = spill([plan], {"COVEY_DIR": os.fsdecode(spec.env[b"COVEY_DIR"])})
         spec = spec.replace(env=spec.env | {PLAN_VARIABLE.encode(): os.fsencode(plan)})
         if not self._is_command:
             return spec
-        if not (self._plan.software and self._plan.software.runtime):
+        if not (software and software.runtime):
             find_program(spec)  # If it is missing, this says so as for any other command.
         supervisor = python_command("covey.executors.gang.supervisor")
         return spec.replace(argv=[*map(os.fsencode, supervisor), *spec.argv])

@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from glob import escape, glob
 
 from msgspec.structs import replace
@@ -17,7 +18,6 @@ from xxhash import xxh3_128
 from covey.model.task_spec import Software, Template
 
 _HEADER_BYTES = 1 << 20  # Every format of image has the time of its making in these, and SIF has a unique id too.
-_PACKAGE_RECORDS = (b"conda-meta/*.json", b"lib*/python3*/*-packages/*.*-info")
 
 
 def is_url(container: bytes) -> bool:
@@ -43,14 +43,13 @@ def identify_software(template: Template) -> Template:
 def _contents(software: Software) -> Iterator[bytes]:
     python, conda, container = map(os.path.expanduser, (software.python, software.conda, software.container))
     if os.path.isdir(container):  # It is a sandbox, whose labels say when it was built.
-        yield _start_of(os.path.join(container, b".singularity.d/labels.json"))
+        yield _digest(os.path.join(container, b".singularity.d/labels.json"))
     elif container and not is_url(container):
-        yield _start_of(container)
+        yield _digest(container)
     if is_conda_file(conda):
-        yield _start_of(conda)
+        yield _digest(conda)
     elif conda:
-        known = _start_of(os.path.expanduser(b"~/.conda/environments.txt")).splitlines()
-        for prefix in [conda] if b"/" in conda else [each for each in known if os.path.basename(each) == conda]:
+        for prefix in [conda] if b"/" in conda else _conda_prefixes_named(conda):
             yield from _packages_in(prefix)
     if os.path.isdir(python):
         yield from _packages_in(python)
@@ -58,13 +57,30 @@ def _contents(software: Software) -> Iterator[bytes]:
         yield from _packages_in(os.path.dirname(os.path.dirname(os.path.abspath(interpreter))))
 
 
-def _start_of(path: bytes) -> bytes:
-    with suppress(OSError), open(path, "rb") as file:
-        return b"%d\n%b" % (os.fstat(file.fileno()).st_size, file.read(_HEADER_BYTES))
-    return b""
+def _conda_prefixes_named(name: bytes) -> list[bytes]:
+    with suppress(OSError), open(os.path.expanduser("~/.conda/environments.txt"), "rb") as known:
+        return [prefix for prefix in known.read().splitlines() if os.path.basename(prefix) == name]
+    return []
 
 
-def _packages_in(prefix: bytes) -> list[bytes]:
-    """Return the names of the records that installers have left, each of which has a package's name and version."""
-    paths = (path for pattern in _PACKAGE_RECORDS for path in glob(os.path.join(escape(prefix), pattern)))
-    return sorted(set(map(os.path.basename, paths)))
+def _packages_in(prefix: bytes) -> Iterator[bytes]:
+    folders = glob(os.path.join(escape(prefix), b"lib/python3*/site-packages"))
+    return map(_digest, [os.path.join(prefix, b"conda-meta"), *sorted(folders)])
+
+
+def _digest(path: bytes) -> bytes:
+    """Return a digest of a file's start, or of the packages in a folder. A program may ask for it with every task."""
+    try:
+        status = os.stat(path)
+        return _digest_of_version(path, status.st_size, status.st_ino, status.st_ctime_ns)
+    except OSError:
+        return b""
+
+
+@lru_cache(256)
+def _digest_of_version(path: bytes, size: int, *_: int) -> bytes:
+    if os.path.isdir(path):  # Installers leave a record that has the package's name and version in its name.
+        records = [name for name in os.listdir(path) if name.endswith((b".json", b"-info"))]
+        return xxh3_128(b" ".join(sorted(records))).digest()
+    with open(path, "rb") as file:
+        return xxh3_128(b"%d %b" % (size, file.read(_HEADER_BYTES))).digest()

@@ -67,7 +67,7 @@ def _options_model() -> type[BaseModel]:
         if not option.runs_code
     }
     after = Field(default=None, description='Ids of tasks that must succeed first, such as "1-100"')
-    withheld = " and ".join(f"`{name}`" for name, option in OPTIONS.items() if option.runs_code)
+    withheld = ", ".join(f"`{name}`" for name, option in OPTIONS.items() if option.runs_code)
     return create_model(
         "Options",
         __doc__=f"What each task needs. {withheld} are left out: with them, a function could be made to run any code.",

@@ -3,6 +3,7 @@
 A new option needs a field in model/task_spec.py, a row here, and the code that acts on it.
 """
 
+import re
 from functools import partial
 
 from covey.model import limits
@@ -26,7 +27,8 @@ def _show_resources(resources: tuple[tuple[str, int], ...]) -> str:
 
 
 def _show_bytes(value: bytes) -> str:
-    return value.decode(errors="replace").replace("\n", "; ")
+    """Return a value as one line, without the password that a URL may hold."""
+    return re.sub(r"//[^/\s]*@", "//", value.decode(errors="replace")).replace("\n", "; ")
 
 
 _parse_positive = partial(parse_count, least=1)

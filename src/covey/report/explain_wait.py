@@ -16,7 +16,7 @@ from covey.model.display_text import clipped, printable, show_count
 from covey.model.gangs import count_slots
 from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.nodes import Capacity, Node
-from covey.model.options import describe_needs
+from covey.model.options import describe_needs, describe_software
 from covey.model.task_ids import show_spans
 from covey.model.task_spec import Block, Needs, Span
 from covey.model.units import show_duration, show_size
@@ -108,7 +108,9 @@ class WaitExplainer:
             if lines:
                 yield f"{subject} {lines[0]}"
                 yield from lines[1:]
-                return
+                break
+        if software := block.template.needs.software:
+            yield f"Its node must also have prepared {printable(describe_software(software))}."
 
     # Each of the next three yields nothing if it does not apply. Its first line lacks its subject.
 

@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from covey.executors.environment import ALL_MASKS, Env, gpu_mask, other_python, share_of
+from covey.executors.environment import ALL_MASKS, Env, gpu_mask, other_python, overlay, share_of
 from covey.executors.function.protocol import BUFFER_BYTES, PROGRESS, SAMPLE_INTERVAL, ResultBuffer, Stopped
 from covey.executors.gang.protocol import RankEnded, RankMessage, RankOutput, RankProgressed, Report, StartRanks
 from covey.executors.software.wrapper import SoftwareWrapper
@@ -90,6 +90,7 @@ class _Rank:
     def start(self, order: StartRanks, member: GangMember, env: Env, cpus: tuple[int, ...]) -> None:
         argv = order.argv
         software = order.plan.software
+        overlay(env, software.changes if software else ())
         wrappers = [SoftwareWrapper(software, is_command=not order.batch)] if software else []
         if order.init and order.batch:
             self._worker = _WorkerLink(self._loop, self._report, self._on_stopped, bool(software and software.runtime))

@@ -37,13 +37,14 @@ from covey.sites.pilot_spec import LOCAL, parse_mpi
 from covey.system.launch_spec import LaunchSpec, find_program
 from covey.system.processes import python_command
 
-# Ranks in containers of their own cannot reach into each other's memory or descriptors, nor see Slurm's spool folder.
+# Ranks in containers of their own cannot reach into each other's memory or descriptors, nor see Slurm's folders.
 _BETWEEN_CONTAINERS = {
     b"MPIR_CVAR_CH4_CMA_ENABLE": b"0",
     b"OMPI_MCA_btl_vader_single_copy_mechanism": b"none",
     b"OMPI_MCA_smsc": b"^cma",
     b"UCX_POSIX_USE_PROC_LINK": b"n",
     b"PMIX_MCA_gds": b"hash",
+    b"SLURM_PMIX_TMPDIR": b"/dev/shm",
 }
 
 

@@ -5,7 +5,9 @@ mounted under their own names, so that paths mean the same inside. What a task n
 """
 
 import os
+import shlex
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -19,6 +21,9 @@ from covey.model.task_spec import Block, Command, CommandWithFiles, FunctionWith
 LIST_FILLED_FOLDERS = b'for each in /*; do set -- "$each"/*; if [ -e "$1" ]; then echo "$each"; fi; done'
 """This shell line lists the folders at the top that are not empty."""
 
+QUIET_BASH = (b"/bin/bash", b"--posix", b"-c")
+"""This runs a script without reading BASH_ENV. Unlike dash, it passes exported functions on."""
+
 _SYSTEM_FOLDERS = frozenset(
     b"/ /bin /boot /dev /etc /lib /lib32 /lib64 /libx32 /opt /proc /root /run /sbin /sys /usr /var".split()
 )
@@ -27,12 +32,22 @@ _GPU_FLAGS = {"nvidia": (b"--nv",), "amd": (b"--rocm",)}  # Intel's need only /d
 
 
 def enter(prepared: PreparedSoftware, *options: bytes) -> list[bytes]:
-    """Return what goes before an argv so that it runs in the container. That is nothing if there is none."""
+    """Return what goes before an argv so that it runs in the container. That is nothing if there is none.
+
+    A shell leaves out the mounts that its host lacks, since a rank may start on another host than the one that has
+    listed them.
+    """
     if not prepared.runtime:
         return []
-    quoted = (path.replace(b'"', b'""') for path in prepared.mounts)
-    mounts = (b'--mount=type=bind,"src=%b","dst=%b"' % (path, path) for path in quoted)
-    return [*prepared.runtime, *mounts, *options, prepared.image]
+    return [*QUIET_BASH, _entry_script(prepared.runtime, prepared.mounts), b"covey", *options, prepared.image]
+
+
+@lru_cache(64)
+def _entry_script(runtime: tuple[bytes, ...], mounts: tuple[bytes, ...]) -> bytes:
+    paths = shlex.join(map(os.fsdecode, reversed(mounts)))
+    mount = r'_q=${_p//\"/\"\"}; set -- "--mount=type=bind,\"src=$_q\",\"dst=$_q\"" "$@"'
+    loop = f'for _p in {paths}; do if [ -e "$_p" ]; then {mount}; fi; done'
+    return os.fsencode(f'{loop}; exec {shlex.join(map(os.fsdecode, runtime))} "$@"')
 
 
 def variable_inside(prepared: PreparedSoftware, name: bytes) -> bytes:

@@ -4,7 +4,6 @@ Its exit status is 0 if the answer is a `PreparedSoftware`, and 1 if it is a `Fa
 """
 
 import os
-import re
 import signal
 import sys
 
@@ -19,7 +18,8 @@ from covey.executors.software.request import Request, plain_environment, steps_f
 from covey.executors.software.tools import PRINT_STATE, Tools, Unprepared, holding_lock
 from covey.files.software_identity import is_conda_file, is_url
 from covey.model.errors import RunError
-from covey.model.task_spec import Failure
+from covey.model.options import describe_software
+from covey.model.task_spec import Failure, Software
 from covey.sites.batch_support.job_scripts import DEFINE_MODULE
 from covey.store.atomic_write import write_atomically
 from covey.system.channel import encode
@@ -125,7 +125,7 @@ def _activate_conda(tools: Tools, conda: bytes) -> None:
         env = tools.env | {b"CONDA_ALWAYS_YES": b"true", b"MAMBA_ALWAYS_YES": b"true"}
 
         def build(prefix: bytes) -> None:
-            tools.run(f"{what} cannot be built", [*create, b"--quiet", b"--prefix", prefix, b"--file", file], env)
+            tools.run(f"{what} cannot be built", [*create, b"--prefix", prefix, b"--file", file], env)
 
         with open(file, "rb") as content:
             name = f"conda-{os.uname().machine}-{xxh3_64_hexdigest(content.read())}"
@@ -141,7 +141,7 @@ def _activate_conda(tools: Tools, conda: bytes) -> None:
 
 def _open_image(tools: Tools, container: bytes) -> None:
     runtime = tools.find("apptainer or singularity", b"apptainer", b"singularity")
-    what = "container=" + re.sub(r"//[^/]*@", "//", os.fsdecode(container))  # A URL may hold a password.
+    what = describe_software(Software(container=container))
     if is_url(container):
         name = f"image-{os.uname().machine}-{xxh3_64_hexdigest(container)}"
         pull = [runtime, b"--silent", b"pull"]

@@ -17,6 +17,7 @@ from covey.executors.environment import Env, overlay
 from covey.executors.software.request import Request
 from covey.model.task_spec import Failure
 from covey.store.atomic_write import write_atomically
+from covey.store.nfs import forget_misses, read_afresh
 from covey.system import scratch
 from covey.system.processes import describe_exit, own_umask
 
@@ -126,6 +127,7 @@ class Tools:
             os.makedirs(os.path.dirname(link), exist_ok=True)
             failure_before = _read_if_there(link + b".failed")
             with holding_lock(link):
+                forget_misses(os.path.dirname(link))
                 if not os.path.exists(link):
                     failure = _read_if_there(link + b".failed")
                     if failure and failure != failure_before:  # The builder that this has waited for has failed.
@@ -150,8 +152,10 @@ def _build(link: bytes, build: Callable[[bytes], object]) -> None:
         build(target)
         if os.path.islink(link) and not os.path.exists(link):
             os.unlink(link)
-        with suppress(FileExistsError):
+        try:
             os.symlink(os.path.basename(target), link)
+        except FileExistsError:
+            forget_misses(os.path.dirname(link))
     except Unprepared as error:
         record = target, error.failure.detail, error.failure.returncode, error.failure.stderr
         write_atomically(link + b".failed", msgspec.msgpack.encode(record))
@@ -164,6 +168,6 @@ def _build(link: bytes, build: Callable[[bytes], object]) -> None:
 
 
 def _read_if_there(path: bytes) -> bytes:
-    with suppress(FileNotFoundError), open(path, "rb") as file:
-        return file.read()
+    with suppress(FileNotFoundError):
+        return read_afresh(path, os.path.dirname(path))
     return b""

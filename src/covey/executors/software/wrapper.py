@@ -25,7 +25,7 @@ class SoftwareWrapper:
         self._is_command = is_command
         self._prefix: list[bytes] = []
         if prepared.umask is not None and (is_rank or prepared.umask != own_umask()):
-            self._prefix += [b"/bin/bash", b"-c", b'umask %o; exec "$@"' % prepared.umask, b"covey"]
+            self._prefix += [*containers.QUIET_BASH, b'umask %o; exec "$@"' % prepared.umask, b"covey"]
         if limits := [each for each in prepared.limits if is_rank or each[1:] != resource.getrlimit(each[0])]:
             self._prefix += [b"prlimit", *map(str.encode, limit_flags(limits)), b"--"]
 

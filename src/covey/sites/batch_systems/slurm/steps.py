@@ -108,7 +108,7 @@ def step_environment(allocation: Allocation, env: Mapping[str, str]) -> dict[str
     """Return the environment for an srun, which would otherwise take options from the job or step that calls it."""
     job = JobFacts.of(allocation)
     unwanted = {name for name in env if is_of_job(name) or re.match(NOT_FOR_OWN_STEPS, name)}
-    unwanted -= {name for name in env if name.startswith(("SLURM_ARRAY_", "SLURM_STEPMGR"))}
+    unwanted -= {name for name in env if name.startswith(("SLURM_ARRAY_", "SLURM_STEPMGR", "SLURM_PMIX_TMPDIR"))}
     kept = {name: value for name, value in env.items() if name not in unwanted}
     kept["SLURM_JOB_ID"] = job.id
     if job.components:
