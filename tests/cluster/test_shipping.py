@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,8 @@ def home(tmp_path_factory):
     make_environment(folder, "numpy", "mpi4py", "mpich")
     yield folder
     shutil.rmtree(folder)
+    for host in ("head", "n1", "n2", "n3") if os.path.isdir("/run/testbed") else ():
+        subprocess.run(["ssh", host, "rm", "-rf", _COPIES], check=True)
 
 
 @pytest.fixture
@@ -159,6 +162,28 @@ def test_the_doctor_tries_all_three_keys(on_laptop):
     assert re.search(r"ok +via +this host, through head, reaches port 510[01]\d of n2", said)
 
 
+def test_pilots_behind_a_login_node_keep_their_tasks_when_the_root_is_killed(on_laptop):
+    task = f"cd {os.getcwd()}; echo started >> starts; until [ -e gate ]; do sleep 0.1; done"
+    on_laptop(
+        "-c",
+        f"""if True:
+        import os, signal, subprocess, sys, time
+        from covey.store.run_directory import RunDir
+
+        covey = [sys.executable, "-m", "covey"]
+        subprocess.run([*covey, "run", "--detach", "--dir=run", "--pilot={_VIA}", "--shell", {task!r}], check=True)
+        while not os.path.exists("{os.getcwd()}/starts"):
+            time.sleep(0.05)
+        os.kill(RunDir("run").live_root()[1].process.pid, signal.SIGKILL)
+        while RunDir("run").live_root()[1]:
+            time.sleep(0.05)
+        open("{os.getcwd()}/gate", "x").close()
+        subprocess.run([*covey, "resume", "--dir=run"], check=True)
+        """,
+    )
+    assert Path("starts").read_text() == "started\n"
+
+
 def test_a_laptop_reaches_actors_and_values_and_outlives_a_broken_connection(on_laptop):
     said = on_laptop(
         "-c",
@@ -180,7 +205,7 @@ def test_a_laptop_reaches_actors_and_values_and_outlives_a_broken_connection(on_
             print(ens.options(keep=False).submit(numpy.ones, 1 << 20).result().sum())
             print(ens.actor(Host).name().result() in ("n1", "n2"))
             print({{row.split()[3].split(":")[0] for row in subprocess.getoutput("ss -Hltn").splitlines()}})
-            print(subprocess.getoutput(sys.executable + " -m covey shell --dir run n2 -- uname -n"))
+            print(subprocess.getoutput(sys.executable + " -m covey shell --dir run n2 -- uname -n 2>/dev/null"))
 
             waiting = ens.submit(wait, {os.getcwd() + "/gate"!r})
             while not os.path.exists({os.getcwd() + "/gate.started"!r}):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from support import lines
 from covey.model.errors import InputError
 from covey.sites.pilot_spec import read_spec
 from covey.sites.shipping import unpack
+from covey.sites.shipping.package import _glibc_needed
 
 
 def pack(folder):
@@ -142,6 +144,14 @@ def test_a_copy_that_a_cleaner_has_begun_on_is_replaced(workdir, monkeypatch):
 )
 def test_only_whole_paths_are_moved_and_a_binary_keeps_its_layout(before, after):
     assert unpack.relocated(before, [b"/env"], b"/c") == after
+
+
+def test_the_glibc_that_a_program_needs_is_not_read_from_its_text():
+    program = Path("/bin/cat").read_bytes()
+    listed = re.findall(
+        r"GLIBC_2\.(\d+)", subprocess.check_output(["ldd", "-v", "/bin/cat"], text=True).split(":\n")[2]
+    )
+    assert _glibc_needed(program + b"GLIBC_2.99\0") == max(map(int, listed))
 
 
 def test_the_keys_are_checked():

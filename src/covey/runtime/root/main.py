@@ -170,6 +170,8 @@ class _RootProcess:
             return lambda _: None
         live_pilots = [pilot for pilot in history.pilots.values() if pilot.state not in ("ended", "failed")]
         self._listen(live_pilots)
+        if relayed := [pilot for pilot in live_pilots if pilot.job and "via" in given_keys(pilot.spec)]:
+            self._send_pilot_order(events.PollPilots(relayed))  # They cannot be heard until an order opens their relay.
         if self._config.allocation:
             from covey.runtime.tree_start import start_whole_tree
 

@@ -9,6 +9,7 @@ import io
 import os
 import re
 import shutil
+import struct
 import sys
 import tarfile
 import tempfile
@@ -36,6 +37,7 @@ COPIES = '"${COVEY_SHIP_DIR:-${TMPDIR:-/tmp}}/covey-env-$(id -u)"'
 _DIGEST_CHARACTERS = 16
 _KEPT_PACKAGES = 3
 _ABANDONED_SECONDS = 24 * 3600
+_SECTION_OF_NEEDED_VERSIONS = 0x6FFFFFFE
 _BLOCK_BYTES = 4 << 20
 _MOST_THREADS = 8  # This may be a login node.
 
@@ -157,7 +159,6 @@ class _Archive:
         self._tar = tar
         self.digest = hashlib.sha256()
         self.glibc = 0, INTERPRETER  # Its minor version, and the file that needs it.
-        self._own_glibc = int((os.confstr("CS_GNU_LIBC_VERSION") or "").split(".")[1])
 
     def add_all(self, contents: Contents) -> None:
         prefix = os.fsencode(sys.prefix)
@@ -165,8 +166,8 @@ class _Archive:
             data = self._add_file(name, source)
             self.digest.update(repr((name, len(data), os.access(source, os.X_OK))).encode())
             self.digest.update(data)
-            if data.startswith(b"\x7fELF"):
-                self._note_glibc(name, data)
+            if "/sysroot/" not in name and (minor := _glibc_needed(data)) > self.glibc[0]:  # That is a compiler's.
+                self.glibc = minor, name
             if contents.may_name_prefix(name) and prefix in data:
                 contents.mentions.setdefault(name, []).append(sys.prefix)
         for name in contents.compiled():
@@ -193,11 +194,19 @@ class _Archive:
         member.size, member.mode, member.mtime = len(data), mode, mtime
         self._tar.addfile(member, io.BytesIO(data))
 
-    def _note_glibc(self, name: str, data: bytes) -> None:
-        """Find the versions of the symbols that a program or library takes. One that this host lacks is only text."""
-        for minor in map(int, set(re.findall(rb"GLIBC_2\.(\d+)[.\d]*\0", data))):
-            if self.glibc[0] < minor <= self._own_glibc:
-                self.glibc = minor, name
+
+def _glibc_needed(data: bytes) -> int:
+    """Return the minor version of the newest glibc whose symbols a 64-bit ELF file takes, or 0 for any other file."""
+    if not data.startswith(b"\x7fELF\x02"):
+        return 0
+    with suppress(struct.error, IndexError):
+        table, entry_bytes, count = struct.unpack_from("=Q10xHH", data, 0x28)
+        sections = [struct.unpack_from("=4xI16xQQI", data, table + number * entry_bytes) for number in range(count)]
+        for kind, _, _, link in sections:
+            if kind == _SECTION_OF_NEEDED_VERSIONS:
+                _, start, size, _ = sections[link]  # This one has their names.
+                return max(map(int, re.findall(rb"GLIBC_2\.(\d+)", data[start : start + size])), default=0)
+    return 0
 
 
 def _header(archive: _Archive, package_bytes: int) -> bytes:
