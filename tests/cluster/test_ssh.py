@@ -24,7 +24,7 @@ def test_functions_modules_output_and_large_values_travel_without_a_shared_file_
         def nest():
             covey.connect()
 
-        with covey.Ensemble(dir="run", pilots=["ssh:hosts=n1:1,n2:1"]) as ens:
+        with covey.Ensemble(dir="run", pilots=["ssh:hosts=n1:1,n2:1,setup=export TMPDIR=/run/scratch"]) as ens:
             whole = ens.options(nodes=2).command("echo $COVEY_HOSTS").result().stdout
             host, sees = ens.submit(look, os.getcwd()).result()
             data = os.urandom(5 << 20)
@@ -40,7 +40,7 @@ def test_functions_modules_output_and_large_values_travel_without_a_shared_file_
     assert "does not share the run directory" in refusal
     assert covey("logs", "--dir", "run", 2).stdout == "hello from afar\n"
     cluster.await_nothing_left()
-    assert cluster.on("n1", "sh", "-c", "ls -d /tmp/covey-*/depot 2>/dev/null; true") == ""
+    assert cluster.on("n1", "sh", "-c", "ls -d /run/scratch/covey-*/depot 2>/dev/null; true") == ""
 
 
 def test_a_task_on_another_host_has_the_script_and_its_log_but_not_its_queue(cluster, unshared):
