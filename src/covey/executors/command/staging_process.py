@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from covey.system.launch_spec import Wrapper
 
 _WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGALRM, signal.SIGXCPU)
-_MOST_CPU_SECONDS = 0.25  # The kernel counts a process's earlier tasks in with its running one, so it is renewed.
+_MOST_CPU_SECONDS = 0.5  # The kernel counts a process's earlier tasks in with its running one, so it is renewed.
 _SOCKET = 3  # The staging process's descriptor for its spawner.
 
 
@@ -54,6 +54,7 @@ class _Order(Data):
     cwd: bytes
     cpus: tuple[int, ...]
     shares_files: bool
+    begins_batch: bool  # Programs and directories are then looked up anew.
 
 
 class _Report(Data):
@@ -93,7 +94,8 @@ class StagingStarter(CommandStarter):
         self.usage = self._failure = None
         wrappers = self._wrappers_after_fork  # Only a new fork can be given these.
         self._process = _idle.pop() if _idle and not wrappers else _StagingHandle(self._loop, wrappers)
-        order = _Order(self._file_context, ops, spec.argv, env, spec.cwd, spec.cpus, node.shared)
+        begins_batch = not self._process.has_served(self._batch)
+        order = _Order(self._file_context, ops, spec.argv, env, spec.cwd, spec.cpus, node.shared, begins_batch)
         self._process.send(order, [stream if fd is None else fd for stream, fd in enumerate(spec.streams)], self)
         return self._process.pid
 
@@ -118,6 +120,7 @@ class _StagingHandle:
     def __init__(self, loop: Loop, wrappers: "list[Wrapper]") -> None:
         self._loop = loop
         self._starter: StagingStarter
+        self._batch: BatchContext | None = None
         self._socket, its_socket = socket.socketpair()
         with its_socket:
             self.pid = os.fork()
@@ -125,6 +128,11 @@ class _StagingHandle:
                 _serve(its_socket.fileno(), wrappers)
         self._reports = self._socket.makefile("rb")
         loop.on_readable(self._socket.fileno(), self._on_report)
+
+    def has_served(self, batch: BatchContext) -> bool:
+        """Tell whether its last task was of this batch, and note that its next is."""
+        last, self._batch = self._batch, batch
+        return last is batch
 
     def send(self, order: _Order, streams: list[int], starter: StagingStarter) -> None:
         self._starter = starter
@@ -179,7 +187,9 @@ def _serve(fd: int, wrappers: "list[Wrapper]") -> NoReturn:
             for stream, received in enumerate(streams):
                 os.dup2(received, stream)
                 os.close(received)
-            failure = _perform(order, wrappers)
+            if order.begins_batch:
+                cache = LaunchCache()
+            failure = _perform(order, wrappers, cache)
             own = resource.getrusage(resource.RUSAGE_SELF)
             cpu_seconds, peak = meter.read(resource.getrusage(resource.RUSAGE_CHILDREN))
             cpu_seconds += own.ru_utime + own.ru_stime
@@ -218,11 +228,11 @@ def _on_sigterm(*_: object) -> NoReturn:
     raise Terminated
 
 
-def _perform(order: _Order, wrappers: "list[Wrapper]") -> Failure | None:
-    LaunchCache().enter(LaunchSpec(order.argv, order.env, order.cwd, order.cpus))
+def _perform(order: _Order, wrappers: "list[Wrapper]", cache: LaunchCache) -> Failure | None:
+    cache.enter(LaunchSpec(order.argv, order.env, order.cwd, order.cpus))
     if not order.shares_files and isinstance(order.ops[0], RunProgram):
         try:
             check_on_unshared_host(order.ops[0], order.context)
         except StagingError as error:
             return error.failure
-    return perform(order.context, order.ops, order.argv, order.env, partial(execute_here, wrappers))
+    return perform(order.context, order.ops, order.argv, order.env, partial(execute_here, wrappers, cache))

@@ -9,6 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -23,7 +24,7 @@ from covey.files.outputs import OutputTracker
 from covey.files.workdir import WorkDir, wait_for_file
 from covey.model.file_ops import Placeholder, Program, RunProgram
 from covey.system.channel import READ_ALL
-from covey.system.launch_spec import LaunchSpec, spawn
+from covey.system.launch_spec import LaunchCache, LaunchSpec, spawn
 from covey.system.processes import GRACE, describe_exit, send_signal
 
 if TYPE_CHECKING:
@@ -86,12 +87,24 @@ def program_at(site: str, op: RunProgram) -> Program:
 
 
 def execute_here(
-    wrappers: "list[Wrapper]", argv: list[bytes], env: Env, cwd: bytes | None, op: RunProgram, workdir: WorkDir
+    wrappers: "list[Wrapper]",
+    cache: LaunchCache,
+    argv: list[bytes],
+    env: Env,
+    cwd: bytes | None,
+    op: RunProgram,
+    workdir: WorkDir,
+    cache: LaunchCache,
+    argv: list[bytes],
+    env: Env,
+    cwd: bytes | None,
+    op: RunProgram,
+    workdir: WorkDir,
 ) -> bytes:
-    """Run a program as a child of this process. Once it is given its wrappers, this is an `Execute`."""
-    child = _Child(op.warning, workdir)
+    """Run a program as a child of this process. Once it is given its wrappers and cache, this is an `Execute`."""
+    child = _Child(op.warning, workdir, partial(spawn, wrappers=wrappers, cache=cache, own_group=False))
     try:
-        return _run_child(child, wrappers, LaunchSpec(argv, env, cwd or b""), op, workdir)
+        return _run_child(child, LaunchSpec(argv, env, cwd or b""), op, workdir)
     except BaseException as error:
         _end_group(child, GRACE if isinstance(error, Terminated) else 0)
         raise
@@ -111,7 +124,7 @@ def _end_group(child: "_Child", grace: float) -> None:
     os.setpgid(0, 0)
 
 
-def _run_child(child: "_Child", wrappers: "list[Wrapper]", spec: LaunchSpec, op: RunProgram, workdir: WorkDir) -> bytes:
+def _run_child(child: "_Child", spec: LaunchSpec, op: RunProgram, workdir: WorkDir) -> bytes:
     program = program_at(workdir.site, op)
     unseen = {message for message in (program.failure_message, program.success_message) if message}
     pipes: dict[int, int] = {}  # The stream that each read end carries.
@@ -129,8 +142,8 @@ def _run_child(child: "_Child", wrappers: "list[Wrapper]", spec: LaunchSpec, op:
             if op.cached or unseen:
                 stdout = stdout or new_pipe(_STDOUT)
                 stderr = stderr or new_pipe(_STDERR)
-            child.start(spec.replace(streams=(stdin, stdout, stderr)), wrappers)
-        printed = _copy_output(child, pipes, unseen, keep_all=op.cached)
+            child.start(spec.replace(streams=(stdin, stdout, stderr)))
+        printed = _copy_output(child, pipes, unseen, keep_all=op.cached) if pipes else {}
         status = child.wait()
     if status:
         raise StagingError("exit" if status > 0 else "crash", describe_exit(status), status)
@@ -138,7 +151,7 @@ def _run_child(child: "_Child", wrappers: "list[Wrapper]", spec: LaunchSpec, op:
         raise StagingError("exit", f"printed its failure message, {quoted(program.failure_message)}", 0)
     if program.success_message in unseen:
         raise StagingError("exit", f"did not print its success message, {quoted(program.success_message)}", 0)
-    return msgspec.msgpack.encode([printed[_STDOUT], printed[_STDERR]]) if op.cached else b""
+    return msgspec.msgpack.encode([printed.get(_STDOUT, b""), printed.get(_STDERR, b"")]) if op.cached else b""
 
 
 def open_streams(op: RunProgram, workdir: WorkDir, open_files: ExitStack) -> "Streams":
@@ -157,7 +170,8 @@ def open_streams(op: RunProgram, workdir: WorkDir, open_files: ExitStack) -> "St
 class _Child:
     """A program in this process's group. The signal `warning`, which says that time is nearly up, is passed to it."""
 
-    def __init__(self, warning: int, workdir: WorkDir) -> None:
+    def __init__(self, warning: int, workdir: WorkDir, spawn: Callable[[LaunchSpec], int]) -> None:
+        self._spawn = spawn
         self._warning = warning
         self._workdir = workdir
         self._pid = 0
@@ -165,9 +179,9 @@ class _Child:
         if warning:
             signal.signal(warning, lambda *_: self._warn())
 
-    def start(self, spec: LaunchSpec, wrappers: "list[Wrapper]") -> None:
+    def start(self, spec: LaunchSpec) -> None:
         try:
-            self._pid = spawn(spec, wrappers, own_group=False)
+            self._pid = self._spawn(spec)
         except OSError as error:
             failure = start_failure(error, spec.cwd)
             raise StagingError.of(replace(failure, detail=failure.detail[:LONGEST_DETAIL])) from None
