@@ -94,12 +94,6 @@ def execute_here(
     cwd: bytes | None,
     op: RunProgram,
     workdir: WorkDir,
-    cache: LaunchCache,
-    argv: list[bytes],
-    env: Env,
-    cwd: bytes | None,
-    op: RunProgram,
-    workdir: WorkDir,
 ) -> bytes:
     """Run a program as a child of this process. Once it is given its wrappers and cache, this is an `Execute`."""
     child = _Child(op.warning, workdir, partial(spawn, wrappers=wrappers, cache=cache, own_group=False))
