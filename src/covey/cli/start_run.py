@@ -133,7 +133,7 @@ def report_end(run: RunDir, closed: Closed | None, start: float, spans: Sequence
     """Print how the run has ended, and return the exit status. `closed` is None if the user interrupted it."""
     warn_of_hidden_failures(run, spans)
     counts = run.latest_counts()
-    went_well = counts and counts.state == "done" and not os.path.exists(run / PLANS_FOLDER)
+    went_well = counts and counts.state == "done" and not run.has(PLANS_FOLDER)
     if closed and not spans and counts and went_well and (counts.done or counts.reused):
         # All went well, so the journals need not be read.
         print_message(f"{show_counts(counts)} in {show_duration(monotonic() - start)}")

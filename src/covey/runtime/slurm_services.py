@@ -26,7 +26,7 @@ class SlurmServer:
         self._flags = ["attached"] if config.attached_root else []
         self._crashes = 0
         self._is_closed = False
-        follows_fault = os.path.exists(run / "slurm/open")
+        follows_fault = run.has("slurm/open")
         # Shims wait for a server for as long as the launchers wait for a root.
         patience = _START_SECONDS + (0 if config.attached_root else config.tree.grace)
         write_atomically(run / "slurm/open", b"%d" % patience)

@@ -21,7 +21,7 @@ class GeneratedPlan(msgspec.Struct):
 
 def generated_plans(run: RunDir) -> dict[str, GeneratedPlan]:
     """Return the plans by their ids."""
-    if not os.path.isdir(run / PLANS_FOLDER):
+    if not run.has(PLANS_FOLDER):
         return {}
     ids = [name.removesuffix(".json") for name in os.listdir(run / PLANS_FOLDER) if name.endswith(".json")]
     return {id: plan for id in ids if (plan := run.load(f"{PLANS_FOLDER}/{id}.json", GeneratedPlan))}

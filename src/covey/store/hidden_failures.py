@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from covey.model.commands import HIDDEN_FAILURES
 from covey.model.display_text import clipped, show_count
+from covey.store.nfs import afresh
 from covey.store.run_directory import RunDir
 
 _MOST_LISTED = 5
@@ -16,7 +17,7 @@ _MOST_LISTED = 5
 def noted_tasks(run: RunDir) -> list[int]:
     """Return the ids of the tasks in which a command has failed, be they done or not."""
     try:
-        return sorted(int(name) for name in os.listdir(run / HIDDEN_FAILURES) if name.isdecimal())
+        return sorted(int(name) for name in afresh(os.listdir, run / HIDDEN_FAILURES, run.path) if name.isdecimal())
     except OSError:
         return []
 

@@ -11,7 +11,6 @@ examples:
   covey resume 17 --memory 8G
 """
 
-import os
 from argparse import Namespace
 from contextlib import closing
 from functools import partial
@@ -49,7 +48,7 @@ def perform(args: Namespace) -> int:
         run.save_config(config)
     if config.standing:
         return start_run(run, PING, detach=True)
-    if os.path.exists(run / "slurm/open"):  # The driver of `covey sbatch` may live, so its server ends the run.
+    if run.has("slurm/open"):  # The driver of `covey sbatch` may live, so its server ends the run.
         return start_run(run, PING, detach=args.detach)
     return start_run(run, PING, Close(when_done=True), detach=args.detach)
 
