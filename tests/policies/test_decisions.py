@@ -40,7 +40,8 @@ def run(monkeypatch):
 
     def run(load, nodes=1, cores=1, depth=None, routing=(), order=()):
         run.node, run.start = {}, {}
-        cluster = Cluster([Capacity(cores)] * nodes, depth, costs=Costs(**dict.fromkeys(Costs.__struct_fields__, 0.0)))
+        free = Costs(**dict.fromkeys(Costs.__struct_fields__, 0.0))
+        cluster = Cluster([Capacity(cores)] * nodes, depth, costs=free, file_rate=1e12)
         load = load if isinstance(load, Workload) else workload_from_estimates(load)
         return simulate(load, cluster, resolve_levels("routing", routing), resolve_levels("order", order)).makespan_s
 

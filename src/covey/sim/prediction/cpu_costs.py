@@ -49,5 +49,6 @@ class Costs(Struct, frozen=True):
     fork: float = 3e-3  # It is paid for each worker.
     listed_node: float = 2e-6  # It is paid for each node in a list of nodes.
 
-    # A packet takes this long between two hosts. It is not CPU time, and is not fitted.
-    network: float = 100e-6
+    # These are not CPU time, and are not fitted.
+    network: float = 100e-6  # A packet takes this long between two hosts.
+    file_operation: float = 200e-6  # One takes this long on a file system that has nothing else to do.

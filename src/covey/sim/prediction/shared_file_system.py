@@ -8,18 +8,17 @@ from covey.sim.clock import Clock
 OPERATIONS_PER_SECOND = 50_000
 """The default rate, which is assumed for the metadata server of a large parallel file system."""
 
-_LATENCY_SECONDS = 200e-6  # One operation takes this long on a server that has nothing else to do.
-
 
 class SharedFileSystem:
     """Serves operations in the order in which they are asked for."""
 
-    def __init__(self, clock: Clock, rate: float) -> None:
+    def __init__(self, clock: Clock, rate: float, latency: float) -> None:
         self._clock = clock
         self._seconds_each = 1 / rate
+        self._latency = latency
         self._busy_until = 0.0
 
     def operate(self, time: float, count: int = 1) -> float:
         """Return when a process that begins at `time` has done so many operations, one after the other."""
         self._busy_until = max(self._busy_until, self._clock.now) + count * self._seconds_each
-        return max(time + count * _LATENCY_SECONDS, self._busy_until)
+        return max(time + count * self._latency, self._busy_until)

@@ -121,7 +121,9 @@ class _Simulation:
         costs = cluster.costs
         cpus = SharedCpus(self._clock, cluster.cpus) if cluster.cpus else None
         link_seconds = costs.zeromq + costs.network if self._config.depth else 0.0
-        files = SharedFileSystem(self._clock, cluster.file_rate) if self._config.depth and not cpus else None
+        files = None
+        if self._config.depth and not cpus:
+            files = SharedFileSystem(self._clock, cluster.file_rate, costs.file_operation)
         self._platform = Platform(self._clock, costs, cpus, link_seconds, files)
         self._submitted_at = math.inf
         self._ended_at = math.inf
