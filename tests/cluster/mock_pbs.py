@@ -26,6 +26,7 @@ def start(host, env, words, **streams):
 def qsub():
     for flag in "NrjoSWl":
         parser.add_argument(f"-{flag}", action="append")
+    parser.add_argument("-f", action="store_true")
     asked = dict(item.split("=", 1) for item in parser.parse_args().l)
     count, *chunk = asked["select"].split(":")
     hosts = [f"n{number + 1}" for number in range(int(count))]

@@ -123,6 +123,7 @@ def test_a_pilot_runs_every_kind_of_rank_across_nodes_and_ends_by_itself(cluster
         assert hosts[0] == hosts[1] != hosts[2] == hosts[3]
         assert "needs 0:10:00" in str(ens.options(estimate="10m").submit(int).exception())
     await_nothing_left(cluster, system, "run")
+    assert not list(Path("run").glob(".covey-*"))
     [pilot] = pilots_of("run")
     if system is OpenPbs:
         assert "Exit_status = 0" in sh(f"qstat -x -f {pilot['job']}")
@@ -200,3 +201,10 @@ def test_a_job_that_can_never_run_is_not_waited_for(cluster, system):
     said = covey("run", "--dir=run", "--pilot", system.too_large, "--", "true", status=1).stderr
     assert {"sge": "no suitable queues", "pbs": "Can Never Run", "flux": "unsatisfiable"}[system.kind] in said
     await_nothing_left(cluster, system, "run")
+
+
+@pytest.mark.parametrize("servers", [GridEngine], indirect=True, ids=["sge"])
+def test_the_doctor_passes_where_the_hosts_are_reached_by_ssh(cluster, system):
+    printed = covey("doctor", "--pilot=sge:pe=loose,nodes=2,cores=2", "--program=lmp -h").stdout
+    assert "one world of 4" in printed and "4 ranks, with Open MPI" in printed and "can queue its successor" in printed
+    await_nothing_left(cluster, system)

@@ -11,11 +11,13 @@ def verdicts(printed):
 
 @pytest.mark.parametrize("shared_folder", ["/run/nfs"])
 def test_a_sound_cluster_passes_and_nothing_is_left(cluster):
-    printed = covey("doctor", "--pilot", "slurm:nodes=2,cores=2,gpus=1,walltime=5m").stdout
+    printed = covey("doctor", "--pilot", "slurm:nodes=2,cores=2,gpus=1,walltime=5m", "--program=lmp -h").stdout
     passed = dict.fromkeys(("nodes", "addresses", "versions", "directory", "ports", "steps", "MPI", "NFS"), "ok")
+    passed |= dict.fromkeys(("program", "ranks", "chain"), "ok")
     pinned = len(os.sched_getaffinity(0)) >= 2
     assert verdicts(printed) == passed | {"GPUs": "note", "cores": "ok" if pinned else "note"}
-    assert "cores=2 gpus=1" in printed and "one world of 2 on n[1-2]" in printed and "CUDA_VISIBLE_DEVICES=0" in printed
+    assert "cores=2 gpus=1" in printed and "one world of 4 on n[1-2]" in printed and "CUDA_VISIBLE_DEVICES=0" in printed
+    assert "4 ranks, with Open MPI" in printed
     cluster.await_nothing_left()
     assert not os.listdir()
 

@@ -5,6 +5,7 @@ from core.rigs import LauncherRig, ManagerRig, RootRig, block, failed, tasks
 from covey.core import events as e
 from covey.model import tree_messages as m
 from covey.model.journal_records import Requeued
+from covey.model.nodes import Capacity
 from covey.model.task_spec import Block, GangMember, GangPlacement, Needs
 
 PAIR = Needs(nodes=2)
@@ -86,3 +87,10 @@ def test_a_launcher_serves_a_gangs_request_before_its_queue_and_stops_the_task_w
     rig.turn_out_slow(9)
     assert rig.parent(m.GangRequests([])).of(e.KillTask) == [e.KillTask(rig.slots[9])]
     assert rig.ran(9).started == [(3, 4)]
+
+
+def test_a_node_has_no_more_gangs_at_once_than_its_network_takes():
+    rig = RootRig(Capacity(4, gangs=1), Capacity(4, gangs=1), Capacity(4, gangs=1))
+    assert requested(rig.submit(tasks(2, Needs(ranks=5)))) == {"n1": [1], "n2": [1]}
+    rig = RootRig(4, 4, 4)
+    assert requested(rig.submit(tasks(2, Needs(ranks=5))))["n2"] == [1, 2]

@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from support import covey
 
 from covey.executors.mpi.launch import MpiWrapper
 from covey.model.pilots import Allocation, Host
@@ -67,3 +69,43 @@ def test_the_option_that_slurm_leaves_for_srun_does_not_reach_ssh(program):
     env = {**os.environb, **dict.fromkeys(names, b"--external-launcher")}
     wrapper = MpiWrapper(Template(), gang, Allocation("ssh", (Host("a"), Host("b"))), pin=False)
     assert b"--external-launcher" not in wrapper(LaunchSpec([b"true"], env)).env.values()
+
+
+def test_the_mpiexec_of_pbs_is_passed_over_and_the_users_options_are_given(program):
+    program("mpiexec", "HYDRA build details:\n", folder="mpich")
+    program("mpiexec", "pbs_version = 23.06.06\n", folder="pbs")
+    program("solver")
+    gang = [GangMember(host, host, 1, 1, (), (), "") for host in "ab"]
+    env = {**os.environb, b"COVEY_MPI_OPTIONS": b"-genv A 'b c'"}
+    wrapper = MpiWrapper(Template(), gang, Allocation("ssh", (Host("a"), Host("b"))), pin=False)
+    argv = wrapper(LaunchSpec([b"solver"], env)).argv
+    assert argv[:4] == [os.path.abspath(b"mpich/mpiexec"), b"-genv", b"A", b"b c"]
+
+
+@pytest.mark.parametrize("script_starts", ["openmpi", "nothing", "mpich"])
+def test_a_sites_script_gives_one_world_or_the_task_fails(workdir, script_starts):
+    """The program has the MPICH of the virtual environment."""
+    line = {
+        "openmpi": 'exec mpiexec.openmpi --oversubscribe "$@"',
+        "nothing": 'shift 2; "$@" & "$@" || exit; wait $!',
+        "mpich": f'exec {Path(sys.executable).with_name("mpiexec")} "$@"',
+    }[script_starts]
+    Path("site-mpiexec").write_text(f'#!/bin/sh\ntest "$1" != --version || exit\n{line}\n')
+    Path("site-mpiexec").chmod(0o755)
+    words = ["run", "-j2", "--ranks=2", "--env=COVEY_MPIEXEC=./site-mpiexec", "--", sys.executable, "-c"]
+    done = covey(*words, "from mpi4py import MPI", status=0 if script_starts == "mpich" else 1)
+    assert ("MPI did not start" in done.stdout + done.stderr) == (script_starts != "mpich")
+
+
+def test_a_launch_that_finds_the_network_full_is_tried_again_at_no_cost(program, monkeypatch):
+    program("qstat")
+    Path("nodes").write_text(os.uname().nodename)
+    monkeypatch.setenv("PBS_JOBID", "1")
+    monkeypatch.setenv("PBS_NODEFILE", "nodes")
+    covey("run", "--shell", "mkdir once || exit 0; echo 'srun: error: Error configuring interconnect' >&2; exit 1")
+
+
+def test_ranks_that_srun_could_not_start_fail_the_task_though_it_exits_with_0(program):
+    program("launcher", err="srun: error: task 1 launch failed: Unspecified error\n")
+    done = covey("run", "-j2", "--ranks=2", "--env=COVEY_MPIEXEC=launcher", "--", "true", status=1)
+    assert "rank 1 could not be started" in done.stdout + done.stderr

@@ -58,3 +58,9 @@ def test_its_pilots_run_tasks():
 )
 def test_its_faults_are_named(spec, status, message):
     assert message in covey("run", "--pilot", spec, "--", "true", status=status).stderr
+
+
+def test_it_keeps_a_name_that_covey_has_built_in_since():
+    Path("lib/toy-1.dist-info/entry_points.txt").write_text("[covey.sites]\nsge = toy\n")
+    covey("run", "--pilot", "sge:colour=red", "--", "true")
+    assert lines("asked") == ["{'nodes': 1, 'colour': 'red'}"]

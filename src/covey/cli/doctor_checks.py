@@ -11,6 +11,7 @@ import zmq
 
 from covey.client.ensemble import Ensemble
 from covey.client.executor import OptionsExecutor
+from covey.executors.mpi.detect import Search, library_of
 from covey.executors.mpi.diagnose import WAY_OUT
 from covey.executors.task_context import current
 from covey.model.nodes import Node
@@ -18,6 +19,8 @@ from covey.model.task_spec import Needs, Template
 from covey.model.units import show_duration, show_size
 from covey.runtime.node.usage_sampler import read_node_environment
 from covey.sites import doctor_probes
+from covey.sites.allocations import find_allocation, warning_about
+from covey.sites.pilot_spec import read_spec
 from covey.sites.spec_parsing.host_lists import compress
 from covey.store.nfs import is_nfs_like
 from covey.store.run_directory import RunDir
@@ -88,7 +91,8 @@ class _ProbeFailed(Exception):
 class Doctor:
     """Runs the checks on the nodes of an ensemble."""
 
-    def __init__(self, ensemble: Ensemble, print_progress: Callable[[str], None]) -> None:
+    def __init__(self, ensemble: Ensemble, print_progress: Callable[[str], None], program: list[str]) -> None:
+        self._program = program  # The user's MPI program, with its arguments, if one is to be tried.
         self._ensemble = ensemble
         self._run = RunDir(ensemble.dir)
         self._print_progress = print_progress
@@ -103,10 +107,14 @@ class Doctor:
         if not self._nodes:
             return
         checks = {
+            "job": self._check_job,
             "directory": self._check_hosts,
             "ports": self._check_links,
             "steps": self._check_steps,
             "MPI": self._check_mpi,
+            "program": self._check_program,
+            "ranks": self._check_ranks,
+            "chain": self._check_chain,
             "NFS": self._check_nfs,
             "cores": self._check_cores,
             "GPUs": self._check_gpus,
@@ -115,7 +123,7 @@ class Doctor:
             try:
                 yield from check()
             except _ProbeFailed as error:
-                yield CheckResult("FAIL", subject, str(error), WAY_OUT if subject == "MPI" else "")
+                yield CheckResult("FAIL", subject, str(error), WAY_OUT if subject in ("MPI", "program") else "")
 
     # Starting the nodes.
 
@@ -127,9 +135,9 @@ class Doctor:
             for pilot in self._ensemble.pilots():
                 if pilot["state"] == "failed":
                     return _diagnose_start(pilot["detail"])
-                if pilot["state"] == "queued" and pilot["detail"] not in ("", shown_reason):
+                if pilot["state"] in ("submitting", "queued") and pilot["detail"] not in ("", shown_reason):
                     shown_reason = pilot["detail"]
-                    self._print_progress(f"Job {pilot['job']} is waiting: {shown_reason}")
+                    self._print_progress(f"Job {pilot['job'] or 'submission'} is waiting: {shown_reason}")
             time.sleep(_POLL_SECONDS)
         error = future.exception()
         return _diagnose_start(str(error)) if error else None
@@ -233,29 +241,85 @@ class Doctor:
             self._ensemble.cancel(listener)
 
     def _check_steps(self) -> Iterator[CheckResult]:
-        problem = self._result_of(self._executor_on(self._nodes[0]).submit(doctor_probes.try_steps))
+        node = self._nodes[0]
+        count = (node.capacity and node.capacity.gangs) or 2
+        problem = self._result_of(self._executor_on(node).submit(doctor_probes.try_steps, count))
         if problem is None:  # The node is in no Slurm job.
             return
         if problem:
-            advice = "serial tasks need no step; for MPI across nodes, ask the site to allow `srun --overlap`"
+            advice = "serial tasks need no step; for MPI across nodes, have `srun --overlap`, or lower COVEY_MPI_STEPS"
             yield CheckResult("FAIL", "steps", problem, advice)
         else:
-            yield CheckResult("ok", "steps", "two ran at once beside the launchers'")
+            yield CheckResult("ok", "steps", f"{count} ran at once beside the launchers'")
+
+    def _check_job(self) -> Iterator[CheckResult]:
+        """See that the job around this command is used whole, and that a batch job's time limit is known."""
+        has_pilot = bool(self._run.config().pilots)
+        allocation = None if has_pilot else find_allocation(os.environ)
+        if not has_pilot and (warning := warning_about(allocation, os.environ)):
+            problem, _, advice = warning.partition("; ")
+            yield CheckResult("FAIL", "job", problem, advice)
+        is_batch_job = self._queued_pilot() or (allocation and allocation.system != "ssh")
+        if is_batch_job and not any(node.ends for node in self._nodes):
+            advice = "if it has one, give the pilot `walltime`, so that tasks are stopped in good time"
+            yield CheckResult("note", "walltime", "no time limit of the job is known", advice)
+
+    def _queued_pilot(self) -> dict[str, str] | None:
+        return next((pilot for pilot in self._ensemble.pilots() if read_spec(pilot["spec"]).is_queued), None)
+
+    def _check_chain(self) -> Iterator[CheckResult]:
+        """See how a job of `--batch` would queue its successor."""
+        pilot = self._queued_pilot()
+        if not pilot or not read_spec(pilot["spec"]).options.keys().isdisjoint({"via", "ship"}):
+            return
+        arguments = (pilot["spec"], pilot["job"], os.uname().nodename)
+        probe = self._executor_on(self._nodes[0]).submit(doctor_probes.try_to_queue_successor, *arguments)
+        submitter, refusals = self._result_of(probe)
+        if submitter:
+            yield CheckResult("ok", "chain", f"a job can queue its successor, from {submitter}")
+        else:
+            advice = "with --batch, keep `covey wait` running, which then queues each job once the last has ended"
+            yield CheckResult("note", "chain", f"a job cannot queue its successor:\n{refusals}", advice)
+
+    def _on_all_nodes(self) -> tuple[OptionsExecutor, int]:
+        """Return the options for two ranks on each node, as far as it has the cores, and the number of ranks."""
+        ranks = sum(min(2, node.capacity.cores) for node in self._nodes if node.capacity)
+        return self._ensemble.options(nodes=len(self._nodes), ranks=ranks), ranks
+
+    def _check_program(self) -> Iterator[CheckResult]:
+        """Run the user's program on all nodes. An MPI launcher that would not give it one world makes it fail."""
+        if not self._program:
+            return
+        executor, ranks = self._on_all_nodes()
+        printed = self._result_of(executor.command(self._program)).stdout.strip().splitlines()
+        family = self._result_of(self._executor_on(self._nodes[0]).submit(_family_of, self._program))
+        text = "\n".join(
+            [f"it ran as {ranks} ranks, with {family or 'no MPI that covey knows'}", *printed[:_LOG_LINES_QUOTED]]
+        )
+        if family:
+            yield CheckResult("ok", "program", text)
+        else:
+            yield CheckResult("note", "program", text, f"see by its output that it had one world of {ranks}")
+
+    def _check_ranks(self) -> Iterator[CheckResult]:
+        """Start ranks without MPI across the nodes, which under some batch systems takes SSH between them."""
+        if len({node.host for node in self._nodes}) > 1:
+            executor, ranks = self._on_all_nodes()
+            self._result_of(executor.options(mpi="none").command(["true"]))
+            yield CheckResult("ok", "ranks", f"{ranks} started without MPI")
 
     def _check_mpi(self) -> Iterator[CheckResult]:
-        """Run an MPI function with a rank on every node, or with up to two ranks if there is only one."""
         from importlib.util import find_spec
 
         if not find_spec("mpi4py"):
             yield CheckResult("note", "MPI", "not tried", "for this check, and for MPI functions: pip install mpi4py")
             return
-        ranks = len(self._nodes)
-        if ranks == 1 and (capacity := self._nodes[0].capacity):
-            ranks = min(2, capacity.cores)
-        executor = self._ensemble.options(nodes=len(self._nodes), ranks=ranks)
+        executor, ranks = self._on_all_nodes()
         future: Future[Any] = executor.submit(doctor_probes.gather_hosts)
         library, hosts = self._result_of(future)[0]
-        yield CheckResult("ok", "MPI", f"{library} made one world of {len(hosts)} on {compress(sorted(set(hosts)))}")
+        if len(hosts) != ranks:
+            raise _ProbeFailed(f"{library} made a world of {len(hosts)}, and not of {ranks}")
+        yield CheckResult("ok", "MPI", f"{library} made one world of {ranks} on {compress(sorted(set(hosts)))}")
 
     def _check_nfs(self) -> Iterator[CheckResult]:
         """On NFS, see that another host which has just looked finds a new file, and what has been added to one."""
@@ -339,6 +403,11 @@ def _listen() -> None:
     assert task
     task.progress(bind(listener, public=True))
     time.sleep(3 * _CHECK_TIMEOUT)
+
+
+def _family_of(program: list[str]) -> str:
+    """Return the kind of MPI library that a program needs, as a task finds it."""
+    return library_of(program, Search.of(os.environb)).family
 
 
 def _check_versions(version_of_host: dict[str, str]) -> CheckResult:

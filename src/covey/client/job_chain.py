@@ -24,6 +24,7 @@ from covey.model.journal_records import RunCounts
 from covey.runtime.node_config import check_protocol, remote_command
 from covey.sites import batch_jobs
 from covey.sites.batch_support.client_programs import Unavailable
+from covey.sites.relayed_jobs import call_on
 from covey.store.run_directory import HEARTBEAT_SECONDS, ROOT_SILENCE_TIMEOUT, RunDir
 
 _END_FILE = "over"
@@ -138,15 +139,18 @@ class JobChain:
             return ""
         return self._queued_job or "its next batch job"
 
-    def await_root(self) -> None:
-        """Wait until a root lives or the chain has ended. The batch system is asked less and less often."""
+    def await_root(self) -> bool:
+        """Wait until a root lives or the chain has ended, and tell whether it goes on."""
         interval = 1.0
         next_review = time.monotonic() + interval
-        while (self._run.is_chained or self._mend()) and not self._has_live_root():
+        while self._run.is_chained or self._mend():
+            if self._has_live_root():
+                return True
             time.sleep(_FILE_POLL_SECONDS)
             if time.monotonic() > next_review and self.review():
                 interval = min(2 * interval, POLL)
                 next_review = time.monotonic() + interval
+        return False
 
     # In a job.
 
@@ -251,10 +255,6 @@ class JobChain:
 
     def _call(self, function: str, *arguments: object) -> str:
         """Call a function of `batch_jobs` with the chain's spec, here or on the host that relays for this one."""
-        if not self._relay:
-            return getattr(batch_jobs, function)(self._spec, *arguments) or ""
-        from covey.sites.relayed_jobs import call_on
-
         return call_on(self._relay, function, self._spec, *arguments)
 
     def _path(self, name: str) -> str:

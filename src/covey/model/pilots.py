@@ -43,7 +43,7 @@ class BatchJobStatus(Data):
     detail: str = ""  # This says why it waits or how it ended, in the batch system's words.
     returncode: int | None = None
     can_never_run: bool = False  # It is queued, and will stay so unless somebody changes it or the cluster.
-    is_ending: bool = False  # Its script has exited, and the batch system is clearing up after it.
+    is_ending: bool = False  # It has exited or was deleted, and the batch system is clearing up after it.
 
 
 class Host(Data):

@@ -96,13 +96,12 @@ def _with_settings(allocation: Allocation, env: Mapping[str, str], options: Opti
     end_times = [allocation.ends] if allocation.ends else []
     if "walltime" in options and PILOT_ENDS in env:
         end_times.append(float(env[PILOT_ENDS]))
-    try:
-        reserve = options.get("reserve") or parse_count(env.get("COVEY_RESERVE") or 0, 0, limits.CORES)
-    except InputError as error:
-        raise InputError(f"COVEY_RESERVE: {error}") from None
+    reserve = options.get("reserve") or _count_in(env, "COVEY_RESERVE")
     facts = allocation.facts
     if "folder" in dict(facts) and os.path.isdir(folder):
         facts = tuple((dict(facts) | {"folder": folder}).items())
+    if env.get("COVEY_MPI_STEPS"):
+        facts = (*facts, ("gangs", str(_count_in(env, "COVEY_MPI_STEPS"))))
     if "mpi" in options:
         facts = (*facts, ("mpi", options["mpi"]))
     ends = min(end_times, default=None)
@@ -110,6 +109,13 @@ def _with_settings(allocation: Allocation, env: Mapping[str, str], options: Opti
     if "via" in options:  # The user's machine has another home.
         python = os.path.expanduser(python)
     return replace(allocation, ends=ends, reserve=reserve, python=python, facts=facts)
+
+
+def _count_in(env: Mapping[str, str], variable: str) -> int:
+    try:
+        return parse_count(env.get(variable) or 0, 0, limits.CORES)
+    except InputError as error:
+        raise InputError(f"{variable}: {error}") from None
 
 
 def allocation_around_task(env: Mapping[str, str]) -> Allocation | None:
@@ -187,14 +193,10 @@ def variables_for_hosts(allocation: Allocation, hosts: Sequence[str], env: Mappi
     return {os.fsencode(name): os.fsencode(value) for name, value in found.items()}
 
 
-def gangs_per_node(allocation: Allocation, cores: int, env: Mapping[str, str]) -> int:
+def gangs_per_node(allocation: Allocation, cores: int) -> int:
     """Return how many tasks that span nodes may be on this one at once, or 0 if there is no limit."""
-    try:
-        return parse_count(env["COVEY_MPI_STEPS"], 0, limits.CORES)
-    except KeyError:
-        return system_of(allocation.system).gangs_per_node(allocation, cores)
-    except InputError as error:
-        raise InputError(f"COVEY_MPI_STEPS: {error}") from None
+    chosen = dict(allocation.facts).get("gangs")
+    return int(chosen) if chosen else system_of(allocation.system).gangs_per_node(allocation, cores)
 
 
 def lingering_job(allocation: Allocation) -> str | None:

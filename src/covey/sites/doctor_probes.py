@@ -4,10 +4,12 @@ import ctypes
 import os
 import select
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
+from covey.model.errors import InputError, RunError
 from covey.model.nodes import MASKS
 from covey.sites.allocations import allocation_around_task, launch_ranks
 from covey.sites.hardware.cpus import numa_nodes
@@ -69,17 +71,17 @@ def version_here() -> str:
     return f"covey {version('covey')} on Python {python_version()}"
 
 
-def try_steps() -> str | None:
-    """Start two steps at once on one host of this task's job, as MPI tasks do, and return what went wrong.
+def try_steps(count: int) -> str | None:
+    """Start so many steps at once across two hosts of this task's job, as MPI tasks do, and return what went wrong.
 
     That is "" if nothing did, and None if the task is in no job in which it could start steps.
     """
     allocation = allocation_around_task(os.environ)
     if not allocation:
         return None
-    [(argv, env)] = launch_ranks(allocation, [allocation.hosts[0].name], ["sh", "-c", "echo; cat"])
+    argv, env = launch_ranks(allocation, [host.name for host in allocation.hosts[:2]], ["sh", "-c", "echo; cat"])[0]
     with ExitStack() as running:  # A step ends when its input is closed, at the end of this block.
-        for number in (1, 2):
+        for number in range(1, count + 1):
             step = subprocess.Popen(
                 argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
             )
@@ -120,6 +122,25 @@ def _count_devices(driver: _GpuDriver) -> int:
     if library[driver.initialise](0) == 0:
         library[driver.count_devices](ctypes.byref(count))
     return count.value
+
+
+def try_to_queue_successor(spec: str, job: str, origin: str) -> tuple[str, str]:
+    """Queue a job that waits for this one, as each job of a chain does, and cancel it.
+
+    Return the host that has submitted it, which is this one or else `origin`, or "" and why neither could.
+    """
+    from covey.sites.relayed_jobs import call_on
+
+    refusals = []
+    for host in ("", origin):
+        try:
+            successor = call_on(host, "submit", spec, "covey-doctor", [sys.executable, "-c", ""], os.devnull, job)
+        except (InputError, RunError) as error:
+            refusals.append(str(error))
+        else:
+            call_on(host, "cancel", spec, successor)
+            return host or os.uname().nodename, ""
+    return "", "\n".join(refusals)
 
 
 def gather_hosts() -> tuple[str, list[str]]:

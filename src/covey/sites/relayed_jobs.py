@@ -13,7 +13,9 @@ from covey.system.processes import python_command
 
 
 def call_on(host: str, function: str, *arguments: object) -> str:
-    """Call a function of `batch_jobs` on another host, with this environment, and return its result as text."""
+    """Call a function of `batch_jobs` with this environment, on a host or else here. Return its result as text."""
+    if not host:
+        return getattr(batch_jobs, function)(*arguments) or ""
     request = json.dumps([function, arguments, outside_job(os.environ)])
     done = run_client(ssh_command({}, host, python_command(__name__)), os.environ, request)
     if done.returncode:

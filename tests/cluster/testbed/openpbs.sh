@@ -1,6 +1,6 @@
 #!/bin/bash
 # Starts the OpenPBS that is installed under $1 on this host of the test bed: the server on head, and then a MoM on a node.
-# Its data service needs PostgreSQL. The server keeps its defaults, but for root's jobs and the history of jobs.
+# Its data service needs PostgreSQL. The server keeps its defaults, but for root's jobs, history and speed.
 set -eu
 export PBS_CONF_FILE=/run/pbs/pbs.conf PATH=$1/bin:$1/sbin:$PATH
 home=/run/pbs/home
@@ -31,5 +31,5 @@ pbs_comm
 pbs_sched
 pbs_server
 for _ in {1..100}; do qstat -B && break; sleep 0.2; done
-qmgr -c "set server acl_roots=root, job_history_enable=true, mailer=/bin/true"
+qmgr -c "set server acl_roots=root, job_history_enable=true, scheduler_iteration=2, mailer=/bin/true"
 for node in n1 n2 n3 n4; do qmgr -c "create node $node resources_available.ncpus=4"; done

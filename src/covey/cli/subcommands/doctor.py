@@ -6,8 +6,10 @@ shared directory, concurrent steps, MPI, NFS, cores and GPUs. The exit status is
 examples:
   covey doctor
   covey doctor --pilot slurm:nodes=2,gpus=1,walltime=10m
+  covey doctor --pilot pbs:nodes=2,walltime=10m --program 'lmp -in /dev/null'
 """
 
+import shlex
 from argparse import Namespace
 
 from covey.cli.doctor_checks import CheckResult, Doctor
@@ -15,18 +17,24 @@ from covey.cli.parsing import Parser
 from covey.cli.terminal import EXIT_FAILED, print_message, print_results, show_path
 from covey.client.ensemble import Ensemble
 from covey.model.display_text import printable
+from covey.model.errors import InputError
 from covey.store.run_directory import RunDir
 
 
 def configure(parser: Parser) -> None:
     parser.add_argument("--pilot", metavar="SPEC", help="the nodes to try, such as slurm:nodes=2,walltime=10m")
+    parser.add_argument("--program", metavar="COMMAND", default="", help="a short MPI program of yours to try as well")
 
 
 def perform(args: Namespace) -> int:
+    try:
+        program = shlex.split(args.program)
+    except ValueError as error:
+        raise InputError(f"--program: {str(error).lower()}") from None
     ensemble = Ensemble(dir=args.dir, pilots=[args.pilot] if args.pilot else [])
     failed = False
     try:
-        for result in Doctor(ensemble, print_message).run_checks():
+        for result in Doctor(ensemble, print_message, program).run_checks():
             print_results(_show_result(result))
             if result.status == "FAIL":
                 failed = True

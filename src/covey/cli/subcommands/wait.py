@@ -7,6 +7,7 @@ examples:
 """
 
 import os
+import time
 from argparse import Namespace
 from contextlib import closing
 
@@ -22,6 +23,8 @@ from covey.model.task_ids import parse_ids
 from covey.model.task_spec import Span
 from covey.model.tree_messages import ReleaseCores
 from covey.store.run_directory import RunDir
+
+_RETRY_SECONDS = 0.2
 
 
 def configure(parser: Parser) -> None:
@@ -53,11 +56,13 @@ def perform(args: Namespace) -> int:
 
 def _connect_to_next_root(run: RunDir) -> Connection | None:
     """Connect to the root, after waiting for its batch job if it is to have one. Return None if the run is over."""
-    if not run.config().batch:
-        return connect_if_live(run)
-    from covey.client.job_chain import JobChain
+    if run.config().batch:
+        from covey.client.job_chain import JobChain
 
-    JobChain(run).await_root()
+        while JobChain(run).await_root():
+            if connection := connect_if_live(run):  # A root that is closing takes none.
+                return connection
+            time.sleep(_RETRY_SECONDS)
     return connect_if_live(run)
 
 

@@ -53,6 +53,7 @@ class _Pilot:
         self.name = record.name
         self.phase = _Phase.REQUESTED
         self.last_busy = math.inf  # At this time it came up, or last had tasks.
+        self.is_quiet = False
         self.is_put_off = False  # Its job is to be submitted again.
         self.is_proven = False  # It has come up able to do what it was asked for.
 
@@ -198,6 +199,8 @@ class PilotManager:
         if job.can_never_run:
             self._actions.append(CancelPilot(pilot.record))
             self._fail(pilot, f"its job can never run: {job.detail}", now)
+        elif job.is_ending and pilot.is_quiet and pilot.phase is _Phase.UP:
+            self._end(pilot, "ended", job.detail or "its job is ending", cancel_job=False)
         elif job.state != "ended":
             if pilot.record.state == "queued" and job.detail != pilot.record.detail:
                 self._publish(pilot, replace(pilot.record, detail=job.detail))
@@ -288,8 +291,9 @@ class PilotManager:
         if not pool.is_measured and launcher_states == {"up"}:
             pool.measure((node.capacity for node in child.nodes if node.capacity), child.ends - now)
             self.version += 1
-        if child.state == "quiet" and self._poll_interval == POLL:
+        if child.state == "quiet" and not pilot.is_quiet:
             self._poll_soon(now)
+        pilot.is_quiet = child.state == "quiet"
 
     def _end_if_finished(self, pilot: _Pilot, now: float) -> None:
         """End a connected pilot whose time is up, or that has no launcher left."""

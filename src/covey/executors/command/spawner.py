@@ -230,7 +230,7 @@ class _Batch:
         processes.send_signal(-self._pid, signal.SIGKILL)  # This ends what it has left running in the background.
         self._end_times.append(time())
         self._output.drain()
-        if self._starter.has_failed(status):
+        if self._starter.has_failed(status) or (self._output.ranks and self._output.ranks.failure):
             self._finish(self._failure(status))
             return
         block = self._starter.block

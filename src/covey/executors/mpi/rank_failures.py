@@ -6,6 +6,7 @@ srun reports the status of those that it then kills. What they all do is forward
 
 import re
 
+from covey.executors.mpi.diagnose import explain_failure
 from covey.model.task_spec import Cause, Failure
 from covey.system.processes import describe_exit
 
@@ -13,6 +14,7 @@ FAILURE_TIMEOUT = 1.0
 """Seconds that the other ranks have to say what is wrong, and to exit by themselves."""
 
 _MARK = re.compile(rb"\x1e\x02rank (\d+) (-?\d+)\x03\n")
+_NOT_STARTED = re.compile(rb"srun: error: task (\d+) launch failed")  # srun may then still exit with 0.
 
 
 def failure_mark(rank: int, status: int) -> bytes:
@@ -46,5 +48,8 @@ class FirstFailure:
                 rank, status = map(int, mark.groups())
                 errors = seen[: mark.start()][-self._tail_bytes :]
                 cause: Cause = "exit" if status > 0 else "crash"
-                self.failure = Failure(cause, f"rank {rank} {describe_exit(status)}", status, stderr=errors)
+                detail = ": ".join(filter(None, [f"rank {rank} {describe_exit(status)}", explain_failure(errors)]))
+                self.failure = Failure(cause, detail, status, stderr=errors)
+            elif refusal := _NOT_STARTED.search(seen):
+                self.failure = Failure("exit", f"rank {int(refusal[1])} could not be started", 1, stderr=self._tail)
         return _MARK.sub(b"", data)

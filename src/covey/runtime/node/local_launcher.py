@@ -136,7 +136,8 @@ class LocalLauncher:
         from covey.executors.mpi.diagnose import explain_failure, is_crowded, is_step_limit
 
         failure = event.failure
-        if explanation := explain_failure(failure.stderr):
+        explanation = explain_failure(failure.stderr)
+        if explanation not in failure.detail:
             failure = replace(failure, detail=f"{failure.detail}: {explanation}")
         explained = replace(event, failure=failure)
         if is_step_limit(failure.stderr):
@@ -195,5 +196,5 @@ def _describe_node(config: NodeConfig, environment: NodeEnvironment) -> Node:
     if ends:
         walltime = max(0.0, ends - config.allocation_found)
         ends -= margin(walltime)
-    capacity = replace(capacity, gangs=gangs_per_node(config.allocation, capacity.cores, os.environ))
+    capacity = replace(capacity, gangs=gangs_per_node(config.allocation, capacity.cores))
     return replace(node, capacity=capacity, ends=ends, speed=measure_speed())

@@ -6,7 +6,6 @@ the allocation's `MpiSupport` whether the batch system has an MPI launcher of it
 
 import os
 from collections.abc import Callable
-from hashlib import sha256
 from typing import Literal, NamedTuple, Protocol
 
 from covey.model.pilots import Allocation
@@ -111,6 +110,8 @@ def spill(lines: list[str], env: dict[str, str], name: str = "") -> str:
 
     Launches that are alike share one file. If its `name` matters, it gets a folder of its own.
     """
+    from hashlib import sha256
+
     data = os.fsencode("\n".join([*lines, ""]))
     path = os.path.abspath(os.path.join(env.get("COVEY_DIR", ".covey"), "ranks", sha256(data).hexdigest()[:24]))
     if name:

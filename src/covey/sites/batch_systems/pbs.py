@@ -54,7 +54,7 @@ _MULTIPLIERS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 # So these go through a private folder on the shared file system, which is $0. The input is read to its end first.
 _ON_THIS_HOST = """\
 mkdir -m 700 "$0" || exit
-trap 'cat "$0"/*.out >&2 2>/dev/null; rm -rf "$0"' EXIT
+trap 'cat "$0"/*.out >&2 2>/dev/null; rm -rf "$0" 2>/dev/null' EXIT
 trap 'exit 143' HUP INT TERM
 cat >"$0/input"
 (unset HOSTNAME PBS_NODENUM PBS_TASKNUM PBS_VNODENUM NCPUS CUDA_VISIBLE_DEVICES; export -p) >"$0/environment"
@@ -93,7 +93,8 @@ class Pbs(BatchSystem):
 
     def submit(self, job: JobRequest) -> str:
         options = job.options
-        command = ["qsub", "-N", job.name, "-r", "n", "-j", "oe", "-o", os.devnull, "-S", "/bin/bash"]
+        # Without -f, qsub leaves a daemon behind for a minute.
+        command = ["qsub", "-f", "-N", job.name, "-r", "n", "-j", "oe", "-o", os.devnull, "-S", "/bin/bash"]
         command += ["-W", f"tolerate_node_failures={options.get('tolerate_node_failures', 'all')}"]
         command += ["-l", f"select={_select(options)}"]
         command += ["-l", "place=scatter" if "cores" in options else "place=scatter:exclhost"]
