@@ -183,7 +183,9 @@ def fit(costs_file):
     main_thread = measured.cpu_seconds("main_thread")
     other_threads = measured.cpu_seconds("all_threads") - main_thread
     # The probe counts each packet at both ends.
-    threads_counts = numpy.array([[each.get("packet", 0) / 2, each.get("journal_write", 0)] for each in measured.samples])
+    threads_counts = numpy.array(
+        [[each.get("packet", 0) / 2, each.get("journal_write", 0)] for each in measured.samples]
+    )
 
     costs = dict(zip(TERMS, least_squares(counts, main_thread), strict=True))
     costs["zeromq"], costs["journal_write"] = least_squares(threads_counts, other_threads.clip(0))

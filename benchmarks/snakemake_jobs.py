@@ -1,12 +1,10 @@
-"""Times one Snakemake workflow of short jobs on Slurm directly, and through `covey sbatch` in one allocation.
+"""Times one Snakemake workflow of short jobs on Slurm directly, and in two ways through covey in one allocation.
 
 Run it on the test bed, after `make .venv/has-tools`: `tests/cluster/testbed once python benchmarks/snakemake_jobs.py`.
 docs/performance.md gives the method.
 """
 
 import argparse
-import json
-import os
 import shlex
 import subprocess
 import sys
@@ -16,6 +14,7 @@ from contextlib import chdir
 from pathlib import Path
 
 COVEY = [sys.executable, "-m", "covey"]
+SIDES = {"slurm": "On Slurm", "sbatch": "Through `covey sbatch`", "executor": "With covey's executor"}
 SNAKEFILE = """
 localrules: all
 
@@ -51,25 +50,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--poll", type=int, help="seconds between Snakemake's checks, in place of its default of 40")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="which ways to time")
     options = parser.parse_args()
-    snakemake = [f"{sys.prefix}/tools/bin/snakemake", "--executor=slurm", f"--jobs={options.jobs}"]
+    snakemake = [f"{sys.prefix}/tools/bin/snakemake", f"--jobs={options.jobs}"]
+    on_slurm = [*snakemake, "--executor=slurm"]
     if options.poll:
         flags = ("--slurm-init-seconds-before-status-checks", "--seconds-between-status-checks")
-        snakemake += [f"{flag}={options.poll}" for flag in flags]
-    through_covey = shlex.join([*COVEY, "sbatch", "--dir=run", "--driver-status", "--shell", shlex.join(snakemake)])
-
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        slurm = time_workflow(snakemake, options.jobs)
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        covey = time_workflow(
-            ["sbatch", "-N4", "--exclusive", "--mem=0", "--gres=gpu:2", "--wrap", through_covey], options.jobs
-        )
-        cpu = sum(json.loads(line)["cpu"] or 0 for line in output(*COVEY, "tasks", "--dir=run", "--json").splitlines())
-    cores = len(os.sched_getaffinity(0))
-    print(f"| Jobs | Slurm | covey | Slurm / covey | CPU time of a job | That of all jobs, over {cores} cores |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    times = f"{slurm:.0f} s | {covey:.0f} s | {slurm / covey:.2f} | {cpu / options.jobs:.2f} s | {cpu / cores:.0f} s"
-    print(f"| {options.jobs:,} | {times} |")
+        on_slurm += [f"{flag}={options.poll}" for flag in flags]
+    in_allocation = ["sbatch", "-N4", "--exclusive", "--mem=0", "--gres=gpu:2", "--wrap"]
+    commands = {
+        "slurm": on_slurm,
+        "sbatch": [*in_allocation, shlex.join([*COVEY, "sbatch", "--driver-status", "--shell", shlex.join(on_slurm)])],
+        "executor": [*in_allocation, shlex.join([*snakemake, "--executor=covey"])],
+    }
+    print(f"| {options.jobs:,} jobs | Time | Slurm's time / this |\n| --- | --- | --- |")
+    times = {}
+    for side in (side for side in SIDES if side in options.sides):
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            times[side] = time_workflow(commands[side], options.jobs)
+        ratio = f"{times['slurm'] / times[side]:.2f}" if "slurm" in times else ""
+        print(f"| {SIDES[side]} | {times[side]:.0f} s | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

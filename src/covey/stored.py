@@ -61,6 +61,7 @@ _NAMES: dict[str, tuple[str, str]] = {
     "make_proxy": ("data.lending.borrower", ""),
     "make_view": ("data.lending.borrower", ""),
     "run_parsl_mpi_app": ("executors.function.parsl_apps", ""),
+    "run_snakemake_job": ("executors.function.snakemake_jobs", ""),
     "run_joblib_batch": ("executors.function.joblib_batches", ""),
     # What a task may name, take, return or raise.
     "Ensemble": ("client.ensemble", "client.ensemble"),
