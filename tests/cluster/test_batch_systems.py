@@ -176,7 +176,22 @@ def test_a_job_that_is_cancelled_is_replaced_and_a_stopped_run_leaves_none(clust
     await_nothing_left(cluster, system, "run")
 
 
+def test_a_job_that_can_never_run_is_not_waited_for(cluster, system):
+    said = covey("run", "--dir=run", "--pilot", system.too_large, "--", "true", status=1).stderr
+    assert {"sge": "no suitable queues", "pbs": "Can Never Run", "flux": "unsatisfiable"}[system.kind] in said
+    await_nothing_left(cluster, system, "run")
+
+
+@pytest.mark.parametrize("servers", [GridEngine], indirect=True, ids=["sge"])
+def test_the_doctor_passes_where_the_hosts_are_reached_by_ssh(cluster, system):
+    printed = covey("doctor", "--pilot=sge:pe=loose,nodes=2,cores=2", "--program=lmp -h").stdout
+    assert "one world of 4" in printed and "4 ranks, with Open MPI" in printed and "can queue its successor" in printed
+    await_nothing_left(cluster, system)
+
+
 def test_a_server_that_is_down_or_at_a_limit_is_waited_for(cluster, system, request):
+    """It comes last, since Grid Engine's nodes take long to find a server that has come back."""
+
     def waits_with(words):
         return any(pilot["state"] == "submitting" and words in pilot["detail"] for pilot in ens.pilots())
 
@@ -195,16 +210,3 @@ def test_a_server_that_is_down_or_at_a_limit_is_waited_for(cluster, system, requ
         assert hostname.result() in cluster.nodes
         assert len(ens.pilots()) == 2
     await_nothing_left(cluster, system, "run")
-
-
-def test_a_job_that_can_never_run_is_not_waited_for(cluster, system):
-    said = covey("run", "--dir=run", "--pilot", system.too_large, "--", "true", status=1).stderr
-    assert {"sge": "no suitable queues", "pbs": "Can Never Run", "flux": "unsatisfiable"}[system.kind] in said
-    await_nothing_left(cluster, system, "run")
-
-
-@pytest.mark.parametrize("servers", [GridEngine], indirect=True, ids=["sge"])
-def test_the_doctor_passes_where_the_hosts_are_reached_by_ssh(cluster, system):
-    printed = covey("doctor", "--pilot=sge:pe=loose,nodes=2,cores=2", "--program=lmp -h").stdout
-    assert "one world of 4" in printed and "4 ranks, with Open MPI" in printed and "can queue its successor" in printed
-    await_nothing_left(cluster, system)

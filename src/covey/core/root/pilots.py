@@ -199,7 +199,7 @@ class PilotManager:
         if job.can_never_run:
             self._actions.append(CancelPilot(pilot.record))
             self._fail(pilot, f"its job can never run: {job.detail}", now)
-        elif job.is_ending and pilot.is_quiet and pilot.phase is _Phase.UP:
+        elif job.is_ending and pilot.phase is _Phase.UP:
             self._end(pilot, "ended", job.detail or "its job is ending", cancel_job=False)
         elif job.state != "ended":
             if pilot.record.state == "queued" and job.detail != pilot.record.detail:
