@@ -42,13 +42,13 @@ TERMS = (  # These are the fields of Costs that the probe counts.
     "manager_turn",
     "child",
     "block",
-    "child_message",
     "launcher_turn",
     "batch_start",
     "executor_report",
-    "journal_record",
     "packet",
 )
+# The probe counts these too. A fit cannot tell them from others that go with them, so they keep their values.
+HELD_TERMS = "child_message", "journal_record"
 TARGET_ERROR = 0.15
 
 
@@ -148,7 +148,7 @@ class Measurements:
             with tree(nodes, cores, depth) as real:
                 began = time.monotonic()
                 for form, seconds in product(FORMS, FITTED_LENGTHS):
-                    self._run_case(real, form, seconds, count_for(nodes * cores, seconds, 600))
+                    self._run_case(real, form, seconds, count_for(nodes * cores, seconds, max(600, 20 * cores)))
             for path in Path(folder).iterdir():
                 self._read_probe(path, began)
 
@@ -177,11 +177,14 @@ class Measurements:
 def fit(costs_file):
     """Print this machine's costs, and write them to the file if there is one."""
     measured = Measurements()
-    for nodes, cores, depth in (1, 12, 1), (3, 2, 1), (9, 1, 2), (28, 1, 1):
+    # The wide launcher sees many tasks end in one turn, which tells the cost of a task from that of a turn.
+    for nodes, cores, depth in (1, 200, 1), (3, 2, 1), (9, 1, 2), (28, 1, 1):
         measured.measure(nodes, cores, depth)
     counts = numpy.array([[sample.get(term, 0) for term in TERMS] for sample in measured.samples], float)
     main_thread = measured.cpu_seconds("main_thread")
     other_threads = measured.cpu_seconds("all_threads") - main_thread
+    held = [sum(sample.get(term, 0) * getattr(Costs(), term) for term in HELD_TERMS) for sample in measured.samples]
+    main_thread = (main_thread - held).clip(0)
     # The probe counts each packet at both ends.
     threads_counts = numpy.array(
         [[each.get("packet", 0) / 2, each.get("journal_write", 0)] for each in measured.samples]
