@@ -13,15 +13,20 @@ from support import COVEY, covey, lines, processes_of_test, run_script, signal_a
 @pytest.mark.parametrize("depth", [0, 1, 2])
 def test_a_full_disk_stops_the_run_and_it_resumes_whole(workdir, depth):
     """A limit on the size of files makes writes fail halfway, as a full disk does."""
-    args = ["run", "--dir", "run", "-j", "2", "--depth", str(depth), "--array", "1-200", "--shell", "seq {i} 400"]
-    done = subprocess.run(
+    line = "until [ {i} -le 10 -o -e go ]; do sleep 0.05; done; seq {i} 400"
+    args = ["run", "--dir", "run", "-j", "2", "--depth", str(depth), "--array", "1-200", "--shell", line]
+    with subprocess.Popen(
         [*COVEY, *args],
-        capture_output=True,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
-    )
-    assert done.returncode == 1 and "cannot write" in done.stderr and "journal/n1.1" in done.stderr
-    assert "Traceback" not in done.stderr and not processes_of_test()
+    ) as process:
+        wait_for(lambda: Path("run/tally").exists() and status_of("run")["tasks"]["done"])
+        Path("go").touch()
+        _, stderr = process.communicate()
+    assert process.returncode == 1 and "cannot write" in stderr and "journal/n1.1" in stderr
+    assert "Traceback" not in stderr and not processes_of_test()
     assert 0 < status_of("run")["tasks"]["done"] < 200
     covey("resume", "--dir", "run")
     assert covey("logs", "--dir", "run").stdout.split() == [str(n) for i in range(1, 201) for n in range(i, 401)]

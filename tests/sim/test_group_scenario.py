@@ -20,7 +20,7 @@ def test_copies_see_the_same_answers_and_no_value_is_taken_twice():
             raise
         injected += scenario.faults.injected
         repeated += scenario.repeated_answers
-    assert len(injected) == 13 and repeated > 1000
+    assert len(injected) == 14 and repeated > 1000
 
 
 def run_some_seeds():

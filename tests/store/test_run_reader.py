@@ -1,6 +1,7 @@
 import os
 import random
 import re
+import threading
 from itertools import islice
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from covey.model.journal_records import (
     Submitted,
 )
 from covey.model.task_spec import COPIES, Command, Failure, Needs, Replication, Submission, Template
-from covey.store.run_directory import NodeRecord, RunDir
+from covey.store.run_directory import NodeRecord, RunConfig, RunDir
 from covey.store.run_reader import RunReader, read_claimed_attempts, read_counts
 from covey.store.task_output import OutputIndex
 from covey.system.processes import identify
@@ -221,3 +222,12 @@ def test_a_replicated_task_starts_when_its_first_copy_runs_and_not_when_that_is_
     journal("n2.1", [Began(loser, 0, 1, 40.0)])
     [row] = RunReader(run).rows(1, 2, live=False)
     assert (row.state, row.node, row.start, row.end) == ("done", "n1", 40.0, 60.0)
+
+
+def test_a_client_waits_for_the_first_root_of_a_run_that_has_just_been_made(workdir):
+    run = RunDir.create("young", RunConfig())
+    claim = threading.Timer(0.2, run.claim, ["root", 1, NodeRecord(identify(os.getpid()))])
+    claim.start()
+    run.await_first_root()
+    assert run.latest("root")[0] == 1
+    claim.join()

@@ -60,6 +60,7 @@ class Connection:
     @classmethod
     def open(cls, run: RunDir) -> "Connection":
         """Connect to a run's live root: by its Unix socket, or through files if it is on another host."""
+        run.await_first_root()
         incarnation, root = run.live_root()
         if root is None:
             run.refuse_if_copy_of_live_run()

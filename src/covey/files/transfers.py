@@ -34,6 +34,7 @@ _PROGRESS_BYTES = 1 << 20
 _HTTP_TIMEOUT = 60  # Seconds in which nothing arrives.
 _VERSION_FIELDS = ("size", "ETag", "Last-Modified", "LastModified", "mtime")
 _EXECUTABLE_BITS = 0o111
+_REMOVALS = 3  # A call that was under way as a folder was renamed may still add a draft to it.
 
 UNVERSIONED = " unversioned"
 """The end of a version that is new each time, since the server tells nothing by which a change would show."""
@@ -313,17 +314,20 @@ class _Draft:
                     system.invalidate_cache()
                     for draft in system.find(path) if self._is_delivered else [filesystem(self._path, self._env)[1]]:
                         system.rm_file(draft)
-                system.rmdir(path)
+                if system.async_impl:  # An object store has no `rmdir`, although some keep a folder that was emptied.
+                    system.rm_file(f"{path}/")
+                else:
+                    system.rmdir(path)
                 return
             if os.path.isdir(self._path):
                 shutil.rmtree(self._path)
             elif os.path.exists(self._path):
                 os.unlink(self._path)
-            if self._is_delivered and os.listdir(
-                folder
-            ):  # They lose their names first, so that none is half delivered.
-                os.rename(folder, doomed := f"{folder}-{os.path.basename(self._path)}")
-                shutil.rmtree(doomed)
+            if self._is_delivered and os.listdir(folder):
+                doomed = f"{folder}-{os.path.basename(self._path)}"
+                os.rename(folder, doomed)  # The drafts lose their names first, so that none is half delivered.
+                for _ in range(_REMOVALS):
+                    shutil.rmtree(doomed, ignore_errors=True)
             os.rmdir(folder)
 
 

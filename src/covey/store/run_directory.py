@@ -42,6 +42,7 @@ VERSIONS = f"protocol {PROTOCOL} on Python {sys.version_info.major}.{sys.version
 _RUN_PREFIX = "run-"
 _KEY_BYTES = 32
 _RECORD_WRITE_SECONDS = 1  # A node's record that is younger than this may be unreadable because it is being written.
+_FIRST_ROOT_SECONDS = 10
 _STATUS_READS = 5
 
 T = TypeVar("T")
@@ -304,6 +305,14 @@ class RunDir:
             return incarnation, None
         is_alive = root.process.is_alive if root.process.is_on_this_host else self._seems_alive(incarnation, root)
         return incarnation, root if is_alive else None
+
+    def await_first_root(self) -> None:
+        """Wait a little if the run has only just been made, so that its root may still be loading."""
+        with suppress(OSError):
+            while not self._records_of(ROOT) and not self.is_chained:
+                if not 0 <= time.time() - os.path.getmtime(self / "run.json") < _FIRST_ROOT_SECONDS:
+                    return
+                time.sleep(0.05)
 
     def original(self) -> "RunDir | None":
         """Return the run that this directory is a copy of, unless it has had a root of its own since."""
