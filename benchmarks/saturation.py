@@ -20,8 +20,8 @@ DASK_PROCESSES = 2  # Its workers are threads, which is the most that it can hol
 WORKERS = {
     "covey-map-1": (256, 1024),
     "covey-map-2": (256, 1024),
-    "covey-submit-1": (256, 1024),
-    "covey-submit-2": (256, 1024),
+    "covey-submit-1": (1024,),
+    "covey-submit-2": (1024,),
     "dask": (256, 1024),
     "parsl": (64, 128),  # Each is an interpreter of its own, of about 70 MB.
 }

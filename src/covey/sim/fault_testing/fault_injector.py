@@ -90,7 +90,9 @@ class FaultInjector:
     def has_spared_launchers(self) -> bool:
         """Whether nothing has happened but that managers or the root have died, or links have broken for a moment."""
         launchers = (process for process in self._tree.processes() if self._tree.specs[process.name].hardware)
-        return self.injected.keys() <= _BRIEF_FAULTS and all(process.alive for process in launchers)
+        # A new manager starts another launcher in place of one that is still loading, and so replaces that.
+        are_the_first = all(process.alive and process.incarnation == 1 for process in launchers)
+        return self.injected.keys() <= _BRIEF_FAULTS and are_the_first
 
     # When faults come.
 

@@ -18,6 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from covey.core import events as e
+from covey.core.manager.health import RESTARTS
 from covey.core.task_table import TaskTable
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
@@ -220,7 +221,7 @@ class TaskChecker:
             for id in range(record.first, record.end):
                 assert record.epoch > self._epochs[id], f"task {id} was handed out again in an old epoch"
                 assert id not in self.told_in_bulk, f"task {id} was handed out again, and a client has its result"
-                if self._has_proof_of_success(id):
+                if self._has_proof_of_success(id) and not self._may_have_given_up_a_manager():
                     assert not self._has_spared_launchers(), f"task {id} had succeeded, and was handed out again"
                 if id in self.ended:
                     assert self._may_run_again(id, root), f"task {id} had ended, and was handed out again"
@@ -307,6 +308,11 @@ class TaskChecker:
 
     def _has_succeeded(self, id: int) -> bool:
         return id in self.ended and self.ended[id].failure is None
+
+    def _may_have_given_up_a_manager(self) -> bool:
+        """Return whether a manager has died so often that it may be lost, with all that its launchers could prove."""
+        managers = (name for name, spec in self._tree.specs.items() if name != ROOT and not spec.hardware)
+        return any(len(self._tree.incarnations[name]) > RESTARTS for name in managers)
 
     def _has_proof_of_success(self, id: int) -> bool:
         """Return whether a launcher has journalled that this task has succeeded in its present epoch."""
