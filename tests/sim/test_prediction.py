@@ -9,6 +9,7 @@ from covey.model.errors import InputError
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Needs, Submission, Template
 from covey.sim.prediction.cpu_costs import NODE_START_OPERATIONS, Costs
+from covey.sim.prediction.shared_file_system import SharedFileSystem
 from covey.sim.prediction.simulation import Cluster, simulate
 from covey.sim.prediction.workloads import draw_lengths, synthetic_workload, workload_from_estimates
 
@@ -112,3 +113,12 @@ def test_a_slow_file_system_slows_the_start_and_the_reports():
 def test_results_take_time_on_their_way_and_in_the_client(costs):
     load = synthetic_workload(draw_lengths(200, 0.001), "map", result_bytes=10_000)
     assert simulate(load, Cluster([Capacity(4)] * 2, costs=costs)).makespan_s > 2
+
+
+def test_launchers_that_have_waited_for_the_others_to_start_make_up_for_no_syncs(monkeypatch):
+    counts = []
+    operate = SharedFileSystem.operate
+    monkeypatch.setattr(SharedFileSystem, "operate", lambda *args: counts.append(args[2:]) or operate(*args))
+    outcome = simulate(like_tasks(16 * 4 * 8, 0.5), Cluster([Capacity(4)] * 16, file_rate=200))
+    assert outcome.startup_s > 100 and outcome.makespan_s < 10
+    assert 0 < counts.count((6,)) <= 2 * 16

@@ -24,6 +24,7 @@ _SLACK_SHARE = 0.002  # A task's end may be noticed late by this share of its le
 _MAX_SLACK_SECONDS = 0.002  # and at most by this long.
 _START_SLACK_FACTOR = 8  # That a task is running matters less, so it may be noticed this many times later.
 _OPERATIONS_PER_SYNC = 6  # These cover the sync, a look at the node's values, and the file of what its tasks use.
+_LATEST_SYNC_SECONDS = 1.0  # A sync is paid for with the next write. If none comes so soon, the launcher was idle.
 
 
 class TimedLauncher(TimedProcess):
@@ -96,8 +97,10 @@ class TimedLauncher(TimedProcess):
             self._write_begins = max(time, self._write_ends)
             self._write_ends = self._files.operate(self._write_begins)
             if time >= self._next_sync:
-                self._next_sync += SYNC_SECONDS
-                self._files.operate(time, _OPERATIONS_PER_SYNC)
+                late = (time - self._next_sync) % SYNC_SECONDS
+                self._next_sync = time - late + SYNC_SECONDS
+                if late < _LATEST_SYNC_SECONDS:
+                    self._files.operate(time, _OPERATIONS_PER_SYNC)
         return time
 
     def _seconds_of(self, id: int) -> float:
