@@ -1,4 +1,4 @@
-"""Measure the throughput of covey, Dask and Parsl with many workers, on uneven sleeps. See docs/performance.md."""
+"""Measure the throughput of covey, Dask and Parsl with many workers, on uneven sleeps."""
 
 import argparse
 import os
