@@ -61,3 +61,7 @@ def test_a_seed_gives_the_same_log_whatever_the_hash_seed(seed):
     )
     assert first == second
     assert b"FAULT" in first and b"Ended" in first
+
+
+def test_a_task_that_has_released_its_cores_is_taken_back_from_a_manager_that_can_no_longer_run_it():
+    assert run(9571).checker.ended[2]

@@ -17,6 +17,7 @@ class ChildLoad:
 
     def __init__(self, subtree: Subtree, is_launcher: bool) -> None:
         self.assigned: dict[Needs, int] = {}  # how many tasks of each shape
+        self.released: dict[Needs, int] = {}  # the same for those that have released their cores, and are no load
         self.priorities: dict[Needs, tuple[float, float]] = {}  # the lowest and the highest that those may have
         self.prefetch_target = 0  # how many tasks it would like, beyond those that fill its cores twice
         self._subtree = subtree
@@ -41,6 +42,11 @@ class ChildLoad:
         if needs.only and len(needs.only) == 1:
             node = needs.only[0]
             self._pinned[node] = add_amounts((self._pinned.get(node, NOTHING), scale_amounts(demand, count)))
+
+    def add_released(self, needs: Needs, count: int) -> None:
+        self.released[needs] = self.released.get(needs, 0) + count
+        if not self.released[needs]:
+            del self.released[needs]
 
     def note_priority(self, needs: Needs, priority: float) -> None:
         lowest, highest = self.priorities.get(needs, (priority, priority))

@@ -251,7 +251,10 @@ class Distributor:
 
     def _take_back_unrunnable(self, manager: ChildRecord) -> None:
         """Ask a manager for all its tasks of a shape that it has lost the nodes, or the time, to run."""
-        for needs, count in islice(manager.load.assigned.items(), DEPTH):
+        shapes = manager.load.assigned
+        if manager.load.released:  # A late request may have released the cores of an attempt that is yet to start.
+            shapes = manager.load.released | shapes
+        for needs, count in islice(shapes.items(), DEPTH):
             if not manager.subtree.slots(needs) and not manager.subtree.slots(replace(needs, avoid=())):
                 manager.ask_back(needs, count)
                 return

@@ -244,3 +244,5 @@ class PlacementTable:
             self.unconfirmed += count
         elif not placement.cores_released and not placement.is_gang:
             placement.child.load.add(placement.block.template.needs, count)
+        elif not placement.is_gang:
+            placement.child.load.add_released(placement.block.template.needs, count)
