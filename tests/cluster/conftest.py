@@ -61,6 +61,7 @@ class Cluster:
         Path("job.sh").write_text(f"#!/bin/bash\n{script}\n")
         self.run("sbatch", "--output=job.out", *options, "job.sh")
         self.until(lambda: os.path.exists("job.status") or not self.jobs())
+        os.listdir()  # The job may have ended just after NFS has missed its status.
         output, status = Path("job.out").read_text(), Path("job.status")
         assert status.exists() and status.read_text() == "0\n", output
         status.unlink()

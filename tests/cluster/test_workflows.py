@@ -59,6 +59,8 @@ def test_a_pegasus_workflow_runs_across_two_sites_and_is_replanned_onto_one(clus
     assert [row["state"] for row in tasks_of("two")][:4] == ["reused", "reused", "done", "done"]
     assert Path("output/counts").read_text().split() == ["2", "apple", "1", "fig", "1", "pear"]
     left = [cluster.on(node, "find", scratch, "-type", "f").split() for node in ("n1", "n2", "n3")]
+    # The first run was killed on n1, which may not have left `merge` the time to remove its own folder.
+    left[0] = [path for path in left[0] if "-job-" not in path]
     assert left == [[], [], [f"{scratch}/far"]]
 
 

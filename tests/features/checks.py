@@ -335,7 +335,11 @@ def outputs_reach_the_submitter_and_must_exist(trial):
 def cache_spares_the_second_execution(trial):
     task = trial.submit(cache=True)
     reports = task.succeeds()
-    assert task.submit(cache=True).succeeds() == reports, "it has run again"
+    while (later := task.submit(cache=True).succeeds()) != reports:
+        # Each host that lacks the submitter's directory has a catalog of its own, and so may run it once.
+        nodes = [report["node"] for report in later]
+        assert trial.run.way.name == "ssh" and len(set(nodes)) == len(nodes), "it has run again"
+        reports = later
 
 
 # Its copies.

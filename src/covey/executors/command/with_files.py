@@ -34,6 +34,7 @@ Execute = Callable[[list[bytes], Env, bytes | None, RunProgram, WorkDir], bytes]
 """Runs an argv with an environment and a directory, and returns what is to be cached. It raises StagingError."""
 
 _STDOUT, _STDERR = 1, 2
+_PROGRAM_GRACE = 0.75 * GRACE  # The rest is for tidying up, before this process is killed too.
 _EXIT_POLL = 0.1  # Seconds between looks at a program whose pipes are open and silent.
 
 
@@ -100,7 +101,7 @@ def execute_here(
     try:
         return _run_child(child, LaunchSpec(argv, env, cwd or b""), op, workdir)
     except BaseException as error:
-        _end_group(child, GRACE if isinstance(error, Terminated) else 0)
+        _end_group(child, _PROGRAM_GRACE if isinstance(error, Terminated) else 0)
         raise
 
 
