@@ -42,6 +42,11 @@ class MpiRequest(NamedTuple):
     probe: Callable[..., str]  # runs an argv as the task would, and returns what it printed, which is remembered
     options: list[str]  # the user's, for whichever MPI launcher is chosen
 
+    @property
+    def insists_on_mpiexec(self) -> bool:
+        """Whether the user has asked for mpiexec, or has named one and has asked for no other MPI launcher."""
+        return self.wanted == "mpiexec" or (self.mpiexec_is_named and not self.wanted)
+
 
 class MpiLauncher(Protocol):
     """A program that starts the ranks of one launch, such as mpiexec or srun."""

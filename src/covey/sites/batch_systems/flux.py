@@ -135,7 +135,7 @@ class _FluxMpiSupport(MpiSupport):
         self._allocation = allocation
 
     def own_launcher(self, request: MpiRequest) -> MpiLauncher | None:
-        if request.wanted == "mpiexec" or (request.mpiexec_is_named and not request.wanted):
+        if request.insists_on_mpiexec:
             return None
         is_preferred = request.has_remote_ranks and request.family != "Open MPI"
         if is_preferred or request.wanted == "flux" or request.family == "Cray MPICH" or not request.mpiexec_fits:

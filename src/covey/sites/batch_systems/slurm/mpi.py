@@ -28,7 +28,7 @@ class SlurmMpiSupport(MpiSupport):
         self._allocation = allocation
 
     def own_launcher(self, request: MpiRequest) -> MpiLauncher | None:
-        if request.wanted == "mpiexec" or (request.mpiexec_is_named and not request.wanted):
+        if request.insists_on_mpiexec:
             return None
         srun = Srun(self._allocation, request)
         if not request.mpiexec_fits or request.family == "Cray MPICH":  # Cray's MPI has no mpiexec under Slurm.
