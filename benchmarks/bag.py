@@ -10,8 +10,8 @@ from statistics import fmean
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Needs, Submission, Template
 from covey.policies.lookup import resolve
-from covey.sim.prediction.simulation import Cluster, simulate
-from covey.sim.prediction.workloads import workload_from_estimates
+from covey.sim.simulation import Cluster, simulate
+from covey.sim.workloads import workload_from_estimates
 
 NODES = 16
 TASKS = 100

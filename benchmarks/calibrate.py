@@ -26,9 +26,9 @@ from covey.model.client_messages import DefineContext, Submit, Wait
 from covey.model.commands import pack_params
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Command, Submission, Template
-from covey.sim.prediction.cpu_costs import Costs
-from covey.sim.prediction.simulation import Cluster, simulate
-from covey.sim.prediction.workloads import draw_lengths, synthetic_workload
+from covey.sim.cpu_costs import Costs
+from covey.sim.simulation import Cluster, simulate
+from covey.sim.workloads import draw_lengths, synthetic_workload
 from covey.store.run_directory import RunDir
 
 CORES = 2

@@ -8,8 +8,8 @@ from statistics import fmean
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Command, Needs, Submission, Template
 from covey.policies.lookup import resolve
-from covey.sim.prediction.simulation import Cluster, simulate
-from covey.sim.prediction.workloads import Workload, draw_lengths
+from covey.sim.simulation import Cluster, simulate
+from covey.sim.workloads import Workload, draw_lengths
 
 NODES = 16
 TASKS = 100

@@ -5,12 +5,14 @@ import sys
 import time
 import traceback
 from collections import Counter
+from pathlib import Path
 
-from covey.sim.fault_testing.group_scenario import GroupScenario
-from covey.sim.fault_testing.long_lived_scenario import LongLivedScenario
-from covey.sim.fault_testing.mixed_scenario import MixedScenario
-from covey.sim.fault_testing.task_scenario import TaskScenario
-from covey.sim.fault_testing.value_scenario import ValueScenario
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from fault_testing.group_scenario import GroupScenario
+from fault_testing.long_lived_scenario import LongLivedScenario
+from fault_testing.mixed_scenario import MixedScenario
+from fault_testing.task_scenario import TaskScenario
+from fault_testing.value_scenario import ValueScenario
 
 
 def coverage_of(

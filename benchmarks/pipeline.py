@@ -14,8 +14,8 @@ import covey
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Command, Function, Needs, Submission, Template
 from covey.policies import Adaptive, Static, Uniform
-from covey.sim.prediction.simulation import Cluster, simulate
-from covey.sim.prediction.workloads import Workload, draw_lengths, workload_from_estimates
+from covey.sim.simulation import Cluster, simulate
+from covey.sim.workloads import Workload, draw_lengths, workload_from_estimates
 from covey.store.run_directory import RunDir
 
 

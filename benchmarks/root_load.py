@@ -9,7 +9,7 @@ from pathlib import Path
 
 from calibrate import CORES, FORMS, load_probe, simulate_case, tree
 
-from covey.sim.prediction.cpu_costs import Costs
+from covey.sim.cpu_costs import Costs
 
 DEPTH = 2
 TASKS_PER_CORE = 10

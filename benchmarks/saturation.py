@@ -71,7 +71,7 @@ def measure(tool, workers):
     """Print the tasks per second at each length, once all workers have shown themselves."""
     import work
 
-    from covey.sim.prediction.workloads import draw_lengths
+    from covey.sim.workloads import draw_lengths
 
     name, *settings = tool.split("-")
     with {"covey": _covey, "dask": _dask, "parsl": _parsl}[name](workers, *settings) as run:

@@ -120,7 +120,7 @@ if folder and os.environ["COVEY_PROBED"] in " ".join(sys.orig_argv):
     from covey.core.manager.machine import Manager
     from covey.core.root.machine import Root
     from covey.runtime.grouped_journal import GroupedJournal
-    from covey.sim.prediction.cpu_costs import CACHE_COOLING_SECONDS
+    from covey.sim.cpu_costs import CACHE_COOLING_SECONDS
 
     for machine_class in Manager, Root, Launcher:
         probe = Probe(folder, is_launcher=machine_class is Launcher)

@@ -30,7 +30,7 @@ from covey import policies
 from covey.core.task_table import TRANSITIONS, TaskState
 from covey.model.file_ops import FileOp
 from covey.model.journal_records import Record
-from covey.model.options import markdown_table
+from covey.model.options import OPTIONS
 from covey.model.task_spec import CommandWithFiles, FunctionWithFiles, SlurmScript
 
 ROOT = Path(__file__).parents[2]
@@ -196,11 +196,31 @@ def test_the_reference_has_every_task_option():
     assert options - set(first_cells(prose(OPTIONS_PAGE))) == set()
 
 
+def options_table():
+    """Return the table of options that the source gives, in Markdown."""
+    lines = ["| Option | Flag | Meaning |", "| --- | --- | --- |"]
+    for option in OPTIONS.values():
+        sentences = [option.manual]
+        if option.refused_for:
+            sentences.append(f"It is refused for {listed(option.refused_for)}.")
+        if option.no_effect_on:
+            sentences.append(f"It has no effect on {listed(option.no_effect_on)}.")
+        meaning = " ".join(sentences)
+        flag = f"--{option.name} {option.metavar}".strip()
+        lines.append(f"| `{option.name}` | `{flag}` | {meaning} |")
+    return "\n".join(lines)
+
+
+def listed(ways):
+    *others, last = ways
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def renewed_options_page():
     """Return the page of options, with the table that the source gives between its two markers."""
     before, rest = read(OPTIONS_PAGE).split("<!-- options -->\n")
     _, after = rest.split("<!-- /options -->\n")
-    return f"{before}<!-- options -->\n{markdown_table()}\n<!-- /options -->\n{after}"
+    return f"{before}<!-- options -->\n{options_table()}\n<!-- /options -->\n{after}"
 
 
 def test_the_table_of_options_is_the_one_in_the_source():

@@ -12,10 +12,10 @@ from covey.model.errors import RunError
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Function, Needs, Submission, Template
 from covey.policies import Adaptive, Order, Routing, Static, Uniform
-from covey.sim.prediction.cpu_costs import Costs
-from covey.sim.prediction.simulation import Cluster, simulate
-from covey.sim.prediction.timed_launcher import TimedLauncher
-from covey.sim.prediction.workloads import Workload, workload_from_estimates
+from covey.sim.cpu_costs import Costs
+from covey.sim.simulation import Cluster, simulate
+from covey.sim.timed_launcher import TimedLauncher
+from covey.sim.workloads import Workload, workload_from_estimates
 
 
 def tasks(seconds, count=1, after=(), tags=(), priority=0, **needs):

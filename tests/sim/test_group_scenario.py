@@ -3,9 +3,9 @@
 from collections import Counter
 
 import pytest
+from fault_testing.group_scenario import GroupScenario
 
 from covey.core.dataspace import DataspaceEntry, DataspaceState
-from covey.sim.fault_testing.group_scenario import GroupScenario
 
 
 def test_copies_see_the_same_answers_and_no_value_is_taken_twice():

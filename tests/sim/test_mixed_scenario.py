@@ -1,8 +1,7 @@
 """These tests mix tasks, gangs, replicated tasks and groups. `benchmarks/faults.py --mixed` runs many more seeds."""
 
 import pytest
-
-from covey.sim.fault_testing.mixed_scenario import MixedScenario
+from fault_testing.mixed_scenario import MixedScenario
 
 
 @pytest.mark.parametrize("with_faults", [False, True])

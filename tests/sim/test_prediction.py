@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from covey.model.errors import InputError
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Needs, Submission, Template
-from covey.sim.prediction.cpu_costs import NODE_START_OPERATIONS, Costs
-from covey.sim.prediction.shared_file_system import SharedFileSystem
-from covey.sim.prediction.simulation import Cluster, simulate
-from covey.sim.prediction.workloads import draw_lengths, synthetic_workload, workload_from_estimates
+from covey.sim.cpu_costs import NODE_START_OPERATIONS, Costs
+from covey.sim.shared_file_system import SharedFileSystem
+from covey.sim.simulation import Cluster, simulate
+from covey.sim.workloads import draw_lengths, synthetic_workload, workload_from_estimates
 
 FREE = Costs(**dict.fromkeys(Costs.__struct_fields__, 0.0))
 

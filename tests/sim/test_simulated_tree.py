@@ -4,13 +4,13 @@ from collections import Counter
 
 import pytest
 from core.rigs import CONTEXT, tasks, tree
+from fault_testing.fake_executor import AttemptPlan
+from fault_testing.simulated_tree import SimulatedTree
 
 from covey.core import events as e
 from covey.model import client_messages as r
 from covey.model.journal_records import RunCounts, TreeConfig
 from covey.sim.clock import Clock
-from covey.sim.fault_testing.fake_executor import AttemptPlan
-from covey.sim.fault_testing.simulated_tree import SimulatedTree
 
 
 class Run:

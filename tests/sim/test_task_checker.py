@@ -3,6 +3,8 @@
 import re
 
 import pytest
+from fault_testing.simulated_tree import SimulatedTree
+from fault_testing.task_scenario import TaskScenario
 from msgspec.structs import replace
 
 from covey.core.children.link import ChildLink
@@ -21,8 +23,6 @@ from covey.core.root.named_resources import NamedResources
 from covey.core.task_table import CANCELLED, FAILED, PENDING
 from covey.model import tree_messages as m
 from covey.model.journal_records import Requeued
-from covey.sim.fault_testing.simulated_tree import SimulatedTree
-from covey.sim.fault_testing.task_scenario import TaskScenario
 
 
 def hear_replaced_incarnations(patch):

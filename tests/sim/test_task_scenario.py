@@ -7,9 +7,9 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from fault_testing.task_scenario import TaskScenario
 
 from covey.model import limits
-from covey.sim.fault_testing.task_scenario import TaskScenario
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/faults.py"
 

@@ -1,8 +1,7 @@
 """These tests lose values with their nodes. `benchmarks/faults.py --values` runs many more seeds."""
 
 import pytest
-
-from covey.sim.fault_testing.value_scenario import ValueScenario
+from fault_testing.value_scenario import ValueScenario
 
 
 @pytest.mark.parametrize("with_faults", [False, True])

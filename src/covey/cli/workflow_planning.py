@@ -27,7 +27,7 @@ from covey.planner.stages import plan_stage, planning_task
 from covey.store.run_directory import RunConfig
 
 if TYPE_CHECKING:
-    from covey.sim.prediction.simulation import Cluster
+    from covey.sim.simulation import Cluster
 
 _MOST_REPLAY_SCALE = 1e6
 

@@ -5,7 +5,7 @@ batches, workers and caches, what a volunteer is sent, and the manual's table al
 list of its own.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -203,23 +203,3 @@ def _described(template: Template) -> Iterator[tuple[str, str]]:
             text = option.show(option.value_in(template))
             # Amounts bring their own names.
             yield option.name, text if option.form == "amounts" else f"{option.name}={text}"
-
-
-def markdown_table() -> str:
-    """Return the manual's table of options."""
-    lines = ["| Option | Flag | Meaning |", "| --- | --- | --- |"]
-    for option in OPTIONS.values():
-        sentences = [option.manual]
-        if option.refused_for:
-            sentences.append(f"It is refused for {_listed(option.refused_for)}.")
-        if option.no_effect_on:
-            sentences.append(f"It has no effect on {_listed(option.no_effect_on)}.")
-        meaning = " ".join(sentences)
-        flag = f"--{option.name} {option.metavar}".strip()
-        lines.append(f"| `{option.name}` | `{flag}` | {meaning} |")
-    return "\n".join(lines)
-
-
-def _listed(ways: Iterable[Way]) -> str:
-    *others, last = ways
-    return f"{', '.join(others)} and {last}" if others else last

@@ -179,7 +179,7 @@ class Findings:
         """Simulate a finished run under other orders, and return the best if it would have saved a notable time."""
         if self._counts.state not in ("done", "failed") or self._timeline.reader.copies:
             return None
-        from covey.sim.prediction.recorded_runs import makespans_by_order
+        from covey.sim.recorded_runs import makespans_by_order
 
         makespan_of = makespans_by_order(self._timeline.run, ["fifo", *_ORDER_NAMES], most=_MOST_TASKS_SIMULATED)
         if not makespan_of:

@@ -1,7 +1,6 @@
-"""This package runs the real root, managers and launchers on a virtual clock, all within one process.
+"""This package predicts how long a run would take, for `covey simulate` and for the advice of `covey report`.
 
-It does so for two purposes, which share only the clock:
-
-- `prediction` tells how long a run would take. It is what `covey simulate` runs.
-- `fault_testing` tests the core under seeded faults. It is what `benchmarks/faults.py` runs.
+The real root, managers and launchers run on a virtual clock within one process, and each is busy for as long as its
+work would take on a real CPU. See docs/guides/simulation.md for its use, and docs/performance.md for how far to
+trust it.
 """

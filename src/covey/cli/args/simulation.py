@@ -18,10 +18,10 @@ from covey.model.errors import InputError, located, unknown
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Block, Submission, Template
 from covey.model.units import parse_count, parse_duration, parse_number, parse_size
-from covey.sim.prediction import recorded_runs as reruns
-from covey.sim.prediction import workloads as loads
-from covey.sim.prediction.shared_file_system import OPERATIONS_PER_SECOND
-from covey.sim.prediction.simulation import Cluster
+from covey.sim import recorded_runs as reruns
+from covey.sim import workloads as loads
+from covey.sim.shared_file_system import OPERATIONS_PER_SECOND
+from covey.sim.simulation import Cluster
 from covey.store.run_directory import RunConfig, RunDir
 
 _MOST_NODES = 1 << 16

@@ -25,8 +25,8 @@ from covey.model.journal_records import PolicySpec
 from covey.model.units import show_duration
 from covey.policies.lookup import Kind
 from covey.runtime.policy_loader import load_policies
-from covey.sim.prediction.simulation import Cluster, Outcome, simulate
-from covey.sim.prediction.workloads import Workload
+from covey.sim.simulation import Cluster, Outcome, simulate
+from covey.sim.workloads import Workload
 from covey.store.run_directory import RunDir
 
 _ORDERS = ("fifo", "shortest", "longest", "largest", "critical-path")

@@ -5,10 +5,8 @@ file system, out of the launcher, and several of them start programs side by sid
 """
 
 import os
-import select
 import signal
 from collections.abc import Callable
-from functools import partial
 from time import time
 from typing import Literal
 
@@ -26,12 +24,12 @@ from covey.model.task_notes import Note
 from covey.model.task_spec import Block, CommandWithFiles, Failure, SlurmScript
 from covey.model.value_refs import CommandValue, pack_value
 from covey.system import processes
-from covey.system.channel import READ_ALL, READ_SOME, Channel, read_available, send_blocking
+from covey.system.channel import Channel, send_blocking
 from covey.system.loop import Loop, Timer
+from covey.system.output_pipes import STDERR, STDOUT, OutputPipes
 from covey.system.usage import ChildMeter
 
 _ORDERS, _REPORTS = 0, 1  # These descriptors lead to the launcher.
-_STDOUT, _STDERR = 1, 2
 _INLINE_OUTPUT = 16 << 10  # So many bytes of a command's output travel with its result.
 _decode_order = msgspec.msgpack.Decoder(NodeEnvironment | StartBatch | KillTask | SendSignal).decode
 
@@ -79,23 +77,14 @@ class _Output:
     """The pipes that a batch's commands print to, with what the running one has printed."""
 
     def __init__(self, loop: Loop, on_data: Callable[[int, bytes], None]) -> None:
-        self._loop = loop
         self._on_data = on_data
-        self._read_ends: dict[int, int] = {}
-        self.write_ends: dict[int, int] = {}
-        self._unread = select.poll()
-        for stream in (_STDOUT, _STDERR):
-            read_end, self.write_ends[stream] = os.pipe()
-            self._read_ends[stream] = read_end
-            os.set_blocking(read_end, False)
-            self._unread.register(read_end, select.POLLIN)
-            loop.on_readable(read_end, partial(self._read, stream, READ_SOME))
+        self.pipes = OutputPipes(loop, self._take)
         self.begin_task(hashed=False)
 
     def begin_task(self, hashed: bool, has_ranks: bool = False) -> None:
         """Forget the last task's output. The standard output of a copy is `hashed`, for a quorum to compare."""
         self.ranks = FirstFailure(STDERR_TAIL_BYTES) if has_ranks else None
-        self._tails = {_STDOUT: b"", _STDERR: b""}
+        self._tails = {STDOUT: b"", STDERR: b""}
         self._size = 0
         self._hash = None
         if hashed:
@@ -103,35 +92,20 @@ class _Output:
 
             self._hash = sha256()
 
-    def drain(self) -> None:
-        """Read what a task that has ended has left in the pipes."""
-        if self._unread.poll(0):
-            self._read(_STDOUT, READ_ALL)
-            self._read(_STDERR, READ_ALL)
-
     def stderr_tail(self) -> bytes:
-        return self._tails[_STDERR][-STDERR_TAIL_BYTES:]
+        return self._tails[STDERR][-STDERR_TAIL_BYTES:]
 
     def as_result(self, task_id: int, epoch: int, node: str) -> bytes:
         """Return the task's result, which holds its output only if that is short."""
-        streams = (self._tails[_STDOUT], self._tails[_STDERR]) if self._size <= _INLINE_OUTPUT else None
+        streams = (self._tails[STDOUT], self._tails[STDERR]) if self._size <= _INLINE_OUTPUT else None
         digest = self._hash.digest() if self._hash else b""
         return pack_value(CommandValue(task_id, epoch, node, streams, digest, 0 if streams else self._size))
 
-    def close(self) -> None:
-        for stream, read_end in self._read_ends.items():
-            self._loop.forget(read_end)
-            os.close(read_end)
-            os.close(self.write_ends[stream])
-
-    def _read(self, stream: int, most: int) -> None:
-        data = read_available(self._read_ends[stream], most)
-        if not data:
-            return
-        if self.ranks and stream == _STDERR:
+    def _take(self, stream: int, data: bytes) -> None:
+        if self.ranks and stream == STDERR:
             data = self.ranks.filter(data)
         self._size += len(data)
-        if self._hash and stream == _STDOUT:
+        if self._hash and stream == STDOUT:
             self._hash.update(data)
         self._tails[stream] = (self._tails[stream] + data[-_INLINE_OUTPUT:])[-_INLINE_OUTPUT:]
         self._on_data(stream, data)
@@ -145,7 +119,7 @@ class _Batch:
         self._loop = spawner.loop
         self._slot = order.slot
         self._output = _Output(spawner.loop, self._on_output)
-        streams = (spawner.devnull, self._output.write_ends[_STDOUT], self._output.write_ends[_STDERR])
+        streams = (spawner.devnull, *self._output.pipes.write_ends)
         self._context = BatchContext(order, spawner.node, streams)
         self._waiting = ((block, offset) for block in order.blocks for offset in range(block.count))
         self._timer = spawner.loop.later(BATCH_TIMEOUT, self._cut_short)
@@ -229,7 +203,7 @@ class _Batch:
             return
         processes.send_signal(-self._pid, signal.SIGKILL)  # This ends what it has left running in the background.
         self._end_times.append(time())
-        self._output.drain()
+        self._output.pipes.drain()
         if self._starter.has_failed(status) or (self._output.ranks and self._output.ranks.failure):
             self._finish(self._failure(status))
             return
@@ -242,7 +216,7 @@ class _Batch:
 
     def _on_killed(self) -> None:
         self._end_times.append(time())
-        self._output.drain()
+        self._output.pipes.drain()
         self._finish(self._failure(-signal.SIGKILL))
 
     def _cut_short(self) -> None:
@@ -277,7 +251,7 @@ class _Batch:
         if self._rank_timer:
             self._rank_timer.cancel()
         self._starter.close()
-        self._output.close()
+        self._output.pipes.close()
         self._spawner.forget(self._slot)
 
 

@@ -1,7 +1,6 @@
 """The launcher's side of a worker: its process, and the channels through which it runs batches. See protocol.py."""
 
 import os
-import select
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -50,16 +49,16 @@ from covey.model.task_spec import Block, Failure
 from covey.model.value_refs import StoredValue, parse_value
 from covey.store.run_directory import RunDir
 from covey.system import processes
-from covey.system.channel import READ_ALL, READ_SOME, Channel, read_available
+from covey.system.channel import Channel
 from covey.system.launch_spec import LaunchSpec, spawn
 from covey.system.loop import Loop, Timer
+from covey.system.output_pipes import STDOUT, OutputPipes
 from covey.system.shared_descriptors import SharedDescriptors
 
 if TYPE_CHECKING:
     from covey.executors.function.warm_parent_handle import WarmParent
     from covey.system.launch_spec import Wrapper
 
-_STDOUT, _STDERR = 1, 2
 _RETIREMENT_TIMEOUT = 30.0  # Seconds that a worker which has run all its tasks has to exit by itself.
 _HALT_DELAY = 0.001  # Seconds between setting HALT and reading FINISHED.
 _decode_report = msgspec.msgpack.Decoder(Ready | NoteSent | ThreadOutput | Stuck | Stopped).decode
@@ -102,19 +101,12 @@ class WorkerHandle:
         self._stderr_tail = b""
         self._records = RecordSplitter()
         self._token = os.urandom(8).hex().encode()  # Its descendants are known by this, in COVEY_WORKER.
-        self._read_ends: dict[int, int] = {}
-        self._write_ends: dict[int, int] = {}
-        self._unread_output = select.poll()
-        for stream in (_STDOUT, _STDERR):
-            self._read_ends[stream], self._write_ends[stream] = self.shared.pipe()
-            os.set_blocking(self._read_ends[stream], False)
-            self._unread_output.register(self._read_ends[stream], select.POLLIN)
-            loop.on_readable(self._read_ends[stream], partial(self._on_output, stream))
+        self.output = OutputPipes(loop, self._on_output, self.shared.pipe, on_readable=self._halt_channels)
 
     @property
     def output_files(self) -> list[str]:
         """The paths of its standard output and error, for ranks, which do not inherit them."""
-        return [self.shared.path_of(fd) for fd in self._write_ends.values()]
+        return [self.shared.path_of(fd) for fd in self.output.write_ends]
 
     @property
     def is_busy(self) -> bool:
@@ -126,7 +118,7 @@ class WorkerHandle:
         return channel
 
     def start(self, spec: LaunchSpec, wrappers: "list[Wrapper]") -> None:
-        spec = spec.replace(streams=(None, self._write_ends[_STDOUT], self._write_ends[_STDERR]))
+        spec = spec.replace(streams=(None, *self.output.write_ends))
         self.pid = spawn(spec, [*wrappers, self._with_token])
         self._on_started()
 
@@ -170,11 +162,6 @@ class WorkerHandle:
         """Keep what it has printed so far out of the report of a later crash."""
         self._stderr_tail = b""
 
-    def drain_output(self) -> None:
-        if self._unread_output.poll(0):  # Mostly there is none, and a read that finds nothing raises an error.
-            self._read(_STDOUT, READ_ALL)
-            self._read(_STDERR, READ_ALL)
-
     def end(self) -> None:
         """End the process with all that it has started. Its channels report once those have gone."""
         if self.is_ending:
@@ -193,24 +180,17 @@ class WorkerHandle:
         for channel in self._channels:
             channel.release()
         self.shared.remove_names()
-        for stream, read_end in self._read_ends.items():
-            self.loop.forget(read_end)
-            os.close(read_end)
-            os.close(self._write_ends[stream])
+        self.output.close()
 
     def _with_token(self, spec: LaunchSpec) -> LaunchSpec:
         return spec.replace(env=spec.env | {b"COVEY_WORKER": self._token})
 
-    def _on_output(self, stream: int) -> None:
+    def _halt_channels(self) -> None:
         for channel in self._channels:
             channel.halt()
-        self._read(stream, READ_SOME)
 
-    def _read(self, stream: int, most: int) -> None:
-        data = read_available(self._read_ends[stream], most)
-        if not data:
-            return
-        if stream == _STDOUT:
+    def _on_output(self, stream: int, data: bytes) -> None:
+        if stream == STDOUT:
             self._report_output(stream, data)
             return
         for piece, record in self._records.split(data):
@@ -237,7 +217,7 @@ class WorkerHandle:
     def _on_gone(self) -> None:
         for channel in self._channels:
             channel.receive_all()
-        self.drain_output()
+        self.output.drain()
         self._abandon_batches()
         self.close()
 
@@ -378,7 +358,7 @@ class WorkerChannel:
         """Give back the tasks after the running one, and report those before it."""
         self._timer = None
         finished = self._buffer.control[FINISHED]
-        self.worker.drain_output()
+        self.worker.output.drain()
         if finished < self._kept:  # Otherwise Stopped is on its way.
             self._kept = finished + 1
             self._report(finished, None, "running" if self._is_ready else "starting")
@@ -423,7 +403,7 @@ class WorkerChannel:
 
     def _on_stopped(self, stopped: Stopped) -> None:
         self.has_finished_a_batch = True
-        self.worker.drain_output()
+        self.worker.output.drain()
         self._report(stopped.count, stopped.failure, "over", stopped.usage)
         if stopped.failure and stopped.failure.cause == "lost" and not stopped.failure.lost_value:
             self.worker.post(ResultStoreFailed(stopped.failure.detail))

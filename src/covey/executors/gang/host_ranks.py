@@ -15,12 +15,12 @@ from covey.executors.software.wrapper import SoftwareWrapper
 from covey.model.nodes import Capacity, Hardware
 from covey.model.task_spec import GangMember
 from covey.system import processes
-from covey.system.channel import READ_ALL, READ_SOME, Channel, read_available
+from covey.system.channel import Channel
 from covey.system.launch_spec import LaunchSpec, spawn
 from covey.system.loop import Loop
+from covey.system.output_pipes import STDERR, STDOUT, OutputPipes
 from covey.system.shared_descriptors import SharedDescriptors
 
-_STDOUT, _STDERR = 1, 2
 _CANNOT_RUN = 127
 _LONGEST_HELD_LINE = 4096
 
@@ -78,14 +78,9 @@ class _Rank:
         self._loop = loop
         self._number = number
         self._report = report
-        self._read_ends: dict[int, int] = {}
-        self._write_ends: dict[int, int] = {}
-        self._unfinished_lines = {_STDOUT: b"", _STDERR: b""}
+        self._unfinished_lines = {STDOUT: b"", STDERR: b""}
         self._worker: _WorkerLink | None = None
-        for stream in (_STDOUT, _STDERR):
-            self._read_ends[stream], self._write_ends[stream] = os.pipe()
-            os.set_blocking(self._read_ends[stream], False)
-            loop.on_readable(self._read_ends[stream], partial(self._read, stream, READ_SOME))
+        self._output = OutputPipes(loop, self._on_output)
 
     def start(self, order: StartRanks, member: GangMember, env: Env, cpus: tuple[int, ...]) -> None:
         argv = order.argv
@@ -101,29 +96,32 @@ class _Rank:
             command = processes.python_command("covey.executors.function.main", "-u", *flags, other_python=python)
             argv = [os.fsencode(word) for word in (*command, "process", *self._worker.files)]
         with open(os.devnull) as devnull:
-            streams = devnull.fileno(), self._write_ends[_STDOUT], self._write_ends[_STDERR]
+            streams = devnull.fileno(), *self._output.write_ends
             try:
                 self.pid = spawn(LaunchSpec(argv, env, order.cwd, cpus, streams), wrappers, own_group=False)
             except OSError as error:
                 problem = f"covey: {member.host}: {os.fsdecode(error.filename or '')}: {error.strerror}\n"
-                self._report(RankOutput(self._number, _STDERR, os.fsencode(problem)))
+                self._report(RankOutput(self._number, STDERR, os.fsencode(problem)))
                 self._on_exit(_CANNOT_RUN)
                 return
         self._loop.children[self.pid] = self._on_exit
 
-    def _read(self, stream: int, most: int) -> None:
+    def _on_output(self, stream: int, new: bytes) -> None:
         """Report whole lines, so that those of different ranks do not run into each other."""
-        data = self._unfinished_lines[stream] + (read_available(self._read_ends[stream], most) or b"")
+        data = self._unfinished_lines[stream] + new
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if most == READ_ALL or len(data) - end > _LONGEST_HELD_LINE:
+        if len(data) - end > _LONGEST_HELD_LINE:
             end = len(data)
         self._unfinished_lines[stream] = data[end:]
         if end:
             self._report(RankOutput(self._number, stream, data[:end]))
 
     def _drain(self) -> None:
-        for stream in (_STDOUT, _STDERR):
-            self._read(stream, READ_ALL)
+        self._output.drain()
+        for stream, line in self._unfinished_lines.items():
+            if line:
+                self._report(RankOutput(self._number, stream, line))
+                self._unfinished_lines[stream] = b""
 
     def _on_stopped(self, stopped: Stopped) -> None:
         """Let a worker that has succeeded exit. One that has failed stays, or its peers would fail because of that."""
@@ -143,10 +141,7 @@ class _Rank:
                 ended = RankEnded(self._number, 0, worker.stopped, worker.buffer.results(0, 1)[0])
             worker.close()
         self._drain()
-        for stream, read_end in self._read_ends.items():
-            self._loop.forget(read_end)
-            os.close(read_end)
-            os.close(self._write_ends[stream])
+        self._output.close()
         self._report(ended)
 
 

@@ -28,10 +28,10 @@ from covey.model.journal_records import Ended, Finished, Record, Requeued, RunCo
 from covey.model.nodes import LOSSES, ROOT, Node
 from covey.model.task_spec import Block, Needs, Span
 from covey.model.value_refs import result_of
-from covey.sim.fault_testing.fake_executor import AttemptPlan
-from covey.sim.fault_testing.lease_checker import LeaseChecker
-from covey.sim.fault_testing.random_tasks import RandomTasks, TaskArray, expected_result
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
+from fault_testing.fake_executor import AttemptPlan
+from fault_testing.lease_checker import LeaseChecker
+from fault_testing.random_tasks import RandomTasks, TaskArray, expected_result
+from fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_packet = msgspec.msgpack.Decoder(m.Packet).decode

@@ -9,7 +9,7 @@ from heapq import heapify, heappop, heappush, heapreplace
 from itertools import accumulate
 
 from covey.model.task_spec import Submission
-from covey.sim.prediction.workloads import Workload
+from covey.sim.workloads import Workload
 
 Demand = tuple[float, float]
 """Cores and GPUs."""

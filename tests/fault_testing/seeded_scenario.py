@@ -7,8 +7,8 @@ from covey.core import events as e
 from covey.model import client_messages as r
 from covey.model.task_spec import Context, Submission
 from covey.sim.clock import Clock
-from covey.sim.fault_testing.fault_injector import FaultInjector, draw_fault_count
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
+from fault_testing.fault_injector import FaultInjector, draw_fault_count
+from fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _FAULT_SECONDS = 15.0
 _MAX_TURNS = 200_000  # A livelock need not let the clock advance, so a deadline alone would not end it.

@@ -17,11 +17,11 @@ from covey.model.nodes import ROOT
 from covey.model.task_notes import Listing, Serving
 from covey.model.task_spec import Block, Context, Failure, Function, Needs, Submission, Template
 from covey.model.tree_messages import Cancel
-from covey.sim.fault_testing.fake_executor import AttemptPlan
-from covey.sim.fault_testing.fault_injector import FaultInjector
-from covey.sim.fault_testing.random_trees import draw_policies, draw_tree_config
-from covey.sim.fault_testing.seeded_scenario import SeededScenario
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
+from fault_testing.fake_executor import AttemptPlan
+from fault_testing.fault_injector import FaultInjector
+from fault_testing.random_trees import draw_policies, draw_tree_config
+from fault_testing.seeded_scenario import SeededScenario
+from fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _CONTEXT = Context("context", b"/", {})
 _CRASH = Failure("crash", "has crashed", -11)

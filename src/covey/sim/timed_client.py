@@ -10,7 +10,7 @@ from covey.model import client_messages as r
 from covey.model.errors import InputError
 from covey.model.id_masks import unpack_mask
 from covey.model.task_spec import Context, Submission
-from covey.sim.prediction.timed_process import Platform
+from covey.sim.timed_process import Platform
 
 _CLIENT = 0
 _TASKS_PER_REQUEST = 10_000

@@ -19,11 +19,11 @@ from covey.model.journal_records import CopyPlaced, DataspaceCallApplied, Ended,
 from covey.model.nodes import ROOT
 from covey.model.task_spec import Block, Context, Function, Replication, Submission, Template
 from covey.model.value_refs import GatheredValues, parse_value
-from covey.sim.fault_testing.fake_executor import AttemptPlan
-from covey.sim.fault_testing.fault_injector import FaultInjector, draw_fault_count
-from covey.sim.fault_testing.random_trees import draw_tree_config
-from covey.sim.fault_testing.seeded_scenario import SeededScenario, up_to_exit
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
+from fault_testing.fake_executor import AttemptPlan
+from fault_testing.fault_injector import FaultInjector, draw_fault_count
+from fault_testing.random_trees import draw_tree_config
+from fault_testing.seeded_scenario import SeededScenario, up_to_exit
+from fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _Step = tuple[str, str, bytes | None]
 """A call's verb and tag, and the value that it put or got."""

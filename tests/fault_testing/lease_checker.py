@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from covey.core.events import StartBatch
 from covey.model.nodes import Capacity
 from covey.model.task_spec import GPU, Block, Needs
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess
+from fault_testing.simulated_tree import SimulatedProcess
 
 
 def has_released_cores(order: StartBatch, released: Container[int]) -> bool:

@@ -19,9 +19,9 @@ from msgspec import Struct
 from covey.core import events as e
 from covey.model.tree_messages import Packet
 from covey.sim.clock import Clock
-from covey.sim.prediction.cpu_costs import CACHE_COOLING_SECONDS, Costs
-from covey.sim.prediction.shared_cpus import SharedCpus
-from covey.sim.prediction.shared_file_system import SharedFileSystem
+from covey.sim.cpu_costs import CACHE_COOLING_SECONDS, Costs
+from covey.sim.shared_cpus import SharedCpus
+from covey.sim.shared_file_system import SharedFileSystem
 from covey.system.channel import encode
 
 TURN_ENDED = e.TurnEnded()

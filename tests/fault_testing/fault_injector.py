@@ -7,7 +7,7 @@ from random import Random
 from covey.core.events import Interrupted
 from covey.model import tree_messages as m
 from covey.model.nodes import ROOT
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
+from fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _Fault = Callable[[SimulatedProcess], None]
 

@@ -9,9 +9,9 @@ from covey.model import tree_messages as m
 from covey.model.commands import pack_params
 from covey.model.id_masks import ids_in, unpack_mask
 from covey.model.task_spec import Context, Span, Submission
-from covey.sim.fault_testing.random_tasks import Dependency, RandomTasks, TaskArray
-from covey.sim.fault_testing.simulated_tree import SimulatedTree
-from covey.sim.fault_testing.task_checker import TaskChecker
+from fault_testing.random_tasks import Dependency, RandomTasks, TaskArray
+from fault_testing.simulated_tree import SimulatedTree
+from fault_testing.task_checker import TaskChecker
 
 # A random number between 0 and 1 picks the first of these steps that it is below. Above them all, the client leaves.
 _SUBMIT_BELOW = 0.65

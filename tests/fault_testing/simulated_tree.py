@@ -22,7 +22,7 @@ from covey.model.task_spec import Block
 from covey.model.tree_messages import Claim, Packet
 from covey.policies import Order, Routing
 from covey.sim.clock import Clock
-from covey.sim.fault_testing.fake_executor import AttemptPlan, FakeExecutor
+from fault_testing.fake_executor import AttemptPlan, FakeExecutor
 
 _SYNC_SECONDS = 5.0
 """A process syncs its journal to disk this often."""

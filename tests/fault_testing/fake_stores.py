@@ -7,7 +7,7 @@ from covey.core import events as e
 from covey.core.replay import ReplayedState
 from covey.model.journal_records import Finished
 from covey.model.value_refs import Extent, Holder, LargeValue, extent_of, pack_value
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
+from fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _INLINE = b"\x80"
 _SYNC_SECONDS = 5.0

@@ -8,16 +8,16 @@ from covey.core.manager import held_reports
 from covey.model import client_messages as r
 from covey.model import id_masks
 from covey.model.task_spec import Block
-from covey.sim.fault_testing.delay_checker import DelayChecker
-from covey.sim.fault_testing.fake_executor import AttemptPlan
-from covey.sim.fault_testing.fault_injector import FaultInjector, draw_fault_count
-from covey.sim.fault_testing.gang_checker import GangChecker
-from covey.sim.fault_testing.random_client import RandomClient
-from covey.sim.fault_testing.random_tasks import RandomTasks
-from covey.sim.fault_testing.random_trees import draw_policies, draw_tree_config
-from covey.sim.fault_testing.seeded_scenario import SeededScenario
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
-from covey.sim.fault_testing.task_checker import TaskChecker
+from fault_testing.delay_checker import DelayChecker
+from fault_testing.fake_executor import AttemptPlan
+from fault_testing.fault_injector import FaultInjector, draw_fault_count
+from fault_testing.gang_checker import GangChecker
+from fault_testing.random_client import RandomClient
+from fault_testing.random_tasks import RandomTasks
+from fault_testing.random_trees import draw_policies, draw_tree_config
+from fault_testing.seeded_scenario import SeededScenario
+from fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
+from fault_testing.task_checker import TaskChecker
 
 _CLIENT_SECONDS = 12.0  # Clients take their steps within this time from the start.
 _POLL_SECONDS = 0.5

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from covey.model.journal_records import TreeConfig
 from covey.model.task_spec import GPU, Block, Command, Failure, Function, Needs, Template
-from covey.sim.fault_testing.fake_executor import AttemptPlan
-from covey.sim.fault_testing.random_trees import LICENCE
+from fault_testing.fake_executor import AttemptPlan
+from fault_testing.random_trees import LICENCE
 
 Defect = Literal["flaky", "broken", "hangs", "exceeds_memory", "crashes_shared_worker"]
 

@@ -12,7 +12,7 @@ from covey.core.manager.machine import Manager
 from covey.core.root.machine import Root
 from covey.model import client_messages as r
 from covey.model import tree_messages as m
-from covey.sim.prediction.timed_process import ARRIVAL, EVENT, TURN_ENDED, Platform, TimedProcess
+from covey.sim.timed_process import ARRIVAL, EVENT, TURN_ENDED, Platform, TimedProcess
 from covey.system.channel import encode
 
 _IDLE_TURNS_BEFORE_SLEEP = 2

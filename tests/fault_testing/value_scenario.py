@@ -17,12 +17,12 @@ from covey.model.journal_records import Submitted
 from covey.model.nodes import ROOT
 from covey.model.task_spec import Block, Context, Failure, Function, Submission, Template
 from covey.model.value_refs import result_id_of
-from covey.sim.fault_testing.fake_executor import AttemptPlan
-from covey.sim.fault_testing.fake_stores import FakeStores
-from covey.sim.fault_testing.fault_injector import FaultInjector
-from covey.sim.fault_testing.random_trees import draw_policies, draw_tree_config
-from covey.sim.fault_testing.seeded_scenario import SeededScenario
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
+from fault_testing.fake_executor import AttemptPlan
+from fault_testing.fake_stores import FakeStores
+from fault_testing.fault_injector import FaultInjector
+from fault_testing.random_trees import draw_policies, draw_tree_config
+from fault_testing.seeded_scenario import SeededScenario
+from fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _CONTEXT = Context("context", b"/", {})
 _RECENT = 5  # A task takes its inputs from so many of the newest.

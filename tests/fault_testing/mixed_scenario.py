@@ -18,11 +18,11 @@ from covey.core import events as e
 from covey.model.journal_records import CopyEnded, CopyPlaced, ReplicaResultChosen
 from covey.model.task_spec import Block, Context, Failure, Function, Needs, Replication, Submission, Template
 from covey.model.tree_messages import Cancel, CancelMode, GangRequests, Packet
-from covey.sim.fault_testing.fake_executor import AttemptPlan
-from covey.sim.fault_testing.fault_injector import FaultInjector
-from covey.sim.fault_testing.random_trees import draw_policies, draw_tree_config
-from covey.sim.fault_testing.seeded_scenario import SeededScenario, up_to_exit
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
+from fault_testing.fake_executor import AttemptPlan
+from fault_testing.fault_injector import FaultInjector
+from fault_testing.random_trees import draw_policies, draw_tree_config
+from fault_testing.seeded_scenario import SeededScenario, up_to_exit
+from fault_testing.simulated_tree import SimulatedProcess, SimulatedTree
 
 _CONTEXT = Context("here", b"/", {})
 _SPARE = -1  # This is the rank of a copy that has none yet.

@@ -15,10 +15,10 @@ from covey.model.task_spec import Function
 from covey.runtime.grouped_journal import GROUP_SECONDS
 from covey.runtime.journal_writer import SYNC_SECONDS
 from covey.sim.clock import Clock
-from covey.sim.prediction.cpu_costs import Costs
-from covey.sim.prediction.shared_cpus import SharedCpus
-from covey.sim.prediction.timed_process import ARRIVAL, EVENT, TURN_ENDED, Platform, TimedProcess
-from covey.sim.prediction.workloads import Workload
+from covey.sim.cpu_costs import Costs
+from covey.sim.shared_cpus import SharedCpus
+from covey.sim.timed_process import ARRIVAL, EVENT, TURN_ENDED, Platform, TimedProcess
+from covey.sim.workloads import Workload
 
 _SLACK_SHARE = 0.002  # A task's end may be noticed late by this share of its length,
 _MAX_SLACK_SECONDS = 0.002  # and at most by this long.

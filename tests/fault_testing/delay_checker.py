@@ -11,7 +11,7 @@ from covey.core import events as e
 from covey.model import client_messages as r
 from covey.model.journal_records import Ended, Finished, Submitted
 from covey.model.nodes import ROOT
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess
+from fault_testing.simulated_tree import SimulatedProcess
 
 _STATUS_LAG = 2.0
 

@@ -10,9 +10,9 @@ from covey.model.errors import InputError, RunError
 from covey.model.nodes import Capacity
 from covey.model.task_spec import Block, Condition, Function, Needs, Submission, Template, When
 from covey.policies.lookup import resolve
-from covey.sim.prediction.cpu_costs import Costs
-from covey.sim.prediction.simulation import Cluster, simulate
-from covey.sim.prediction.workloads import Workload
+from covey.sim.cpu_costs import Costs
+from covey.sim.simulation import Cluster, simulate
+from covey.sim.workloads import Workload
 from covey.store.run_directory import RunDir
 from covey.store.run_reader import RunReader, read_counts
 

@@ -11,8 +11,8 @@ from collections.abc import Container
 from covey.core import events as e
 from covey.model import tree_messages as m
 from covey.model.task_spec import GangMember
-from covey.sim.fault_testing.lease_checker import has_released_cores
-from covey.sim.fault_testing.simulated_tree import SimulatedProcess
+from fault_testing.lease_checker import has_released_cores
+from fault_testing.simulated_tree import SimulatedProcess
 
 _Core = tuple[str, int]
 """The name of a node, and the number of a core on it."""

@@ -22,15 +22,15 @@ from covey.model.task_spec import GPU, Needs
 from covey.policies import Order, Routing
 from covey.runtime.policy_loader import learn_from
 from covey.sim.clock import Clock
-from covey.sim.prediction.cpu_costs import NODE_START_OPERATIONS, Costs
-from covey.sim.prediction.ideal_schedule import ideal_makespan
-from covey.sim.prediction.shared_cpus import SharedCpus
-from covey.sim.prediction.shared_file_system import OPERATIONS_PER_SECOND, SharedFileSystem
-from covey.sim.prediction.timed_client import TimedClient
-from covey.sim.prediction.timed_launcher import TimedLauncher
-from covey.sim.prediction.timed_manager import TimedManager
-from covey.sim.prediction.timed_process import Platform, TimedProcess
-from covey.sim.prediction.workloads import Workload
+from covey.sim.cpu_costs import NODE_START_OPERATIONS, Costs
+from covey.sim.ideal_schedule import ideal_makespan
+from covey.sim.shared_cpus import SharedCpus
+from covey.sim.shared_file_system import OPERATIONS_PER_SECOND, SharedFileSystem
+from covey.sim.timed_client import TimedClient
+from covey.sim.timed_launcher import TimedLauncher
+from covey.sim.timed_manager import TimedManager
+from covey.sim.timed_process import Platform, TimedProcess
+from covey.sim.workloads import Workload
 from covey.store.run_directory import RunDir
 
 _GIVE_UP_SECONDS = 1e18
