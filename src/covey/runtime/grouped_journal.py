@@ -100,19 +100,25 @@ class GroupedJournal(NodeJournal):
                 records = self._changed.wait_for(lambda: self._handed_over)
                 self._handed_over = []
                 self._handed_over_bytes = 0
-            try:
-                for record in records:
-                    self._writer.append(record)
-                self._writer.flush()
-                self._writer.show()
-                self._writer.flush()  # This raises if that has failed.
-            except OSError as error:
+            error = self._write_group(records)
+            with self._changed:  # Once `flush` has returned, the loop may be closed. So it is woken under the lock.
                 self._error = error
-            except Exception as error:  # The launcher must not wait for a thread that has died.
-                self._error = OSError(0, repr(error), self._writer.path)
-            else:
-                self._written += len(records)
-            with self._changed:
+                if not error:
+                    self._written += len(records)
+                if self._waiting or error:
+                    self._loop.wake()
                 self._changed.notify_all()
-            if self._waiting or self._error:
-                self._loop.wake()
+
+    def _write_group(self, records: list[Record]) -> OSError | None:
+        """Write records, and return the error if that fails."""
+        try:
+            for record in records:
+                self._writer.append(record)
+            self._writer.flush()
+            self._writer.show()
+            self._writer.flush()  # This raises if that has failed.
+        except OSError as error:
+            return error
+        except Exception as error:  # The launcher must not wait for a thread that has died.
+            return OSError(0, repr(error), self._writer.path)
+        return None
