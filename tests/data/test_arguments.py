@@ -1,11 +1,12 @@
 """Large arguments and results: they are mapped and not copied, stay private, are stored once, and are never stale."""
 
 import os
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import run_script
+from support import hold, run_script, wait_for
 
 import covey
 from covey.model import limits
@@ -166,3 +167,24 @@ def test_a_wide_fan_in_of_finished_results_makes_no_large_message(ens):
     before = stored_bytes("journal")
     assert ens.submit(lambda parts: sum(map(len, parts)), parts).result() == 60_000_000
     assert stored_bytes("journal") - before < 1 << 20
+
+
+@pytest.mark.parametrize("with_map", [False, True])
+def test_the_arguments_of_ended_tasks_leave_the_page_cache_unless_calls_share_them(ens, monkeypatch, with_map):
+    dropped = set()
+    advise = os.posix_fadvise
+    monkeypatch.setattr(os, "posix_fadvise", lambda fd, *rest: (advise(fd, *rest), dropped.add(rest)))
+
+    size = 2 << 20  # The three lie one after the other in one file.
+    shared, held, single = (os.urandom(size) for _ in range(3))
+    waiting = ens.options(after=ens.submit(hold, "gate"))
+    unended = [waiting.submit(zlib.crc32, data) for data in (shared, held)]
+    for data in (shared, single):
+        checksum = next(ens.map(zlib.crc32, [data])) if with_map else ens.submit(zlib.crc32, data).result()
+        assert checksum == zlib.crc32(data)
+    assert wait_for(lambda: dropped) == {(2 * size, size, os.POSIX_FADV_DONTNEED)}
+    Path("gate").touch()
+    assert [future.result() for future in unended] == [zlib.crc32(shared), zlib.crc32(held)]
+    wait_for(lambda: len(dropped) > 1)
+    assert {offset for offset, *_ in dropped} == {size, 2 * size}
+    assert ens.submit(zlib.crc32, single).result() == zlib.crc32(single)  # The run directory still has it.

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from covey.client.early_results import EarlyResults
 from covey.client.futures import FutureSubmission, TaskFuture
@@ -18,6 +18,9 @@ from covey.model.errors import RunError
 from covey.model.id_ranges import RangeMap, merge_spans
 from covey.model.task_spec import Span, Template
 from covey.model.value_refs import result_of
+
+if TYPE_CHECKING:
+    from covey.client.spent_arguments import SpentArguments
 
 _BEYOND_ALL_IDS = 1 << 63
 
@@ -53,11 +56,20 @@ class AcceptedTasks:
         self.unended_futures = 0
         self.watched: dict[int, FutureSubmission] = {}  # By id.
         self.early = EarlyResults(self._unended, unread)
+        self.spent_arguments: SpentArguments | None = None  # It comes with the first call whose arguments are stored.
 
         # Only a driver that can be resumed sets this. See `PastResults`.
         self.past_results: Callable[[int], tuple[int, int, list[bytes]] | None] | None = None
 
     # The caller of these holds the lock.
+
+    def note_stored(self, arguments: bytes) -> None:
+        """Note that the arguments of a new call have been stored in the run directory."""
+        if not self.spent_arguments:
+            from covey.client.spent_arguments import SpentArguments
+
+            self.spent_arguments = SpentArguments(self._session.run)
+        self.spent_arguments.note_packed(arguments)
 
     def accept(self, submissions: list[PendingSubmission], reply: messages.Accepted) -> None:
         """Give ids to the tasks of one Submit request."""
@@ -179,6 +191,10 @@ class AcceptedTasks:
                     self.unended_futures -= high - low
                 elif self.early.values:
                     self.early.note_change(submission)
+                if submission.stored_args and self.spent_arguments:
+                    for offset in range(low - submission.first, high - submission.first):
+                        if arguments := submission.stored_args.pop(offset, None):
+                            self.spent_arguments.note_ended(arguments)
                 if submission.shared_keys:
                     submission.unended -= high - low
                     if not submission.unended:

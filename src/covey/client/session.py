@@ -29,6 +29,7 @@ from covey.model.errors import InputError, RunError
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Submission
 from covey.model.tree_messages import Cancel, Printed
+from covey.model.value_refs import is_pickle
 
 TASK_BYTES = 48
 """What a task counts for in the backlog, besides its arguments."""
@@ -170,6 +171,8 @@ class Session:
             each.calls = None
             args = each.args or None
             tasks.append(Submission(each.template, each.count, args, each.index, each.after, each.inputs, calls=calls))
+            if self.tasks.spent_arguments:
+                each.stored_args = {offset: data for offset, data in enumerate(each.args) if not is_pickle(data)}
             each.args = []
             each.inputs = each.takes = ()
             each.unended = each.count
@@ -387,6 +390,8 @@ class Session:
         finally:
             self._connection.close()
             self.large_results.outlive_run()
+            if self.tasks.spent_arguments:
+                self.tasks.spent_arguments.close()
             self._on_end()
 
     def _read_until(self, condition: Callable[[], object], timeout: float | None) -> None:

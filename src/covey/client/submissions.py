@@ -106,6 +106,7 @@ class PendingSubmission:
         "serial",
         "session",
         "shared_keys",
+        "stored_args",
         "takes",
         "template",
         "unended",
@@ -124,7 +125,8 @@ class PendingSubmission:
 
         self.takes: tuple[Any, ...] = ()  # The futures that each of its tasks takes, until it is sent.
         self.shared_keys: list[object] | None = None  # Those of the futures from `put`, until its tasks have ended.
-        self.unended = 0  # Only with such keys, it counts those tasks.
+        self.stored_args: dict[int, bytes] | None = None  # By offset, the large `args` of tasks that have not ended.
+        self.unended = 0  # Only with `shared_keys`, it counts its tasks that have not ended.
 
         self.number = 0  # The number of its first task among all that the session has submitted, from 1.
         self.first = 0  # That task's id, once the root has given it.

@@ -29,6 +29,7 @@ from covey.model.errors import InputError
 from covey.model.id_ranges import merge_spans
 from covey.model.task_spec import Function, Needs, Template, Work
 from covey.model.tree_messages import ReleaseCores
+from covey.model.value_refs import is_pickle
 from covey.model.volunteer_nodes import VOLUNTEER
 
 Futures = Sequence[TaskFuture[Any]]
@@ -131,7 +132,11 @@ class Submitter:
         elif self._is_nested:
             args = tuple(map(by_reference_if_shared, args))
             kwargs = {name: by_reference_if_shared(value) for name, value in kwargs.items()}
-        return self.packer.pack_call(args, kwargs, inputs)
+        data, inputs = self.packer.pack_call(args, kwargs, inputs)
+        if not is_pickle(data):
+            with self.session.lock:
+                self.session.tasks.note_stored(data)
+        return data, inputs
 
     def submit(
         self, template: Template, argument: bytes, inputs: Futures, after: Futures, label: Label | None = None
