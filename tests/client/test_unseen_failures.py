@@ -36,3 +36,27 @@ def test_a_failure_counts_as_seen_through_a_map_or_a_task_that_waited_for_it(wor
 def test_the_others_get_one_line(workdir):
     [line] = errors_of("ens.options(after=ens.command('exit 3')).command('true'); ens.map(int, 'z')").splitlines()
     assert "never looked at the failure of task" in line and "and at least 1 more; see `covey tasks" in line
+
+
+def test_that_of_an_actor_or_a_service_counts_as_seen_through_a_call_or_its_address(workdir):
+    script = """
+        import contextlib, covey
+
+        class Broken:
+            def __init__(self):
+                raise ValueError("no model")
+
+            def ask(self):
+                pass
+
+        with covey.Ensemble(2) as ens:
+            ignored = ens.options(gpus=99).actor(Broken).ask()
+            ens.options(gpus=99).actor(Broken).ask().exception()
+            with contextlib.suppress(ValueError):
+                ens.actor(Broken).ask().result()
+            with contextlib.suppress(covey.TaskFailed):
+                ens.service("exit 1 {port}").result()
+    """
+    done = subprocess.run(write_script(script), capture_output=True, text=True)
+    [line] = done.stderr.splitlines()
+    assert "never looked at the failure of task 1 (unfit)" in line and "more;" not in line

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 from covey.client.futures import CONDITION_LOCK, TaskFuture
 from covey.client.python_internals import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from covey.client.submissions import Failed
+from covey.client.unseen_failures import note_seen
 from covey.executors.actor.large_values import unpickle_bundle
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class CallFuture(TaskFuture[T]):
         try:
             if Future.exception(self, timeout) is None:
                 return self._result  # type: ignore[no-any-return]
+            note_seen(self._exception)
             raise self._exception  # type: ignore[misc]
         finally:
             del self  # The exception's traceback would keep it alive.

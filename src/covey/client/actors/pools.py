@@ -21,6 +21,7 @@ from covey.client.actors.caller import UNREACHABLE_TIMEOUT, Caller, LockedChanne
 from covey.client.actors.instances import InstanceLink, PendingCall
 from covey.client.outcomes import failed_outcome, load_outcome
 from covey.client.submissions import Failed
+from covey.client.unseen_failures import note_copy
 from covey.data.value_files import Unstorable, ValueLost
 from covey.executors.actor import large_values
 from covey.executors.actor.links import Answers, Call
@@ -313,6 +314,7 @@ class Pool:
     def _why_ended(self) -> BaseException:
         for listing in self._ended.values():
             if listing.failure and (error := failed_outcome(self.caller.loader, listing.id, listing.failure).error):
+                note_copy(error, self.caller.run.path, listing.id)
                 return error
         return TaskFailed(f"actor {self.ids[0]} has been ended", "cancelled", self.ids[0], None, "")
 

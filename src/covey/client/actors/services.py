@@ -12,6 +12,7 @@ from covey.client.actors.caller import UNREACHABLE_TIMEOUT, Caller, TaskAddress,
 from covey.client.futures import TaskFuture
 from covey.client.outcomes import failed_outcome
 from covey.client.submissions import Failed
+from covey.client.unseen_failures import note_copy
 from covey.model.errors import RunError, TaskFailed
 from covey.model.task_notes import Listing
 from covey.stored import stored_name
@@ -55,7 +56,9 @@ class ServiceFuture(LongLivedFuture[str]):
 
     def result(self, timeout: float | None = None) -> str:
         """Return the service's `host:port`. While it is starting again, this waits for its new address."""
-        first: str = Future.result(self, timeout)
+        if (error := self.exception(timeout)) is not None:
+            raise error
+        first: str = Future.result(self)
         with suppress(RunError, TaskFailed):
             self._result = self._service.wait_for_address(timeout)
         return self._result or first
@@ -111,6 +114,8 @@ class _Service:
         if listing.has_ended:
             failure = listing.failure
             self._end = failed_outcome(self.caller.loader, listing.id, failure) if failure else Failed(None)
+            if self._end.error is not None:
+                note_copy(self._end.error, self.caller.run.path, listing.id)
         self._settle()
 
     def on_closed(self, reason: str) -> None:
