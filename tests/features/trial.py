@@ -57,11 +57,12 @@ class Trial:
         lines = [line for each in (own, options) if "setup" in each for line in _as_list(each["setup"])]
         return own | options | ({"setup": lines} if lines else {})
 
-    def argv(self, program, folder, arguments):
-        """Return the command that runs a probe."""
+    def argv(self, program, folder, arguments, in_image=False):
+        """Return the command that runs a probe. An image has a Python of its own, and may not see the run's."""
+        python = "/usr/local/bin/python3" if in_image else self.run.python
         flags = "-I" if arguments.get("mpi") else "-IS"
         port = ["{port}"] if self.way.is_long_lived else []
-        return [self.run.python, flags, self.run.probe, program.__name__, str(folder), json.dumps(arguments), *port]
+        return [python, flags, self.run.probe, program.__name__, str(folder), json.dumps(arguments), *port]
 
     def command(self, options, command):
         """Submit a command, or start it as a service. Return its task's future."""
@@ -200,7 +201,8 @@ class Task:
         if trial.kind == "function":
             self.future = trial.function(self._options, self._program, str(self.folder), arguments)
         else:
-            self.future = trial.command(self._options, trial.argv(self._program, self.folder, arguments))
+            argv = trial.argv(self._program, self.folder, arguments, in_image="container" in self._options)
+            self.future = trial.command(self._options, argv)
         return self
 
     def _declare_files(self, arguments):
