@@ -12,6 +12,7 @@ from covey.model.errors import RunError
 from covey.model.journal_records import Ended, Finished, Output
 from covey.store.frames import pack_frame, unpack_frame
 from covey.store.journal import JournalReader, JournalWriter
+from covey.store.journal_file import JournalFile
 
 RECORDS = [Finished(id, 0, 1, 1.5, [2.5], [b"value %d" % id]) for id in range(1, 6)]
 
@@ -162,3 +163,17 @@ def test_a_lone_frame_is_taken_only_if_whole():
     frame = pack_frame(b"payload")
     assert unpack_frame(frame + b"left from a longer one") == b"payload"
     assert {unpack_frame(frame[:cut]) for cut in range(len(frame))} == {None}
+
+
+def test_a_root_reads_any_number_of_journals_with_a_few_descriptors(journal, monkeypatch):
+    monkeypatch.setattr(JournalFile, "_open_or_reuse", None)
+    JournalFile.keep_few_open()
+    before = len(os.listdir("/proc/self/fd"))
+    readers = [JournalReader(journal(f"n{number}.1", RECORDS[:2])) for number in range(50)]
+    assert [read(None, reader) for reader in readers] == [RECORDS[:2]] * 50
+    journal("n0.1", RECORDS[2:])
+    assert read(None, readers[0]) == RECORDS[2:]
+    assert len(os.listdir("/proc/self/fd")) < before + 20
+    os.unlink(readers[1].path)
+    with pytest.raises(RunError, match=r"n1\.1 cannot be read: No such file"):
+        read(None, readers[1])

@@ -18,7 +18,9 @@ class WorkerOptions(NamedTuple):
 
 def check_max_workers(max_workers: object) -> None:
     if isinstance(max_workers, int | float) and max_workers <= 0:
-        raise InputError("max_workers must be greater than 0")
+        error = InputError("max_workers must be greater than 0")  # These are the process pool's words.
+        error.add_note(f"max_workers: expected a whole number, or None for all cores, got {max_workers}")
+        raise error
 
 
 def make_worker_options(

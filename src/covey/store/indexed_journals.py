@@ -86,7 +86,7 @@ class IndexedJournal:
 
 
 class IndexedJournals:
-    """All the journals of a run. They stay readable even if the run directory is removed."""
+    """All the journals of a run. Outside the root, they stay readable even if the run directory is removed."""
 
     def __init__(self, run: RunDir) -> None:
         self.run = run

@@ -8,7 +8,6 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from io import FileIO
 from zlib import crc32
 
 import msgspec
@@ -25,6 +24,7 @@ from covey.store.frames import (
     pack_frame,
     with_checksum,
 )
+from covey.store.journal_file import JournalFile
 from covey.store.journal_index import SEGMENT_BYTES, Frame, IndexWriter, Segmenter
 from covey.store.nfs import is_nfs_like, show_writes
 
@@ -140,31 +140,12 @@ class JournalWriter:
         os.close(self._fd)
 
 
-class _OpenFile(FileIO):
-    """A file that several readers share. It is closed, with no warning, once the last of them has gone."""
-
-    def __init__(self, path: str) -> None:
-        """Open it. Every node's journal may be open at once, so the soft limit on files is raised as it draws near."""
-        super().__init__(path)
-        if 2 * self.fileno() > os.sysconf("SC_OPEN_MAX"):
-            import resource
-
-            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-
-    def __del__(self) -> None:
-        self.close()
-
-
 class JournalReader:
-    """Reads a journal that may still be growing. It keeps the file open, so it outlives the run directory."""
+    """Reads a journal that may still be growing. See journal_file.py for how long the file stays open."""
 
-    def __init__(self, path: str, file: _OpenFile | None = None) -> None:
+    def __init__(self, path: str, file: JournalFile | None = None) -> None:
         self.path = path
-        try:
-            self._file = file or _OpenFile(path)
-        except OSError as error:
-            raise RunError(f"{path} cannot be read: {error.strerror}") from None
+        self._file = file or JournalFile(path)
         self.position = 0  # Where the next frame begins. It is 0 until the header has been read.
         self._frozen_size: int | None = None
         self._is_on_nfs = is_nfs_like(os.path.dirname(path))
@@ -181,10 +162,7 @@ class JournalReader:
         if self._is_on_nfs:
             with suppress(OSError):  # Only this renews the size and the pages that the open file has too.
                 os.close(os.open(self.path, os.O_RDONLY))
-        try:
-            return os.fstat(self._file.fileno()).st_size
-        except OSError as error:  # Another host has deleted the run.
-            raise RunError(f"{self.path} cannot be read: {error.strerror}") from None
+        return self._file.size()
 
     def freeze(self) -> None:
         """Take the journal to end where it does now."""
@@ -192,7 +170,7 @@ class JournalReader:
 
     def is_written_up_to(self, end: int) -> bool:
         """Return whether the frame that ends here seems to have reached the disk."""
-        last = os.pread(self._file.fileno(), _LAST_BYTES, end - _LAST_BYTES)
+        last = self._file.read(_LAST_BYTES, end - _LAST_BYTES)
         return len(last) == _LAST_BYTES and any(last) and (self._frozen_size is None or end <= self._frozen_size)
 
     def skip_to(self, offset: int) -> None:
@@ -229,14 +207,13 @@ class JournalReader:
         size = self.size() if end is None else end
         if size < len(_HEADER) or not (self.position or self._read_header()):
             return
-        fd = self._file.fileno()
         data = b""
         data_offset = self.position
         while self.position + HEAD_BYTES <= size:
             offset = self.position
             at = offset - data_offset
             if at + HEAD_BYTES > len(data):
-                data, data_offset, at = os.pread(fd, _READ_AHEAD_BYTES, offset), offset, 0
+                data, data_offset, at = self._file.read(_READ_AHEAD_BYTES, offset), offset, 0
             length, task, of_payload, of_head = _HEAD.unpack_from(data, at)
             if crc32(data[at : at + FIELDS.size]) != of_head:
                 self._require_torn_tail(offset, data[at : at + HEAD_BYTES])
@@ -259,9 +236,9 @@ class JournalReader:
         return [] if payload is None else self._decode(offset, payload)
 
     def _payload(self, offset: int) -> bytes | None:
-        head = os.pread(self._file.fileno(), HEAD_BYTES, offset)
+        head = self._file.read(HEAD_BYTES, offset)
         length, _, checksum = FIELDS.unpack_from(head)
-        payload = os.pread(self._file.fileno(), length, offset + HEAD_BYTES)
+        payload = self._file.read(length, offset + HEAD_BYTES)
         if crc32(payload) == checksum:
             return payload
         self._require_torn_tail(offset, head + payload)
@@ -275,7 +252,7 @@ class JournalReader:
 
     def _read_header(self) -> bool:
         """Check the header, and return False if its write was cut short."""
-        header = os.pread(self._file.fileno(), len(_HEADER), 0)
+        header = self._file.read(len(_HEADER), 0)
         if header == _HEADER:
             self.position = len(_HEADER)
         elif header.startswith(_MAGIC) and header == with_checksum(header[: -UINT32.size]):
@@ -291,13 +268,12 @@ class JournalReader:
 
     def _require_torn_tail(self, offset: int, bad: bytes) -> None:
         """Raise RunError unless these bytes of a frame are bad because their write is under way, or was cut short."""
-        fd = self._file.fileno()
         end = offset + len(bad)
-        while (data := os.pread(fd, _READ_BYTES, end)) and data.count(0) == len(data):
+        while (data := self._file.read(_READ_BYTES, end)) and data.count(0) == len(data):
             end += len(data)
         if not data:
             return
-        again = os.pread(fd, len(bad) + -(offset + len(bad)) % _PAGE_BYTES, offset)
+        again = self._file.read(len(bad) + -(offset + len(bad)) % _PAGE_BYTES, offset)
         if again.startswith(bad) and not (self._is_on_nfs and _has_hole(again, offset, len(bad))):
             raise RunError(f"{self.path} is damaged at offset {offset}: a checksum does not match")
 

@@ -35,6 +35,7 @@ from covey.runtime.tree_planning import plan_run
 from covey.sites.allocations import warning_about
 from covey.sites.pilot_spec import given_keys
 from covey.store.driver_script import read_script
+from covey.store.journal_file import JournalFile
 from covey.store.run_directory import NodeRecord, RunDir, derive_secret
 from covey.system import log, processes
 from covey.system.channel import send_blocking
@@ -78,6 +79,7 @@ class _RootProcess:
             processes.identify(os.getpid()), client_socket=self._clients.socket_name, directory=run.path
         )
         self._incarnation = self._claim_run()
+        JournalFile.keep_few_open()
         history = self._replay_journals()
         self._journal = NodeJournal(run, ROOT, self._incarnation, self._interrupt)
         self._after_turn: list[Callable[[], object]] = [self._clients.flush, self._journal.flush]
