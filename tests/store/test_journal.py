@@ -168,8 +168,9 @@ def test_a_lone_frame_is_taken_only_if_whole():
 def test_a_root_reads_any_number_of_journals_with_a_few_descriptors(journal, monkeypatch):
     monkeypatch.setattr(JournalFile, "_open_or_reuse", None)
     JournalFile.keep_few_open()
+    paths = [journal(f"n{number}.1", RECORDS[:2]) for number in range(50)]
     before = len(os.listdir("/proc/self/fd"))
-    readers = [JournalReader(journal(f"n{number}.1", RECORDS[:2])) for number in range(50)]
+    readers = [JournalReader(path) for path in paths]
     assert [read(None, reader) for reader in readers] == [RECORDS[:2]] * 50
     journal("n0.1", RECORDS[2:])
     assert read(None, readers[0]) == RECORDS[2:]
