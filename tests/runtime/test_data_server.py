@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,10 +13,11 @@ from support import run_script, wait_for
 
 import covey
 from covey.data.client import RemoteRun
+from covey.data.extent_reader import ExtentReader
 from covey.data.server import DataServer, RunService
 from covey.model.errors import RunError
 from covey.runtime.tree_links import TreeLinks
-from covey.store.run_directory import NodeRecord, RunDir
+from covey.store.run_directory import NodeRecord, RunConfig, RunDir
 from covey.system.channel import encode
 from covey.system.loop import Loop
 from covey.system.network import bind, check_keys, curve_socket, open_zap_handler, public_key
@@ -112,3 +114,16 @@ def test_no_answer_is_dropped_while_a_relay_for_thousands_is_slow_to_read(workdi
         assert all(relay.poll(30_000) and relay.recv() for _ in range(count))
     links.close()
     loop.close()
+
+
+def test_a_reader_drops_its_links_to_nodes_that_it_no_longer_asks(tmp_path, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("covey.data.extent_reader.monotonic", lambda: clock[0])
+    reader = ExtentReader(RunDir.create(tmp_path / "run", RunConfig()))  # A link connects only when it is used.
+    gone = weakref.ref(reader._link_to("127.0.0.1:1", "n1"))
+    used = reader._link_to("127.0.0.1:2", "n2")
+    for _ in range(3):
+        assert gone()
+        clock[0] += 12
+        assert reader._link_to("127.0.0.1:2", "n2") is used
+    assert not gone()

@@ -31,6 +31,7 @@ _PEER_TIMEOUT = 10.0
 _SILENT_SECONDS = 5.0  # A node that has not answered is not asked again for so long.
 _READ_BYTES = 8 << 20
 _OPEN_LINKS = 32
+_IDLE_LINK_SECONDS = 30.0  # Nothing says that a node has gone, so a link that is unused for so long is dropped.
 _REMEMBERED_CHECKS = 100_000
 
 _Source = Callable[[], Iterator[bytes]]
@@ -45,7 +46,7 @@ class ExtentReader:
         self._store = store
         self._maps = maps
         self._checked: set[tuple[str, int]] = set()  # These places in the run directory have matched their digests.
-        self._links: dict[str, ServerLink] = {}  # By address.
+        self._links: dict[str, tuple[ServerLink, float]] = {}  # By address, with its last use. The oldest is first.
         self._silent: dict[str, tuple[float, str]] = {}  # By address: until when, and what went wrong.
         self._held_open: dict[str, int] = {}  # Descriptors, by the name of a file under `values/`.
 
@@ -227,11 +228,13 @@ class ExtentReader:
         until, problem = self._silent.get(address, (0.0, ""))
         if monotonic() < until:
             raise RunError(problem)
-        if address not in self._links:
-            if len(self._links) >= _OPEN_LINKS:
-                del self._links[next(iter(self._links))]
-            self._links[address] = ServerLink(self._run, address, name, _PEER_TIMEOUT, patient=False)
-        return self._links[address]
+        known = self._links.pop(address, None)
+        link = known[0] if known else ServerLink(self._run, address, name, _PEER_TIMEOUT, patient=False)
+        for other, (_, last_use) in list(self._links.items()):
+            if len(self._links) >= _OPEN_LINKS or monotonic() - last_use > _IDLE_LINK_SECONDS:
+                self._links.pop(other, None)
+        self._links[address] = link, monotonic()
+        return link
 
 
 def _copy_into(memory: memoryview, offset: int, chunk: bytes) -> None:

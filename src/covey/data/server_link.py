@@ -18,6 +18,7 @@ CHUNK_BYTES = 2 << 20
 
 _CHUNKS_UNDER_WAY = 3  # One is being encrypted while another is being decrypted.
 _POLL_SECONDS = 0.005
+_LONGEST_REDIAL_MS = 60_000
 
 
 class ServerLink:
@@ -107,5 +108,7 @@ class ServerLink:
         run = self._run
         socket = curve_socket(zmq.Context.instance(), zmq.DEALER, run.secret("child"), run.secret("parent"))
         socket.linger = 0
+        if not self._patient:  # Its node may have gone for good, and would be dialled ten times a second.
+            socket.reconnect_ivl_max = _LONGEST_REDIAL_MS
         socket.connect(f"tcp://{address or self._addresses.split(',')[0]}")  # ZeroMQ keeps trying.
         return socket

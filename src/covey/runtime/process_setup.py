@@ -24,6 +24,7 @@ _OPEN_FILES = 1 << 16
 """The limit is raised no further, because tasks inherit it, and some programs loop over all descriptors below it."""
 
 _LIVENESS_INTERVAL = 0.5
+_M_ARENA_MAX = -8
 
 
 def open_loop(post: Callable[[Event], None]) -> Loop:
@@ -36,6 +37,14 @@ def open_loop(post: Callable[[Event], None]) -> Loop:
     for number in STOP_SIGNALS:
         loop.on_signal(number, partial(post, Interrupted(f"process {os.getpid()} got {number.name}")))
     return loop
+
+
+def share_one_heap() -> None:
+    """Have glibc make no further heaps for threads. Each would keep megabytes of what its threads have freed."""
+    from ctypes import CDLL
+
+    if mallopt := getattr(CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def claim_incarnation(run: RunDir, name: str, record: NodeRecord) -> int:

@@ -23,6 +23,7 @@ from covey.model.pilots import margin
 from covey.model.tree_messages import Packet
 from covey.model.volunteer_nodes import VOLUNTEER, volunteer_capacity
 from covey.runtime.machine_driver import HostedMachine, now
+from covey.runtime.process_setup import share_one_heap
 from covey.runtime.volunteers import tickets
 from covey.runtime.volunteers.protocol import (
     MESSAGE_BYTES,
@@ -114,6 +115,7 @@ class VolunteerListener:
         self._names_ever_used: set[str] = set()
         self._refusal_logged: dict[bytes, float] = {}  # when, by ticket key
 
+        share_one_heap()
         self._zmq = zmq.Context()
         self._authenticator = open_zap_handler(self._zmq)
         self._socket = curve_socket(self._zmq, zmq.ROUTER, run.secret("gate"))
