@@ -153,6 +153,15 @@ def test_a_copy_that_waits_on_a_busy_node_moves_when_another_becomes_idle():
     assert placed(rig.fail("n1", "cancelled")) == [(4, "n3")]
 
 
+@pytest.mark.parametrize("needs", [Needs(gpus=GPU), Needs(memory=100)])
+def test_a_copy_stays_on_a_node_whose_other_copies_wait_for_what_it_does_not_need(needs):
+    """Its task would choose that node again, and the two would go on for ever."""
+    rig = Rig(Capacity(4, gpus=1, memory=100), Capacity(4, memory=10), hosts=[("fast", 2), ("slow", 1)])
+    assert nodes(rig.replicate(2, needs)) == ["n1", "n1"]
+    assert nodes(rig.replicate()) == ["n1"]
+    assert not placed(rig.wait(3)) and not rig.cancelled
+
+
 def test_a_copy_is_not_moved_to_the_node_of_its_siblings_vote():
     rig = Rig(1, 1)
     rig.submit(tasks())

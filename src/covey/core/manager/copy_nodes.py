@@ -297,13 +297,15 @@ class NodeChooser:
             if node.capacity
         }
 
-    def is_overloaded(self, name: str) -> bool:
-        """Tell whether some task must be waiting on this node."""
+    def is_overloaded(self, name: str, needs: Needs | None = None) -> bool:
+        """Tell whether some task must be waiting on this node: for anything, or else for something among `needs`."""
         if name not in self._survey():
             return False
         child, node = self._survey()[name]
         assert node.capacity
-        return any(used > total for used, total in zip(child.load.used_on(name), node.capacity.amounts, strict=True))
+        demand = node.capacity.demand(needs) if needs else (1, 1, 1)
+        amounts = zip(demand, child.load.used_on(name), node.capacity.amounts, strict=True)
+        return any(wanted and used > total for wanted, used, total in amounts)
 
     def child_above(self, name: str) -> ChildRecord:
         child, _ = self._survey()[name]

@@ -215,7 +215,10 @@ class CopyPlacer:
             for copy_id in reversed(movable):
                 if len(withdrawn) == most or not rooms.nodes:
                     break
-                if target := rooms.take(self._coordinator.request_for(copy_id, now)):
+                request = self._coordinator.request_for(copy_id, now)
+                # If the node has all that this copy needs, its task would choose the same node again, without end.
+                is_held_up = self.chooser.is_overloaded(name, request.block.template.needs)
+                if is_held_up and (target := rooms.take(request)):
                     self._withdrawing[copy_id] = target
                     withdrawn.append(copy_id)
                 else:
