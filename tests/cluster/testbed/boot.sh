@@ -12,6 +12,8 @@ mkdir /run/{testbed,munge,mysqld,slurmctld,slurmd,sshd}
 install -d -m 1777 /run/scratch
 mount --bind . /run/testbed
 for entry in etc/*; do mount --bind "$entry" "/$entry"; done
+# What root's shell does as it starts is no part of the cluster. pyenv takes a lock there, which a kill would leave behind.
+for file in ~root/.{bashrc,bash_profile,profile}; do [[ ! -f $file ]] || mount --bind /dev/null "$file"; done
 # The first has the cache times of a default NFS mount, and the second those of one with actimeo=1.
 mkdir /run/{nfs,nfs-brief}
 ./nfs_client exports/nfs /run/nfs 3 30 3<&- 4>&-
