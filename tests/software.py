@@ -101,7 +101,7 @@ def sandbox():
         for path in (Path(folder, name) for name in names if ".opt-" not in name):
             _link_or_copy(path, prefix / Path(SITE_PACKAGES).parent / path.relative_to(standard))
     _link_or_copy(sys.executable, prefix / "bin/python3")
-    (prefix / "pyvenv.cfg").write_text("home = /usr/local/bin\n")  # Debian's Python then looks in site-packages too.
+    (prefix / SITE_PACKAGES).with_name("dist-packages").symlink_to("site-packages")  # Debian's Python looks there.
     install(prefix, "3")
     _install_mpi(prefix)
     for name in _PROGRAMS:
