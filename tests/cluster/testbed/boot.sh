@@ -45,6 +45,7 @@ start_daemons() {
     /usr/sbin/sshd -E "$log-sshd.log"
     if [[ $name == head ]]; then
         local database=(--no-defaults --user=root --datadir=/run/mysqld/data --innodb-log-file-size=4M)
+        database+=(--tmpdir=/run/mysqld) # Its files are named by process id, and other test beds have the same ids.
         mariadb-install-db "${database[@]}"
         mariadbd "${database[@]}" --skip-networking &
         retry mariadb-admin --no-defaults status
