@@ -138,7 +138,10 @@ def check_no_failure(bed):
 
 
 def report_growth(samples):
-    """Print each measure's median over the first and the last quarter of the samples. Return those that have grown."""
+    """Print each measure over the first and the last quarter of the samples. Return those that have grown.
+
+    It is the median, but for one process's descriptors the maximum, since each worker that is killed takes ten with it.
+    """
     quarter = max(1, len(samples) // 4)
     grown = []
     for key in sorted({key for sample in samples for key in sample}):
@@ -147,7 +150,8 @@ def report_growth(samples):
         if measure == "pid":
             assert len(set(values)) == 1, f"the {who} was restarted while it was being watched"
             continue
-        first, last = median(values[:quarter]), median(values[-quarter:])
+        summary = max if measure == "descriptors" and who != "all hosts" else median
+        first, last = summary(values[:quarter]), summary(values[-quarter:])
         unit, name = (MEBIBYTE, "MiB") if measure in ("memory", "/dev/shm") else (1, "")
         print(f"{who:10} {measure:12} {first / unit:9.1f} {last / unit:9.1f} {name}")
         if who != "run" and last - first > (ALLOWED_SHARE * first if who == "all hosts" else ALLOWED_GROWTH[measure]):

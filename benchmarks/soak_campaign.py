@@ -174,7 +174,10 @@ class Campaign:
             for outcome in wait(active, return_when=FIRST_COMPLETED).done:
                 walker = active[outcome]
                 self._finish_step(walker)
-                if time.time() < end:
+                # A step that an earlier driver has begun must be asked for again, or its tasks would be cancelled.
+                begun = Path(f"files/{walker.number}-{walker.step}.begun")
+                if time.time() < end or begun.exists():
+                    begun.touch()
                     self._start_step(walker)
                 if sum(each.step for each in walkers) % CHECKPOINT_EVERY == 0:
                     self._ens.checkpoint(walkers)
