@@ -2,12 +2,16 @@
 
 import os
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from support import COVEY, covey, tasks_of
 
 from covey import Ensemble, results
+from covey.store.journal import JournalReader
+from covey.store.run_directory import RunDir
 
 PILOT = "slurm:nodes=2,cores=1"
 NUMBERS = "".join(f"{number}\n" for number in range(1, 10_001))
@@ -31,6 +35,34 @@ def test_what_a_node_has_reported_can_be_read_at_once_on_other_hosts(cluster):
             first = ens.command("seq 10000")
             takers = [ens.submit(lambda result: result.stdout, first) for _ in range(4)]
             assert {taker.result() for taker in takers} == {NUMBERS}
+
+
+WRITER = """
+import sys, time
+from covey.model.journal_records import Clock
+from covey.store.journal import JournalWriter
+writer = JournalWriter(sys.argv[1])
+for number in range(1000):
+    writer.append(Clock(number))
+    writer.flush()
+    writer.show()
+    time.sleep(0.002)
+"""
+
+
+def test_threads_that_follow_one_growing_file_each_read_all_of_it(cluster):
+    def follow(_):
+        reader, count = JournalReader(os.path.abspath("n1.1")), 0
+        while count < 1000 and not (writing.done() and writing.exception()):
+            count += len(list(reader.advance()))
+            size = reader.size()
+            assert len(RunDir(os.getcwd()).read("n1.1", 0, size)) == size
+        return count
+
+    with ThreadPoolExecutor(4) as threads:
+        writing = threads.submit(cluster.on, "n1", sys.executable, "-c", WRITER, os.path.abspath("n1.1"))
+        cluster.until(lambda: os.path.exists("n1.1") or (writing.done() and writing.result()))
+        assert list(threads.map(follow, range(3))) == [1000] * 3
 
 
 def test_a_file_that_was_missing_or_has_changed_is_seen_as_it_is(cluster):

@@ -1,6 +1,7 @@
 """What a reader on another host may meet on NFS, made to order. tests/cluster/test_nfs.py has whole runs."""
 
 import errno
+import itertools
 import os
 from pathlib import Path
 
@@ -49,6 +50,30 @@ def test_frames_whose_pages_come_in_any_order_are_each_read_once(written):
             assert len(early) < len(FRAMES)
             overwrite(path, whole)
             assert early + [records for _, records in reader.advance()] == FRAMES, (first, end)
+
+
+@pytest.mark.parametrize("stale_reads", [1, 3])
+def test_a_read_that_ends_where_the_file_once_did_loses_nothing(written, monkeypatch, stale_reads):
+    path, _, starts = written
+    pread = os.pread
+    reads = itertools.count(1)
+
+    def short(fd, length, offset):
+        is_stale = next(reads) % (stale_reads + 1)
+        return pread(fd, max(0, min(length, old_size - offset)) if is_stale else length, offset)
+
+    monkeypatch.setattr(os, "pread", short)
+    for old_size in (0, *starts, *(start + HEAD_BYTES + 1 for start in starts)):
+        assert [records for _, records in JournalReader(str(path)).advance()] == FRAMES, old_size
+        assert [JournalReader(str(path)).records(start) for start in starts] == FRAMES, old_size
+
+
+def test_a_frame_that_has_not_arrived_has_no_records(written):
+    path, _, starts = written
+    os.truncate(path, starts[2] + 3)
+    reader = JournalReader(str(path))
+    assert [records for _, records in reader.advance(starts[4])] == FRAMES[:2]
+    assert reader.records(starts[2]) == reader.records(starts[3]) == []
 
 
 def test_a_changed_byte_is_still_damage(written):

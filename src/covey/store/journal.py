@@ -214,6 +214,8 @@ class JournalReader:
             at = offset - data_offset
             if at + HEAD_BYTES > len(data):
                 data, data_offset, at = self._file.read(_READ_AHEAD_BYTES, offset), offset, 0
+                if len(data) < HEAD_BYTES:
+                    return
             length, task, of_payload, of_head = _HEAD.unpack_from(data, at)
             if crc32(data[at : at + FIELDS.size]) != of_head:
                 self._require_torn_tail(offset, data[at : at + HEAD_BYTES])
@@ -237,6 +239,8 @@ class JournalReader:
 
     def _payload(self, offset: int) -> bytes | None:
         head = self._file.read(HEAD_BYTES, offset)
+        if len(head) < HEAD_BYTES:
+            return None
         length, _, checksum = FIELDS.unpack_from(head)
         payload = self._file.read(length, offset + HEAD_BYTES)
         if crc32(payload) == checksum:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from io import FileIO
 
 from covey.model.errors import RunError
+from covey.store.nfs import with_the_rest
 
 _FEW_FILES = 8
 
@@ -53,7 +54,10 @@ class JournalFile:
 
     def read(self, length: int, offset: int) -> bytes:
         file = self._held or self._open()  # While this name has it, no other thread can have it closed.
-        return os.pread(file.fileno(), length, offset)
+        try:
+            return with_the_rest(os.pread(file.fileno(), length, offset), file.fileno(), length, offset)
+        except OSError as error:
+            raise _unreadable(self._path, error) from None
 
     def size(self) -> int:
         file = self._held or self._open()

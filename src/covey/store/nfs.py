@@ -71,6 +71,20 @@ def read_afresh(path: AnyStr, top: AnyStr) -> bytes:
         attempts += 1
 
 
+def with_the_rest(data: bytes, fd: int, length: int, offset: int) -> bytes:
+    """Return what a read of `length` bytes at `offset` has given, with any of them that it missed.
+
+    While another thread or process opens a growing file, a read can end where the file ended before.
+    """
+    if len(data) < length:
+        length = min(length, os.fstat(fd).st_size - offset)
+        for _ in range(_MOST_STALE_READS):
+            if len(data) >= length:
+                break
+            data += os.pread(fd, length - len(data), offset + len(data))
+    return data
+
+
 def exists_afresh(path: AnyStr, top: AnyStr) -> bool:
     """Tell whether a file or a folder is there now."""
     if not is_nfs_like(top):

@@ -214,7 +214,7 @@ class RunDir:
         """Return a part of a file."""
         with self.open(name) as file:
             file.seek(offset)
-            return file.read(length)
+            return nfs.with_the_rest(file.read(length), file.fileno(), length, offset)
 
     def write(self, name: str, offset: int, chunks: Sequence[bytes | bytearray | memoryview]) -> None:
         """Write into a file at an offset. The file and its folder are made if need be."""
