@@ -138,11 +138,11 @@ def check_no_failure(bed):
 
 
 def report_growth(samples):
-    """Print each measure over the first and the last quarter of the samples. Return those that have grown.
+    """Print each measure early and late in the samples. Return those that have grown.
 
-    It is the median, but for one process's descriptors the maximum, since each worker that is killed takes ten with it.
+    Those are the medians of the first and the last quarter. But a kill lowers some measures for minutes: a worker takes
+    ten of its launcher's descriptors with it, and a host its share of every sum. Of those, each half gives its peak.
     """
-    quarter = max(1, len(samples) // 4)
     grown = []
     for key in sorted({key for sample in samples for key in sample}):
         who, measure = key
@@ -150,8 +150,9 @@ def report_growth(samples):
         if measure == "pid":
             assert len(set(values)) == 1, f"the {who} was restarted while it was being watched"
             continue
-        summary = max if measure == "descriptors" and who != "all hosts" else median
-        first, last = summary(values[:quarter]), summary(values[-quarter:])
+        summary, parts = (max, 2) if measure == "descriptors" or who == "all hosts" else (median, 4)
+        count = max(1, len(values) // parts)
+        first, last = summary(values[:count]), summary(values[-count:])
         unit, name = (MEBIBYTE, "MiB") if measure in ("memory", "/dev/shm") else (1, "")
         print(f"{who:10} {measure:12} {first / unit:9.1f} {last / unit:9.1f} {name}")
         if who != "run" and last - first > (ALLOWED_SHARE * first if who == "all hosts" else ALLOWED_GROWTH[measure]):
