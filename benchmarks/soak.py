@@ -138,10 +138,10 @@ def check_no_failure(bed):
 
 
 def report_growth(samples):
-    """Print each measure early and late in the samples. Return those that have grown.
+    """Print each measure early and late in the samples. Return the measures that have grown.
 
-    Those are the medians of the first and the last quarter. But a kill lowers some measures for minutes: a worker takes
-    ten of its launcher's descriptors with it, and a host its share of every sum. Of those, each half gives its peak.
+    Most are compared by the medians of the first and the last quarter. Descriptors and the sums over all hosts are
+    compared by the maxima of the two halves, since killing a worker or a host lowers them for minutes.
     """
     grown = []
     for key in sorted({key for sample in samples for key in sample}):
